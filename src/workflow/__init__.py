@@ -1,0 +1,1 @@
+"""A durable runner for OpenAI Responses API tool loops."""

@@ -1,0 +1,60 @@
+"""JSON and text that both databases store, whatever a model or a tool put in them."""
+
+import json
+import re
+from typing import Any
+
+# Postgres refuses NUL in text, and UTF-8 has no form for a lone surrogate.
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# Long enough for any real id, and short enough for a Postgres index entry at four bytes a character.
+MAX_NAME_CHARS = 256
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+def _escape(match: re.Match[str]) -> str:
+    return f"\\u{ord(match[0]):04x}"
+
+
+def storable(text: str) -> str:
+    """Spell NUL and lone surrogates as JSON escapes."""
+    if text.isascii() and "\x00" not in text:
+        return text
+    return _UNSTORABLE.sub(_escape, text)
+
+
+def printable(text: str) -> str:
+    """Spell out whatever could drive a terminal, except tabs and line feeds. Compact JSON keeps its meaning."""
+    return _CONTROLS.sub(_escape, text)
+
+
+def dumps(value: object) -> str:
+    """Compact JSON in which Chinese stays readable."""
+    return storable(_encode(value))
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+def loads(text: str) -> Any:
+    """Parse strict JSON. Every failure is a ValueError."""
+    try:
+        return _decode(text)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def is_name(value: object) -> bool:
+    """Whether the value can serve, unchanged, as an id in an indexed column."""
+    return isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARS and not _UNSTORABLE.search(value)
+
+
+def label(value: object) -> str | None:
+    """Fit an outside value into an indexed column. The step's content keeps the exact form."""
+    return storable(value[:MAX_NAME_CHARS]) if isinstance(value, str) else None

@@ -1,0 +1,1 @@
+"""Two small apps: `documents` and `orders`."""
