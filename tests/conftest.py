@@ -1,0 +1,74 @@
+"""Databases and a clean environment for every test. Under pytest-xdist each process has a server of its own."""
+
+import os
+import socket
+
+import pytest
+
+from tests.support import missing
+from tests.support.postgres import Postgres, Server, find_binaries
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def closed_port():
+    """A loopback port that refuses connections. It stays bound, so that no other server is given it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(closed_port):
+    """No test, and no fixture of any scope, can reach the developer's own database or spend their key."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("OPENAI_", "WORKFLOW_")) and not name.startswith("WORKFLOW_TEST_"):
+                patch.delenv(name)
+        patch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{closed_port}/v1")
+        yield
+
+
+def _throwaway():
+    if find_binaries() is None:
+        missing("Postgres (initdb and pg_ctl)")
+    return Postgres()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The shared server: the one at WORKFLOW_TEST_POSTGRES_URL, or a throwaway. Tests must not stop it."""
+    if url := os.environ.get("WORKFLOW_TEST_POSTGRES_URL"):
+        yield Server(url)
+    else:
+        with _throwaway() as server:
+            yield server
+
+
+@pytest.fixture
+def own_postgres():
+    """A private server that the test may stop and restart."""
+    with _throwaway() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    url = postgres.create_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'workflow.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request):
+    """The URL of a new, empty database of each kind."""
+    return request.getfixturevalue(f"{request.param}_url")
