@@ -9,6 +9,12 @@ from tests.support import missing
 from tests.support.postgres import Postgres, Server, find_binaries
 
 
+def pytest_configure(config):
+    # pytest-alembic attaches a collector to this file by default, and that collector crashes on pytest 9.2.
+    # Its fixtures still work, and its checks can be imported from pytest_alembic.tests.
+    config.option.pytest_alembic_tests_path = os.devnull
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
