@@ -1,0 +1,219 @@
+"""`Agent`: a model, its instructions and tools, and the answer it must give."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal
+
+from workflow.core.errors import DefinitionError
+from workflow.core.policy import Effect, Limits
+from workflow.core.text import MAX_NAME_CHARS, is_name
+from workflow.definition import options
+from workflow.definition.answer import AnswerFormat
+from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
+from workflow.definition.tool import Tool
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+DEFAULT_MODEL = "gpt-6-astra"
+# Room for a long errand, and an end to a model that goes in circles.
+DEFAULT_MAX_TURNS = 16
+# A model that has been told twice what is wrong rarely does better the third time.
+DEFAULT_MAX_REPAIRS = 2
+
+# Request fields that the engine owns, and arguments of the SDK that are no fields at all, each with its fix.
+_NOT_OPTIONS = {
+    "input": "Pass the input when you run a task",
+    "model": "Use model=",
+    "instructions": "Use instructions=",
+    "tools": "Use tools=",
+    "tool_choice": "Use first_tool_choice=",
+    "text_format": "Use answer=",
+    "extra_body": "Put its fields directly in request_options",
+    **dict.fromkeys(("store", "previous_response_id", "conversation"), "Use history="),
+    **dict.fromkeys(("stream", "background"), "Use delivery="),
+    **dict.fromkeys(("extra_headers", "extra_query", "timeout", "max_retries"), "Configure the client= instead"),
+}
+
+
+class Agent:
+    """`token_budget` and `deadline` (in seconds) are for each task. Without `answer`, the answer is text."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: str | None = None,
+        instructions: str | None = None,
+        tools: Iterable[Tool | Mapping[str, Any]] = (),
+        answer: Any = None,
+        validator: Callable[..., Any] | None = None,
+        first_tool_choice: str | Tool | Mapping[str, Any] | None = None,
+        max_turns: int = DEFAULT_MAX_TURNS,
+        max_repairs: int = DEFAULT_MAX_REPAIRS,
+        token_budget: int | None = None,
+        deadline: float | None = None,
+        request_options: Mapping[str, Any] | None = None,
+        client: AsyncOpenAI | None = None,
+        lifespan: Callable[..., Any] | None = None,
+        history: Literal["local", "chain", "conversation"] = "local",
+        delivery: Literal["plain", "stream", "background"] = "plain",
+    ) -> None:
+        self.name = name
+        self.model = model
+        self.instructions = instructions
+        self.answer = None if answer is str else answer
+        self.validator = validator
+        self.client = client
+        self.lifespan = lifespan
+        self.history = history
+        self.delivery = delivery
+        with options.defining(f"Agent {name!r}"):
+            self._check_plain_options()
+            self.max_turns = options.count("max_turns", max_turns)
+            self.max_repairs = options.count("max_repairs", max_repairs, lowest=0)
+            self.token_budget = None if token_budget is None else options.count("token_budget", token_budget)
+            self.deadline = None if deadline is None else options.seconds("deadline", deadline)
+            self.tools, self.hosted_tools = _sort_tools(tools)
+            self.first_tool_choice = self._tool_choice(first_tool_choice)
+            self.request_options = _request_options(request_options)
+            with options.defining("answer"):
+                self.format = None if self.answer is None else AnswerFormat(self.answer)
+        self.limits = Limits(self.max_turns, self.max_repairs, self.token_budget, self.deadline)
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name}>"
+
+    def _check_plain_options(self) -> None:
+        if not is_name(self.name):
+            raise DefinitionError(f"name is not usable. Give text of 1 to {MAX_NAME_CHARS} characters.")
+        if self.model is not None and not is_name(self.model):
+            raise DefinitionError(f"model is not a model's name. Give one such as {DEFAULT_MODEL!r}, or leave it out.")
+        if not isinstance(self.instructions, str | None):
+            raise DefinitionError("instructions is not text. Give a str.")
+        options.one_of("history", self.history, ("local", "chain", "conversation"))
+        options.one_of("delivery", self.delivery, ("plain", "stream", "background"))
+        if self.validator is not None:
+            options.check_callable("validator", self.validator, ("answer", "task"))
+        if self.lifespan is not None:
+            options.check_callable("lifespan", self.lifespan, ())
+        # By name, since importing the SDK takes seconds.
+        if self.client is not None and all(base.__name__ != "AsyncOpenAI" for base in type(self.client).__mro__):
+            raise DefinitionError(f"client is a {type(self.client).__name__}. Give an AsyncOpenAI or AsyncAzureOpenAI.")
+
+    def _tool_choice(self, choice: str | Tool | Mapping[str, Any] | None) -> str | dict[str, Any] | None:
+        if choice is None:
+            return None
+        hosted_types = [hosted["type"] for hosted in self.hosted_tools]
+        if choice == "required" and not (self.tools or hosted_types):
+            raise DefinitionError('first_tool_choice is "required", but there are no tools. Add one, or remove it.')
+        if isinstance(choice, str):
+            if choice in ("auto", "required", "none"):
+                return choice
+            if choice not in self.tools and choice in hosted_types and choice != "mcp":
+                return {"type": choice}
+        if isinstance(choice, str | Tool):
+            choice = {"type": "function", "name": choice if isinstance(choice, str) else choice.name}
+        wire = options.json_copy("first_tool_choice", dict(choice)) if isinstance(choice, Mapping) else {}
+        named = wire.get("tools") if wire.get("type") == "allowed_tools" else [wire]
+        if not isinstance(named, list) or not all(isinstance(entry, dict) and "type" in entry for entry in named):
+            raise DefinitionError('first_tool_choice is not usable. Give "auto", "required", "none" or a tool.')
+        for entry in named:
+            is_function = entry["type"] == "function"
+            wanted = entry.get("name") if is_function else entry["type"]
+            if wanted not in (list(self.tools) if is_function else hosted_types):
+                raise DefinitionError(f"first_tool_choice names {wanted!r}, which is not in tools. Add it there.")
+        return wire
+
+    def request_fields(self) -> dict[str, Any]:
+        """The part of a request's body that is the same on every turn. Nested values are shared: do not edit them."""
+        return self._fields(self.hosted_tools)
+
+    def stored_fields(self) -> dict[str, Any]:
+        """`request_fields` without credentials."""
+        return self._fields(masked(hosted) for hosted in self.hosted_tools)
+
+    def secrets(self) -> tuple[str, ...]:
+        """The credentials in hosted tools, longest first, so that replacing them in order leaves no remnant."""
+        found = {secret for hosted in self.hosted_tools for secret in secrets_of(hosted) if secret}
+        return tuple(sorted(found, key=lambda secret: (-len(secret), secret)))
+
+    def _fields(self, hosted_tools: Iterable[Hosted]) -> dict[str, Any]:
+        model = self.model or os.environ.get("OPENAI_RESPONSES_MODEL") or DEFAULT_MODEL
+        fields: dict[str, Any] = {"model": model, **self.request_options}
+        if self.instructions:
+            fields["instructions"] = self.instructions
+        if tools := [*(tool.wire for tool in self.tools.values()), *hosted_tools]:
+            fields["tools"] = tools
+        if self.format:
+            fields["text"] = fields.get("text", {}) | {"format": self.format.wire}
+        # A background response that is not stored is gone in minutes, and a resume could not fetch it.
+        fields["store"] = self.history != "local" or self.delivery == "background"
+        if self.delivery != "plain":
+            fields[self.delivery] = True
+        found = [
+            include for kind, include in INCLUDES.items() for hosted in self.hosted_tools if kind in hosted["type"]
+        ]
+        fields["include"] = list(dict.fromkeys([*fields.get("include", ()), "reasoning.encrypted_content", *found]))
+        return fields
+
+
+def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[str, Tool], tuple[Hosted, ...]]:
+    if isinstance(declared, str | Mapping) or not isinstance(declared, Iterable):
+        raise DefinitionError("tools is not a list. Write tools=[...].")
+    tools: dict[str, Tool] = {}
+    hosted = []
+    for entry in declared:
+        if isinstance(entry, Tool):
+            if tools.setdefault(entry.name, entry) is not entry:
+                raise DefinitionError(f"two different tools are named {entry.name!r}. Rename one with @tool(name=...).")
+        elif isinstance(entry, Mapping):
+            hosted.append(check_hosted(entry))
+        else:
+            name = getattr(entry, "__name__", f"a {type(entry).__name__}")
+            raise DefinitionError(f"{name} in tools is not a tool. Put @tool(...) on a function, or give a dict.")
+    return MappingProxyType(tools), tuple(hosted)
+
+
+def _request_options(declared: Mapping[str, Any] | None) -> dict[str, Any]:
+    if declared is None:
+        return {}
+    if not isinstance(declared, Mapping) or not all(isinstance(name, str) for name in declared):
+        raise DefinitionError("request_options is not a dict of fields. Give one such as {'temperature': 0}.")
+    for name in declared:
+        if name in _NOT_OPTIONS:
+            raise DefinitionError(f"request_options may not set {name!r}. {_NOT_OPTIONS[name]}.")
+    fields = {name: options.json_copy(f"request_options[{name!r}]", value) for name, value in declared.items()}
+    text, include = fields.get("text", {}), fields.get("include", [])
+    if not isinstance(text, dict):
+        raise DefinitionError("request_options['text'] is not a dict. Give one such as {'verbosity': 'low'}.")
+    if "format" in text:
+        raise DefinitionError("request_options may not set 'text.format'. Use answer=.")
+    if not isinstance(include, list) or not all(isinstance(entry, str) for entry in include):
+        raise DefinitionError("request_options['include'] is not a list of names. Give a list of str.")
+    return fields
+
+
+def check_agents(agents: Iterable[Agent]) -> dict[str, Agent]:
+    """Agents by name. Operations are named after their tool, so a side effect's name must be unique across agents."""
+    if not isinstance(agents, Iterable):
+        raise DefinitionError("The agents are not a list. Write [agent].")
+    by_name: dict[str, Agent] = {}
+    owners: dict[str, Agent] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise DefinitionError(f"A {type(agent).__name__} is not an agent. Give a list of Agent objects.")
+        if by_name.setdefault(agent.name, agent) is not agent:
+            raise DefinitionError(f"Two different agents are named {agent.name!r}. Rename one.")
+        for name, tool in agent.tools.items():
+            owner = owners.setdefault(name, agent)
+            other = owner.tools[name]
+            if other is not tool and {tool.policy.effect, other.policy.effect} != {Effect.READ}:
+                raise DefinitionError(
+                    f"Agents {owner.name!r} and {agent.name!r} have different tools named {name!r}, "
+                    "and their operations would be confused. Share one tool, or rename one with @tool(name=...)."
+                )
+    return by_name

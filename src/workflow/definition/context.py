@@ -1,0 +1,56 @@
+"""What the engine hands to a tool, and what a reconciler hands back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext:
+    """One attempt's facts. The model never sees or sets them. `deadline` is in Unix seconds."""
+
+    task_id: str
+    call_id: str
+    operation_id: str | None
+    idempotency_key: str | None
+    attempt: int
+    deadline: float
+    tenant: str | None
+    context: Mapping[str, Any]
+    # Out of the repr, because credentials live here and contexts end up in log lines.
+    deps: Any = field(repr=False)
+    connection: Connection | None = field(default=None, repr=False)
+
+    @classmethod
+    def for_test(cls, **overrides: Any) -> ToolContext:
+        """A context for calling a tool directly in a unit test."""
+        plain = cls(
+            task_id="task_test",
+            call_id="call_test",
+            operation_id="op_test",
+            idempotency_key="op_test-1",
+            attempt=1,
+            deadline=time.time() + 60,
+            tenant=None,
+            context={},
+            deps=None,
+        )
+        return replace(plain, **overrides)
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    """A reconciler's finding: the operation happened, with this result."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class NotApplied:
+    """A reconciler's finding: the operation did not happen, so another attempt is safe."""

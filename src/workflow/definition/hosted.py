@@ -1,0 +1,93 @@
+"""Tools that the API runs itself, and the credentials in their definitions."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote, unquote_plus, urlsplit
+
+from workflow.core.errors import DefinitionError
+from workflow.definition.identity import MASK
+from workflow.definition.options import json_copy
+
+Hosted = dict[str, Any]
+
+# Without these, the API leaves out what a hosted tool found.
+INCLUDES = {
+    "file_search": "file_search_call.results",
+    "web_search": "web_search_call.action.sources",
+    "code_interpreter": "code_interpreter_call.outputs",
+}
+
+_CLIENT_SIDE = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
+_REQUIRED = {"file_search": "vector_store_ids", "code_interpreter": "container", "mcp": "server_label"}
+
+
+def check_hosted(declared: Mapping[str, Any]) -> Hosted:
+    hosted: Hosted = json_copy("a hosted tool", dict(declared))
+    kind = hosted.get("type")
+    if not isinstance(kind, str):
+        raise DefinitionError('a dict in tools has no type. Give a hosted tool, such as {"type": "web_search"}.')
+    environment = hosted.get("environment")
+    in_container = isinstance(environment, dict) and str(environment.get("type")).startswith("container")
+    if kind.startswith(_CLIENT_SIDE) or hosted.get("execution") == "client" or (kind == "shell" and not in_container):
+        raise DefinitionError(f"the API does not run a tool of type {kind!r}. Write it as a function with @tool.")
+    if kind in _REQUIRED and not hosted.get(_REQUIRED[kind]):
+        raise DefinitionError(f"the {kind} tool has no {_REQUIRED[kind]}. Add it.")
+    if not isinstance(hosted.get("headers") or {}, dict):
+        raise DefinitionError(f"the headers of the {kind} tool are not a dict. Give names and values.")
+    if hosted.get("server_url") is not None:
+        try:
+            host = urlsplit(str(hosted["server_url"])).hostname
+        except ValueError:
+            host = None
+        if not host:
+            raise DefinitionError(f"the server_url of the {kind} tool is not a URL. Give one as https://host/path.")
+    return hosted
+
+
+def _credentials(node: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each place that holds a credential, as a dict and a key in it."""
+    if not isinstance(node, dict):
+        return
+    for name, value in node.items():
+        if name == "authorization" and value:
+            yield node, name
+        elif name == "headers" and isinstance(value, dict):
+            yield from ((value, header) for header in value)
+        elif name == "domain_secrets" and isinstance(value, list):
+            yield from ((entry, "value") for entry in value if isinstance(entry, dict) and "value" in entry)
+        else:
+            yield from _credentials(value)
+
+
+def secrets_of(hosted: Hosted) -> Iterator[str]:
+    for holder, name in _credentials(hosted):
+        if isinstance(value := holder[name], str):
+            yield value
+            scheme, _, token = value.partition(" ")
+            if scheme.lower() in ("bearer", "basic"):
+                yield token.strip()
+    if address := hosted.get("server_url"):
+        url = urlsplit(address)
+        if address.rstrip("/") != _origin(address):
+            # Some servers put the token in the path.
+            yield address
+        for part in (url.username or "", url.password or ""):
+            yield from (part, unquote(part))
+        for pair in url.query.split("&"):
+            value = pair.split("=", 1)[-1]
+            yield from (value, unquote_plus(value))
+
+
+def _origin(address: str) -> str:
+    url = urlsplit(address)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+
+
+def masked(hosted: Hosted) -> Hosted:
+    hosted = copy.deepcopy(hosted)
+    for holder, name in list(_credentials(hosted)):
+        holder[name] = MASK
+    if address := hosted.get("server_url"):
+        hosted["server_url"] = _origin(address)
+    return hosted

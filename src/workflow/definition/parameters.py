@@ -1,0 +1,139 @@
+"""A tool's signature, as a schema for the model and a parser for what the model sends."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Annotated, Any, get_args, get_type_hints
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
+
+from workflow.core.errors import DefinitionError
+from workflow.core.text import dumps
+from workflow.definition.context import ToolContext
+from workflow.definition.reading import conform, decode, explain
+from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
+
+# More than a model writes in one response.
+MAX_ARGUMENT_BYTES = 1_048_576
+
+_ARGS_SECTION = re.compile(r"^(?:Args|Arguments):[ \t]*\n((?:[ \t]+.*\n?|\n)*)", re.MULTILINE)
+_ARGS_ENTRY = re.compile(r"(\w+)\s*(?:\(.*?\))?:\s*(.*)")
+
+
+def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
+    """The description without its Google-style Args section, and that section by parameter."""
+    section = _ARGS_SECTION.search(docstring)
+    if not section:
+        return docstring.strip(), {}
+    described: dict[str, str] = {}
+    name = None
+    for line in inspect.cleandoc("\n" + section[1]).splitlines():
+        if entry := _ARGS_ENTRY.match(line):
+            name = entry[1]
+            described[name] = entry[2]
+        elif name:
+            described[name] = f"{described[name]} {line.strip()}".strip()
+    return (docstring[: section.start()] + docstring[section.end() :]).strip(), described
+
+
+def _namespaces(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The names that postponed annotations may use, with the locals of the functions around the definition."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    module = getattr(function, "__globals__", {})
+    local: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals is module and function.__qualname__.startswith(frame.f_code.co_qualname + "."):
+            local = dict(frame.f_locals) | local
+        frame = frame.f_back
+    return module, local
+
+
+def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
+    if parameter.annotation is parameter.empty:
+        if parameter.name == "ctx":
+            return ToolContext
+        raise DefinitionError(f"parameter {parameter.name!r} has no annotation. Add one: {parameter.name}: str.")
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    module, local = namespaces
+    try:
+        # ToolContext is often imported for the type checker only.
+        return get_type_hints(holder, {"ToolContext": ToolContext} | module, local, include_extras=True)["hint"]
+    except Exception as error:
+        raise DefinitionError(
+            f"the annotation of {parameter.name!r} cannot be resolved ({error}). Define or import it before the tool."
+        ) from None
+
+
+def _field(parameter: inspect.Parameter, annotation: Any) -> tuple[Any, Any]:
+    if isinstance(parameter.default, FieldInfo):
+        annotation = Annotated[annotation, parameter.default]
+    elif parameter.default is not parameter.empty:
+        return annotation, Field(parameter.default, validation_alias=parameter.name)
+    return annotation, Field(validation_alias=parameter.name)
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], descriptions: dict[str, str]) -> None:
+        self.takes_context = False
+        namespaces = _namespaces(function)
+        fields: dict[str, Any] = {}
+        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+            name = parameter.name
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise DefinitionError(f"{parameter} has no schema. Name each parameter.")
+            annotation = _annotation(parameter, namespaces)
+            if annotation is ToolContext or ToolContext in get_args(annotation):
+                if position or parameter.kind is parameter.KEYWORD_ONLY:
+                    raise DefinitionError(f"{name!r} takes the ToolContext. Make it the first, positional parameter.")
+                self.takes_context = True
+            elif parameter.kind is parameter.POSITIONAL_ONLY:
+                raise DefinitionError(f"parameter {name!r} is positional-only, but is passed by name. Remove the '/'.")
+            else:
+                fields[name] = _field(parameter, annotation)
+        self.names = tuple(fields)
+        # The model's own fields are numbered, since Pydantic reserves names such as `json`, `copy` and `_x`.
+        self.slots = {name: f"p{position}" for position, name in enumerate(fields)}
+        numbered = {self.slots[name]: field for name, field in fields.items()}
+        try:
+            # Arbitrary types get past this point only to be refused by name in the schema.
+            model = create_model("Arguments", __config__=ConfigDict(arbitrary_types_allowed=True), **numbered)
+            model.model_rebuild(_types_namespace=namespaces[0] | namespaces[1])
+        except TYPE_ERRORS as error:
+            cause = str(error).partition("\n")[0]
+            raise DefinitionError(f"Pydantic refuses the parameters ({cause}). Correct their annotations.") from None
+        self.schema = Schema(model)
+        self.optional = frozenset(self.names) - set(self.schema.root.get("required", ()))
+        properties = self.schema.wire["properties"]
+        for name in self.names:
+            if name not in properties:
+                raise DefinitionError(f"parameter {name!r} is hidden from the schema. Pass it through ctx.deps.")
+            if descriptions.get(name) and "description" not in properties[name]:
+                node = properties[name]
+                properties[name] = ({"anyOf": [node]} if "$ref" in node else node) | {"description": descriptions[name]}
+            if name in self.optional:
+                properties[name] = nullable(properties[name])
+
+    def parse(self, text: str) -> dict[str, Any]:
+        if len(text) > MAX_ARGUMENT_BYTES or len(text.encode(errors="surrogatepass")) > MAX_ARGUMENT_BYTES:
+            raise ValueError(f"the arguments are larger than {MAX_ARGUMENT_BYTES:,} bytes")
+        given = decode(text)
+        if not isinstance(given, dict):
+            raise ValueError("the arguments must be a JSON object")
+        given = {name: value for name, value in given.items() if value is not None or name not in self.optional}
+        given = conform(self.schema, self.schema.root, given)
+        try:
+            values = self.schema.adapter.validate_json(dumps(given)).__dict__
+        except ValidationError as error:
+            if error.errors()[0]["type"] == "json_invalid":
+                raise ValueError("a text is not valid Unicode, or a number is too large") from None
+            raise ValueError(explain(error, hiding=given)) from None
+        except Exception as error:
+            # Users' validators run here. One that breaks on odd input must not take the task with it.
+            raise ValueError(f"the arguments could not be checked ({type(error).__name__})") from error
+        return {name: values[slot] for name, slot in self.slots.items()}

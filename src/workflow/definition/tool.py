@@ -1,0 +1,252 @@
+"""`@tool`: a function, with its author's promise about what calling it twice would do."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+from workflow.core.errors import DefinitionError
+from workflow.core.policy import Effect, Policy
+from workflow.definition import options
+from workflow.definition.identity import MASK, Identity, fingerprint, for_auditors
+from workflow.definition.key_signature import key_signature
+from workflow.definition.parameters import Parameters, split_docstring
+
+# Long enough for a slow service, short enough that a hung one is noticed.
+DEFAULT_TIMEOUT_SECONDS = 60.0
+# How long a request sent just before the deadline may still be on its way.
+DEFAULT_SETTLE_SECONDS = 10.0
+# Rides out a blip without hammering a service that is down.
+DEFAULT_MAX_ATTEMPTS = 3
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+Hook = Callable[..., Any]
+Reconciler = TypeVar("Reconciler", bound=Hook)
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    effect: Effect | Literal["read", "transactional", "idempotent", "write"]
+    key: str | Sequence[str] | Hook | None
+    scope: Literal["task", "call"] | None
+    compare: str | Sequence[str] | None
+    timeout: float
+    settle: float
+    max_attempts: int
+    idempotency_window: float | None
+    authorize: Hook | None
+    approval: bool | Hook
+    sensitive: str | Sequence[str] | set[str] | frozenset[str]
+    detached: bool
+    concurrency: int | None
+
+
+class Tool:
+    """A function that a model may call. Calling it directly runs the bare function, with no guarantees."""
+
+    def __init__(self, function: Hook, **declared: Unpack[ToolOptions]) -> None:
+        if not callable(function) or isinstance(function, Tool | type):
+            raise DefinitionError('@tool goes on a function, once, and takes options by keyword: @tool(name="...").')
+        name = declared.get("name")
+        self.name: str = getattr(function, "__name__", "") if name is None else name
+        self.function = function
+        self.reconcile: Hook | None = None
+        with options.defining(f"Tool {self.name!r}"):
+            for option in declared:
+                options.one_of("an option", option, ToolOptions.__annotations__)
+            if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+                raise DefinitionError("a name is 1 to 64 ASCII letters, digits, '_' or '-'. Set name= to such a name.")
+            self.is_async = _is_async(function)
+            docstring, descriptions = split_docstring(inspect.getdoc(getattr(function, "func", function)) or "")
+            self.description = declared.get("description") or docstring
+            if not isinstance(self.description, str):
+                raise DefinitionError("description is not text. Give a str, or write a docstring.")
+            self._parameters = Parameters(function, descriptions)
+            self.takes_context = self._parameters.takes_context
+            self.policy = _policy(declared, self.is_async)
+            self._declare_guards(declared)
+            self._declare_identity(declared)
+        self.wire: dict[str, Any] = {
+            "type": "function",
+            "name": self.name,
+            "description": self.description,
+            "parameters": self._parameters.schema.wire,
+            "strict": True,
+        } | ({"async": True} if self.detached else {})
+        functools.update_wrapper(self, function, updated=())
+
+    def _declare_guards(self, declared: ToolOptions) -> None:
+        self.authorize = declared.get("authorize")
+        if self.authorize is not None:
+            self._check_hook("authorize", self.authorize)
+        self.approval = declared.get("approval", False)
+        if not isinstance(self.approval, bool):
+            self._check_hook("approval", self.approval)
+        self.sensitive = frozenset(options.names("sensitive", declared.get("sensitive", ())))
+        self.detached = declared.get("detached", False)
+        if not isinstance(self.detached, bool):
+            raise DefinitionError(f"detached is {self.detached!r}. Give True or False.")
+        concurrency = declared.get("concurrency")
+        self.concurrency = None if concurrency is None else options.count("concurrency", concurrency)
+
+    def _declare_identity(self, declared: ToolOptions) -> None:
+        key, scope, compare = declared.get("key"), declared.get("scope"), declared.get("compare")
+        if scope is not None:
+            options.one_of("scope", scope, ("task", "call"))
+        if self.policy.effect is Effect.READ:
+            if (key, scope, compare) != (None, None, None):
+                raise DefinitionError("a read is never deduplicated. Remove key, scope and compare, or change effect.")
+        elif key is None and scope is None:
+            raise DefinitionError(
+                'a tool with a side effect must say what "the same operation" is. Add key="order_id" (once for each '
+                'value, in any task), scope="task" (once for each task and arguments) or scope="call" (meant to '
+                'repeat). If it changes nothing, add effect="read".'
+            )
+        elif key is not None and scope == "call":
+            raise DefinitionError('scope="call" makes each call a new operation, whatever its key. Remove one of them.')
+        elif key is None and compare is not None:
+            raise DefinitionError("compare applies to calls that share a key. Add key, or remove compare.")
+        self.scope = scope
+        self.key_function = key if callable(key) else None
+        self._key_names = () if key is None or callable(key) else self._parameter_names("key", key)
+        if self.key_function:
+            self._check_hook("key", self.key_function)
+        elif key is not None and not self._key_names:
+            raise DefinitionError("key is empty, so all calls would be one operation. Name at least one parameter.")
+        self._compared = self._parameters.names if compare is None else self._parameter_names("compare", compare)
+        self._hides_key = self.key_function is not None and self._takes_sensitive_argument()
+        self.key_signature: str | None = None
+        if self.policy.effect is not Effect.READ and scope != "call":
+            self.key_signature = key_signature(self._parameters, scope, self._key_names, self.key_function)
+
+    def _parameter_names(self, option: str, value: object) -> tuple[str, ...]:
+        names = options.names(option, value)
+        for name in names:
+            if name not in self._parameters.names:
+                known = ", ".join(self._parameters.names) or "(it has none)"
+                raise DefinitionError(f"{option} names {name!r}, which is not a parameter. Choose from: {known}.")
+        return names
+
+    def _check_hook(self, option: str, function: object) -> None:
+        options.check_callable(option, function, ("ctx",), self._parameters.names)
+
+    def _takes_sensitive_argument(self) -> bool:
+        schema = self._parameters.schema
+        unaliased = schema.generate(by_alias=False).get("$defs", {}).values()
+        return any(
+            node.get("writeOnly") or not self.sensitive.isdisjoint(node.get("properties", ()))
+            for node in (*schema.reachable(schema.root), *unaliased)
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name} ({self.policy.effect})>"
+
+    def reconciler(self, function: Reconciler) -> Reconciler:
+        """Declare how to find out whether an attempt with an unknown outcome took effect."""
+        with options.defining(f"Tool {self.name!r}"):
+            if self.policy.effect in (Effect.READ, Effect.TRANSACTIONAL):
+                raise DefinitionError(f"a {self.policy.effect} tool's outcome is never unknown. Remove the reconciler.")
+            if self.reconcile not in (None, function):
+                raise DefinitionError("it has a reconciler already. Keep one of them.")
+            self._check_hook("the reconciler", function)
+        self.reconcile = function
+        return function
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        """Validated values by parameter name. A ValueError's message is meant for the model."""
+        return self._parameters.parse(arguments)
+
+    def identify(
+        self, arguments: Mapping[str, Any], *, tenant: str | None, task_id: str, call_id: str, key: Any = None
+    ) -> Identity:
+        """Name the operation that parsed arguments stand for. `key` is what `key_function` returned."""
+        # None is left out so that a new optional parameter does not change what old calls meant.
+        compared = {name: arguments[name] for name in self._compared if arguments.get(name) is not None}
+        basis: tuple[str, Any]
+        if self.key_function:
+            _require_key(key if isinstance(key, tuple | list) else [key], "the key function's value")
+            basis = ("function", key)
+        elif self._key_names:
+            _require_key([arguments.get(name) for name in self._key_names], ", ".join(self._key_names))
+            basis = ("key", [(name, arguments.get(name)) for name in self._key_names])
+        else:
+            basis = ("call", call_id) if self.scope == "call" else ("arguments", compared)
+        try:
+            operation = fingerprint((tenant, self.name, task_id if self.scope else None, *basis), 32)
+            return Identity(f"op_{operation}", self._shown_key(arguments, key), fingerprint(compared, 16))
+        except RecursionError:
+            raise ValueError("the key contains itself, so it has no stable form") from None
+
+    def _shown_key(self, arguments: Mapping[str, Any], key: Any) -> Any:
+        if self.key_function:
+            return MASK if self._hides_key else for_auditors(key, self.sensitive)
+        shown = list(for_auditors({name: arguments.get(name) for name in self._key_names}, self.sensitive).values())
+        return shown[0] if len(shown) == 1 else shown or None
+
+
+def _require_key(parts: Sequence[Any], source: str) -> None:
+    if all(part is None for part in parts):
+        raise ValueError(f"{source} must not be null: it tells this operation from others")
+
+
+def _is_async(function: Hook) -> bool:
+    inner = inspect.unwrap(function)
+    forms = (function, type(function).__call__)
+    if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in (*forms, inner)):
+        raise DefinitionError("a generator does nothing until it is read. Return the result in place of yielding it.")
+    is_async = any(inspect.iscoroutinefunction(form) for form in forms)
+    if inspect.iscoroutinefunction(inner) and not is_async:
+        raise DefinitionError("a plain wrapper hides an async function, which might never run. Make it `async def`.")
+    return is_async
+
+
+def _policy(declared: ToolOptions, is_async: bool) -> Policy:
+    options.one_of("effect", declared.get("effect", Effect.WRITE), Effect)
+    effect = Effect(declared.get("effect", Effect.WRITE))
+    window = declared.get("idempotency_window")
+    if effect is Effect.IDEMPOTENT and window is None:
+        raise DefinitionError("set idempotency_window to the seconds for which the other side remembers a key.")
+    if effect is not Effect.IDEMPOTENT and window is not None:
+        raise DefinitionError('idempotency_window needs effect="idempotent". Set that, or remove the window.')
+    if effect is Effect.TRANSACTIONAL and is_async:
+        raise DefinitionError("a transactional tool uses a blocking connection. Write it with `def`, not `async def`.")
+    return Policy(
+        effect=effect,
+        timeout=options.seconds("timeout", declared.get("timeout", DEFAULT_TIMEOUT_SECONDS)),
+        settle=options.seconds("settle", declared.get("settle", DEFAULT_SETTLE_SECONDS), zero=True),
+        max_attempts=options.count("max_attempts", declared.get("max_attempts", DEFAULT_MAX_ATTEMPTS)),
+        window=None if window is None else options.seconds("idempotency_window", window),
+    )
+
+
+@overload
+def tool(function: Hook, /, **declared: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**declared: Unpack[ToolOptions]) -> Callable[[Hook], Tool]: ...
+def tool(function: Hook | None = None, /, **declared: Unpack[ToolOptions]) -> Tool | Callable[[Hook], Tool]:
+    """Declare a tool. The docstring is its description, and the signature its schema. Times are seconds.
+
+    Args:
+        effect: "read", "transactional", "idempotent" or "write" (the default).
+        key: A parameter's name, several, or a function. Calls with the same key are one operation.
+        scope: "task" confines an operation to its task; "call" makes every call a new one.
+        compare: The arguments that must match when a key comes again. By default, all.
+        timeout: How long one attempt may take.
+        settle: How long after the timeout an attempt's request may still arrive.
+        max_attempts: How often a call may be tried, where that is safe.
+        idempotency_window: How long the other side remembers `ctx.idempotency_key`.
+        authorize: `(ctx, **arguments) -> bool`, asked before every attempt and replay.
+        approval: True, or a function of that shape, if a person must approve the call.
+        sensitive: Names of fields to mask, at any depth, in arguments and results.
+        detached: Whether the model goes on while the tool runs.
+        concurrency: The most calls that one process runs at once.
+    """
+    if function is None:
+        return lambda function: Tool(function, **declared)
+    return Tool(function, **declared)
