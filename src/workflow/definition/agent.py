@@ -117,7 +117,9 @@ class Agent:
                 return {"type": choice}
         if isinstance(choice, str | Tool):
             choice = {"type": "function", "name": choice if isinstance(choice, str) else choice.name}
-        wire = options.json_copy("first_tool_choice", dict(choice)) if isinstance(choice, Mapping) else {}
+        wire: dict[str, Any] = (
+            options.json_copy("first_tool_choice", dict(choice)) if isinstance(choice, Mapping) else {}
+        )
         named = wire.get("tools") if wire.get("type") == "allowed_tools" else [wire]
         if not isinstance(named, list) or not all(isinstance(entry, dict) and "type" in entry for entry in named):
             raise DefinitionError('first_tool_choice is not usable. Give "auto", "required", "none" or a tool.')

@@ -6,6 +6,7 @@ Its own strict mode would not do: it reads a decimal through a float, and refuse
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -23,6 +24,8 @@ MAX_INTEGER_DIGITS = 4_300
 # Enough for the model to act on, without filling its context.
 MAX_PROBLEMS = 5
 MAX_PROBLEM_CHARS = 300
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 Path = tuple[str | int, ...]
 
@@ -106,6 +109,9 @@ def conform(schema: Schema, node: Node, value: Any, path: Path = ()) -> Any:
             if choice == plain and isinstance(choice, bool) == (given is bool):
                 return choice
         raise Misfit(path, "must be " + " or ".join(map(json.dumps, choices[:20])), wrong_kind=True)
+    if given is str and node.get("format") in ("date", "date-time") and not _DATE.match(value):
+        # Pydantic would read "20260102" as seconds since 1970.
+        raise Misfit(path, f"must be an ISO 8601 {node['format']} (YYYY-MM-DD)")
     if (kind, given) in (("string", str), ("integer", int), ("boolean", bool), ("null", type(None))):
         return value
     if kind == "integer" and given is Decimal and value.adjusted() < MAX_INTEGER_DIGITS and value == int(value):
