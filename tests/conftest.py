@@ -2,7 +2,9 @@
 
 import os
 import socket
+import uuid
 
+import psycopg
 import pytest
 
 from tests.support import missing
@@ -64,9 +66,36 @@ def own_postgres():
 
 @pytest.fixture
 def postgres_url(postgres):
+    """A whole new database, for tests that look at its connections or go through PgBouncer."""
     url = postgres.create_database()
     yield url
     postgres.drop_database(url)
+
+
+@pytest.fixture(scope="session")
+def _schema_owner(postgres):
+    url = postgres.create_database()
+    with psycopg.connect(url, autocommit=True) as connection:
+        # Code that loses the URL's search path then fails, instead of sharing tables between tests.
+        connection.execute("DROP SCHEMA public")
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def _schema_url(_schema_owner):
+    """A new schema costs a fifth of a new database."""
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    with psycopg.connect(_schema_owner, autocommit=True) as connection:
+        connection.execute(f"CREATE SCHEMA {name}")
+    yield f"{_schema_owner}{'&' if '?' in _schema_owner else '?'}options=-csearch_path%3D{name}"
+    with psycopg.connect(_schema_owner, autocommit=True) as connection:
+        # A connection that the test left in a transaction would block the drop.
+        connection.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE datname = current_database() AND usename = current_user AND pid <> pg_backend_pid()"
+        )
+        connection.execute(f"DROP SCHEMA {name} CASCADE")
 
 
 @pytest.fixture
@@ -76,5 +105,5 @@ def sqlite_url(tmp_path):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request):
-    """The URL of a new, empty database of each kind."""
-    return request.getfixturevalue(f"{request.param}_url")
+    """The URL of a new, empty database of each kind. On Postgres it is a schema, chosen by the URL's options."""
+    return request.getfixturevalue("sqlite_url" if request.param == "sqlite" else "_schema_url")
