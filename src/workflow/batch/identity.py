@@ -1,0 +1,49 @@
+"""What makes two rows, or two files, the same. Task ids come from this, so a change here would repeat finished work."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from workflow.batch.cells import as_text
+
+_PIECE = re.compile(r"[0-9]+|[^\W\d_]+")
+_FRACTION = re.compile(r"[.,][0-9]{1,2}$")
+
+
+def fingerprint(input: str | list[Any], tenant: str | None, context: Mapping[str, Any]) -> bytes:
+    """A hash of what the task will be.
+
+    It is blind to key order, to how Unicode composes an accent, and to JSON's `500` against a cell's `"500"`. Where
+    such a difference reaches the task, its id is already taken and the row is refused, rather than run again.
+    """
+    return digest([input, tenant, {name: _spelling(value) for name, value in context.items()}])
+
+
+def rough_fingerprint(cells: list[Any]) -> bytes:
+    """A hash of cells that survives a spreadsheet's usual rewriting of numbers and dates.
+
+    `007` is `7`, `12.50` is `12,5`, and `2025-03-04` is `3/4/2025`. So it can only raise a doubt, never give an id.
+    """
+    return digest([_pieces(as_text(cell)) for cell in cells])
+
+
+def digest(value: object) -> bytes:
+    text = json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+    return hashlib.sha256(unicodedata.normalize("NFC", text).encode()).digest()
+
+
+def _spelling(value: object) -> object:
+    if isinstance(value, dict | list):
+        return value
+    text = as_text(value)
+    return text.lower() if text in ("TRUE", "FALSE", "True", "False") else text
+
+
+def _pieces(text: str) -> list[str]:
+    text = unicodedata.normalize("NFKC", text)
+    if _FRACTION.search(text):
+        text = text.rstrip("0")
+    return sorted(filter(None, (piece.lstrip("0") for piece in _PIECE.findall(text.lower()))))
