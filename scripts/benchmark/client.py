@@ -1,0 +1,55 @@
+"""The measured process: it starts one system, then does what the parent asks."""
+
+import asyncio
+import importlib
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .job import ANSWER, IN_FLIGHT, Job
+from .setting import Setting
+from .systems import System
+from .workload import Payments
+
+
+async def in_lanes(work: Callable[[Job], Awaitable[object]], jobs: Iterable[Job]) -> list[object]:
+    """Work through `jobs`, with `IN_FLIGHT` of them under way at a time."""
+    waiting = iter(jobs)
+
+    async def lane() -> list[object]:
+        return [await work(job) for job in waiting]
+
+    return list(itertools.chain(*await asyncio.gather(*(lane() for _ in range(IN_FLIGHT)))))
+
+
+async def perform(system: System, command: str, jobs: list[Job], seconds: float | None) -> dict[str, float]:
+    started, cpu_started = time.perf_counter(), time.process_time()
+    if command == "run":
+        in_time = itertools.takewhile(lambda _: seconds is None or time.perf_counter() - started < seconds, jobs)
+        answers = await in_lanes(system.run, in_time)
+    elif command == "recover" and system.recover:
+        answers = await system.recover(jobs)
+    elif command == "submit" and system.submit:
+        answers = await in_lanes(system.submit, jobs)
+    else:
+        raise ValueError(f"This system cannot {command}")
+    elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_started
+    if command != "submit" and (wrong := [answer for answer in answers if answer != ANSWER]):
+        raise RuntimeError(f"{len(wrong)} tasks gave a wrong answer, such as {wrong[0]!r}")
+    return {"tasks": len(answers), "seconds": elapsed, "cpu_seconds": cpu}
+
+
+def main(parent: Connection, setting: Setting) -> None:
+    module = importlib.import_module(f"{__package__}.systems.{setting.entrant.system}")
+    payments = Payments(setting.ledger, result_bytes=setting.result_bytes, kill_inside=setting.kill_inside)
+
+    async def obey() -> None:
+        async with module.start(setting, payments) as system:
+            order: Any
+            while order := await asyncio.to_thread(parent.recv):
+                parent.send(await perform(system, *order))
+        parent.send("closed")
+
+    asyncio.run(obey())

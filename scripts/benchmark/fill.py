@@ -1,0 +1,35 @@
+"""Makes a large log of ours: a few real tasks, multiplied in SQL, since running them all would take many minutes."""
+
+from workflow.store import tables
+
+from .databases import Database, PostgresDatabase
+from .job import IN_FLIGHT
+from .rig import Rig, new_jobs
+from .setting import Entrant
+
+# These get a suffix in each copy. The originals are random, so the copies spread over the indexes as new rows do.
+IDENTIFIERS = {"id", "task_id", "operation_id", "call_id", "response_id", "key"}
+
+
+def count_steps(database: Database) -> int:
+    return int(database.execute("SELECT count(*) FROM workflow_audit_steps")[0][0])
+
+
+def fill_log(rig: Rig, entrant: Entrant, database: Database, steps: int) -> None:
+    with rig.client(rig.setting(entrant, database)) as client:
+        client.do("run", new_jobs(IN_FLIGHT))
+    multiply_rows(database, copies=(steps - 1) // count_steps(database))
+
+
+def multiply_rows(database: Database, copies: int) -> None:
+    for table in tables.tasks, tables.operations, tables.steps:
+        names = [column.name for column in table.columns]
+        values = [f"{name} || '-' || n" if name in IDENTIFIERS else name for name in names]
+        database.execute(f"""
+            WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {copies})
+            INSERT INTO {table.name} ({", ".join(names)})
+            SELECT {", ".join(values)} FROM numbers CROSS JOIN {table.name} WHERE n <= {copies}""")
+    if isinstance(database, PostgresDatabase):
+        # A log that grew over months has had this upkeep, which would otherwise start during the timing.
+        database.execute("VACUUM ANALYZE")
+        database.execute("CHECKPOINT")

@@ -1,0 +1,104 @@
+"""The results as Markdown tables."""
+
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+
+from .results import Results
+from .rig import SYNC_DELAY_MS
+from .sections import LONG_CALLS, SHORT_CALLS
+from .setting import ENTRANTS
+from .targets import targets
+
+# For each section, its title and its columns: heading, figure, case and decimal places.
+TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
+    "throughput": (
+        "Throughput",
+        [
+            ("Tasks/s", "tasks_per_second", "fast", 0),
+            ("Client CPU per task, ms", "cpu_ms", "fast", 1),
+            ("Commits per task", "commits", "fast", 1),
+        ],
+    ),
+    "slow-commits": (
+        f"With {SYNC_DELAY_MS} ms added to each sync",
+        [
+            ("Tasks/s", "tasks_per_second", "slow", 0),
+            ("Commits per task", "commits", "slow", 1),
+            ("Tasks/s without the delay", "tasks_per_second", "fast", 0),
+        ],
+    ),
+    "duplicates": (
+        "Times that one refund is made",
+        [
+            ("After SIGKILL inside the tool", "after_kill", "", 0),
+            ("After a repeat under a new call_id", "after_repeat", "", 0),
+            ("Kill to completion, s", "seconds", "", 2),
+        ],
+    ),
+    "storage": (
+        "Stored for one task with 1 kB results",
+        [(f"{SHORT_CALLS} calls, kB", "short_kb", "", 0), (f"{LONG_CALLS} calls, kB", "long_kb", "", 0)],
+    ),
+    "large-log": (
+        "With a large log",
+        [
+            ("Steps stored", "steps", "full", 0),
+            ("Tasks/s", "tasks_per_second", "full", 0),
+            ("Tasks/s with an empty log", "tasks_per_second", "empty", 0),
+        ],
+    ),
+    "resume": (
+        "Resuming a killed batch",
+        [
+            ("Tasks", "tasks", "few", 0),
+            ("Seconds", "seconds", "few", 1),
+            ("Tasks", "tasks", "many", 0),
+            ("Seconds", "seconds", "many", 1),
+        ],
+    ),
+    "startup": ("Start-up", [("Seconds", "seconds", "", 2), ("Imports of the SDK", "sdk", "", 0)]),
+}
+
+
+def spread(samples: list[float], places: int) -> str:
+    if not samples:
+        return ""
+    middle, low, high = (f"{pick(samples):,.{places}f}" for pick in (statistics.median, min, max))
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---", *["---:"] * (len(headings) - 1)], *rows]
+    return f"## {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def section_table(results: Results, section: str) -> str:
+    title, columns = TABLES[section]
+    place = {entrant.label: number for number, entrant in enumerate(ENTRANTS)}
+    names = sorted({row["entrant"] for row in results.rows(section)}, key=lambda name: (place.get(name, 0), name))
+    rows = [
+        [name, *(spread(results.samples(section, name, figure, case), places) for _, figure, case, places in columns)]
+        for name in names
+    ]
+    return table(title, ["", *(heading for heading, *_ in columns)], rows)
+
+
+def markdown(results: Results, sections: Collection[str]) -> str:
+    measured = [section for section in TABLES if section in sections and results.rows(section)]
+    verdicts = [
+        [
+            target.name,
+            "" if target.ratio is None else f"{target.ratio:.2f}",
+            f"{target.comparison} {target.bound:g}",
+            target.verdict,
+        ]
+        for target in targets(results)
+        if target.section in sections
+    ]
+    setups = {
+        f"{run['machine']}; {', '.join(' '.join(pair) for pair in run['versions'].items())}."
+        for run in (results.sections[section] for section in measured)
+    }
+    parts = [section_table(results, section) for section in measured]
+    parts += [table("Targets", ["", "Ratio", "Target", "Result"], verdicts), "Medians, with ranges in brackets."]
+    return "\n\n".join(parts + sorted(setups)) + "\n"

@@ -1,0 +1,174 @@
+"""Everything around the measured process: the model server, Postgres, the slow disk and the ledger of effects."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tests.support.postgres import Postgres
+
+from . import client, model_server
+from .databases import Database, PostgresDatabase, SqliteFile
+from .job import Job
+from .setting import Entrant, Setting
+
+SYNC_DELAY_MS = 2
+# Far above the longest measurement: only a hung system gets here.
+PATIENCE_SECONDS = 600
+TIME_A_COMMIT = """
+import sqlite3, sys, timeit
+connection = sqlite3.connect(sys.argv[1], isolation_level=None)
+connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE probe (n)")
+print(min(timeit.repeat(lambda: connection.execute("INSERT INTO probe VALUES (1)"), number=1)))
+"""
+
+
+class BenchmarkError(Exception):
+    pass
+
+
+class Client:
+    """A fresh process that runs one system."""
+
+    def __init__(self, setting: Setting, *, cold: bool) -> None:
+        self.label = setting.entrant.label
+        # Forking from a server that has imported the SDK saves a second each time. A timed restart must pay it.
+        context: Any = multiprocessing.get_context("spawn" if cold else "forkserver")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=client.main, args=(theirs, setting))
+        self.process.start()
+        theirs.close()
+
+    def do(self, command: str, jobs: list[Job], seconds: float | None = None) -> dict[str, float]:
+        return dict(self.exchange((command, jobs, seconds)))
+
+    def die_during(self, command: str, jobs: list[Job]) -> None:
+        self.pipe.send((command, jobs, None))
+        self.process.join(PATIENCE_SECONDS)
+        if self.process.exitcode != -signal.SIGKILL:
+            raise BenchmarkError(f"{self.label} was not killed inside the tool (exit code {self.process.exitcode}).")
+
+    def exchange(self, order: object) -> Any:
+        try:
+            self.pipe.send(order)
+            if not self.pipe.poll(PATIENCE_SECONDS):
+                raise BenchmarkError(f"{self.label} did not finish in {PATIENCE_SECONDS} s.")
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise BenchmarkError(f"{self.label} failed; its traceback is above.") from None
+
+
+class Rig:
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="workflow-benchmark-")))
+        self.folder.chmod(0o755)  # Postgres may run under another account, and loads the shim from here.
+        self.slow_switch = self.folder / "slow"
+        self.postgres_version: str | None = None
+        self._preload_slow_disk()
+        # Whatever the shell has set, nothing is traced and nothing leaves loopback.
+        for name in list(os.environ):
+            if name.startswith(("OPENAI_", "DBOS", "LANGSMITH_", "LANGCHAIN_", "OTEL_", "WORKFLOW_")):
+                del os.environ[name]
+        os.environ.update(
+            OPENAI_BASE_URL=f"http://127.0.0.1:{self._start_model_server()}/v1",
+            OPENAI_API_KEY="unused",
+            LANGSMITH_TRACING="false",
+            no_proxy="127.0.0.1",
+        )
+        multiprocessing.set_forkserver_preload([client.__name__, "openai.resources.responses"])
+
+    def _preload_slow_disk(self) -> None:
+        source, library = Path(__file__).with_name("slow_disk.c"), self.folder / "slow_disk.so"
+        constants = [f'-DSWITCH="{self.slow_switch}"', f"-DDELAY_MS={SYNC_DELAY_MS}"]
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", *constants, "-o", library, source], check=True)
+        os.environ["LD_PRELOAD"] = str(library)
+        # A library that fails to preload draws only a warning, and the slow runs would then be fast ones.
+        with self.slow_disk():
+            probe = subprocess.run([sys.executable, "-c", TIME_A_COMMIT, self.folder / "probe.db"], capture_output=True)
+        if probe.returncode or float(probe.stdout) < SYNC_DELAY_MS / 1000:
+            raise BenchmarkError("The slow disk has no effect. It needs Linux, and a Python that honours LD_PRELOAD.")
+
+    def _start_model_server(self) -> int:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=model_server.serve, args=(theirs,))
+        process.start()
+        theirs.close()
+        self.stack.callback(process.kill)
+        return int(ours.recv())
+
+    @cached_property
+    def postgres(self) -> Any:
+        server = self.stack.enter_context(Postgres(fsync=True))  # type: ignore[no-untyped-call]
+        admin = PostgresDatabase(server.url, server.url)
+        admin.execute("CREATE EXTENSION pg_walinspect")
+        # Commits are counted in the WAL, so a checkpoint must not recycle it first.
+        admin.execute("ALTER SYSTEM SET wal_keep_size = '1GB'")
+        admin.execute("SELECT pg_reload_conf()")
+        self.postgres_version = admin.execute("SHOW server_version")[0][0].split()[0]
+        return server
+
+    @contextmanager
+    def slow_disk(self) -> Iterator[None]:
+        self.slow_switch.touch()
+        try:
+            yield
+        finally:
+            self.slow_switch.unlink()
+
+    @contextmanager
+    def database(self, entrant: Entrant) -> Iterator[Database]:
+        """An empty database. The bare loop gets a SQLite path that it never opens."""
+        if entrant.database != "postgres":
+            with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+                yield SqliteFile(Path(folder) / "log.db")
+            return
+        database = PostgresDatabase(self.postgres.create_database(), self.postgres.url)
+        if entrant.system == "absurd":
+            # What `absurdctl init` applies.
+            from absurdctl import BUNDLED_SCHEMA_SQL  # type: ignore[import-untyped]
+
+            database.execute(BUNDLED_SCHEMA_SQL)
+        yield database
+        self.postgres.drop_database(database.url)
+
+    def setting(self, entrant: Entrant, database: Database, **options: Any) -> Setting:
+        return Setting(entrant, database.url, self.folder / f"ledger-{uuid.uuid4().hex}", **options)
+
+    @contextmanager
+    def client(self, setting: Setting, *, cold: bool = False) -> Iterator[Client]:
+        started = Client(setting, cold=cold)
+        try:
+            yield started
+            if started.process.is_alive():
+                started.exchange(None)
+        finally:
+            # Some peers leave threads that would hold up the exit.
+            started.process.kill()
+            started.process.join()
+
+
+def new_jobs(count: int, **options: Any) -> list[Job]:
+    # Random ids land all over an index, which is the harder case for a large log.
+    return [Job(uuid.uuid4().hex[:16], **options) for _ in range(count)]
+
+
+def effects(setting: Setting) -> Counter[str]:
+    return Counter(setting.ledger.read_text().split())
+
+
+def require_each_effect_once(setting: Setting, jobs: list[Job]) -> None:
+    found, expected = effects(setting), Counter(item for job in jobs for item in job.items)
+    if found != expected:
+        missing, extra = (expected - found).total(), (found - expected).total()
+        raise BenchmarkError(f"{setting.entrant.label}: {missing} effects are missing and {extra} are extra.")

@@ -1,0 +1,200 @@
+"""The measurements. Each section yields one row per sample; rounds interleave the systems, so drift hits all alike."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .databases import Database
+from .fill import count_steps, fill_log
+from .job import IN_FLIGHT
+from .rig import BenchmarkError, Rig, effects, new_jobs, require_each_effect_once
+from .setting import Entrant
+
+Row = dict[str, Any]
+T = TypeVar("T")
+
+# Enough to fill the peers' connection pools and every lazy cache.
+WARM_UP_TASKS = 20
+# A timed run draws on a list of jobs this long for each second; no system here comes near it.
+JOBS_PER_SECOND = 2000
+# Each kill costs two process starts, and its timing varies little.
+MOST_KILL_ROUNDS = 3
+SHORT_CALLS, LONG_CALLS = 20, 200
+BASELINE_IMPORT = "import openai, sqlalchemy"
+
+
+@dataclass(frozen=True)
+class Plan:
+    entrants: list[Entrant]
+    forms: Sequence[str]
+    rounds: int
+    seconds: float
+    tasks: int | None
+    stored_steps: int
+    resume_tasks: int
+
+    @property
+    def ours(self) -> list[Entrant]:
+        return [entrant for entrant in self.entrants if entrant.system == "ours"]
+
+    def durable(self, form: str) -> list[Entrant]:
+        return [entrant for entrant in self.entrants if entrant.database and entrant.form in (form, None)]
+
+
+def interleave(cases: Sequence[T], rounds: int) -> Iterator[T]:
+    for number in range(rounds):
+        yield from random.Random(number).sample(cases, len(cases))
+
+
+def sample(entrant: Entrant, case: str, **figures: float) -> Row:
+    return {"entrant": entrant.label, "case": case, **figures}
+
+
+def time_tasks(rig: Rig, plan: Plan, entrant: Entrant, database: Database, *, slow: bool = False) -> dict[str, float]:
+    setting = rig.setting(entrant, database)
+    warm_up, jobs = new_jobs(WARM_UP_TASKS), new_jobs(plan.tasks or int(plan.seconds * JOBS_PER_SECOND) + IN_FLIGHT)
+    with rig.client(setting) as client:
+        client.do("run", warm_up)
+        mark = database.mark() if entrant.database else 0
+        with rig.slow_disk() if slow else nullcontext():
+            run = client.do("run", jobs, None if plan.tasks else plan.seconds)
+        commits = database.commits_since(mark) if entrant.database else 0
+    tasks = int(run["tasks"])
+    require_each_effect_once(setting, warm_up + jobs[:tasks])
+    return {
+        "tasks": tasks,
+        "tasks_per_second": tasks / run["seconds"],
+        "cpu_ms": 1000 * run["cpu_seconds"] / tasks,
+        "commits": commits / tasks,
+    }
+
+
+def throughput(rig: Rig, plan: Plan) -> Iterator[Row]:
+    cases = [(entrant, "fast") for entrant in plan.entrants if entrant.form in (*plan.forms, None)]
+    yield from time_cases(rig, plan, cases)
+
+
+def slow_commits(rig: Rig, plan: Plan) -> Iterator[Row]:
+    # Ours runs without the delay as well, so that its ratio comes from the same rounds.
+    cases = [(entrant, "slow") for entrant in plan.durable("create")] + [(entrant, "fast") for entrant in plan.ours]
+    yield from time_cases(rig, plan, cases)
+
+
+def time_cases(rig: Rig, plan: Plan, cases: list[tuple[Entrant, str]]) -> Iterator[Row]:
+    for entrant, case in interleave(cases, plan.rounds):
+        with rig.database(entrant) as database:
+            yield sample(entrant, case, **time_tasks(rig, plan, entrant, database, slow=case == "slow"))
+
+
+def duplicates(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """How often a task's first refund happens: after a kill just past it, and when the model asks for it twice."""
+    for entrant in interleave(plan.durable("create"), min(plan.rounds, MOST_KILL_ROUNDS)):
+        (killed,), (repeated,) = new_jobs(1), new_jobs(1, repeat=True)
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database)
+            with rig.client(replace(setting, kill_inside=1)) as client:
+                client.die_during("run", [killed])
+            started = time.perf_counter()
+            with rig.client(setting, cold=True) as client:
+                recovered = client.do("recover", [killed])
+                seconds = time.perf_counter() - started
+                client.do("run", [repeated])
+        found = effects(setting)
+        if recovered["tasks"] != 1 or any(found[item] != 1 for item in killed.items[1:] + repeated.items[1:]):
+            raise BenchmarkError(f"{entrant.label} did not carry its tasks on correctly: {found}")
+        after_kill, after_repeat = found[killed.items[0]], found[repeated.items[0]]
+        yield sample(entrant, "", after_kill=after_kill, after_repeat=after_repeat, seconds=seconds)
+
+
+def storage(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """Growth of tables and indexes, compacted. The peers post raw JSON, which stores the same and takes less time."""
+    for entrant in plan.durable("raw"):
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database, result_bytes=1000, max_turns=LONG_CALLS + 1)
+            done, sizes = [], []
+            # The first task pays for the schema. Ten short tasks are averaged, since files grow by whole pages.
+            for count, calls in (1, 3), (LONG_CALLS // SHORT_CALLS, SHORT_CALLS), (1, LONG_CALLS):
+                jobs = new_jobs(count, calls=calls)
+                with rig.client(setting) as client:
+                    client.do("run", jobs)
+                done += jobs
+                sizes.append(database.live_bytes())
+        require_each_effect_once(setting, done)
+        short, long = (sizes[1] - sizes[0]) * SHORT_CALLS / LONG_CALLS, sizes[2] - sizes[1]
+        yield sample(replace(entrant, form=None), "", short_kb=short / 1000, long_kb=long / 1000)
+
+
+def large_log(rig: Rig, plan: Plan) -> Iterator[Row]:
+    for entrant in plan.ours:
+        with rig.database(entrant) as full:
+            fill_log(rig, entrant, full, plan.stored_steps)
+            steps = count_steps(full)
+            if steps < plan.stored_steps:
+                raise BenchmarkError(f"The log holds {steps} steps, not {plan.stored_steps}.")
+            for case in interleave(["empty", "full"], plan.rounds):
+                with nullcontext(full) if case == "full" else rig.database(entrant) as database:
+                    figures = time_tasks(rig, plan, entrant, database)
+                yield sample(entrant, case, steps=steps if case == "full" else 0, **figures)
+
+
+def resume(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """A batch of one-refund tasks is killed with every slot inside the tool and the rest queued. One round."""
+    for entrant in plan.ours:
+        for case, count in ("few", plan.resume_tasks // 10), ("many", plan.resume_tasks):
+            jobs = new_jobs(count, calls=1)
+            with rig.database(entrant) as database:
+                setting = rig.setting(entrant, database)
+                with rig.client(replace(setting, kill_inside=min(count, IN_FLIGHT))) as client:
+                    client.do("submit", jobs)
+                    client.die_during("recover", jobs)
+                with rig.client(setting) as client:
+                    run = client.do("recover", jobs)
+            require_each_effect_once(setting, jobs)
+            if run["tasks"] != count:
+                raise BenchmarkError(f"{entrant.label} resumed {run['tasks']} tasks of {count}.")
+            yield sample(entrant, case, tasks=count, seconds=run["seconds"])
+
+
+def startup(rig: Rig, plan: Plan) -> Iterator[Row]:
+    if not plan.ours:
+        return
+    entrant, workflow = plan.ours[0], str(Path(sys.executable).with_name("workflow"))
+    with rig.database(entrant) as database:
+        with rig.client(rig.setting(entrant, database)) as client:
+            client.do("run", new_jobs(WARM_UP_TASKS))
+        commands = {
+            "workflow --help": [workflow, "--help"],
+            "workflow list": [workflow, "list", "--db", database.url],
+            BASELINE_IMPORT: [sys.executable, "-c", BASELINE_IMPORT],
+        }
+        # This untimed pass also warms the caches.
+        loads_sdk = {name: imports_sdk(command) for name, command in commands.items()}
+        for name in interleave(list(commands), plan.rounds):
+            started = time.perf_counter()
+            subprocess.run(commands[name], check=True, capture_output=True)
+            yield {"entrant": name, "case": "", "seconds": time.perf_counter() - started, "sdk": int(loads_sdk[name])}
+
+
+def imports_sdk(command: list[str]) -> bool:
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    imports = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
+    return re.search(r"\| +openai(\.|$)", imports, re.MULTILINE) is not None
+
+
+SECTIONS: dict[str, Callable[[Rig, Plan], Iterator[Row]]] = {
+    "throughput": throughput,
+    "slow-commits": slow_commits,
+    "duplicates": duplicates,
+    "storage": storage,
+    "large-log": large_log,
+    "resume": resume,
+    "startup": startup,
+}

@@ -1,0 +1,47 @@
+"""What is measured, and under which conditions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+NAMES = {"bare": "Bare loop", "ours": "Ours", "dbos": "DBOS", "langgraph": "LangGraph", "absurd": "Absurd"}
+DATABASES = {"sqlite": "SQLite", "postgres": "Postgres"}
+FORMS = ("create", "raw")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    system: str
+    database: str | None
+    # How the model is called. Ours has only its default.
+    form: str | None
+
+    @property
+    def label(self) -> str:
+        parts = [NAMES[self.system], self.database and DATABASES[self.database], self.form == "raw" and "raw JSON"]
+        return ", ".join(part for part in parts if part)
+
+
+ENTRANTS = [
+    *(Entrant("bare", None, form) for form in FORMS),
+    *(
+        Entrant(system, database, form)
+        for database in DATABASES
+        for system in ("ours", "dbos", "langgraph", "absurd")
+        for form in ((None,) if system == "ours" else FORMS)
+        if (system, database) != ("absurd", "sqlite")
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a client process is told."""
+
+    entrant: Entrant
+    url: str
+    ledger: Path
+    result_bytes: int = 24
+    # The process kills itself once this many tasks are inside the tool. Zero: never.
+    kill_inside: int = 0
+    # Only for tasks longer than our default turn limit allows.
+    max_turns: int | None = None
