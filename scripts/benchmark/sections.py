@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,8 +25,8 @@ T = TypeVar("T")
 WARM_UP_TASKS = 20
 # A timed run draws on a list of jobs this long for each second; no system here comes near it.
 JOBS_PER_SECOND = 2000
-# Each kill costs two process starts, and its timing varies little.
-MOST_KILL_ROUNDS = 3
+# For what is slow to measure and varies little: kills, and the peers on a slow disk.
+FEW_ROUNDS = 3
 SHORT_CALLS, LONG_CALLS = 20, 200
 BASELINE_IMPORT = "import openai, sqlalchemy"
 
@@ -60,7 +60,8 @@ def sample(entrant: Entrant, case: str, **figures: float) -> Row:
 
 def time_tasks(rig: Rig, plan: Plan, entrant: Entrant, database: Database, *, slow: bool = False) -> dict[str, float]:
     setting = rig.setting(entrant, database)
-    warm_up, jobs = new_jobs(WARM_UP_TASKS), new_jobs(plan.tasks or int(plan.seconds * JOBS_PER_SECOND) + IN_FLIGHT)
+    warm_up = new_jobs(WARM_UP_TASKS, calls=1)
+    jobs = new_jobs(plan.tasks or int(plan.seconds * JOBS_PER_SECOND) + IN_FLIGHT)
     with rig.client(setting) as client:
         client.do("run", warm_up)
         mark = database.mark() if entrant.database else 0
@@ -79,24 +80,27 @@ def time_tasks(rig: Rig, plan: Plan, entrant: Entrant, database: Database, *, sl
 
 def throughput(rig: Rig, plan: Plan) -> Iterator[Row]:
     cases = [(entrant, "fast") for entrant in plan.entrants if entrant.form in (*plan.forms, None)]
-    yield from time_cases(rig, plan, cases)
+    yield from time_cases(rig, plan, interleave(cases, plan.rounds))
 
 
 def slow_commits(rig: Rig, plan: Plan) -> Iterator[Row]:
     # Ours runs without the delay as well, so that its ratio comes from the same rounds.
-    cases = [(entrant, "slow") for entrant in plan.durable("create")] + [(entrant, "fast") for entrant in plan.ours]
-    yield from time_cases(rig, plan, cases)
+    ours = [(entrant, case) for entrant in plan.ours for case in ("slow", "fast")]
+    peers = [(entrant, "slow") for entrant in plan.durable("create") if entrant.system != "ours"]
+    shared_rounds = min(plan.rounds, FEW_ROUNDS)
+    yield from time_cases(rig, plan, interleave(ours + peers, shared_rounds))
+    yield from time_cases(rig, plan, interleave(ours, plan.rounds - shared_rounds))
 
 
-def time_cases(rig: Rig, plan: Plan, cases: list[tuple[Entrant, str]]) -> Iterator[Row]:
-    for entrant, case in interleave(cases, plan.rounds):
+def time_cases(rig: Rig, plan: Plan, cases: Iterable[tuple[Entrant, str]]) -> Iterator[Row]:
+    for entrant, case in cases:
         with rig.database(entrant) as database:
             yield sample(entrant, case, **time_tasks(rig, plan, entrant, database, slow=case == "slow"))
 
 
 def duplicates(rig: Rig, plan: Plan) -> Iterator[Row]:
     """How often a task's first refund happens: after a kill just past it, and when the model asks for it twice."""
-    for entrant in interleave(plan.durable("create"), min(plan.rounds, MOST_KILL_ROUNDS)):
+    for entrant in interleave(plan.durable("create"), min(plan.rounds, FEW_ROUNDS)):
         (killed,), (repeated,) = new_jobs(1), new_jobs(1, repeat=True)
         with rig.database(entrant) as database:
             setting = rig.setting(entrant, database)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from workflow import Agent, Applied, AsyncEngine, NotApplied, tool
+from workflow import Agent, Applied, AsyncEngine, NotApplied, ToolContext, tool
 
 from ..job import IN_FLIGHT, Job
 from ..setting import Setting
@@ -26,7 +26,7 @@ async def start(setting: Setting, payments: Payments) -> AsyncIterator[System]:
         return await payments.refund(item, cents)
 
     @refund.reconciler
-    async def find_refund(item: str, cents: int) -> Applied | NotApplied:
+    async def find_refund(ctx: ToolContext, item: str, cents: int) -> Applied | NotApplied:
         return Applied(payments.receipt(cents)) if item in payments.refunded_before_restart else NotApplied()
 
     limits: dict[str, Any] = {"max_turns": setting.max_turns} if setting.max_turns else {}
