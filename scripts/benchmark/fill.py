@@ -12,7 +12,7 @@ IDENTIFIERS = {"id", "task_id", "operation_id", "call_id", "response_id", "key"}
 
 
 def count_steps(database: Database) -> int:
-    return int(database.execute("SELECT count(*) FROM workflow_audit_steps")[0][0])
+    return int(database.execute(f"SELECT count(*) FROM {tables.steps.name}")[0][0])
 
 
 def fill_log(rig: Rig, entrant: Entrant, database: Database, steps: int) -> None:
