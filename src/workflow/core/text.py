@@ -1,6 +1,7 @@
 """JSON and text that both databases store, whatever a model or a tool put in them."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -10,6 +11,9 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 
 # Long enough for any real id, and short enough for a Postgres index entry at four bytes a character.
 MAX_NAME_CHARS = 256
+# Far above real data, and low enough that every JSON reader of the log copes.
+MAX_DEPTH = 100
+_NESTS = (dict, list, tuple)
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
@@ -35,11 +39,13 @@ def dumps(value: object) -> str:
     return storable(_encode(value))
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError("a number is not finite")
+    return value
 
 
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 
 
 def loads(text: str) -> Any:
@@ -48,6 +54,19 @@ def loads(text: str) -> Any:
         return _decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def too_deep(value: object, text: str) -> bool:
+    """Whether `value`, whose JSON form is `text`, is nested past MAX_DEPTH."""
+    if text.count("{") + text.count("[") <= MAX_DEPTH:
+        return False
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, _NESTS)]
+        if not containers:
+            return False
+        level = [child for container in containers for child in container]
+    return True
 
 
 def is_name(value: object) -> bool:

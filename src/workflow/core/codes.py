@@ -1,0 +1,104 @@
+"""The stable words for how a task stands and why."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    BLOCKED = "blocked"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+FINISHED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})
+
+
+class CallError(StrEnum):
+    """Sent to the model in place of a tool's result."""
+
+    UNKNOWN_TOOL = "UNKNOWN_TOOL"
+    INVALID_ARGUMENTS = "INVALID_ARGUMENTS"
+    NOT_AUTHORIZED = "NOT_AUTHORIZED"
+    APPROVAL_DENIED = "APPROVAL_DENIED"
+    OPERATION_CONFLICT = "OPERATION_CONFLICT"
+    SIDE_EFFECTS_CLOSED = "SIDE_EFFECTS_CLOSED"
+    TOOL_EXECUTION_FAILED = "TOOL_EXECUTION_FAILED"
+
+    @property
+    def retryable(self) -> bool:
+        """Whether the very same call could succeed later."""
+        return self is CallError.TOOL_EXECUTION_FAILED
+
+
+class Failure(StrEnum):
+    MODEL_REFUSED = "MODEL_REFUSED"
+    RESPONSE_INCOMPLETE = "RESPONSE_INCOMPLETE"
+    RESPONSE_FAILED = "RESPONSE_FAILED"
+    REQUEST_REJECTED = "REQUEST_REJECTED"
+    MODEL_UNAVAILABLE = "MODEL_UNAVAILABLE"
+    DUPLICATE_CALL_ID = "DUPLICATE_CALL_ID"
+    EMPTY_ANSWER = "EMPTY_ANSWER"
+    INVALID_ANSWER = "INVALID_ANSWER"
+    TURN_LIMIT = "TURN_LIMIT"
+    TOKEN_LIMIT = "TOKEN_LIMIT"
+    DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
+
+
+class BlockReason(StrEnum):
+    OUTCOME_UNKNOWN = "outcome_unknown"
+    APPROVAL = "approval"
+    TOOL_CHANGED = "tool_changed"
+    CRASH_LOOP = "crash_loop"
+
+
+class WaitReason(StrEnum):
+    BACKOFF = "backoff"
+    SETTLE = "settle"
+    OPERATION = "operation"
+    BACKGROUND = "background"
+    TOOL_PAUSED = "tool_paused"
+
+
+class Outcome(StrEnum):
+    """How one attempt of a tool ended."""
+
+    OK = "ok"
+    ERROR = "error"
+    NOT_ENTERED = "not_entered"
+    EXCEPTION = "exception"
+    TIMEOUT = "timeout"
+    INTERRUPTED = "interrupted"
+
+
+CUT_OFF = frozenset({Outcome.EXCEPTION, Outcome.TIMEOUT, Outcome.INTERRUPTED})
+
+
+class Verdict(StrEnum):
+    """What became known of an unknown outcome."""
+
+    APPLIED = "applied"
+    NOT_APPLIED = "not_applied"
+    FAILED = "failed"
+    TOO_EARLY = "too_early"
+    NO_ANSWER = "no_answer"
+
+
+class Trouble(StrEnum):
+    """Why a request brought no response."""
+
+    LOST = "lost"  # its worker died or stopped
+    TRANSIENT = "transient"
+    THROTTLED = "throttled"
+    UNAVAILABLE = "unavailable"  # the key, the quota or the provider: not this task's fault
+    DIVERGED = "diverged"  # the server's history is gone, or is not the log's
+    REJECTED = "rejected"
+
+
+class Decision(StrEnum):
+    APPROVE = "approve"
+    DENY = "deny"
+    CANCEL = "cancel"
+    RETRY = "retry"
