@@ -1,0 +1,92 @@
+"""The tables as the newest migration leaves them. Times are Unix seconds; JSON is text."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, SmallInteger, Table, Text, text
+
+VERSION_TABLE = "workflow_alembic_version"
+
+metadata = MetaData()
+
+
+def _partial_index(name: str, *columns: str, where: str | None = None) -> Index:
+    condition = text(where or f"{columns[-1]} IS NOT NULL")
+    return Index(name, *columns, sqlite_where=condition, postgresql_where=condition)
+
+
+def _required(**types: Any) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name, kind in types.items()]
+
+
+def _optional(**types: Any) -> list[Column[Any]]:
+    return [Column(name, kind) for name, kind in types.items()]
+
+
+# A task is claimable from `due_at`. While a worker holds it, `worker` is set and `due_at` is null. One that waits on an
+# operation is made due when that operation's version is no longer `operation_version`.
+tasks = Table(
+    "workflow_tasks",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(agent=Text, fingerprint=Text, status=Text, token=Integer, last_seq=Integer),
+    *_required(tool_errors=Integer, created_at=Double),
+    *_optional(tenant=Text, parent_id=Text, code=Text, worker=Text, due_at=Double),
+    *_optional(operation_id=Text, operation_version=Integer, finished_at=Double, erased_at=Double),
+    Index("workflow_tasks_created", "created_at", "id"),
+    _partial_index("workflow_tasks_due", "agent", "due_at"),
+    _partial_index("workflow_tasks_held", "worker"),
+    _partial_index("workflow_tasks_on_operation", "operation_id"),
+    _partial_index("workflow_tasks_follow_ups", "parent_id"),
+)
+
+steps = Table(
+    "workflow_steps",
+    metadata,
+    Column("task_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True),
+    *_required(kind=Text, at=Double, actor=Text, version=SmallInteger),
+    *_optional(turn=Integer, attempt=Integer, call_id=Text, operation_id=Text, response_id=Text, request_id=Text),
+    *_optional(item_id=Text, name=Text, status=Text, code=Text, sdk_version=Text),
+    *_optional(input_tokens=Integer, output_tokens=Integer, facts=Text),
+    *_optional(message=Text, masked=Text, content=Text, trace=Text),
+)
+
+operations = Table(
+    "workflow_operations",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(version=Integer, tool=Text, effect=Text, status=Text, attempt=Integer, task_id=Text),
+    *_required(threads=Text, started_at=Double, quiet_at=Double),
+    *_optional(tenant=Text, key=Text, digest=Text, sensitive=Text, call_id=Text),
+    *_optional(settled_at=Double, settled_by=Text, output_seq=Integer, result=Text, masked_result=Text),
+)
+
+# What happens outside any task's sequence: late results, and operators resolving, accepting and erasing.
+events = Table(
+    "workflow_events",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_required(at=Double, actor=Text, action=Text),
+    *_optional(task_id=Text, operation_id=Text, attempt=Integer, status=Text, message=Text, masked=Text, content=Text),
+    Index("workflow_events_operation", "operation_id"),
+    Index("workflow_events_task", "task_id"),
+)
+
+# One row for each writer. Those that run tasks have a host and a lock file.
+workers = Table(
+    "workflow_workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(commits=BigInteger, expires_at=Double),
+    *_optional(host=Text, lock_path=Text),
+)
+
+definitions = Table("workflow_definitions", metadata, Column("hash", Text, primary_key=True), *_required(body=Text))
+
+keyed_tools = Table(
+    "workflow_keyed_tools",
+    metadata,
+    Column("agent", Text, primary_key=True),
+    Column("tool", Text, primary_key=True),
+    *_required(signature=Text),
+)
