@@ -1,1 +1,59 @@
 """A durable runner for OpenAI Responses API tool loops."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workflow.core.codes import Status as Status
+    from workflow.core.errors import DatabaseError as DatabaseError
+    from workflow.core.errors import DecisionRefused as DecisionRefused
+    from workflow.core.errors import DefinitionError as DefinitionError
+    from workflow.core.errors import EndTask as EndTask
+    from workflow.core.errors import InputError as InputError
+    from workflow.core.errors import InvalidAnswer as InvalidAnswer
+    from workflow.core.errors import NotFound as NotFound
+    from workflow.core.errors import TaskConflict as TaskConflict
+    from workflow.core.errors import ToolError as ToolError
+    from workflow.core.errors import WorkflowError as WorkflowError
+    from workflow.core.events import Discarded as Discarded
+    from workflow.core.events import Finished as Finished
+    from workflow.core.events import StepStored as StepStored
+    from workflow.core.events import TextDelta as TextDelta
+    from workflow.core.task import Task as Task
+    from workflow.definition.agent import Agent as Agent
+    from workflow.definition.app import load_app as load_app
+    from workflow.definition.context import Applied as Applied
+    from workflow.definition.context import NotApplied as NotApplied
+    from workflow.definition.context import ToolContext as ToolContext
+    from workflow.definition.report import ToolReport as ToolReport
+    from workflow.definition.tool import Tool as Tool
+    from workflow.definition.tool import tool as tool
+    from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
+    from workflow.engine.blocking import Engine as Engine
+    from workflow.engine.operator import Operator as Operator
+
+# Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
+_NAMES = {
+    "core.codes": "Status",
+    "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
+    "TaskConflict ToolError WorkflowError",
+    "core.events": "Discarded Finished StepStored TextDelta",
+    "core.task": "Task",
+    "definition.agent": "Agent",
+    "definition.app": "load_app",
+    "definition.context": "Applied NotApplied ToolContext",
+    "definition.report": "ToolReport",
+    "definition.tool": "Tool tool",
+    "engine.asynchronous": "AsyncEngine",
+    "engine.blocking": "Engine",
+    "engine.operator": "Operator",
+}
+_HOMES = {name: f"workflow.{module}" for module, names in _NAMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'workflow' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,335 @@
+"""`AsyncEngine`: runs tasks on the caller's event loop."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
+
+from workflow.core.clock import Clock
+from workflow.core.codes import FINISHED
+from workflow.core.errors import InputError
+from workflow.core.events import Event, Finished
+from workflow.core.state import State
+from workflow.core.task import Task
+from workflow.definition.agent import Agent, check_agents
+from workflow.engine.deployed import Deployed
+from workflow.engine.files import with_files
+from workflow.engine.operator import Filters, Operator
+from workflow.runtime.forecast import Forecast
+from workflow.runtime.resources import Resources
+from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
+from workflow.runtime.submission import Input, Submission, submission
+from workflow.runtime.worker import Worker
+from workflow.store import claims
+from workflow.store.appends import Appended, append_all
+from workflow.store.store import DEFAULT_LEASE_SECONDS, Store
+from workflow.store.tasks import TaskRow
+from workflow.store.writer import Probe
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Enough to hide a model's latency, and few enough for a provider's usual rate limits.
+DEFAULT_CONCURRENCY = 16
+# How long a standing worker waits before it tries a provider or a tool that was down.
+_WORKER_PAUSE_SECONDS = 30.0
+
+logger = logging.getLogger("workflow")
+
+
+class EngineOptions(TypedDict, total=False):
+    lease: float  # seconds
+    requests_per_minute: float | None
+    tokens_per_minute: float | None
+    masked: bool  # hide sensitive values in the tasks returned; answers are then plain JSON
+    set_up: bool  # create the log in an empty database whose URL was given; True by default
+    clock: Clock
+    probe: Probe  # for the crash harness
+
+
+class TaskOptions(TypedDict, total=False):
+    id: str | None
+    tenant: str | None
+    context: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+    files: Sequence[str | os.PathLike[str]]
+    follows: str | None  # the id of a finished task whose history this one continues
+    instructions: str | None  # in place of the agent's
+
+
+def _threaded(
+    method: Callable[Concatenate[Deployed, P], T],
+) -> Callable[Concatenate["AsyncEngine", P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(engine: "AsyncEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(method, engine.operator, *args, **kwargs)
+
+    return call
+
+
+class AsyncEngine:
+    """`database` is a URL; without one, WORKFLOW_DATABASE_URL, or an existing ./workflow.db."""
+
+    def __init__(self, agents: Iterable[Agent], database: str | None = None, **options: Unpack[EngineOptions]) -> None:
+        _check_names(options, EngineOptions)
+        self.agents = check_agents(agents)
+        lease = options.get("lease", DEFAULT_LEASE_SECONDS)
+        rates = options.get("requests_per_minute"), options.get("tokens_per_minute")
+        check_positive(lease=lease, requests_per_minute=rates[0], tokens_per_minute=rates[1])
+        self._masked = options.get("masked", False)
+        self.store = Store(
+            database,
+            runs_tasks=True,
+            set_up=options.get("set_up", True),
+            lease_seconds=lease,
+            clock=options.get("clock"),
+            probe=options.get("probe"),
+        )
+        self.operator = Deployed(self.store, self.agents, masked=self._masked)
+        self._worker = Worker(Resources(self.store, self.agents, *rates))
+        self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Stop, let running tools finish and be recorded, and give up the lease."""
+        try:
+            await self._worker.close()
+        finally:
+            await asyncio.to_thread(self.operator.close)
+
+    def stop(self) -> None:
+        """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
+        self._worker.stop()
+
+    get = _threaded(Operator.get)
+    get_many = _threaded(Operator.get_many)
+    ids = _threaded(Operator.ids)
+    counts = _threaded(Operator.counts)
+    approve = _threaded(Operator.approve)
+    deny = _threaded(Operator.deny)
+    retry = _threaded(Operator.retry)
+    resolve = _threaded(Operator.resolve)
+    accept = _threaded(Deployed.accept)
+
+    async def run(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:
+        """Run a task until it finishes or needs a person. With the same id and submission, it is the same task."""
+        return await self._run(Run(many=False), await self._submission(agent, input, options))
+
+    async def stream(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> AsyncGenerator[Event]:
+        """Like `run`, yielding events as they happen. Leaving early stops the task, which stays resumable."""
+        events: asyncio.Queue[Event | None] = asyncio.Queue()
+        new = await self._submission(agent, input, options)
+        running = asyncio.create_task(self._run(Run(many=False, listener=events.put_nowait), new))
+        running.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while event := await events.get():
+                yield event
+            yield Finished(running.result())
+        finally:
+            running.cancel()
+
+    async def submit(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:
+        """Store a task for a worker or a resume to run."""
+        new = await self._submission(agent, input, options)
+        writer = self.store.writer
+        stored = writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))
+        hinted = self.store.write_async(claims.notify)
+        if (await asyncio.gather(stored, hinted))[0] is Appended.FENCED:
+            new.check_same(await self._row(new.id))
+        return await self.get(new.id)
+
+    async def wait(self, id: str, *, timeout: float | None = None) -> Task:
+        """Wait until a task finishes or needs a person, running it here if its agent is loaded and nobody holds it.
+
+        After `timeout` seconds, returns the task as it stands.
+        """
+        row = await self._row(id)
+        async with self._worker.running(Run(many=False)) as run:
+            carrying = asyncio.ensure_future(self._carry(run, row))
+            try:
+                await asyncio.wait([carrying], timeout=timeout)
+            finally:
+                run.stop(ASKED_TO_STOP)
+            return await self._result(id, carrying.result() if carrying.done() else None)
+
+    async def cancel(self, id: str, *, by: str | None = None, reason: str | None = None) -> Task:
+        """As `Operator.cancel`. If the task's agent is loaded, its background response is cancelled upstream too."""
+        task = await asyncio.to_thread(self.operator.cancel, id, by=by, reason=reason)
+        return await self.wait(id) if task.agent in self.agents and (await self._row(id)).due_at is not None else task
+
+    async def resume(
+        self,
+        ids: Sequence[str] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        token_budget: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[Task]:
+        """Carry on the named tasks, or every unfinished task of these agents that no live worker holds."""
+        tasks = self.resuming(ids, concurrency=concurrency, token_budget=token_budget, **filters)
+        return sorted([task async for task in tasks], key=lambda task: (task.created_at, task.id))
+
+    async def resuming(
+        self,
+        ids: Sequence[str] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        token_budget: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> AsyncGenerator[Task]:
+        """Like `resume`, yielding each task as it comes to rest, in flat memory."""
+        check_positive(concurrency=concurrency, token_budget=token_budget)
+        await self._open()
+        pages = await asyncio.to_thread(self.operator._resumable, ids, filters)
+        await self._worker.watcher.sweep()
+        finished: list[str] = []
+
+        async def unheld() -> AsyncIterator[str]:
+            while page := await asyncio.to_thread(next, pages, None):
+                await asyncio.to_thread(self.operator._unblock, page)
+                for row in page:
+                    if _is_over(row):
+                        finished.append(row.id)
+                    elif row.agent in self.agents and (ids is not None or row.worker is None):
+                        await self._worker.resources.ready(row.agent)
+                        yield row.id
+
+        async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
+            async with aclosing(self._worker.carry_all(run, unheld(), concurrency)) as rests:
+                async for rest in rests:
+                    if rest.final:
+                        yield await self._result(rest.task_id, rest.state)
+            self.last_stop = run.stopped
+        for task in await self.get_many(finished):
+            yield task
+
+    async def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> list[Forecast]:
+        """What `resume` would do. Changes nothing."""
+        return await asyncio.to_thread(lambda: list(self.operator.forecast(ids, **filters)))
+
+    async def work(
+        self,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        until_idle: bool = False,
+        token_budget: int | None = None,
+        on_task: Callable[[Task], object] | None = None,
+    ) -> None:
+        """Run these agents' tasks as they become due, until `stop`. `on_task` hears of each that ends or blocks."""
+        check_positive(concurrency=concurrency, token_budget=token_budget)
+        await self._open()
+        for name in self.agents:
+            await self._worker.resources.ready(name)
+
+        async def on_rest(state: State) -> None:
+            if on_task:
+                on_task(await self._result(state.task_id, state))
+
+        while True:
+            async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
+                await self._worker.work(run, list(self.agents), concurrency, on_rest, until_idle=until_idle)
+            self.last_stop = run.stopped
+            if until_idle or token_budget or run.stopped in (None, ASKED_TO_STOP):
+                return
+            logger.warning("Pausing for %g s: %s", _WORKER_PAUSE_SECONDS, run.stopped and run.stopped.message)
+            await self._pause(_WORKER_PAUSE_SECONDS)
+
+    async def _pause(self, seconds: float) -> None:
+        async with self._worker.running(Run(many=False)) as run:
+            stopped = asyncio.Event()
+            run.on_stop.add(stopped.set)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopped.wait(), 0 if run.stopped else seconds)
+
+    async def _open(self) -> None:
+        if not self.store.is_open:
+            await asyncio.to_thread(self.store.open)
+
+    async def _submission(self, agent: Agent | str, input: Input, options: TaskOptions) -> Submission:
+        _check_names(options, TaskOptions)
+        known = self.operator._agent(agent)
+        await self._open()
+        files, follows = options.get("files"), options.get("follows")
+        return submission(
+            known,
+            await asyncio.to_thread(with_files, input, files) if files else input,
+            id=options.get("id"),
+            tenant=options.get("tenant"),
+            context=options.get("context"),
+            metadata=options.get("metadata"),
+            instructions=options.get("instructions"),
+            parent=None if follows is None else await self._parent(follows, options.get("tenant")),
+        )
+
+    async def _parent(self, id: str, tenant: str | None) -> tuple[str, int]:
+        log = (await asyncio.to_thread(self.operator._logs, [await self._row(id)]))[0]
+        state = log.state()
+        if log.row.status not in FINISHED or state.open_calls:
+            raise InputError(
+                f"Task {id} is {log.row.status} or has unanswered calls. Finish it before following it up."
+            )
+        if log.row.erased_at is not None or any(steps[0].content is None for _, steps in log.ancestors):
+            raise InputError(f"The history of task {id} was erased. Start a new task instead.")
+        if state.tenant != tenant:
+            raise InputError(f"Task {id} belongs to another tenant. Give the follow-up the same tenant.")
+        return id, log.row.last_seq
+
+    async def _run(self, run: Run, new: Submission) -> Task:
+        async with self._worker.running(run):
+            if new.row["parent_id"] is None:
+                created, state = await self._worker.start(run, new.row_at(self.store.clock.now()), new.step)
+                if created:
+                    return await self._result(new.id, state)
+            else:
+                # A follow-up's history is its parent's log, which a claim reads.
+                await self._worker.resources.ready(new.row["agent"])
+                writer = self.store.writer
+                await writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))
+            row = await self._row(new.id)
+            new.check_same(row)
+            return await self._result(new.id, await self._carry(run, row))
+
+    async def _carry(self, run: Run, row: TaskRow) -> State | None:
+        if _is_over(row):
+            return None
+        if row.agent not in self.agents:
+            await self._worker.watcher.until_due(row.id, run, claim=False)
+            return None
+        await self._worker.resources.ready(row.agent)
+        await asyncio.to_thread(self.operator._unblock, [row])
+        return await self._worker.carry(run, row.id)
+
+    async def _row(self, id: str) -> TaskRow:
+        return (await asyncio.to_thread(self.operator._rows, [id]))[0]
+
+    async def _result(self, id: str, state: State | None) -> Task:
+        """A finished task's state is final, so it need not be read again."""
+        if state is None or state.status not in FINISHED or self._masked:
+            return await self.get(id)
+        return self.operator._task(state)
+
+    list = _threaded(Operator.list)
+
+
+def _is_over(row: TaskRow) -> bool:
+    return row.status in FINISHED and row.due_at is None and row.worker is None
+
+
+def _check_names(given: Mapping[str, object], options: type) -> None:
+    if unknown := given.keys() - options.__annotations__.keys():
+        raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(options.__annotations__)}.")
+
+
+def check_positive(**numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not (isinstance(number, int | float) and 0 < number < 1e12):
+            raise InputError(f"{name} must be a number above zero, not {number!r}.")

@@ -1,0 +1,70 @@
+"""An operator who has the app's agents at hand."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Unpack
+
+from workflow.core.codes import FINISHED, Decision, Status
+from workflow.core.errors import DecisionRefused, InputError
+from workflow.core.operations import Operation
+from workflow.definition.agent import Agent
+from workflow.engine.operator import Filters, Operator
+from workflow.runtime.forecast import Forecast, forecast, is_unblocked_by
+from workflow.runtime.resources import key_signatures
+from workflow.store import liveness, registry
+from workflow.store.operations import read_operation
+from workflow.store.store import Store
+from workflow.store.tasks import PAGE, TaskRow
+
+
+class Deployed(Operator):
+    def __init__(self, store: Store, agents: Mapping[str, Agent], *, masked: bool) -> None:
+        self._store, self._agents, self._masked = store, agents, masked
+
+    def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
+        """Let an agent run although its keyed tools were renamed or keyed anew. Returns the changes accepted."""
+        known, signature = self._agent(agent), self._signature(by, reason)
+        keys = key_signatures(known)
+        return self.open().write(lambda connection: registry.accept(connection, known.name, keys, signature)).result()
+
+    def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> Iterator[Forecast]:
+        """For each task that `resume` would look at: where it stopped and what comes next. Changes nothing."""
+        store = self.open()
+        live = store.read(lambda connection: liveness.live_workers(connection, store.clock.now()))
+
+        def look(operation_id: str) -> Operation | None:
+            return store.read(lambda connection: read_operation(connection, operation_id, store.clock.now()))
+
+        for page in self._resumable(ids, filters):
+            for log in self._logs(page):
+                agent = self._agents.get(log.row.agent)
+                yield forecast(log, agent, look, store.clock.now(), held=log.row.worker in live)
+
+    def _agent(self, agent: Agent | str) -> Agent:
+        name = agent.name if isinstance(agent, Agent) else agent
+        known = self._agents.get(name) if isinstance(name, str) else None
+        if known is None or (isinstance(agent, Agent) and agent is not known):
+            raise InputError(f"The agent {name} is not among those loaded ({', '.join(self._agents)}). Load its app.")
+        return known
+
+    def _resumable(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[list[TaskRow]]:
+        """Pages of the named tasks, or of the loaded agents' unfinished ones."""
+        if ids is not None:
+            rows = self._rows([ids] if isinstance(ids, str) else list(dict.fromkeys(ids)))
+            for row in rows:
+                if self._agents and row.status not in FINISHED:
+                    self._agent(row.agent)
+            return (rows[start : start + PAGE] for start in range(0, len(rows), PAGE))
+        selection = self._selection(filters)
+        agents = [self._agent(name).name for name in selection.agents] if self._agents else selection.agents
+        return self.open().pages(replace(selection, agents=agents or list(self._agents), unfinished=True))
+
+    def _unblock(self, rows: Sequence[TaskRow]) -> None:
+        """Queue the blocked tasks for which today's code has what was missing."""
+        for log in self._logs([row for row in rows if row.status == Status.BLOCKED and row.agent in self._agents]):
+            if is_unblocked_by(self._agents[log.row.agent], log.state()):
+                try:
+                    reason = "The app now has the tool or the reconciler that was missing."
+                    self._decide(log.row.id, Decision.RETRY, None, self._store.writer.id, reason)
+                except DecisionRefused:
+                    continue  # someone else has just moved it on

@@ -1,0 +1,96 @@
+"""Sorts the ways in which a request fails by what should happen next."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx2
+import openai
+
+from workflow.core.codes import Trouble
+from workflow.core.replies import TRANSIENT_API_CODES, NoReply, field_of
+
+# Every task would meet these, and only a person can mend them.
+_ACCOUNT_CODES = (
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    "invalid_api_key",
+    "model_not_found",
+)
+# The API gives these no code.
+_DIVERGED_WORDS = ("No tool output found", "No tool call found", "Conversation with id", "Duplicate item found")
+# A longer wait is an outage in all but name.
+MAX_RETRY_AFTER_SECONDS = 600.0
+
+
+def classify(error: Exception) -> NoReply:
+    if isinstance(error, openai.APIStatusError):
+        return _refused(error)
+    if isinstance(error, openai.APIConnectionError):
+        # The cause's own text can quote a header, and so a key.
+        cause = error.__cause__
+        message = f"No response from {error.request.url.host}: {type(cause or error).__name__}."
+        unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
+        return NoReply(Trouble.TRANSIENT, message, may_have_run=not unsent)
+    if isinstance(error, openai.APIError):
+        return stream_error(error.body if isinstance(error.body, dict) else {"message": error.message})
+    return NoReply(Trouble.TRANSIENT, f"The reply could not be read: {type(error).__name__}.")
+
+
+def stream_error(body: Mapping[str, Any]) -> NoReply:
+    """An error that came after the HTTP 200."""
+    code, message = _code(body), str(body.get("message") or "The stream reported an error.")
+    if code in _ACCOUNT_CODES:
+        trouble = Trouble.UNAVAILABLE
+    elif code == "rate_limit_exceeded":
+        trouble = Trouble.THROTTLED
+    elif code == "previous_response_not_found":
+        trouble = Trouble.DIVERGED
+    else:
+        trouble = Trouble.TRANSIENT if code is None or code in TRANSIENT_API_CODES else Trouble.REJECTED
+    return NoReply(trouble, message, code)
+
+
+def _code(body: object) -> str | None:
+    code = field_of(body, "code")
+    if field_of(body, "type") == "insufficient_quota" and code not in _ACCOUNT_CODES:
+        return "insufficient_quota"
+    return None if code is None else str(code)
+
+
+def _refused(error: openai.APIStatusError) -> NoReply:
+    status, code = error.status_code, _code(error.body)
+    message = str(field_of(error.body, "message") or f"The server answered HTTP {status}.")
+    wait = _retry_after(error.response.headers)
+    may_have_run = status in (408, 409) or status >= 500
+    if status == 401 or code in _ACCOUNT_CODES:
+        trouble, wait = Trouble.UNAVAILABLE, None
+    elif status == 429:
+        trouble = Trouble.REJECTED if "request too large" in message.lower() else Trouble.THROTTLED
+    elif may_have_run or code == "conversation_locked":
+        trouble = Trouble.TRANSIENT
+    elif code == "previous_response_not_found" or message.startswith(_DIVERGED_WORDS):
+        trouble = Trouble.DIVERGED
+    else:
+        trouble = Trouble.REJECTED
+    if wait and wait > MAX_RETRY_AFTER_SECONDS and trouble in (Trouble.THROTTLED, Trouble.TRANSIENT):
+        trouble, message, wait = Trouble.UNAVAILABLE, f"{message} The server asks for a wait of {wait:.0f} s.", None
+    return NoReply(trouble, message, code, status, error.request_id, wait, may_have_run)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    seconds = math.nan
+    with suppress(KeyError, ValueError, OverflowError):
+        if "retry-after-ms" in headers:
+            seconds = float(headers["retry-after-ms"]) / 1000
+        elif headers["retry-after"][:1].isalpha():
+            seconds = parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+        else:
+            seconds = float(headers["retry-after"])
+    return seconds if 0 < seconds < math.inf else None

@@ -1,0 +1,152 @@
+"""Calls to one provider. Each is one HTTP attempt, and its failure is a value."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+import openai
+from openai import AsyncOpenAI, AsyncStream, RequestOptions
+
+from workflow.core.codes import Trouble
+from workflow.core.errors import InputError
+from workflow.core.masking import MASK
+from workflow.core.replies import NoReply, Reply, field_of
+from workflow.core.steps import Json
+from workflow.core.text import dumps, is_name, loads, too_deep
+from workflow.responses.failures import classify, stream_error
+from workflow.responses.streams import Gathering
+
+SDK_VERSION = openai.__version__
+
+# As the SDK's own `responses` methods do: the API key, never an admin key.
+_OPTIONS: RequestOptions = {"security": {"bearer_auth": True}}
+_DEFAULT_TIMEOUT_SECONDS = 600.0
+# Anything shorter is no credential, and would be found inside ordinary words.
+_MIN_SECRET_CHARS = 6
+
+
+def default_client() -> AsyncOpenAI:
+    try:
+        client = AsyncOpenAI()
+    except openai.OpenAIError:
+        client = None
+    if client is None or not client.api_key:
+        raise InputError("OPENAI_API_KEY is not set. Set it (to any text for a local server), or give Agent(client=).")
+    return client
+
+
+class Model:
+    """Posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it."""
+
+    def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
+        self._client = client.with_options(max_retries=0)
+        self._secrets = [secret for secret in secrets if len(secret) >= _MIN_SECRET_CHARS]
+        self.provider = str(client.base_url)
+        timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
+        self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
+
+    async def create(self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]) -> Reply | NoReply:
+        if body.get("stream"):
+            return await self._stream(body, Gathering(on_id, on_text))
+        return self._reply(await self._call("/responses", body))
+
+    async def fetch(self, response_id: str) -> Reply | NoReply:
+        return self._reply(await self._call(f"/responses/{quote(response_id, safe='')}"))
+
+    async def cancel(self, response_id: str) -> Reply | NoReply:
+        """The response as it really ended: completion may have won the race."""
+        reply = self._reply(await self._call(f"/responses/{quote(response_id, safe='')}/cancel", {}))
+        return reply if isinstance(reply, Reply) else await self.fetch(response_id)
+
+    async def new_conversation(self) -> str | NoReply:
+        found = await self._call("/conversations", {})
+        if isinstance(found, NoReply):
+            return found
+        conversation = field_of(found[0], "id")
+        return str(conversation) if is_name(conversation) else NoReply(Trouble.TRANSIENT, "A conversation had no id.")
+
+    async def conversation_ends_with(self, conversation: str, item_id: object) -> bool:
+        """An `item_id` of None asks whether it is empty. False too if the items cannot be read."""
+        found = await self._call(f"/conversations/{quote(conversation, safe='')}/items?order=desc&limit=1")
+        items = None if isinstance(found, NoReply) else field_of(found[0], "data")
+        expected = [] if item_id is None else [item_id]
+        return isinstance(items, list) and [field_of(item, "id") for item in items[:1]] == expected
+
+    async def _call(self, path: str, body: Json | None = None) -> tuple[Any, str, str | None] | NoReply:
+        """The reply's JSON, its text and its request id. A body makes it a POST."""
+        try:
+            if body is None:
+                response = await self._client.get(path, cast_to=httpx2.Response, options=_OPTIONS)
+            else:
+                content = dumps(body).encode()
+                response = await self._client.post(path, cast_to=httpx2.Response, content=content, options=_OPTIONS)
+            text = response.content.decode(errors="replace")
+            return loads(text), text, response.headers.get("x-request-id")
+        except Exception as error:
+            return self._scrubbed(classify(error))
+
+    async def _stream(self, body: Json, gathering: Gathering) -> Reply | NoReply:
+        request_id = None
+        miss = NoReply(Trouble.TRANSIENT, "The stream ended before the response did.")
+        try:
+            stream = await self._client.post(
+                "/responses",
+                cast_to=object,
+                content=dumps(body).encode(),
+                options=_OPTIONS,
+                stream=True,
+                stream_cls=AsyncStream[object],
+            )
+            request_id = stream.response.headers.get("x-request-id")
+            async with stream:
+                async for event in stream:
+                    gathering.take(event)
+        except Exception as error:
+            miss = classify(error)
+        if gathering.response is not None:
+            text = _storable_json(gathering.response)
+            return self._reply((gathering.response if text else None, text, request_id))
+        if gathering.error:
+            miss = stream_error(gathering.error)
+        partial = gathering.partial()
+        kept = self._without_secrets(partial) if _storable_json(partial) else None
+        return self._scrubbed(replace(miss, request_id=miss.request_id or request_id, partial=kept))
+
+    def _reply(self, found: tuple[Any, str, str | None] | NoReply) -> Reply | NoReply:
+        if isinstance(found, NoReply):
+            return found
+        wire, text, request_id = found
+        output = field_of(wire, "output") or []
+        is_response = is_name(field_of(wire, "id")) and isinstance(wire.get("status"), str) and isinstance(output, list)
+        if not is_response or not all(isinstance(item, dict) for item in output) or too_deep(wire, text):
+            return NoReply(Trouble.TRANSIENT, "The reply is not a response object.", request_id=request_id)
+        wire["output"] = self._without_secrets(output)
+        if wire.get("error"):
+            wire["error"] = loads(self._scrub(dumps(wire["error"])))
+        return Reply(wire, request_id)
+
+    def _without_secrets(self, items: list[Json]) -> list[Json]:
+        """An MCP server's error can quote the credentials that it was sent."""
+        if not self._secrets:
+            return items
+        return [loads(self._scrub(dumps(item))) if str(item.get("type")).startswith("mcp_") else item for item in items]
+
+    def _scrubbed(self, miss: NoReply) -> NoReply:
+        return replace(miss, message=self._scrub(miss.message))
+
+    def _scrub(self, text: str) -> str:
+        key = self._client.api_key
+        for secret in [*self._secrets, key] if len(key) >= _MIN_SECRET_CHARS else self._secrets:
+            text = text.replace(dumps(secret)[1:-1], MASK).replace(secret, MASK)
+        return text
+
+
+def _storable_json(value: object) -> str:
+    """Empty if the SDK's lenient parser let through something that JSON cannot hold."""
+    try:
+        text = dumps(value)
+    except (ValueError, RecursionError):
+        return ""
+    return "" if too_deep(value, text) else text

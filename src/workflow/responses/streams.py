@@ -1,0 +1,50 @@
+"""Gathers a streamed response. Only a terminal event makes it whole, however whole its items look."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workflow.core.replies import field_of
+from workflow.core.steps import Json
+
+_TERMINAL = ("response.completed", "response.incomplete", "response.failed")
+
+
+class Gathering:
+    def __init__(self, on_id: Callable[[str], None], on_text: Callable[[str], None]) -> None:
+        self.response: Any = None
+        self.error: Json | None = None
+        self._on_id, self._on_text = on_id, on_text
+        self._has_id = False
+        self._done: list[Json] = []
+        self._open: dict[object, tuple[Json, list[str]]] = {}
+
+    def take(self, event: Any) -> None:
+        kind, item = field_of(event, "type"), field_of(event, "item")
+        response_id = field_of(field_of(event, "response"), "id")
+        if isinstance(response_id, str) and not self._has_id:
+            self._has_id = True
+            self._on_id(response_id)
+        if kind in _TERMINAL:
+            self.response = event.get("response")
+            if isinstance(self.response, dict) and not self.response.get("output"):
+                self.response["output"] = self._done  # some servers leave it out of the last event
+        elif kind == "error":
+            self.error = event
+        elif kind == "response.output_item.added" and isinstance(item, dict):
+            self._open[event.get("output_index")] = (item, [])
+        elif kind == "response.output_item.done" and isinstance(item, dict):
+            self._open.pop(event.get("output_index"), None)
+            self._done.append(item)
+        elif isinstance(delta := field_of(event, "delta"), str):
+            if opened := self._open.get(event.get("output_index")):
+                opened[1].append(delta)
+            if kind == "response.output_text.delta":
+                self._on_text(delta)
+
+    def partial(self) -> list[Json]:
+        """What had arrived, for the audit trail alone."""
+        cut = [
+            {**item, "arguments" if "arguments" in item else "partial_text": "".join(deltas)}
+            for item, deltas in self._open.values()
+        ]
+        return self._done + cut

@@ -1,0 +1,234 @@
+"""Carries out a task's requests to the model."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from workflow.core.actions import Record
+from workflow.core.codes import Failure, Status, Trouble
+from workflow.core.events import TextDelta
+from workflow.core.operations import Operation, OperationStatus
+from workflow.core.policy import Effect
+from workflow.core.replies import NoReply, Reply, step_for_no_reply, steps_for_reply
+from workflow.core.requests import request_body, request_step
+from workflow.core.steps import Json, Kind, Step
+from workflow.core.text import label
+from workflow.runtime.pacing import OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
+from workflow.runtime.runs import Stop
+from workflow.runtime.shift import Shift
+
+T = TypeVar("T")
+
+# Long enough that the task gives up its slot, so that other tasks show whether the provider or the task is at fault.
+_OUTAGE_RETRY_SECONDS = 1.5
+# A background response is polled less often the longer it has taken.
+_FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.3, 10.0
+_HOSTED_SETTLE_SECONDS = 10.0
+_BY_RESPONSE = "response"
+
+
+class Asking:
+    def __init__(self, shift: Shift) -> None:
+        self._shift = shift
+        self._model, self._pacer = shift.ready.model, shift.ready.pacer
+        self._activity: asyncio.Task[None] | None = None
+        self._admitted: float | None = None
+        self._reserved_tokens = 0.0
+        self._operation: Operation | None = None
+        self._background: Step | None = None  # names the response that this driver set going
+
+    async def request(self) -> None:
+        shift, agent = self._shift, self._shift.ready.agent
+        if self._admitted is None:
+            self._admitted = self._pacer.admit_at_once()
+        if self._admitted is None:
+            await shift.commit_news()
+            self._begin(self._pacer.admit(), self._admit)
+            return
+        problem = await self._prepare_conversation() if agent.history == "conversation" else None
+        self._reserved_tokens, self._admitted = self._admitted, None
+        step = request_step(
+            shift.state,
+            shift.ready.fields,
+            definition=shift.ready.definition,
+            history_mode=agent.history,
+            tool_choice=agent.first_tool_choice,
+        )
+        step.sdk_version = shift.ready.sdk_version
+        self._operation = self._hosted_operation(step.operation_id) if step.operation_id else None
+        shift.journal.stage([step], self._operation)
+        if problem:
+            self._missed(replace(problem, may_have_run=False))
+            return
+        await shift.commit()
+        self._begin(self._create(request_body(shift.state, shift.ready.fields)), self._replied)
+
+    async def fetch(self, response_id: str, *, cancel: bool) -> None:
+        shift = self._shift
+        await shift.commit_news()
+        if shift.state.request and shift.state.request.operation_id:
+            self._operation = await shift.look(shift.state.request.operation_id)
+        self._begin((self._model.cancel if cancel else self._model.fetch)(response_id), self._fetched)
+
+    def give_up(self) -> None:
+        """Stop waiting for the model. An open request is then recorded as lost, as after a crash."""
+        if self._activity:
+            self._activity.cancel()
+        self._activity, self._shift.seen.requesting = None, False
+
+    async def cancel_unstored(self) -> None:
+        """After losing the task: a background response that the log does not name would be paid for in vain."""
+        request = self._shift.state.request
+        if self._activity and request and request.fact("background") and not self._shift.state.response_id:
+            await asyncio.wait([self._activity])
+        started = self._background
+        if started and started.response_id and not 0 < started.seq <= self._shift.journal.stored_seq:
+            await self._model.cancel(started.response_id)
+
+    def _begin(self, work: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
+        shift = self._shift
+
+        def ended(task: "asyncio.Task[Any]") -> None:
+            if self._activity is task:
+                self._activity, shift.seen.requesting = None, False
+                then(task.result())
+
+        task: asyncio.Task[Any] = asyncio.create_task(work)
+        self._activity, shift.seen.requesting = task, True
+        task.add_done_callback(lambda _: shift.post(lambda: ended(task)))
+
+    def _admit(self, reserved_tokens: float) -> None:
+        self._admitted = reserved_tokens
+
+    async def _prepare_conversation(self) -> NoReply | None:
+        shift = self._shift
+        history = shift.state.history
+        if history.conversation and not history.conversation_in_doubt:
+            return None
+        await shift.commit()
+        if history.conversation:
+            expected = None if history.conversation_is_empty else history.last_answered_id()
+            if await self._model.conversation_ends_with(history.conversation, expected):
+                return None
+        # The log is the truth. A conversation that holds anything else is left behind, and the new one gets it all.
+        made = await self._model.new_conversation()
+        shift.stage(Step(Kind.CONVERSATION, facts={"id": made if isinstance(made, str) else None}))
+        return made if isinstance(made, NoReply) else None
+
+    async def _create(self, body: Json) -> Reply | NoReply:
+        shift, listener = self._shift, self._shift.run.listener
+        if shift.store.probe:
+            shift.store.probe("before the request")
+        reply = await self._model.create(
+            body,
+            lambda response_id: shift.post(lambda: shift.stage(self._started(response_id))),
+            lambda text: listener(TextDelta(text)) if listener else None,
+        )
+        if shift.store.probe:
+            shift.store.probe("after the request")
+        self._background = None
+        if isinstance(reply, Reply) and reply.pending and body.get("background"):
+            self._background = self._started(reply.wire["id"], reply.request_id)
+        return reply
+
+    def _started(self, response_id: str, request_id: str | None = None) -> Step:
+        state = self._shift.state
+        step = Step(Kind.RESPONSE_STARTED, turn=state.turn + 1, attempt=state.request_attempt)
+        step.response_id, step.request_id = label(response_id), label(request_id)
+        return step
+
+    def _replied(self, reply: Reply | NoReply) -> None:
+        if isinstance(reply, NoReply):
+            self._pacer.used(self._reserved_tokens, 0)
+            self._missed(reply)
+        elif self._background:
+            self._pacer.succeeded()
+            self._shift.stage(self._background)
+            self._poll_later()
+        else:
+            self._answered(reply)
+
+    def _fetched(self, reply: Reply | NoReply) -> None:
+        if isinstance(reply, Reply):
+            self._pacer.succeeded()
+            self._poll_later() if reply.pending else self._answered(reply)
+        elif reply.trouble in (Trouble.REJECTED, Trouble.DIVERGED):
+            self._missed(replace(reply, trouble=Trouble.LOST, may_have_run=True))
+        else:
+            self._judged(reply)  # the response is still there, so the task loses nothing
+            self._poll_later()
+
+    def _poll_later(self) -> None:
+        shift, request = self._shift, self._shift.state.request
+        age = shift.now() - request.at if request else 0.0
+        shift.seen.next_fetch_at = shift.now() + min(max(age / 4, _FIRST_POLL_SECONDS), _MAX_POLL_SECONDS)
+
+    def _answered(self, reply: Reply) -> None:
+        shift = self._shift
+        steps = steps_for_reply(shift.state, reply, shift.now())
+        response = steps[0]
+        tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
+        self._pacer.succeeded()
+        self._pacer.used(self._reserved_tokens or tokens, tokens)
+        for step in steps[1:]:
+            if step.name in shift.ready.agent.tools:
+                # If the tool is gone when the call is next, that is a deploy's doing and not the model's.
+                step.facts = {**(step.facts or {}), "declared": True}
+        cancelled = shift.state.status is Status.CANCELLED
+        shift.record(Record(steps[:1] if cancelled else steps, self._hosted_outcome(response, server_is_done=True)))
+        shift.run.spend(tokens)
+
+    def _missed(self, miss: NoReply) -> None:
+        shift = self._shift
+        step = step_for_no_reply(shift.state, self._judged(miss), shift.now())
+        shift.record(Record([step], self._hosted_outcome(step, server_is_done=False)))
+
+    def _judged(self, miss: NoReply) -> NoReply:
+        """Tells a provider's trouble from a task's, and stops the run for one that does not pass."""
+        run, state, pacer = self._shift.run, self._shift.state, self._pacer
+        hopeless = miss.trouble is Trouble.UNAVAILABLE
+        if miss.trouble is Trouble.THROTTLED:
+            hopeless = pacer.throttled(miss.retry_after) > THROTTLE_PATIENCE_SECONDS
+        elif miss.trouble is Trouble.TRANSIENT:
+            lasted = pacer.failed(None if state.request_failures else state.task_id)
+            never_reached = not (pacer.has_succeeded and miss.may_have_run)
+            polling = state.response_id is not None and state.request is not None and state.request.fact("background")
+            if pacer.is_down or (run.many and never_reached) or polling:
+                hopeless = lasted > OUTAGE_PATIENCE_SECONDS
+                wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
+                miss = replace(miss, trouble=Trouble.UNAVAILABLE, retry_after=wait)
+        if hopeless:
+            run.stop(Stop(Failure.MODEL_UNAVAILABLE, miss.message))
+        return miss
+
+    def _hosted_operation(self, operation_id: str) -> Operation:
+        """A request that lets an MCP server write is itself a side effect."""
+        shift, now = self._shift, self._shift.now()
+        servers = [tool["server_label"] for tool in shift.ready.agent.hosted_tools if tool["type"] == "mcp"]
+        return Operation(
+            id=operation_id,
+            version=1,
+            tenant=shift.state.tenant,
+            tool=label(f"mcp:{','.join(servers)}") or "",
+            key=None,
+            effect=Effect.WRITE,
+            digest=None,
+            sensitive=None,
+            status=OperationStatus.STARTED,
+            attempt=1,
+            task_id=shift.state.task_id,
+            call_id=None,
+            threads="",
+            started_at=now,
+            quiet_at=now + self._model.timeout_seconds + _HOSTED_SETTLE_SECONDS,
+        )
+
+    def _hosted_outcome(self, step: Step, *, server_is_done: bool) -> Operation | None:
+        operation, now = self._operation, self._shift.now()
+        self._operation = None
+        if operation is None or not operation.unsettled:
+            return None
+        if step.fact("in_doubt"):
+            return operation.unknown()._replace(quiet_at=now) if server_is_done else operation.unknown()
+        return operation.succeeded(now, _BY_RESPONSE) if server_is_done else operation.failed(now, _BY_RESPONSE)

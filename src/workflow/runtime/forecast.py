@@ -1,0 +1,116 @@
+"""Says where a task stopped and what a resume would do next, by asking `decide` and doing nothing."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from math import ceil
+
+from workflow.core import actions
+from workflow.core.codes import BlockReason, Status
+from workflow.core.decide import decide
+from workflow.core.fold import apply
+from workflow.core.operations import Operation
+from workflow.core.state import State
+from workflow.core.steps import Json, Kind, Step
+from workflow.core.task import Task
+from workflow.definition.agent import Agent
+from workflow.runtime.calls import tool_for
+from workflow.store.tasks import Log
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    id: str
+    status: Status
+    stopped_at: str
+    next: str
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+def is_unblocked_by(agent: Agent, state: State) -> bool:
+    """Whether today's code has what a blocked task lacked: its tool, or a reconciler."""
+    halt = state.halt
+    call = state.open_calls.get(halt.call_id or "") if halt else None
+    if halt is None or call is None or (tool := agent.tools.get(call.tool)) is None:
+        return False
+    fits = call.policy is None or not isinstance(tool_for(tool, call), actions.Block)
+    if halt.code == BlockReason.OUTCOME_UNKNOWN:
+        return fits and tool.reconcile is not None and not (call.unanswered_asks or call.asked_too_early)
+    return halt.code == BlockReason.TOOL_CHANGED and fits
+
+
+def forecast(
+    log: Log, agent: Agent | None, look: Callable[[str], Operation | None], now: float, *, held: bool
+) -> Forecast:
+    state, status = log.state(), Status(log.row.status)
+    last = next(step for step in reversed(log.steps) if step.kind not in (Kind.RESUMED, Kind.RELEASED, Kind.ISOLATED))
+    stopped_at = " ".join(filter(None, [f"step {last.seq}:", last.kind, last.name, last.code or last.status]))
+    blocked = Task.of(state, status).blocked
+    operation = look(log.row.operation_id) if log.row.operation_id else None
+    woken = operation is not None and operation.version != log.row.operation_version
+    if held:
+        coming = "nothing: a live worker holds it"
+    elif blocked and not woken and not (agent and is_unblocked_by(agent, state)):
+        coming = f"stay blocked ({blocked.reason}) until: {blocked.command}"
+    else:
+        coming = _next(state, agent, look, now)
+    return Forecast(state.task_id, status, stopped_at, coming)
+
+
+def _next(state: State, agent: Agent | None, look: Callable[[str], Operation | None], now: float) -> str:
+    seen = actions.Seen()
+    while True:
+        action = decide(state, now, seen)
+        if (
+            isinstance(action, actions.Attempt)
+            and (wanted := action.call.operation_id)
+            and wanted not in seen.operations
+        ):
+            action = actions.Look(wanted)
+        if isinstance(action, actions.Look):
+            seen.operations[action.operation_id] = look(action.operation_id)
+        elif isinstance(action, actions.Record):
+            for step in action.steps:
+                _pretend(state, step, now)
+            if action.operation:
+                seen.operations[action.operation.id] = action.operation
+        else:
+            return _describe(action, state, agent, now)
+
+
+def _pretend(state: State, step: Step, now: float) -> None:
+    step.seq, step.at = state.seq + 1, now
+    apply(state, step)
+
+
+def _describe(action: actions.Action, state: State, agent: Agent | None, now: float) -> str:
+    if agent and isinstance(action, actions.Attempt | actions.Replay | actions.Reconcile):
+        tool = agent.tools.get(action.call.tool)
+        if isinstance(action, actions.Reconcile) and tool and tool.reconcile is None:
+            return f"block (outcome_unknown): {tool.name} may have taken effect, and has no reconciler"
+        if isinstance(found := tool_for(tool, action.call), actions.Block):
+            action = found
+    match action:
+        case actions.Plan(call):
+            return f"check the call of {call.tool}, and run it unless its operation is already done"
+        case actions.Attempt(call) if call.in_doubt:
+            return f"run {call.tool} again under the same idempotency key"
+        case actions.Attempt(call):
+            return f"run {call.tool}{' again' if call.attempt else ''}"
+        case actions.Replay(call):
+            return f"answer the call of {call.tool} from its stored operation"
+        case actions.Reconcile(call):
+            otherwise = "" if agent else ", or block if it has none"
+            return f"ask the reconciler whether {call.tool} took effect{otherwise}"
+        case actions.Request():
+            return f"send the request for turn {state.turn + 1}"
+        case actions.Fetch(response_id, cancel):
+            return f"{'cancel' if cancel else 'fetch'} the background response {response_id}"
+        case actions.Validate():
+            return "check the stored answer"
+        case actions.Wait(reason, until):
+            return f"wait {ceil(until - now)} s ({reason})" if until else "wait for another task's operation"
+        case actions.Block(reason, message):
+            return f"block ({reason}): {message}"
+    return f"nothing: it ends as {state.status}"

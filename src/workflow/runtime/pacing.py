@@ -1,0 +1,138 @@
+"""What one process learns across its tasks: how fast a provider may be asked, and what is down."""
+
+import asyncio
+import time
+
+from workflow.core.codes import Outcome
+
+# Three tasks failing from their first try, with no success between, is the provider and not the tasks.
+_TASKS_THAT_SHOW_AN_OUTAGE = 3
+OUTAGE_PATIENCE_SECONDS = 8.0
+# Limits are per minute, so two minutes of nothing but 429 will not pass by waiting.
+THROTTLE_PATIENCE_SECONDS = 120.0
+_STREAK_GOES_STALE_SECONDS = 15.0
+_FIRST_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.01, 1.0
+_MAX_PAUSE_SECONDS = 8.0
+_FIRST_GUESS_TOKENS = 1000.0
+
+
+class Pacer:
+    """Spaces out the requests to one provider."""
+
+    def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+        self._request_seconds = 60 / requests_per_minute if requests_per_minute else 0.0
+        self._token_seconds = 60 / tokens_per_minute if tokens_per_minute else 0.0
+        self._usual_tokens: float | None = None
+        self._next_request_at = self._next_tokens_at = self._paused_until = 0.0
+        self._spacing = 0.0  # learnt from 429s
+        self._queue = asyncio.Lock()
+        self.has_succeeded = False
+        self._failing: set[str] = set()
+        self._failing_since: float | None = None
+        self._failed_at = 0.0
+
+    def admit_at_once(self) -> float | None:
+        """The tokens reserved for a request that may go now, or None if it must queue."""
+        return None if self._queue.locked() or self._delay() > 0 else self._reserve()
+
+    async def admit(self) -> float:
+        async with self._queue:
+            while (delay := self._delay()) > 0:
+                await asyncio.sleep(min(delay, 0.25))  # a response can shorten the wait
+            return self._reserve()
+
+    def used(self, reserved: float, tokens: int) -> None:
+        self._next_tokens_at += (tokens - reserved) * self._token_seconds
+        if tokens:
+            self._usual_tokens = tokens if self._usual_tokens is None else 0.9 * self._usual_tokens + 0.1 * tokens
+
+    def succeeded(self) -> None:
+        self.has_succeeded, self._failing_since = True, None
+        self._failing.clear()
+        self._spacing *= 0.9
+
+    def throttled(self, retry_after: float | None) -> float:
+        """Slows every task. Returns for how long nothing has succeeded."""
+        now = time.monotonic()
+        lasted = self._streak(now, _STREAK_GOES_STALE_SECONDS + (retry_after or 0.0))
+        if now >= self._paused_until:  # the requests that were in flight together count once
+            self._spacing = min(max(self._spacing * 2, _FIRST_SPACING_SECONDS), _MAX_SPACING_SECONDS)
+        self._pause(now, retry_after or min(0.5 + lasted, _MAX_PAUSE_SECONDS))
+        return lasted
+
+    def failed(self, task_id: str | None) -> float:
+        """`task_id` is given for a task's first failure. Returns for how long nothing has succeeded."""
+        now = time.monotonic()
+        lasted = self._streak(now, _STREAK_GOES_STALE_SECONDS)
+        if task_id is not None and not self.is_down:
+            self._failing.add(task_id)
+        if self.is_down:
+            self._pause(now, min(0.5 + lasted, 2.0))
+        return lasted
+
+    @property
+    def is_down(self) -> bool:
+        return len(self._failing) >= _TASKS_THAT_SHOW_AN_OUTAGE
+
+    def _streak(self, now: float, stale_seconds: float) -> float:
+        if self._failing_since is None or now - self._failed_at > stale_seconds:
+            self._failing_since = now
+            self._failing.clear()
+        self._failed_at = now
+        return now - self._failing_since
+
+    def _pause(self, now: float, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, now + seconds)
+
+    def _delay(self) -> float:
+        return max(self._next_request_at, self._next_tokens_at, self._paused_until) - time.monotonic()
+
+    def _reserve(self) -> float:
+        now, tokens = time.monotonic(), self._usual_tokens or _FIRST_GUESS_TOKENS
+        spacing = self._spacing if self._spacing > 0.001 else 0.0
+        self._next_request_at = now + max(self._request_seconds, spacing)
+        self._next_tokens_at = now + tokens * self._token_seconds
+        return tokens
+
+
+_TASKS_THAT_PAUSE_A_TOOL = 5
+_FIRST_PAUSE_SECONDS, _MAX_TOOL_PAUSE_SECONDS = 2.0, 60.0
+_FAILED_TRIALS_THAT_STOP_A_RUN = 3
+
+
+class Breaker:
+    """Pauses a tool that times out or raises for task after task, since each such write needs a person.
+
+    It judges by calls' first attempts, so the retries of a few bad rows neither trip it nor wait for it.
+    """
+
+    def __init__(self) -> None:
+        self._failing: set[str] = set()
+        self._trials: set[str] = set()
+        self._failed_trials = 0
+        self._paused_until = 0.0
+
+    def paused_until(self, now: float) -> float | None:
+        return self._paused_until if now < self._paused_until else None
+
+    def started(self, task_id: str, now: float) -> None:
+        if len(self._failing) >= _TASKS_THAT_PAUSE_A_TOOL:
+            self._trials.add(task_id)
+            self._paused_until = now + min(
+                _FIRST_PAUSE_SECONDS * 2 ** min(len(self._trials), 8), _MAX_TOOL_PAUSE_SECONDS
+            )
+
+    def ended(self, task_id: str, outcome: Outcome, now: float, *, first_attempt: bool) -> bool:
+        """True if the tool has now failed its trials too."""
+        if outcome in (Outcome.OK, Outcome.ERROR):
+            self._failing.clear()
+            self._trials.clear()
+            self._failed_trials, self._paused_until = 0, 0.0
+        elif first_attempt and task_id in self._trials:
+            self._failed_trials += 1
+            return self._failed_trials >= _FAILED_TRIALS_THAT_STOP_A_RUN
+        elif first_attempt and len(self._failing) < _TASKS_THAT_PAUSE_A_TOOL:
+            self._failing.add(task_id)
+            if len(self._failing) == _TASKS_THAT_PAUSE_A_TOOL:
+                self._paused_until = now + _FIRST_PAUSE_SECONDS
+        return False

@@ -1,0 +1,106 @@
+"""Checks what a task is submitted with, and gives its row and its first step."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from workflow.core.codes import Status
+from workflow.core.errors import InputError, TaskConflict
+from workflow.core.masking import Masker
+from workflow.core.steps import Json, Kind, Step
+from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, dumps, is_name, loads, too_deep
+from workflow.definition.agent import Agent
+from workflow.runtime.resources import sensitive_fields
+from workflow.store.appends import Append, Park
+from workflow.store.tasks import TaskRow
+
+Input = str | Sequence[Mapping[str, Any]]
+
+# The API takes 50 MB of files in one request, which is 67 million characters of base64.
+MAX_SUBMISSION_CHARS = 70_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    id: str
+    fingerprint: str
+    row: Json
+    step: Step
+
+    def queued(self, worker: str, now: float) -> Append:
+        """The write that stores the task for a worker to claim."""
+        step = self.step
+        step.seq, step.at, step.actor = 1, now, worker
+        if masker := Masker(step.fact("sensitive", {})):
+            masker.mask(step)
+        return Append(self.id, 0, 0, [step], park=Park(Status.QUEUED, due_at=now), new_task=self.row_at(now))
+
+    def row_at(self, now: float) -> Json:
+        return self.row | {"created_at": now}
+
+    def check_same(self, stored: TaskRow) -> None:
+        if stored.fingerprint != self.fingerprint:
+            raise TaskConflict(
+                f"The id {self.id} already belongs to a task with another agent, input, tenant or context. "
+                f"Choose a new id, or look at that task with: workflow show {self.id}"
+            )
+
+
+def submission(
+    agent: Agent,
+    input: Input,
+    *,
+    id: str | None = None,
+    tenant: str | None = None,
+    context: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    instructions: str | None = None,
+    parent: tuple[str, int] | None = None,
+) -> Submission:
+    """`parent` is the id and the last step of the task whose history this one continues."""
+    task_id = f"task_{uuid.uuid4().hex}" if id is None else id
+    for name, value in (("id", task_id), ("tenant", tenant)):
+        if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
+            raise InputError(f"The {name} must be printable text of 1 to {MAX_NAME_CHARS} characters.")
+    is_items = isinstance(input, list | tuple) and all(isinstance(item, Mapping) for item in input)
+    if not (input.strip() if isinstance(input, str) else is_items and input):
+        raise InputError("The input is empty or of the wrong kind. Give text, or a list of Responses input items.")
+    if not (isinstance(context, Mapping | None) and isinstance(metadata, Mapping | None)):
+        raise InputError('Context and metadata must be objects, such as {"user": "u1"}.')
+    if not isinstance(instructions, str | None):
+        raise InputError("The instructions must be text.")
+    given = {"input": input, "context": context or None, "metadata": metadata or None, "instructions": instructions}
+    content = _content({name: value for name, value in given.items() if value is not None})
+    stored = loads(content)
+
+    compared = [agent.name, stored["input"], tenant, stored.get("context"), instructions, parent and parent[0]]
+    fingerprint = hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:32]
+    facts = {
+        "limits": {name: limit for name, limit in asdict(agent.limits).items() if limit is not None},
+        "tenant": tenant,
+        "parent": parent,
+        "names_calls": agent.format and agent.format.has_reports,
+        "sensitive": sensitive_fields(agent),
+    }
+    step = Step(Kind.SUBMITTED, name=agent.name, content=content, parsed=stored)
+    step.facts = {name: value for name, value in facts.items() if value}
+    row = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
+    return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)
+
+
+def _content(parts: Json) -> str:
+    try:
+        plain = {name: part if isinstance(part, str) else to_jsonable_python(part) for name, part in parts.items()}
+        text = dumps(plain)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"The input, context and metadata must be JSON: {error}") from None
+    if too_deep(plain, text):
+        raise InputError(f"The input, context or metadata is nested over {MAX_DEPTH} deep. Flatten it.")
+    if len(text) > MAX_SUBMISSION_CHARS:
+        raise InputError(f"The submission is over {MAX_SUBMISSION_CHARS:,} characters. Pass large files by file_id.")
+    return text

@@ -1,0 +1,125 @@
+"""One loop that polls the log for everyone in this process who waits on a task."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import partial
+
+from workflow.core.codes import Status
+from workflow.runtime.driver import Driver
+from workflow.runtime.runs import Run
+from workflow.store import claims
+from workflow.store.claims import Standing
+from workflow.store.store import Store
+
+_TICK_SECONDS = 0.1
+# How soon a driver that is waiting on the model or a tool hears that its task was cancelled or taken.
+_LOSS_CHECK_SECONDS = 1.0
+# After an outage every lease may have run out. The workers get this long to renew theirs.
+_AFTER_OUTAGE_SECONDS = 2.0
+# A task that has been due for this long, with nobody claiming it, is not about to settle its operation.
+_UNCLAIMED_SECONDS = 2.0
+
+
+def is_at_rest(standing: Standing, now: float) -> bool:
+    """Whether the task stays as it is until a person, or a run that is not ours, acts."""
+    if standing.worker or standing.due_at is not None or standing.operation_changed:
+        return False
+    owner_is_coming = standing.owner_due_at is not None and now < standing.owner_due_at + _UNCLAIMED_SECONDS
+    return standing.status != Status.WAITING or not (standing.owner_worker or owner_is_coming)
+
+
+class Watcher:
+    def __init__(self, store: Store) -> None:
+        self.drivers: set[Driver] = set()
+        self.abandoned: set[tuple[str, int]] = set()  # held in the log, with no driver here
+        self._store = store
+        self._waiting: dict[asyncio.Future[bool], str] = {}
+        self._hurry = asyncio.Event()
+        self._loop: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._loop = self._loop or asyncio.create_task(self._watch())
+
+    async def close(self) -> None:
+        if self._loop:
+            self._loop.cancel()
+            await asyncio.wait([self._loop])
+
+    async def until_due(self, task_id: str, run: Run, due_at: float | None = None, *, claim: bool = True) -> bool:
+        """False if the task comes to rest, or the run stops, first. Without `claim`, only those end the wait."""
+        self.start()
+        while not run.stopped:
+            future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+
+            def stopped(future: "asyncio.Future[bool]" = future) -> None:
+                if not future.done():
+                    future.set_result(False)
+
+            self._waiting[future] = task_id
+            run.on_stop.add(stopped)
+            self._hurry.set()
+            try:
+                due = await asyncio.wait_for(
+                    future, None if due_at is None else self._store.clock.seconds_until(due_at)
+                )
+            except TimeoutError:
+                due = True
+            finally:
+                del self._waiting[future]
+                run.on_stop.discard(stopped)
+            if claim or not due:
+                return due
+        return False
+
+    async def sweep(self) -> None:
+        store = self._store
+        me, now = store.writer.id, store.clock.now
+        if time.monotonic() < store.writer.outage_seen_at + _AFTER_OUTAGE_SECONDS:
+            return
+        if await store.read_async(lambda connection: claims.needs_sweep(connection, me, now())):
+            await store.write_async(lambda connection: claims.sweep(connection, me, now()))
+
+    async def _watch(self) -> None:
+        checked_at = time.monotonic()
+        while True:
+            self._hurry.clear()
+            began = time.monotonic()
+            try:
+                if self._waiting:
+                    await self._check_waiting()
+                if began - checked_at >= _LOSS_CHECK_SECONDS:
+                    checked_at = began
+                    await self._check_held()
+            except Exception as error:
+                for future in self._waiting:
+                    if not future.done():
+                        future.set_exception(error)
+            # However many tasks wait, polling for them takes a fifth of the time at most.
+            await asyncio.sleep(max(_TICK_SECONDS, min(4 * (time.monotonic() - began), _LOSS_CHECK_SECONDS * 5)))
+            if not self._waiting:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._hurry.wait(), _LOSS_CHECK_SECONDS)
+
+    async def _check_waiting(self) -> None:
+        waiting = dict(self._waiting)
+        await self.sweep()
+        ids = list(set(waiting.values()))
+        standings = await self._store.read_async(lambda connection: claims.standings(connection, ids))
+        clock = self._store.clock
+        for future, task_id in waiting.items():
+            standing = standings[task_id]
+            due = standing.due_at is not None and clock.seconds_until(standing.due_at) == 0
+            if not future.done() and (due or is_at_rest(standing, clock.now())):
+                future.set_result(due)
+
+    async def _check_held(self) -> None:
+        store = self._store
+        for held in list(self.abandoned):
+            await store.write_async(partial(claims.give_back, task_id=held[0], token=held[1]))
+            self.abandoned.discard(held)
+        if tokens := {driver: driver.token for driver in self.drivers if driver.token is not None}:
+            stored = await store.read_async(lambda connection: claims.held_tokens(connection, store.writer.id))
+            for driver, token in tokens.items():
+                if stored.get(driver.task_id) != token:
+                    driver.lose()

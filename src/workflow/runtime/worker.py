@@ -1,0 +1,270 @@
+"""Claims tasks and drives them: one by id, many by id, or whatever is due."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from workflow.core.codes import FINISHED, Status
+from workflow.core.state import State
+from workflow.core.steps import Json, Step
+from workflow.runtime.driver import Driver
+from workflow.runtime.journal import Lost
+from workflow.runtime.resources import Resources
+from workflow.runtime.runs import ASKED_TO_STOP, Run
+from workflow.runtime.watcher import Watcher, is_at_rest
+from workflow.store import claims
+from workflow.store.appends import Park
+from workflow.store.claims import Claim
+from workflow.store.listener import listening
+from workflow.store.tasks import Log
+
+T = TypeVar("T")
+
+# Tasks of one run that wait on timers, holding no slot. Past this the run takes in no more, so memory stays flat.
+MAX_PARKED = 5000
+_POLL_SECONDS = 0.5
+
+
+class Rest(NamedTuple):
+    """A task that this run has stopped driving."""
+
+    task_id: str
+    state: State | None  # None unless it was this run that finished or blocked it
+    # A task that hangs on an operation is reported again, as final, when the rest of the run is over.
+    final: bool = True
+
+
+class Worker:
+    def __init__(self, resources: Resources) -> None:
+        self.resources, self.store = resources, resources.store
+        self.watcher = Watcher(self.store)
+        self.stopping = False
+        self._runs: set[Run] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @asynccontextmanager
+    async def running(self, run: Run) -> AsyncIterator[Run]:
+        """Leaving early, by cancellation or an error, stops the run. Its tools still finish and are recorded."""
+        self._runs.add(run)
+        if self.stopping:
+            run.stop(ASKED_TO_STOP)
+        try:
+            yield run
+        except BaseException:
+            run.stop(ASKED_TO_STOP)
+            raise
+        finally:
+            self._runs.discard(run)
+
+    def stop(self) -> None:
+        self.stopping = True
+        for run in list(self._runs):
+            run.stop(ASKED_TO_STOP)
+
+    async def close(self) -> None:
+        self.stop()
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        await self.watcher.close()
+        for attempt in list(self.resources.stragglers):
+            # Its success would otherwise die with the process, and leave a person to find out.
+            quiet_at = attempt.operation.quiet_at if attempt.operation else 0.0
+            await asyncio.to_thread(attempt.done.wait, max(quiet_at - self.store.clock.now(), 0.05))
+        await self.resources.close()
+
+    async def start(self, run: Run, row: Json, submitted: Step) -> tuple[bool, State | None]:
+        """Store a new task and carry it. Returns whether its id was free, and its state as `carry` does."""
+        driver = Driver.of_new_task(self.resources, await self.resources.ready(row["agent"]), run, row, submitted)
+        park = await asyncio.shield(self._spawn(self._drive(driver)))
+        if driver.token is None:
+            return False, None
+        if _ends_carrying(park):
+            return True, driver.state
+        due = await self.watcher.until_due(driver.task_id, run, park.due_at if park else None)
+        return True, await self.carry(run, driver.task_id) if due else None
+
+    async def carry(self, run: Run, task_id: str) -> State | None:
+        """Drive a task, through its timers and through other workers' turns, until it comes to rest.
+
+        Returns its state if this run finished it.
+        """
+        slot = asyncio.Semaphore(0)
+        return (await asyncio.shield(self._spawn(self._carry(run, task_id, slot)))).state
+
+    async def carry_all(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Rest]:
+        """Carry each task, `concurrency` at a time. Ids that a stopped run did not reach are not reported."""
+        while True:
+            hanging: list[str] = []
+            async with aclosing(self._carry_each(run, ids, concurrency)) as rests:
+                async for rest in rests:
+                    if not rest.final:
+                        hanging.append(rest.task_id)
+                    yield rest
+            # A later task of this run may have settled the operation that an earlier one hangs on.
+            moved = set() if run.stopped or not hanging else await self._moved(hanging)
+            if not moved:
+                for task_id in hanging:
+                    yield Rest(task_id, None)
+                return
+            ids = _each(sorted(hanging, key=lambda task_id: task_id not in moved))
+
+    async def work(
+        self,
+        run: Run,
+        agents: Sequence[str],
+        concurrency: int,
+        on_rest: Callable[[State], Awaitable[None]],
+        *,
+        until_idle: bool,
+    ) -> None:
+        """Claim whatever is due, until the run stops or, with `until_idle`, nothing is queued, running or timed."""
+        store, active, changed = self.store, set[asyncio.Task[None]](), asyncio.Event()
+        failures: list[BaseException] = []
+
+        async def drive(log: Log) -> None:
+            driver = await self._driver(run, log)
+            if _ends_carrying(await self._drive(driver)):
+                await on_rest(driver.state)
+
+        def ended(task: "asyncio.Task[None]") -> None:
+            active.discard(task)
+            changed.set()
+            if not task.cancelled() and (error := task.exception()):
+                failures.append(error)
+
+        async def claim(agent: str, limit: int) -> None:
+            now, me = store.clock.now(), store.writer.id
+            for log in await store.write_async(lambda connection: claims.claim_due(connection, agent, limit, me, now)):
+                active.add(task := self._spawn(drive(log)))
+                task.add_done_callback(ended)
+
+        run.on_stop.add(changed.set)
+        swept_at = float("-inf")
+        with listening(store.database, partial(_from_thread, asyncio.get_running_loop(), changed.set)):
+            while not (run.stopped or failures):
+                changed.clear()
+                if time.monotonic() - swept_at >= _POLL_SECONDS:
+                    swept_at = time.monotonic()
+                    await self.watcher.sweep()
+                pause = _POLL_SECONDS
+                if (free := concurrency - len(active)) > 0:
+                    due, busy = await store.read_async(lambda connection: claims.outlook(connection, agents))
+                    if until_idle and not (due or busy or active):
+                        break
+                    if due:
+                        agent = min(due, key=due.__getitem__)
+                        pause = min(pause, store.clock.seconds_until(due[agent]))
+                        if not pause:
+                            await asyncio.shield(self._spawn(claim(agent, free)))
+                            pause = 0.01  # another worker may have the due rows locked
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), pause)
+        if failures:
+            run.stop(ASKED_TO_STOP)
+        while active:
+            await asyncio.wait(active)
+        if failures:
+            raise failures[0]
+
+    async def _carry_each(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Rest]:
+        slots, window = asyncio.Semaphore(concurrency), asyncio.Semaphore(concurrency + MAX_PARKED)
+        ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
+        unreported = 1  # the feeder
+
+        async def feed() -> None:
+            nonlocal unreported
+            async for task_id in ids:
+                await window.acquire()
+                await slots.acquire()
+                if run.stopped:
+                    slots.release()
+                    return
+                unreported += 1
+                self._spawn(self._carry(run, task_id, slots)).add_done_callback(ended.put_nowait)
+
+        feeder = asyncio.create_task(feed())
+        feeder.add_done_callback(ended.put_nowait)
+        try:
+            while unreported:
+                task = await ended.get()
+                unreported -= 1
+                rest = task.result()
+                if task is not feeder:
+                    window.release()
+                    yield rest
+        finally:
+            feeder.cancel()
+
+    async def _carry(self, run: Run, task_id: str, slots: asyncio.Semaphore) -> Rest:
+        """Starts with one of `slots` in hand."""
+        store = self.store
+        while True:
+            park = driver = None
+            try:
+                claim = Claim(task_id, store.writer.id, store.clock.now())
+                if not run.stopped and (log := await store.writer.submit_async(claims.claim_named, claim)):
+                    driver = await self._driver(run, log)
+                    park = await self._drive(driver)
+            finally:
+                slots.release()
+            if park and driver and _ends_carrying(park):
+                return Rest(task_id, driver.state, final=park.operation_id is None)
+            driver = log = None  # a parked task keeps nothing in memory
+            if not await self.watcher.until_due(task_id, run, park.due_at if park else None):
+                return Rest(task_id, None, final=bool(run.stopped))
+            await slots.acquire()
+
+    async def _moved(self, ids: list[str]) -> set[str]:
+        standings = await self.store.read_async(lambda connection: claims.standings(connection, ids))
+        return {task_id for task_id in ids if not is_at_rest(standings[task_id], self.store.clock.now())}
+
+    async def _driver(self, run: Run, log: Log) -> Driver:
+        try:
+            return Driver.of_claim(self.resources, await self.resources.ready(log.row.agent), run, log)
+        except BaseException:
+            self.watcher.abandoned.add((log.row.id, log.row.token))
+            self.watcher.start()
+            raise
+
+    async def _drive(self, driver: Driver) -> Park | None:
+        """None if the task was lost."""
+        self.watcher.start()
+        self.watcher.drivers.add(driver)
+        try:
+            return await driver.drive()
+        except Lost:
+            return None
+        except BaseException:
+            if driver.token is not None:
+                self.watcher.abandoned.add((driver.task_id, driver.token))
+            raise
+        finally:
+            self.watcher.drivers.discard(driver)
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Drivers are never cancelled with their caller: one may be between a tool's effect and its record."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # when many drivers meet one fault, their run reports it once
+
+
+def _ends_carrying(park: Park | None) -> bool:
+    return park is not None and park.due_at is None and (park.status in FINISHED or park.status is Status.BLOCKED)
+
+
+def _from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    loop.call_soon_threadsafe(callback)
+
+
+async def _each(ids: list[str]) -> AsyncIterator[str]:
+    for task_id in ids:
+        yield task_id
