@@ -1,5 +1,6 @@
 """A test kit for agents and their tools: a strict, scripted stand-in for the Responses API."""
 
+from workflow.testing.clock import SettableClock
 from workflow.testing.script import (
     Fault,
     Hold,
@@ -26,6 +27,7 @@ __all__ = [
     "Reply",
     "ScriptError",
     "ScriptedServer",
+    "SettableClock",
     "Turn",
     "call",
     "code_interpreter",

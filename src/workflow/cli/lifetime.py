@@ -1,0 +1,59 @@
+"""An engine for the length of one command, and what the signals do to it."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar, Unpack
+
+import click
+
+from workflow.cli.terminal import UNFINISHED, note
+from workflow.core.errors import DatabaseError
+
+if TYPE_CHECKING:
+    from workflow.definition.agent import Agent
+    from workflow.engine.asynchronous import AsyncEngine, EngineOptions
+
+T = TypeVar("T")
+
+
+def with_engine(
+    agents: Iterable["Agent"],
+    db: str | None,
+    work: Callable[["AsyncEngine"], Awaitable[T]],
+    **options: Unpack["EngineOptions"],
+) -> T:
+    """The first SIGTERM or Ctrl-C lets running tools finish and be recorded. The second exits at once."""
+    from workflow.engine.asynchronous import AsyncEngine
+
+    options["masked"] = True
+    engine = AsyncEngine(agents, db, **options)
+
+    async def main() -> T:
+        loop, signals = asyncio.get_running_loop(), 0
+
+        # Not the loop's own handlers, which would not run while a tool blocks the loop.
+        def on_signal(*_: object) -> None:
+            nonlocal signals
+            signals += 1
+            if signals > 1:
+                os._exit(UNFINISHED)
+            os.write(2, b"Stopping once the running tools have finished. A second signal exits at once.\n")
+            loop.call_soon_threadsafe(engine.stop)
+
+        before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            async with engine:
+                return await work(engine)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    try:
+        return asyncio.run(main())
+    except DatabaseError as error:
+        if not engine.store.has_written:
+            raise
+        note(f"Error: {error}")
+        raise click.exceptions.Exit(UNFINISHED) from None

@@ -1,0 +1,63 @@
+"""The command group. Command modules import the engine only when they run, so that `--help` is quick."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from workflow.cli.terminal import BAD_INPUT, note
+from workflow.core.errors import WorkflowError
+
+# Each command's module, in the order of `--help`.
+_COMMANDS = {
+    "demo": "demo",
+    "check": "apps",
+    "run": "running",
+    "batch": "batch",
+    "worker": "running",
+    "resume": "running",
+    "list": "listing",
+    "show": "show",
+    "stats": "stats",
+    "resolve": "decisions",
+    "approve": "decisions",
+    "deny": "decisions",
+    "cancel": "decisions",
+    "retry": "decisions",
+    "accept": "apps",
+    "audit": "audit",
+    "verify": "audit",
+    "export": "audit",
+    "erase": "erase",
+    "ui": "ui",
+    "db": "db",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        members = vars(import_module(f"workflow.cli.{_COMMANDS[cmd_name]}")).values()
+        return next(each for each in members if isinstance(each, click.Command) and each.name == cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except WorkflowError as error:
+            note(f"Error: {error}")
+            ctx.exit(BAD_INPUT)
+
+
+@click.group(name="workflow", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="responses-workflow")
+def main() -> None:
+    """Run OpenAI Responses API tool loops that survive a crash and never repeat a side effect."""
