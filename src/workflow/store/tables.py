@@ -49,6 +49,16 @@ steps = Table(
     *_optional(item_id=Text, name=Text, status=Text, code=Text, sdk_version=Text),
     *_optional(input_tokens=Integer, output_tokens=Integer, facts=Text),
     *_optional(message=Text, masked=Text, content=Text, trace=Text),
+    _partial_index(
+        "workflow_steps_call_id", "call_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"
+    ),
+    _partial_index(
+        "workflow_steps_operation_id",
+        "operation_id",
+        where="(kind = 'tool_planned' OR kind = 'decision') AND operation_id IS NOT NULL",
+    ),
+    _partial_index("workflow_steps_response_id", "response_id"),
+    _partial_index("workflow_steps_request_id", "request_id"),
 )
 
 operations = Table(
@@ -89,4 +99,13 @@ keyed_tools = Table(
     Column("agent", Text, primary_key=True),
     Column("tool", Text, primary_key=True),
     *_required(signature=Text),
+)
+
+# Each input file that was run under a prefix.
+batches = Table(
+    "workflow_batches",
+    metadata,
+    Column("prefix", Text, primary_key=True),
+    Column("digest", Text, primary_key=True),
+    *_required(rough_digest=Text, created_at=Double),
 )
