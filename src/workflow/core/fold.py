@@ -30,6 +30,9 @@ def fold(task_id: str, steps: Iterable[Step], parent: State | None = None) -> St
     if parent:
         state.history = parent.history.inherited()
         state.inherited_call_ids = parent.inherited_call_ids | parent.calls.keys()
+        # The parent's input goes out again, and with it whatever led to a hosted write that may have run.
+        lost = parent.hosted_doubt or (parent.request and parent.request.operation_id)
+        state.hosted_needs_approval = parent.hosted_needs_approval or bool(lost)
     for step in steps:
         apply(state, step)
     return state

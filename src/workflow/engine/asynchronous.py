@@ -20,7 +20,7 @@ from workflow.engine.files import with_files
 from workflow.engine.operator import Filters, Operator
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
-from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
+from workflow.runtime.runs import ASKED_TO_STOP, DEFAULT_CONCURRENCY, Run, Stop, check_positive
 from workflow.runtime.submission import Input, Submission, submission
 from workflow.runtime.worker import Worker
 from workflow.store import claims
@@ -32,8 +32,6 @@ from workflow.store.writer import Probe
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Enough to hide a model's latency, and few enough for a provider's usual rate limits.
-DEFAULT_CONCURRENCY = 16
 # How long a standing worker waits before it tries a provider or a tool that was down.
 _WORKER_PAUSE_SECONDS = 30.0
 
@@ -197,7 +195,7 @@ class AsyncEngine:
             while page := await asyncio.to_thread(next, pages, None):
                 await asyncio.to_thread(self.operator._unblock, page)
                 for row in page:
-                    if _is_over(row):
+                    if row.is_over:
                         finished.append(row.id)
                     elif row.agent in self.agents and (ids is not None or row.worker is None):
                         await self._worker.resources.ready(row.agent)
@@ -299,7 +297,7 @@ class AsyncEngine:
             return await self._result(new.id, await self._carry(run, row))
 
     async def _carry(self, run: Run, row: TaskRow) -> State | None:
-        if _is_over(row):
+        if row.is_over:
             return None
         if row.agent not in self.agents:
             await self._worker.watcher.until_due(row.id, run, claim=False)
@@ -320,16 +318,6 @@ class AsyncEngine:
     list = _threaded(Operator.list)
 
 
-def _is_over(row: TaskRow) -> bool:
-    return row.status in FINISHED and row.due_at is None and row.worker is None
-
-
 def _check_names(given: Mapping[str, object], options: type) -> None:
     if unknown := given.keys() - options.__annotations__.keys():
         raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(options.__annotations__)}.")
-
-
-def check_positive(**numbers: float | None) -> None:
-    for name, number in numbers.items():
-        if number is not None and not (isinstance(number, int | float) and 0 < number < 1e12):
-            raise InputError(f"{name} must be a number above zero, not {number!r}.")

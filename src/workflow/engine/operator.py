@@ -171,11 +171,11 @@ class Operator:
             raise NotFound(f"There is no task {missing[0]} in {self._store.database}. See: workflow list")
         return [found[id] for id in ids]
 
-    def _logs(self, rows: Sequence[TaskRow]) -> builtins.list[Log]:
-        return self.open().read(lambda connection: read_logs(connection, rows, masked=self._masked))
+    def _logs(self, rows: Sequence[TaskRow], *, masked: bool = False) -> builtins.list[Log]:
+        return self.open().read(lambda connection: read_logs(connection, rows, masked=masked))
 
     def _tasks(self, rows: Sequence[TaskRow]) -> builtins.list[Task]:
-        return [self._task(log.state(), Status(log.row.status)) for log in self._logs(rows)]
+        return [self._task(log.state(), Status(log.row.status)) for log in self._logs(rows, masked=self._masked)]
 
     def _task(self, state: State, status: Status | None = None) -> Task:
         task, agent = Task.of(state, status), self._agents.get(state.agent)

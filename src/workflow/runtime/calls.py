@@ -240,7 +240,7 @@ class Calls:
         if wants_approval and callable(tool.approval):
             await shift.commit()
             try:
-                wants_approval = bool(await self._hook(tool, tool.approval, call, arguments))
+                wants_approval = await self._hook(tool, tool.approval, call, arguments) is not False
             except Exception:
                 wants_approval = True  # when the rule cannot say, a person does
         if wants_approval:
@@ -253,8 +253,11 @@ class Calls:
         shift, message, trace = self._shift, "This call is not allowed.", None
         async with shift.user_code():
             try:
-                if await self._hook(tool, tool.authorize, call, arguments):
+                allowed = await self._hook(tool, tool.authorize, call, arguments)
+                if allowed is True:
                     return True
+                if allowed:  # such as (False, "why"), which is truthy
+                    raise TypeError(f"authorize returns True or False, not {type(allowed).__name__}")
             except Exception as error:
                 message, trace = "It could not be checked whether this call is allowed.", trace_of(error)
         if call.in_doubt:

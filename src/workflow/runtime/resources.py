@@ -122,7 +122,7 @@ class Resources:
                     entered.set_result(await asyncio.to_thread(stack.enter_context, manager))
                 else:
                     raise TypeError("it gave no context manager; put @contextmanager or @asynccontextmanager on it")
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 failure = DefinitionError(f"The lifespan of agent {agent.name} failed: {type(error).__name__}: {error}")
                 failure.__cause__ = error
                 entered.set_exception(failure)

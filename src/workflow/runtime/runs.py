@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from workflow.core.codes import Failure
+from workflow.core.errors import InputError
 from workflow.core.events import Event
 
 TOOL_PAUSED = "TOOL_PAUSED"
+# Enough to hide a model's latency, and few enough for a provider's usual rate limits.
+DEFAULT_CONCURRENCY = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +47,9 @@ class Run:
         if self._token_budget is not None and self.tokens >= self._token_budget:
             message = f"The run has used {self.tokens} tokens of its budget of {self._token_budget}."
             self.stop(Stop(Failure.TOKEN_LIMIT, message))
+
+
+def check_positive(**numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not (isinstance(number, int | float) and 0 < number < 1e12):
+            raise InputError(f"{name} must be a number above zero, not {number!r}.")

@@ -42,6 +42,11 @@ class TaskRow(NamedTuple):
     finished_at: float | None
     erased_at: float | None
 
+    @property
+    def is_over(self) -> bool:
+        """Finished, with no background response left to cancel."""
+        return self.finished_at is not None and self.due_at is None and self.worker is None
+
 
 @dataclass(frozen=True, slots=True)
 class Log:
