@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workflow.batch.summary import BatchProgress as BatchProgress
+    from workflow.batch.summary import BatchSummary as BatchSummary
     from workflow.core.codes import Status as Status
     from workflow.core.errors import DatabaseError as DatabaseError
     from workflow.core.errors import DecisionRefused as DecisionRefused
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
+    "batch.summary": "BatchProgress BatchSummary",
     "core.codes": "Status",
     "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "TaskConflict ToolError WorkflowError",

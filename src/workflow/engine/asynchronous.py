@@ -15,6 +15,7 @@ from workflow.core.events import Event, Finished
 from workflow.core.state import State
 from workflow.core.task import Task
 from workflow.definition.agent import Agent, check_agents
+from workflow.engine import batching
 from workflow.engine.deployed import Deployed
 from workflow.engine.files import with_files
 from workflow.engine.operator import Filters, Operator
@@ -117,6 +118,7 @@ class AsyncEngine:
     retry = _threaded(Operator.retry)
     resolve = _threaded(Operator.resolve)
     accept = _threaded(Deployed.accept)
+    batch = batching.batch
 
     async def run(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:
         """Run a task until it finishes or needs a person. With the same id and submission, it is the same task."""

@@ -100,4 +100,5 @@ class Engine(Deployed):
     cancel = _blocking(AsyncEngine.cancel)
     resume = _blocking(AsyncEngine.resume)
     resuming = _iterating(AsyncEngine.resuming)
+    batch = _blocking(AsyncEngine.batch)
     work = _blocking(AsyncEngine.work)
