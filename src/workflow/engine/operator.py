@@ -20,7 +20,7 @@ from workflow.core.text import dumps, is_name, label, storable
 from workflow.store import decisions
 from workflow.store.decisions import Signature
 from workflow.store.store import Store
-from workflow.store.tasks import Log, Selection, TaskRow, count_by_status, read_logs, read_rows
+from workflow.store.tasks import Log, Selection, TaskRow, count_by_status, read_logs, read_rows, unknown_by_task
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
@@ -87,6 +87,10 @@ class Operator:
     def counts(self, **filters: Unpack[Filters]) -> dict[Status, int]:
         selection = self._selection(filters)
         return self.open().read(lambda connection: count_by_status(connection, selection))
+
+    def unknown_operations(self) -> dict[str, builtins.list[str]]:
+        """The ids of operations whose outcome nobody knows, by the task that attempted them, even if cancelled."""
+        return self.open().read(unknown_by_task)
 
     def approve(self, id: str, *, call: str | None = None, by: str | None = None, reason: str | None = None) -> Task:
         """Let the call that the task is blocked on run. Naming the `call` guards against approving a later one."""

@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, literal_column, select, tuple_
 
 from workflow.core.codes import Status
 from workflow.core.fold import fold
 from workflow.core.state import State
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.text import loads
-from workflow.store.tables import definitions, steps, tasks
+from workflow.store.tables import definitions, operations, steps, tasks
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200
@@ -119,6 +119,14 @@ def select_page(
 def count_by_status(connection: Connection, selection: Selection) -> dict[Status, int]:
     query = select(tasks.c.status, func.count()).where(*selection.conditions()).group_by(tasks.c.status)
     return {Status(status): count for status, count in connection.execute(query).all()}
+
+
+def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    unknown = select(operations.c.task_id, operations.c.id).where(operations.c.status == literal_column("'unknown'"))
+    for task_id, operation_id in connection.execute(unknown.order_by(operations.c.started_at)).all():
+        found.setdefault(task_id, []).append(operation_id)
+    return found
 
 
 def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
