@@ -1,14 +1,16 @@
 """An engine for the length of one command, and what the signals do to it."""
 
 import asyncio
+import logging
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import click
 
-from workflow.cli.terminal import UNFINISHED, note
+from workflow.cli.terminal import UNFINISHED, note, user_code
 from workflow.core.errors import DatabaseError
 
 if TYPE_CHECKING:
@@ -16,6 +18,15 @@ if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine, EngineOptions
 
 T = TypeVar("T")
+
+
+def load_agents(app: str, name: str | None = None) -> list["Agent"]:
+    """The app's agents, or only the named one."""
+    from workflow.definition.app import load_app, pick_agent
+
+    with user_code():
+        agents = load_app(app)
+    return agents if name is None else [pick_agent(agents, name)]
 
 
 def with_engine(
@@ -39,8 +50,9 @@ def with_engine(
             signals += 1
             if signals > 1:
                 os._exit(UNFINISHED)
-            os.write(2, b"Stopping once the running tools have finished. A second signal exits at once.\n")
             loop.call_soon_threadsafe(engine.stop)
+            with suppress(OSError):  # Ctrl-C also ends whatever reads our pipe
+                os.write(2, b"Stopping once the running tools have finished. A second signal exits at once.\n")
 
         before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
@@ -51,9 +63,25 @@ def with_engine(
                 signal.signal(number, handler)
 
     try:
-        return asyncio.run(main())
+        with user_code(), _warnings_as_notes():
+            return asyncio.run(main())
     except DatabaseError as error:
         if not engine.store.has_written:
             raise
         note(f"Error: {error}")
         raise click.exceptions.Exit(UNFINISHED) from None
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record))
+
+
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """A warning can quote a provider or a tool. An app that sets up logging itself keeps its own handlers."""
+    before, logging.lastResort = logging.lastResort, _Notes(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.lastResort = before

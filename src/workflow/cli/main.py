@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from workflow.cli import hints
 from workflow.cli.terminal import BAD_INPUT, note
 from workflow.core.errors import WorkflowError
 
@@ -53,7 +54,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except WorkflowError as error:
-            note(f"Error: {error}")
+            note(f"Error: {hints.completed(str(error))}")
             ctx.exit(BAD_INPUT)
 
 

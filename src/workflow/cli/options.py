@@ -2,9 +2,15 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
+
+from workflow.cli.hints import remember
+from workflow.core.codes import Status
+
+if TYPE_CHECKING:
+    from workflow.engine.operator import Filters
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -25,6 +31,17 @@ class Age(click.ParamType[float]):
         return float(match[1]) * _SECONDS[match[2]]
 
 
+class Name(click.ParamType[str]):
+    """An unset shell variable must not turn a filter into "every task"."""
+
+    name = "name"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not str(value).strip():
+            self.fail("it is empty. Give a value, or leave the option out.", param, ctx)
+        return str(value)
+
+
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
@@ -35,7 +52,12 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 everywhere = together(
-    click.option("--db", metavar="URL", help="The log. [env: WORKFLOW_DATABASE_URL; default: sqlite:///workflow.db]"),
+    click.option(
+        "--db",
+        metavar="URL",
+        help="The log. [env: WORKFLOW_DATABASE_URL; default: sqlite:///workflow.db]",
+        callback=remember,
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line."),
 )
 
@@ -43,8 +65,10 @@ everywhere = together(
 def app(*, required: bool = True) -> Callable[[Command], Command]:
     text = "The file or module whose top-level agents are loaded. [env: WORKFLOW_APP]"
     return together(
-        click.option("--app", metavar="FILE_OR_MODULE", envvar="WORKFLOW_APP", required=required, help=text),
-        click.option("--agent", metavar="NAME", help="Which agent, where there are several."),
+        click.option(
+            "--app", metavar="FILE_OR_MODULE", envvar="WORKFLOW_APP", required=required, help=text, callback=remember
+        ),
+        click.option("--agent", type=Name(), metavar="NAME", help="Which agent, where there are several."),
     )
 
 
@@ -68,3 +92,32 @@ signed = together(
     click.option("--by", metavar="NAME", help="Who decides. [default: the login name]"),
     click.option("--reason", metavar="TEXT", help="Why, for the log."),
 )
+
+agent_filter = click.option("--agent", type=Name(), metavar="NAME", help="Only this agent's tasks.")
+
+# Goes with `agent_filter` or `app()`, which give `--agent`.
+filters = together(
+    click.option(
+        "--status",
+        type=click.Choice([status.value for status in Status]),
+        multiple=True,
+        metavar="STATUS",
+        help=f"One of {', '.join(Status)}. May be repeated.",
+    ),
+    click.option("--tenant", type=Name(), metavar="NAME", help="Only this tenant's tasks."),
+    click.option(
+        "--code",
+        "--error-code",
+        "code",
+        type=Name(),
+        metavar="CODE",
+        help="A failure's code or a block's reason, such as TURN_LIMIT or approval.",
+    ),
+    click.option("--older-than", type=Age(), help="Submitted longer ago than this, such as 15m, 2h or 30d."),
+    click.option("--newer-than", type=Age(), help="Submitted more recently than this."),
+)
+
+
+def given(values: dict[str, Any]) -> "Filters":
+    """The filters that were used."""
+    return cast("Filters", {name: value for name, value in values.items() if value not in (None, ())})

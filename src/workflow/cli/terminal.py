@@ -1,6 +1,10 @@
 """Results go to stdout and messages to stderr. Nobody's text reaches either with its control characters live."""
 
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
 
 import click
 
@@ -9,17 +13,50 @@ from workflow.core.text import dumps, printable
 
 FAILED, BAD_INPUT, UNFINISHED = 1, 2, 3
 
+# The real stdout, while user code prints to stderr.
+_set_aside: list[TextIO] = []
+
 
 def say(text: str = "") -> None:
-    click.echo(printable(text))
+    click.echo(printable(text), file=_stdout())
 
 
 def say_json(value: object) -> None:
     say(dumps(value))
 
 
-def note(text: str = "") -> None:
-    click.echo(printable(text), err=True)
+def report(text: str) -> None:
+    """Like `say`, for a command that changes things: a reader that has left must not stop it half way."""
+    _write(_stdout(), f"{text}\n")
+
+
+def note(text: str = "", *, end: str = "\n") -> None:
+    _write(sys.stderr, text + end)
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    """A line break in someone's text could pass for a row or a command of ours."""
+    shown = text if limit is None or len(text) <= limit else f"{text[:limit]}..."
+    return shown.replace("\n", "\\n")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    """What an app or a tool prints goes to stderr, so that stdout holds only results."""
+    _set_aside.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _set_aside.pop()
+
+
+def is_one_screen() -> bool:
+    return _stdout().isatty() and sys.stderr.isatty()
 
 
 def exit_code(statuses: Iterable[Status], *, stopped_early: bool = False) -> int:
@@ -28,3 +65,15 @@ def exit_code(statuses: Iterable[Status], *, stopped_early: bool = False) -> int
     if seen & {Status.FAILED, Status.CANCELLED}:
         return FAILED
     return UNFINISHED if stopped_early or seen - {Status.COMPLETED} else 0
+
+
+def _stdout() -> TextIO:
+    return _set_aside[0] if _set_aside else sys.stdout
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        click.echo(printable(text), file=stream, nl=False)
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
