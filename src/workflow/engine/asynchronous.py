@@ -105,6 +105,12 @@ class AsyncEngine:
         finally:
             await asyncio.to_thread(self.operator.close)
 
+    async def prepare(self) -> None:
+        """Check the database, the API key and the tools' keys, and enter the lifespans. The first use does this too."""
+        await self._open()
+        for name in self.agents:
+            await self._worker.resources.ready(name)
+
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
         self._worker.stop()
@@ -227,9 +233,7 @@ class AsyncEngine:
     ) -> None:
         """Run these agents' tasks as they become due, until `stop`. `on_task` hears of each that ends or blocks."""
         check_positive(concurrency=concurrency, token_budget=token_budget)
-        await self._open()
-        for name in self.agents:
-            await self._worker.resources.ready(name)
+        await self.prepare()
 
         async def on_rest(state: State) -> None:
             if on_task:

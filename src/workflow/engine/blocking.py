@@ -93,6 +93,7 @@ class Engine(Deployed):
     def last_stop(self) -> Stop | None:
         return self._engine.last_stop
 
+    prepare = _blocking(AsyncEngine.prepare)
     run = _blocking(AsyncEngine.run)
     stream = _iterating(AsyncEngine.stream)
     submit = _blocking(AsyncEngine.submit)
