@@ -125,6 +125,11 @@ class AsyncEngine:
     retry = _threaded(Operator.retry)
     resolve = _threaded(Operator.resolve)
     accept = _threaded(Deployed.accept)
+    audit = _threaded(Operator.audit)
+    verify = _threaded(Operator.verify)
+    timeline = _threaded(Operator.timeline)
+    request_body = _threaded(Operator.request_body)
+    erase = _threaded(Operator.erase)
     batch = batching.batch
 
     async def run(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:

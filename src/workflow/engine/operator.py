@@ -17,6 +17,7 @@ from workflow.core.errors import InputError, NotFound
 from workflow.core.state import State
 from workflow.core.task import Task
 from workflow.core.text import dumps, is_name, label, storable
+from workflow.engine.auditing import Auditing
 from workflow.store import decisions
 from workflow.store.decisions import Signature
 from workflow.store.store import Store
@@ -37,7 +38,7 @@ class Filters(TypedDict, total=False):
     newer_than: float | timedelta | None
 
 
-class Operator:
+class Operator(Auditing):
     """`with Operator(url) as operator:` opens an existing log. Engines have all of these methods too.
 
     With `masked`, sensitive values are hidden in every task returned, as they are on the command line.
