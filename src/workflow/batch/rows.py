@@ -27,7 +27,7 @@ import sqlite3
 import stat
 import threading
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -42,6 +42,8 @@ from workflow.core.text import MAX_NAME_CHARS, dumps, is_name, loads
 
 # Enough to show the pattern, and still one screen.
 MAX_PROBLEMS_SHOWN = 20
+# Long rows make short pages, so that a page stays small in memory and as a statement.
+_MAX_PAGE_CHARS = 2_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,10 +115,19 @@ class Rows:
         return self._count
 
     def __iter__(self) -> Iterator[Row]:
+        return (row for page in self.pages(1) for row in page)
+
+    def pages(self, size: int) -> Iterator[list[Row]]:
+        page: list[Row] = []
+        chars = 0
         for number in range(self._count):
             with self._lock:
                 found = self._spool.execute("SELECT line, id, task FROM rows WHERE number = ?", (number,)).fetchone()
-            yield Row(found[0], found[1], *loads(found[2]))
+            page.append(Row(found[0], found[1], *loads(found[2])))
+            chars += len(found[2])
+            if len(page) == size or chars >= _MAX_PAGE_CHARS or number == self._count - 1:
+                yield page
+                page, chars = [], 0
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +139,7 @@ class Rows:
         with self._lock:
             self._spool.close()
 
-    def _add(self, record: Record, template: Template | None, id_column: str | None, prefix: str) -> None:
+    def _add(self, record: Record, template: Template | None, id_column: str | None, prefix: str) -> Row:
         line = record.line
         own_id = _name(record, id_column or "id")
         if id_column and own_id is None:
@@ -159,6 +170,7 @@ class Rows:
         self._sum += int.from_bytes(digest([own_id, content.hex()]))
         sources = sorted(set(template.columns)) if template else ["input"]
         self._rough_sum += int.from_bytes(rough_fingerprint([own_id, *(record.values[name] for name in sources)]))
+        return Row(line, task_id, input, tenant, context)
 
     def _content_id(self, content: bytes) -> str:
         key = content[:16]
@@ -169,11 +181,17 @@ class Rows:
 
 
 def read_rows(
-    path: str | os.PathLike[str], *, template: str | None = None, id_column: str | None = None, prefix: str = ""
+    path: str | os.PathLike[str],
+    *,
+    template: str | None = None,
+    id_column: str | None = None,
+    prefix: str = "",
+    check: Callable[[Row], object] | None = None,
 ) -> Rows:
     """Check the whole file and copy its rows aside, so that later changes to it do no harm. Use it in `with`.
 
     Raises InputError if any row is bad, or if there is none. Memory does not grow with the number of rows.
+    `check` can refuse a row by raising InputError.
     """
     path = Path(path)
     form = None if template is None else Template(template)
@@ -188,9 +206,13 @@ def read_rows(
             try:
                 if isinstance(record, BadLine):
                     raise record
-                rows._add(record, form, id_column, prefix)
+                row = rows._add(record, form, id_column, prefix)
+                if check:
+                    check(row)
             except BadLine as problem:
                 problems.add(problem)
+            except InputError as error:
+                problems.add(BadLine(record.line, str(error)))
         problems.raise_if_any()
         if not rows:
             raise InputError(f"{path} has no rows. Check that it is the right file, and that it was saved.")

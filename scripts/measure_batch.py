@@ -1,0 +1,144 @@
+"""Measure `workflow batch` at full size, against a scripted model. Linux only; Postgres is a throwaway with fsync on.
+
+python -m scripts.measure_batch [kills] [scale] [waiting] [--database sqlite|postgres]
+"""
+
+import argparse
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.postgres import Postgres
+from tests.support.refunds import Refunds, kill_batch_repeatedly, records, write_rows
+from tests.support.sql import column
+
+Shops = Callable[[], AbstractContextManager[Refunds]]
+
+_POLL_SECONDS = 0.1
+_CONNECTIONS = """
+    SELECT count(*) FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()
+"""
+
+
+class Cost(NamedTuple):
+    peak_mb: float
+    cpu_seconds: float
+    seconds: float
+
+
+def kills(shops: Shops, rows: int) -> bool:
+    """Twenty kills, each followed by the same command."""
+    with shops() as shop:
+        runs = list(kill_batch_repeatedly(shop, rows, kills=20, seed=1))
+        orders, refunded = [f"{n:07}" for n in range(rows)], shop.refunded()
+        answers = [each["answer"] for each in records(shop.folder / "out.jsonl")]
+        reconciled = column(shop.database, "SELECT count(*) FROM workflow_audit_steps WHERE kind = 'reconciled'")[0]
+    codes = [code for code, _, _ in runs]
+    print("  each run ended at (submitted/refunded):", *(f"{submitted}/{done}" for _, submitted, done in runs))
+    print(f"  {codes.count(-signal.SIGKILL)} kills, then exit {codes[-1]}; the reconciler was asked {reconciled} times")
+    print(f"  {len(refunded)} refunds, {len(refunded) - len(set(refunded))} repeated; {len(answers)} output records")
+    return codes == [-signal.SIGKILL] * 20 + [0] and refunded == answers == orders
+
+
+def scale(shops: Shops, rows: int) -> bool:
+    """Memory and time, for `rows` and for ten times as many. The cost of a one-row run is taken off the times."""
+    start, peaks, per_row = _cost(shops, 1), [], []
+    for count in (rows, 10 * rows):
+        cost = _cost(shops, count)
+        peaks.append(cost.peak_mb)
+        per_row.append(1000 * (cost.cpu_seconds - start.cpu_seconds) / count)
+        elapsed = 1000 * (cost.seconds - start.seconds) / count
+        print(
+            f"  {count} rows: peak {cost.peak_mb:.0f} MB; a row took {per_row[-1]:.2f} ms CPU, {elapsed:.2f} ms elapsed"
+        )
+    print(f"  ratios: memory {peaks[1] / peaks[0]:.2f}, CPU time {per_row[1] / per_row[0]:.2f}")
+    return peaks[1] <= 1.5 * peaks[0] and peaks[1] < 250 and per_row[1] <= 1.2 * per_row[0]
+
+
+def waiting(shops: Shops, rows: int) -> bool:
+    """The model holds every request until a tenth of `rows` are waiting. Connections are sampled to the end."""
+    tasks, most = rows // 10, 0
+    with shops() as shop:
+        hold = shop.server.hold(tasks)
+        process = shop.start("batch", write_rows(shop.folder / "in.jsonl", range(tasks)), "--concurrency", tasks)
+        began, peak_mb = time.monotonic(), 0.0
+        while process.poll() is None:
+            most, peak_mb = max(most, _connections(shop, process.pid)), max(peak_mb, _peak_mb(process.pid))
+            if hold.arrived.is_set() or time.monotonic() - began > 300:
+                hold.release()
+            time.sleep(_POLL_SECONDS)
+    held = len(hold.response_ids)
+    print(f"  {held} requests held at once; at most {most} database connections; peak {peak_mb:.0f} MB")
+    return process.returncode == 0 and held == tasks and 0 < most <= 10
+
+
+def _cost(shops: Shops, rows: int) -> Cost:
+    with shops() as shop:
+        path, server = write_rows(shop.folder / "in.jsonl", range(rows)), shop.server
+        before, peak_mb = os.times(), 0.0
+        process = shop.start("batch", path, "--output", "out.jsonl")
+        while process.poll() is None:
+            peak_mb = max(peak_mb, _peak_mb(process.pid))
+            for kept in (server.requests, server.http_requests, server.generations):
+                kept.clear()
+            time.sleep(_POLL_SECONDS)
+        after = os.times()
+        if process.returncode or shop.refunded() != sorted(map(str, range(rows))):
+            sys.exit(f"The batch went wrong:\n{shop.errors.read_text()[-2000:]}")
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return Cost(peak_mb, cpu, after.elapsed - before.elapsed)
+
+
+def _peak_mb(pid: int) -> float:
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0.0
+
+
+def _connections(shop: Refunds, pid: int) -> int:
+    if shop.database.startswith("postgres"):
+        return column(shop.database, _CONNECTIONS)[0]
+    try:
+        return sum(os.readlink(link).endswith("/workflow.db") for link in Path(f"/proc/{pid}/fd").iterdir())
+    except OSError:  # a descriptor closed while they were being listed
+        return 0
+
+
+@contextmanager
+def _shop(postgres: Postgres | None) -> Iterator[Refunds]:
+    with tempfile.TemporaryDirectory() as folder:
+        url = postgres.create_database() if postgres else f"sqlite:///{folder}/workflow.db"
+        with Refunds(folder, url) as shop:
+            yield shop
+
+
+def main() -> int:
+    known = {measure.__name__: measure for measure in (kills, scale, waiting)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measures", nargs="*", help=f"any of {', '.join(known)} (default: all)")
+    parser.add_argument("--database", choices=["sqlite", "postgres"], help="default: both")
+    parser.add_argument("--rows", type=int, default=10_000)
+    options, missed = parser.parse_args(), False
+    if unknown := set(options.measures) - known.keys():
+        parser.error(f"there is no measure {min(unknown)}")
+    for database in [options.database] if options.database else ["sqlite", "postgres"]:
+        with ExitStack() as stack:
+            postgres = stack.enter_context(Postgres(fsync=True)) if database == "postgres" else None
+            for name in options.measures or known:
+                print(f"{name}, {database}:", flush=True)
+                met = known[name](partial(_shop, postgres), options.rows)
+                print("  target met" if met else "  TARGET MISSED", flush=True)
+                missed |= not met
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,186 @@
+"""Runs a file of rows: check, submit, carry each task, report. A rerun takes the same steps and finds less to do."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from workflow.batch.job import Job
+from workflow.batch.output import write_output
+from workflow.batch.summary import BatchProgress, BatchSummary
+from workflow.core.codes import FINISHED, Status
+from workflow.definition.agent import Agent
+from workflow.runtime.runs import DEFAULT_CONCURRENCY, Run, check_positive
+from workflow.store import schema
+from workflow.store.store import Store
+from workflow.store.tasks import TaskRow
+
+if TYPE_CHECKING:
+    from workflow.engine.asynchronous import AsyncEngine
+
+_PROGRESS_SECONDS = 0.5
+# The rate is that of the last minute, so that it follows a provider that slows down.
+_RATE_SAMPLES = 120
+
+logger = logging.getLogger("workflow")
+
+
+async def batch(
+    engine: "AsyncEngine",
+    agent: Agent | str,
+    path: str | os.PathLike[str],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    template: str | None = None,
+    id_column: str | None = None,
+    prefix: str = "",
+    continue_: bool = False,
+    concurrency: int = DEFAULT_CONCURRENCY,
+    token_budget: int | None = None,
+    submit_only: bool = False,
+    dry_run: bool = False,
+    on_progress: Callable[[BatchProgress], object] | None = None,
+) -> BatchSummary:
+    """Run one task for each row of a file. Whatever goes wrong, call it again: no row runs twice.
+
+    A file that is bad or ambiguous raises InputError, with nothing changed. `on_progress` is called twice a second,
+    on the event loop.
+    """
+    check_positive(concurrency=concurrency, token_budget=token_budget)
+    known = engine.operator._agent(agent)
+    job = await asyncio.to_thread(
+        Job, known, path, output=output, template=template, id_column=id_column, prefix=prefix
+    )
+    with job:
+        if dry_run:
+            return await asyncio.to_thread(preview, engine.store, job, continue_=continue_)
+        return await run_job(
+            engine,
+            job,
+            continue_=continue_,
+            concurrency=concurrency,
+            token_budget=token_budget,
+            submit_only=submit_only,
+            on_progress=on_progress,
+        )
+
+
+def preview(store: Store, job: Job, *, continue_: bool) -> BatchSummary:
+    """What a run would find. Creates no database."""
+    has_log = store.is_open or schema.revision_of(store.database) is not None
+    if has_log:
+        store.open()
+    summary = job.survey(store if has_log else None, continue_=continue_)
+    summary.first_inputs = job.first_inputs()
+    return summary
+
+
+async def run_job(
+    engine: "AsyncEngine",
+    job: Job,
+    *,
+    continue_: bool,
+    concurrency: int,
+    token_budget: int | None,
+    submit_only: bool,
+    on_progress: Callable[[BatchProgress], object] | None,
+) -> BatchSummary:
+    await engine._open()
+    before = await asyncio.to_thread(job.survey, engine.store, continue_=continue_)
+    if before.unfinished and not submit_only:
+        await engine._worker.resources.ready(job.agent.name)  # a missing key is found with no task stored
+
+    async with engine._worker.running(Run(many=True, token_budget=token_budget)) as run:
+        meter = _Meter(before, run, on_progress)
+        ticking = asyncio.create_task(meter.tick())
+        try:
+            # A stop does not cut this short, so that every row is in the output and can be resumed.
+            pages = job.submit(engine.store)
+            while size := await asyncio.to_thread(next, pages, 0):
+                meter.submitted += size
+            if not submit_only:
+                await _carry(engine, job, run, meter, concurrency)
+        finally:
+            ticking.cancel()
+    engine.last_stop = run.stopped
+    meter.report()
+
+    summary = BatchSummary(before.rows, before.new, before.already_done, tokens=run.tokens, stop=run.stopped)
+    await asyncio.to_thread(_conclude, engine.store, job, summary)
+    return summary
+
+
+async def _carry(engine: "AsyncEngine", job: Job, run: Run, meter: "_Meter", concurrency: int) -> None:
+    worker, pages = engine._worker, job.pages(engine.store)
+    await worker.watcher.sweep()
+
+    async def unfinished() -> AsyncIterator[str]:
+        while page := await asyncio.to_thread(next, pages, None):
+            await asyncio.to_thread(engine.operator._unblock, page)
+            meter.count_passed(page)
+            for row in page:
+                if not row.is_over:
+                    yield row.id
+
+    async with aclosing(worker.carry_all(run, unfinished(), concurrency)) as rests:
+        async for rest in rests:
+            if rest.final and rest.state:
+                meter.counts[rest.state.status] += 1
+            elif rest.final and not run.stopped:
+                meter.counts[Status((await engine._row(rest.task_id)).status)] += 1
+
+
+def _conclude(store: Store, job: Job, summary: BatchSummary) -> None:
+    if job.output is not None:
+        write_output(job.output, (task.to_json() for task in job.results(store, summary)))
+        return
+    for page in job.pages(store):
+        for row in page:
+            summary.count(row)
+
+
+class _Meter:
+    """Counts rows as they come to rest, so that progress costs no query."""
+
+    def __init__(self, before: BatchSummary, run: Run, listener: Callable[[BatchProgress], object] | None) -> None:
+        self.submitted = 0
+        self.counts = Counter[Status]()
+        self._before, self._run, self._listener = before, run, listener
+        self._passed = Counter[Status]()
+        self._samples = deque[tuple[float, int]](maxlen=_RATE_SAMPLES)
+
+    def count_passed(self, page: list[TaskRow]) -> None:
+        """Rows that were over before the run reached them: in an earlier run, or under another worker."""
+        self._passed.update(Status(row.status) for row in page if row.is_over)
+
+    async def tick(self) -> None:
+        while True:
+            self.report()
+            await asyncio.sleep(_PROGRESS_SECONDS)
+
+    def report(self) -> None:
+        if self._listener is None:
+            return
+        earlier = Counter({status: self._before.counts[status] for status in FINISHED})
+        counts, rows = self.counts + (earlier | self._passed), self._before.rows
+        now, rested = time.monotonic(), counts.total()
+        if self.submitted < rows:
+            self._samples.clear()
+        self._samples.append((now, rested))
+        then, rested_then = self._samples[0]
+        rate = (rested - rested_then) / (now - then) if now > then else 0.0
+        completed, failed = counts[Status.COMPLETED], counts[Status.FAILED] + counts[Status.CANCELLED]
+        left = (rows - rested) / rate if rate else None
+        try:
+            self._listener(
+                BatchProgress(
+                    rows, self.submitted, completed, failed, rested - completed - failed, self._run.tokens, rate, left
+                )
+            )
+        except Exception:
+            self._listener = None  # a broken display, such as a closed pipe, must not cost the run
+            logger.exception("on_progress raised, and will not be called again.")

@@ -1,0 +1,31 @@
+"""The files that batches have run, by digest, so that a rerun can be told from another file with the same rows."""
+
+from sqlalchemy import Connection, select, text
+
+from workflow.store import claims
+from workflow.store.appends import Append, Appended, append_all
+from workflow.store.tables import batches
+from workflow.store.tasks import TaskRow, read_rows
+
+_ADD = text(
+    "INSERT INTO workflow_batches (prefix, digest, rough_digest, created_at)"
+    " VALUES (:prefix, :digest, :rough_digest, :now) ON CONFLICT DO NOTHING"
+)
+
+
+def record(connection: Connection, prefix: str, digest: str, rough_digest: str, now: float) -> None:
+    connection.execute(_ADD, {"prefix": prefix, "digest": digest, "rough_digest": rough_digest, "now": now})
+
+
+def related(connection: Connection, prefix: str, digest: str, rough_digest: str) -> dict[str, float]:
+    """When this file, and each that is roughly the same, was first run under the prefix. By digest."""
+    same = (batches.c.digest == digest) | (batches.c.rough_digest == rough_digest)
+    query = select(batches.c.digest, batches.c.created_at).where(batches.c.prefix == prefix, same)
+    return {row.digest: row.created_at for row in connection.execute(query).all()}
+
+
+def queue(connection: Connection, appends: list[Append]) -> dict[str, TaskRow]:
+    """Store new tasks. Returns the rows of those whose id was taken."""
+    outcomes = zip(appends, append_all(connection, appends), strict=True)
+    claims.notify(connection)
+    return read_rows(connection, [append.task_id for append, outcome in outcomes if outcome is Appended.FENCED])

@@ -1,0 +1,149 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.refunds import APP, Refunds, records, write_rows
+from tests.support.sql import column
+from workflow.cli.main import main
+from workflow.testing import Fault
+
+
+@pytest.fixture
+def shop(tmp_path, sqlite_url, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Refunds(tmp_path, sqlite_url) as refunds:
+        write_rows("in.jsonl", ["a", "b"])
+        yield refunds
+
+
+def batch(shop, *arguments, **env):
+    return CliRunner().invoke(main, ["batch", *arguments], env=shop.env | env, catch_exceptions=False)
+
+
+def test_a_rerun_says_how_many_rows_were_already_done(shop):
+    first, second = batch(shop, "in.jsonl", "--output", "out.jsonl"), batch(shop, "in.jsonl")
+    assert (first.exit_code, second.exit_code) == (0, 0)
+    assert "2 rows: 2 completed." in first.stdout
+    assert "2/2 rows (0 failed, 0 blocked)" in first.stderr
+    assert "\x1b" not in first.stderr
+    assert "2 already done" in second.stdout
+    assert [each["answer"] for each in records("out.jsonl")] == shop.refunded() == ["a", "b"]
+
+
+def test_json_prints_each_task_in_order_and_nothing_else(shop):
+    result = batch(shop, "in.jsonl", "--json", "--output", "out.jsonl")
+    assert [json.loads(line) for line in result.stdout.splitlines()] == records("out.jsonl")
+
+
+def test_failures_exit_1_grouped_by_code_with_the_next_command(shop):
+    Path("in.csv").write_text("id,input\n1,Refund a\n2,Refuse\n3,Refuse\n")
+    result = batch(shop, "in.csv", "--db", shop.database)
+    assert result.exit_code == 1
+    assert "2  MODEL_REFUSED (first: 2)" in result.stdout
+    assert f"workflow list --status failed --db {shop.database}" in result.stdout
+
+
+def test_an_exhausted_quota_exits_3_with_its_cause_and_the_same_command_finishes(shop):
+    script, shop.server.script = shop.server.script, [Fault.http(429, "insufficient_quota", "No credit is left.")]
+    stopped = batch(shop, "in.jsonl", "--output", "out.jsonl")
+    assert stopped.exit_code == 3
+    assert "Stopped early (MODEL_UNAVAILABLE): No credit is left." in stopped.stdout
+    assert [each["status"] for each in records("out.jsonl")] == ["queued", "queued"]
+    shop.server.script = script
+    assert batch(shop, "in.jsonl", "--output", "out.jsonl").exit_code == 0
+    assert [each["answer"] for each in records("out.jsonl")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["bad.csv"], "line 3: the id '1' is on line 2 too"),
+        (["missing.csv"], "Cannot read missing.csv"),
+        (["in.jsonl", "--output", "in.jsonl"], "is the input file"),
+        (["in.jsonl", "--output", "nowhere/out.csv"], "Cannot write"),
+        (["in.jsonl", "--template", "Refund {order}"], "line 1: 'order' is empty or missing"),
+        (["in.jsonl", "--prefix", "a\nb"], "The prefix"),
+        (["in.jsonl", "--agent", "billing"], "no agent named 'billing'"),
+    ],
+)
+def test_bad_input_exits_2_and_creates_nothing(shop, arguments, cause):
+    Path("bad.csv").write_text("id,input\n1,Refund a\n1,Refund b\n")
+    before = set(os.listdir())
+    result = batch(shop, *arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr
+    assert set(os.listdir()) == before
+
+
+def test_a_dry_run_needs_no_key_and_creates_no_database(shop):
+    before = set(os.listdir())
+    result = batch(shop, "in.jsonl", "--dry-run", "--output", "out.csv", OPENAI_API_KEY=None)
+    assert result.exit_code == 0
+    assert "2 rows: 2 new, 0 already done" in result.stdout
+    assert 'r0  "Refund a"' in result.stdout
+    assert set(os.listdir()) == before
+
+
+def test_a_dry_run_counts_what_the_log_has(shop):
+    batch(shop, "in.jsonl")
+    write_rows("in.jsonl", ["a", "b", "c"])
+    shown = json.loads(batch(shop, "in.jsonl", "--dry-run", "--json").stdout)
+    assert (shown["rows"], shown["new"], shown["already_done"]) == (3, 1, 2)
+    assert len(column(shop.database, "SELECT id FROM workflow_tasks")) == 2
+
+
+def test_a_missing_key_is_found_before_anything_is_stored(shop):
+    result = batch(shop, "in.jsonl", OPENAI_API_KEY=None)
+    assert result.exit_code == 2
+    assert "OPENAI_API_KEY is not set" in result.stderr
+    assert column(shop.database, "SELECT id FROM workflow_tasks UNION SELECT digest FROM workflow_batches") == []
+
+
+def test_submitting_and_collecting_need_no_key(shop):
+    submitted = batch(shop, "in.jsonl", "--submit-only", OPENAI_API_KEY=None)
+    assert submitted.exit_code == 0
+    assert "2 queued" in submitted.stdout
+    assert "Next: workflow worker --app" in submitted.stdout
+    assert CliRunner().invoke(main, ["worker", "--until-idle"], env=shop.env).exit_code == 0
+    assert batch(shop, "in.jsonl", "--output", "out.jsonl", OPENAI_API_KEY=None).exit_code == 0
+    assert [each["answer"] for each in records("out.jsonl")] == ["a", "b"]
+
+
+def test_the_default_database_is_never_created(shop):
+    result = batch(shop, "in.jsonl", WORKFLOW_DATABASE_URL=None)
+    assert result.exit_code == 2
+    assert "workflow db upgrade" in result.stderr
+    assert not Path("workflow.db").exists()
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_bar_and_ctrl_c_still_writes_the_output(shop):
+    hold = shop.server.hold()
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "workflow", "batch", "in.jsonl", "--output", "out.jsonl", "--concurrency", "1"]
+    with subprocess.Popen(command, env=os.environ | shop.env | {"TERM": "xterm"}, stderr=terminal) as process:
+        os.close(terminal)
+        hold.wait()
+        process.send_signal(signal.SIGINT)
+        shown = b""
+        with suppress(OSError), open(screen, "rb", buffering=0) as reader:  # a closed terminal reads as an error
+            while chunk := reader.read(4096):
+                shown += chunk
+    assert process.returncode == 3
+    assert "━" in shown.decode()
+    assert "rows/s" in shown.decode()
+    assert [each["status"] for each in records("out.jsonl")] == ["queued", "queued"]
+
+
+def test_the_script_runs_a_file(shop):
+    script = Path(__file__).parents[2] / "scripts" / "run_batch.py"
+    assert shop.start(APP, "in.jsonl", "--output", "out.jsonl", program=[script]).wait() == 0
+    assert [each["answer"] for each in records("out.jsonl")] == ["a", "b"]
