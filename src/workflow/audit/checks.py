@@ -1,0 +1,257 @@
+"""Checks one task's steps against the guarantees, and against the rows that sum them up. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workflow.core.codes import FINISHED, Outcome, Status, Verdict
+from workflow.core.fold import apply
+from workflow.core.operations import OperationStatus
+from workflow.core.policy import Effect
+from workflow.core.state import Call, State
+from workflow.core.steps import Kind, Step
+from workflow.store.erasing import ERASE
+from workflow.store.operations import CONTRADICTION, LATE_SUCCESS, RESOLVE
+from workflow.store.tasks import TaskRow
+
+Record = Any  # a row of workflow_operations or workflow_events
+
+_CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
+_OUTPUTS = (Kind.FUNCTION_CALL_OUTPUT, Kind.MCP_APPROVAL_RESPONSE)
+_OF_A_CALL = (Kind.TOOL_PLANNED, Kind.TOOL_DENIED, Kind.TOOL_STARTED, Kind.TOOL_FINISHED, Kind.RECONCILED, *_OUTPUTS)
+_ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
+_HOLDS_CONTENT = (Kind.SUBMITTED, Kind.RESPONSE, Kind.COMPLETED, *_CALLS, *_OUTPUTS)
+_STARTED, _SUCCEEDED, _FAILED, _UNKNOWN = OperationStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Breach:
+    code: str
+    task_id: str
+    message: str
+    seq: int | None = None
+    operation_id: str | None = None
+
+
+class TaskCheck:
+    def __init__(
+        self,
+        row: TaskRow,
+        steps: Sequence[Step],
+        operations: Mapping[str, Record],
+        events: Sequence[Record],
+        operation_events: Mapping[str, Sequence[Record]],
+    ) -> None:
+        self._row, self._steps, self._operations = row, steps, operations
+        self._events, self._operation_events = events, operation_events
+        self._state = State(row.id)
+        self._of_call: dict[str, list[Step]] = defaultdict(list)
+
+    def breaches(self) -> Iterator[Breach]:
+        yield from self._sequence()
+        yield from self._content()
+        for step in self._steps:
+            if (step.kind in _OF_A_CALL and step.call_id is not None) and step.call_id not in self._state.open_calls:
+                how = "already has its output" if step.call_id in self._state.calls else "the model never made"
+                yield self._breach("unpaired", f"A {step.kind} step is for {step.call_id}, a call that {how}.", step)
+                self._of_call[step.call_id].append(step)
+                continue
+            yield from self._step(step)
+            if step.call_id is not None:
+                self._of_call[step.call_id].append(step)
+            try:
+                apply(self._state, step)
+            except (AttributeError, LookupError, TypeError, ValueError):
+                yield self._breach(
+                    "unreadable", f"The {step.kind} step cannot be applied, so no more is checked.", step
+                )
+                return
+        yield from self._task_row()
+        yield from self._calls_in_responses()
+        for call in self._state.calls.values():
+            yield from self._operation_of(call)
+        yield from self._hosted_operations()
+        for event in self._events:
+            if event.action == LATE_SUCCESS and event.status == CONTRADICTION:
+                message = f"Attempt {event.attempt} succeeded after it was ruled out. Check for a repeated effect."
+                yield Breach("contradiction", self._row.id, message, None, event.operation_id)
+
+    def _breach(self, code: str, message: str, step: Step | None = None) -> Breach:
+        return Breach(code, self._row.id, message, step.seq if step else None, step.operation_id if step else None)
+
+    def _sequence(self) -> Iterator[Breach]:
+        last = 0
+        for step in self._steps:
+            if step.seq != last + 1:
+                yield Breach("gap", self._row.id, f"{_span(last + 1, step.seq - 1)} missing.", last + 1)
+            last = step.seq
+        if last < self._row.last_seq:
+            yield Breach("gap", self._row.id, f"{_span(last + 1, self._row.last_seq)} missing.", last + 1)
+        elif last > self._row.last_seq:
+            yield self._breach("task_row", f"The row ends at step {self._row.last_seq}, but the log at {last}.")
+
+    def _content(self) -> Iterator[Breach]:
+        if self._row.erased_at is None:
+            for step in self._steps:
+                if step.kind in _HOLDS_CONTENT and step.content is None:
+                    yield self._breach("erasure", "The step has lost its content, but the task was not erased.", step)
+            return
+        if not any(event.action == ERASE for event in self._events):
+            yield self._breach("erasure", "The task is marked as erased, but no erasure is logged.")
+        left = [step.content or step.masked or step.message or step.trace for step in self._steps]
+        if any(left) or any(event.content for event in self._events):
+            yield self._breach("erasure", "The task was erased, but holds content. Erase it again by its id.")
+
+    def _step(self, step: Step) -> Iterator[Breach]:
+        state = self._state
+        call = state.calls.get(step.call_id or "")
+        if step.kind in (Kind.REQUEST, Kind.COMPLETED):
+            for waiting in state.open_calls.values():
+                if step.kind is Kind.COMPLETED or not waiting.detached:
+                    yield self._breach(
+                        "unpaired", f"The call {waiting.call_id} has no output by this {step.kind}.", step
+                    )
+        elif step.kind in _ENDS_REQUEST and state.request is None:
+            yield self._breach("no_start", f"A {step.kind} step has no request before it.", step)
+        elif call is None:
+            return
+        elif step.kind in _CALLS:
+            yield self._breach("unpaired", f"Two calls have the id {call.call_id}.", step)
+        elif step.kind is Kind.TOOL_STARTED:
+            if call.attempt_open or (call.in_doubt and call.policy and call.policy.effect is Effect.WRITE):
+                yield self._breach(
+                    "repeated", f"{call.tool} was entered while attempt {call.attempt} was unknown.", step
+                )
+        elif step.kind is Kind.TOOL_FINISHED:
+            if not (call.attempt_open and call.attempt == step.attempt):
+                yield self._breach("no_start", f"Attempt {step.attempt} of {call.call_id} ends with no start.", step)
+        elif step.kind is Kind.FUNCTION_CALL_OUTPUT:
+            if step.status == "ok" and not any(map(_is_success, self._of_call[call.call_id])):
+                yield self._breach("no_start", f"The call {call.call_id} has a result that no attempt gave.", step)
+            elif step.status == "error" and (call.in_doubt or call.attempt_open):
+                yield self._breach(
+                    "guessed", f"The call {call.call_id} got an error while its outcome was unknown.", step
+                )
+
+    def _calls_in_responses(self) -> Iterator[Breach]:
+        cancel = self._state.halt if self._state.status is Status.CANCELLED else None
+        for response in self._state.responses:
+            if cancel and response.seq > cancel.seq:
+                continue  # stored, but not acted on
+            for item in (response.value() or {}).get("output", ()):
+                if item.get("type") == "function_call" and item.get("call_id") not in self._state.calls:
+                    yield self._breach("unpaired", f"The response's call {item.get('call_id')} has no step.", response)
+
+    def _task_row(self) -> Iterator[Breach]:
+        row, state = self._row, self._state
+        finished = state.status in FINISHED
+        # Claiming, waking and taking back a task change its row before any step says so.
+        statuses = {state.status} if finished else {state.status, Status.QUEUED, Status.RUNNING}
+        compared: list[tuple[str, object, object]] = [
+            ("agent", row.agent, state.agent),
+            ("tenant", row.tenant, state.tenant),
+            ("tool_errors", row.tool_errors, state.tool_errors),
+            ("status", row.status, row.status if row.status in statuses else state.status),
+        ]
+        if row.status == state.status and row.status in (Status.FAILED, Status.BLOCKED) and state.halt:
+            compared.append(("code", row.code, state.halt.code))
+        for name, stored, implied in compared:
+            if stored != implied:
+                yield self._breach("task_row", f"The row's {name} is {stored}, but its steps imply {implied}.")
+        if (row.finished_at is not None) != finished:
+            yield self._breach("task_row", f"The row's finished_at does not fit a task that is {state.status}.")
+        if row.status in (Status.QUEUED, Status.RUNNING) and row.due_at is None and row.worker is None:
+            yield self._breach("task_row", f"The task is {row.status}, but is neither held nor due, so it never runs.")
+
+    def _operation_of(self, call: Call) -> Iterator[Breach]:
+        if call.plan is None or call.operation_id is None:
+            return
+        steps, stored = self._of_call[call.call_id], self._operations.get(call.operation_id)
+        if call.output and call.output.status == "replayed" and (stored is None or stored.status != _SUCCEEDED):
+            yield self._breach("operation_row", "A result was replayed, but no success is on record.", call.output)
+        if not call.attempt:
+            return
+        if stored is None:
+            yield self._breach("operation_row", f"{call.tool} was entered, but its operation has no row.", call.plan)
+            return
+        successes = [step for step in steps if _is_success(step)]
+        owned = (stored.task_id, stored.call_id) == (self._row.id, call.call_id)
+        if len(successes) > 1:
+            yield self._breach("succeeded_twice", f"{call.tool} succeeded {len(successes)} times.", successes[-1])
+        if owned:
+            implied = self._implied(stored.id, call.attempt, self._by_steps(call, steps), late_counts=True)
+            yield from self._operation_row(stored, call.plan, call.attempt, implied)
+            if stored.output_seq is not None and stored.output_seq != (call.output and call.output.seq):
+                yield self._breach("operation_row", "The row's result is not its call's output.", call.plan)
+        elif successes:
+            message = f"{call.tool} succeeded here, yet {stored.call_id} of task {stored.task_id} entered it too."
+            yield self._breach("succeeded_twice", message, successes[0])
+        elif call.attempt >= stored.attempt or _FAILED not in self._implied(
+            stored.id, call.attempt, self._by_steps(call, steps), late_counts=False
+        ):
+            message = f"Attempt {call.attempt} was never ruled out, yet task {stored.task_id} entered {call.tool} too."
+            yield self._breach("repeated", message, call.plan)
+
+    def _by_steps(self, call: Call, steps: list[Step]) -> set[OperationStatus]:
+        """What the operation may be after this call's last attempt, had nothing else touched it."""
+        transactional = call.policy is not None and call.policy.effect is Effect.TRANSACTIONAL
+        if any(map(_is_success, steps)):
+            return {_SUCCEEDED}
+        if not call.attempt_open:
+            return {_UNKNOWN if call.in_doubt else _FAILED}
+        cancelled = self._state.status is Status.CANCELLED
+        if transactional:
+            # Its own commit settles the operation before the step that says so.
+            return {_SUCCEEDED, _FAILED if cancelled else _STARTED}
+        return {_UNKNOWN if cancelled else _STARTED}
+
+    def _implied(
+        self, operation_id: str, attempt: int, by_steps: set[OperationStatus], *, late_counts: bool
+    ) -> set[OperationStatus]:
+        events = self._operation_events.get(operation_id, ())
+        verdicts = {event.status for event in events if event.action == RESOLVE and event.attempt == attempt}
+        if Verdict.APPLIED in verdicts or (late_counts and any(event.action == LATE_SUCCESS for event in events)):
+            return {_SUCCEEDED}
+        return {_FAILED} if verdicts and by_steps != {_SUCCEEDED} else by_steps
+
+    def _hosted_operations(self) -> Iterator[Breach]:
+        """A request that lets an MCP server write is an operation with one attempt."""
+        ends = {step.operation_id: step for step in self._steps if step.kind in _ENDS_REQUEST}
+        for request in self._steps:
+            if request.kind is not Kind.REQUEST or request.operation_id is None:
+                continue
+            stored, end = self._operations.get(request.operation_id), ends.get(request.operation_id)
+            if end is None:
+                status = _UNKNOWN if self._state.status is Status.CANCELLED else _STARTED
+            else:
+                status = _UNKNOWN if end.fact("in_doubt") else _SUCCEEDED if end.kind is Kind.RESPONSE else _FAILED
+            if stored is None:
+                yield self._breach("operation_row", "The request's operation has no row.", request)
+            else:
+                implied = self._implied(stored.id, 1, {status}, late_counts=False)
+                yield from self._operation_row(stored, request, 1, implied)
+
+    def _operation_row(
+        self, stored: Record, origin: Step, attempt: int, statuses: set[OperationStatus]
+    ) -> Iterator[Breach]:
+        compared = [
+            ("status", stored.status, stored.status if stored.status in statuses else " or ".join(sorted(statuses))),
+            ("attempt", stored.attempt, attempt),
+            ("tenant", stored.tenant, self._state.tenant),
+            ("digest", stored.digest, origin.fact("digest")),
+        ]
+        if origin.kind is Kind.TOOL_PLANNED:
+            compared += [("tool", stored.tool, origin.name), ("effect", stored.effect, origin.status)]
+        for name, found, implied in compared:
+            if found != implied:
+                message = f"The operation's {name} is {found}, but the steps imply {implied}."
+                yield self._breach("operation_row", message, origin)
+
+
+def _is_success(step: Step) -> bool:
+    return (step.kind, step.status) in ((Kind.TOOL_FINISHED, Outcome.OK), (Kind.RECONCILED, Verdict.APPLIED))
+
+
+def _span(first: int, last: int) -> str:
+    return f"Step {first} is" if first == last else f"Steps {first} to {last} are"

@@ -1,0 +1,139 @@
+"""Filters a query over the views, and streams its rows as plain JSON values, alike from both databases."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from inspect import cleandoc
+from typing import Any, TypedDict
+
+from sqlalchemy import Connection, Engine, text
+
+from workflow.core.errors import InputError
+from workflow.core.steps import Json
+from workflow.core.text import storable
+from workflow.store.database import Database
+
+# A row can hold megabytes, and a round trip for this many costs little.
+ROWS_AT_ONCE = 200
+_BOOLEANS = ("ok", "replayed", "contradicts")
+
+
+class AuditFilters(TypedDict, total=False):
+    since: datetime | timedelta | None  # a time (UTC if naive), or how long ago
+    until: datetime | timedelta | None
+    agent: str | None
+    tenant: str | None
+    tool: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """`sql` names the filtered view `v`, and has `{filters}` after a WHERE condition."""
+
+    about: str
+    sql: str
+    time: str  # the column that `since` and `until` apply to
+    has_tool: bool = False  # otherwise the tool filter picks the tasks that called it
+
+    def printed(self, filters: AuditFilters) -> str:
+        """With the values written in, to copy and adapt."""
+        return self._filtered(filters, lambda _, value: "'" + value.replace("'", "''") + "'") + ";"
+
+    def bound(self, filters: AuditFilters) -> tuple[str, dict[str, str]]:
+        return self._filtered(filters, lambda name, _: f":{name}"), _values(filters)
+
+    def _filtered(self, filters: AuditFilters, spell: Callable[[str, str], str]) -> str:
+        called = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE kind = 'function_call' AND name = {})"
+        conditions = {
+            "since": f"v.{self.time} >= {{}}",
+            "until": f"v.{self.time} < {{}}",
+            "agent": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE agent = {})",
+            "tenant": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE tenant = {})",
+            "tool": "v.tool = {}" if self.has_tool else called,
+        }
+        given = [conditions[name].format(spell(name, value)) for name, value in _values(filters).items()]
+        return cleandoc(self.sql).format(filters="".join(f"\n  AND {condition}" for condition in given))
+
+
+class Rows:
+    """A query's rows, as dicts, from one snapshot. They can be read once."""
+
+    def __init__(self, database: Database, query: Query, filters: AuditFilters) -> None:
+        self._stream = _stream(database, *query.bound(filters))
+        self.columns = list(next(self._stream))
+
+    def __iter__(self) -> Iterator[Json]:
+        return self._stream
+
+
+@contextmanager
+def snapshots(database: Database) -> Iterator[Engine]:
+    """Connections for long reads, so that those never take one that a worker needs."""
+    engine = database.engine(pool_size=1, **({} if database.is_sqlite else {"isolation_level": "REPEATABLE READ"}))
+    try:
+        with database.plain_errors():
+            yield engine
+    finally:
+        engine.dispose()
+
+
+@contextmanager
+def snapshot(engine: Engine) -> Iterator[Connection]:
+    """Every read in it sees the log at one moment. It holds no lock that a writer waits for."""
+    with engine.connect() as connection:
+        # Postgres would otherwise plan a cursor for its first rows alone.
+        connection.exec_driver_sql("BEGIN" if engine.name == "sqlite" else "SET LOCAL cursor_tuple_fraction = 1")
+        yield connection
+
+
+def plain_row(row: Mapping[Any, Any]) -> Json:
+    return {str(name): _plain(name, value) for name, value in row.items()}
+
+
+def _stream(database: Database, sql: str, values: dict[str, str]) -> Iterator[Json]:
+    """The first row holds only the columns' names."""
+    with (
+        snapshots(database) as engine,
+        snapshot(engine) as connection,
+        connection.execute(text(sql), values, execution_options={"yield_per": ROWS_AT_ONCE}) as result,
+    ):
+        names = list(result.keys())
+        yield dict.fromkeys(names)
+        for row in result:
+            yield {name: _plain(name, value) for name, value in zip(names, row, strict=True)}
+
+
+def _plain(name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if name == "at" or name.endswith("_at"):
+        return (value.replace(" ", "T") if isinstance(value, str) else value.isoformat(timespec="milliseconds")) + "Z"
+    if name in _BOOLEANS:
+        return bool(value)
+    if isinstance(value, Decimal | float):
+        return round(float(value), 3)
+    return value.isoformat() if isinstance(value, date) else value
+
+
+def _values(filters: AuditFilters) -> dict[str, str]:
+    if unknown := filters.keys() - AuditFilters.__annotations__.keys():
+        raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(AuditFilters.__annotations__)}.")
+    return {
+        name: _moment(name, value) if name in ("since", "until") else storable(str(value))
+        for name, value in filters.items()
+        if value is not None
+    }
+
+
+def _moment(name: str, given: object) -> str:
+    """In the form that the views' times have on SQLite, which Postgres reads too."""
+    if not isinstance(given, datetime | timedelta):
+        raise InputError(f"{name} must be a datetime, or a timedelta for how long ago.")
+    try:
+        moment = datetime.now(UTC) - given if isinstance(given, timedelta) else given
+        utc = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    except OverflowError:
+        raise InputError(f"{name} lies outside the years 1 to 9999. Give a nearer time.") from None
+    return utc.isoformat(" ", "milliseconds")

@@ -1,0 +1,211 @@
+"""One task's story, for a terminal or a page. Everything in it is read from the masked log."""
+
+from dataclasses import asdict, dataclass, fields
+from datetime import UTC, datetime
+from typing import Literal
+
+from sqlalchemy import Connection, select, text
+
+from workflow.audit.mismatch import Mismatch, mismatches
+from workflow.audit.queries import plain_row
+from workflow.audit.wording import summary
+from workflow.core.codes import Status
+from workflow.core.errors import InputError, NotFound
+from workflow.core.requests import request_body
+from workflow.core.steps import Json, Kind, Step
+from workflow.core.task import Task
+from workflow.core.text import label
+from workflow.store.tables import events
+from workflow.store.tasks import Log, read_definition, read_logs, read_rows
+
+IdKind = Literal["task", "operation", "call", "response", "request"]
+
+# Some servers number their calls from zero in every response. A few tasks show that an id is not unique.
+_CANDIDATES = 5
+# Each condition repeats that of its partial index.
+_FINDERS: list[tuple[IdKind, str]] = [
+    ("task", "SELECT id FROM workflow_tasks WHERE id = :id"),
+    ("operation", "SELECT task_id FROM workflow_operations WHERE id = :id"),
+    (
+        "operation",
+        "SELECT task_id FROM workflow_steps WHERE operation_id = :id AND (kind = 'tool_planned' OR kind = 'decision')",
+    ),
+    (
+        "call",
+        "SELECT task_id FROM workflow_steps "
+        "WHERE call_id = :id AND (kind = 'function_call' OR kind = 'mcp_approval_request')",
+    ),
+    ("response", "SELECT task_id FROM workflow_steps WHERE response_id = :id"),
+    ("request", "SELECT task_id FROM workflow_steps WHERE request_id = :id"),
+]
+_OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
+_STEP_COLUMNS = [each.name for each in fields(Step) if each.name not in ("at", "content", "masked", "parsed")]
+_ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    step: Step  # its content is the masked one
+    summary: str
+    seconds: float | None  # how long the request or the attempt that it ends took
+    matches: bool  # it carries the id that was asked for
+
+    @property
+    def at(self) -> datetime:
+        return datetime.fromtimestamp(self.step.at, UTC)
+
+    def to_json(self) -> Json:
+        columns = {name: value for name in _STEP_COLUMNS if (value := getattr(self.step, name)) is not None}
+        told = {"summary": self.summary, "seconds": self.seconds, "content": self.step.value()}
+        return {"at": self.at.isoformat(), **columns, **told}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """What happened to the task outside its sequence: a resolution, a late result, an erasure."""
+
+    at: datetime
+    actor: str
+    action: str
+    operation_id: str | None
+    attempt: int | None
+    status: str | None
+    reason: str | None
+    result: str | None  # JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Retrieval:
+    finding: Literal["cited", "retrieved_not_cited", "nothing_retrieved"]
+    searches: int
+    retrieved: int
+    citations: int
+
+    def __str__(self) -> str:
+        counts = f"searches: {self.searches}, results: {self.retrieved}, citations: {self.citations}"
+        return f"{_FINDINGS[self.finding]} ({counts})"
+
+
+_FINDINGS = {
+    "cited": "retrieved and cited",
+    "retrieved_not_cited": "retrieved but not cited",
+    "nothing_retrieved": "nothing retrieved",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    task: Task
+    found_by: IdKind
+    follows: str | None
+    entries: list[Entry]
+    events: list[Event]
+    operations: list[Json]  # rows of workflow_audit_operations
+    mismatches: list[Mismatch]
+    retrieval: Retrieval | None  # None if the model ran no search
+
+    def to_json(self) -> Json:
+        return self.task.to_json() | {
+            "follows": self.follows,
+            "erased": self.task.erased,
+            "steps": [entry.to_json() for entry in self.entries],
+            "events": [asdict(event) | {"at": event.at.isoformat()} for event in self.events],
+            "operations": self.operations,
+            "mismatches": [asdict(mismatch) for mismatch in self.mismatches],
+            "retrieval": self.retrieval and asdict(self.retrieval),
+        }
+
+
+def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
+    for kind, query in _FINDERS:
+        limited = text(f"SELECT DISTINCT * FROM ({query}) AS found LIMIT {_CANDIDATES}")
+        found = sorted(connection.execute(limited, {"id": label(any_id)}).scalars().all())
+        if len(found) > 1 and kind != "operation":
+            raise InputError(f"Several tasks have the {kind} id {any_id}. Give a task's id: {', '.join(found)}")
+        if found:
+            return found[0], kind
+    raise NotFound(f"No task, operation, call, response or request has the id {any_id}. See: workflow list")
+
+
+def read_timeline(connection: Connection, any_id: str) -> Timeline:
+    task_id, kind = find_task(connection, any_id)
+    log = _masked_log(connection, task_id)
+    task = Task.of(log.state(), Status(log.row.status))
+    operation_ids = dict.fromkeys(step.operation_id for step in log.steps if step.operation_id)
+    operations = (row for id in operation_ids for row in connection.execute(_OPERATION, {"id": id}).mappings().all())
+    return Timeline(
+        task=task,
+        found_by=kind,
+        follows=log.row.parent_id,
+        entries=_entries(log.steps, kind, any_id),
+        events=_events(connection, task_id),
+        operations=[plain_row(row) for row in operations],
+        mismatches=[] if task.erased else mismatches(log),
+        retrieval=_retrieval(task),
+    )
+
+
+def read_request(connection: Connection, any_id: str, turn: int, attempt: int | None) -> Json:
+    """The body of a turn's request: of its last attempt, unless one is named."""
+    log = _masked_log(connection, find_task(connection, any_id)[0])
+    if log.row.erased_at is not None:
+        raise NotFound(f"Task {log.row.id} was erased, so its requests cannot be rebuilt.")
+    requests = [step for step in log.steps if step.kind is Kind.REQUEST]
+    wanted = [step for step in requests if step.turn == turn and attempt in (None, step.attempt)]
+    if not wanted:
+        which = f"turn {turn}" if attempt is None else f"turn {turn}, attempt {attempt}"
+        last = f"Its last was turn {requests[-1].turn}, attempt {requests[-1].attempt}." if requests else ""
+        raise NotFound(f"Task {log.row.id} sent no request for {which}. {last or 'It has sent none yet.'}")
+    request = wanted[-1]
+    return request_body(log.state(request.seq), read_definition(connection, request.fact("definition")))
+
+
+def _masked_log(connection: Connection, task_id: str) -> Log:
+    rows = read_rows(connection, [task_id])
+    if not rows:
+        raise NotFound(f"The log names the task {task_id} but has no row for it. Run: workflow verify")
+    return read_logs(connection, [rows[task_id]], masked=True)[0]
+
+
+def _entries(steps: list[Step], kind: IdKind, any_id: str) -> list[Entry]:
+    entries: list[Entry] = []
+    began: dict[str | None, Step] = {}  # by call; the open request is under None
+    for before, step in zip([None, *steps], steps, strict=False):
+        seconds = None
+        if step.kind in (Kind.REQUEST, Kind.TOOL_STARTED):
+            began[step.call_id] = step
+        elif step.kind in (*_ENDS_REQUEST, Kind.TOOL_FINISHED):
+            start = began.pop(step.call_id, None)
+            # Whoever closes the attempt of a dead worker does not know when it ended.
+            if start and (start.actor == step.actor or step.kind is Kind.RESPONSE):
+                seconds = round(step.at - start.at, 3)
+        matches = kind != "task" and getattr(step, f"{kind}_id") == any_id
+        entries.append(Entry(step, summary(step, before), seconds, matches))
+    return entries
+
+
+def _events(connection: Connection, task_id: str) -> list[Event]:
+    rows = connection.execute(select(events).where(events.c.task_id == task_id).order_by(events.c.id)).all()
+    return [
+        Event(
+            datetime.fromtimestamp(row.at, UTC),
+            row.actor,
+            row.action,
+            row.operation_id,
+            row.attempt,
+            row.status,
+            row.message,
+            row.masked or row.content,
+        )
+        for row in rows
+    ]
+
+
+def _retrieval(task: Task) -> Retrieval | None:
+    searches = sum(item.get("type") in ("file_search_call", "web_search_call") for item in task.items)
+    if not searches:
+        return None
+    retrieved, citations = len(task.retrieved), len(task.citations)
+    if citations:
+        return Retrieval("cited", searches, retrieved, citations)
+    return Retrieval("retrieved_not_cited" if retrieved else "nothing_retrieved", searches, retrieved, citations)

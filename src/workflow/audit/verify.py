@@ -1,0 +1,100 @@
+"""Reads the whole log for `checks`, a page of tasks to a snapshot, so that workers may go on writing."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import Connection, select, text
+
+from workflow.audit.checks import Breach, Record, TaskCheck
+from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
+from workflow.core.steps import PAYLOAD_VERSION, Kind, Step
+from workflow.core.text import loads
+from workflow.store.database import Database
+from workflow.store.tables import events, operations, steps, tasks
+from workflow.store.tasks import PAGE, TaskRow
+
+_STEPS = select(
+    *(steps.c[each.name] for each in fields(Step) if each.name != "parsed"), steps.c.version, steps.c.task_id
+)
+_OPERATIONS = select(*(column for column in operations.c if column.name not in ("result", "masked_result")))
+_STEPS_WITH_NO_TASK = text("""
+    SELECT task_id FROM (SELECT DISTINCT task_id FROM workflow_steps) s
+    WHERE NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = s.task_id)
+""")
+_OPERATIONS_WITH_NO_START = text("""
+    SELECT task_id, id FROM workflow_operations o WHERE NOT EXISTS (
+        SELECT 1 FROM workflow_steps s
+        WHERE s.task_id = o.task_id AND s.operation_id = o.id
+            AND (s.kind = 'request' OR s.kind = 'tool_started' AND s.call_id = o.call_id))
+""")
+
+
+class Verification:
+    """Iterate over it for the breaches. The counts say how much has been checked so far."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.tasks = self.steps = 0
+
+    def __iter__(self) -> Iterator[Breach]:
+        self.tasks = self.steps = 0
+        with snapshots(self._database) as engine:
+            page = select(tasks).order_by(tasks.c.id).limit(PAGE)
+            rows: list[TaskRow] = []
+            while True:
+                with snapshot(engine) as connection:
+                    following = page.where(tasks.c.id > rows[-1].id) if rows else page
+                    rows = [TaskRow(*row) for row in connection.execute(following).all()]
+                    found = list(self._page(connection, rows)) if rows else []
+                yield from found
+                if len(rows) < PAGE:
+                    break
+            with snapshot(engine) as connection:
+                for (task_id,) in connection.execute(_STEPS_WITH_NO_TASK):
+                    yield Breach("task_row", task_id, "The task has steps but no row.")
+                for task_id, operation_id in connection.execute(_OPERATIONS_WITH_NO_START):
+                    yield Breach("no_start", task_id, "No step starts this operation.", None, operation_id)
+
+    def _page(self, connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Breach]:
+        unread = {row.id: row for row in rows}
+        of_page = steps.c.task_id.in_(list(unread))
+        named = select(steps.c.operation_id).where(of_page, steps.c.operation_id.is_not(None))
+        stored = {row.id: row for row in connection.execute(_OPERATIONS.where(operations.c.id.in_(named))).all()}
+        by_task: dict[str, list[Record]] = defaultdict(list)
+        for event in connection.execute(select(events).where(events.c.task_id.in_(list(unread)))).all():
+            by_task[event.task_id].append(event)
+        by_operation: dict[str, list[Record]] = defaultdict(list)
+        for event in connection.execute(select(events).where(events.c.operation_id.in_(named))).all():
+            by_operation[event.operation_id].append(event)
+
+        in_order = _STEPS.where(of_page).order_by(steps.c.task_id, steps.c.seq)
+        self.tasks += len(rows)
+        for task_id, group in groupby(
+            connection.execute(in_order, execution_options={"yield_per": ROWS_AT_ONCE}), lambda row: row[-1]
+        ):
+            row, read = unread.pop(task_id), [_step(each) for each in group]
+            self.steps += len(read)
+            log = [step for step in read if isinstance(step, Step)]
+            if len(log) < len(read):
+                yield from (breach for breach in read if isinstance(breach, Breach))
+            else:
+                yield from TaskCheck(row, log, stored, by_task[task_id], by_operation).breaches()
+        for task_id in unread:
+            yield Breach("gap", task_id, "The task has no steps.", 1)
+
+
+def _step(row: Sequence[Any]) -> Step | Breach:
+    *values, version, task_id = row
+    step = Step(*values)
+    if version > PAYLOAD_VERSION:
+        return Breach("unreadable", task_id, f"The step has version {version}, from a newer release.", step.seq)
+    try:
+        step.kind = Kind(step.kind)
+        step.facts = None if step.facts is None else loads(str(step.facts))
+        step.value()
+    except ValueError:
+        return Breach("unreadable", task_id, "The step has an unknown kind, or JSON that cannot be read.", step.seq)
+    return step

@@ -1,0 +1,170 @@
+"""`workflow audit`, `verify` and `export`."""
+
+from __future__ import annotations
+
+import csv
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, Unpack
+
+import click
+
+from workflow.cli import options
+from workflow.cli.terminal import FAILED, note, say, say_json
+from workflow.core.errors import InputError
+from workflow.core.spreadsheet import csv_cell
+from workflow.core.text import dumps, printable
+
+if TYPE_CHECKING:
+    from workflow.audit.queries import AuditFilters, Rows
+
+# A table's columns are sized on its first rows, so that a long one still streams.
+_MEASURED_ROWS = 500
+_WIDEST_COLUMN = 60
+
+
+class Moment(click.ParamType[datetime | timedelta]):
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime | timedelta:
+        try:
+            return datetime.fromisoformat(value)
+        except ValueError:
+            try:
+                return timedelta(seconds=options.Age().convert(value, param, ctx))
+            except (click.BadParameter, OverflowError):
+                self.fail(f"{value!r} is not a time. Give one such as 2026-03-01, 2026-03-01T14:30 or 7d.", param, ctx)
+
+
+_filters = options.together(
+    click.option("--since", type=Moment(), help="From this time (UTC unless it has an offset), or this long ago."),
+    click.option("--until", type=Moment(), help="Before this time."),
+    click.option("--agent", metavar="NAME", help="Only this agent's tasks."),
+    click.option("--tenant", metavar="NAME", help="Only this tenant's tasks."),
+    click.option("--tool", metavar="NAME", help="Only this tool, or the tasks that called it."),
+)
+
+
+def _formats(*names: str) -> Callable[[options.Command], options.Command]:
+    return options.together(
+        click.option("--format", "form", type=click.Choice(names), help=f"[default: {names[0]}]"),
+        click.option("--csv", "as_csv", is_flag=True, help="Short for --format csv."),
+    )
+
+
+@click.command()
+@click.argument("name", required=False)
+@_filters
+@_formats("table", "jsonl", "csv")
+@click.option("--sql", is_flag=True, help="Print the query instead of running it.")
+@options.everywhere
+def audit(
+    name: str | None,
+    form: str | None,
+    as_csv: bool,
+    sql: bool,
+    db: str | None,
+    as_json: bool,
+    **filters: Unpack[AuditFilters],
+) -> None:
+    """Run a named report over the audit views.
+
+    With no NAME, list the reports.
+    """
+    from workflow.audit.queries import Rows
+    from workflow.audit.reports import REPORTS, report
+    from workflow.engine.operator import Operator
+
+    form = _chosen(form, as_json, as_csv) or "table"
+    if name is None:
+        _print(form, ["name", "shows"], ({"name": name, "shows": query.about} for name, query in REPORTS.items()))
+    elif sql:
+        query = report(name).printed(filters)
+        say(dumps({"sql": query}) if form == "jsonl" else query)
+    else:
+        with Operator(db) as operator:
+            rows = Rows(operator.open().database, report(name), filters)
+            _print(form, rows.columns, rows)
+
+
+@click.command()
+@click.argument("view", default="steps")
+@_filters
+@_formats("jsonl", "csv")
+@options.everywhere
+def export(
+    view: str, form: str | None, as_csv: bool, db: str | None, as_json: bool, **filters: Unpack[AuditFilters]
+) -> None:
+    """Stream an audit view to stdout.
+
+    VIEW is steps (the default), tasks, responses, calls, operations, attempts, validations, decisions, misreports
+    or late_results.
+    """
+    from workflow.engine.operator import Operator
+
+    form = _chosen(form, as_json, as_csv) or "jsonl"
+    with Operator(db) as operator:
+        rows: Rows = operator.export(view, **filters)
+        _print(form, rows.columns, rows)
+
+
+@click.command()
+@options.everywhere
+def verify(db: str | None, as_json: bool) -> None:
+    """Check the log against the guarantees.
+
+    Names each breach, and exits 1 if there is any. Workers may go on running.
+    """
+    from workflow.audit.verify import Verification
+    from workflow.engine.operator import Operator
+
+    count = 0
+    with Operator(db) as operator:
+        verification = Verification(operator.open().database)
+        for breach in verification:
+            count += 1
+            where = {"task": breach.task_id, "step": breach.seq, "operation": breach.operation_id}
+            place = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
+            say_json(asdict(breach)) if as_json else say(_one_line(f"{breach.code}: {place}: {breach.message}"))
+    note(f"Tasks: {verification.tasks:,}. Steps: {verification.steps:,}. Breaches: {count:,}.")
+    if count:
+        sys.exit(FAILED)
+
+
+def _chosen(form: str | None, as_json: bool, as_csv: bool) -> str | None:
+    forms = {each for each in (form, "jsonl" if as_json else None, "csv" if as_csv else None) if each}
+    if len(forms) > 1:
+        raise InputError(f"The output cannot be both {' and '.join(sorted(forms))}. Choose one.")
+    return forms.pop() if forms else None
+
+
+def _print(form: str, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    # Not `say`, which flushes every line.
+    if form == "jsonl":
+        sys.stdout.writelines(f"{printable(dumps(row))}\n" for row in rows)
+    elif form == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows(map(csv_cell, row.values()) for row in rows)
+    else:
+        _print_table(columns, rows)
+    sys.stdout.flush()
+
+
+def _print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    from rich.cells import cell_len
+
+    lines = ([_one_line("" if value is None else str(value)) for value in row.values()] for row in rows)
+    first = [list(columns), *islice(lines, _MEASURED_ROWS)]
+    widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in zip(*first, strict=True)]
+    for line in chain(first, lines):
+        say("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip())
+    if len(first) == 1:
+        note("No rows.")
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

@@ -1,0 +1,153 @@
+"""Removes what people, models and tools wrote, and keeps what stops an operation from being repeated.
+
+A task keeps its row and its fingerprint, so that its id runs nothing again. An operation keeps its id, its status
+and the digest of its arguments, so that a later call is replayed or refused as before.
+"""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
+
+from workflow.core.codes import FINISHED
+from workflow.core.errors import DatabaseError
+from workflow.core.operations import OperationStatus
+from workflow.store import liveness
+from workflow.store.database import Database
+from workflow.store.decisions import Signature
+from workflow.store.store import Store
+from workflow.store.tables import events, operations, steps, tasks
+from workflow.store.tasks import PAGE, TaskRow, read_rows
+
+ERASE = "erase"
+
+# Holds SQLite's write lock for some tens of milliseconds.
+TASKS_PER_TRANSACTION = 50
+# A reader that began before the erasure keeps the old pages in use. Few reports take this long.
+_CHECKPOINT_PATIENCE_SECONDS = 30.0
+_CHECKPOINT_PAUSE_SECONDS = 0.2
+# More than workers write during one short read.
+_PAGES_BEHIND = 200
+
+_AWAITED = text("""
+    SELECT p.operation_id, p.task_id FROM workflow_steps p JOIN workflow_tasks t ON t.id = p.task_id
+    WHERE p.operation_id IN :ids AND p.kind = 'tool_planned' AND t.finished_at IS NULL AND NOT EXISTS (
+        SELECT 1 FROM workflow_steps o
+        WHERE o.task_id = p.task_id AND o.call_id = p.call_id AND o.kind = 'function_call_output')
+""")
+
+
+@dataclass(frozen=True, slots=True)
+class Erasure:
+    task_id: str
+    outcome: Literal["erased", "would_erase", "already_erased", "refused"]
+    reason: str | None = None  # why it was refused
+
+
+def erase(store: Store, rows: Iterable[TaskRow], signature: Signature | None) -> Iterator[Erasure]:
+    """With no signature, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
+    remaining, follow_ups_gone = iter(rows), set[str]()
+    while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
+        ids, began = [row.id for row in group], time.monotonic()
+        if signature is None:
+            judged = store.read(partial(_judge, ids=ids, gone=follow_ups_gone, now=store.clock.now(), lock=False))
+            follow_ups_gone |= {
+                row.id for row, each in zip(group, judged, strict=True) if row.parent_id and not each.reason
+            }
+        else:
+            judged = store.write(partial(_erase, ids=ids, signature=signature)).result()
+            if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
+                time.sleep(time.monotonic() - began)  # other processes poll for the lock, and must find it free
+        yield from judged
+    if signature is not None and store.database.is_sqlite:
+        _scrub_sqlite(store.database)
+
+
+def _erase(connection: Connection, ids: Sequence[str], signature: Signature) -> list[Erasure]:
+    judged = _judge(connection, ids, (), signature.at, lock=True)
+    if new := [each.task_id for each in judged if each.outcome == "would_erase"]:
+        # The triggers let content be cleared only once this is logged.
+        connection.execute(events.insert(), [signature.event(ERASE) | {"task_id": task_id} for task_id in new])
+        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=signature.at))
+    # Those erased before are cleared again, since a frozen worker's result may have arrived since.
+    cleared = [each.task_id for each in judged if not each.reason]
+    words = {"message": None, "masked": None, "content": None}
+    has_words = steps.c.content.is_not(None) | steps.c.message.is_not(None) | steps.c.trace.is_not(None)
+    connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))
+    connection.execute(events.update().where(events.c.task_id.in_(cleared), events.c.action != ERASE).values(words))
+    connection.execute(operations.update().where(*_owned_by(cleared)).values(key=None, result=None, masked_result=None))
+    return [Erasure(each.task_id, "erased") if each.outcome == "would_erase" else each for each in judged]
+
+
+def _owned_by(ids: Sequence[str]) -> list[ColumnElement[bool]]:
+    named = select(steps.c.operation_id).where(steps.c.task_id.in_(ids))
+    return [operations.c.id.in_(named), operations.c.task_id.in_(ids)]
+
+
+def _judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: float, lock: bool) -> list[Erasure]:
+    """`gone` holds the follow-ups that a dry run has pretended to erase."""
+    columns = operations.c.id, operations.c.task_id, operations.c.status, operations.c.threads
+    owned = select(*columns).where(*_owned_by(ids)).order_by(operations.c.id)
+    if lock:
+        connection.execute(select(tasks.c.id).where(tasks.c.id.in_(ids)).order_by(tasks.c.id).with_for_update()).all()
+    rows = read_rows(connection, ids)
+    reasons = _held_by_operations(connection, connection.execute(owned.with_for_update() if lock else owned).all(), now)
+    follow_ups = select(tasks.c.id, tasks.c.parent_id).where(tasks.c.parent_id.in_(ids), tasks.c.erased_at.is_(None))
+    readers = [row for row in connection.execute(follow_ups).all() if row.id not in gone]
+
+    judged: dict[str, Erasure] = {}
+    for row in (rows[task_id] for task_id in ids):
+        kept = (id for id, parent in readers if parent == row.id and (id not in judged or judged[id].reason))
+        reason = reasons.get(row.id)
+        if row.status not in FINISHED:
+            reason = f"It is {row.status}. Finish it, or run: workflow cancel {row.id}"
+        elif row.worker is not None or row.due_at is not None:
+            reason = "Its background response has yet to be cancelled. Run: workflow resume"
+        elif reason is None and (follow_up := next(kept, None)):
+            reason = f"Its history is part of the follow-up task {follow_up}. Erase that too."
+        if reason:
+            judged[row.id] = Erasure(row.id, "refused", reason)
+        else:
+            judged[row.id] = Erasure(row.id, "would_erase" if row.erased_at is None else "already_erased")
+    return list(judged.values())
+
+
+def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, ...]]], now: float) -> dict[str, str]:
+    """Why tasks cannot be erased yet, by their ids."""
+    reasons = {}
+    succeeded = {row.id: row.task_id for row in owned if row.status == OperationStatus.SUCCEEDED}
+    awaited, ids = _AWAITED.bindparams(bindparam("ids", expanding=True)), list(succeeded)
+    for start in range(0, len(ids), PAGE):
+        for operation_id, waiter in connection.execute(awaited, {"ids": ids[start : start + PAGE]}).all():
+            reasons[succeeded[operation_id]] = f"Task {waiter} still needs the result of {operation_id}. Finish that."
+    for row in owned:
+        workers = [thread.partition(":")[2] for thread in row.threads.split()]
+        if row.status in (OperationStatus.STARTED, OperationStatus.UNKNOWN):
+            reasons[row.task_id] = f"Its operation is not settled. Settle it with: workflow resolve {row.id}"
+        elif workers and liveness.live_workers(connection, now, workers):
+            reasons[row.task_id] = f"An attempt of {row.id} is still running, and may yet store a result. Wait for it."
+    return reasons
+
+
+def _scrub_sqlite(database: Database) -> None:
+    """The old pages stay in the file until a checkpoint, and in the write-ahead log until that is cut to nothing."""
+    give_up_at = time.monotonic() + _CHECKPOINT_PATIENCE_SECONDS
+    while database.read(_checkpoint_is_blocked):
+        if time.monotonic() > give_up_at:
+            raise DatabaseError(
+                f"The tasks are erased, but a long query on {database} keeps their old bytes in its files. "
+                "Run the same command again when that query has ended."
+            )
+        time.sleep(_CHECKPOINT_PAUSE_SECONDS)
+
+
+def _checkpoint_is_blocked(connection: Connection) -> bool:
+    # Truncating holds writers off while it waits for readers, so it is tried only when none is far behind.
+    _, logged, copied = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()
+    if logged - copied > _PAGES_BEHIND:
+        return True
+    return bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0])
