@@ -194,14 +194,14 @@ def retry(
     Every result is kept. Filters choose failed tasks, unless --status or --code names blocked ones.
     """
     from workflow.engine.operator import Operator
-    from workflow.store.decisions import check_retry
+    from workflow.store.decisions import _check_retry
     from workflow.store.tasks import read_rows
 
     names_a_block = chosen["code"] in list(BlockReason)
     filters = _selection("retry", ids, chosen, [Status.BLOCKED if names_a_block else Status.FAILED])
 
     def check(task: "Task") -> None:
-        check_retry(operator.open().read(lambda connection: read_rows(connection, [task.id]))[task.id])
+        _check_retry(operator.open().read(lambda connection: read_rows(connection, [task.id]))[task.id])
 
     def apply(id: str) -> None:
         _print(operator, operator.get(id) if dry_run else operator.retry(id, by=by, reason=reason), as_json)

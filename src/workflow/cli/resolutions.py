@@ -15,7 +15,7 @@ from workflow.core.operations import Operation, OperationStatus
 from workflow.core.text import is_name, loads
 from workflow.engine.operator import Operator
 from workflow.runtime.usercode import result_json
-from workflow.store.decisions import check_resolvable
+from workflow.store.decisions import _check_resolvable
 
 _OUTCOMES = (Verdict.APPLIED, Verdict.NOT_APPLIED, Verdict.FAILED)
 # Enough to see the pattern, and few enough to stay on the screen.
@@ -56,7 +56,7 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
 
 def check_one(resolution: Resolution, operator: Operator) -> None:
     """Raises what `resolve` would refuse."""
-    check_resolvable(_operation(resolution, operator), resolution.verdict, operator.open().clock.now())
+    _check_resolvable(_operation(resolution, operator), resolution.verdict, operator.open().clock.now())
 
 
 def _operation(resolution: Resolution, operator: Operator) -> Operation:
@@ -79,7 +79,7 @@ def _is_pending(resolution: Resolution, operator: Operator) -> bool:
             f"Operation {operation.id} was resolved before and has been attempted again since, so this row may be "
             f"out of date. Check again, then resolve it by itself: workflow resolve {operation.id}"
         )
-    check_resolvable(operation, resolution.verdict, operator.open().clock.now())
+    _check_resolvable(operation, resolution.verdict, operator.open().clock.now())
     return True
 
 
