@@ -1,0 +1,64 @@
+"""Worker processes whose tools kill them. They are forked from a warm parent, so each starts in milliseconds."""
+
+import multiprocessing
+import os
+import signal
+import socket
+from pathlib import Path
+
+from workflow import Agent, Engine, tool
+
+_PRELOADED = ["openai.resources.responses", "workflow.engine.blocking", "workflow.responses.model", "psycopg"]
+_PRELOADED += ["alembic.command", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"]
+
+
+def agent(folder, **options):
+    """Its tools note each entry in `folder`, outside the log."""
+
+    def enter(name):
+        with (Path(folder) / name).open("a") as entries:
+            entries.write("x")
+        return entered(folder, name)
+
+    @tool(effect="read", max_attempts=1)
+    def poison(name: str, kills: int) -> None:
+        if enter(name) <= kills:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    @tool(effect="read", max_attempts=1, authorize=lambda ctx, **_: True)
+    def innocent(name: str) -> None:
+        enter(name)
+
+    @tool(key="name")
+    def fatal_write(name: str) -> None:
+        enter(name)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    return Agent("clerk", tools=[poison, innocent, fatal_write], **options)
+
+
+def entered(folder, name):
+    path = Path(folder) / name
+    return path.stat().st_size if path.exists() else 0
+
+
+def _resume(url, folder, environment, host):
+    os.environ.update(environment)
+    if host:
+        socket.gethostname = lambda: host
+    with Engine([agent(folder)], url) as engine:
+        engine.resume()
+
+
+def resume_in_a_process(url, folder, environment, host=None):
+    """Whether the process survived."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    # A killed worker's lock folder then goes with the test's own.
+    process = context.Process(target=_resume, args=(url, folder, environment | {"TMPDIR": str(folder)}, host))
+    process.start()
+    process.join(100)
+    code = process.exitcode
+    process.kill()
+    assert code in (0, -signal.SIGKILL), f"the worker hung or failed: {code}"
+    return code == 0
