@@ -148,6 +148,6 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def _traits(tool: dict[str, Any]) -> str:
-    traits = [f"key [{tool['key']}]"] if tool["key"] else ["every call is new"] if tool["scope"] == "call" else []
+    traits = [tool["key"]] if tool["key"] else ["every call is new"] if tool["scope"] == "call" else []
     traits += [name for name in ("reconciler", "authorize", "approval", "detached") if tool[name]]
     return "; ".join(traits + ([f"masks {', '.join(tool['sensitive'])}"] if tool["sensitive"] else []))

@@ -112,6 +112,7 @@ def worker(
 
     async def work(engine: "AsyncEngine") -> int:
         results = _Results(as_json)
+        await engine.prepare()
         note(one_line(f"Working for {', '.join(engine.agents)} on {engine.store.database}, {concurrency} at a time."))
         await engine.work(
             concurrency=concurrency, until_idle=until_idle, token_budget=token_budget, on_task=results.add
