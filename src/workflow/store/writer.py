@@ -47,10 +47,15 @@ _RENEW = """
 """
 _RENEW_SQLITE = text(_RENEW.format("NULL"))
 # A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
+# The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
+# believe. JIT is off because the cost of a disabled plan would set it off.
 _RENEW_POSTGRES = text(
     _RENEW.format("""
         CAST(extract(epoch FROM clock_timestamp()) AS float8),
         set_config('idle_in_transaction_session_timeout', :lease_ms, true),
+        set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+        set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
+        set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
     """)
 )
