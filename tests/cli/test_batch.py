@@ -111,7 +111,7 @@ def test_submitting_and_collecting_need_no_key(shop):
     submitted = batch(shop, "in.jsonl", "--submit-only", OPENAI_API_KEY=None)
     assert submitted.exit_code == 0
     assert "2 queued" in submitted.stdout
-    assert "Next: workflow worker --app" in submitted.stdout
+    assert "Next: workflow worker" in submitted.stdout
     assert CliRunner().invoke(main, ["worker", "--until-idle"], env=shop.env).exit_code == 0
     assert batch(shop, "in.jsonl", "--output", "out.jsonl", OPENAI_API_KEY=None).exit_code == 0
     assert [each["answer"] for each in records("out.jsonl")] == ["a", "b"]

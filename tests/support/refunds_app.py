@@ -2,22 +2,29 @@
 
 import os
 import signal
+import threading
+import time
 from pathlib import Path
 
 from workflow import Agent, Applied, NotApplied, ToolContext, tool
 
 SECONDS = float(os.environ.get("REFUND_TIMEOUT", "30"))
 
+_paying = threading.Lock()
+
 
 @tool(key="order_id", timeout=SECONDS, settle=0.1, max_attempts=10)
 def refund(ctx: ToolContext, order_id: str) -> dict:
     """Refund an order."""
-    ledger = Path(os.environ["REFUNDS"])
-    with ledger.open("a") as file:
-        file.write(f"{order_id} {ctx.operation_id} {os.getpid()}\n")
-    # The order `SIGKILL-1` has its process killed just after the money has moved, and `SIGSTOP-1` has it frozen.
-    if order_id.startswith(("SIGKILL-", "SIGSTOP-")):
-        os.kill(os.getpid(), signal.Signals[order_id.partition("-")[0]])
+    with _paying:
+        # No runner can stop a thread that is frozen on the line before its payment, so the payee checks the time.
+        if time.time() > ctx.deadline:
+            raise TimeoutError
+        with open(os.environ["REFUNDS"], "a") as ledger:
+            ledger.write(f"{order_id} {ctx.operation_id} {os.getpid()}\n")
+        # The order `SIGKILL-1` has its process killed just after the money has moved, and `SIGSTOP-1` has it frozen.
+        if order_id.startswith(("SIGKILL-", "SIGSTOP-")):
+            signal.raise_signal(signal.Signals[order_id.partition("-")[0]])
     return {"refunded": order_id}
 
 

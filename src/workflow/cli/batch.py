@@ -1,15 +1,15 @@
 """`workflow batch`: one task for each row of a file."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import closing
-from shlex import quote
 from typing import TYPE_CHECKING
 
 import click
 
-from workflow.cli import options
-from workflow.cli.lifetime import with_engine
-from workflow.cli.terminal import exit_code, note, say, say_json
+from workflow.cli import hints, options
+from workflow.cli.lifetime import load_agents, with_engine
+from workflow.cli.terminal import counted, exit_code, note, one_line, report, say, say_json
 from workflow.core.codes import Status
 from workflow.core.text import dumps
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from workflow.batch.job import Job
     from workflow.batch.summary import BatchSummary, Group
     from workflow.engine.asynchronous import AsyncEngine
+    from workflow.store.store import Store
 
 _MAX_INPUT_CHARS_SHOWN = 200
 # A tool can end tasks with any number of codes of its own.
@@ -63,7 +64,7 @@ def batch(
     """
     from workflow.batch.job import Job
     from workflow.cli.progress import showing_progress
-    from workflow.definition.app import load_app, pick_agent
+    from workflow.definition.app import pick_agent
     from workflow.engine.batching import run_job
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
@@ -78,15 +79,12 @@ def batch(
                 on_progress=show,
             )
         if as_json:
-            for task in job.results(engine.store):
-                say_json(task.to_json())
-        where = f" --db {quote(str(engine.store.database))}" if db else ""
-        worker = f"workflow worker --app {quote(app)}{where}" if submit_only else None
-        for line in (*_report(summary, output), *_next_steps(summary, where, worker)):
-            (note if as_json else say)(line)
+            await asyncio.to_thread(_print_tasks, job, engine.store)
+        for line in (*_report(summary, output), *_next_steps(summary, submit_only=submit_only)):
+            (note if as_json else report)(one_line(line))
         return summary
 
-    chosen = pick_agent(load_app(app), agent)
+    chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.
     with Job(chosen, file, output=output, template=template, id_column=id_column, prefix=prefix) as job:
         if dry_run:
@@ -103,6 +101,11 @@ def batch(
     raise click.exceptions.Exit(0 if submit_only else exit_code(+summary.counts))
 
 
+def _print_tasks(job: "Job", store: "Store") -> None:
+    for task in job.results(store):
+        report(dumps(task.to_json()))
+
+
 def _dry_run(job: "Job", db: str | None, *, continue_: bool, as_json: bool) -> None:
     from workflow.engine.batching import preview
     from workflow.store.store import Store
@@ -116,16 +119,17 @@ def _dry_run(job: "Job", db: str | None, *, continue_: bool, as_json: bool) -> N
         say_json(counts | {"first_inputs": [{"id": id, "input": input} for id, input in summary.first_inputs.items()]})
         return
     begun = summary.rows - summary.new - summary.already_done
-    say(f"{_rows(summary.rows)}: {summary.new:,} new, {summary.already_done:,} already done, {begun:,} to carry on.")
+    say(
+        f"{counted(summary.rows, 'row')}: {summary.new:,} new, {summary.already_done:,} already done, {begun:,} to carry on."
+    )
     for id, input in summary.first_inputs.items():
-        text = dumps(input)
-        say(f"  {id}  {text[:_MAX_INPUT_CHARS_SHOWN]}{'...' if len(text) > _MAX_INPUT_CHARS_SHOWN else ''}")
+        say(f"  {id}  {one_line(dumps(input), _MAX_INPUT_CHARS_SHOWN)}")
     say("This was a dry run: nothing was changed.")
 
 
 def _report(summary: "BatchSummary", output: str | None) -> Iterator[str]:
     counts = ", ".join(f"{summary.counts[status]:,} {status}" for status in Status if summary.counts[status])
-    yield f"{_rows(summary.rows)}: {counts}."
+    yield f"{counted(summary.rows, 'row')}: {counts}."
     yield f"This run found {summary.already_done:,} already done, and used {summary.tokens:,} tokens."
     if summary.completed_with_tool_errors:
         yield f"Completed with tool errors: {summary.completed_with_tool_errors:,}"
@@ -133,7 +137,7 @@ def _report(summary: "BatchSummary", output: str | None) -> Iterator[str]:
     yield from _groups("Blocked", summary.blocks)
     if summary.stop and summary.unfinished:
         stop = summary.stop
-        yield f"Stopped early ({stop.code}): {stop.message}" if stop.code else stop.message
+        yield f"Stopped early ({stop.code}): {hints.completed(stop.message)}" if stop.code else stop.message
     if output:
         yield f"Results: {output}"
 
@@ -147,21 +151,14 @@ def _groups(title: str, groups: dict[str, "Group"]) -> Iterator[str]:
         yield f"  and {len(groups) - _MAX_GROUPS_SHOWN:,} more codes"
 
 
-def _next_steps(summary: "BatchSummary", where: str, worker: str | None) -> Iterator[str]:
-    for status, groups, decision in (
-        ("failed", summary.failures, "`workflow retry`"),
-        ("blocked", summary.blocks, "a decision"),
-    ):
-        if groups:
-            yield f"Next: a {status} row runs again only after {decision}. See: workflow list --status {status}{where}"
-    if summary.unfinished and worker:
-        yield f"Next: {worker}"
+def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
+    if summary.failures:
+        yield f"A failed row runs again only after `workflow retry`. See: {hints.command('list', '--status', 'failed')}"
+    if summary.blocks:
+        yield f"A blocked row waits for a decision. See: {hints.command('list', '--status', 'blocked')}"
+    if summary.completed_with_tool_errors:
+        yield f"Some tools reported errors. See: {hints.command('audit', ids=['tool-errors'])}"
+    if summary.unfinished and submit_only:
+        yield f"Next: {hints.with_app('worker')}"
     elif summary.unfinished or summary.failures:
-        first = "mend the cause, then " if summary.stop and summary.stop.code else ""
-        yield f"Next: {first}run the same command again to carry on. Finished rows are not repeated."
-    elif summary.completed_with_tool_errors:
-        yield f"Next: workflow audit tool-errors{where}"
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'' if count == 1 else 's'}"
+        yield "Next: run the same command again to carry on. No finished row is repeated."

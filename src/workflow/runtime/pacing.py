@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from workflow.core.codes import Outcome
 
@@ -10,7 +11,10 @@ _TASKS_THAT_SHOW_AN_OUTAGE = 3
 OUTAGE_PATIENCE_SECONDS = 8.0
 # Limits are per minute, so two minutes of nothing but 429 will not pass by waiting.
 THROTTLE_PATIENCE_SECONDS = 120.0
+# Failures say nothing about a provider that nobody has wanted to ask since. A request that is slow to fail is no gap.
 _STREAK_GOES_STALE_SECONDS = 15.0
+# A busy event loop wakes late. Without making that up, a high limit could never be reached.
+_CATCH_UP_SECONDS = 0.05
 _FIRST_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.01, 1.0
 _MAX_PAUSE_SECONDS = 8.0
 _FIRST_GUESS_TOKENS = 1000.0
@@ -19,7 +23,13 @@ _FIRST_GUESS_TOKENS = 1000.0
 class Pacer:
     """Spaces out the requests to one provider."""
 
-    def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+    def __init__(
+        self,
+        requests_per_minute: float | None,
+        tokens_per_minute: float | None,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._now = now
         self._request_seconds = 60 / requests_per_minute if requests_per_minute else 0.0
         self._token_seconds = 60 / tokens_per_minute if tokens_per_minute else 0.0
         self._usual_tokens: float | None = None
@@ -47,14 +57,14 @@ class Pacer:
             self._usual_tokens = tokens if self._usual_tokens is None else 0.9 * self._usual_tokens + 0.1 * tokens
 
     def succeeded(self) -> None:
-        self.has_succeeded, self._failing_since = True, None
-        self._failing.clear()
+        self.has_succeeded = True
+        self._end_streak()
         self._spacing *= 0.9
 
     def throttled(self, retry_after: float | None) -> float:
         """Slows every task. Returns for how long nothing has succeeded."""
-        now = time.monotonic()
-        lasted = self._streak(now, _STREAK_GOES_STALE_SECONDS + (retry_after or 0.0))
+        now = self._now()
+        lasted = self._streak(now)
         if now >= self._paused_until:  # the requests that were in flight together count once
             self._spacing = min(max(self._spacing * 2, _FIRST_SPACING_SECONDS), _MAX_SPACING_SECONDS)
         self._pause(now, retry_after or min(0.5 + lasted, _MAX_PAUSE_SECONDS))
@@ -62,8 +72,8 @@ class Pacer:
 
     def failed(self, task_id: str | None) -> float:
         """`task_id` is given for a task's first failure. Returns for how long nothing has succeeded."""
-        now = time.monotonic()
-        lasted = self._streak(now, _STREAK_GOES_STALE_SECONDS)
+        now = self._now()
+        lasted = self._streak(now)
         if task_id is not None and not self.is_down:
             self._failing.add(task_id)
         if self.is_down:
@@ -74,10 +84,13 @@ class Pacer:
     def is_down(self) -> bool:
         return len(self._failing) >= _TASKS_THAT_SHOW_AN_OUTAGE
 
-    def _streak(self, now: float, stale_seconds: float) -> float:
-        if self._failing_since is None or now - self._failed_at > stale_seconds:
+    def _end_streak(self) -> None:
+        self._failing_since = None
+        self._failing.clear()
+
+    def _streak(self, now: float) -> float:
+        if self._failing_since is None:
             self._failing_since = now
-            self._failing.clear()
         self._failed_at = now
         return now - self._failing_since
 
@@ -85,13 +98,17 @@ class Pacer:
         self._paused_until = max(self._paused_until, now + seconds)
 
     def _delay(self) -> float:
-        return max(self._next_request_at, self._next_tokens_at, self._paused_until) - time.monotonic()
+        return max(self._next_request_at, self._next_tokens_at, self._paused_until) - self._now()
 
     def _reserve(self) -> float:
-        now, tokens = time.monotonic(), self._usual_tokens or _FIRST_GUESS_TOKENS
+        now, tokens = self._now(), self._usual_tokens or _FIRST_GUESS_TOKENS
         spacing = self._spacing if self._spacing > 0.001 else 0.0
-        self._next_request_at = now + max(self._request_seconds, spacing)
-        self._next_tokens_at = now + tokens * self._token_seconds
+        late = -self._delay()
+        if min(late, now - self._failed_at) > _STREAK_GOES_STALE_SECONDS:
+            self._end_streak()
+        due_at = now - late if late < _CATCH_UP_SECONDS else now
+        self._next_request_at = due_at + max(self._request_seconds, spacing)
+        self._next_tokens_at = due_at + tokens * self._token_seconds
         return tokens
 
 
