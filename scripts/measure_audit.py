@@ -1,0 +1,146 @@
+"""Times look-ups, reports, verify and export on a large log, and prints a Markdown table.
+
+    python -m scripts.measure_audit sqlite|postgres [--steps 1000000]
+
+The log is the audit tests' history, made by the engine and multiplied in SQL with new ids.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+
+from sqlalchemy import text
+
+from tests.support.history import fill, shop_at
+from tests.support.postgres import Postgres
+from tests.support.sql import column, connect, query
+from workflow import Operator
+from workflow.audit.reports import REPORTS
+from workflow.store import tables
+
+LOOK_UPS = {
+    "task_id": "tasks steps responses calls attempts validations decisions",
+    "operation_id": "operations calls attempts decisions",
+    "call_id": "calls attempts",
+    "response_id": "responses calls",
+    "request_id": "responses",
+}
+SAMPLES = 10
+# A child's own high-water mark: the figure that wait4 gives starts from this process's.
+MEASURED_COMMAND = """
+import atexit, sys
+from workflow.cli.main import main
+atexit.register(lambda: print(next(l for l in open("/proc/self/status") if "VmHWM" in l), end="", file=sys.stderr))
+main()
+"""
+
+
+def copy_of(name):
+    if name in ("id", "task_id", "parent_id", "operation_id", "response_id", "request_id"):
+        return f"{name} || '-' || n"
+    if name in ("call_id", "content", "masked"):
+        return f"replace({name}, 'call_t', 'call_' || n || 't')"
+    return f"{name} - n * 600" if name in ("at", "created_at", "finished_at", "started_at", "settled_at") else name
+
+
+def multiply(url, steps):
+    copies = (steps - 1) // column(url, "SELECT count(*) FROM workflow_steps")[0]
+    for table in tables.tasks, tables.operations, tables.steps, tables.events:
+        names = [each.name for each in table.c if each is not tables.events.c.id]
+        query(
+            url,
+            f"""
+            INSERT INTO {table.name} ({", ".join(names)})
+            WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {copies})
+            SELECT {", ".join(copy_of(name) for name in names)} FROM numbers CROSS JOIN {table.name}
+            {"" if url.startswith("sqlite") else "ORDER BY n"}""",
+        )
+    if not url.startswith("sqlite"):
+        query(url, "ANALYZE")  # as autovacuum would have
+
+
+def timed(work, *arguments):
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def row(name, figure):
+    print(f"| {name} | {figure} |", flush=True)
+
+
+def look_ups(url):
+    with connect(url) as connection, Operator(url) as operator:
+        for key, views in LOOK_UPS.items():
+            some = f"SELECT {key} FROM workflow_steps WHERE {key} IS NOT NULL AND task_id LIKE 'refund-%' LIMIT 20000"
+            ids = column(url, some)
+            ids = ids[:: max(1, len(ids) // SAMPLES)]
+            slowest = {}
+            for view in views.split():
+                look_up = text(f"SELECT * FROM workflow_audit_{view} WHERE {key} = :id")
+                slowest[view] = max(
+                    timed(lambda q, id: connection.execute(q, {"id": id}).all(), look_up, id) for id in ids
+                )
+            view = max(slowest, key=slowest.get)
+            timeline = max(timed(operator.timeline, id) for id in ids)
+            row(f"Look-up by `{key}`", f"{slowest[view] * 1000:.1f} ms ({view}); timeline {timeline * 1000:.0f} ms")
+
+
+def reports(url):
+    with Operator(url) as operator:
+        for name in REPORTS:
+            row(f"`audit {name}`", f"{timed(operator.audit, name):.2f} s")
+
+
+def command(url, *arguments):
+    began = time.perf_counter()
+    ran = subprocess.run(
+        [sys.executable, "-c", MEASURED_COMMAND, *arguments, "--db", url],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    megabytes = int(ran.stderr.split()[-2]) / 1024
+    row(f"`{' '.join(arguments)}`", f"{time.perf_counter() - began:.1f} s, {megabytes:.0f} MB")
+
+
+def tasks_beside_an_export(url):
+    export = threading.Thread(target=command, args=(url, "export", "calls"))
+    with shop_at(url) as shop:
+        export.start()
+        statuses = []
+        while export.is_alive():
+            statuses.append(shop.run(f"beside-{len(statuses)}", "refund", tenant=f"t{len(statuses)}").status)
+    row("Tasks run beside that export", f"{statuses.count('completed')} of {len(statuses)} completed")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("database", choices=["sqlite", "postgres"])
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    arguments = parser.parse_args()
+    with ExitStack() as stack:
+        if arguments.database == "sqlite":
+            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/workflow.db"
+        else:
+            url = stack.enter_context(Postgres()).create_database()
+        with shop_at(url) as shop:
+            fill(shop, url)
+        multiply(url, arguments.steps)
+        steps, tasks = (column(url, f"SELECT count(*) FROM workflow_{name}")[0] for name in ("steps", "tasks"))
+        row(f"{steps:,} steps, {tasks:,} tasks", arguments.database)
+        row("---", "---")
+        look_ups(url)
+        reports(url)
+        command(url, "verify")
+        command(url, "export")
+        tasks_beside_an_export(url)
+
+
+if __name__ == "__main__":
+    main()
