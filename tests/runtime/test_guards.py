@@ -64,7 +64,5 @@ def test_two_approved_calls_of_one_operation_run_it_once(rig):
     engine = rig.engine(payments.tool(approval=True))
     for id in [engine.run("clerk", turns(REFUND)).id for _ in range(2)]:
         engine.approve(id)
-    assert (sorted(codes(task) for task in engine.resume()), payments.refunds) == (
-        [["ok"], ["replayed"]],
-        [("42", 500)],
-    )
+    assert sorted(codes(task) for task in engine.resume()) == [["ok"], ["replayed"]]
+    assert payments.refunds == [("42", 500)]

@@ -16,6 +16,8 @@ from workflow.definition.agent import Agent
 from workflow.runtime.calls import tool_for
 from workflow.store.tasks import Log
 
+_CallWork = actions.Plan | actions.Attempt | actions.Replay | actions.Reconcile
+
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
@@ -60,6 +62,8 @@ def forecast(
 
 def _next(state: State, agent: Agent | None, look: Callable[[str], Operation | None], now: float) -> str:
     seen = actions.Seen()
+    if state.status is Status.RUNNING:
+        _pretend(state, Step(Kind.RESUMED, status="crash"), now)
     while True:
         action = decide(state, now, seen)
         if (
@@ -84,13 +88,25 @@ def _pretend(state: State, step: Step, now: float) -> None:
     apply(state, step)
 
 
+def _in_todays_code(action: _CallWork, agent: Agent) -> str | None:
+    """What happens instead, because of how the tool is declared now. It quotes no argument: one may be sensitive."""
+    call, tool = action.call, agent.tools.get(action.call.tool)
+    if tool is None:
+        if call.policy is None and not call.step.fact("declared"):
+            return "tell the model that it called a tool that does not exist"
+        return f"block (tool_changed): the agent no longer has the tool {call.tool}"
+    if isinstance(action, actions.Reconcile) and tool.reconcile is None:
+        return f"block (outcome_unknown): {tool.name} may have taken effect, and has no reconciler"
+    if call.policy is not None and isinstance(tool_for(tool, call), actions.Block):
+        return f"block (tool_changed): the stored call no longer fits the effect or the parameters of {tool.name}"
+    if tool.approval and call.approved is None and not call.attempt and not isinstance(action, actions.Replay):
+        return f"check the call of {tool.name}, and block (approval) if it needs a person"
+    return None
+
+
 def _describe(action: actions.Action, state: State, agent: Agent | None, now: float) -> str:
-    if agent and isinstance(action, actions.Attempt | actions.Replay | actions.Reconcile):
-        tool = agent.tools.get(action.call.tool)
-        if isinstance(action, actions.Reconcile) and tool and tool.reconcile is None:
-            return f"block (outcome_unknown): {tool.name} may have taken effect, and has no reconciler"
-        if isinstance(found := tool_for(tool, action.call), actions.Block):
-            action = found
+    if agent and isinstance(action, _CallWork) and (instead := _in_todays_code(action, agent)):
+        return instead
     match action:
         case actions.Plan(call):
             return f"check the call of {call.tool}, and run it unless its operation is already done"

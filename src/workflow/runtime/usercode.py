@@ -129,7 +129,8 @@ class Gate:
         self._left = asyncio.Event()
 
     def is_open_to(self, task_id: str) -> bool:
-        return self._alone in (None, task_id)
+        # A task that is inside enters again for its authorizer. Held back, it could never leave for the one waiting.
+        return self._alone in (None, task_id) or task_id in self._inside
 
     async def enter(self, task_id: str) -> None:
         while not self.is_open_to(task_id):

@@ -9,6 +9,8 @@ from workflow.store.decisions import Signature
 from workflow.store.tables import events, keyed_tools
 
 ACCEPT = "accept"
+# How the signature of a tool with scope="task" ends. No other agent's task can meet its operations.
+_WITHIN_A_TASK = " per task"
 
 _ADD_DEFINITION = text("INSERT INTO workflow_definitions (hash, body) VALUES (:hash, :body) ON CONFLICT DO NOTHING")
 _ADD_KEY = text(
@@ -20,10 +22,12 @@ def key_changes(connection: Connection, agent: str, keys: Mapping[str, str | Non
     """How `keys`, each tool's key signature today, could make an old operation look new.
 
     A tool that is gone stays on record, so that removing it in one deploy and adding it under another name in the
-    next is seen as well.
+    next is seen as well. Operations belong to no agent, so a tool that is new to this one is compared with its
+    namesakes in the others.
     """
-    rows = connection.execute(select(keyed_tools.c.tool, keyed_tools.c.signature).where(keyed_tools.c.agent == agent))
-    stored = {row.tool: row.signature for row in rows.all()}
+    relevant = (keyed_tools.c.agent == agent) | keyed_tools.c.tool.in_(keys)
+    rows = connection.execute(select(keyed_tools).where(relevant).order_by(keyed_tools.c.agent)).all()
+    stored = {row.tool: row.signature for row in rows if row.agent == agent}
     changes = [
         f"the key of {tool} changed from [{signature}] to [{keys[tool] or 'none'}]"
         for tool, signature in sorted(stored.items())
@@ -33,6 +37,13 @@ def key_changes(connection: Connection, agent: str, keys: Mapping[str, str | Non
     new = sorted(tool for tool, signature in keys.items() if signature and tool not in stored)
     if gone and new:
         changes.append(f"{', '.join(gone)} may have been renamed to {', '.join(new)}")
+    for tool in new:
+        namesakes = {row.signature: row.agent for row in rows if row.tool == tool}
+        shared = [signature for signature in namesakes if not signature.endswith(_WITHIN_A_TASK)]
+        if shared and keys[tool] not in namesakes:
+            changes.append(
+                f"the key of {tool} is [{keys[tool]}], but was [{shared[0]}] in agent {namesakes[shared[0]]}"
+            )
     return changes
 
 

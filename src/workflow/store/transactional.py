@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Postgres runs a held cursor's query at COMMIT. This one's cannot succeed, so nothing commits while it is open.
 _GUARD = text("DECLARE workflow_guard CURSOR WITH HOLD FOR SELECT CAST(random() || :why AS int)")
+# The connection is read-only but for this one transaction. A tool that ends it cannot write in the next.
+_WRITABLE = text("SET TRANSACTION READ WRITE")
 _LIMITS = text(
     "SELECT set_config('statement_timeout', :ms, true), set_config('idle_in_transaction_session_timeout', :ms, true),"
     " CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
@@ -90,6 +92,7 @@ class ToolTransaction:
             raw.set_authorizer(self._authorize)
             self._sqlite = raw
         else:
+            connection.execute(_WRITABLE)
             connection.execute(_LIMITS, {"ms": str(max(1, min(round(timeout * 1000), 2**31 - 1)))})
             connection.execute(_GUARD, {"why": f": {_RULE}"})
         event.listen(connection, "before_cursor_execute", self._before_statement)
@@ -130,8 +133,18 @@ ON_ERROR = "workflow_on_error"
 def tool_engine(database: Database) -> Engine:
     # The runtime bounds how many run at once. A tool that overran must not keep the next one from connecting.
     engine = database.writing_engine(max_overflow=-1, pool_pre_ping=True)
+    event.listen(engine, "connect", _enforce_foreign_keys if database.is_sqlite else _begin_read_only)
     event.listen(engine, "handle_error", _statement_failed)
     return engine
+
+
+def _enforce_foreign_keys(raw: sqlite3.Connection, _: object) -> None:
+    # The tool could not do this itself: SQLite ignores it inside a transaction.
+    raw.execute("PRAGMA foreign_keys=ON")
+
+
+def _begin_read_only(raw: Any, _: object) -> None:
+    raw.read_only = True
 
 
 def _statement_failed(context: Any) -> None:
