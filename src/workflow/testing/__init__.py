@@ -1,6 +1,7 @@
-"""A test kit for agents and their tools: a strict, scripted stand-in for the Responses API."""
+"""A test kit for agents and their tools: a scripted Responses API, a settable clock and a crash harness."""
 
 from workflow.testing.clock import SettableClock
+from workflow.testing.crash import Outcome, Point, crash_everywhere
 from workflow.testing.script import (
     Fault,
     Hold,
@@ -24,6 +25,8 @@ from workflow.testing.server import ScriptedServer
 __all__ = [
     "Fault",
     "Hold",
+    "Outcome",
+    "Point",
     "Reply",
     "ScriptError",
     "ScriptedServer",
@@ -32,6 +35,7 @@ __all__ = [
     "call",
     "code_interpreter",
     "compaction",
+    "crash_everywhere",
     "file_search",
     "mcp_approval",
     "mcp_call",

@@ -1,0 +1,31 @@
+import asyncio
+import json
+import tempfile
+from pathlib import Path
+
+import click
+
+from scripts.chaos import app
+from scripts.chaos.storm import FAULTS, Storm
+from tests.support.postgres import Postgres
+from workflow.testing import ScriptedServer
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--tasks", type=click.IntRange(1), default=10_000)
+@click.option("--signals", type=click.IntRange(1), default=200, help="Half SIGKILL, half SIGSTOP.")
+@click.option("--restarts", type=click.IntRange(0), default=5, help="Crashes of Postgres.")
+@click.option("--workers", type=click.IntRange(3), default=6)
+@click.option("--seed", type=int, default=1, help="Fixes the tasks and the order of the blows, not their timing.")
+def main(tasks: int, signals: int, restarts: int, workers: int, seed: int) -> None:
+    """Run tasks on a throwaway Postgres while workers are killed and frozen. Exits 1 if a guarantee broke."""
+    if restarts > signals:
+        raise click.UsageError("Each restart follows a signal. Give no more --restarts than --signals.")
+    with Postgres(fsync=True) as postgres, ScriptedServer(app.model) as server, tempfile.TemporaryDirectory() as folder:
+        report = asyncio.run(Storm(postgres, server, Path(folder), seed).run(tasks, signals, restarts, workers))
+    click.echo(json.dumps({"seed": seed, **report}))
+    raise SystemExit(any(report[name] for name in FAULTS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The agent under fire, its model, and the ledger outside the log that says what really happened."""
+
+import json
+import logging
+import os
+import random
+import time
+from pathlib import Path
+
+from sqlalchemy import text
+
+from workflow import Agent, Applied, Engine, NotApplied, ToolContext, tool
+from workflow.testing import Turn, call, say
+
+LEASE_SECONDS, TIMEOUT_SECONDS, SETTLE_SECONDS = 2.0, 10.0, 5.0
+CONCURRENCY = 8
+TOOLS = ("read", "transactional", "idempotent", "reconciled_write", "blind_write")
+POSTINGS = "CREATE TABLE postings (order_id TEXT NOT NULL)"
+
+
+class Ledger:
+    """A file for each order, and a line for each request. One append needs no lock that a frozen worker could hold."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def send(self, order: str, key: str | None = None) -> str:
+        """The request lands after a while even if its sender has died. Requests with one `key` are one effect."""
+        transit = random.uniform(1, 3) if random.random() < 0.02 else random.uniform(0, 0.1)
+        with (self.folder / order).open("ab", buffering=0) as file:
+            file.write(f"{key or os.urandom(8).hex()} {time.time() + transit}\n".encode())
+        time.sleep(transit + random.uniform(0, 0.1))
+        return order
+
+    def effects(self, order: str, by: float = float("inf")) -> int:
+        path = self.folder / order
+        lines = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+        return len({key for key, lands_at in lines if float(lands_at) <= by})
+
+
+def build_agent(ledger: Ledger) -> Agent:
+    limits = {"timeout": TIMEOUT_SECONDS, "settle": SETTLE_SECONDS}
+
+    @tool(effect="read", **limits)
+    def read(order: str) -> str:
+        """Look an order up."""
+        time.sleep(random.uniform(0, 0.1))
+        return order
+
+    @tool(effect="transactional", key="order", **limits)
+    def transactional(ctx: ToolContext, order: str) -> str:
+        """Post an order to the books. Nothing in the table stops a second row."""
+        ctx.connection.execute(text("INSERT INTO postings VALUES (:order)"), {"order": order})
+        time.sleep(random.uniform(0, 0.05))
+        return order
+
+    @tool(effect="idempotent", key="order", idempotency_window=86400, **limits)
+    def idempotent(ctx: ToolContext, order: str) -> str:
+        """Charge for an order."""
+        return ledger.send(order, ctx.idempotency_key)
+
+    @tool(key="order", **limits)
+    def reconciled_write(order: str) -> str:
+        """Refund an order."""
+        return ledger.send(order)
+
+    @reconciled_write.reconciler
+    def find_refund(ctx: ToolContext, order: str) -> Applied | NotApplied:
+        return Applied(order) if ledger.effects(order, by=time.time()) else NotApplied()
+
+    @tool(key="order", **limits)
+    def blind_write(order: str) -> str:
+        """Send a letter about an order."""
+        return ledger.send(order)
+
+    return Agent("chaos", tools=[read, transactional, idempotent, reconciled_write, blind_write])
+
+
+async def model(turn: Turn) -> dict:
+    """Calls the tool that the input names until it has succeeded, then answers with its result."""
+    if turn.outputs and turn.outputs[-1]["ok"]:
+        return say(turn.outputs[-1]["data"])
+    wanted = json.loads(turn.input)
+    return call(wanted["tool"], order=wanted["order"])
+
+
+def work(database: str, ledger: Ledger, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    logging.basicConfig(level=logging.ERROR)
+    with Engine([build_agent(ledger)], database, lease=LEASE_SECONDS) as engine:
+        engine.work(concurrency=CONCURRENCY)

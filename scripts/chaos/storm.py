@@ -1,0 +1,115 @@
+"""One run: tasks go in a wave at a time, each wave meets a signal, and the ledger is then compared with the log."""
+
+import asyncio
+import json
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from scripts.chaos import app
+from scripts.chaos.fleet import Fleet
+from tests.support.postgres import Postgres
+from tests.support.sql import column, query
+from workflow import AsyncEngine, Task
+from workflow.testing import ScriptedServer
+
+# Longer than the lease, and shorter than the deadline plus settle.
+FREEZE_SECONDS = (app.LEASE_SECONDS * 1.25, app.LEASE_SECONDS * 2.5)
+# Nothing waits this long for a reason, so a run that makes no progress for this long is stuck.
+STUCK_SECONDS = 120.0
+FAULTS = ("repeated_effects", "lost_effects", "wrong_answers", "unfinished", "rejected_requests")
+
+_EVIDENCE = {
+    "takeovers": "SELECT count(*) FROM workflow_steps WHERE kind = 'resumed' AND status = 'crash'",
+    "attempts_cut_off": "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_finished' AND status = 'interrupted'",
+    "settled_by_reconciler": "SELECT count(*) FROM workflow_steps WHERE kind = 'reconciled' AND facts LIKE '%reconciler%'"
+    " AND status IN ('applied', 'not_applied')",
+    "late_results": "SELECT count(*) FROM workflow_events WHERE action = 'late_success'",
+    "replays": "SELECT count(*) FROM workflow_steps WHERE kind = 'function_call_output' AND status = 'replayed'",
+}
+
+
+def plan_tasks(count: int, chance: random.Random) -> list[dict[str, str]]:
+    """One in ten asks for the same operation as the task before it, unless that could wait for a person."""
+    tasks: list[dict[str, str]] = []
+    for number in range(count):
+        again = tasks and tasks[-1]["tool"] != "blind_write" and chance.random() < 0.1
+        tasks.append(tasks[-1] if again else {"tool": chance.choice(app.TOOLS), "order": f"order-{number}"})
+    return tasks
+
+
+class Storm:
+    def __init__(self, postgres: Postgres, server: ScriptedServer, folder: Path, seed: int) -> None:
+        self.postgres, self.server, self.ledger = postgres, server, app.Ledger(folder)
+        self.database = postgres.create_database()
+        self.chance = random.Random(seed)
+        self.blows: Counter[str] = Counter(sigkills=0, sigstops=0, postgres_restarts=0)
+
+    async def run(self, tasks: int, signals: int, restarts: int, workers: int) -> dict[str, Any]:
+        began, plan = time.monotonic(), plan_tasks(tasks, self.chance)
+        restart_waves = self.chance.sample(range(signals), restarts)
+        kills = self.chance.sample(range(signals), signals // 2)
+        query(self.database, app.POSTINGS)
+        async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
+            with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
+                for wave in range(signals):
+                    numbers = range(wave * tasks // signals, (wave + 1) * tasks // signals)
+                    # Two workers stay awake, so that there is always one to take over.
+                    while len(fleet.running()) < 3:
+                        await asyncio.sleep(0.05)
+                    await asyncio.gather(*(engine.submit("chaos", json.dumps(plan[n]), id=str(n)) for n in numbers))
+                    await self._until(engine, fleet, ["queued"], at_most=len(numbers) // 2)
+                    await self._signal(fleet, kill=wave in kills)
+                    if wave in restart_waves:
+                        await asyncio.to_thread(self.postgres.restart, "immediate")
+                        self.blows["postgres_restarts"] += 1
+                    if wave % 10 == 9:
+                        print(f"{numbers.stop} tasks submitted, {wave + 1} signals sent", file=sys.stderr)
+                await self._until(engine, fleet, ["queued", "running", "waiting"], at_most=0)
+            found = await engine.get_many([str(number) for number in range(tasks)])
+        evidence = {name: column(self.database, statement)[0] for name, statement in _EVIDENCE.items()}
+        seconds = round(time.monotonic() - began)
+        return {"tasks": tasks, **self.blows, **self._judge(plan, found), **evidence, "seconds": seconds}
+
+    async def _until(self, engine: AsyncEngine, fleet: Fleet, statuses: list[str], *, at_most: int) -> None:
+        """Gives up on tasks that are stuck, which the report then counts as unfinished."""
+        fewest, since = float("inf"), time.monotonic()
+        while time.monotonic() - since < STUCK_SECONDS or fleet.frozen:
+            fleet.running()
+            left = sum((await engine.counts(status=statuses)).values())
+            if left <= at_most and not (at_most == 0 and fleet.frozen):
+                return
+            if left < fewest:
+                fewest, since = left, time.monotonic()
+            await asyncio.sleep(0.1)
+
+    async def _signal(self, fleet: Fleet, *, kill: bool) -> None:
+        """The victim is a worker that holds tasks, if there is one."""
+        held = "SELECT DISTINCT worker FROM workflow_tasks WHERE worker IS NOT NULL"
+        holders = {int(worker.split(":")[-2]) for worker in await asyncio.to_thread(column, self.database, held)}
+        victims, pick, seconds = fleet.running(), self.chance.random(), self.chance.uniform(*FREEZE_SECONDS)
+        pids = sorted(holders & victims or victims)
+        pid = pids[int(pick * len(pids))]
+        fleet.kill(pid) if kill else fleet.freeze(pid, seconds)
+        self.blows["sigkills" if kill else "sigstops"] += 1
+
+    def _judge(self, plan: list[dict[str, str]], found: list[Task]) -> dict[str, int]:
+        postings = Counter(column(self.database, "SELECT order_id FROM postings"))
+        tally = Counter(dict.fromkeys(("completed", "blocked_as_unknown", *FAULTS), 0))
+        effects = {each["order"]: postings[each["order"]] + self.ledger.effects(each["order"]) for each in plan}
+        tally["repeated_effects"] = sum(max(count - 1, 0) for count in effects.values())
+        tally["rejected_requests"] = len(self.server.rejections)
+        for wanted, task in zip(plan, found, strict=True):
+            if task.status == "completed":
+                tally["completed"] += 1
+                tally["lost_effects"] += wanted["tool"] != "read" and not effects[wanted["order"]]
+                tally["wrong_answers"] += task.answer != wanted["order"]
+            elif task.blocked and (wanted["tool"], task.blocked.reason) == ("blind_write", "outcome_unknown"):
+                tally["blocked_as_unknown"] += 1
+            else:
+                tally["unfinished"] += 1
+                print(f"Unfinished: {wanted['tool']} {json.dumps(task.to_json())}", file=sys.stderr)
+        return dict(tally)

@@ -1,0 +1,220 @@
+"""Crashes an agent at every interruption point, resumes it, and hands each outcome to an assertion.
+
+A crash is a probe that raises at its point and at every later one, so that engine commits nothing more, sends no
+request and enters no tool. A new engine then takes the task up from the log alone.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Lock
+from typing import TYPE_CHECKING, Unpack
+
+from workflow.core.errors import NotFound
+from workflow.testing.clock import SettableClock
+from workflow.testing.script import Script
+from workflow.testing.server import ScriptedServer
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+    from workflow.core.task import Task
+    from workflow.definition.agent import Agent
+    from workflow.engine.asynchronous import TaskOptions
+    from workflow.engine.blocking import Engine
+    from workflow.runtime.submission import Input
+
+# Just past the default lease, and short of a default tool's deadline, so that a resume has the settle wait to do.
+DEFAULT_DOWNTIME_SECONDS = 31.0
+# A task that blocks again after this many decisions is going in circles.
+_MAX_DECISIONS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """The `occurrence`th time that an engine reaches `name`, such as "before commit" or "after the tool refund"."""
+
+    name: str
+    occurrence: int = 1
+
+    def __str__(self) -> str:
+        return self.name if self.occurrence == 1 else f"{self.name} #{self.occurrence}"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How one run ended. `crashes` is empty for an undisturbed run."""
+
+    crashes: tuple[Point, ...]
+    task: Task
+    database: str
+    server: ScriptedServer
+
+    @property
+    def point(self) -> Point | None:
+        """Where it first crashed."""
+        return self.crashes[0] if self.crashes else None
+
+
+class Crash(Exception):
+    """Stands for the death of the process."""
+
+
+class _Fuse:
+    """A probe that lists the points it passes, and blows at one of them."""
+
+    def __init__(self, at: Point | None) -> None:
+        self.passed: list[Point] = []
+        self.blown = False
+        self._at = at
+        self._counts: Counter[str] = Counter()
+        self._lock = Lock()
+
+    def __call__(self, name: str) -> None:
+        with self._lock:
+            self._counts[name] += 1
+            point = Point(name, self._counts[name])
+            self.blown = self.blown or point == self._at
+            if self.blown:
+                raise Crash(name)
+            self.passed.append(point)
+
+
+def crash_everywhere(
+    agent: Agent,
+    input: Input,
+    script: Script,
+    check: Callable[[Outcome], object],
+    *,
+    reset: Callable[[], object] | None = None,
+    twice: bool = False,
+    on_blocked: Callable[[Engine, Outcome], object] | None = None,
+    database: Callable[[], str] | None = None,
+    downtime: float = DEFAULT_DOWNTIME_SECONDS,
+    clock: SettableClock | None = None,
+    **task_options: Unpack[TaskOptions],
+) -> list[Outcome]:
+    """Run one task undisturbed, then again for each point that it passed: crash there, resume, and call `check`.
+
+    What `check` raises is raised from here, with a note that names the point. Returns every outcome.
+
+    Args:
+        script: What the model says. The agent's own client is never used.
+        reset: Puts your fakes back as they were. Called before each run.
+        twice: Also crash each recovery, for every pair of "after" points. A "before" point leaves the same state
+            as the "after" point that precedes it.
+        on_blocked: Acts as the operator, with `engine.approve` or `engine.resolve`. The task then goes on.
+        database: Returns the URL of a database with an empty log, or none, for each run. By default, a SQLite file
+            that is deleted when this returns.
+        downtime: Seconds that the clock moves between a crash and the resume.
+        clock: For fakes that need the engine's time. It should skip waits.
+        task_options: As for `Engine.run`, such as `tenant` and `context`.
+    """
+    from workflow.engine.blocking import _wait
+
+    outcomes: list[Outcome] = []
+    with ExitStack() as stack:
+        if database is None:
+            database = _sqlite_files(Path(stack.enter_context(tempfile.TemporaryDirectory()))).__next__
+        # One connection pool for all the runs. Each run gives it that run's server.
+        client = stack.enter_context(ScriptedServer()).client()
+        stack.callback(_wait, client.close)
+        logger = logging.getLogger("workflow")
+        logger.addFilter(_is_from_the_living)
+        stack.callback(logger.removeFilter, _is_from_the_living)
+        task_options["id"] = task_options.get("id") or "crash-test"
+        subject = _Subject(agent, input, task_options, client, clock or SettableClock(skip_waits=True), on_blocked)
+
+        def trial(*points: Point) -> list[Point]:
+            """Returns the points that the last engine passed."""
+            try:
+                if reset:
+                    reset()
+                with ScriptedServer(script) as server:
+                    outcome, passed = subject.live_through(points, database(), server, downtime)
+                    check(outcome)
+            except BaseException as error:  # pytest.fail raises no ordinary Exception
+                error.add_note(f"Crashed {', then '.join(map(str, points))}." if points else "Nothing had crashed.")
+                raise
+            outcomes.append(outcome)
+            return passed
+
+        for first in trial():
+            recovery = trial(first)
+            for second in recovery if twice and _is_after(first) else ():
+                if _is_after(second):
+                    trial(first, second)
+    return outcomes
+
+
+@dataclass(frozen=True, slots=True)
+class _Subject:
+    agent: Agent
+    input: Input
+    options: TaskOptions
+    client: AsyncOpenAI
+    clock: SettableClock
+    on_blocked: Callable[[Engine, Outcome], object] | None
+
+    def live_through(
+        self, points: tuple[Point, ...], database: str, server: ScriptedServer, downtime: float
+    ) -> tuple[Outcome, list[Point]]:
+        from workflow.engine.blocking import Engine
+
+        agent = copy.copy(self.agent)
+        agent.client = self.client.with_options(base_url=server.base_url)
+        crashes: tuple[Point, ...] = ()
+        for point in points:
+            fuse = _Fuse(point)
+            with suppress(Crash), Engine([agent], database, clock=self.clock, probe=fuse) as engine:
+                self._carry(engine, crashes, database, server)
+            # Calls that run side by side can share a commit, so a run may pass fewer points than the one before.
+            crashes += (point,) if fuse.blown else ()
+            self.clock.advance(downtime)
+        fuse = _Fuse(None)
+        with Engine([agent], database, clock=self.clock, probe=fuse) as engine:
+            return self._carry(engine, crashes, database, server), fuse.passed
+
+    def _carry(self, engine: Engine, crashes: tuple[Point, ...], database: str, server: ScriptedServer) -> Outcome:
+        try:
+            task = engine.resume([self.options["id"] or ""])[0]
+        except NotFound:
+            # It was never stored, so its caller never had an answer and submits it again.
+            task = engine.run(self.agent.name, self.input, **self.options)
+        for _ in range(_MAX_DECISIONS):
+            if not (task.blocked and self.on_blocked):
+                break
+            self.on_blocked(engine, Outcome(crashes, task, database, server))
+            if engine.get(task.id).blocked:
+                break
+            task = engine.resume([task.id])[0]
+        return Outcome(crashes, task, database, server)
+
+
+def _sqlite_files(folder: Path) -> Iterator[str]:
+    """Copying an empty log is many times quicker than migrating one."""
+    from workflow.engine.blocking import Engine
+
+    empty = folder / "empty.db"
+    with Engine([], f"sqlite:///{empty}"):
+        pass
+    for number in itertools.count():
+        yield f"sqlite:///{shutil.copy(empty, folder / f'{number}.db')}"
+
+
+def _is_after(point: Point) -> bool:
+    return point.name.startswith("after")
+
+
+def _is_from_the_living(record: logging.LogRecord) -> bool:
+    """A crashed engine complains that it cannot store things. A dead process would not."""
+    return not any(isinstance(argument, Crash) for argument in record.args or ())

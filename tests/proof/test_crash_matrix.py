@@ -1,0 +1,206 @@
+"""A crash before and after every commit and every outside call. The points come from a run, not from a list."""
+
+from threading import Event
+
+import pytest
+
+from tests.proof.logs import check_steps, of_kind
+from tests.proof.world import EFFECTS, SETTLE, TIMEOUT, WINDOW, Ledger, tools
+from workflow import Agent, ToolContext, tool
+from workflow.testing import Point, SettableClock, call, crash_everywhere, mcp_call, reasoning, say
+
+slow = pytest.mark.slow
+PAIRINGS = [(h, d) for h in ("local", "chain", "conversation") for d in ("plain", "stream", "background")]
+
+
+def cases(values, *, everyday):
+    """Each value on both databases. Those not named in `everyday` are slow."""
+    return [
+        pytest.param(*row, marks=() if row in everyday else slow)
+        for value in values
+        for database in ("sqlite", "postgres")
+        for row in [(*(value if isinstance(value, tuple) else (value,)), database)]
+    ]
+
+
+class Matrix:
+    def __init__(self, log):
+        self.log, self.clock = log, SettableClock(skip_waits=True)
+        self.ledger, self.entered = Ledger(self.clock), []
+        self.first_request_is_slow = False
+        self.tools = tools(self.ledger, self.enter)
+
+    def enter(self, ctx, name, act):
+        self.entered.append(name)
+        return act(in_transit=self.first_request_is_slow and len(self.entered) == 1)
+
+    def reset(self):
+        self.entered.clear()
+        self.ledger.sent.clear()
+
+    def receipts(self, name):
+        if name == "transactional":
+            return [f"{order} by {call_id}" for order, call_id in self.log.query("SELECT * FROM postings")]
+        return [entry.receipt for entry in self.ledger.effects(name, "42", ever=True)]
+
+    def run(self, agent, script, check, **options):
+        def check_all(outcome):
+            self.check_log_against_server(outcome, agent)
+            check(outcome)
+
+        options |= {"reset": self.reset, "database": self.log.emptied, "clock": self.clock}
+        outcomes = crash_everywhere(agent, "Order 42", script, check_all, **options)
+        assert {"before commit", "after commit", "before the request", "after the request"} <= names(outcomes)
+        return outcomes
+
+    def run_tool(self, name, *, twice=False, downtime=31, **agent_options):
+        agent = Agent("shop", tools=[self.tools[name]], **agent_options)
+        script = [[reasoning(), call(name, order="42")], lambda turn: say(turn.outputs[0]["data"])]
+        return self.run(agent, script, lambda outcome: self.check_effect(outcome, name), twice=twice, downtime=downtime)
+
+    def check_effect(self, outcome, name):
+        task, receipts = outcome.task, self.receipts(name)
+        if task.blocked:
+            assert task.blocked.reason == "outcome_unknown"
+            assert len(receipts) <= 1
+            assert task.calls[0].envelope is None, "an unknown outcome was reported"
+        else:
+            assert task.status == "completed"
+            assert [task.answer] == (["42 is open"] if name == "read" else receipts)
+
+    def check_log_against_server(self, outcome, agent):
+        steps, server = self.log.steps(outcome.task.id), outcome.server
+        check_steps(steps, detached=[name for name, each in agent.tools.items() if each.detached])
+        assert server.rejections == []
+        assert len(server.requests) <= len(of_kind(steps, "request")), "a request was sent with no row"
+        assert len(self.entered) <= len(of_kind(steps, "tool_started")), "a tool was entered with no row"
+        stored = [step.response_id for step in of_kind(steps, "response")]
+        lost = [each["id"] for each in server.generations if each["id"] not in stored]
+        assert len(lost) <= len(outcome.crashes), "a crash cost more than the one response in flight"
+        if agent.delivery == "background":
+            assert {step.response_id for step in of_kind(steps, "response_started")} <= set(stored), "paid twice"
+
+
+@pytest.fixture
+def matrix(log):
+    return Matrix(log)
+
+
+def names(outcomes):
+    return {point.name for outcome in outcomes for point in outcome.crashes}
+
+
+def blocked_by(outcomes):
+    return {outcome.point for outcome in outcomes if outcome.task.blocked}
+
+
+def around(outcomes, name):
+    """The points from the commit of a tool's start to just before the commit of its result."""
+    points = [outcome.point for outcome in outcomes if len(outcome.crashes) == 1]
+    entry = points.index(Point(f"before the tool {name}"))
+    return set(points[entry - 1 : entry + 3])
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_a_crash_anywhere_neither_repeats_nor_loses_an_effect(matrix, effect):
+    outcomes = matrix.run_tool(effect)
+    assert {f"before the tool {effect}", f"after the tool {effect}"} <= names(outcomes)
+    assert blocked_by(outcomes) == (around(outcomes, effect) if effect == "blind_write" else set())
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("effect", "database"), cases(EFFECTS, everyday=[("reconciled_write", "sqlite")]), indirect=["database"]
+)
+def test_a_second_crash_during_recovery_changes_nothing(matrix, effect):
+    outcomes = matrix.run_tool(effect, twice=True)
+    assert sum(len(outcome.crashes) == 2 for outcome in outcomes) > len(outcomes) / 2
+    assert bool(blocked_by(outcomes)) == (effect == "blind_write")
+    assert ("after the reconciler of reconciled_write" in names(outcomes)) == (effect == "reconciled_write")
+
+
+@pytest.mark.parametrize(
+    ("effect", "database"),
+    cases(["idempotent", "reconciled_write"], everyday=[("reconciled_write", "sqlite")]),
+    indirect=["database"],
+)
+def test_a_request_that_lands_long_after_its_sender_gave_up_is_not_repeated(matrix, effect):
+    matrix.first_request_is_slow = True
+    assert not blocked_by(matrix.run_tool(effect))
+
+
+@slow
+def test_an_idempotent_tool_is_not_run_again_once_its_window_has_closed(matrix):
+    outcomes = matrix.run_tool("idempotent", downtime=2 * WINDOW)
+    assert blocked_by(outcomes) == around(outcomes, "idempotent")
+
+
+@pytest.mark.parametrize(
+    ("history", "delivery", "database"),
+    cases(PAIRINGS, everyday=[("chain", "background", "postgres"), ("conversation", "stream", "sqlite")]),
+    indirect=["database"],
+)
+def test_every_pairing_of_history_and_delivery_survives_a_crash_anywhere(matrix, history, delivery):
+    outcomes = matrix.run_tool("reconciled_write", history=history, delivery=delivery)
+    assert not blocked_by(outcomes)
+    # A response is paid for again only if it, or a background one's id, had arrived and was not yet stored.
+    points = [outcome.point for outcome in outcomes]
+    paid_again = [outcome.point for outcome in outcomes if len(outcome.server.generations) > 2]
+    if delivery != "stream":
+        replies = [at for at, point in enumerate(points) if point and point.name == "after the request"]
+        assert paid_again == [point for at in replies for point in points[at : at + 2]]
+
+
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=slow)], indirect=True)
+def test_a_detached_call_stays_open_across_a_crash_and_takes_effect_once(matrix):
+    model_went_on = Event()
+
+    @tool(key="order", detached=True, timeout=TIMEOUT, settle=SETTLE)
+    def reconciled_write(ctx: ToolContext, order: str) -> str:
+        """Refund an order, slowly."""
+        model_went_on.wait(0.2)  # bounded, since a crash may keep the model from ever going on
+        return matrix.tools["reconciled_write"](ctx, order)
+
+    reconciled_write.reconciler(matrix.tools["reconciled_write"].reconcile)
+
+    def script(turn):
+        if turn.number == 0:
+            model_went_on.clear()
+            return [call("reconciled_write", order="42"), call("read", order="42")]
+        model_went_on.set()
+        output = turn.output_for(turn.calls[0]["call_id"])
+        return say(output["data"] if output else "Still waiting.")
+
+    agent = Agent("shop", tools=[reconciled_write, matrix.tools["read"]])
+    outcomes = matrix.run(agent, script, lambda outcome: matrix.check_effect(outcome, "reconciled_write"))
+    assert not blocked_by(outcomes)
+    assert any(len(outcome.task.state.responses) == 3 for outcome in outcomes), "the model never went on"
+
+
+@pytest.mark.parametrize(
+    ("approval", "database"), cases(["never", "always"], everyday=[("always", "sqlite")]), indirect=["database"]
+)
+def test_a_lost_request_that_could_have_run_an_mcp_write_waits_for_an_operator(matrix, approval):
+    server = {"type": "mcp", "server_label": "bank", "server_url": "https://bank.example", "require_approval": approval}
+    verdicts = set()
+
+    def script(turn):
+        done = any(item.get("type") == "mcp_call" for item in turn.items) or "were carried out" in turn.last_message
+        approved = any(item.get("approve") for item in turn.items)
+        return say("Paid.") if done or approved else [mcp_call("bank", "pay", {"order": "42"}), say("Paid.")]
+
+    def operate(engine, outcome):
+        blocked, happened = outcome.task.blocked, bool(outcome.server.mcp_effects)
+        if blocked.reason == "approval":
+            engine.approve(outcome.task.id, by="test")
+            return
+        assert blocked.reason == "outcome_unknown"
+        verdicts.add(happened)
+        matrix.clock.advance(3600)
+        engine.resolve(blocked.operation_id, by="test", **({"applied": "paid"} if happened else {"not_applied": True}))
+
+    def check(outcome):
+        assert (outcome.task.status, len(outcome.server.mcp_effects)) == ("completed", 1)
+
+    matrix.run(Agent("shop", tools=[server]), script, check, on_blocked=operate)
+    assert verdicts == {True, False}

@@ -1,0 +1,70 @@
+"""A sample of the crash matrix with real processes, which leave behind their lease, their locks and their sockets."""
+
+import pickle
+import signal
+import time
+
+import pytest
+
+from tests.proof import victim
+from tests.proof.logs import check_steps, of_kind
+from tests.proof.world import EFFECTS, Ledger, tools
+from workflow import Agent, Engine
+from workflow.testing import Point, ScriptedServer, SettableClock, call, say
+
+IN_FLIGHT, RESPONSE_STORED = "request in flight", "response stored"
+RESULT_STORED, ANSWER_STORED = "result stored", "answer stored"
+# With the latest step that shows the kill came when it was meant to.
+MOMENTS = {
+    IN_FLIGHT: "request",
+    RESPONSE_STORED: "tool_started",  # which commits with the response
+    victim.INSIDE: "tool_started",
+    RESULT_STORED: "function_call_output",
+    ANSWER_STORED: "completed",
+}
+CASES = [pytest.param(moment, "reconciled_write") for moment in MOMENTS] + [
+    pytest.param(victim.INSIDE, effect, marks=() if effect in ("transactional", "blind_write") else pytest.mark.slow)
+    for effect in EFFECTS
+    if effect != "reconciled_write"
+]
+
+
+@pytest.mark.parametrize(("moment", "effect"), CASES)
+def test_a_killed_process_is_resumed_at_once_with_one_effect(log, tmp_path, moment, effect):
+    ledger_file, clock = tmp_path / "ledger", SettableClock(skip_waits=True)
+    when = {
+        victim.INSIDE: victim.INSIDE,
+        RESPONSE_STORED: Point("after the request"),
+        RESULT_STORED: Point(f"after the tool {effect}"),
+        ANSWER_STORED: Point("after the request", 2),
+    }
+    with ScriptedServer([call(effect, order="42"), lambda turn: say(turn.outputs[0]["data"])]) as server:
+        hold = server.hold() if moment == IN_FLIGHT else None
+        process = victim.start(log.url, server.env, ledger_file, effect, when.get(moment))
+        if hold:
+            hold.wait()
+            process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        stored = {step.kind for step in log.steps("task")}
+        assert [kind for kind in MOMENTS.values() if kind in stored][-1] == MOMENTS[moment]
+        assert ledger_file.exists() == (moment not in (IN_FLIGHT, RESPONSE_STORED))
+
+        ledger = Ledger(clock)
+        ledger.sent = pickle.loads(ledger_file.read_bytes()) if ledger_file.exists() else []
+        agent = Agent("shop", tools=[tools(ledger)[effect]], client=server.client())
+        with Engine([agent], log.url, clock=clock) as engine:
+            # Without ids, it passes over every task that a live worker holds.
+            assert [task.id for task in engine.resume()] == ([] if moment == ANSWER_STORED else ["task"])
+            task = engine.run(agent, "Order 42", id="task")
+
+    assert clock.now() < time.time() + victim.LEASE_SECONDS / 2
+    assert len(ledger.effects(effect, "42")) + len(log.query("SELECT * FROM postings")) == (effect != "read")
+    steps = log.steps("task")
+    check_steps(steps)
+    assert len(server.requests) == len(of_kind(steps, "response")) + (moment == IN_FLIGHT)
+    assert server.rejections == []
+    if effect == "blind_write":
+        assert task.blocked.reason == "outcome_unknown"
+    else:
+        assert task.answer == ("42 is open" if effect == "read" else f"42 by {task.calls[0].call_id}")
