@@ -3,9 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from workflow.core import envelope
+from workflow.core.codes import CallError
 from workflow.core.steps import Json
+from workflow.core.text import dumps
 
 _OPAQUE = ("reasoning", "compaction")
+_HOSTED_READS = ("file_search_call", "web_search_call", "code_interpreter_call")
 
 
 def replayable(item: Json) -> Json:
@@ -85,23 +89,42 @@ class History:
         """Leave out reasoning and compaction, and the ids that tie other items to them."""
         self.forget_server()
         self.start = 0
-        self.items = [
-            (stamp, _without_id(item) if item.get("type") in ("message", "function_call") else item)
-            for stamp, item in self.items
-            if item.get("type") not in _OPAQUE
-        ]
+        self.items = [(stamp, _untied(item)) for stamp, item in self.items if item.get("type") not in _OPAQUE]
 
     def inherited(self) -> "History":
         """The start of a follow-up task. Its stamps lie before the follow-up's own steps."""
-        items = [item for _, item in self.items[self.start :] + sorted(self.outbox, key=lambda entry: entry[0])]
+        items = [item for _, item in self.items + sorted(self.outbox, key=lambda entry: entry[0])]
         withdrawn = {id(item) for item in self.pending_approvals()}
         # An approval is for its own task. Sent again here, it could run the hosted call a second time.
-        return History([(1, {**item, "approve": False} if id(item) in withdrawn else item) for item in items])
+        items = [{**item, "approve": False} if id(item) in withdrawn else item for item in items]
+        return History([(1, item) for item in items + self._declined()], start=self.start, answered_seq=1)
+
+    def _declined(self) -> list[Json]:
+        """Outputs for the calls of a response that came after its task was cancelled. None of them ran."""
+        if self.unanswered or self.answered_seq <= 1:
+            return []
+        code, outputs = CallError.TOOL_EXECUTION_FAILED, list[Json]()
+        for item in self.after(self.answered_seq - 1):
+            if item.get("type") == "function_call":
+                output = envelope.failure(code, "The task was cancelled before this ran.", code.retryable, call_id=None)
+                outputs.append({"type": "function_call_output", "call_id": item.get("call_id"), "output": output})
+            elif item.get("type") == "mcp_approval_request":
+                denial = {"type": "mcp_approval_response", "approval_request_id": item.get("id"), "approve": False}
+                outputs.append(denial)
+        return outputs
+
+
+def _untied(item: Json) -> Json:
+    kind = item.get("type")
+    if kind in _HOSTED_READS:
+        # The API takes these only with their id, so what they found goes as text.
+        return {"type": "message", "role": "assistant", "content": dumps(_without_id(item))}
+    if kind == "message" and item.get("role") == "assistant" and isinstance(item.get("content"), list):
+        # With no id it must take the form of an input message.
+        text = "".join(str(part.get("text") or "") for part in item["content"] if isinstance(part, dict))
+        return {name: item[name] for name in ("type", "role", "phase") if item.get(name)} | {"content": text}
+    return _without_id(item) if kind in ("message", "function_call") else item
 
 
 def _without_id(item: Json) -> Json:
-    if item.get("type") == "message" and item.get("role") == "assistant" and isinstance(item.get("content"), list):
-        # With no id it must take the form of an input message.
-        text = "".join(part.get("text", "") for part in item["content"] if isinstance(part, dict))
-        return {name: item[name] for name in ("type", "role", "phase") if item.get(name)} | {"content": text}
     return {name: value for name, value in item.items() if name != "id"}

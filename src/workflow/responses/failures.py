@@ -12,6 +12,7 @@ import openai
 
 from workflow.core.codes import Trouble
 from workflow.core.replies import TRANSIENT_API_CODES, NoReply, field_of
+from workflow.responses.credentials import text_without
 
 # Every task would meet these, and only a person can mend them.
 _ACCOUNT_CODES = (
@@ -36,7 +37,8 @@ def classify(error: Exception) -> NoReply:
         # The cause's own text can quote a header, and so a key.
         cause = error.__cause__
         message = f"No response from {error.request.url.host}: {type(cause or error).__name__}."
-        unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
+        # Not ConnectTimeout: the SDK's aiohttp transport raises that for a connection lost after sending too.
+        unsent = isinstance(cause, httpx2.ConnectError | httpx2.PoolTimeout)
         return NoReply(Trouble.TRANSIENT, message, may_have_run=not unsent)
     if isinstance(error, openai.APIError):
         return stream_error(error.body if isinstance(error.body, dict) else {"message": error.message})
@@ -66,7 +68,11 @@ def _code(body: object) -> str | None:
 
 def _refused(error: openai.APIStatusError) -> NoReply:
     status, code = error.status_code, _code(error.body)
-    message = str(field_of(error.body, "message") or f"The server answered HTTP {status}.")
+    # Some compatible servers give the error as a bare string. A proxy's web page is no message.
+    bare = isinstance(error.body, str) and "json" in error.response.headers.get("content-type", "")
+    message = str((error.body if bare else field_of(error.body, "message")) or f"The server answered HTTP {status}.")
+    # The request knows a token that the client does not keep, such as one from Azure's token provider.
+    message = text_without(message, [error.request.headers.get("authorization", "").removeprefix("Bearer ")])
     wait = _retry_after(error.response.headers)
     may_have_run = status in (408, 409) or status >= 500
     if status == 401 or code in _ACCOUNT_CODES:
@@ -81,7 +87,9 @@ def _refused(error: openai.APIStatusError) -> NoReply:
         trouble = Trouble.REJECTED
     if wait and wait > MAX_RETRY_AFTER_SECONDS and trouble in (Trouble.THROTTLED, Trouble.TRANSIENT):
         trouble, message, wait = Trouble.UNAVAILABLE, f"{message} The server asks for a wait of {wait:.0f} s.", None
-    return NoReply(trouble, message, code, status, error.request_id, wait, may_have_run)
+    # A hosted tool's output can break a limit on tokens in mid-request, when that tool has already run.
+    over_tokens = code == "context_length_exceeded" or (status == 429 and "token" in message.lower())
+    return NoReply(trouble, message, code, status, error.request_id, wait, may_have_run or over_tokens)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

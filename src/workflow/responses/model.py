@@ -11,10 +11,10 @@ from openai import AsyncOpenAI, AsyncStream, RequestOptions
 
 from workflow.core.codes import Trouble
 from workflow.core.errors import InputError
-from workflow.core.masking import MASK
 from workflow.core.replies import NoReply, Reply, field_of
 from workflow.core.steps import Json
-from workflow.core.text import dumps, is_name, loads, too_deep
+from workflow.core.text import MAX_DEPTH, dumps, is_name, loads, too_deep
+from workflow.responses.credentials import items_without, text_without, value_without
 from workflow.responses.failures import classify, stream_error
 from workflow.responses.streams import Gathering
 
@@ -23,8 +23,6 @@ SDK_VERSION = openai.__version__
 # As the SDK's own `responses` methods do: the API key, never an admin key.
 _OPTIONS: RequestOptions = {"security": {"bearer_auth": True}}
 _DEFAULT_TIMEOUT_SECONDS = 600.0
-# Anything shorter is no credential, and would be found inside ordinary words.
-_MIN_SECRET_CHARS = 6
 
 
 def default_client() -> AsyncOpenAI:
@@ -42,7 +40,7 @@ class Model:
 
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
         self._client = client.with_options(max_retries=0)
-        self._secrets = [secret for secret in secrets if len(secret) >= _MIN_SECRET_CHARS]
+        self._secrets = secrets
         self.provider = str(client.base_url)
         timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
         self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
@@ -106,12 +104,13 @@ class Model:
         except Exception as error:
             miss = classify(error)
         if gathering.response is not None:
-            text = _storable_json(gathering.response)
+            text = _as_json(gathering.response)
             return self._reply((gathering.response if text else None, text, request_id))
         if gathering.error:
             miss = stream_error(gathering.error)
         partial = gathering.partial()
-        kept = self._without_secrets(partial) if _storable_json(partial) else None
+        text = _as_json(partial)
+        kept = items_without(partial, self._secrets) if text and not too_deep(partial, text) else None
         return self._scrubbed(replace(miss, request_id=miss.request_id or request_id, partial=kept))
 
     def _reply(self, found: tuple[Any, str, str | None] | NoReply) -> Reply | NoReply:
@@ -120,33 +119,26 @@ class Model:
         wire, text, request_id = found
         output = field_of(wire, "output") or []
         is_response = is_name(field_of(wire, "id")) and isinstance(wire.get("status"), str) and isinstance(output, list)
-        if not is_response or not all(isinstance(item, dict) for item in output) or too_deep(wire, text):
+        if not is_response or not all(isinstance(item, dict) for item in output):
             return NoReply(Trouble.TRANSIENT, "The reply is not a response object.", request_id=request_id)
-        wire["output"] = self._without_secrets(output)
+        if too_deep(wire, text):
+            return NoReply(Trouble.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", request_id=request_id)
+        wire["output"] = items_without(output, self._secrets)
         if wire.get("error"):
-            wire["error"] = loads(self._scrub(dumps(wire["error"])))
+            wire["error"] = value_without(wire["error"], self._credentials())
         return Reply(wire, request_id)
 
-    def _without_secrets(self, items: list[Json]) -> list[Json]:
-        """An MCP server's error can quote the credentials that it was sent."""
-        if not self._secrets:
-            return items
-        return [loads(self._scrub(dumps(item))) if str(item.get("type")).startswith("mcp_") else item for item in items]
-
     def _scrubbed(self, miss: NoReply) -> NoReply:
-        return replace(miss, message=self._scrub(miss.message))
+        return replace(miss, message=text_without(miss.message, self._credentials()))
 
-    def _scrub(self, text: str) -> str:
-        key = self._client.api_key
-        for secret in [*self._secrets, key] if len(key) >= _MIN_SECRET_CHARS else self._secrets:
-            text = text.replace(dumps(secret)[1:-1], MASK).replace(secret, MASK)
-        return text
+    def _credentials(self) -> list[str]:
+        """Read each time, since a client can renew its key."""
+        return [*self._secrets, self._client.api_key]
 
 
-def _storable_json(value: object) -> str:
+def _as_json(value: object) -> str:
     """Empty if the SDK's lenient parser let through something that JSON cannot hold."""
     try:
-        text = dumps(value)
+        return dumps(value)
     except (ValueError, RecursionError):
         return ""
-    return "" if too_deep(value, text) else text

@@ -13,6 +13,8 @@ from workflow.runtime.usercode import call_hook, trace_of
 
 # A validator may itself ask a model.
 _VALIDATOR_SECONDS = 600.0
+# Past this, a misreport holds no copy of the answer, or storage would grow with the square of the reports.
+_MISREPORTS_WITH_THE_ANSWER = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,10 @@ async def validate(shift: Shift, text: str) -> None:
                 return
     shift.stage(
         Step(Kind.VALIDATION, turn=shift.state.turn, status="ok"),
-        *(_misreport(shift, call_id, "corrected", text) for call_id in checked.rewritten),
+        *(
+            _misreport(shift, call_id, "corrected", text if place < _MISREPORTS_WITH_THE_ANSWER else None)
+            for place, call_id in enumerate(checked.rewritten)
+        ),
         Step(Kind.COMPLETED, content=f'{{"answer":{checked.json}}}'),
     )
 
@@ -63,7 +68,7 @@ def _reject(shift: Shift, text: str, rejected: Rejected) -> None:
         shift.stage(_misreport(shift, rejected.call_id, rejected.error_type, text))
 
 
-def _misreport(shift: Shift, call_id: str, how: str, text: str) -> Step:
+def _misreport(shift: Shift, call_id: str, how: str, text: str | None) -> Step:
     """Lets an auditor lay the model's version beside the stored envelope with a plain join."""
-    content = dumps({"answer": text})
+    content = None if text is None else dumps({"answer": text})
     return Step(Kind.MISREPORT, turn=shift.state.turn, call_id=label(call_id), status=how, content=content)

@@ -24,6 +24,8 @@ T = TypeVar("T")
 _OUTAGE_RETRY_SECONDS = 1.5
 # A background response is polled less often the longer it has taken.
 _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.3, 10.0
+# A new response has been seen to stay unreadable for 33 seconds. Asking for another so soon would pay twice.
+_UNREADABLE_PATIENCE_SECONDS = 45.0
 _HOSTED_SETTLE_SECONDS = 10.0
 _BY_RESPONSE = "response"
 
@@ -56,6 +58,8 @@ class Asking:
             tool_choice=agent.first_tool_choice,
         )
         step.sdk_version = shift.ready.sdk_version
+        if problem:
+            step.operation_id = None  # the request is never sent, so it can have no effect
         self._operation = self._hosted_operation(step.operation_id) if step.operation_id else None
         shift.journal.stage([step], self._operation)
         if problem:
@@ -154,15 +158,25 @@ class Asking:
             self._pacer.succeeded()
             self._poll_later() if reply.pending else self._answered(reply)
         elif reply.trouble in (Trouble.REJECTED, Trouble.DIVERGED):
-            self._missed(replace(reply, trouble=Trouble.LOST, may_have_run=True))
+            self._unreadable(reply)
         else:
             self._judged(reply)  # the response is still there, so the task loses nothing
             self._poll_later()
 
+    def _unreadable(self, miss: NoReply) -> None:
+        if self._shift.state.status is not Status.CANCELLED and self._request_age() < _UNREADABLE_PATIENCE_SECONDS:
+            self._poll_later()
+        else:
+            # It counts as a failure, or a server that keeps nothing would be asked and paid without end.
+            self._record_miss(replace(miss, trouble=Trouble.TRANSIENT, may_have_run=True))
+
+    def _request_age(self) -> float:
+        request = self._shift.state.request
+        return self._shift.now() - request.at if request else 0.0
+
     def _poll_later(self) -> None:
-        shift, request = self._shift, self._shift.state.request
-        age = shift.now() - request.at if request else 0.0
-        shift.seen.next_fetch_at = shift.now() + min(max(age / 4, _FIRST_POLL_SECONDS), _MAX_POLL_SECONDS)
+        pause = min(max(self._request_age() / 4, _FIRST_POLL_SECONDS), _MAX_POLL_SECONDS)
+        self._shift.seen.next_fetch_at = self._shift.now() + pause
 
     def _answered(self, reply: Reply) -> None:
         shift = self._shift
@@ -180,8 +194,11 @@ class Asking:
         shift.run.spend(tokens)
 
     def _missed(self, miss: NoReply) -> None:
+        self._record_miss(self._judged(miss))
+
+    def _record_miss(self, miss: NoReply) -> None:
         shift = self._shift
-        step = step_for_no_reply(shift.state, self._judged(miss), shift.now())
+        step = step_for_no_reply(shift.state, miss, shift.now())
         shift.record(Record([step], self._hosted_outcome(step, server_is_done=False)))
 
     def _judged(self, miss: NoReply) -> NoReply:
@@ -230,5 +247,7 @@ class Asking:
         if operation is None or not operation.unsettled:
             return None
         if step.fact("in_doubt"):
-            return operation.unknown()._replace(quiet_at=now) if server_is_done else operation.unknown()
+            # A stream can outlast the client's timeout, which is for each read.
+            quiet_at = now if server_is_done else max(operation.quiet_at, now + _HOSTED_SETTLE_SECONDS)
+            return operation.unknown()._replace(quiet_at=quiet_at)
         return operation.succeeded(now, _BY_RESPONSE) if server_is_done else operation.failed(now, _BY_RESPONSE)

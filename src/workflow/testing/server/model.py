@@ -22,6 +22,7 @@ _ID_PREFIXES = {
     "mcp_call": "mcp",
     "mcp_approval_request": "mcpr",
 }
+_TIED_TO_REASONING = ("message", "function_call", "file_search_call", "web_search_call", "code_interpreter_call")
 _ECHOED: Json = {
     "background": False,
     "instructions": None,
@@ -146,7 +147,7 @@ class Model:
 
 def _finish(scripted: Json, turn: Turn, before: list[Json]) -> Json:
     item, kind = dict(scripted), scripted["type"]
-    follows_reasoning = kind in ("message", "function_call") and before and before[-1]["type"] == "reasoning"
+    follows_reasoning = kind in _TIED_TO_REASONING and before and before[-1]["type"] == "reasoning"
     reasoning_id = before[-1]["id"] if follows_reasoning else ""
     item.setdefault("id", marked_id(_ID_PREFIXES.get(kind, "item"), turn.number, reasoning_id))
     included = turn.body.get("include") or ()

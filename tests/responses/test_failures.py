@@ -1,0 +1,149 @@
+import time
+from email.utils import formatdate
+
+import pytest
+from openai import AsyncAzureOpenAI
+
+from workflow.testing import Fault, Reply, call, say
+
+LOOP = [call("refund", order="42"), say("done")]
+KEY = "sk-a-key-for-this-test"
+
+
+def waits(rig):
+    """The seconds between each failure and the next request."""
+    times = rig.column("SELECT at FROM workflow_steps WHERE kind IN ('request', 'request_failed') ORDER BY seq")
+    return [sent - failed for failed, sent in zip(times[1::2], times[2::2], strict=False)]
+
+
+PASSING = {
+    "500": Fault.http(500),
+    "408": Fault.http(408),
+    "409": Fault.http(409),
+    "locked": Fault.http(400, "conversation_locked"),
+    "proxy page": Fault.html(),
+    "gateway page": Fault.html(502),
+    "dropped": Fault.drop(),
+    "lost reply": Fault.lost_reply(),
+}
+
+
+@pytest.mark.parametrize("fault", PASSING.values(), ids=PASSING)
+def test_a_passing_fault_is_one_row_and_the_same_request_goes_again(rig, fault):
+    task = rig.run(LOOP, fault, client=rig.client(max_retries=5))
+    assert (task.answer, rig.refunds) == ("done", ["42"])
+    assert rig.attempts() == ["transient", "completed", "completed"]
+    assert len(rig.server.requests) == 3 and rig.server.requests[0] == rig.server.requests[1]
+
+
+def test_backoff_doubles_until_the_task_fails_and_a_retry_keeps_the_results(rig):
+    task = rig.run([LOOP[0], Fault.http(503, "server_is_overloaded", "Busy")])
+    assert (task.error.code, task.error.message) == ("MODEL_UNAVAILABLE", "Busy")
+    assert rig.attempts() == ["completed", *["transient"] * 5] and len(rig.server.requests) == 6
+    rig.server.script = LOOP
+    assert (rig.retry().answer, rig.refunds) == ("done", ["42"])
+
+
+def test_each_wait_is_at_least_twice_the_one_before(rig):
+    rig.run([say("done")], *[Fault.http(500)] * 4)
+    assert [wait >= least for wait, least in zip(waits(rig), (0.49, 0.99, 1.99, 3.99), strict=True)] == [True] * 4
+
+
+@pytest.mark.parametrize("form", ["seconds", "milliseconds", "date"])
+def test_retry_after_is_honoured(rig, form):
+    headers = {
+        "seconds": {"retry-after": "300"},
+        "milliseconds": {"retry-after-ms": "300000", "retry-after": "1"},
+        "date": {"retry-after": formatdate(time.time() + 420, usegmt=True)},
+    }
+    assert rig.run([say("done")], Fault.http(503, headers=headers[form])).answer == "done"
+    assert waits(rig)[0] >= 299
+
+
+def test_an_unreadable_retry_after_is_ignored(rig):
+    faults = [Fault.http(503, retry_after=text) for text in ("soon", "-5", "inf", "1e999")]
+    assert rig.run([say("done")], *faults).answer == "done"
+
+
+def test_rate_limits_do_not_use_up_a_tasks_tries(rig):
+    task = rig.run([say("done")], *[Fault.http(429, "rate_limit_exceeded", retry_after=0.01)] * 5)
+    assert (task.answer, rig.attempts()) == ("done", [*["throttled"] * 5, "completed"])
+
+
+def test_a_response_that_failed_on_the_server_is_asked_for_again(rig):
+    replies = iter([Reply(LOOP[0], error="server_error"), say("done")])
+    assert rig.run(lambda turn: next(replies)).answer == "done"
+    assert (rig.attempts(), rig.refunds) == (["failed", "completed"], [])
+
+
+def test_a_permanent_refusal_fails_at_once_in_the_apis_words(rig):
+    rig.start(LOOP)
+    for status, message in ((400, "Bad field"), (403, "Not here"), (422, "No"), (429, "Request too large for it")):
+        rig.server.inject(Fault.http(status, None, message))
+        task = rig.again()
+        assert (task.status, task.error.code, task.error.message) == ("failed", "REQUEST_REJECTED", message)
+    rig.server.inject(Fault("http", status=400, error="A bare message"), Fault.html(404))
+    assert [rig.again().error.message for _ in range(2)] == ["A bare message", "The server answered HTTP 404."]
+    assert len(rig.server.requests) == 6
+
+
+ACCOUNT = {
+    "quota": Fault.http(429, None, "Pay first", type="insufficient_quota"),
+    "model": Fault.http(404, "model_not_found", "Pay first"),
+    "long wait": Fault.http(429, None, "Pay first", retry_after=86400),
+}
+
+
+@pytest.mark.parametrize("fault", ACCOUNT.values(), ids=ACCOUNT)
+def test_a_fault_of_the_account_leaves_the_task_resumable(rig, fault):
+    task = rig.run(LOOP, fault)
+    assert (task.status, task.error.code, len(rig.server.requests)) == ("queued", "MODEL_UNAVAILABLE", 1)
+    assert task.error.message.startswith("Pay first")
+    assert [task.answer for task in rig.engine.resume()] == ["done"]
+
+
+def test_a_key_that_the_server_quotes_reaches_no_row(rig):
+    rig.server.api_key = "another"
+    task = rig.run([Reply(error={"code": "odd", "message": f"Bad {KEY}"})], client=rig.client(api_key=KEY))
+    assert task.error.message == "Incorrect API key provided: ***."
+    rig.server.api_key = KEY
+    assert rig.engine.wait("t").error.message == "Bad ***"
+    assert KEY not in rig.everything_stored()
+
+
+def test_a_key_that_is_no_valid_header_reaches_no_row(rig):
+    task = rig.run(LOOP, client=rig.client(api_key=f"{KEY}\n"))
+    assert task.error.code == "MODEL_UNAVAILABLE" and KEY not in rig.everything_stored()
+
+
+def test_an_unreachable_server_is_named_without_its_password(rig, closed_port):
+    task = rig.run(LOOP, client=rig.client(base_url=f"http://me:hunter22@127.0.0.1:{closed_port}/v1"))
+    assert (task.error.code, task.error.message) == ("MODEL_UNAVAILABLE", "No response from 127.0.0.1: ConnectError.")
+    assert "hunter22" not in rig.everything_stored()
+
+
+def test_the_clients_timeout_ends_an_attempt(rig):
+    rig.server.hold(1)
+    rig.start([say("done")], client=rig.client(timeout=0.2))
+    rig.again(id="t")
+    assert rig.attempts()[0] == "transient" and "Timeout" in rig.attempts("message")[0]
+
+
+@pytest.mark.parametrize(
+    ("history", "delivery", "credential"),
+    [("local", "plain", "api_key"), ("chain", "stream", "azure_ad_token"), ("conversation", "background", "api_key")],
+)
+def test_an_azure_client_runs_a_loop(rig, history, delivery, credential):
+    rig.server.api_key = KEY
+    client = AsyncAzureOpenAI(azure_endpoint=rig.server.url, api_version="preview", **{credential: KEY})
+    task = rig.run(LOOP, client=client, model="my-deployment", history=history, delivery=delivery)
+    assert (task.answer, rig.refunds, rig.server.rejections) == ("done", ["42"], [])
+    for request in rig.server.http_requests:
+        assert request.path.startswith("/openai/") and request.query["api-version"] == "preview"
+
+
+def test_an_azure_token_that_the_server_quotes_reaches_no_row(rig):
+    rig.server.api_key = "another"
+    client = AsyncAzureOpenAI(azure_endpoint=rig.server.url, api_version="preview", azure_ad_token_provider=lambda: KEY)
+    assert rig.run(LOOP, client=client).error.message == "Incorrect API key provided: ***."
+    assert KEY not in rig.everything_stored()

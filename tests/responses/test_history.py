@@ -1,0 +1,207 @@
+import pytest
+
+from workflow import InputError, NotFound, tool
+from workflow.testing import Fault, Reply, call, compaction, raw_call, reasoning, say, web_search
+
+HISTORIES = ["local", "chain", "conversation"]
+DELIVERIES = ["plain", "stream", "background"]
+TURNS = [[reasoning(), call("refund", order="1")], [reasoning(), call("refund", order="2")]]
+
+
+def recount(turn):
+    """Answers with what the server holds, so that a lost or doubled item shows."""
+    asked = sum(item.get("role") == "user" for item in turn.items)
+    return say(f"{asked} question, refunded {' '.join(output['data']['refunded'] for output in turn.outputs)}")
+
+
+SCRIPT = [*TURNS, recount]
+WHOLE = "1 question, refunded 1 2"
+
+
+def after_first_refund(rig, action):
+    """Tools that do `action` once, just before the second request."""
+
+    @tool(name="refund", scope="call")
+    def refund_then_act(order: str) -> dict:
+        """Refund an order."""
+        if not rig.refunds:
+            action()
+        rig.refunds.append(order)
+        return {"refunded": order}
+
+    return [refund_then_act]
+
+
+@pytest.mark.parametrize("delivery", DELIVERIES)
+@pytest.mark.parametrize("history", HISTORIES)
+def test_every_pairing_survives_a_lost_reply(rig, history, delivery):
+    tools = after_first_refund(rig, lambda: rig.server.inject(Fault.lost_reply()))
+    task = rig.run(SCRIPT, Fault.lost_reply(), tools=tools, history=history, delivery=delivery)
+    assert (task.answer, rig.refunds, rig.server.rejections) == (WHOLE, ["1", "2"], [])
+
+
+@pytest.mark.parametrize("history", HISTORIES[1:])
+def test_server_history_sends_only_new_items_but_always_the_instructions_and_tools(rig, history):
+    assert rig.run(SCRIPT, history=history, instructions="Be brief").answer == WHOLE
+    bodies = rig.server.requests
+    assert [[item.get("type") for item in body["input"]] for body in bodies[1:]] == [["function_call_output"]] * 2
+    assert all(body["instructions"] == "Be brief" and len(body["tools"]) == 2 for body in bodies)
+    if history == "chain":
+        assert [body.get("previous_response_id") for body in bodies[1:]] == rig.attempts("response_id")[:2]
+    else:
+        assert [body["conversation"] for body in bodies] == [*rig.server.conversations] * 3
+
+
+@pytest.mark.parametrize("delivery", DELIVERIES)
+@pytest.mark.parametrize("history", HISTORIES[1:])
+def test_expired_history_is_rebuilt_from_the_log(rig, history, delivery):
+    task = rig.run(SCRIPT, tools=after_first_refund(rig, rig.server.forget), history=history, delivery=delivery)
+    assert (task.answer, rig.refunds) == (WHOLE, ["1", "2"])
+    assert [len(body["input"]) for body in rig.server.requests[-2:]] == [4, 1]
+
+
+def test_a_parent_that_is_unreadable_for_a_moment_is_tried_again_before_rebuilding(rig):
+    tools = after_first_refund(rig, lambda: rig.server.inject(Fault.http(400, "previous_response_not_found")))
+    assert rig.run(SCRIPT, tools=tools, history="chain").answer == WHOLE
+    assert [len(body["input"]) for body in rig.server.requests] == [1] * 4
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_conversation_is_kept_after_a_cut_stream_only_if_it_did_not_grow(rig, saved):
+    tools = after_first_refund(rig, lambda: rig.server.inject(Fault.cut_stream(saved=saved)))
+    task = rig.run(SCRIPT, tools=tools, history="conversation", delivery="stream")
+    assert (task.answer, rig.refunds, rig.server.rejections) == (WHOLE, ["1", "2"], [])
+    assert len(rig.server.conversations) == 1 + saved
+
+
+@pytest.mark.parametrize("change", ["call lost", "call added"])
+def test_a_conversation_that_diverged_is_replaced(rig, change):
+    def tamper():
+        [items] = rig.server.conversations.values()
+        items.pop() if change == "call lost" else items.append(raw_call("refund", "{}", "other") | {"id": "fc_other"})
+
+    task = rig.run(SCRIPT, tools=after_first_refund(rig, tamper), history="conversation")
+    assert (task.answer, rig.refunds, len(rig.server.conversations)) == (WHOLE, ["1", "2"], 2)
+
+
+def test_faults_in_making_and_reading_a_conversation_are_survived(rig):
+    rig.server.inject(Fault.http(500), on="create_conversation")
+    rig.server.inject(Fault.drop(), on="list_items")
+    assert rig.run(SCRIPT, Fault.http(500), history="conversation").answer == WHOLE
+    assert rig.attempts() == [*["transient"] * 2, *["completed"] * 3]
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_a_history_that_is_refused_even_when_rebuilt_fails_the_task(rig, history):
+    task = rig.run([TURNS[0], Fault.http(400, None, "No tool output found for function call x.")], history=history)
+    assert (task.error.code, rig.refunds) == ("REQUEST_REJECTED", ["1"])
+    assert len(rig.server.requests) == (2 if history == "local" else 3)
+
+
+def test_unknown_items_and_fields_are_replayed_unchanged_and_output_only_fields_are_not(stored):
+    novel = {"type": "hologram_call", "id": "holo_1", "beams": [{"hue": None, "n": 2**70}]}
+    thought = reasoning() | {"id": "rs_1", "encrypted_content": "opaque"}
+    asked = raw_call("lookup", '{ "order" : "1" }', "c") | {"novel": 1}
+    items = [novel | {"created_by": "x"}, thought | {"status": "completed"}, asked | {"id": "fc_1"}]
+    task = stored.run([[*items, asked | {"id": None, "call_id": "d"}, reasoning()], say("done")])
+    assert stored.server.requests[1]["input"][1:-2] == [novel, thought, items[2], asked | {"call_id": "d"}]
+    assert (task.answer, stored.engine.get("t").items[:3]) == ("done", items)
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_history_before_a_compaction_is_not_sent_again(rig, history):
+    script = [call("lookup", order="1"), [compaction(), *TURNS[1]], say("done")]
+    task = rig.run(script, tools=[rig.tools[0], *after_first_refund(rig, rig.server.forget)], history=history)
+    assert (task.answer, rig.lookups, rig.refunds) == ("done", ["1"], ["2"])
+    kinds = [item.get("type") for item in rig.server.requests[-1]["input"]]
+    assert kinds == ["compaction", "reasoning", "function_call", "function_call_output"]
+
+
+def test_a_compaction_never_parts_a_call_from_its_output(rig):
+    task = rig.run([[call("refund", order="1"), compaction()], say("done")])
+    assert (task.answer, rig.server.rejections) == ("done", [])
+
+
+def test_compaction_asked_for_in_request_options_keeps_a_long_task_inside_the_window(rig):
+    rig.server.context_limit = 900
+    options = {"context_management": [{"type": "compaction", "compact_threshold": 400}]}
+    assert rig.run([*[call("lookup", order="x" * 200)] * 10, say("done")], request_options=options).answer == "done"
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_after_a_context_overflow_a_retry_goes_on_with_every_result(rig, history):
+    tools = after_first_refund(rig, lambda: setattr(rig.server, "context_limit", 10))
+    task = rig.run(SCRIPT, tools=tools, history=history)
+    assert task.error.code == "REQUEST_REJECTED" and "context window" in task.error.message
+    assert "A retry keeps every tool result" in task.error.message
+    assert (rig.retry().answer, rig.refunds) == (WHOLE, ["1", "2"])
+
+
+@pytest.mark.parametrize(
+    ("overflow", "delivery"),
+    [
+        (Fault.stream_error("context_length_exceeded", reply=say("x")), "stream"),
+        (Reply(error="context_length_exceeded"), "background"),
+    ],
+)
+def test_an_overflow_after_the_http_200_has_the_same_way_on(rig, overflow, delivery):
+    task = rig.run(lambda turn: say("done") if turn.body.get("truncation") == "auto" else overflow, delivery=delivery)
+    assert "A retry keeps" in task.error.message
+    assert rig.retry().answer == "done"
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_after_rejected_encrypted_items_a_retry_goes_on_without_them(rig, history):
+    def another_organization(turn):
+        sealed = any("encrypted_content" in item for item in turn.items)
+        return Fault.http(400, "invalid_encrypted_content", "Could not be verified.") if sealed else recount(turn)
+
+    found = [reasoning(), web_search("rules", ["https://example.com/rules"]), reasoning(), say("Hm", "commentary")]
+    task = rig.run([[*found, *TURNS[0]], [compaction(), *TURNS[1]], another_organization], history=history)
+    assert task.error.message.startswith("Could not be verified. A retry keeps")
+    assert (rig.retry().answer, rig.refunds, rig.server.rejections) == (WHOLE, ["1", "2"], [])
+    assert "rules" in str(rig.server.requests[-1]["input"])
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_a_follow_up_continues_the_history_under_its_own_instructions(rig, history):
+    rig.run(SCRIPT, history=history, instructions="Be brief")
+    second = rig.again("And now?", id="second", follows="t", instructions="Be kind")
+    third = rig.again("Really?", follows="second")
+    branch = rig.again("Or else?", follows="t")
+    assert [task.answer for task in (second, third, branch)] == [WHOLE.replace("1", n, 1) for n in "232"]
+    assert [body["instructions"] for body in rig.server.requests[3:]] == ["Be kind", "Be brief", "Be brief"]
+    assert (rig.refunds, second.calls, rig.server.rejections) == (["1", "2"], [], [])
+
+
+def test_a_follow_up_stores_no_copy_of_its_parent_and_is_one_task_by_id(stored):
+    stored.start(SCRIPT)
+    stored.again("The first question", id="t")
+    assert stored.again("More", id="next", follows="t") == stored.again("More", id="next", follows="t")
+    assert (stored.everything_stored().count("The first question"), len(stored.server.requests)) == (1, 4)
+
+
+def test_a_follow_up_that_drops_a_compaction_gets_the_history_behind_it(rig):
+    rig.run([TURNS[0], [compaction(), *TURNS[1]], recount])
+    rig.server.inject(Fault.http(400, "invalid_encrypted_content"))
+    rig.again("More", id="next", follows="t")
+    assert rig.server.requests[-1]["input"][0]["type"] == "compaction"
+    assert rig.retry("next").answer == "2 question, refunded 1 2"
+
+
+def test_a_follow_up_may_not_reuse_its_parents_call_id(rig):
+    same = raw_call("refund", '{"order":"1"}', "x")
+    rig.run([same, say("done"), same])
+    assert (rig.again("More", follows="t").error.code, rig.refunds) == ("DUPLICATE_CALL_ID", ["1"])
+
+
+def test_only_a_finished_task_of_the_same_tenant_can_be_followed(rig):
+    rig.run([say("done")])
+    rig.engine.submit(rig.agent, "Later", id="queued")
+    with pytest.raises(InputError, match="another tenant"):
+        rig.again(follows="t", tenant="other")
+    with pytest.raises(InputError, match="Finish it"):
+        rig.again(follows="queued")
+    with pytest.raises(NotFound):
+        rig.again(follows="nothing")
+    assert len(rig.engine.list()) == 2
