@@ -7,6 +7,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+import aiohttp
 import httpx2
 import openai
 
@@ -26,6 +27,12 @@ _ACCOUNT_CODES = (
 )
 # The API gives these no code.
 _DIVERGED_WORDS = ("No tool output found", "No tool call found", "Conversation with id", "Duplicate item found")
+_BEFORE_SENDING = (
+    httpx2.ConnectError,
+    httpx2.PoolTimeout,
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+)
 # A longer wait is an outage in all but name.
 MAX_RETRY_AFTER_SECONDS = 600.0
 
@@ -36,10 +43,10 @@ def classify(error: Exception) -> NoReply:
     if isinstance(error, openai.APIConnectionError):
         # The cause's own text can quote a header, and so a key.
         cause = error.__cause__
+        if cause and isinstance(cause.__cause__, aiohttp.ClientError):
+            cause = cause.__cause__  # the SDK reports every broken aiohttp connection as a ConnectTimeout
         message = f"No response from {error.request.url.host}: {type(cause or error).__name__}."
-        # Not ConnectTimeout: the SDK's aiohttp transport raises that for a connection lost after sending too.
-        unsent = isinstance(cause, httpx2.ConnectError | httpx2.PoolTimeout)
-        return NoReply(Trouble.TRANSIENT, message, may_have_run=not unsent)
+        return NoReply(Trouble.TRANSIENT, message, may_have_run=not isinstance(cause, _BEFORE_SENDING))
     if isinstance(error, openai.APIError):
         return stream_error(error.body if isinstance(error.body, dict) else {"message": error.message})
     return NoReply(Trouble.TRANSIENT, f"The reply could not be read: {type(error).__name__}.")

@@ -1,5 +1,6 @@
 """Calls to one provider. Each is one HTTP attempt, and its failure is a value."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,6 @@ import openai
 from openai import AsyncOpenAI, AsyncStream, RequestOptions
 
 from workflow.core.codes import Trouble
-from workflow.core.errors import InputError
 from workflow.core.replies import NoReply, Reply, field_of
 from workflow.core.steps import Json
 from workflow.core.text import MAX_DEPTH, dumps, is_name, loads, too_deep
@@ -25,16 +25,6 @@ _OPTIONS: RequestOptions = {"security": {"bearer_auth": True}}
 _DEFAULT_TIMEOUT_SECONDS = 600.0
 
 
-def default_client() -> AsyncOpenAI:
-    try:
-        client = AsyncOpenAI()
-    except openai.OpenAIError:
-        client = None
-    if client is None or not client.api_key:
-        raise InputError("OPENAI_API_KEY is not set. Set it (to any text for a local server), or give Agent(client=).")
-    return client
-
-
 class Model:
     """Posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it."""
 
@@ -44,6 +34,8 @@ class Model:
         self.provider = str(client.base_url)
         timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
         self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
+        # The client's own timeout is for each read. With aiohttp, it does not cover an upload that stalls.
+        self._patience_seconds = timeout and 2 * timeout
 
     async def create(self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]) -> Reply | NoReply:
         if body.get("stream"):
@@ -75,11 +67,12 @@ class Model:
     async def _call(self, path: str, body: Json | None = None) -> tuple[Any, str, str | None] | NoReply:
         """The reply's JSON, its text and its request id. A body makes it a POST."""
         try:
-            if body is None:
-                response = await self._client.get(path, cast_to=httpx2.Response, options=_OPTIONS)
-            else:
-                content = dumps(body).encode()
-                response = await self._client.post(path, cast_to=httpx2.Response, content=content, options=_OPTIONS)
+            async with asyncio.timeout(self._patience_seconds):
+                if body is None:
+                    response = await self._client.get(path, cast_to=httpx2.Response, options=_OPTIONS)
+                else:
+                    content = dumps(body).encode()
+                    response = await self._client.post(path, cast_to=httpx2.Response, content=content, options=_OPTIONS)
             text = response.content.decode(errors="replace")
             return loads(text), text, response.headers.get("x-request-id")
         except Exception as error:
@@ -89,14 +82,15 @@ class Model:
         request_id = None
         miss = NoReply(Trouble.TRANSIENT, "The stream ended before the response did.")
         try:
-            stream = await self._client.post(
-                "/responses",
-                cast_to=object,
-                content=dumps(body).encode(),
-                options=_OPTIONS,
-                stream=True,
-                stream_cls=AsyncStream[object],
-            )
+            async with asyncio.timeout(self._patience_seconds):
+                stream = await self._client.post(
+                    "/responses",
+                    cast_to=object,
+                    content=dumps(body).encode(),
+                    options=_OPTIONS,
+                    stream=True,
+                    stream_cls=AsyncStream[object],
+                )
             request_id = stream.response.headers.get("x-request-id")
             async with stream:
                 async for event in stream:

@@ -93,7 +93,8 @@ class Resources:
 
     async def _prepare(self, agent: Agent) -> Ready:
         # Imported late: the SDK takes a second to load, and most commands never need it.
-        from workflow.responses.model import SDK_VERSION, Model, default_client
+        from workflow.responses.client import default_client
+        from workflow.responses.model import SDK_VERSION, Model
 
         client = agent.client or self._default_client or default_client()
         if agent.client is None:
