@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
     from workflow.engine.blocking import Engine as Engine
     from workflow.engine.operator import Operator as Operator
+    from workflow.runtime.logs import add_log_ids as add_log_ids
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
@@ -50,6 +51,7 @@ _NAMES = {
     "engine.asynchronous": "AsyncEngine",
     "engine.blocking": "Engine",
     "engine.operator": "Operator",
+    "runtime.logs": "add_log_ids",
 }
 _HOMES = {name: f"workflow.{module}" for module, names in _NAMES.items() for name in names.split()}
 

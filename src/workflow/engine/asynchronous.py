@@ -119,6 +119,7 @@ class AsyncEngine:
     get_many = _threaded(Operator.get_many)
     ids = _threaded(Operator.ids)
     counts = _threaded(Operator.counts)
+    stats = _threaded(Operator.stats)
     unknown_operations = _threaded(Operator.unknown_operations)
     approve = _threaded(Operator.approve)
     deny = _threaded(Operator.deny)

@@ -66,7 +66,8 @@ class Asking:
             self._missed(replace(problem, may_have_run=False))
             return
         await shift.commit()
-        self._begin(self._create(request_body(shift.state, shift.ready.fields)), self._replied)
+        with shift.journal.observer.attempt(None, step.operation_id):
+            self._begin(self._create(request_body(shift.state, shift.ready.fields)), self._replied)
 
     async def fetch(self, response_id: str, *, cancel: bool) -> None:
         shift = self._shift

@@ -15,6 +15,7 @@ from workflow.core.text import dumps
 from workflow.definition.context import Applied, NotApplied, ToolContext
 from workflow.definition.tool import Tool
 from workflow.runtime.attempts import RunningAttempt
+from workflow.runtime.logs import logging_ids
 from workflow.runtime.runs import TOOL_PAUSED, Stop
 from workflow.runtime.shift import Shift
 from workflow.runtime.usercode import call_hook, result_json, trace_of
@@ -279,7 +280,8 @@ class Calls:
     async def _hook(self, tool: Tool, function: Callable[..., Any], call: Call, arguments: dict[str, Any]) -> Any:
         seconds = max(tool.policy.timeout, _MIN_HOOK_SECONDS)
         number = call.attempt if function is tool.reconcile else self._next_attempt(call)
-        return await call_hook(seconds, function, self._context(call, number, seconds), **arguments)
+        with logging_ids(self._shift.state.task_id, call.call_id, call.operation_id):
+            return await call_hook(seconds, function, self._context(call, number, seconds), **arguments)
 
     def _next_attempt(self, call: Call) -> int:
         operation = self._shift.seen.operations.get(call.operation_id or "")

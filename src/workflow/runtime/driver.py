@@ -34,6 +34,7 @@ from workflow.runtime.answers import validate
 from workflow.runtime.asking import Asking
 from workflow.runtime.calls import Calls
 from workflow.runtime.journal import Journal, Lost
+from workflow.runtime.observer import Observer
 from workflow.runtime.resources import Ready, Resources, sensitive_fields
 from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
 from workflow.runtime.shift import Shift, is_only_waking
@@ -63,14 +64,16 @@ class Driver:
     def of_new_task(cls, resources: Resources, ready: Ready, run: Run, row: Json, submitted: Step) -> "Driver":
         """The task's row and first step commit together with its first request."""
         masker = Masker(submitted.fact("sensitive", {}))
-        journal = Journal(resources.store, State(row["id"]), 1, masker, run.listener)
+        observer = Observer(row["id"], (), run.listener, resources.store.clock.now)
+        journal = Journal(resources.store, State(row["id"]), 1, masker, observer)
         journal.new_task = row | {"status": Status.RUNNING, "worker": journal.worker}
         journal.stage([submitted])
         return cls(resources, ready, run, journal)
 
     @classmethod
     def of_claim(cls, resources: Resources, ready: Ready, run: Run, log: Log) -> "Driver":
-        driver = cls(resources, ready, run, _journal(resources, ready, run, log))
+        observer = Observer(log.row.id, log.steps, run.listener, resources.store.clock.now)
+        driver = cls(resources, ready, run, _journal(resources, ready, observer, log))
         state = driver.state
         if state.seq > 1:
             # A log that ends with no step that gave the task up was left by a worker that died.
@@ -92,6 +95,10 @@ class Driver:
 
     async def drive(self) -> Park:
         """Raises Lost if the task was taken away, or if a new task's id was already in use."""
+        with self._shift.journal.observer.task(lambda: self.state):
+            return await self._drive()
+
+    async def _drive(self) -> Park:
         shift = self._shift
         shift.run.on_stop.add(shift.wake)
         try:
@@ -247,7 +254,7 @@ class Driver:
         )
         if log.row.token != shift.journal.token:
             raise Lost
-        shift.journal = _journal(shift.resources, shift.ready, shift.run, log)
+        shift.journal = _journal(shift.resources, shift.ready, shift.journal.observer, log)
         self._look_again()
         for attempt in shift.unlaunched:
             shift.seen.running.discard(attempt.context.call_id)
@@ -283,10 +290,10 @@ _WAITING_FOR = {
 }
 
 
-def _journal(resources: Resources, ready: Ready, run: Run, log: Log) -> Journal:
+def _journal(resources: Resources, ready: Ready, observer: Observer, log: Log) -> Journal:
     state, today = log.state(), sensitive_fields(ready.agent)
     masker = Masker({name: {*state.sensitive.get(name, ()), *today.get(name, ())} for name in state.sensitive | today})
     if masker:
         for step in [step for _, steps in log.ancestors for step in steps] + log.steps:
             masker.learn(step)
-    return Journal(resources.store, state, log.row.token, masker, run.listener)
+    return Journal(resources.store, state, log.row.token, masker, observer)

@@ -1,14 +1,13 @@
 """One driver's writes. A step is applied as soon as it is known, and committed before anything depends on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from workflow.core.events import Discarded, Event, StepStored
 from workflow.core.fold import apply
 from workflow.core.masking import Masker
 from workflow.core.operations import Operation
 from workflow.core.state import State
-from workflow.core.steps import Json, Kind, Step
-from workflow.core.text import loads
+from workflow.core.steps import Json, Step
+from workflow.runtime.observer import Observer
 from workflow.store.appends import Append, Appended, Park, append_all
 from workflow.store.store import Store
 
@@ -18,13 +17,11 @@ class Lost(Exception):
 
 
 class Journal:
-    def __init__(
-        self, store: Store, state: State, token: int, masker: Masker, listener: Callable[[Event], None] | None
-    ) -> None:
-        self.state, self.token, self.masker = state, token, masker
+    def __init__(self, store: Store, state: State, token: int, masker: Masker, observer: Observer) -> None:
+        self.state, self.token, self.masker, self.observer = state, token, masker, observer
         self.new_task: Json = {}  # the row to insert with the first commit
         self.worker = store.writer.id
-        self._store, self._listener = store, listener
+        self._store = store
         self.stored_seq = state.seq
         self._steps: list[Step] = []
         self._operations: list[Operation] = []
@@ -50,6 +47,7 @@ class Journal:
         if start:
             self._stamped(start[0])
         self._steps, self._operations = [], []
+        self.observer.before_commit(steps)
         append = Append(
             state.task_id,
             self.token,
@@ -68,9 +66,7 @@ class Journal:
             apply(state, start[0])
             steps.append(start[0])
         self.new_task, self.stored_seq = {}, state.seq
-        if self._listener:
-            for step in steps:
-                _announce(step, self._listener)
+        self.observer.stored(steps)
         return outcome is Appended.STORED
 
     def _stamped(self, step: Step) -> Step:
@@ -78,11 +74,3 @@ class Journal:
         if self.masker:
             self.masker.mask(step)
         return step
-
-
-def _announce(step: Step, listener: Callable[[Event], None]) -> None:
-    shown = step.masked or step.content
-    listener(StepStored(step.seq, step.kind, step.name, step.status, step.code, step.call_id, shown and loads(shown)))
-    rejected = step.kind is Kind.VALIDATION and step.status != "ok"
-    if rejected or step.kind is Kind.REQUEST_FAILED or step.fact("unusable"):
-        listener(Discarded(step.message or ""))

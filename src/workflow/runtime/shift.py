@@ -58,7 +58,8 @@ class Shift:
 
     def launch(self, attempt: RunningAttempt) -> None:
         self.launched.add(attempt)
-        attempt.launch()
+        with self.journal.observer.attempt(attempt.context.call_id, attempt.context.operation_id):
+            attempt.launch()
 
     async def commit_news(self) -> None:
         """Like `commit`, but a task that only woke to look around leaves no step."""

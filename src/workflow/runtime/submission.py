@@ -15,6 +15,7 @@ from workflow.core.masking import Masker
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
+from workflow.runtime.observer import remember_caller
 from workflow.runtime.resources import sensitive_fields
 from workflow.store.appends import Append, Park
 from workflow.store.tasks import TaskRow
@@ -36,6 +37,7 @@ class Submission:
         """The write that stores the task for a worker to claim."""
         step = self.step
         step.seq, step.at, step.actor = 1, now, worker
+        remember_caller(step)
         if masker := Masker(step.fact("sensitive", {})):
             masker.mask(step)
         return Append(self.id, 0, 0, [step], park=Park(Status.QUEUED, due_at=now), new_task=self.row_at(now))

@@ -1,0 +1,144 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON, Sampler
+from opentelemetry.trace import SpanKind, StatusCode
+
+from workflow import tool
+from workflow.testing import Fault, Reply, call, refuse, say
+
+tracer = trace.get_tracer("the user's own")
+
+
+class Switch(Sampler):
+    """A process has one provider for good, so other tests run with it switched off."""
+
+    sampler = ALWAYS_OFF
+
+    def should_sample(self, *args, **kwargs):
+        return self.sampler.should_sample(*args, **kwargs)
+
+    def get_description(self):
+        return "switch"
+
+
+@pytest.fixture(scope="session")
+def provider():
+    switch, exporter = Switch(), InMemorySpanExporter()
+    provider = TracerProvider(sampler=switch)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    return switch, exporter
+
+
+@pytest.fixture
+def spans(provider):
+    switch, exporter = provider
+    exporter.clear()
+    switch.sampler = ALWAYS_ON
+    yield lambda start="": [span for span in exporter.get_finished_spans() if span.name.startswith(start)]
+    switch.sampler = ALWAYS_OFF
+
+
+def test_a_task_has_a_span_for_each_attempt_of_the_model_and_of_a_tool(stored, spans):
+    script = [call("refund", order="42"), Reply(say("done"), usage={"input_tokens": 7, "output_tokens": 3})]
+    with tracer.start_as_current_span("caller") as caller:
+        task = stored.run(script, Fault.http(500), model="m")
+    (whole,) = spans("invoke_agent support")
+    attempts = [span for span in spans() if span.parent == whole.context]
+    assert whole.parent == caller.get_span_context()
+    assert (whole.attributes["workflow.task.id"], whole.attributes["workflow.task.status"]) == ("t", "completed")
+    assert [span.name for span in attempts] == ["chat m", "chat m", "execute_tool refund", "chat m"]
+    failed, _, refund, last = attempts
+    assert (failed.status.status_code, failed.kind) == (StatusCode.ERROR, SpanKind.CLIENT)
+    assert refund.attributes["gen_ai.tool.call.id"] == task.calls[0].call_id
+    assert refund.attributes["workflow.operation.id"] == task.calls[0].operation_id
+    assert [last.attributes[f"gen_ai.usage.{side}_tokens"] for side in ("input", "output")] == [7, 3]
+    assert last.attributes["gen_ai.response.id"] == stored.attempts("response_id")[-1]
+
+
+def test_a_tools_own_spans_nest_under_its_attempt(rig, spans):
+    @tool(effect="read")
+    def blocking() -> None:
+        tracer.start_span("inner blocking").end()
+
+    @tool(effect="read")
+    async def awaited() -> None:
+        tracer.start_span("inner awaited").end()
+
+    rig.run([Reply(call("blocking"), call("awaited")), say("done")], tools=[blocking, awaited])
+    for name in ("blocking", "awaited"):
+        assert spans(f"inner {name}")[0].parent == spans(f"execute_tool {name}")[0].context
+
+
+def test_spans_hold_codes_and_no_content(rig, spans):
+    @tool(effect="read", max_attempts=1)
+    def broken(word: str) -> None:
+        raise RuntimeError("private exception")
+
+    rig.tools.append(broken)
+    calls = Reply(call("broken", word="private"), call("lookup", order="missing"), call("refund", order="private"))
+    rig.start([calls, refuse("private refusal")], instructions="private instructions")
+    rig.again("private input", context={"user": "private"})
+    errors = {span.attributes.get("error.type") for span in spans()}
+    assert errors == {None, "exception", "ORDER_NOT_FOUND", "MODEL_REFUSED"}
+    assert "private" not in "".join(span.to_json() for span in spans())
+
+
+def test_a_submitted_task_links_to_its_submitter_and_then_to_its_earlier_run(rig, spans):
+    @tool(scope="call", approval=True)
+    def pay() -> None:
+        pass
+
+    engine = rig.start([call("pay"), say("done")], tools=[pay])
+    with tracer.start_as_current_span("submitter") as submitter:
+        engine.submit(rig.agent, "Pay", id="t")
+    engine.resume()
+    engine.approve("t")
+    engine.resume()
+    first, second = spans("invoke_agent")
+    assert first.attributes["workflow.task.code"] == "approval"
+    assert [link.context.span_id for link in first.links] == [submitter.get_span_context().span_id]
+    assert [link.context.span_id for link in second.links] == [first.context.span_id]
+
+
+def test_a_background_response_is_one_span_however_often_it_is_polled(rig, spans):
+    rig.run([Reply(say("done"), delay=0.1)], delivery="background")
+    assert [span.attributes["workflow.outcome"] for span in spans("chat")] == ["completed"]
+
+
+KILLED = """
+import os, signal, sys
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from workflow import Agent, Engine, tool
+
+trace.set_tracer_provider(TracerProvider())
+
+@tool(scope="call")
+def refund(order: str) -> None:
+    print(trace.get_current_span().parent.span_id, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+Engine([Agent("support", tools=[refund])], sys.argv[1]).run("support", "Help", id="t")
+"""
+
+
+def test_a_resume_links_to_the_killed_run_and_shows_the_attempt_that_was_cut_off(rig, spans, tmp_path):
+    engine = rig.start([call("refund", order="42"), say("done")])
+    environment = os.environ | rig.server.env | {"TMPDIR": str(tmp_path)}
+    killed = subprocess.run([sys.executable, "-c", KILLED, rig.url], env=environment, capture_output=True, text=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    engine.resume()
+    (resumed,), (cut_off,) = spans("invoke_agent"), spans("execute_tool refund")
+    assert [link.context.span_id for link in resumed.links] == [json.loads(killed.stdout)]
+    assert cut_off.attributes["error.type"] == "interrupted"
+    assert cut_off.start_time < resumed.start_time
