@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import json
 import os
 import traceback
 from collections import Counter
@@ -12,6 +13,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from workflow.core import envelope
@@ -19,6 +21,7 @@ from workflow.core.text import dumps, storable, too_deep
 
 _IDLE_THREAD_SECONDS = 30.0
 _MAX_TRACE_CHARS = 20_000
+_ANYTHING = TypeAdapter(object)
 
 
 class _Threads:
@@ -104,10 +107,12 @@ def trace_of(error: BaseException) -> str:
 def result_json(value: object) -> tuple[str, str | None]:
     """A result in Pydantic's JSON form, or a stand-in and the reason for it. The call has succeeded either way."""
     try:
-        plain = to_jsonable_python(value, inf_nan_mode="null")
-    except Exception:
-        plain = value  # Pydantic refuses a lone surrogate in a key, which JSON can hold
-    try:
+        try:
+            value = to_jsonable_python(value)
+        except UnicodeEncodeError:  # Pydantic's JSON mode refuses a lone surrogate in a key, which JSON can hold
+            value = _ANYTHING.dump_python(value, by_alias=True)
+        # Reading it back turns NaN and the infinities into null, which Pydantic does not do inside a model.
+        plain = json.loads(json.dumps(value, default=to_jsonable_python), parse_constant=lambda _: None)
         text = dumps(plain)
     except Exception as error:
         return envelope.unavailable("cannot be written as JSON"), trace_of(error)
