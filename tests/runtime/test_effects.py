@@ -86,25 +86,21 @@ def test_a_write_that_is_cut_off_blocks_its_task_and_the_model_is_told_nothing(r
     assert (payments.refunds, len(rig.requests), rig.operations()) == ([("42", 500)], 1, [("unknown", 1, None)])
 
 
-def test_an_async_write_that_times_out_is_unknown(rig):
-    @tool(scope="task", timeout=BRIEF)
-    async def send() -> None:
-        await asyncio.Event().wait()
+def test_an_async_write_past_its_timeout_is_unknown_and_is_not_repeated_until_it_reports_back(rig):
+    latch, entered = rig.latch(), []
 
-    assert rig.run([send], call("send")).calls[0].envelope is None
-    assert (rig.outcomes(), rig.operations()) == (["timeout"], [("unknown", 1, None)])
-
-
-def test_an_async_write_that_outlives_its_cancellation_settles_the_operation(rig):
     @tool(scope="task", timeout=BRIEF)
     async def send() -> str:
-        try:
-            await asyncio.Event().wait()
-        except asyncio.CancelledError:
-            return "sent"
+        entered.append(True)
+        await asyncio.to_thread(latch.hold)
+        return "sent"
 
+    send.reconciler(lambda ctx: NotApplied())
     engine = rig.engine(send)
     task = engine.run("clerk", turns(call("send")))
+    assert (len(entered), codes(task)) == (1, [None])
+    assert (rig.outcomes(), rig.operations()) == (["timeout"], [("unknown", 1, None)])
+    latch.open()
     eventually(lambda: rig.operations() == [("succeeded", 1, "late")])
     assert data(engine.wait(task.id)) == ["sent"]
 

@@ -7,6 +7,7 @@ from tests.support.payments import REFUND, Payments, decline, drop, drop_after, 
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, DefinitionError, InvalidAnswer, NotApplied, ToolContext, tool
 from workflow.core.envelope import MAX_RESULT_CHARS
+from workflow.runtime.usercode import threads
 from workflow.testing import call, say
 
 OTHER = call("refund", order_id="43", cents=500)
@@ -157,6 +158,23 @@ def test_a_late_success_after_a_second_attempt_is_logged_as_a_contradiction(rig)
     assert codes(rig.successor(refund).resume()[0]) == ["ok"]
     latch.open()
     assert (eventually(rig.contradictions), rig.operations()) == ([True], [("succeeded", 2, "tool")])
+
+
+def test_a_success_in_hand_outranks_a_not_applied_that_came_while_the_lease_had_lapsed(rig, monkeypatch):
+    latch, starved = rig.latch(), []
+    payments = Payments(pay_before(latch))
+    held = rig.run_until(latch, rig.engine(payments.tool()), REFUND)
+    rig.successor().resolve(payments.attempts[0].operation_id, not_applied=True)
+
+    def starve_the_next_thread(work):
+        monkeypatch.undo()
+        starved.append(work)
+
+    monkeypatch.setattr(threads, "start", starve_the_next_thread)
+    latch.open()
+    task = held.result(PATIENCE)
+    starved.pop()()
+    assert (codes(task), payments.refunds, rig.contradictions()) == (["ok"], [("42", 500)], [True])
 
 
 def test_a_late_failure_changes_no_outcome(rig):
@@ -323,3 +341,20 @@ def test_once_an_answer_is_rejected_no_new_side_effect_starts(rig):
     engine = rig.open(rig.agent(payments.tool(), lookup, validator=check))
     task = engine.run("clerk", turns(REFUND, say("draft"), [OTHER, REFUND, call("lookup")]))
     assert (codes(task), payments.refunds) == (["ok", "SIDE_EFFECTS_CLOSED", "replayed", "ok"], [("42", 500)])
+
+
+def test_an_erased_operation_is_still_not_repeated(rig):
+    payments = Payments()
+    engine = rig.engine(payments.tool())
+    engine.erase(engine.run("clerk", turns(REFUND)).id)
+    assert rig.query("SELECT key, result FROM workflow_audit_operations") == [(None, None)]
+    task = engine.run("clerk", turns([REFUND, call("refund", order_id="42", cents=1)]))
+    assert (codes(task), payments.refunds) == (["replayed", "OPERATION_CONFLICT"], [("42", 500)])
+
+
+def test_a_task_whose_operation_is_unsettled_cannot_be_erased(rig):
+    engine = rig.engine(Payments(pay_and_drop).tool())
+    task = engine.cancel(engine.run("clerk", turns(REFUND)).id)
+    with pytest.raises(DecisionRefused, match="not settled"):
+        engine.erase(task.id)
+    assert rig.column("SELECT key FROM workflow_audit_operations") == ["42"]

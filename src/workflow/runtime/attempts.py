@@ -7,6 +7,7 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from threading import Event, Lock
@@ -72,7 +73,7 @@ class RunningAttempt:
         with self._lock:
             self._owes_late_record, result = True, self._result
         if result is not None:
-            threads.start(lambda: self._record_late(result))
+            self._record_late(result)
 
     def _run_blocking(self) -> None:
         try:
@@ -136,13 +137,14 @@ class RunningAttempt:
         with self._lock:
             self._result, late = result, self._owes_late_record
         if late:
-            threads.start(lambda: self._record_late(result))
+            self._record_late(result)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._report, result)
 
     def _time_out(self) -> None:
         self._report(self._result or Result(Outcome.TIMEOUT))
-        if self._task:
+        # A side effect runs on. Cancelled, it would look ended while its request, or a thread that it awaits, goes on.
+        if self._task and self.operation is None:
             self._task.cancel()
         if self._transaction:
             threads.start(self._transaction.revoke)
@@ -159,16 +161,18 @@ class RunningAttempt:
 
     def _record_late(self, result: Result) -> None:
         context, store = self.context, self._store
-        try:
-            where = (context.operation_id or "", context.task_id, context.call_id, context.attempt)
-            late = Late(*where, store.writer.id, store.clock.now(), result.data, self._masked(result))
-            store.write(lambda connection: record_late(connection, late)).result()
-        except Exception as error:
-            logger.error("The late end of operation %s could not be stored: %s", context.operation_id, error)
-        finally:
-            self._resources.stragglers.discard(self)
-            store.release()
-            self.done.set()
+        where = (context.operation_id or "", context.task_id, context.call_id, context.attempt)
+        late = Late(*where, store.writer.id, store.clock.now(), result.data, self._masked(result))
+        # Queued at once, so that it is stored before this process can start the operation again.
+        stored = store.write(lambda connection: record_late(connection, late))
+        threads.start(lambda: self._await_late_record(stored))
+
+    def _await_late_record(self, stored: Future[None]) -> None:
+        if error := stored.exception():
+            logger.error("The late end of operation %s could not be stored: %s", self.context.operation_id, error)
+        self._resources.stragglers.discard(self)
+        self._store.release()
+        self.done.set()
 
 
 def _raised(error: BaseException) -> Result:
