@@ -1,7 +1,9 @@
 """Connections to either database, and which of their failures pass by themselves."""
 
+import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from workflow.core.errors import DatabaseError, InputError
 
@@ -22,11 +24,16 @@ DEFAULT_URL = "sqlite:///workflow.db"
 OUTAGE_PATIENCE_SECONDS = 300.0
 READ_CONNECTIONS = 3
 
+# A dropped connection is mended sooner than this, and is no news.
+_QUIET_OUTAGE_SECONDS = 2.0
+_WARNING_INTERVAL_SECONDS = 60.0
 _SQLITE_BUSY_SECONDS = 5.0
 _POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "15"}
 # Connection lost, deadlock, server going down or starting, idle transaction ended, no connection free.
 _PASSING_STATES = ("08", "40", "57P0", "25P03", "53300")
 _EXAMPLES = "Use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."
+
+logger = logging.getLogger("workflow")
 
 
 class Database:
@@ -38,6 +45,7 @@ class Database:
         self.readers = self.engine(pool_size=READ_CONNECTIONS, pool_timeout=None, isolation_level="AUTOCOMMIT")
         # SQLite has one writer. Threads queue here, because its own busy handler sleeps and is not fair.
         self.sqlite_turn = Lock()
+        self._next_warning_at = float("-inf")
 
     def __str__(self) -> str:
         """Holds no password."""
@@ -87,17 +95,32 @@ class Database:
             except DBAPIError as error:
                 if not will_pass(error):
                     raise
-            stop, wait = stop_after_delay(OUTAGE_PATIENCE_SECONDS), wait_random_exponential(0.02, max=0.5)
-            return Retrying(retry=retry_if_exception(will_pass), stop=stop, wait=wait, reraise=True)(work)
+            return Retrying(
+                retry=retry_if_exception(will_pass),
+                stop=stop_after_delay(OUTAGE_PATIENCE_SECONDS),
+                wait=wait_random_exponential(0.02, max=0.5),
+                before_sleep=self._warn_of_outage,
+                reraise=True,
+            )(work)
+
+    def _warn_of_outage(self, retry: RetryCallState) -> None:
+        error, now = retry.outcome and retry.outcome.exception(), time.monotonic()
+        lasting = (retry.seconds_since_start or 0.0) >= _QUIET_OUTAGE_SECONDS
+        if isinstance(error, DBAPIError) and lasting and now >= self._next_warning_at:
+            self._next_warning_at = now + _WARNING_INTERVAL_SECONDS
+            logger.warning("Waiting up to %g s for the database %s: %s.", OUTAGE_PATIENCE_SECONDS, self, _cause(error))
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:
         try:
             yield
         except DBAPIError as error:
-            cause = str(error.orig).strip().partition("\n")[0].rstrip(".")
             advice = "Nothing stored is lost: fix that, then run the command again."
-            raise DatabaseError(f"Cannot use the database {self}: {cause}. {advice}") from None
+            raise DatabaseError(f"Cannot use the database {self}: {_cause(error)}. {advice}") from None
+
+
+def _cause(error: DBAPIError) -> str:
+    return str(error.orig).strip().partition("\n")[0].rstrip(".")
 
 
 def will_pass(error: BaseException) -> bool:

@@ -45,7 +45,7 @@ def decide_on_task(
     if decision is Decision.CANCEL:
         park, changes = _cancel(connection, row, state, step)
     elif decision is Decision.RETRY:
-        _check_retry(row)
+        check_retry(row)
     else:
         call = _awaiting_approval(row, state, call_id)
         step.call_id, step.operation_id = call.call_id, call.operation_id
@@ -60,7 +60,7 @@ def resolve(
     operation = lock_operation(connection, operation_id, now)
     if operation is None:
         raise NotFound(f"There is no operation {operation_id}. See: workflow list --status blocked")
-    _check_resolvable(operation, verdict, now)
+    check_resolvable(operation, verdict, now)
     masked = None
     if verdict is Verdict.APPLIED:
         masker = Masker({operation.tool: loads(operation.sensitive or "[]")})
@@ -76,7 +76,7 @@ def resolve(
     return settled
 
 
-def _check_resolvable(operation: Operation, verdict: Verdict, now: float) -> None:
+def check_resolvable(operation: Operation, verdict: Verdict, now: float) -> None:
     name = f"Operation {operation.id}"
     if not operation.unsettled:
         raise DecisionRefused(
@@ -94,7 +94,7 @@ def _check_resolvable(operation: Operation, verdict: Verdict, now: float) -> Non
         )
 
 
-def _check_retry(row: TaskRow) -> None:
+def check_retry(row: TaskRow) -> None:
     if row.erased_at is not None:
         raise DecisionRefused(f"Task {row.id} was erased, so there is nothing to continue. Submit a new task.")
     if row.status == Status.BLOCKED and row.code == BlockReason.APPROVAL:

@@ -25,9 +25,11 @@ class Presence:
         self._lock = FileLock(self.path, thread_local=False)
         self._lock.acquire()
 
-    def leave(self) -> None:
+    def leave(self, *, as_dead: bool) -> None:
+        """`as_dead` keeps the folder, so that a lease that could not be given up is not waited for."""
         self._lock.release()
-        remove_lock(self.path)
+        if not as_dead:
+            remove_lock(self.path)
 
 
 def remove_lock(lock_path: str) -> None:

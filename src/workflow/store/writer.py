@@ -96,7 +96,7 @@ class Writer:
         self._connection: Connection | None = None
         self._renew: TextClause = _RENEW_SQLITE if database.is_sqlite else _RENEW_POSTGRES
         self._commits = 0
-        self.has_written = False
+        self.has_written = self._has_row = False
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._accepting = Lock()
         self._closed = False
@@ -181,7 +181,7 @@ class Writer:
                 raise
 
         self._database.patiently(attempt)
-        self.has_written = self.has_written or bool(group)
+        self.has_written, self._has_row = self.has_written or bool(group), True
 
     def _renew_lease(self, connection: Connection) -> bool:
         presence = self._presence
@@ -207,15 +207,15 @@ class Writer:
             self._connection = None
 
     def _leave(self) -> None:
-        # If this fails, the lease runs out instead.
         with suppress(Exception):
             if self._connection is not None:
                 with self._connection.begin():
                     self._connection.execute(workers.delete().where(workers.c.id == self.id))
+                self._has_row = False
         self._disconnect()
         self._engine.dispose()
         if self._presence:
-            self._presence.leave()
+            self._presence.leave(as_dead=self._has_row)
 
 
 def _deliver(group: list[_Job]) -> None:
