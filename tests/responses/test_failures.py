@@ -1,5 +1,7 @@
+import itertools
 import time
 from email.utils import formatdate
+from functools import partial
 
 import pytest
 from openai import AsyncAzureOpenAI
@@ -146,4 +148,31 @@ def test_an_azure_token_that_the_server_quotes_reaches_no_row(rig):
     rig.server.api_key = "another"
     client = AsyncAzureOpenAI(azure_endpoint=rig.server.url, api_version="preview", azure_ad_token_provider=lambda: KEY)
     assert rig.run(LOOP, client=client).error.message == "Incorrect API key provided: ***."
+    assert KEY not in rig.everything_stored()
+
+
+@pytest.mark.parametrize("source", ["azure token", "azure token provider", "key provider", "header"])
+def test_a_credential_from_any_source_is_taken_out_of_every_kind_of_error(rig, source):
+    numbers = itertools.count()
+
+    async def renewed():
+        return f"{KEY}-{next(numbers)}"
+
+    def quote(turn):
+        message = f"Bad {rig.server.http_requests[-1].headers['authorization']}"
+        return {
+            "http": Fault.http(400, None, message),
+            "stream": Fault.stream_error("odd", message, nested=True, reply=say("x")),
+            "response": Reply(error={"code": "odd", "message": message}),
+        }[turn.input]
+
+    azure = partial(AsyncAzureOpenAI, azure_endpoint=rig.server.url, api_version="preview")
+    client = {
+        "azure token": lambda: azure(azure_ad_token=KEY),
+        "azure token provider": lambda: azure(azure_ad_token_provider=renewed),
+        "key provider": lambda: rig.client(api_key=renewed),
+        "header": lambda: rig.client(default_headers={"Authorization": f"Bearer {KEY}"}),
+    }[source]()
+    rig.start(quote, client=client, delivery="stream")
+    assert [rig.again(kind).error.message for kind in ("http", "stream", "response")] == ["Bad Bearer ***"] * 3
     assert KEY not in rig.everything_stored()

@@ -13,7 +13,6 @@ import openai
 
 from workflow.core.codes import Trouble
 from workflow.core.replies import TRANSIENT_API_CODES, NoReply, field_of
-from workflow.responses.credentials import text_without
 
 # Every task would meet these, and only a person can mend them.
 _ACCOUNT_CODES = (
@@ -78,8 +77,6 @@ def _refused(error: openai.APIStatusError) -> NoReply:
     # Some compatible servers give the error as a bare string. A proxy's web page is no message.
     bare = isinstance(error.body, str) and "json" in error.response.headers.get("content-type", "")
     message = str((error.body if bare else field_of(error.body, "message")) or f"The server answered HTTP {status}.")
-    # The request knows a token that the client does not keep, such as one from Azure's token provider.
-    message = text_without(message, [error.request.headers.get("authorization", "").removeprefix("Bearer ")])
     wait = _retry_after(error.response.headers)
     may_have_run = status in (408, 409) or status >= 500
     if status == 401 or code in _ACCOUNT_CODES:
