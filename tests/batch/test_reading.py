@@ -178,7 +178,10 @@ def test_a_template_that_cannot_be_filled_is_refused(read, template, cause):
         ("input\na\n退款\n".encode("gbk"), "line 3: the text is not UTF-8.*CSV UTF-8"),
         ("input\na\n".encode("utf-16"), "line 1: the text is not UTF-8"),
         ("input\ncaf\ufffd\n", "line 2: .*garbled"),
-        ("input\na\x00\n", "line 2: .*garbled"),
+        ("input\na\x00\n", "line 2: .*holds a NUL"),
+        ("```csv\ninput\na\n```\n", "line 1: it is a Markdown code fence"),
+        ("input,tenant\na,acme\nb,globex\nc,Acme\n", "line 4: the tenant 'Acme' is spelled 'acme' above"),
+        ("input,tenant\na,acme.\nb,ａｃｍｅ\n", "line 3: the tenant"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, cause):
@@ -190,6 +193,7 @@ def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, caus
     ("line", "cause"),
     [
         ('{"input": "a"', "not JSON"),
+        ("// June", "a comment"),
         ('[{"input": "a"}]', "not a JSON object"),
         ('{"input": "a", "input": "b"}', "appears twice"),
         ('{"input": "a", "Input": "b"}', "appears twice"),
@@ -207,6 +211,11 @@ def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, caus
 def test_a_bad_json_line_is_refused_with_its_line_and_cause(read, line, cause):
     with pytest.raises(InputError, match=f"line 2: .*{cause}"):
         read("\n" + line, "rows.jsonl")
+
+
+def test_an_indented_json_array_is_one_problem(read):
+    with pytest.raises(InputError, match=r"(?s)has 1 problem.*spans lines"):
+        read(json.dumps([{"input": "a"}, {"input": "b"}], indent=2), "rows.jsonl")
 
 
 def test_the_first_twenty_problems_are_shown_and_the_rest_counted(read):

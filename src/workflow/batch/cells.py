@@ -60,11 +60,14 @@ def text_lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
             if GARBLED.search(line):
+                cause = "holds a NUL" if "\x00" in line else "was garbled earlier"
                 raise BadLine(
                     number,
-                    "the text is not UTF-8, or was garbled earlier. Save the original again as UTF-8 "
+                    f"the text is not UTF-8, or {cause}. Save the original again as UTF-8 "
                     '(in Excel: Save As, "CSV UTF-8" or "Excel Workbook").',
                 )
+            if number == 1 and line.startswith("```"):
+                raise BadLine(number, "it is a Markdown code fence. Delete it, and the one at the end.")
             if len(line) > MAX_ROW_CHARS:
                 raise BadLine(number, f"it has more than {MAX_ROW_CHARS:,} characters. Put one row on each line.")
             yield line

@@ -15,7 +15,13 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 def read_json_lines(path: Path) -> Iterator[Record | BadLine]:
     for line, text in enumerate(text_lines(path), 1):
-        if text := clean(text):
+        text = clean(text)
+        if line == 1 and text in ("[", "{"):
+            # Said once, since every later line would be wrong for the same reason.
+            raise BadLine(line, "it opens JSON that spans lines. Put one object on each line; jq -c '.[]' does so.")
+        if text.startswith(("#", "//")):
+            yield BadLine(line, "it is a comment, which JSON Lines does not allow. Delete it.")
+        elif text:
             try:
                 yield Record(line, _values(text))
             except json.JSONDecodeError as error:

@@ -1,6 +1,7 @@
 """From a grid of cells, CSV or xlsx, to records: find the header, and refuse whatever below it is not plain data."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ def read_table(grid: Iterable[GridRow], header: GridRow, *, delimited: bool) -> 
     if GARBLED.search("".join(names)):
         raise BadLine(header.line, "the header is garbled. Type it again.")
     last_named = max(number for number, name in enumerate(names, 1) if name)
+    tenants: dict[str, str] = {}
     for row in grid:
         if row.line <= header.line:
             continue
@@ -72,7 +74,12 @@ def read_table(grid: Iterable[GridRow], header: GridRow, *, delimited: bool) -> 
                 f"it has {len(row.cells)} cell(s), but the header has {last_named}. Put double quotes around text "
                 "that holds a separator or a line break, keep the separators of empty cells, and delete any notes.",
             )
-        elif fault := row.fault or _row_fault(row, names) or _cell_fault(row, names):
+        elif (
+            fault := row.fault
+            or _row_fault(row, names)
+            or _cell_fault(row, names)
+            or _tenant_fault(row, names, tenants)
+        ):
             yield BadLine(row.line, fault)
         else:
             yield Record(row.line, {name: cell for name, cell in zip(names, row.cells, strict=False) if cell})
@@ -103,3 +110,17 @@ def _cell_fault(row: GridRow, names: list[str]) -> str | None:
                 "Format the column as Text and enter the original values again."
             )
     return None
+
+
+def _tenant_fault(row: GridRow, names: list[str], spellings: dict[str, str]) -> str | None:
+    """Keys count within a tenant, so an order under both `acme` and `Acme` would be refunded twice."""
+    tenant = dict(zip(names, row.cells, strict=False)).get("tenant")
+    if not tenant:
+        return None
+    first = spellings.setdefault(unicodedata.normalize("NFKC", tenant).casefold().rstrip(".,;。"), tenant)
+    if first == tenant:
+        return None
+    return (
+        f"the tenant {quoted(tenant)} is spelled {quoted(first)} above. "
+        "Spell it one way; if they are two tenants, use JSON Lines."
+    )

@@ -119,9 +119,8 @@ def _dry_run(job: "Job", db: str | None, *, continue_: bool, as_json: bool) -> N
         say_json(counts | {"first_inputs": [{"id": id, "input": input} for id, input in summary.first_inputs.items()]})
         return
     begun = summary.rows - summary.new - summary.already_done
-    say(
-        f"{counted(summary.rows, 'row')}: {summary.new:,} new, {summary.already_done:,} already done, {begun:,} to carry on."
-    )
+    standing = f"{summary.new:,} new, {summary.already_done:,} already done, {begun:,} to carry on"
+    say(f"{counted(summary.rows, 'row')}: {standing}.")
     for id, input in summary.first_inputs.items():
         say(f"  {id}  {one_line(dumps(input), _MAX_INPUT_CHARS_SHOWN)}")
     say("This was a dry run: nothing was changed.")
