@@ -1,13 +1,12 @@
 """`Engine`: the blocking face of `AsyncEngine`."""
 
+import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache, partial, wraps
-from threading import Lock
+from threading import RLock, Thread
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
-
-from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine, EngineOptions
@@ -17,23 +16,34 @@ from workflow.runtime.runs import Stop
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_starting = Lock()
+_starting = RLock()  # a signal handler may call `stop` while its thread is in here
 
 
 @cache
-def _portal_of(pid: int) -> tuple[BlockingPortal, object]:
-    """One event loop for the life of the process, since an agent's client binds to the loop that first uses it."""
-    manager = start_blocking_portal(name="workflow-loop")
-    return manager.__enter__(), manager
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+    """One event loop for the life of the process, since an agent's client binds to the loop that first uses it.
+
+    Nothing that runs when it is collected may wait for this loop: at exit its thread is already frozen.
+    """
+    loop = asyncio.new_event_loop()
+    Thread(target=_serve, args=(loop,), name="workflow-loop", daemon=True).start()
+    return loop
 
 
-def _portal() -> BlockingPortal:
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # Raised in a user's callback, these reach the caller through its future. They must not end the loop too.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
     with _starting:
-        return _portal_of(os.getpid())[0]
+        return _loop_of(os.getpid())
 
 
 def _wait(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    future: Future[T] = _portal().start_task_soon(start)
+    future = asyncio.run_coroutine_threadsafe(start(), _loop())
     try:
         return future.result()
     finally:
@@ -55,7 +65,7 @@ def _iterating(
 ) -> Callable[Concatenate["Engine", P], Iterator[T]]:
     @wraps(method)
     def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        items = method(engine._engine, *args, **kwargs)
+        items, loop = method(engine._engine, *args, **kwargs), _loop()
 
         async def following() -> T | None:
             return await anext(items, None)
@@ -68,7 +78,7 @@ def _iterating(
             while (item := _wait(following)) is not None:
                 yield item
         finally:
-            _portal().start_task_soon(leave)
+            loop.call_soon_threadsafe(lambda: asyncio.ensure_future(leave()))
 
     return call
 
@@ -87,7 +97,7 @@ class Engine(Deployed):
 
     def stop(self) -> None:
         """Start nothing new from now on. Safe from any thread."""
-        _portal().start_task_soon(self._engine.stop)
+        _loop().call_soon_threadsafe(self._engine.stop)
 
     @property
     def last_stop(self) -> Stop | None:

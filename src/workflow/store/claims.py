@@ -59,8 +59,9 @@ def _requeue(connection: Connection, picked: Select[Any]) -> int:
 
 def claim_named(connection: Connection, claims: list[Claim]) -> list[Log | None]:
     now = max(claim.now for claim in claims)
-    # Adding zero keeps the planner off the queue's index, which may hold far more rows than these.
-    picked = select(tasks.c.id).where(tasks.c.id.in_([claim.task_id for claim in claims]), tasks.c.due_at + 0 <= now)
+    # A test that plainly rules out NULL lets the planner scan the queue's index, which may hold the whole batch.
+    is_due = func.coalesce(tasks.c.due_at, now + 1) <= now
+    picked = select(tasks.c.id).where(tasks.c.id.in_([claim.task_id for claim in claims]), is_due)
     logs = {log.row.id: log for log in _claim(connection, picked, claims[0].worker)}
     return [logs.pop(claim.task_id, None) for claim in claims]
 
