@@ -11,7 +11,7 @@ from typing import Any
 from .job import ANSWER, IN_FLIGHT, Job
 from .setting import Setting
 from .systems import System
-from .workload import Payments
+from .workload import Model, Payments
 
 
 async def in_lanes(work: Callable[[Job], Awaitable[object]], jobs: Iterable[Job]) -> list[object]:
@@ -50,6 +50,7 @@ def main(parent: Connection, setting: Setting) -> None:
             order: Any
             while order := await asyncio.to_thread(parent.recv):
                 parent.send(await perform(system, *order))
+        await Model.close_all()
         parent.send("closed")
 
     asyncio.run(obey())

@@ -8,9 +8,9 @@ import signal
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAioHttpClient
 
 Item = dict[str, Any]
 
@@ -60,11 +60,19 @@ class Payments:
 
 
 class Model:
-    """One model call through the SDK: `responses.create`, or raw JSON that skips its typed layer."""
+    """One model call through the SDK: `responses.create` as it comes, or as ours does it: raw JSON over aiohttp."""
+
+    clients: ClassVar[list[AsyncOpenAI]] = []
 
     def __init__(self, form: str | None) -> None:
-        self.client = AsyncOpenAI(max_retries=0)
+        self.client = AsyncOpenAI(max_retries=0, http_client=DefaultAioHttpClient() if form == "raw" else None)
         self.form = form
+        self.clients.append(self.client)
+
+    @classmethod
+    async def close_all(cls) -> None:
+        for client in cls.clients:
+            await client.close()
 
     async def ask(self, history: list[Item]) -> list[Item]:
         body: Item = {"model": MODEL, "instructions": INSTRUCTIONS, "tools": [REFUND], "input": history, "store": False}
