@@ -89,6 +89,7 @@ class AsyncEngine:
         )
         self.operator = Deployed(self.store, self.agents, masked=self._masked)
         self._worker = Worker(Resources(self.store, self.agents, *rates))
+        self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
 
     async def __aenter__(self) -> Self:
@@ -101,6 +102,8 @@ class AsyncEngine:
     async def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
         try:
+            self.stop()
+            await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
             await self._worker.close()
         finally:
             await asyncio.to_thread(self.operator.close)
@@ -163,16 +166,19 @@ class AsyncEngine:
     async def wait(self, id: str, *, timeout: float | None = None) -> Task:
         """Wait until a task finishes or needs a person, running it here if its agent is loaded and nobody holds it.
 
-        After `timeout` seconds, returns the task as it stands.
+        After `timeout` seconds, returns the task as it stands. The engine goes on with it until it is closed.
         """
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InputError(f"timeout must be a number of seconds, zero or more, not {timeout!r}.")
         row = await self._row(id)
-        async with self._worker.running(Run(many=False)) as run:
-            carrying = asyncio.ensure_future(self._carry(run, row))
-            try:
-                await asyncio.wait([carrying], timeout=timeout)
-            finally:
-                run.stop(ASKED_TO_STOP)
-            return await self._result(id, carrying.result() if carrying.done() else None)
+        if timeout is None:
+            return await self._wait(row)
+        # Stopping at each timeout would abandon, and pay again for, every response that is slower than the polling.
+        if id not in self._outlasting:
+            self._outlasting[id] = asyncio.create_task(self._wait(row))
+            self._outlasting[id].add_done_callback(lambda _: self._outlasting.pop(id))
+        done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
+        return done.pop().result() if done else await self.get(id)
 
     async def cancel(self, id: str, *, by: str | None = None, reason: str | None = None) -> Task:
         """As `Operator.cancel`. If the task's agent is loaded, its background response is cancelled upstream too."""
@@ -308,6 +314,10 @@ class AsyncEngine:
             row = await self._row(new.id)
             new.check_same(row)
             return await self._result(new.id, await self._carry(run, row))
+
+    async def _wait(self, row: TaskRow) -> Task:
+        async with self._worker.running(Run(many=False)) as run:
+            return await self._result(row.id, await self._carry(run, row))
 
     async def _carry(self, run: Run, row: TaskRow) -> State | None:
         if row.is_over:

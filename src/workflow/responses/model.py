@@ -14,7 +14,7 @@ from workflow.core.codes import Trouble
 from workflow.core.replies import NoReply, Reply, field_of
 from workflow.core.steps import Json
 from workflow.core.text import MAX_DEPTH, dumps, is_name, loads, too_deep
-from workflow.responses.credentials import items_without, text_without, value_without
+from workflow.responses.credentials import items_without, sent_credentials, text_without, value_without, watched
 from workflow.responses.failures import classify, stream_error
 from workflow.responses.streams import Gathering
 
@@ -29,7 +29,7 @@ class Model:
     """Posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it."""
 
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
-        self._client = client.with_options(max_retries=0)
+        self._client = watched(client)
         self._secrets = secrets
         self.provider = str(client.base_url)
         timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
@@ -127,7 +127,7 @@ class Model:
 
     def _credentials(self) -> list[str]:
         """Read each time, since a client can renew its key."""
-        return [*self._secrets, self._client.api_key]
+        return [*self._secrets, self._client.api_key, *sent_credentials()]
 
 
 def _as_json(value: object) -> str:
