@@ -179,6 +179,7 @@ def upgrade():
         "workflow_batches",
         *(sa.Column(name, sa.Text, nullable=False) for name in ("prefix", "digest", "rough_digest")),
         sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("sample", sa.Text),
         sa.PrimaryKeyConstraint("prefix", "digest"),
     )
     for column, where in INDEXES.items():

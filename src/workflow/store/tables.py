@@ -108,4 +108,5 @@ batches = Table(
     Column("prefix", Text, primary_key=True),
     Column("digest", Text, primary_key=True),
     *_required(rough_digest=Text, created_at=Double),
+    *_optional(sample=Text),
 )
