@@ -34,7 +34,9 @@ def agent(folder, **options):
         enter(name)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    return Agent("clerk", tools=[poison, innocent, fatal_write], **options)
+    poison_row = tool(poison.function, name="poison_row", effect="transactional", key="name")
+
+    return Agent("clerk", tools=[poison, poison_row, innocent, fatal_write], **options)
 
 
 def entered(folder, name):
