@@ -53,6 +53,9 @@ def decide(state: State, now: float, seen: Seen) -> Action:
             return _JOIN if seen.requesting else _fetch_when_due(response_id, now, seen, cancel=True)
         return _DONE
     if state.crashes_alone >= MAX_CRASHES_ALONE:
+        # Other tasks may wait for the operation of the attempt that died.
+        if call := next((call for call in state.open_calls.values() if call.attempt_open), None):
+            return _for_call(state, call, now, seen, winding_down=True)
         message = (
             f"Its worker died {state.crashes} times with no progress, the last {MAX_CRASHES_ALONE} running it alone."
         )

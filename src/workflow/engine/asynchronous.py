@@ -265,7 +265,8 @@ class AsyncEngine:
             stopped = asyncio.Event()
             run.on_stop.add(stopped.set)
             with suppress(TimeoutError):
-                await asyncio.wait_for(stopped.wait(), 0 if run.stopped else seconds)
+                async with asyncio.timeout(0 if run.stopped else seconds):
+                    await stopped.wait()
 
     async def _open(self) -> None:
         if not self.store.is_open:

@@ -69,6 +69,8 @@ class Shift:
     async def look(self, operation_id: str) -> Operation | None:
         await self.commit_news()
         found = await self.store.read_async(lambda connection: read_operation(connection, operation_id, self.now()))
+        if found and self.journal.worker in found.workers:
+            found = found._replace(alive=True)  # whatever has become of our lease
         self.seen.operations[operation_id] = found
         return found
 

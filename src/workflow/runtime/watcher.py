@@ -32,7 +32,7 @@ def is_at_rest(standing: Standing, now: float) -> bool:
 class Watcher:
     def __init__(self, store: Store) -> None:
         self.drivers: set[Driver] = set()
-        self.abandoned: set[tuple[str, int]] = set()  # held in the log, with no driver here
+        self._may_hold_strays = False
         self._store = store
         self._waiting: dict[asyncio.Future[bool], str] = {}
         self._hurry = asyncio.Event()
@@ -40,6 +40,11 @@ class Watcher:
 
     def start(self) -> None:
         self._loop = self._loop or asyncio.create_task(self._watch())
+
+    def give_back_strays(self) -> None:
+        """After a failure, the log may say that this worker holds tasks that have no driver here."""
+        self._may_hold_strays = True
+        self.start()
 
     async def close(self) -> None:
         if self._loop:
@@ -60,9 +65,8 @@ class Watcher:
             run.on_stop.add(stopped)
             self._hurry.set()
             try:
-                due = await asyncio.wait_for(
-                    future, None if due_at is None else self._store.clock.seconds_until(due_at)
-                )
+                async with asyncio.timeout(None if due_at is None else self._store.clock.seconds_until(due_at)):
+                    due = await future
             except TimeoutError:
                 due = True
             finally:
@@ -99,7 +103,9 @@ class Watcher:
             await asyncio.sleep(max(_TICK_SECONDS, min(4 * (time.monotonic() - began), _LOSS_CHECK_SECONDS * 5)))
             if not self._waiting:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._hurry.wait(), _LOSS_CHECK_SECONDS)
+                    # Not wait_for: in Python 3.11 it swallows a cancellation that comes just as the event is set.
+                    async with asyncio.timeout(_LOSS_CHECK_SECONDS):
+                        await self._hurry.wait()
 
     async def _check_waiting(self) -> None:
         waiting = dict(self._waiting)
@@ -115,9 +121,15 @@ class Watcher:
 
     async def _check_held(self) -> None:
         store = self._store
-        for held in list(self.abandoned):
-            await store.write_async(partial(claims.give_back, task_id=held[0], token=held[1]))
-            self.abandoned.discard(held)
+        if self._may_hold_strays:
+            self._may_hold_strays = False
+            try:
+                held = await store.read_async(lambda connection: claims.held_tokens(connection, store.writer.id))
+                for task_id, token in held.items() - {(driver.task_id, driver.token) for driver in self.drivers}:
+                    await store.write_async(partial(claims.give_back, task_id=task_id, token=token))
+            except Exception:
+                self._may_hold_strays = True
+                raise
         if tokens := {driver: driver.token for driver in self.drivers if driver.token is not None}:
             stored = await store.read_async(lambda connection: claims.held_tokens(connection, store.writer.id))
             for driver, token in tokens.items():

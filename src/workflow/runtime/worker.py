@@ -161,7 +161,8 @@ class Worker:
                             await asyncio.shield(self._spawn(claim(agent, free)))
                             pause = 0.01  # another worker may have the due rows locked
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), pause)
+                    async with asyncio.timeout(pause):
+                        await changed.wait()
         if failures:
             run.stop(ASKED_TO_STOP)
         while active:
@@ -222,12 +223,7 @@ class Worker:
         return {task_id for task_id in ids if not is_at_rest(standings[task_id], self.store.clock.now())}
 
     async def _driver(self, run: Run, log: Log) -> Driver:
-        try:
-            return Driver.of_claim(self.resources, await self.resources.ready(log.row.agent), run, log)
-        except BaseException:
-            self.watcher.abandoned.add((log.row.id, log.row.token))
-            self.watcher.start()
-            raise
+        return Driver.of_claim(self.resources, await self.resources.ready(log.row.agent), run, log)
 
     async def _drive(self, driver: Driver) -> Park | None:
         """None if the task was lost."""
@@ -237,10 +233,6 @@ class Worker:
             return await driver.drive()
         except Lost:
             return None
-        except BaseException:
-            if driver.token is not None:
-                self.watcher.abandoned.add((driver.task_id, driver.token))
-            raise
         finally:
             self.watcher.drivers.discard(driver)
 
@@ -253,8 +245,9 @@ class Worker:
 
     def _forget(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()  # when many drivers meet one fault, their run reports it once
+        # Taking the exception also silences it: when many drivers meet one fault, their run reports it once.
+        if task.cancelled() or task.exception():
+            self.watcher.give_back_strays()
 
 
 def _ends_carrying(park: Park | None) -> bool:
