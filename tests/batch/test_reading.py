@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from workflow.batch.identity import rough_fingerprint
 from workflow.batch.rows import Row, read_rows
 from workflow.core.errors import InputError
 
@@ -108,6 +109,25 @@ def test_a_file_that_was_rewritten_or_given_notes_is_still_recognised(save):
     ):
         assert original.digest != rewritten.digest
         assert original.rough_digest == rewritten.rough_digest != other.rough_digest
+
+
+@pytest.mark.parametrize(
+    ("cell", "other", "alike"),
+    [
+        ("2025-03-04", "3/4/25", True),
+        ("2020-03-04", "04.03.20", True),
+        ("March 4, 2025", "4-Mar-25", True),
+        ("2025-03-04 09:30:15", "3/4/2025 9:30", True),
+        ("1,234.50", "1.234,5", True),
+        ("true", "TRUE", True),
+        ("2025-03-04", "2025-03-05", False),
+        ("2025", "25", False),
+        ("10.0.1.2", "10.0.2.1", False),
+        ("003DGbA", "003DGba", False),
+    ],
+)
+def test_only_what_a_spreadsheet_rewrites_looks_alike(cell, other, alike):
+    assert (rough_fingerprint([cell]) == rough_fingerprint([other])) is alike
 
 
 def test_any_text_survives_any_separator(tmp_path):

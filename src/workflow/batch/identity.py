@@ -11,6 +11,9 @@ from workflow.batch.cells import as_text
 
 _PIECE = re.compile(r"[0-9]+|[^\W\d_]+")
 _FRACTION = re.compile(r"[.,][0-9]{1,2}$")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_DATE_PART = rf"([0-9]{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"
+_DATE = re.compile(r"[-/., ]{1,2}".join([_DATE_PART] * 3) + r"(?:[ t]([0-9]{1,2}:[0-9]{2})(?::[0-9]{2})?)?")
 
 
 def fingerprint(input: str | list[Any], tenant: str | None, context: Mapping[str, Any]) -> bytes:
@@ -25,7 +28,7 @@ def fingerprint(input: str | list[Any], tenant: str | None, context: Mapping[str
 def rough_fingerprint(cells: list[Any]) -> bytes:
     """A hash of cells that survives a spreadsheet's usual rewriting of numbers and dates.
 
-    `007` is `7`, `12.50` is `12,5`, and `2025-03-04` is `3/4/2025`. So it can only raise a doubt, never give an id.
+    `007` is `7`, `12.50` is `12,5`, and `2025-03-04` is `4-Mar-25`. So it can only raise a doubt, never give an id.
     """
     return digest([_pieces(as_text(cell)) for cell in cells])
 
@@ -44,6 +47,10 @@ def _spelling(value: object) -> object:
 
 def _pieces(text: str) -> list[str]:
     text = unicodedata.normalize("NFKC", text)
+    if date := _DATE.fullmatch(text.lower()):
+        # Whatever the order of day and month, and with or without the century and the seconds.
+        numbers = (int(part) % 100 if part.isdigit() else _MONTHS.index(part[:3]) + 1 for part in date.groups()[:3])
+        return [*map(str, sorted(numbers)), *_pieces(date[4] or "")]
     if _FRACTION.search(text):
         text = text.rstrip("0")
-    return sorted(filter(None, (piece.lstrip("0") for piece in _PIECE.findall(text.lower()))))
+    return list(filter(None, (piece.lstrip("0") for piece in _PIECE.findall(str(_spelling(text))))))
