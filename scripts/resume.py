@@ -1,15 +1,54 @@
-"""Carry on an app's unfinished tasks, as `workflow resume` does.
+"""Carry on an app's unfinished tasks, as `workflow resume --json` does, with the same exit codes.
 
     python scripts/resume.py APP [ID...]
 
-The log is the one at WORKFLOW_DATABASE_URL, or ./workflow.db.
+The log is the one at --db, at WORKFLOW_DATABASE_URL, or ./workflow.db.
 """
 
 import argparse
+import asyncio
 import json
+import os
+import signal
 import sys
+from contextlib import redirect_stdout, suppress
+from typing import TextIO
 
-from workflow import Engine, Status, WorkflowError, load_app
+from workflow import AsyncEngine, DatabaseError, Status, WorkflowError, load_app
+
+
+def stop_on_signals(engine: AsyncEngine) -> None:
+    """The first lets running tools finish and be recorded. The second exits at once."""
+    loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+
+    def stop(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, lambda *_: os._exit(3))
+        loop.call_soon_threadsafe(engine.stop)
+        with suppress(OSError):  # Ctrl-C also ends whatever reads our pipe
+            os.write(2, b"Stopping once the running tools have finished. A second signal exits at once.\n")
+
+    for number in numbers:
+        signal.signal(number, stop)
+
+
+async def resume(engine: AsyncEngine, ids: list[str], results: TextIO) -> int:
+    statuses = set()
+    stop_on_signals(engine)
+    async with engine:
+        try:
+            async for task in engine.resuming(ids or None):
+                print(json.dumps(task.to_json()), file=results, flush=True)
+                statuses.add(task.status)
+            # Tasks that a live worker holds were passed over.
+            for agent in () if ids else engine.agents:
+                statuses.update(await engine.counts(agent=agent, status="running"))
+        except DatabaseError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return 3
+    if statuses & {Status.FAILED, Status.CANCELLED}:
+        return 1
+    return 3 if engine.last_stop or statuses - {Status.COMPLETED} else 0
 
 
 def main() -> int:
@@ -19,18 +58,14 @@ def main() -> int:
     parser.add_argument("--db", metavar="URL")
     arguments = parser.parse_args()
 
-    statuses = set()
+    results = sys.stdout
     try:
-        with Engine(load_app(arguments.app), arguments.db, masked=True, set_up=False) as engine:
-            for task in engine.resuming(arguments.ids or None):
-                print(json.dumps(task.to_json()))
-                statuses.add(task.status)
+        with redirect_stdout(sys.stderr):  # what the app prints is not a result
+            engine = AsyncEngine(load_app(arguments.app), arguments.db, masked=True, set_up=False)
+            return asyncio.run(resume(engine, arguments.ids, results))
     except WorkflowError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    if statuses & {Status.FAILED, Status.CANCELLED}:
-        return 1
-    return 3 if engine.last_stop or statuses - {Status.COMPLETED} else 0
 
 
 if __name__ == "__main__":

@@ -150,7 +150,8 @@ def test_a_disk_that_fills_inside_a_refund_exits_3_and_the_refund_is_not_repeate
         stderr = desk(*words, exits=3).stderr
         query(desk.db, "DROP TRIGGER no_space ON workflow_operations")
     assert "Traceback" not in stderr and stderr.count("Error: Cannot use the database") == 1
-    assert desk.json(*words, exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
+    # With no id, a resume passes over a task whose worker still counts as alive.
+    assert desk.json("resume", exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
     assert len(desk.effects) == 1
 
 
@@ -164,6 +165,7 @@ def test_runs_that_start_together_on_an_empty_database_all_succeed_with_one_effe
     assert desk.effects == ["1"]
 
 
+@pytest.mark.slow
 def test_upgrades_that_start_together_all_succeed_and_one_creates_the_log(desk):
     processes = [desk.start("db", "upgrade") for _ in range(2)]
     outputs = sorted(process.communicate()[0].startswith("Created") for process in processes)

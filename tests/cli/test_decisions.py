@@ -1,14 +1,16 @@
+import csv
 import json
 import os
 import shlex
 
 import pytest
+from openpyxl import Workbook
 
 from tests.support.desk import copied, error_of, invoke
 from tests.support.sql import query
 from tests.support.waiting import eventually
-from workflow import Engine, load_app
-from workflow.testing import say
+from workflow import Engine, Operator, load_app
+from workflow.testing import call, say
 
 
 def told(desk):
@@ -40,7 +42,7 @@ def test_the_printed_commands_allow_another_attempt_or_report_a_failure(desk, la
 
 def test_a_resolution_that_is_early_or_unclear_is_refused(sqlite_desk):
     desk = sqlite_desk
-    operation = desk.json("run", "refund down", exits=3)[0]["blocked"]["operation_id"]
+    operation = desk.json("run", "refund down", "--id", "t", exits=3)[0]["blocked"]["operation_id"]
     for words, cause in [
         ([operation, "--not-applied"], "may still reach the other side"),
         ([operation, "--not-applied", "--dry-run"], "may still reach the other side"),
@@ -49,6 +51,7 @@ def test_a_resolution_that_is_early_or_unclear_is_refused(sqlite_desk):
         ([operation, "--from", "a.csv"], "or --from FILE"),
         ([operation, "--applied", "yes"], "--applied is not JSON"),
         (["op_absent", "--failed"], "no operation op_absent"),
+        (["t", "--failed"], f"is a task, not an operation. Give its operation: {operation}"),
         (["--from", "absent.csv"], "Cannot read absent.csv"),
     ]:
         assert cause in error_of(desk("resolve", *words, exits=2))
@@ -81,6 +84,28 @@ def test_a_file_of_resolutions_is_applied_and_may_be_given_twice(desk, name, tex
     assert told(desk)["data"] == {"id": "退款", "n": 1}
     desk("resume")
     assert desk.effects == ["lost", "down"]
+    assert "0 operations resolved, 2 already" in desk("resolve", "--from", name).stderr
+
+
+def test_a_worksheet_from_the_audit_is_read_however_a_spreadsheet_saved_it(sqlite_desk):
+    desk = sqlite_desk
+    operations = desk.unknown("lost", "down")
+    header, *rows = csv.reader(desk("audit", "unsettled", "--csv").stdout.splitlines())
+    found = dict(zip(operations, [[" Applied", '{"id": "re_1"}'], ["Not applied", ""]], strict=True))
+    grid = [["Ledger check"], [*header, "Outcome", "Result"], *([*row, *found[row[0]]] for row in rows)]
+    for name, separator in [("a.csv", ","), ("b.CSV", ";"), ("c.tsv", "\t")]:
+        with open(name, "w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file, delimiter=separator).writerows(grid)
+    book = Workbook()
+    for row in grid:
+        book.active.append(row)
+    book.save("d.xlsx")
+    for name in ("a.csv", "b.CSV", "c.tsv", "d.xlsx"):
+        read = {row["operation_id"]: row["outcome"] for row in desk.json("resolve", "--from", name, "--dry-run")}
+        assert read == dict(zip(operations, ["applied", "not_applied"], strict=True))
+    desk("resolve", "--from", "d.xlsx")
+    desk("resume", "refund-lost")
+    assert told(desk)["data"] == {"id": "re_1"}
 
 
 def test_a_file_with_any_bad_row_changes_nothing(desk):
@@ -94,20 +119,21 @@ def test_a_file_with_any_bad_row_changes_nothing(desk):
         {"operation_id": "op_absent\x00", "outcome": "failed"},
         [],
     ]
-    (desk.folder / "found.jsonl").write_text("\n".join([*map(json.dumps, rows), "{"]))
+    twice = f'{{"operation_id": "{other}", "outcome": "applied", "outcome": "not_applied"}}'
+    (desk.folder / "found.jsonl").write_text("\n".join([*map(json.dumps, rows), twice, "{"]))
     lines = desk("resolve", "--from", "found.jsonl", exits=2).stderr.splitlines()
-    assert [line.split(":")[0].strip() for line in lines[1:]] == [f"line {number}" for number in range(2, 9)]
+    assert [line.split(":")[0].strip() for line in lines[1:]] == [f"line {number}" for number in range(2, 10)]
     assert len(desk.json("list", "--unknown")) == 2
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "header"), (b"id;outcome\n", "header"), (b"operation_id,outcome\n", "no rows"), (b"\xff\xfe", "UTF-8")],
+    [(b"", "no rows"), (b"id;outcome\n", "header"), (b"operation_id,outcome\n", "no rows"), (b"\xff\xfe", "UTF-8")],
 )
-def test_a_file_that_cannot_be_read_gets_one_line(sqlite_desk, content, cause):
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(sqlite_desk, content, cause):
     sqlite_desk("db", "upgrade")
     (sqlite_desk.folder / "found.csv").write_bytes(content)
-    assert cause in error_of(sqlite_desk("resolve", "--from", "found.csv", exits=2))
+    assert cause in sqlite_desk("resolve", "--from", "found.csv", exits=2).stderr
 
 
 def test_an_old_file_cannot_say_that_a_later_attempt_was_not_applied(sqlite_desk):
@@ -140,7 +166,38 @@ def test_deny_tells_the_model_and_is_signed_with_the_login_name(desk, monkeypatc
     assert logged == [("deny", "night-shift", "too much")]
 
 
-def test_of_two_operators_at_once_one_is_refused(desk):
+def test_approvals_in_bulk_take_only_the_matching_tasks_that_wait_for_one(desk):
+    desk.submit("wire 1", "wire 2", "refund lost", tenant="acme")
+    desk.submit("wire 3", "wire 4")
+    desk("resume", exits=3)
+    assert "needs no approval" in error_of(desk("approve", "wire-1", "refund-lost", exits=2))
+    assert "one task" in error_of(desk("approve", "wire-1", "wire-2", "--call", "call_1", exits=2))
+    assert 'wire-2  would be approved  wire {"order_id":"2"' in desk("approve", "--tenant", "acme", "--dry-run").stdout
+    assert set(desk.statuses().values()) == {"blocked"}
+    assert "2 calls approved" in desk("approve", "--tenant", "acme").stderr
+    assert [task["id"] for task in desk.json("deny", "--code", "approval")] == ["wire-3", "wire-4"]
+    desk("resume", exits=3)
+    assert sorted(desk.effects) == ["lost", "wire 1", "wire 2"]
+
+
+def test_a_call_that_a_task_asks_for_after_it_was_chosen_is_not_approved(sqlite_desk, monkeypatch):
+    desk, approve = sqlite_desk, Operator.approve
+    desk.server.script = [call("wire", order_id="1", cents=1), call("wire", order_id="2", cents=10**6)]
+    desk("run", "go", "--id", "t", exits=3)
+
+    def overtaken(operator, id, **decision):
+        with Engine(load_app(str(desk.app)), desk.db) as colleague:
+            approve(colleague, id)
+            colleague.resume()
+        return approve(operator, id, **decision)
+
+    monkeypatch.setattr(Operator, "approve", overtaken)
+    assert "waits for approval of the call" in desk("approve", "--code", "approval", exits=2).stderr
+    assert (desk.statuses(), desk.effects) == ({"t": "blocked"}, ["wire 1"])
+
+
+def test_of_two_operators_at_once_one_is_refused(process_desk):
+    desk = process_desk
     desk("run", "wire 1", "--id", "t", exits=3)
     processes = {name: desk.start(name, "t") for name in ("approve", "deny")}
     codes = {process.wait(): name for name, process in processes.items()}
@@ -148,7 +205,7 @@ def test_of_two_operators_at_once_one_is_refused(desk):
     assert query(desk.db, "SELECT name FROM workflow_steps WHERE kind = 'decision'") == [(codes[0],)]
 
 
-@pytest.mark.parametrize("command", ["cancel", "retry"])
+@pytest.mark.parametrize("command", ["cancel", "retry", "approve", "deny"])
 def test_bulk_decisions_never_take_silence_for_every_task(sqlite_desk, command):
     desk = sqlite_desk
     desk("run", "refuse", "--id", "f", exits=1)
@@ -187,6 +244,7 @@ def test_retry_by_filter_takes_failed_tasks_and_leaves_blocked_ones(desk):
     assert desk.statuses() == {"refuse-1": "completed", "refuse-2": "completed", "wire-3": "blocked"}
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_does_not_stop_a_bulk_decision_half_way(sqlite_desk):
     sqlite_desk.submit("a", "b", "c")
     reader, writer = os.pipe()

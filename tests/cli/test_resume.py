@@ -1,11 +1,13 @@
 import json
 import runpy
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.desk import RECONCILER, SECOND_AGENT, copied, error_of, invoke
+from workflow.cli import results
 from workflow.testing import Fault
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "resume.py"
@@ -92,8 +94,26 @@ def test_a_task_whose_tool_is_gone_says_how_to_go_on(sqlite_desk):
 def test_the_script_resumes_through_the_public_api(desk, monkeypatch, capsys):
     desk.submit("refund 1", "wire 2")
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(desk.app), "--db", desk.db])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # these would outlive the test
+    capsys.readouterr()
     with pytest.raises(SystemExit) as exit:
         runpy.run_path(str(SCRIPT), run_name="__main__")
-    tasks = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
+    tasks = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert {task["id"]: task["status"] for task in tasks} == {"refund-1": "completed", "wire-2": "blocked"}
     assert (exit.value.code, desk.effects) == (3, ["1"])
+
+
+@pytest.mark.parametrize("command", [*RUNNERS, ["resume", "refund-slow"]], ids=" ".join)
+def test_a_long_silence_is_explained(sqlite_desk, monkeypatch, command):
+    desk, note = sqlite_desk, results.note
+
+    def release_the_tool(text):
+        note(text)
+        (desk.folder / "go").touch()
+
+    monkeypatch.setattr(results, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(results, "note", release_the_tool)
+    desk.submit("refund slow")
+    stderr = desk(*command).stderr
+    assert "Still at work on 1 task: 1 " in stderr
+    assert "No task is unfinished" in invoke(*copied(stderr, "waits for:")).stderr

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.sql import column
 from tests.support.waiting import eventually
 
 slow = pytest.mark.slow
+SCRIPT = Path(__file__).parents[2] / "scripts" / "resume.py"
 
 
 def line_with(process, text):
@@ -35,13 +37,14 @@ def stop_politely(desk, words, number):
     assert desk.effects == ["slow", "2"]
 
 
-def test_sigterm_lets_a_workers_running_tool_finish_and_keeps_the_lease_meanwhile(desk):
-    stop_politely(desk, ["worker", "--concurrency", "1"], signal.SIGTERM)
+def test_sigterm_lets_a_workers_running_tool_finish_and_keeps_the_lease_meanwhile(process_desk):
+    stop_politely(process_desk, ["worker", "--concurrency", "1"], signal.SIGTERM)
 
 
+@slow
 @pytest.mark.parametrize(
     "words",
-    [["run", "refund slow", "--id", "refund-slow"], pytest.param(["resume", "--concurrency", "1"], marks=slow)],
+    [["run", "refund slow", "--id", "refund-slow"], ["resume", "--concurrency", "1"]],
     ids=lambda words: words[0],
 )
 def test_ctrl_c_does_the_same(sqlite_desk, words):
@@ -89,3 +92,43 @@ def test_a_resume_whose_reader_has_left_still_finishes_every_task(sqlite_desk):
     os.close(writer)
     assert process.wait() == 0
     assert set(sqlite_desk.statuses().values()) == {"completed"}
+
+
+def test_a_terminal_that_closes_lets_the_running_tool_finish(sqlite_desk):
+    desk = sqlite_desk
+    desk.submit("refund slow", "refund 2")
+    screen, terminal = os.openpty()
+    default = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731
+    words = ("resume", "--concurrency", "1")
+    process = desk.start_inside_a_refund(*words, stdout=terminal, stderr=terminal, preexec_fn=default)
+    os.close(terminal)
+    os.close(screen)
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGHUP)
+    (desk.folder / "go").touch()
+    assert process.wait() == 3
+    assert column(desk.db, "SELECT status FROM workflow_operations") == ["succeeded"]
+
+
+@slow
+def test_under_nohup_a_hangup_changes_nothing(sqlite_desk):
+    desk = sqlite_desk
+    ignore = lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)  # noqa: E731
+    process = desk.start_inside_a_refund("run", "refund slow", preexec_fn=ignore)
+    process.send_signal(signal.SIGHUP)
+    (desk.folder / "go").touch()
+    assert (process.communicate()[0], process.returncode) == ("done\n", 0)
+
+
+@slow
+def test_sigterm_lets_the_scripts_running_tool_finish(sqlite_desk):
+    desk = sqlite_desk
+    desk.submit("refund slow")
+    process = desk.start_inside_a_refund(desk.app, program=[SCRIPT])
+    second = desk.start(desk.app, program=[SCRIPT])
+    assert (second.communicate()[0], second.returncode) == ("", 3)
+    process.terminate()
+    line_with(process, "Stopping once")
+    (desk.folder / "go").touch()
+    assert process.wait() == 3
+    assert column(desk.db, "SELECT status FROM workflow_operations") == ["succeeded"]

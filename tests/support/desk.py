@@ -116,9 +116,9 @@ class Desk:
         path = self.folder / "effects"
         return path.read_text().splitlines() if path.exists() else []
 
-    def start(self, *words, **options):
+    def start(self, *words, program=("-m", "workflow"), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        self.processes.append(subprocess.Popen([sys.executable, "-m", "workflow", *self._words(words)], **pipes))
+        self.processes.append(subprocess.Popen([sys.executable, *program, *self._words(words)], **pipes))
         return self.processes[-1]
 
     def start_inside_a_refund(self, *words, **options):

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import click
 
-from workflow.cli.terminal import UNFINISHED, note, user_code
+from workflow.cli.terminal import UNFINISHED, abandon, note, user_code
 from workflow.core.errors import DatabaseError
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine, EngineOptions
 
 T = TypeVar("T")
+
+_ASKED = (signal.SIGINT, signal.SIGTERM)
 
 
 def load_agents(app: str, name: str | None = None) -> list["Agent"]:
@@ -35,7 +38,7 @@ def with_engine(
     work: Callable[["AsyncEngine"], Awaitable[T]],
     **options: Unpack["EngineOptions"],
 ) -> T:
-    """The first SIGTERM or Ctrl-C lets running tools finish and be recorded. The second exits at once."""
+    """SIGTERM, Ctrl-C or a hangup lets running tools finish and be recorded. A second signal exits at once."""
     from workflow.engine.asynchronous import AsyncEngine
 
     options["masked"] = True
@@ -45,16 +48,23 @@ def with_engine(
         loop, signals = asyncio.get_running_loop(), 0
 
         # Not the loop's own handlers, which would not run while a tool blocks the loop.
-        def on_signal(*_: object) -> None:
+        def on_signal(number: int, _: object) -> None:
             nonlocal signals
-            signals += 1
+            # A terminal that closes can hang up twice, and nobody asked for haste.
+            signals += number in _ASKED
             if signals > 1:
                 os._exit(UNFINISHED)
             loop.call_soon_threadsafe(engine.stop)
-            with suppress(OSError):  # Ctrl-C also ends whatever reads our pipe
+            try:
                 os.write(2, b"Stopping once the running tools have finished. A second signal exits at once.\n")
+            except OSError:  # the terminal, or whatever read our pipe, is gone
+                abandon(sys.stderr)
 
-        before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        # Under nohup a hangup stays ignored. Windows has none.
+        hangups = [
+            each for each in signal.Signals if each.name == "SIGHUP" and signal.getsignal(each) == signal.SIG_DFL
+        ]
+        before = {number: signal.signal(number, on_signal) for number in (*_ASKED, *hangups)}
         try:
             async with engine:
                 return await work(engine)

@@ -1,5 +1,6 @@
 """The command group. Command modules import the engine only when they run, so that `--help` is quick."""
 
+import errno
 import io
 import sys
 from importlib import import_module
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 from workflow.cli import hints
-from workflow.cli.terminal import BAD_INPUT, note
+from workflow.cli.terminal import BAD_INPUT, UNFINISHED, abandon, has_lost_results, note
 from workflow.core.errors import WorkflowError
 
 # Each command's module, in the order of `--help`.
@@ -22,7 +23,7 @@ _COMMANDS = {
     "list": "listing",
     "show": "show",
     "stats": "stats",
-    "resolve": "decisions",
+    "resolve": "resolve",
     "approve": "decisions",
     "deny": "decisions",
     "cancel": "decisions",
@@ -35,6 +36,7 @@ _COMMANDS = {
     "ui": "ui",
     "db": "db",
 }
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Commands(click.Group):
@@ -47,6 +49,20 @@ class _Commands(click.Group):
         members = vars(import_module(f"workflow.cli.{_COMMANDS[cmd_name]}")).values()
         return next(each for each in members if isinstance(each, click.Command) and each.name == cmd_name)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ctx.fail(f"Options follow the command: workflow COMMAND {error.option_name} ...")
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.NoSuchCommand as error:
+            raise click.NoSuchCommand(error.command_name, possibilities=_COMMANDS, ctx=ctx) from None
+
     def invoke(self, ctx: click.Context) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
@@ -56,6 +72,17 @@ class _Commands(click.Group):
         except WorkflowError as error:
             note(f"Error: {hints.completed(str(error))}")
             ctx.exit(BAD_INPUT)
+        except click.exceptions.Exit as exit:
+            ctx.exit(exit.exit_code or (UNFINISHED if has_lost_results() else 0))
+        except KeyboardInterrupt:
+            note("Interrupted. What was done so far stays done.")
+            ctx.exit(UNFINISHED)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            abandon(sys.stdout)
+            note(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, then try again.")
+            ctx.exit(UNFINISHED)
 
 
 @click.group(name="workflow", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -99,7 +99,7 @@ agent_filter = click.option("--agent", type=Name(), metavar="NAME", help="Only t
 filters = together(
     click.option(
         "--status",
-        type=click.Choice([status.value for status in Status]),
+        type=click.Choice([status.value for status in Status], case_sensitive=False),
         multiple=True,
         metavar="STATUS",
         help=f"One of {', '.join(Status)}. May be repeated.",

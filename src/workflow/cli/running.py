@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.operator import Filters
-
-_UNFINISHED = [status for status in Status if status not in FINISHED]
 
 
 def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -108,17 +106,20 @@ def worker(
 
     Prints each task as it ends or blocks. SIGTERM or Ctrl-C lets running tools finish; a second signal exits at once.
     """
+    from workflow.cli.results import Results, unfinished
+
     agents = load_agents(app, agent)
 
     async def work(engine: "AsyncEngine") -> int:
-        results = _Results(as_json)
+        results = Results(as_json)
         await engine.prepare()
         note(one_line(f"Working for {', '.join(engine.agents)} on {engine.store.database}, {concurrency} at a time."))
-        await engine.work(
-            concurrency=concurrency, until_idle=until_idle, token_budget=token_budget, on_task=results.add
-        )
+        with results.explaining_silence(engine, (), {}) if until_idle else nullcontext():
+            await engine.work(
+                concurrency=concurrency, until_idle=until_idle, token_budget=token_budget, on_task=results.add
+            )
         results.conclude(engine)
-        left = await _unfinished(engine, {})
+        left = await unfinished(engine, {})
         if left:
             note(f"{counted(left.total(), 'task')} still unfinished. See: {_listing(left)}")
         # A task that blocked may since have been unblocked and finished.
@@ -153,6 +154,8 @@ def resume(
     With no ID, that is every unfinished task of the app's agents that no live worker holds. A named task that a live
     worker holds is waited for.
     """
+    from workflow.cli.results import Results
+
     filters = options.given(chosen)
     if ids and filters.keys() - {"agent"}:
         raise InputError("Give task ids or filters, not both.")
@@ -166,11 +169,12 @@ def resume(
         return
 
     async def work(engine: "AsyncEngine") -> int:
-        results = _Results(as_json)
+        results = Results(as_json)
         tasks = engine.resuming(ids or None, concurrency=concurrency, token_budget=token_budget, **filters)
-        async with aclosing(tasks):
-            async for task in tasks:
-                results.add(task, await _unknown(engine, task))
+        with results.explaining_silence(engine, ids, filters):
+            async with aclosing(tasks):
+                async for task in tasks:
+                    results.add(task, await _unknown(engine, task))
         results.conclude(engine)
         left = results.counts.total() < len(set(ids)) if ids else await _say_what_is_left(engine, filters)
         if engine.last_stop and (left or results.counts.keys() - FINISHED):
@@ -179,30 +183,6 @@ def resume(
 
     rates: dict[str, Any] = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
     raise click.exceptions.Exit(with_engine(agents, db, work, lease=lease, set_up=False, **rates))
-
-
-class _Results:
-    """Prints each task as it comes to rest, and keeps only the counts."""
-
-    def __init__(self, as_json: bool) -> None:
-        self.counts: Counter[Status] = Counter()
-        self._as_json = as_json
-
-    def add(self, task: "Task", unknown: Sequence[str] | None = None) -> None:
-        from workflow.cli.tasks import as_object, outcome
-
-        if unknown is None:
-            hold = task.blocked
-            unknown = [hold.operation_id] if hold and hold.operation_id and hold.reason == "outcome_unknown" else []
-        self.counts[task.status] += 1
-        report(dumps(as_object(task, unknown)) if self._as_json else outcome(task, unknown))
-
-    def conclude(self, engine: "AsyncEngine") -> None:
-        from workflow.cli.tasks import tally
-
-        if stop := engine.last_stop:
-            note(one_line(f"Stopped early ({stop.code}): {stop.message}" if stop.code else stop.message))
-        note(f"{tally(self.counts)}." if self.counts else "No task was run.")
 
 
 async def _find(engine: "AsyncEngine", id: str | None) -> "Task | None":
@@ -217,19 +197,12 @@ async def _unknown(engine: "AsyncEngine", task: "Task") -> list[str]:
     return [] if task.status is Status.COMPLETED else await asyncio.to_thread(unknown_of, engine.operator, task)
 
 
-async def _unfinished(engine: "AsyncEngine", filters: "Filters") -> Counter[Status]:
-    """Of the loaded agents."""
-    counts: Counter[Status] = Counter()
-    for name in engine.agents:
-        own: Filters = {"status": _UNFINISHED, **filters, "agent": name}
-        counts.update(await engine.counts(**own))
-    return counts
-
-
 async def _say_what_is_left(engine: "AsyncEngine", filters: "Filters") -> bool:
     """Whether a task that this resume was meant for is still unfinished."""
-    matching: Filters = {"status": _UNFINISHED, **filters}
-    own = await _unfinished(engine, filters)
+    from workflow.cli.results import UNFINISHED_STATUSES, unfinished
+
+    matching: Filters = {"status": UNFINISHED_STATUSES, **filters}
+    own = await unfinished(engine, filters)
     if held := own[Status.RUNNING]:
         note(
             f"Left {counted(held, 'task')} to live workers. One that died on another host counts until its lease ends."

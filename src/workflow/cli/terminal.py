@@ -13,6 +13,7 @@ from workflow.core.text import dumps, printable
 
 FAILED, BAD_INPUT, UNFINISHED = 1, 2, 3
 
+_LOST = "workflow.lost_results"
 # The real stdout, while user code prints to stderr.
 _set_aside: list[TextIO] = []
 
@@ -27,7 +28,14 @@ def say_json(value: object) -> None:
 
 def report(text: str) -> None:
     """Like `say`, for a command that changes things: a reader that has left must not stop it half way."""
-    _write(_stdout(), f"{text}\n")
+    error = _write(_stdout(), f"{text}\n")
+    if error and not isinstance(error, BrokenPipeError):
+        click.get_current_context().meta[_LOST] = True
+        note(f"Error: Cannot write the results: {error.strerror}. The work goes on, and the log has them.")
+
+
+def has_lost_results() -> bool:
+    return _LOST in click.get_current_context().meta
 
 
 def note(text: str = "", *, end: str = "\n") -> None:
@@ -67,13 +75,20 @@ def exit_code(statuses: Iterable[Status], *, stopped_early: bool = False) -> int
     return UNFINISHED if stopped_early or seen - {Status.COMPLETED} else 0
 
 
+def abandon(stream: TextIO) -> None:
+    """Later writes succeed and go nowhere: a tool's `print`, and the interpreter's last flush."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def _stdout() -> TextIO:
     return _set_aside[0] if _set_aside else sys.stdout
 
 
-def _write(stream: TextIO, text: str) -> None:
+def _write(stream: TextIO, text: str) -> OSError | None:
     try:
         click.echo(printable(text), file=stream, nl=False)
-    except BrokenPipeError:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+    except OSError as error:
+        abandon(stream)
+        return error
+    return None

@@ -1,0 +1,71 @@
+"""Deciding on many tasks with one command: which of them are meant, and what one refusal does to the rest."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from workflow.cli import hints, options
+from workflow.cli.terminal import BAD_INPUT, FAILED, UNFINISHED, counted, note, one_line
+from workflow.core.codes import Status
+from workflow.core.errors import DatabaseError, DecisionRefused, InputError
+
+if TYPE_CHECKING:
+    from workflow.core.task import Task
+    from workflow.engine.operator import Filters, Operator
+
+T = TypeVar("T")
+
+dry_run = click.option("--dry-run", is_flag=True, help="Check and list, and change nothing.")
+ids_or_filters = options.together(
+    click.argument("ids", nargs=-1, metavar="[ID]..."), options.agent_filter, options.filters, dry_run
+)
+
+
+def selection(verb: str, ids: Sequence[str], chosen: dict[str, Any], statuses: list[Status]) -> "Filters":
+    filters = options.given(chosen)
+    if ids and filters:
+        raise InputError("Give task ids or filters, not both.")
+    if not (ids or filters):
+        raise InputError(f"Say which tasks to {verb}: ids, or filters such as --status {statuses[0]}. Try --dry-run.")
+    return {"status": statuses, **filters}
+
+
+def targets(operator: "Operator", ids: Sequence[str], filters: "Filters", check: Callable[["Task"], None]) -> list[str]:
+    """One named task that does not qualify refuses the whole command. A filter passes over such tasks."""
+    if ids:
+        for id in ids:
+            check(operator.get(id))
+        return list(dict.fromkeys(ids))
+    chosen, passed_over, example = [], 0, None
+    for task in operator.each(**filters):
+        try:
+            check(task)
+            chosen.append(task.id)
+        except DecisionRefused as refusal:
+            passed_over, example = passed_over + 1, refusal
+    if example:
+        note(hints.completed(f"Passed over {counted(passed_over, 'task')}. For example: {example}"))
+    return chosen
+
+
+def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, int]:
+    """How many were done, and the exit code. One that someone else decided meanwhile does not stop the rest."""
+    done = refused = 0
+    for item in items:
+        try:
+            apply(item)
+            done += 1
+        except DecisionRefused as refusal:
+            refused += 1
+            note(one_line(hints.completed(f"Error: {refusal}")))
+        except DatabaseError as error:
+            if not done:
+                raise
+            note(f"Error: {error}")
+            return done, UNFINISHED
+    return done, 0 if not refused else FAILED if done else BAD_INPUT
+
+
+def say_how_to_go_on(ids: Sequence[str] = ()) -> None:
+    note(f"A worker carries on from here. With none running: {hints.with_app('resume', ids=ids)}")

@@ -1,0 +1,93 @@
+"""`workflow resolve`. The next resume or worker carries the task on."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from workflow.cli import bulk, options
+from workflow.cli.terminal import counted, note, report
+from workflow.core.codes import FINISHED, Verdict
+from workflow.core.errors import InputError
+from workflow.core.text import dumps, loads
+
+if TYPE_CHECKING:
+    from workflow.cli.resolutions import Resolution
+
+
+@click.command()
+@click.argument("operation_id", required=False)
+@click.option("--applied", metavar="JSON", help="It happened. The model gets this as the tool's result.")
+@click.option("--not-applied", is_flag=True, help="It did not happen, and may be tried again.")
+@click.option("--failed", is_flag=True, help="It did not happen. The model is told that it failed.")
+@click.option(
+    "--from",
+    "file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="JSON Lines, .csv or .xlsx, with operation_id, outcome (applied, not_applied or failed), result and reason.",
+)
+@bulk.dry_run
+@options.signed
+@options.everywhere
+def resolve(
+    operation_id: str | None,
+    applied: str | None,
+    not_applied: bool,
+    failed: bool,
+    file: Path | None,
+    dry_run: bool,
+    by: str | None,
+    reason: str | None,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """Say whether a side effect with an unknown outcome happened.
+
+    Look in the other system first: a wrong --not-applied repeats the effect.
+    """
+    from workflow.cli.resolutions import Resolution, check_one, read_resolutions
+    from workflow.cli.tasks import as_object, unknown_of
+    from workflow.engine.operator import Operator
+
+    flags = {Verdict.APPLIED: applied is not None, Verdict.NOT_APPLIED: not_applied, Verdict.FAILED: failed}
+    verdicts = [verdict for verdict, is_given in flags.items() if is_given]
+    if (operation_id is not None or verdicts) if file else (operation_id is None or len(verdicts) != 1):
+        raise InputError("Give an operation's id and one of --applied JSON, --not-applied, --failed; or --from FILE.")
+    to_go_on = False
+
+    def apply(each: "Resolution") -> None:
+        nonlocal to_go_on
+        if dry_run:
+            found = {"operation_id": each.operation_id, "outcome": each.verdict}
+            report(dumps(found) if as_json else f"{each.operation_id}  would be resolved as {each.verdict}")
+            return
+        verdict: dict[str, Any] = {each.verdict.value: each.result if each.verdict is Verdict.APPLIED else True}
+        task = operator.resolve(each.operation_id, by=by, reason=each.reason or reason, **verdict)
+        to_go_on = to_go_on or task.status not in FINISHED
+        if as_json:
+            found = {"operation_id": each.operation_id, "outcome": each.verdict}
+            report(dumps(as_object(task, unknown_of(operator, task)) | found))
+        else:
+            report(f"{each.operation_id}  resolved as {each.verdict}; task {task.id} is {task.status}")
+
+    with Operator(db, masked=True) as operator:
+        if file is None:
+            one = Resolution(operation_id or "", verdicts[0], _result(applied))
+            check_one(one, operator)
+            apply(one)
+            code = 0
+        else:
+            pending, settled = read_resolutions(file, operator)
+            done, code = bulk.decide_each(pending, apply)
+            note(f"{counted(done, 'operation')} {'would be ' if dry_run else ''}resolved, {settled:,} already settled.")
+    if to_go_on:
+        bulk.say_how_to_go_on()
+    raise click.exceptions.Exit(code)
+
+
+def _result(applied: str | None) -> Any:
+    try:
+        return None if applied is None else loads(applied)
+    except ValueError as error:
+        raise InputError(f"""--applied is not JSON: {error}. Give a result such as '{{"id": "re_1"}}'.""") from None

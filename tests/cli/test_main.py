@@ -1,0 +1,73 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.desk import invoke
+from workflow import Operator
+
+ROOT = Path(__file__).parents[2]
+needs_a_full_disk = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+
+
+def imported_by(*words):
+    command = [sys.executable, "-X", "importtime", "-m", "workflow", *words]
+    stderr = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    packages = imported_by("--help")
+    assert "click" in packages and not packages & {"openai", "sqlalchemy", "pydantic", "alembic", "psycopg"}
+
+
+def test_list_imports_no_sdk(sqlite_desk):
+    sqlite_desk("run", "refund lost", exits=3)
+    packages = imported_by("list", "--db", sqlite_desk.db)
+    assert "sqlalchemy" in packages and not packages & {"openai", "alembic"}
+
+
+def test_the_reference_page_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "generate_cli_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run scripts/generate_cli_reference.py"
+
+
+def test_a_mistyped_command_or_a_misplaced_option_is_put_right():
+    assert "'resume'" in invoke("resum", exits=2).stderr
+    assert "workflow COMMAND --db" in invoke("--db", "sqlite:///log.db", "list", exits=2).stderr
+
+
+def test_ctrl_c_in_a_bulk_decision_exits_3_with_what_was_done_printed(sqlite_desk, monkeypatch):
+    cancel = Operator.cancel
+
+    def interrupted(operator, id, **decision):
+        if id == "b":
+            raise KeyboardInterrupt
+        return cancel(operator, id, **decision)
+
+    sqlite_desk.submit("a", "b")
+    monkeypatch.setattr(Operator, "cancel", interrupted)
+    assert sqlite_desk("cancel", "a", "b", exits=3).stdout == "a  cancelled\n"
+
+
+@needs_a_full_disk
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        (["list"], "queued"),
+        (["cancel", "--status", "queued"], "cancelled"),
+        pytest.param(["export"], "queued", marks=pytest.mark.slow),
+        pytest.param(["resume", "--concurrency", "1"], "completed", marks=pytest.mark.slow),
+    ],
+    ids=["list", "cancel", "export", "resume"],
+)
+def test_output_to_a_full_disk_gets_one_line_and_stops_no_work(sqlite_desk, words, status):
+    sqlite_desk.submit("a", "b")
+    with open("/dev/full", "w") as full:
+        process = sqlite_desk.start(*words, stdout=full, env=os.environ | {"LC_ALL": "C.UTF-8"})
+    stderr = process.communicate()[1]
+    assert (process.returncode, stderr.count("No space left"), "Traceback" in stderr) == (3, 1, False), stderr
+    assert sqlite_desk.statuses() == {"a": status, "b": status}
