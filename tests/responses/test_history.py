@@ -205,3 +205,29 @@ def test_only_a_finished_task_of_the_same_tenant_can_be_followed(rig):
     with pytest.raises(NotFound):
         rig.again(follows="nothing")
     assert len(rig.engine.list()) == 2
+
+
+def test_a_model_that_forgets_a_keyed_effect_after_an_overflow_gets_its_stored_result(rig):
+    @tool(key="order")
+    def refund(order: str) -> dict:
+        """Refund an order."""
+        rig.refunds.append(order)
+        rig.server.context_limit = 10
+        return {"refunded": order}
+
+    assert rig.run([TURNS[0], TURNS[0], say("done")], tools=[refund]).status == "failed"
+    task = rig.retry()
+    assert (task.answer, task.calls[1].envelope["replayed"], rig.refunds) == ("done", True, ["1"])
+    assert [body.get("truncation") for body in rig.server.requests] == [None, None, "auto", "auto"]
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_a_long_tasks_requests_can_be_rebuilt_from_the_log(rig, history):
+    """Through a compaction, both ways on, and a follow-up with instructions of its own."""
+    rig.run([TURNS[0], [compaction(), *TURNS[1]], say("done"), call("lookup", order="1"), say("done")], history=history)
+    rig.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
+    rig.again("More", id="next", follows="t", instructions="Be kind")
+    rig.retry("next")
+    assert (rig.retry("next").answer, rig.refunds) == ("done", ["1", "2"])
+    sent = [("t", 1, 1), ("t", 2, 1), ("t", 3, 1), ("next", 1, 1), ("next", 1, 2), ("next", 1, 3), ("next", 2, 1)]
+    assert [rig.engine.request_body(id, turn, attempt=attempt) for id, turn, attempt in sent] == rig.server.requests

@@ -74,3 +74,22 @@ def test_files_that_cannot_be_sent_are_refused_with_nothing_stored(rig, tmp_path
         with pytest.raises(InputError, match=words):
             rig.again(files=files)
     assert rig.engine.list() == []
+
+
+def test_a_files_type_follows_its_extension_in_any_case_unless_it_is_compressed(rig, tmp_path):
+    files = [tmp_path / name for name in ("SCAN.JPG", "scan.png.gz", "notes")]
+    for file in files:
+        file.write_bytes(b"abc")
+    rig.start([say("done")]).run(rig.agent, [{"role": "developer", "content": "Read"}], files=files)
+    given, attached = rig.server.requests[0]["input"]
+    assert given == {"role": "developer", "content": "Read"}
+    assert [part.get("image_url") or part["file_data"] for part in attached["content"]] == [
+        "data:image/jpeg;base64,YWJj",
+        *["data:application/octet-stream;base64,YWJj"] * 2,
+    ]
+
+
+def test_citations_are_those_of_the_answer_and_not_of_commentary_beside_it(rig):
+    aside = say("Also", "commentary", [CITATION | {"file_id": "other"}])
+    task = rig.run([[aside, say("Thirty days", "final_answer", [CITATION]), aside]], tools=HOSTED)
+    assert (task.answer, task.citations) == ("Thirty days", [CITATION])

@@ -53,12 +53,17 @@ def parts(item: Json) -> list[Json]:
     return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
 
 
-def answer_text(output: list[Json]) -> str | None:
+def answer_parts(output: list[Json]) -> list[Json]:
+    """The parts of the last message that is not commentary."""
     for item in reversed(output):
         if item.get("type") == "message" and item.get("phase") in (None, "final_answer"):
-            text = "".join(part["text"] for part in parts(item) if isinstance(part.get("text"), str))
-            return text if text.strip() else None
-    return None
+            return parts(item)
+    return []
+
+
+def answer_text(output: list[Json]) -> str | None:
+    text = "".join(part["text"] for part in answer_parts(output) if isinstance(part.get("text"), str))
+    return text if text.strip() else None
 
 
 def field_of(holder: Any, name: str) -> Any:

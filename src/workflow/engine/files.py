@@ -46,7 +46,9 @@ def _read(path: str | os.PathLike[str], room: int) -> bytes:
 
 
 def _part(path: Path, content: bytes) -> Json:
-    kind = mimetypes.guess_type(path, strict=False)[0] or "application/octet-stream"
+    kind, compression = mimetypes.guess_type(path, strict=False)
+    if kind is None or compression:  # the guess for a.png.gz is of what it would be once unpacked
+        kind = "application/octet-stream"
     url = f"data:{kind};base64,{base64.b64encode(content).decode()}"
     if kind in _IMAGES:
         return {"type": "input_image", "image_url": url, "detail": "auto"}
