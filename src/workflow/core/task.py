@@ -8,7 +8,7 @@ from shlex import quote
 from typing import Any
 
 from workflow.core.codes import FINISHED, BlockReason, Status
-from workflow.core.replies import parts
+from workflow.core.replies import answer_parts
 from workflow.core.state import Call, State
 from workflow.core.steps import Json, Kind
 
@@ -147,9 +147,8 @@ class Task:
 
     @property
     def citations(self) -> list[Json]:
-        """The annotations on the model's latest message, as the API sent them."""
-        message = next((item for item in reversed(self.items) if item.get("type") == "message"), {})
-        lists = [part["annotations"] for part in parts(message) if isinstance(part.get("annotations"), list)]
+        """The annotations on the model's latest answer, as the API sent them."""
+        lists = [part["annotations"] for part in answer_parts(self.items) if isinstance(part.get("annotations"), list)]
         return [annotation for annotations in lists for annotation in annotations if isinstance(annotation, dict)]
 
     @property
