@@ -122,6 +122,7 @@ def test_a_file_that_was_rewritten_or_given_notes_is_still_recognised(save):
         ("true", "TRUE", True),
         ("2025-03-04", "2025-03-05", False),
         ("2025", "25", False),
+        ("1.000.000", "1.100.000", False),
         ("10.0.1.2", "10.0.2.1", False),
         ("003DGbA", "003DGba", False),
     ],

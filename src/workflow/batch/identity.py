@@ -12,8 +12,8 @@ from workflow.batch.cells import as_text
 _PIECE = re.compile(r"[0-9]+|[^\W\d_]+")
 _FRACTION = re.compile(r"[.,][0-9]{1,2}$")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_DATE_PART = rf"([0-9]{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"
-_DATE = re.compile(r"[-/., ]{1,2}".join([_DATE_PART] * 3) + r"(?:[ t]([0-9]{1,2}:[0-9]{2})(?::[0-9]{2})?)?")
+_DATE_PART = rf"((?:19|20)?[0-9]{{2}}|[0-9]|(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"
+_DATE = re.compile(r"(?:[-/. ]|[.,] )".join([_DATE_PART] * 3) + r"(?:[ t]([0-9]{1,2}:[0-9]{2})(?::[0-9]{2})?)?")
 
 
 def fingerprint(input: str | list[Any], tenant: str | None, context: Mapping[str, Any]) -> bytes:

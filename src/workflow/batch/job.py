@@ -27,6 +27,12 @@ from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.
 _INPUTS_SHOWN = 5
+_REWRITTEN = (
+    "A spreadsheet may have rewritten numbers or dates, or a column or the template has changed.\n"
+    "  To finish that job, use its file and template as they were, or run: workflow resume\n"
+    "  To run a few new or corrected rows, put them in a file of their own, with a new --prefix.\n"
+    "  If it is a new job, and every row should run, add a new --prefix."
+)
 
 
 class Job:
@@ -77,6 +83,7 @@ class Job:
         if digest not in earlier:
             if earlier and summary.new:
                 raise InputError(self._look_alike(summary, min(earlier.values())))
+            self._refuse_stand_ins(store)
             if summary.new < summary.rows and not (self.rows.has_ids or continue_):
                 raise InputError(self._overlap(summary))
         return summary
@@ -88,7 +95,8 @@ class Job:
     def submit(self, store: Store) -> Iterator[int]:
         """Store the rows that the log lacks, one commit to a page. Yields the size of each page."""
         prefix, digest, rough, now = self.prefix, self.rows.digest, self.rows.rough_digest, store.clock.now()
-        store.write(lambda connection: batches.record(connection, prefix, digest, rough, now)).result()
+        sample = self.rows.sample
+        store.write(lambda connection: batches.record(connection, prefix, digest, rough, sample, now)).result()
         for page in self.rows.pages(tasks.PAGE):
             # Compared again, since another process may have taken an id after the survey.
             new = {row.id: self._submission(row) for row in page}
@@ -117,6 +125,17 @@ class Job:
     def _submission(self, row: Row) -> Submission:
         return submission(self.agent, row.input, id=row.id, tenant=row.tenant, context=row.context)
 
+    def _refuse_stand_ins(self, store: Store) -> None:
+        for sample in store.read(lambda connection: batches.samples(connection, self.prefix)):
+            found = sorted(self.rows.stand_ins(sample))
+            stored = _stored(store, [id for _, *ids in found for id in ids]) if found else {}
+            for line, id, earlier_id in found:
+                if earlier_id in stored and id not in stored:
+                    raise InputError(
+                        f"Line {line} of {self.path} looks like the task {quoted(earlier_id)} of an earlier file. It "
+                        f"would run a second time, as may other rows, so nothing was run. {_REWRITTEN}"
+                    )
+
     def _conflict(self, task: TaskRow) -> str:
         if task.agent != self.agent.name:
             return f"the id {quoted(task.id)} belongs to a task of the agent {task.agent}. Give this job a --prefix."
@@ -138,10 +157,7 @@ class Job:
         return (
             f"{self.path} looks like the file that was first run at {when:%Y-%m-%d %H:%M} UTC, but {summary.new:,} of "
             f"its {summary.rows:,} rows would run a second time, with or without --continue, so nothing was run. "
-            "A spreadsheet may have rewritten numbers or dates, or a column or the template has changed.\n"
-            "  To finish that job, use its file and template as they were, or run: workflow resume\n"
-            "  To run a few corrected rows, put them in a file of their own.\n"
-            "  If it is a new job, and every row should run, add a new --prefix."
+            f"{_REWRITTEN}"
         )
 
 

@@ -19,7 +19,7 @@ Ids. Either every row has an id or none has. The task id is the prefix and then 
 `row-HASH-N`: a hash of the input, tenant and context, and the row's count among identical rows. Sorting or renaming
 the file, moving columns, respelling headers and changing format all keep that id. Changing a value or the template,
 or adding a filled column, makes a new task. So does a spreadsheet that saves `007` as `7`, in an id as in any other
-cell: see `Rows.rough_digest`.
+cell: see `Rows.rough_digest` and `Rows.sample`.
 """
 
 import os
@@ -27,7 +27,7 @@ import sqlite3
 import stat
 import threading
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -44,6 +44,8 @@ from workflow.core.text import MAX_NAME_CHARS, dumps, is_name, loads
 MAX_PROBLEMS_SHOWN = 20
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000
+# Almost surely holds a rewritten row if one row in twenty was rewritten.
+SAMPLE_ROWS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +93,8 @@ class Rows:
         self._spool.executescript(
             """
             PRAGMA temp_store = FILE;
-            CREATE TABLE rows (number INTEGER PRIMARY KEY, line INTEGER, id TEXT UNIQUE, task TEXT);
+            CREATE TABLE rows (number INTEGER PRIMARY KEY, line INTEGER, id TEXT UNIQUE, task TEXT, look TEXT);
+            CREATE INDEX looks ON rows (look);
             CREATE TABLE copies (fingerprint BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID;
             """
         )
@@ -110,6 +113,21 @@ class Rows:
         running it unasked could repeat every row.
         """
         return digest(self._rough_sum).hex()
+
+    @property
+    def sample(self) -> dict[str, str]:
+        """Some rows' task ids, by a rough hash of all their cells. It finds a file that was rewritten and edited."""
+        with self._lock:
+            return dict(self._spool.execute("SELECT look, id FROM rows ORDER BY look LIMIT ?", (SAMPLE_ROWS,)))
+
+    def stand_ins(self, sample: Mapping[str, str]) -> Iterator[tuple[int, str, str]]:
+        """For each sampled task that this file lacks but has a row much like: that row's line and id, and the task."""
+        query = "SELECT line, id FROM rows WHERE look = ? AND NOT EXISTS (SELECT 1 FROM rows WHERE id = ?) LIMIT 1"
+        for look, earlier_id in sample.items():
+            with self._lock:
+                found = self._spool.execute(query, (look, earlier_id)).fetchone()
+            if found:
+                yield found[0], found[1], earlier_id
 
     def __len__(self) -> int:
         return self._count
@@ -159,9 +177,10 @@ class Rows:
         task_id = prefix + (unicodedata.normalize("NFC", own_id) if own_id else self._content_id(content))
         if not is_name(task_id):
             raise BadLine(line, f"the task id {quoted(task_id)} has over {MAX_NAME_CHARS} characters. Shorten it.")
+        look = rough_fingerprint([value for _, value in sorted(record.values.items())])[:8].hex()
         try:
             task = dumps([input, tenant, context])
-            self._spool.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (self._count, line, task_id, task))
+            self._spool.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", (self._count, line, task_id, task, look))
         except sqlite3.IntegrityError:
             (first,) = self._spool.execute("SELECT line FROM rows WHERE id = ?", (task_id,)).fetchone()
             raise BadLine(line, f"the id {quoted(task_id)} is on line {first} too. Give each row its own.") from None

@@ -2,19 +2,32 @@
 
 from sqlalchemy import Connection, select, text
 
+from workflow.core.text import dumps, loads
 from workflow.store import claims
 from workflow.store.appends import Append, Appended, append_all
 from workflow.store.tables import batches
 from workflow.store.tasks import TaskRow, read_rows
 
+# Keeps the check of a new file quick, however many came before it.
+FILES_COMPARED = 100
+
 _ADD = text(
-    "INSERT INTO workflow_batches (prefix, digest, rough_digest, created_at)"
-    " VALUES (:prefix, :digest, :rough_digest, :now) ON CONFLICT DO NOTHING"
+    "INSERT INTO workflow_batches (prefix, digest, rough_digest, sample, created_at)"
+    " VALUES (:prefix, :digest, :rough_digest, :sample, :now) ON CONFLICT DO NOTHING"
 )
 
 
-def record(connection: Connection, prefix: str, digest: str, rough_digest: str, now: float) -> None:
-    connection.execute(_ADD, {"prefix": prefix, "digest": digest, "rough_digest": rough_digest, "now": now})
+def record(
+    connection: Connection, prefix: str, digest: str, rough_digest: str, sample: dict[str, str], now: float
+) -> None:
+    values = {"prefix": prefix, "digest": digest, "rough_digest": rough_digest, "sample": dumps(sample), "now": now}
+    connection.execute(_ADD, values)
+
+
+def samples(connection: Connection, prefix: str) -> list[dict[str, str]]:
+    """Those of the latest files under the prefix."""
+    query = select(batches.c.sample).where(batches.c.prefix == prefix).order_by(batches.c.created_at.desc())
+    return [loads(sample) for sample in connection.execute(query.limit(FILES_COMPARED)).scalars().all()]
 
 
 def related(connection: Connection, prefix: str, digest: str, rough_digest: str) -> dict[str, float]:
