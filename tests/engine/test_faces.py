@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -133,15 +132,15 @@ def test_every_method_of_one_face_is_on_the_other():
     assert methods(Engine) ^ methods(AsyncEngine) == {"each", "export", "open"}
 
 
-@pytest.mark.parametrize("face", ["Engine"], indirect=True)
-@pytest.mark.parametrize("holder", ["finishes", pytest.param("is killed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("face", "holder"), [("Engine", "finishes"), ("AsyncEngine", "is killed")], indirect=["face"])
 def test_run_waits_for_the_process_that_holds_the_task(rig, face, tmp_path, monkeypatch, holder):
     hold, ledger = Hold(), tmp_path / "ledger.txt"
     rig.server.script = [call("refund", order_id="42"), Reply(say("done"), hold=hold)]
     for name, value in (rig.server.env | {"REFUNDS": str(ledger)}).items():
         monkeypatch.setenv(name, value)
     command = [sys.executable, "-m", "workflow", "run", "Help", "--id", "t", "--app", refunds_app.__file__]
-    with ThreadPoolExecutor() as pool, subprocess.Popen([*command, "--db", rig.url], env=os.environ) as process:
+    with ThreadPoolExecutor() as pool, subprocess.Popen([*command, "--db", rig.url]) as process:
         try:
             hold.wait()
             engine = face(refunds_app.support)
