@@ -21,6 +21,7 @@ with Engine([support], probe=probe) as engine:
 """
 
 
+@pytest.mark.slow
 def test_a_file_without_ids_is_not_questioned_after_a_kill_in_mid_submission(shop, pytestconfig):
     path = shop.folder / "in.csv"
     path.write_text("input\n" + "".join(f"Refund {n}\n" for n in range(500)))

@@ -35,6 +35,7 @@ def test_a_rerun_says_how_many_rows_were_already_done(shop):
     assert "2/2 rows (0 failed, 0 blocked)" in first.stderr
     assert "\x1b" not in first.stderr
     assert "2 already done" in second.stdout
+    assert "0:00:00 left" in second.stderr
     assert [each["answer"] for each in records("out.jsonl")] == shop.refunded() == ["a", "b"]
 
 

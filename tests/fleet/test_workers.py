@@ -25,7 +25,8 @@ def working(agents, database, **options):
             work.result()
 
 
-@pytest.mark.parametrize("url", ["postgres_url", pytest.param("pgbouncer_url", marks=slow)])
+@slow
+@pytest.mark.parametrize("url", ["postgres_url", "pgbouncer_url"])
 def test_four_workers_one_killed_and_one_frozen_make_each_shared_refund_once(open_shop, request, url, tmp_path):
     shop = open_shop(request.getfixturevalue(url))
     orders = [f"o{n}" for n in range(40)]

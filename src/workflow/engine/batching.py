@@ -174,7 +174,7 @@ class _Meter:
         then, rested_then = self._samples[0]
         rate = (rested - rested_then) / (now - then) if now > then else 0.0
         completed, failed = counts[Status.COMPLETED], counts[Status.FAILED] + counts[Status.CANCELLED]
-        left = (rows - rested) / rate if rate else None
+        left = (rows - rested) / rate if rate else None if rested < rows else 0.0
         try:
             self._listener(
                 BatchProgress(
