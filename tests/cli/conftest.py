@@ -34,9 +34,3 @@ def desk(database, _open_desk):
 def sqlite_desk(sqlite_url, _open_desk):
     """For what does not depend on the database."""
     return _open_desk(sqlite_url)
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def process_desk(request, _open_desk):
-    """For tests that start real processes: on each database, but on Postgres only in the slow run."""
-    return _open_desk(request.getfixturevalue("sqlite_url" if request.param == "sqlite" else "_schema_url"))

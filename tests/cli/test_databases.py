@@ -132,6 +132,7 @@ def test_a_read_only_database_can_be_listed_and_runs_nothing(desk):
     assert desk.effects == ["1"]
 
 
+@pytest.mark.parametrize("database", [pytest.param("sqlite", marks=pytest.mark.slow), "postgres"], indirect=True)
 def test_a_disk_that_fills_inside_a_refund_exits_3_and_the_refund_is_not_repeated(desk):
     desk("db", "upgrade")
     if is_sqlite(desk):

@@ -196,8 +196,8 @@ def test_a_call_that_a_task_asks_for_after_it_was_chosen_is_not_approved(sqlite_
     assert (desk.statuses(), desk.effects) == ({"t": "blocked"}, ["wire 1"])
 
 
-def test_of_two_operators_at_once_one_is_refused(process_desk):
-    desk = process_desk
+@pytest.mark.slow
+def test_of_two_operators_at_once_one_is_refused(desk):
     desk("run", "wire 1", "--id", "t", exits=3)
     processes = {name: desk.start(name, "t") for name in ("approve", "deny")}
     codes = {process.wait(): name for name, process in processes.items()}

@@ -57,7 +57,7 @@ def test_ctrl_c_in_a_bulk_decision_exits_3_with_what_was_done_printed(sqlite_des
 @pytest.mark.parametrize(
     ("words", "status"),
     [
-        (["list"], "queued"),
+        pytest.param(["list"], "queued", marks=pytest.mark.slow),
         (["cancel", "--status", "queued"], "cancelled"),
         pytest.param(["export"], "queued", marks=pytest.mark.slow),
         pytest.param(["resume", "--concurrency", "1"], "completed", marks=pytest.mark.slow),

@@ -37,8 +37,9 @@ def stop_politely(desk, words, number):
     assert desk.effects == ["slow", "2"]
 
 
-def test_sigterm_lets_a_workers_running_tool_finish_and_keeps_the_lease_meanwhile(process_desk):
-    stop_politely(process_desk, ["worker", "--concurrency", "1"], signal.SIGTERM)
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=slow)], indirect=True)
+def test_sigterm_lets_a_workers_running_tool_finish_and_keeps_the_lease_meanwhile(desk):
+    stop_politely(desk, ["worker", "--concurrency", "1"], signal.SIGTERM)
 
 
 @slow
@@ -51,6 +52,7 @@ def test_ctrl_c_does_the_same(sqlite_desk, words):
     stop_politely(sqlite_desk, words, signal.SIGINT)
 
 
+@slow
 def test_a_second_signal_exits_at_once_and_the_task_can_be_found_by_the_id_that_was_printed(sqlite_desk):
     desk = sqlite_desk
     process = desk.start_inside_a_refund("run", "refund slow")
@@ -94,6 +96,7 @@ def test_a_resume_whose_reader_has_left_still_finishes_every_task(sqlite_desk):
     assert set(sqlite_desk.statuses().values()) == {"completed"}
 
 
+@slow
 def test_a_terminal_that_closes_lets_the_running_tool_finish(sqlite_desk):
     desk = sqlite_desk
     desk.submit("refund slow", "refund 2")
