@@ -1,6 +1,7 @@
 import asyncio
 import json
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -12,18 +13,23 @@ from workflow.testing import ScriptedServer
 
 
 @click.command(context_settings={"show_default": True})
+@click.option("--database", type=click.Choice(["postgres", "sqlite"]), default="postgres", help="A throwaway one.")
 @click.option("--tasks", type=click.IntRange(1), default=10_000)
 @click.option("--signals", type=click.IntRange(1), default=200, help="Half SIGKILL, half SIGSTOP.")
-@click.option("--restarts", type=click.IntRange(0), default=5, help="Crashes of Postgres.")
+@click.option("--restarts", type=click.IntRange(0), default=5, help="Crashes of Postgres. SQLite has no server.")
 @click.option("--workers", type=click.IntRange(3), default=6)
 @click.option("--seed", type=int, default=1, help="Fixes the tasks and the order of the blows, not their timing.")
-def main(tasks: int, signals: int, restarts: int, workers: int, seed: int) -> None:
-    """Run tasks on a throwaway Postgres while workers are killed and frozen. Exits 1 if a guarantee broke."""
+def main(database: str, tasks: int, signals: int, restarts: int, workers: int, seed: int) -> None:
+    """Run tasks while workers are killed and frozen. Exits 1 if a guarantee broke."""
+    restarts = restarts if database == "postgres" else 0
     if restarts > signals:
         raise click.UsageError("Each restart follows a signal. Give no more --restarts than --signals.")
-    with Postgres(fsync=True) as postgres, ScriptedServer(app.model) as server, tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        postgres = stack.enter_context(Postgres(fsync=True)) if database == "postgres" else None
+        server = stack.enter_context(ScriptedServer(app.model))
         report = asyncio.run(Storm(postgres, server, Path(folder), seed).run(tasks, signals, restarts, workers))
-    click.echo(json.dumps({"seed": seed, **report}))
+    click.echo(json.dumps({"database": database, "seed": seed, **report}))
     raise SystemExit(any(report[name] for name in FAULTS))
 
 

@@ -20,13 +20,13 @@ from workflow.testing import ScriptedServer
 FREEZE_SECONDS = (app.LEASE_SECONDS * 1.25, app.LEASE_SECONDS * 2.5)
 # Nothing waits this long for a reason, so a run that makes no progress for this long is stuck.
 STUCK_SECONDS = 120.0
-FAULTS = ("repeated_effects", "lost_effects", "wrong_answers", "unfinished", "rejected_requests")
+FAULTS = ("repeated_effects", "lost_effects", "wrong_answers", "unfinished", "rejected_requests", "log_breaches")
 
 _EVIDENCE = {
     "takeovers": "SELECT count(*) FROM workflow_steps WHERE kind = 'resumed' AND status = 'crash'",
     "attempts_cut_off": "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_finished' AND status = 'interrupted'",
-    "settled_by_reconciler": "SELECT count(*) FROM workflow_steps WHERE kind = 'reconciled' AND facts LIKE '%reconciler%'"
-    " AND status IN ('applied', 'not_applied')",
+    "settled_by_reconciler": "SELECT count(*) FROM workflow_steps WHERE kind = 'reconciled'"
+    " AND facts LIKE '%reconciler%' AND status IN ('applied', 'not_applied')",
     "late_results": "SELECT count(*) FROM workflow_events WHERE action = 'late_success'",
     "replays": "SELECT count(*) FROM workflow_steps WHERE kind = 'function_call_output' AND status = 'replayed'",
 }
@@ -42,9 +42,9 @@ def plan_tasks(count: int, chance: random.Random) -> list[dict[str, str]]:
 
 
 class Storm:
-    def __init__(self, postgres: Postgres, server: ScriptedServer, folder: Path, seed: int) -> None:
+    def __init__(self, postgres: Postgres | None, server: ScriptedServer, folder: Path, seed: int) -> None:
         self.postgres, self.server, self.ledger = postgres, server, app.Ledger(folder)
-        self.database = postgres.create_database()
+        self.database = postgres.create_database() if postgres else f"sqlite:///{folder / 'workflow.db'}"
         self.chance = random.Random(seed)
         self.blows: Counter[str] = Counter(sigkills=0, sigstops=0, postgres_restarts=0)
 
@@ -70,9 +70,13 @@ class Storm:
                         print(f"{numbers.stop} tasks submitted, {wave + 1} signals sent", file=sys.stderr)
                 await self._until(engine, fleet, ["queued", "running", "waiting"], at_most=0)
             found = await engine.get_many([str(number) for number in range(tasks)])
+            breaches = await engine.verify()
+        for breach in breaches:
+            print(f"Breach: {breach}", file=sys.stderr)
+        verdict = self._judge(plan, found) | {"log_breaches": len(breaches)}
         evidence = {name: column(self.database, statement)[0] for name, statement in _EVIDENCE.items()}
         seconds = round(time.monotonic() - began)
-        return {"tasks": tasks, **self.blows, **self._judge(plan, found), **evidence, "seconds": seconds}
+        return {"tasks": tasks, **self.blows, **verdict, **evidence, "seconds": seconds}
 
     async def _until(self, engine: AsyncEngine, fleet: Fleet, statuses: list[str], *, at_most: int) -> None:
         """Gives up on tasks that are stuck, which the report then counts as unfinished."""

@@ -58,13 +58,13 @@ class Simulation:
 
     def work(self, number, mishap, at, after):
         self.workers[number].go(mishap, at, after)
-        self.workers[number].wait_until_still()
+        self._wait_until_still(number)
 
     def race(self):
         for worker in self.workers:
             worker.go()
-        for worker in self.workers:
-            worker.wait_until_still()
+        for number in range(len(self.workers)):
+            self._wait_until_still(number)
 
     def wait(self, seconds):
         self.clock.advance(seconds)
@@ -106,11 +106,20 @@ class Simulation:
         self._check_append_only()
         assert self.breaches == []
         assert self.server.rejections == []
+        assert self.operator.verify() == []
         for task in tasks:
             self._check_task(task)
         for operation in self.log.query("SELECT * FROM workflow_operations"):
             count = len(self._receipts(operation.tool, operation.key))
             assert count in {"succeeded": [1], "failed": [0]}.get(operation.status, [0, 1]), operation
+
+    def _wait_until_still(self, number):
+        held = (
+            "SELECT 1 FROM workflow_tasks t JOIN workflow_workers w ON w.id = t.worker"
+            " WHERE w.id = :other AND w.expires_at > :now"
+        )
+        other = self.workers[1 - number]
+        self.workers[number].wait_until_still(lambda: self.log.query(held, other=other.id, now=self.clock.now()))
 
     def _receipts(self, name, order):
         if name == "transactional":

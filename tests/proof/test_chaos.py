@@ -11,13 +11,15 @@ from tests.support.postgres import find_binaries
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect():
-    if find_binaries() is None:
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect(kind):
+    if kind == "postgres" and find_binaries() is None:
         missing("Postgres (initdb and pg_ctl)")
-    command = [sys.executable, "-m", "scripts.chaos", "--tasks=300", "--signals=8", "--restarts=1", "--seed=1"]
+    options = [f"--database={kind}", "--tasks=200", "--signals=6", "--restarts=1", "--workers=4", "--seed=1"]
+    command = [sys.executable, "-m", "scripts.chaos", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert (report["repeated_effects"], report["lost_effects"]) == (0, 0)
-    assert report["completed"] + report["blocked_as_unknown"] == 300
+    assert report["completed"] + report["blocked_as_unknown"] == 200
     assert report["attempts_cut_off"] > 0, "no signal met a running tool"

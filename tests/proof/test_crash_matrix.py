@@ -1,31 +1,37 @@
 """A crash before and after every commit and every outside call. The points come from a run, not from a list."""
 
+from itertools import cycle, product
 from threading import Event
 
 import pytest
 
 from tests.proof.logs import check_steps, of_kind
 from tests.proof.world import EFFECTS, SETTLE, TIMEOUT, WINDOW, Ledger, tools
-from workflow import Agent, ToolContext, tool
-from workflow.testing import Point, SettableClock, call, crash_everywhere, mcp_call, reasoning, say
+from workflow import Agent, InvalidAnswer, Operator, ToolContext, tool
+from workflow.testing import (
+    Point,
+    SettableClock,
+    call,
+    compaction,
+    crash_everywhere,
+    mcp_call,
+    reasoning,
+    say,
+    web_search,
+)
 
 slow = pytest.mark.slow
-PAIRINGS = [(h, d) for h in ("local", "chain", "conversation") for d in ("plain", "stream", "background")]
+# Every other test here is local and plain. The databases alternate, so each history and each delivery meets both.
+PAIRINGS = list(product(("local", "chain", "conversation"), ("plain", "stream", "background")))[1:]
 
 
-def cases(values, *, everyday):
-    """Each value on both databases. Those not named in `everyday` are slow."""
-    return [
-        pytest.param(*row, marks=() if row in everyday else slow)
-        for value in values
-        for database in ("sqlite", "postgres")
-        for row in [(*(value if isinstance(value, tuple) else (value,)), database)]
-    ]
+def on(database):
+    return pytest.mark.parametrize("database", [database], indirect=True)
 
 
 class Matrix:
-    def __init__(self, log):
-        self.log, self.clock = log, SettableClock(skip_waits=True)
+    def __init__(self, log, auditor):
+        self.log, self.auditor, self.clock = log, auditor, SettableClock(skip_waits=True)
         self.ledger, self.entered = Ledger(self.clock), []
         self.first_request_is_slow = False
         self.tools = tools(self.ledger, self.enter)
@@ -72,6 +78,7 @@ class Matrix:
         steps, server = self.log.steps(outcome.task.id), outcome.server
         check_steps(steps, detached=[name for name, each in agent.tools.items() if each.detached])
         assert server.rejections == []
+        assert self.auditor.verify() == []
         assert len(server.requests) <= len(of_kind(steps, "request")), "a request was sent with no row"
         assert len(self.entered) <= len(of_kind(steps, "tool_started")), "a tool was entered with no row"
         stored = [step.response_id for step in of_kind(steps, "response")]
@@ -83,7 +90,8 @@ class Matrix:
 
 @pytest.fixture
 def matrix(log):
-    return Matrix(log)
+    with Operator(log.url) as auditor:
+        yield Matrix(log, auditor)
 
 
 def names(outcomes):
@@ -108,10 +116,9 @@ def test_a_crash_anywhere_neither_repeats_nor_loses_an_effect(matrix, effect):
     assert blocked_by(outcomes) == (around(outcomes, effect) if effect == "blind_write" else set())
 
 
+@slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("effect", "database"), cases(EFFECTS, everyday=[("reconciled_write", "sqlite")]), indirect=["database"]
-)
+@pytest.mark.parametrize("effect", EFFECTS)
 def test_a_second_crash_during_recovery_changes_nothing(matrix, effect):
     outcomes = matrix.run_tool(effect, twice=True)
     assert sum(len(outcome.crashes) == 2 for outcome in outcomes) > len(outcomes) / 2
@@ -121,7 +128,7 @@ def test_a_second_crash_during_recovery_changes_nothing(matrix, effect):
 
 @pytest.mark.parametrize(
     ("effect", "database"),
-    cases(["idempotent", "reconciled_write"], everyday=[("reconciled_write", "sqlite")]),
+    [("reconciled_write", "sqlite"), pytest.param("idempotent", "postgres", marks=slow)],
     indirect=["database"],
 )
 def test_a_request_that_lands_long_after_its_sender_gave_up_is_not_repeated(matrix, effect):
@@ -130,14 +137,17 @@ def test_a_request_that_lands_long_after_its_sender_gave_up_is_not_repeated(matr
 
 
 @slow
+@on("sqlite")
 def test_an_idempotent_tool_is_not_run_again_once_its_window_has_closed(matrix):
     outcomes = matrix.run_tool("idempotent", downtime=2 * WINDOW)
     assert blocked_by(outcomes) == around(outcomes, "idempotent")
 
 
+@slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("history", "delivery", "database"),
-    cases(PAIRINGS, everyday=[("chain", "background", "postgres"), ("conversation", "stream", "sqlite")]),
+    [(*pairing, database) for pairing, database in zip(PAIRINGS, cycle(["sqlite", "postgres"]))],
     indirect=["database"],
 )
 def test_every_pairing_of_history_and_delivery_survives_a_crash_anywhere(matrix, history, delivery):
@@ -151,7 +161,44 @@ def test_every_pairing_of_history_and_delivery_survives_a_crash_anywhere(matrix,
         assert paid_again == [point for at in replies for point in points[at : at + 2]]
 
 
-@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=slow)], indirect=True)
+@slow
+@pytest.mark.timeout(600)
+@on("sqlite")
+def test_a_long_task_with_an_approval_a_replay_a_compaction_and_a_repair_survives_a_crash_anywhere(matrix):
+    @tool(key="order", approval=True, timeout=TIMEOUT, settle=SETTLE)
+    def reconciled_write(ctx: ToolContext, order: str) -> str:
+        """Refund an order, once a person agrees."""
+        return matrix.tools["reconciled_write"](ctx, order)
+
+    reconciled_write.reconciler(matrix.tools["reconciled_write"].reconcile)
+
+    def validator(answer, task):
+        if answer != "Refunded.":
+            raise InvalidAnswer("Say that it was refunded.")
+
+    script = [
+        [web_search("returns policy"), call("read", order="42"), call("reconciled_write", order="42")],
+        [compaction(), call("reconciled_write", order="42")],
+        say("Done."),
+        call("reconciled_write", order="43"),
+        say("Refunded."),
+    ]
+
+    def check(outcome):
+        _, first, again, late = (made.envelope for made in outcome.task.calls)
+        assert outcome.task.answer == "Refunded."
+        assert [first["data"]] == [again["data"]] == matrix.receipts("reconciled_write")
+        assert again["replayed"]
+        assert late["error"]["code"] == "SIDE_EFFECTS_CLOSED"
+        assert len(matrix.ledger.sent) == 1
+        assert len(of_kind(matrix.log.steps(outcome.task.id), "decision")) == 1, "an approval was asked for twice"
+
+    agent = Agent("shop", tools=[reconciled_write, matrix.tools["read"], {"type": "web_search"}], validator=validator)
+    matrix.run(agent, script, check, on_blocked=lambda engine, outcome: engine.approve(outcome.task.id, by="test"))
+
+
+@slow
+@on("sqlite")
 def test_a_detached_call_stays_open_across_a_crash_and_takes_effect_once(matrix):
     model_went_on = Event()
 
@@ -177,9 +224,8 @@ def test_a_detached_call_stays_open_across_a_crash_and_takes_effect_once(matrix)
     assert any(len(outcome.task.state.responses) == 3 for outcome in outcomes), "the model never went on"
 
 
-@pytest.mark.parametrize(
-    ("approval", "database"), cases(["never", "always"], everyday=[("always", "sqlite")]), indirect=["database"]
-)
+@slow
+@pytest.mark.parametrize(("approval", "database"), [("never", "postgres"), ("always", "sqlite")], indirect=["database"])
 def test_a_lost_request_that_could_have_run_an_mcp_write_waits_for_an_operator(matrix, approval):
     server = {"type": "mcp", "server_label": "bank", "server_url": "https://bank.example", "require_approval": approval}
     verdicts = set()

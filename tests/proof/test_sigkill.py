@@ -22,14 +22,18 @@ MOMENTS = {
     RESULT_STORED: "function_call_output",
     ANSWER_STORED: "completed",
 }
-CASES = [pytest.param(moment, "reconciled_write") for moment in MOMENTS] + [
-    pytest.param(victim.INSIDE, effect, marks=() if effect in ("transactional", "blind_write") else pytest.mark.slow)
-    for effect in EFFECTS
-    if effect != "reconciled_write"
+KILLS = [(moment, "reconciled_write") for moment in MOMENTS if moment != victim.INSIDE]
+KILLS += [(victim.INSIDE, effect) for effect in EFFECTS]
+EVERYDAY = [(moment, "reconciled_write", "sqlite") for moment in MOMENTS]
+EVERYDAY += [(victim.INSIDE, effect, "postgres") for effect in ("transactional", "blind_write")]
+CASES = [
+    pytest.param(*kill, database, marks=() if (*kill, database) in EVERYDAY else pytest.mark.slow)
+    for kill in KILLS
+    for database in ("sqlite", "postgres")
 ]
 
 
-@pytest.mark.parametrize(("moment", "effect"), CASES)
+@pytest.mark.parametrize(("moment", "effect", "database"), CASES, indirect=["database"])
 def test_a_killed_process_is_resumed_at_once_with_one_effect(log, tmp_path, moment, effect):
     ledger_file, clock = tmp_path / "ledger", SettableClock(skip_waits=True)
     when = {

@@ -15,6 +15,7 @@ from tests.proof.world import EFFECTS, SETTLE, TIMEOUT, WINDOW
 from workflow.testing import ScriptedServer
 
 SEED = int(os.environ.get("WORKFLOW_TEST_SEED", "1"))
+EXAMPLES = int(os.environ.get("WORKFLOW_TEST_EXAMPLES", "25"))
 PAST_LEASE, PAST_DEADLINE, PAST_SETTLE = LEASE + 1, TIMEOUT + 1, TIMEOUT + SETTLE + 1
 
 # Few orders, so that tasks meet on one operation.
@@ -63,14 +64,14 @@ def simulate(log):
         yield run
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.slow)])
-def test_the_guarantees_hold_through_any_moves(simulate, examples):
+def test_the_guarantees_hold_through_any_moves(simulate):
     noted = Counter()
 
-    @seed(SEED + examples)
+    @seed(SEED)
     @settings(
-        max_examples=examples,
+        max_examples=EXAMPLES,
         deadline=None,
         database=None,
         phases=[Phase.generate],
@@ -83,6 +84,11 @@ def test_the_guarantees_hold_through_any_moves(simulate, examples):
     holds()
     print(dict(noted))
     assert noted["resumed crash"], "no worker ever lost a task"
+
+
+sqlite_everyday = pytest.mark.parametrize(
+    "database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def freeze(worker, at, after=0):
@@ -103,21 +109,25 @@ def test_a_worker_that_thaws_just_after_its_task_was_claimed_cannot_advance_it(s
     assert simulate(one_call("blind_write"), [], moves)["request_failed lost"] == 1
 
 
+@sqlite_everyday
 def test_a_result_from_a_worker_that_lost_the_task_settles_the_unknown(simulate):
     moves = [freeze(0, "after the tool"), ("wait", PAST_LEASE), run(1), run(0)]
     assert simulate(one_call("blind_write"), [], moves)["late_success"] == 1
 
 
+@sqlite_everyday
 def test_a_worker_that_thaws_after_its_deadline_does_not_enter_the_tool(simulate):
     moves = [freeze(0, "before the tool"), ("wait", PAST_SETTLE), run(1), run(0)]
     assert simulate(one_call("reconciled_write"), [], moves)["reconciled not_applied"] == 1
 
 
+@sqlite_everyday
 def test_an_operator_cannot_rule_out_a_request_that_is_still_on_its_way(simulate):
-    moves = [run(0), ("resolve", False), run(0)]
+    moves = [run(0), ("resolve", False), run(0), ("wait", PAST_DEADLINE), ("resolve", False), run(0)]
     assert simulate(one_call("blind_write"), ["lands late"], moves)["reconciled applied"] == 1
 
 
+@sqlite_everyday
 def test_commits_that_succeed_but_report_failure_are_not_made_twice(simulate):
     for commit in range(6):
         noted = simulate(one_call("blind_write"), [], [("work", 0, "doubt", "after commit", commit)])

@@ -1,6 +1,7 @@
 """A real engine on an event loop of its own, which a simulation steps, freezes and crashes through its probe."""
 
 import sqlite3
+import time
 from contextlib import suppress
 from threading import Condition
 
@@ -12,7 +13,8 @@ from workflow import AsyncEngine
 from workflow.testing.crash import Crash
 
 LEASE = TIMEOUT / 3
-# A worker that passes no point for this long is taken to be waiting for the other. If not, the two just overlap.
+# A worker that passes no point for this long, while the other holds a task, is taken to be waiting for it.
+# If it was only slow, the two just overlap.
 QUIET_SECONDS = 0.25
 PATIENCE_SECONDS = 60
 # A worker frozen here would hold the database's locks, and nothing else could happen until it thawed.
@@ -43,12 +45,21 @@ class Worker:
             self._resuming = self._portal.start_task_soon(self._engine.resume)
             self._resuming.add_done_callback(self._notify)
 
-    def wait_until_still(self):
-        with self._changed:
-            seen = None
-            while seen != self._points and not (self._frozen or self._dead or self._resuming.done()):
+    def wait_until_still(self, other_holds_a_task):
+        """Silence alone proves nothing: on a busy machine, the next move would call off a mishap still to come."""
+        give_up_at = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            with self._changed:
                 seen = self._points
-                self._changed.wait(QUIET_SECONDS)
+                if self._changed.wait_for(lambda: self._frozen or self._dead or self._resuming.done(), QUIET_SECONDS):
+                    return
+            if seen == self._points and other_holds_a_task():
+                return
+            assert time.monotonic() < give_up_at, "a worker hangs, and not because of the other"
+
+    @property
+    def id(self):
+        return self._engine and self._engine.store.writer.id
 
     def join(self):
         resuming, self._resuming = self._resuming, None
@@ -80,7 +91,7 @@ class Worker:
                 self._changed.wait_for(lambda: not self._frozen)
             if self._dead:
                 raise Crash(point)
-            worker = self._engine.store.writer.id
+            worker = self.id
         self._watch(worker, point)
         if mishap == "doubt":
             self.doubtful_commits += 1

@@ -7,6 +7,7 @@ request and enters no tool. A new engine then takes the task up from the log alo
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 import logging
 import shutil
@@ -105,7 +106,8 @@ def crash_everywhere(
 ) -> list[Outcome]:
     """Run one task undisturbed, then again for each point that it passed: crash there, resume, and call `check`.
 
-    What `check` raises is raised from here, with a note that names the point. Returns every outcome.
+    What `check` raises is raised from here, with a note that names the point. Returning False fails too.
+    Returns every outcome.
 
     Args:
         script: What the model says. The agent's own client is never used.
@@ -141,7 +143,7 @@ def crash_everywhere(
                     reset()
                 with ScriptedServer(script) as server:
                     outcome, passed = subject.live_through(points, database(), server, downtime)
-                    check(outcome)
+                    _require_a_pass(check(outcome))
             except BaseException as error:  # pytest.fail raises no ordinary Exception
                 error.add_note(f"Crashed {', then '.join(map(str, points))}." if points else "Nothing had crashed.")
                 raise
@@ -185,11 +187,11 @@ class _Subject:
             return self._carry(engine, crashes, database, server), fuse.passed
 
     def _carry(self, engine: Engine, crashes: tuple[Point, ...], database: str, server: ScriptedServer) -> Outcome:
-        try:
-            task = engine.resume([self.options["id"] or ""])[0]
-        except NotFound:
-            # It was never stored, so its caller never had an answer and submits it again.
-            task = engine.run(self.agent.name, self.input, **self.options)
+        stored = []
+        with suppress(NotFound):
+            stored = engine.resume([self.options["id"] or ""])
+        # If it was never stored, its caller never had an answer and submits it again.
+        task = stored[0] if stored else engine.run(self.agent.name, self.input, **self.options)
         for _ in range(_MAX_DECISIONS):
             if not (task.blocked and self.on_blocked):
                 break
@@ -198,6 +200,15 @@ class _Subject:
                 break
             task = engine.resume([task.id])[0]
         return Outcome(crashes, task, database, server)
+
+
+def _require_a_pass(returned: object) -> None:
+    """A check written as a predicate or a coroutine would otherwise pass whatever had happened."""
+    if inspect.iscoroutine(returned):
+        returned.close()
+        raise TypeError("The check is async, so it would never run. Write it with def.")
+    if returned is False:
+        raise AssertionError("The check returned False.")
 
 
 def _sqlite_files(folder: Path) -> Iterator[str]:
