@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 
 import pytest
@@ -165,10 +166,18 @@ def test_bad_submissions_are_refused_with_nothing_stored(rig):
     assert (rig.engine.list(), rig.server.requests) == ([], [])
 
 
-def test_a_missing_key_is_named_and_nothing_is_stored(rig):
-    with pytest.raises(InputError, match="OPENAI_API_KEY"):
-        rig.run([say("done")], client=None)
-    assert rig.engine.list() == []
+@pytest.mark.parametrize("key", ["", " \n", "“sk-private”"])
+def test_a_missing_or_mangled_key_is_named_and_nothing_is_stored(rig, key):
+    os.environ["OPENAI_API_KEY"] = key  # the rig restores it
+    with pytest.raises(InputError, match="OPENAI_API_KEY") as refusal:
+        rig.run([say("done")])
+    assert rig.engine.list() == [] and "private" not in str(refusal.value)
+
+
+def test_a_key_read_from_a_file_with_its_line_end_works(rig):
+    rig.server.api_key = os.environ["OPENAI_API_KEY"]
+    os.environ["OPENAI_API_KEY"] += "\r\n"
+    assert rig.run([say("done")]).answer == "done"
 
 
 def test_storage_is_linear_in_the_conversation(stored):

@@ -1,9 +1,11 @@
 """One agent, its engine and a scripted server, with tools whose effects are counted outside the engine."""
 
+import os
 import shutil
 import ssl
 from contextlib import ExitStack
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 from openai import DefaultAsyncHttpxClient
@@ -20,6 +22,7 @@ class Rig:
     def __init__(self, url, stack):
         self.url, self._stack = url, stack
         self.server = stack.enter_context(ScriptedServer())
+        stack.enter_context(patch.dict(os.environ, self.server.env))  # so that agents use the default client
         self.clock = SettableClock(skip_waits=True)
         self.refunds, self.lookups = [], []
 
@@ -45,7 +48,7 @@ class Rig:
 
     def define(self, script, **options):
         self.server.script = script
-        self.agent = Agent("support", **{"tools": self.tools, "client": self.client(), **options})
+        self.agent = Agent("support", **{"tools": self.tools, **options})
         return self.agent
 
     def start(self, script, **options):

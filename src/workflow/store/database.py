@@ -134,6 +134,8 @@ def will_pass(error: BaseException) -> bool:
 
 def _configure_sqlite(raw: sqlite3.Connection, _: object) -> None:
     raw.isolation_level = None
+    # For a new file. A turn's rows leave much of a 4 kB page unused.
+    raw.execute("PRAGMA page_size=8192")
     raw.execute("PRAGMA synchronous=FULL")
     # macOS does not flush the drive's cache for a plain fsync.
     raw.execute("PRAGMA fullfsync=ON")
