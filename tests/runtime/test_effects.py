@@ -5,17 +5,11 @@ import sys
 
 import pytest
 
-from tests.support.clerk import BRIEF, LEASE, PATIENCE, Rig, codes, data, turns
+from tests.support.clerk import BRIEF, LEASE, PATIENCE, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, drop, drop_after, pay_after, pay_and_drop, pay_before
 from tests.support.waiting import eventually
 from workflow import Applied, EndTask, NotApplied, ToolContext, ToolError, tool
 from workflow.testing import call
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_a_read_that_raises_runs_again_up_to_max_attempts_and_its_exception_stays_private(rig):

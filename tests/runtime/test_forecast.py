@@ -2,16 +2,10 @@
 
 import pytest
 
-from tests.support.clerk import Rig, data, turns
+from tests.support.clerk import data, turns
 from tests.support.payments import REFUND, Payments, pay_and_drop, pay_before
 from workflow import tool
 from workflow.testing import call
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def coming(engine):

@@ -2,15 +2,9 @@
 
 import pytest
 
-from tests.support.clerk import Rig, codes, turns
+from tests.support.clerk import codes, turns
 from tests.support.payments import REFUND, Payments, drop
 from workflow import DecisionRefused
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_only_true_authorizes_a_call(rig):

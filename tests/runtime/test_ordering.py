@@ -3,19 +3,11 @@
 import asyncio
 from threading import Barrier
 
-import pytest
-
-from tests.support.clerk import PATIENCE, Rig, codes, data
+from tests.support.clerk import PATIENCE, codes, data
 from tests.support.payments import REFUND, Payments, pay_and_drop
 from workflow import ToolContext, tool
 from workflow.core.decide import MAX_RUNNING_CALLS
 from workflow.testing import call
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_reads_run_together_and_a_side_effect_runs_alone_in_the_models_order(rig):
