@@ -31,6 +31,7 @@ APPEND_ONLY = {
         ("message", "masked", "content"),
     ),
 }
+KEYS = {"workflow_steps": ("task_id", "seq"), "workflow_events": ("id",)}
 REFUSAL = "The log is append-only. To remove the content of a task, run: workflow erase"
 
 ENVELOPE_DATA_KEY = '"data":'
@@ -60,10 +61,17 @@ def views(sqlite):
     data_at = f"({'instr' if sqlite else 'strpos'}({shown('s')}, '{ENVELOPE_DATA_KEY}') + {len(ENVELOPE_DATA_KEY)})"
     data = f"substr({shown('s')}, {data_at}, length({shown('s')}) - {data_at} - {len(ENVELOPE_TAIL) - 1})"
 
+    def through_next(row, than, condition):
+        """SQLite has no hash join. Unbounded, it would read the rest of the task for each step."""
+        after = f"x.task_id = {than}.task_id AND x.seq > {than}.seq AND {condition}"
+        first = f"SELECT x.seq FROM workflow_steps x WHERE {after} ORDER BY x.seq LIMIT 1"
+        return f"AND {row}.seq <= COALESCE(({first}), {2**31})" if sqlite else ""
+
     def later(row, kind, than):
         """A later step of the same call."""
         same_call = f"{row}.task_id = {than}.task_id AND {row}.call_id = {than}.call_id"
-        return f"workflow_steps {row} ON {same_call} AND {row}.seq > {than}.seq AND {row}.kind = '{kind}'"
+        bound = through_next(row, than, f"x.kind = 'function_call_output' AND x.call_id = {than}.call_id")
+        return f"workflow_steps {row} ON {same_call} AND {row}.seq > {than}.seq AND {row}.kind = '{kind}' {bound}"
 
     return {
         "tasks": f"""
@@ -85,6 +93,7 @@ def views(sqlite):
                 CASE WHEN r.kind <> 'response_started' THEN r.at - q.at END AS seconds
             FROM workflow_steps q
             LEFT JOIN workflow_steps r ON r.task_id = q.task_id AND r.seq > q.seq
+                {through_next("r", "q", "x.kind = 'request'")}
                 AND r.turn = q.turn AND r.attempt = q.attempt
                 AND (r.kind IN ('response', 'request_failed') OR r.kind = 'response_started' AND NOT EXISTS (
                     SELECT 1 FROM workflow_steps e
@@ -152,6 +161,9 @@ def sqlite_triggers(table, kept, cleared):
     allowed = is_an_erasure(kept, cleared, "IS")
     yield f"CREATE TRIGGER {table}_no_update BEFORE UPDATE ON {table} WHEN NOT ({allowed}) {refuse}"
     yield f"CREATE TRIGGER {table}_no_delete BEFORE DELETE ON {table} {refuse}"
+    # INSERT OR REPLACE deletes a row without firing the trigger above.
+    taken = f"EXISTS (SELECT 1 FROM {table} WHERE {' AND '.join(f'{name} = NEW.{name}' for name in KEYS[table])})"
+    yield f"CREATE TRIGGER {table}_no_replace BEFORE INSERT ON {table} WHEN {taken} {refuse}"
 
 
 def postgres_triggers(table, kept, cleared):
@@ -196,8 +208,8 @@ def downgrade():
     sqlite = op.get_bind().dialect.name == "sqlite"
     for table in APPEND_ONLY:
         if sqlite:
-            run(f"DROP TRIGGER {table}_no_update")
-            run(f"DROP TRIGGER {table}_no_delete")
+            for change in "update", "delete", "replace":
+                run(f"DROP TRIGGER {table}_no_{change}")
         else:
             run(f"DROP FUNCTION {table}_guard CASCADE")
     for name in views(sqlite):
