@@ -1,12 +1,14 @@
 """A log with a task for each way that things go, made once on each database by the real engine."""
 
 import json
+import re
 import shutil
 import ssl
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -214,7 +216,7 @@ class History:
 _made = {}
 
 
-def _template(request, kind):
+def template(request, kind):
     if kind not in _made:
         if kind == "sqlite":
             url = f"sqlite:///{request.getfixturevalue('tmp_path_factory').mktemp('history')}/workflow.db"
@@ -230,21 +232,27 @@ def _template(request, kind):
 @pytest.fixture(params=["sqlite", "postgres"])
 def history(request):
     """Shared between tests, which must not change it."""
-    return _template(request, request.param)
+    return template(request, request.param)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def own_history(request, tmp_path):
-    template = _template(request, request.param)
+    original = template(request, request.param)
     if request.param == "sqlite":
-        path = shutil.copy(template.url.removeprefix("sqlite:///"), tmp_path)
-        yield History(f"sqlite:///{path}", template.requests)
+        path = shutil.copy(original.url.removeprefix("sqlite:///"), tmp_path)
+        yield History(f"sqlite:///{path}", original.requests)
     else:
         server = request.getfixturevalue("postgres")
-        url = server.create_database(template.url)
-        yield History(url, template.requests)
+        url = server.create_database(original.url)
+        yield History(url, original.requests)
         server.drop_database(url)
 
 
 def only_on(kind, fixture="history"):
     return pytest.mark.parametrize(fixture, [kind], indirect=True)
+
+
+def manual_sql(heading):
+    """The SQL blocks under a heading of the manual's audit page."""
+    page = (Path(__file__).parents[2] / "docs/audit.md").read_text()
+    return re.findall(r"```sql\n(.*?)```", page.split(f"\n## {heading}\n")[1].split("\n## ")[0], re.S)

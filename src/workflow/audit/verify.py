@@ -13,7 +13,7 @@ from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
 from workflow.core.steps import PAYLOAD_VERSION, Kind, Step
 from workflow.core.text import loads
 from workflow.store.database import Database
-from workflow.store.tables import events, operations, steps, tasks
+from workflow.store.tables import definitions, events, operations, steps, tasks
 from workflow.store.tasks import PAGE, TaskRow
 
 _STEPS = select(
@@ -70,6 +70,8 @@ class Verification:
         for event in connection.execute(select(events).where(events.c.operation_id.in_(named))).all():
             by_operation[event.operation_id].append(event)
 
+        defined = set(connection.execute(select(definitions.c.hash)).scalars())
+
         in_order = _STEPS.where(of_page).order_by(steps.c.task_id, steps.c.seq)
         self.tasks += len(rows)
         for task_id, group in groupby(
@@ -82,6 +84,10 @@ class Verification:
                 yield from (breach for breach in read if isinstance(breach, Breach))
             else:
                 yield from TaskCheck(row, log, stored, by_task[task_id], by_operation).breaches()
+                requests = (step for step in log if step.kind is Kind.REQUEST)
+                if lost := next((step for step in requests if step.fact("definition") not in defined), None):
+                    message = "The request's instructions and tools are not stored, so it cannot be rebuilt."
+                    yield Breach("unreadable", task_id, message, lost.seq)
         for task_id in unread:
             yield Breach("gap", task_id, "The task has no steps.", 1)
 
@@ -94,6 +100,8 @@ def _step(row: Sequence[Any]) -> Step | Breach:
     try:
         step.kind = Kind(step.kind)
         step.facts = None if step.facts is None else loads(str(step.facts))
+        if not isinstance(step.facts, dict | None):
+            raise ValueError("facts are an object")
         step.value()
     except ValueError:
         return Breach("unreadable", task_id, "The step has an unknown kind, or JSON that cannot be read.", step.seq)

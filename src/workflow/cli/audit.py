@@ -42,9 +42,9 @@ class Moment(click.ParamType[datetime | timedelta]):
 _filters = options.together(
     click.option("--since", type=Moment(), help="From this time (UTC unless it has an offset), or this long ago."),
     click.option("--until", type=Moment(), help="Before this time."),
-    click.option("--agent", metavar="NAME", help="Only this agent's tasks."),
-    click.option("--tenant", metavar="NAME", help="Only this tenant's tasks."),
-    click.option("--tool", metavar="NAME", help="Only this tool, or the tasks that called it."),
+    click.option("--agent", type=options.Name(), metavar="NAME", help="Only this agent's tasks."),
+    click.option("--tenant", type=options.Name(), metavar="NAME", help="Only this tenant's tasks."),
+    click.option("--tool", type=options.Name(), metavar="NAME", help="Only this tool, or the tasks that called it."),
 )
 
 

@@ -12,7 +12,7 @@ from workflow.cli.terminal import FAILED, note, say, say_json
 
 @click.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@click.option("--tenant", metavar="NAME", help="This tenant's tasks.")
+@click.option("--tenant", type=options.Name(), metavar="NAME", help="This tenant's tasks.")
 @click.option("--older-than", type=options.Age(), help="Tasks submitted longer ago than this, such as 90d.")
 @click.option("--dry-run", is_flag=True, help="Say what would be erased, and change nothing.")
 @options.signed

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from workflow.cli import options
+from workflow.cli.tasks import details
 from workflow.cli.terminal import say, say_json
 from workflow.core.errors import InputError
 from workflow.core.text import dumps
@@ -126,15 +127,9 @@ def _standing(timeline: Timeline) -> Iterator[str]:
         yield f"Error {task.error.code}: {task.error.message}"
     if hold := task.blocked or task.waiting:
         yield f"{task.status.capitalize()} ({hold.reason}): {hold.message}"
-        if hold.call_id:
+        if hold.call_id and not task.blocked:
             yield f"  call {hold.call_id}: {hold.tool} {dumps(hold.arguments)}"
         if hold.until:
             yield f"  until {hold.until:%Y-%m-%d %H:%M:%S} UTC"
-        if hold.command:
-            yield f"  Next: {hold.command}"
-    elif task.finished_at:
-        # A cancelled task is blocked on nothing, but its operation may still need a person.
-        for row in timeline.operations:
-            if row["status"] == "unknown":
-                verdicts = "(--applied JSON | --not-applied | --failed)"
-                yield f"Outcome unknown: {row['tool']}. Next: workflow resolve {row['operation_id']} {verdicts}"
+    own = (row for row in timeline.operations if row["task_id"] == task.id)
+    yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"])

@@ -1,0 +1,1 @@
+from tests.support.history import history, own_history  # noqa: F401

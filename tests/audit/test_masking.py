@@ -1,0 +1,86 @@
+import json
+import logging
+
+import pytest
+
+from tests.support.history import CARD, TOKEN, History, shop_at
+from workflow import Agent, Engine, ToolError, tool
+from workflow.audit.reports import EXPORTS, REPORTS
+from workflow.testing import Reply, ScriptedServer, call, raw_call, reasoning, refuse, say
+
+
+def everything_shown(log):
+    commands = [("export", view) for view in EXPORTS] + [("audit", name) for name in REPORTS]
+    commands += [("list",), ("list", "--json")]
+    for (id,) in log.rows("SELECT task_id FROM workflow_audit_tasks"):
+        commands += [("show", id, "--full"), ("show", id, "--json")]
+    for id, turn in log.rows("SELECT DISTINCT task_id, turn FROM workflow_audit_responses"):
+        commands.append(("show", id, "--request", str(turn)))
+    return {command: log.output(*command) for command in commands}
+
+
+def test_no_view_or_command_shows_a_sensitive_value(history):
+    assert history.value(f"SELECT count(*) FROM workflow_steps WHERE content LIKE '%{TOKEN}%{CARD}%'") > 0
+    assert [command for command, text in everything_shown(history).items() if CARD in text or TOKEN in text] == []
+
+
+def test_no_log_line_shows_one_and_the_model_gets_the_real_value(sqlite_url, caplog):
+    with caplog.at_level(logging.DEBUG, "workflow"), shop_at(sqlite_url) as shop:
+        for id in "refund", "declined", "unknown":
+            shop.run(id)
+    logged = repr([vars(record) for record in caplog.records]) + caplog.text
+    assert ("refund" in logged, CARD in logged, TOKEN in logged) == (True, False, False)
+    assert TOKEN in json.dumps(shop.server.requests)
+
+
+@tool(key="card", sensitive=("card", "token"))
+def pay(card: str, outcome: str) -> dict:
+    """Pay by card."""
+    if outcome == "declined":
+        raise ToolError("DECLINED", f"{card} was declined")
+    if outcome == "raises":
+        raise RuntimeError({"token": TOKEN, "url": f"/pay?number={card}"})
+    return {"deep": [{"token": {"value": TOKEN}}], "by_card": {card: 1}, "text": json.dumps({"token": TOKEN})}
+
+
+PAY = call("pay", card=CARD, outcome="ok")
+CUT = f'{{"outcome": "ok", "card": "{CARD}'
+LEAKS = {
+    "key, nested result and prose": [[reasoning(f"Use {CARD}"), say(CARD, "commentary"), PAY], say(f"{CARD} {TOKEN}")],
+    "tool error": [call("pay", card=CARD, outcome="declined"), refuse(f"Not {CARD}")],
+    "exception": [call("pay", card=CARD, outcome="raises")],
+    "bad arguments": [
+        [raw_call("pay", CUT), call("pay", card=[CARD], outcome=1), call("pya", card=CARD)],
+        raw_call("pay", f'{{"card": "{TOKEN}", "card": 1}}'),
+    ],
+    "cut-off response": [Reply(raw_call("pay", CUT), incomplete_reason="max_output_tokens")],
+}
+
+
+@pytest.mark.parametrize("path", LEAKS)
+def test_a_value_is_hidden_wherever_the_task_repeats_it(sqlite_url, path):
+    script = [*LEAKS[path], say("Done")]
+    with ScriptedServer(script) as server:
+        agent = Agent("a", tools=[pay], client=server.client())
+        with Engine([agent], sqlite_url) as engine:
+            engine.run(agent, "Pay", id="t")
+    shown = everything_shown(History(sqlite_url, []))
+    assert "***" in shown["export", "steps"]
+    assert [command for command, text in shown.items() if CARD in text or TOKEN in text] == []
+
+
+def test_a_resumed_task_and_a_follow_up_still_hide_earlier_values(sqlite_url):
+    @tool(key="card", sensitive=("card",), approval=True)
+    def pay(card: str, outcome: str) -> str:
+        """Pay by card."""
+        return f"Paid to {card}"
+
+    with ScriptedServer([PAY, say(f"It was {CARD}")]) as server:
+        agent = Agent("a", tools=[pay], client=server.client())
+        with Engine([agent], sqlite_url) as engine:
+            engine.run(agent, "Pay", id="t")
+            engine.approve("t")
+        with Engine([agent], sqlite_url) as engine:
+            engine.resume()
+            assert engine.run(agent, "Which card?", id="next", follows="t").answer == f"It was {CARD}"
+    assert [command for command, text in everything_shown(History(sqlite_url, [])).items() if CARD in text] == []
