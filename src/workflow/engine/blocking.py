@@ -5,9 +5,10 @@ import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial, wraps
-from threading import RLock, Thread
+from threading import RLock, Thread, current_thread
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
+from workflow.core.errors import InputError
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine, EngineOptions
 from workflow.engine.deployed import Deployed
@@ -16,6 +17,7 @@ from workflow.runtime.runs import Stop
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_LOOP_THREAD = "workflow-loop"
 _starting = RLock()  # a signal handler may call `stop` while its thread is in here
 
 
@@ -26,7 +28,7 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     Nothing that runs when it is collected may wait for this loop: at exit its thread is already frozen.
     """
     loop = asyncio.new_event_loop()
-    Thread(target=_serve, args=(loop,), name="workflow-loop", daemon=True).start()
+    Thread(target=_serve, args=(loop,), name=_LOOP_THREAD, daemon=True).start()
     return loop
 
 
@@ -43,6 +45,8 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def _wait(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    if current_thread().name == _LOOP_THREAD:
+        raise InputError("Engine would block its own event loop here. Call it from a plain `def`, or use AsyncEngine.")
     future = asyncio.run_coroutine_threadsafe(start(), _loop())
     try:
         return future.result()
