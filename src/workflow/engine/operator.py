@@ -12,6 +12,7 @@ from itertools import islice
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
+from workflow.audit.stats import Stats, read_stats
 from workflow.core.codes import Decision, Status, Verdict
 from workflow.core.errors import InputError, NotFound
 from workflow.core.state import State
@@ -88,6 +89,11 @@ class Operator(Auditing):
     def counts(self, **filters: Unpack[Filters]) -> dict[Status, int]:
         selection = self._selection(filters)
         return self.open().read(lambda connection: count_by_status(connection, selection))
+
+    def stats(self) -> Stats:
+        """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""
+        store = self.open()
+        return store.read(lambda connection: read_stats(connection, store.clock.now()))
 
     def unknown_operations(self) -> dict[str, builtins.list[str]]:
         """The ids of operations whose outcome nobody knows, by the task that attempted them, even if cancelled."""

@@ -1,0 +1,186 @@
+"""The whole log at a glance. Tasks and operations may be scanned; steps are read only by key, masked and cut short."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from sqlalchemy import ColumnElement, Connection, Integer, Row, case, cast, func, select, tuple_, union
+
+from workflow.audit.stats import LAST_STEP
+from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.operations import OperationStatus
+from workflow.core.steps import Kind
+from workflow.store.tables import operations, steps, tasks
+from workflow.store.tasks import Selection
+
+AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
+
+# The most of one text that a page holds.
+EXCERPT_CHARS = 2000
+_PREVIEW_CHARS = 200
+
+_UNKNOWN = operations.c.status == OperationStatus.UNKNOWN.value
+_SHOWN = func.coalesce(steps.c.masked, steps.c.content)
+_IS_CALL = (steps.c.kind == Kind.FUNCTION_CALL.value) | (steps.c.kind == Kind.MCP_APPROVAL_REQUEST.value)
+_IS_PLAN = (steps.c.kind == Kind.TOOL_PLANNED.value) | (steps.c.kind == Kind.DECISION.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """Something that only a person can move on."""
+
+    reason: BlockReason
+    task_id: str
+    task_status: Status
+    tenant: str | None
+    since: float
+    message: str | None
+    tool: str | None
+    call_id: str | None
+    call_seq: int | None
+    arguments: str | None  # one character past EXCERPT_CHARS, if there are more
+    operation_id: str | None
+    quiet_at: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Search:
+    selection: Selection
+    text: str | None = None  # part of a task's id or of an operation's key, or the whole of any other id
+    having: Literal["unknown", "tool_errors"] | None = None
+
+
+class TaskPage(NamedTuple):
+    rows: Sequence[AnyRow]  # the newest first: each task's row, with its last step's `message` and `preview`
+    total: int
+    has_newer: bool
+    has_older: bool
+
+
+class Bucket(NamedTuple):
+    start: float
+    clean: int
+    with_tool_errors: int
+    failed: int
+
+
+def read_needs(connection: Connection, limit: int, task_id: str | None = None) -> dict[str, tuple[int, list[Need]]]:
+    """For each kind of need, how many there are, and the oldest few."""
+    mine = () if task_id is None else (tasks.c.id == task_id,)
+    task = (tasks.c.id, tasks.c.status, tasks.c.tenant)
+    # An ended task is blocked on nothing, and nothing else will ever come back to its operation.
+    ended = (
+        select(*task, operations.c.id.label("operation_id"), operations.c.call_id, operations.c.tool)
+        .add_columns(tasks.c.finished_at)
+        .join_from(operations, tasks, tasks.c.id == operations.c.task_id)
+        .where(_UNKNOWN, tasks.c.status.in_([status.value for status in FINISHED]), *mine)
+    )
+    blocked = select(*task, tasks.c.last_seq).where(tasks.c.status == Status.BLOCKED.value, *mine)
+    by_reason = blocked.with_only_columns(tasks.c.code, func.count().label("tasks")).group_by(tasks.c.code)
+    counts = {row.code: row.tasks for row in connection.execute(by_reason).all()}
+    found = {}
+    for reason in filter(counts.__contains__, BlockReason):
+        oldest = blocked.where(tasks.c.code == reason.value).order_by(tasks.c.created_at, tasks.c.id).limit(limit)
+        found[reason.value] = counts[reason], [_blocked(connection, row) for row in connection.execute(oldest).all()]
+    counted = ended.add_columns(func.count().over().label("total")).order_by(tasks.c.finished_at, operations.c.id)
+    if rows := connection.execute(counted.limit(limit)).all():
+        needs = [_need(connection, BlockReason.OUTCOME_UNKNOWN, row, row, row.finished_at, None) for row in rows]
+        found["ended"] = rows[0].total, needs
+    return found
+
+
+def _blocked(connection: Connection, task: AnyRow) -> Need:
+    columns = (steps.c.code, steps.c.at, steps.c.call_id, steps.c.operation_id, steps.c.name.label("tool"))
+    message = func.substr(steps.c.message, 1, EXCERPT_CHARS).label("message")
+    halt = connection.execute(select(*columns, message).where(steps.c.task_id == task.id, steps.c.seq == task.last_seq))
+    step = halt.one()
+    return _need(connection, BlockReason(step.code), task, step, step.at, step.message)
+
+
+def _need(
+    connection: Connection, reason: BlockReason, task: AnyRow, about: AnyRow, since: float, message: str | None
+) -> Need:
+    calls = select(steps.c.seq, steps.c.name, func.substr(_SHOWN, 1, EXCERPT_CHARS + 1).label("arguments"))
+    call = connection.execute(
+        calls.where(steps.c.task_id == task.id, steps.c.call_id == about.call_id, _IS_CALL)
+    ).first()
+    return Need(
+        reason=reason,
+        task_id=task.id,
+        task_status=Status(task.status),
+        tenant=task.tenant,
+        since=since,
+        message=message,
+        tool=call.name if call else about.tool,
+        call_id=about.call_id,
+        call_seq=call.seq if call else None,
+        arguments=call.arguments if call else None,
+        operation_id=about.operation_id,
+        quiet_at=connection.scalar(select(operations.c.quiet_at).where(operations.c.id == about.operation_id)),
+    )
+
+
+def read_task_page(
+    connection: Connection, search: Search, size: int, *, older_than: str | None, newer_than: str | None
+) -> TaskPage:
+    """A page begins at a task, not at an offset, so that it holds still while a batch adds more."""
+    conditions, place = _conditions(search), (tasks.c.created_at, tasks.c.id)
+    total = connection.execute(select(func.count()).select_from(tasks).where(*conditions)).scalar_one()
+    edge = connection.execute(select(*place).where(tasks.c.id == (newer_than or older_than or ""))).first()
+    backwards = bool(edge and newer_than)
+    if edge:
+        conditions.append(tuple_(*place) > tuple(edge) if backwards else tuple_(*place) < tuple(edge))
+    newest_first = [column.desc() for column in place]
+    picked = select(tasks.c.id).where(*conditions).order_by(*(place if backwards else newest_first))
+    ids = connection.execute(picked.limit(size + 1)).scalars().all()
+    message = func.substr(steps.c.message, 1, _PREVIEW_CHARS).label("message")
+    preview = func.substr(_SHOWN, 1, _PREVIEW_CHARS).label("preview")
+    query = select(tasks, steps.c.kind, steps.c.name, message, preview).outerjoin(steps, LAST_STEP)
+    rows = connection.execute(query.where(tasks.c.id.in_(ids[:size])).order_by(*newest_first)).all()
+    more = len(ids) > size
+    return TaskPage(rows, total, has_newer=more if backwards else bool(edge), has_older=backwards or more)
+
+
+def _conditions(search: Search) -> list[ColumnElement[bool]]:
+    found = search.selection.conditions()
+    if search.having == "unknown":
+        found.append(tasks.c.id.in_(select(operations.c.task_id).where(_UNKNOWN)))
+    elif search.having == "tool_errors":
+        found.append(tasks.c.tool_errors > 0)
+    if text := search.text:
+        named = union(
+            select(operations.c.task_id).where(operations.c.key.icontains(text, autoescape=True)),
+            select(steps.c.task_id).where(steps.c.operation_id == text, _IS_PLAN),
+            select(steps.c.task_id).where(steps.c.call_id == text, _IS_CALL),
+            select(steps.c.task_id).where(steps.c.response_id == text),
+            select(steps.c.task_id).where(steps.c.request_id == text),
+        )
+        found.append(tasks.c.id.icontains(text, autoescape=True) | tasks.c.id.in_(named))
+    return found
+
+
+def read_finishing_span(connection: Connection) -> tuple[float, float] | None:
+    first, last = connection.execute(select(func.min(tasks.c.finished_at), func.max(tasks.c.finished_at))).one()
+    return None if first is None else (first, last)
+
+
+def read_throughput(connection: Connection, start: float, bucket_seconds: float, count: int) -> list[Bucket]:
+    """Tasks by when they completed or failed."""
+    position = (tasks.c.finished_at - start) / bucket_seconds
+    # SQLite's cast rounds down, and Postgres's to the nearest.
+    index = cast(position if connection.dialect.name == "sqlite" else func.floor(position), Integer).label("bucket")
+    series = case((tasks.c.status == Status.FAILED.value, 2), (tasks.c.tool_errors > 0, 1), else_=0).label("series")
+    query = select(index, series, func.count()).group_by("bucket", "series")
+    query = query.where(tasks.c.finished_at.between(start, start + bucket_seconds * count))
+    rows = connection.execute(query.where(tasks.c.status != Status.CANCELLED.value)).all()
+    found = {(bucket, kind): number for bucket, kind, number in rows}
+    return [
+        Bucket(start + at * bucket_seconds, *(found.get((at, kind), 0) for kind in range(3))) for at in range(count)
+    ]
+
+
+def read_step_text(connection: Connection, task_id: str, seq: int) -> str | None:
+    """All of one step's masked content, or else its message."""
+    query = select(func.coalesce(_SHOWN, steps.c.message)).where(steps.c.task_id == task_id, steps.c.seq == seq)
+    found: str | None = connection.scalar(query)
+    return found

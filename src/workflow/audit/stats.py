@@ -1,0 +1,69 @@
+"""The figures that alerts watch. The tasks and the operations are each scanned, and steps are read only by key."""
+
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import Connection, func, select
+
+from workflow.core.codes import BlockReason, Status
+from workflow.core.operations import OperationStatus
+from workflow.core.steps import Json
+from workflow.store.liveness import live_workers
+from workflow.store.tables import operations, steps, tasks
+
+LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    tasks: dict[Status, int]  # every status
+    queue_depth: int  # tasks that a worker could take now
+    oldest_waiting_task: str | None  # of those, the one that has been ready for longest
+    oldest_waiting_seconds: float  # 0 for an empty queue
+    blocked: dict[BlockReason, int]  # every reason
+    unknown_operations: int  # those of ended tasks too
+    live_workers: int
+    abandoned: int  # tasks still held by a worker that is dead
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+def read_stats(connection: Connection, now: float) -> Stats:
+    statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
+    live, abandoned = live_workers(connection, now), 0
+    groups = (tasks.c.status, tasks.c.code, tasks.c.worker)
+    for status, code, worker, count in connection.execute(select(*groups, func.count()).group_by(*groups)).all():
+        statuses[Status(status)] += count
+        if status == Status.BLOCKED:
+            blocked[BlockReason(code)] += count
+        if worker is not None and worker not in live:
+            abandoned += count
+    ready_at, oldest = _longest_ready(connection, now)
+    due = select(func.count()).where(tasks.c.due_at <= now)
+    unknown = select(func.count()).where(operations.c.status == OperationStatus.UNKNOWN.value)
+    return Stats(
+        tasks=statuses,
+        queue_depth=connection.execute(due).scalar_one(),
+        oldest_waiting_task=oldest,
+        oldest_waiting_seconds=round(max(0.0, now - ready_at), 3),
+        blocked=blocked,
+        unknown_operations=connection.execute(unknown).scalar_one(),
+        live_workers=len(live),
+        abandoned=abandoned,
+    )
+
+
+def _longest_ready(connection: Connection, now: float) -> tuple[float, str | None]:
+    """A task that is queued again is due from its submission, to go first. An alert must not take that for a wait."""
+    latest = func.max if connection.dialect.name == "sqlite" else func.greatest
+    woken_at = latest(tasks.c.due_at, steps.c.at, func.coalesce(operations.c.settled_at, 0))
+    new = select(tasks.c.due_at.label("since"), tasks.c.id).where(tasks.c.last_seq == 1)
+    begun = (
+        select(woken_at.label("since"), tasks.c.id)
+        .select_from(tasks.outerjoin(steps, LAST_STEP).outerjoin(operations, operations.c.id == steps.c.operation_id))
+        .where(tasks.c.last_seq > 1)
+    )
+    firsts = (query.where(tasks.c.due_at <= now).order_by("since").limit(1) for query in (new, begun))
+    return min(
+        ((row.since, row.id) for query in firsts for row in connection.execute(query).all()), default=(now, None)
+    )

@@ -1,0 +1,61 @@
+"""`workflow ui`."""
+
+import json
+import shlex
+from contextlib import suppress
+from importlib.util import find_spec
+
+import click
+
+from workflow.cli import hints, options
+from workflow.cli.terminal import note, say, say_json
+from workflow.core.errors import InputError
+
+DEFAULT_PORT = 8765
+_EXTRA = ("jinja2", "starlette", "uvicorn")
+
+
+@click.command()
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=DEFAULT_PORT,
+    metavar="N",
+    help=f"On 127.0.0.1. With 0, any free port. [default: {DEFAULT_PORT}]",
+)
+@options.everywhere
+def ui(port: int, db: str | None, as_json: bool) -> None:
+    """Serve a read-only page of the log on this machine.
+
+    It shows what needs a person, with the commands to copy. Sensitive values are masked.
+    """
+    if not all(map(find_spec, _EXTRA)):
+        raise InputError(f"The page needs the ui extra. Install it with pip or uv pip: pip install {_requirement()}")
+    from workflow.engine.operator import Operator
+    from workflow.ui.pages import application
+    from workflow.ui.server import listen, serve
+
+    with Operator(db) as operator, listen(port) as listener, suppress(KeyboardInterrupt):
+        store = operator.open()
+        # A copied command is pasted into another terminal, which may be in another folder.
+        db_option = ["--db", str(store.database)] if store.database.is_sqlite else shlex.split(hints.command("ui"))[2:]
+        app = application(store, db_option)
+        url = "http://{}:{}/".format(*listener.getsockname())
+        note(f"Showing {store.database}. Press Ctrl-C to stop.")
+        if as_json:
+            say_json({"url": url})
+        else:
+            say(url)
+        serve(app, listener)
+
+
+def _requirement() -> str:
+    """Names the place that this copy was installed from: an index could hold a stranger's package by our name."""
+    from importlib.metadata import distribution
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    origin = json.loads(distribution("responses-workflow").read_text("direct_url.json") or "{}")
+    place = urlsplit(origin.get("url", ""))
+    path = url2pathname(place.path) if place.scheme == "file" else "PATH_TO_THE_PROJECT"
+    return f"{'-e ' if origin.get('dir_info', {}).get('editable') else ''}{shlex.quote(f'{path}[ui]')}"

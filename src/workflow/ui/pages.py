@@ -1,0 +1,198 @@
+"""The routes. Each request reads one snapshot of the masked log, on a connection of its own."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from threading import BoundedSemaphore
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from workflow.audit import overview
+from workflow.audit.queries import snapshot, snapshots
+from workflow.audit.stats import read_stats
+from workflow.audit.timeline import find_task, read_timeline
+from workflow.audit.touches import read_touches
+from workflow.core.codes import Status
+from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
+from workflow.core.text import dumps
+from workflow.store.database import READ_CONNECTIONS
+from workflow.store.store import Store
+from workflow.store.tasks import Selection, read_rows
+from workflow.ui import chart, formats, parameters, story
+from workflow.ui.commands import Commands
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+TASKS_A_PAGE = 50
+# Of each kind. More would push everything else off the screen, and the list has them all.
+_NEEDS_SHOWN = 3
+_HAVING = {"unknown": "an unknown outcome", "tool_errors": "tool errors"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+_HTTP_ADVICE = {404: "There is no such page.", 405: "This page only reads. Decisions are made on the command line."}
+
+
+def application(store: Store, db_option: Sequence[str]) -> Starlette:
+    """`db_option` is added to every command that is shown."""
+    site = _Site(store, Commands(db_option))
+    pages = {
+        "/": site.overview,
+        "/find": site.find,
+        "/tasks/{id:path}": site.task,
+        "/operations/{id}": site.operation,
+        "/step": site.step,
+    }
+    routes = [Route(path, site.reading(page), methods=["GET"]) for path, page in pages.items()]
+    return Starlette(
+        routes=[*routes, Mount("/static", StaticFiles(packages=[("workflow.ui", "static")]))],
+        # Another site can point a name of its own at 127.0.0.1, but the browser then sends that name.
+        middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])],
+        exception_handlers={WorkflowError: site.problem, HTTPException: site.problem},
+    )
+
+
+class _Site:
+    def __init__(self, store: Store, commands: Commands) -> None:
+        self._store, self._turns = store, BoundedSemaphore(READ_CONNECTIONS)
+        self._templates = Environment(
+            loader=PackageLoader("workflow.ui"),
+            autoescape=True,
+            finalize=formats.harmless,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        filters: list[Any] = [formats.spaced, formats.preview, formats.number, formats.duration, formats.moment, dumps]
+        self._templates.filters |= {each.__name__: each for each in filters}
+        known: dict[str, Any] = {"url": formats.url, "task_url": formats.task_url, "commands": commands}
+        self._templates.globals |= known | {"database": str(store.database), "EXCERPT": overview.EXCERPT_CHARS}
+
+    def reading(self, page: Callable[[Request, "Connection"], Response]) -> Callable[[Request], Response]:
+        """Not through the store's readers, which would wait minutes for a lost database in place of saying so."""
+
+        def endpoint(request: Request) -> Response:
+            database = self._store.database
+            if database.path and not database.path.exists():  # connecting would leave an empty file there
+                raise DatabaseError(f"The file {database.path} is gone. Put it back, or start the page with --db.")
+            with self._turns, snapshots(database) as engine, snapshot(engine) as connection:
+                return page(request, connection)
+
+        return endpoint
+
+    def overview(self, request: Request, connection: "Connection") -> Response:
+        chosen = {key: parameters.name(request, key) for key in ("q", "agent", "tenant", "code")}
+        choices = {
+            "status": [status.value for status in Status],
+            "having": list(_HAVING),
+            "window": list(chart.WINDOWS),
+        }
+        chosen |= {key: parameters.choice(request, key, among) for key, among in choices.items()}
+        selection = Selection(
+            statuses=[Status(status)] if (status := chosen["status"]) else (),
+            agents=[agent] if (agent := chosen["agent"]) else (),
+            tenant=chosen["tenant"],
+            code=chosen["code"],
+        )
+        having = cast(Literal["unknown", "tool_errors"] | None, chosen["having"])
+        search = overview.Search(selection=selection, text=(chosen["q"] or "").strip(), having=having)
+        older, newer, now = (
+            parameters.name(request, "older"),
+            parameters.name(request, "newer"),
+            self._store.clock.now(),
+        )
+        window = chosen["window"] or chart.fitting_window(overview.read_finishing_span(connection), now)
+        bar_seconds = chart.WINDOWS[window] / chart.BARS
+        buckets = overview.read_throughput(connection, chart.start_of(window, now), bar_seconds, chart.BARS)
+        return self._render(
+            "overview",
+            chosen=chosen,
+            havings=_HAVING,
+            windows=chart.WINDOWS,
+            stats=read_stats(connection, now),
+            needs=overview.read_needs(connection, _NEEDS_SHOWN),
+            chart=chart.Chart(window, buckets),
+            page=overview.read_task_page(connection, search, TASKS_A_PAGE, older_than=older, newer_than=newer),
+        )
+
+    def find(self, request: Request, connection: "Connection") -> Response:
+        typed = parameters.name(request, "q") or ""
+        for id in dict.fromkeys([typed, typed.strip()]):
+            with suppress(NotFound, InputError):  # no task has this id, or several do: the list shows which
+                return RedirectResponse(self._place_of(connection, id), 303, _HEADERS)
+        return RedirectResponse(f"{formats.url('/', q=typed.strip())}#tasks", 303, _HEADERS)
+
+    def _place_of(self, connection: "Connection", id: str) -> str:
+        task_id, kind = find_task(connection, id)
+        if kind == "task":
+            return formats.task_url(task_id)
+        if kind == "operation":
+            return f"/operations/{id}"
+        timeline = read_timeline(connection, id)
+        seq = next((entry.step.seq for entry in timeline.entries if entry.matches), 1)
+        return f"{formats.task_url(task_id, steps=story.page_of_steps(timeline)[seq])}#step-{seq}"
+
+    def task(self, request: Request, connection: "Connection") -> Response:
+        id = parameters.required(request, "id")
+        pages = {key: parameters.position(request, key) for key in ("calls", "reports", "steps")}
+        if not read_rows(connection, [id]):
+            raise NotFound(f"There is no task {id}. Search for a part of its id, or for any other id.")
+        timeline = read_timeline(connection, id)
+        return self._render(
+            "task",
+            timeline=timeline,
+            task=timeline.task,
+            pages={key: number for key, number in pages.items() if number > 1},
+            needs=overview.read_needs(connection, _NEEDS_SHOWN, id),
+            calls=story.Page(story.calls(timeline), story.CALLS_A_PAGE, pages["calls"]),
+            reports=story.Page(story.reports(timeline), story.CALLS_A_PAGE, pages["reports"]),
+            moments=story.Page(story.moments(timeline), story.STEPS_A_PAGE, pages["steps"]),
+            page_of=story.page_of_steps(timeline),
+            longest=max((entry.seconds or 0 for entry in timeline.entries), default=0),
+        )
+
+    def operation(self, request: Request, connection: "Connection") -> Response:
+        id, number = parameters.required(request, "id"), parameters.position(request, "calls")
+        touches = read_touches(connection, id, story.CALLS_A_PAGE, (number - 1) * story.CALLS_A_PAGE)
+        page = story.Page(range(touches.call_count), story.CALLS_A_PAGE, number)
+        if page.number != number:
+            return RedirectResponse(formats.url(f"/operations/{id}", calls=page.number), 303, _HEADERS)
+        owner = (touches.operation or touches.calls[0])["task_id"] if touches.operation or touches.calls else ""
+        of_owner = overview.read_needs(connection, story.CALLS_A_PAGE, owner).values()
+        needs = [need for _, some in of_owner for need in some if need.operation_id == id]
+        return self._render("operation", id=id, touches=touches, operation=touches.operation, page=page, needs=needs)
+
+    def step(self, request: Request, connection: "Connection") -> Response:
+        id, seq = parameters.required(request, "task"), parameters.position(request, "seq")
+        if (text := overview.read_step_text(connection, id, seq)) is None:
+            raise NotFound(f"Task {id} has no text at step {seq}. It may have been erased.")
+        return PlainTextResponse(formats.harmless(text), headers=_HEADERS)
+
+    def problem(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            status, message = error.status_code, _HTTP_ADVICE.get(error.status_code, error.detail)
+        else:
+            status = 404 if isinstance(error, NotFound) else 400 if isinstance(error, InputError) else 503
+            message = str(error)
+        response = self._render("problem", status, status=status, message=message)
+        if status == 405:
+            response.headers["Allow"] = "GET, HEAD"
+        return response
+
+    def _render(self, template: str, status: int = 200, /, **values: object) -> Response:
+        html = self._templates.get_template(f"{template}.html").render(now=self._store.clock.now(), **values)
+        return HTMLResponse(html, status, _HEADERS)

@@ -1,0 +1,103 @@
+"""Arranges a task's timeline for its page: by call, by report and by time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from workflow.audit.timeline import Entry, Event, Timeline
+from workflow.core.state import Call
+from workflow.core.steps import Json, Kind
+from workflow.core.text import dumps, loads
+
+T = TypeVar("T")
+
+CALLS_A_PAGE = 25
+STEPS_A_PAGE = 200
+# Of one call's attempts and decisions. The timeline has them all.
+_HAPPENINGS = 12
+_NOT_HAPPENINGS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST, Kind.TOOL_PLANNED, Kind.FUNCTION_CALL_OUTPUT)
+
+
+class Page(Generic[T]):
+    """A page past the end is the last one."""
+
+    def __init__(self, everything: Sequence[T], size: int, number: int) -> None:
+        self.total = len(everything)
+        self.last = max(1, -(-self.total // size))
+        self.number = min(number, self.last)
+        self.skipped = (self.number - 1) * size
+        self.items = everything[self.skipped : self.skipped + size]
+
+
+class CallStory(NamedTuple):
+    call: Call
+    operation: Json | None
+    happenings: list[Entry]
+
+
+class Report(NamedTuple):
+    call_id: str | None
+    call: Call | None  # None if the answer named a call that does not exist
+    finding: str  # "delivered", or how the answer misreported the call
+    seq: int
+    text: str | None  # what the answer said of the call
+
+
+def calls(timeline: Timeline) -> list[CallStory]:
+    operations = {row["operation_id"]: row for row in timeline.operations}
+    happenings = defaultdict(list)
+    for entry in timeline.entries:
+        if entry.step.kind not in _NOT_HAPPENINGS:
+            happenings[entry.step.call_id].append(entry)
+    return [
+        CallStory(call, operations.get(call.operation_id), _without_ended_starts(happenings[id])[-_HAPPENINGS:])
+        for id, call in timeline.task.state.calls.items()
+    ]
+
+
+def _without_ended_starts(entries: list[Entry]) -> list[Entry]:
+    ended = {entry.step.attempt for entry in entries if entry.step.kind is Kind.TOOL_FINISHED}
+    return [entry for entry in entries if entry.step.kind is not Kind.TOOL_STARTED or entry.step.attempt not in ended]
+
+
+def reports(timeline: Timeline) -> list[Report]:
+    """What the model misreported, then what the delivered answer says."""
+    known, found = timeline.task.state.calls, []
+    for step in (entry.step for entry in timeline.entries if entry.step.kind is Kind.MISREPORT):
+        said = None
+        with suppress(ValueError):  # masking can leave text that is not JSON
+            answer = loads((step.value() or {}).get("answer", "null"))
+            said = next((dumps(each) for each in _reports_in(answer) if each["call_id"] == step.call_id), None)
+        found.append(Report(step.call_id, known.get(step.call_id or ""), step.status or "", step.seq, said))
+    for each in _reports_in(timeline.task.answer):
+        if call := known.get(each["call_id"]):
+            found.append(Report(call.call_id, call, "delivered", timeline.task.state.seq, dumps(each)))
+    return found
+
+
+def _reports_in(answer: Any) -> Iterator[Json]:
+    pending = [answer]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict) and isinstance(value.get("call_id"), str) and {"status", "error"} <= value.keys():
+            yield value
+        elif isinstance(value, dict | list):
+            pending.extend(reversed(value.values() if isinstance(value, dict) else value))
+
+
+def moments(timeline: Timeline) -> list[Entry | Event]:
+    """The steps in their order, with each event placed among them by its time."""
+    found: list[Entry | Event] = []
+    events = timeline.events[::-1]
+    for entry in timeline.entries:
+        while events and events[-1].at <= entry.at:
+            found.append(events.pop())
+        found.append(entry)
+    return found + events[::-1]
+
+
+def page_of_steps(timeline: Timeline) -> dict[int, int]:
+    """The page of the timeline that holds each step."""
+    placed = enumerate(moments(timeline))
+    return {each.step.seq: place // STEPS_A_PAGE + 1 for place, each in placed if isinstance(each, Entry)}

@@ -1,0 +1,109 @@
+"""The page in headless Chromium. Its timers run on a clock that the tests move."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.history import only_on, shop_at
+from tests.support.waiting import eventually
+from tests.ui.serving import chromium, serving
+
+pytestmark = only_on("sqlite", "own_history")
+MARKUP = '<img src=x onerror="document.title=1"></pre><script>document.title=1</script>'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=60_000)
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def site(own_history):
+    with serving(own_history.url) as site:
+        yield site
+
+
+@pytest.fixture
+def page(browser, site):
+    """Fails a test in which a script broke, the policy was violated or another server was asked."""
+    troubles = []
+    with browser.new_context(base_url=site.url, permissions=["clipboard-read", "clipboard-write"]) as context:
+        page = context.new_page()
+        page.set_default_timeout(60_000)
+        page.clock.install()
+        page.on("pageerror", lambda error: troubles.append(error))
+        page.on("console", lambda message: "Content Security" in message.text and troubles.append(message.text))
+        page.on("request", lambda request: request.url.startswith(site.url) or troubles.append(request.url))
+        yield page
+    assert not troubles
+
+
+def until_shown(page, selector, text):
+    eventually(lambda: page.clock.run_for(2000) or text in page.text_content(selector))
+
+
+def test_it_follows_new_work_and_keeps_the_readers_place_and_typing(page, own_history):
+    page.goto("/")
+    page.locator("details:not([open]) summary .badge").first.click()
+    page.locator("[name=tenant]").press_sequentially("glo")
+    page.evaluate("document.getElementById('tasks').scrollIntoView()")
+    place, scrolled = page.locator("#tasks").bounding_box()["y"], page.evaluate("scrollY")
+    with shop_at(own_history.url) as shop:
+        shop.run("newcomer", "awaiting", tenant="globex")
+    until_shown(page, "#needs", "newcomer")
+    assert page.title().startswith("(5)")
+    assert page.evaluate("scrollY") > scrolled
+    assert page.locator("#tasks").bounding_box()["y"] == pytest.approx(place, abs=1)
+    assert page.locator("[id^=need-hosted-lost]").get_attribute("open") is not None
+    page.keyboard.type("bex\n")
+    expect(page.locator("#total")).to_contain_text("2 found")
+
+
+def test_it_says_when_it_is_stale_and_recovers(page, tmp_path):
+    page.goto("/tasks/refund")
+    moved = (tmp_path / "workflow.db").rename(tmp_path / "moved")
+    until_shown(page, "#stale", "This is the log as of")
+    assert "receipt-42" in page.text_content("#calls")
+    moved.rename(tmp_path / "workflow.db")
+    eventually(lambda: page.clock.run_for(2000) or page.is_hidden("#stale"))
+    page.click("#follow")
+    expect(page.locator("#stale")).to_contain_text("Updates are paused")
+
+
+def test_a_command_is_copied_as_shown(page, site):
+    page.goto("/")
+    page.get_by_label("Copy: To approve").click()
+    eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied.startswith("workflow approve awaiting --call ") and copied in site.get("/").commands
+
+
+def test_any_task_id_opens_and_markup_stays_text(page, own_history):
+    ids = ["..", ".", "a/../b/", "/退款 100%25 ?x=1#y\\", MARKUP]
+    with shop_at(own_history.url) as shop:
+        for id in ids:
+            shop.engine.submit("support", MARKUP, id=id, tenant=MARKUP)
+    page.goto("/")
+    links = dict(page.eval_on_selector_all("#tasks a.id", "links => links.map(a => [a.textContent, a.href])"))
+    assert page.locator("main img, main script").count() == 0
+    for id in ids:
+        page.goto(links[id])
+        assert page.text_content("h1 .id") == id
+    assert page.text_content("#exchange pre") == MARKUP
+    assert page.locator("main img, main script").count() == 0
+
+
+def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    overflowing = "[...document.querySelectorAll('html, .card')].filter(e => e.scrollWidth > e.clientWidth).length"
+    for path in ("/", "/tasks/lied", "/tasks/odd", "/tasks/unknown"):
+        page.goto(path)
+        assert page.evaluate(overflowing) == 0, path
+    page.click("text=See the operation")
+    expect(page.locator("#attempts")).to_contain_text("exception")
+    assert page.evaluate(overflowing) == 0
+    red = "+getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]"
+    assert page.evaluate(red) > 200
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(red) < 50

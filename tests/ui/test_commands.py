@@ -1,0 +1,68 @@
+"""`workflow stats` and `workflow ui`."""
+
+import json
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from click.testing import CliRunner
+
+from tests.support.history import only_on
+from tests.ui.serving import Site
+from workflow.cli.main import main
+
+
+def test_stats_gives_every_figure_for_alerts(history):
+    (stats,) = history.objects("stats")
+    # This log's clock ran ahead, so whether its queued task is due depends on when it is read.
+    assert (stats.pop("queue_depth"), stats.pop("oldest_waiting_task")) in [(0, None), (1, "queued")]
+    assert stats.pop("oldest_waiting_seconds") >= 0
+    assert stats == {
+        "tasks": {"queued": 1, "running": 0, "waiting": 1, "blocked": 3, "completed": 17, "failed": 1, "cancelled": 2},
+        "blocked": {"outcome_unknown": 2, "approval": 1, "tool_changed": 0, "crash_loop": 0},
+        "unknown_operations": 3,
+        "live_workers": 0,
+        "abandoned": 0,
+    }
+    assert "2 outcome_unknown, 1 approval" in history.output("stats")
+
+
+def test_neither_command_makes_a_log(sqlite_url, tmp_path):
+    for command in ("stats", "ui"):
+        result = CliRunner().invoke(main, [command, "--db", sqlite_url])
+        assert result.exit_code == 2 and "There is no log" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@only_on("sqlite")
+def test_a_busy_port_is_refused(history):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = history.workflow("ui", "--port", str(taken.getsockname()[1]))
+    assert result.exit_code == 2 and "Address already in use. Choose another with --port" in result.stderr
+
+
+def test_a_missing_extra_is_installed_from_the_projects_path(monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    result = CliRunner().invoke(main, ["ui"])
+    assert result.exit_code == 2
+    assert shlex.split(result.stderr)[-1] == f"{Path(__file__).parents[2]}[ui]"
+
+
+@only_on("postgres")
+def test_the_page_is_served_on_loopback_without_the_password_until_ctrl_c(history):
+    url = history.url if urlsplit(history.url).password else history.url.replace("@", ":hunter2@")
+    command = [sys.executable, "-m", "workflow", "ui", "--port", "0", "--json", "--db", url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = urlsplit(json.loads(process.stdout.readline())["url"])
+            page = Site(address.port).get("/")
+        finally:
+            process.send_signal(signal.SIGINT)
+        messages = process.communicate()[1]
+    assert (address.hostname, process.returncode) == ("127.0.0.1", 0)
+    assert page.commands and all(urlsplit(url).path in line for line in page.commands)
+    assert f":{urlsplit(url).password}@" not in page.body + messages and "Traceback" not in messages
