@@ -1,6 +1,8 @@
 import json
 import re
+import sqlite3
 import uuid
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,7 +12,9 @@ from sqlalchemy.exc import DBAPIError
 
 from tests.support.history import History, manual_sql, only_on, template
 from tests.support.sql import connect, query
+from workflow import Agent, Engine, tool
 from workflow.audit.reports import EXPORTS, REPORTS
+from workflow.testing import ScriptedServer, call, say
 
 
 def columns_of_views(url):
@@ -171,3 +175,26 @@ def test_the_manuals_ten_questions_get_true_answers(history):
     assert (tokens[1][0], tokens[1][1]) == ("globex", 1)
     assert [row[0] for row in request] == ["hosted-lost", "flaky"]
     assert [row[0] for row in failed] == ["conflict", "declined", "denied", "lied", "odd", "reworded"]
+
+
+def test_sqlites_work_grows_linearly_with_a_tasks_length(sqlite_url):
+    @tool(effect="read")
+    def look() -> str:
+        """Look."""
+        return "seen"
+
+    def instructions(view, task_id):
+        ticks = []
+        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as connection:
+            connection.execute("SELECT 1 FROM workflow_tasks")
+            connection.set_progress_handler(lambda: ticks.append(1), 10)
+            connection.execute(f"SELECT * FROM workflow_audit_{view} WHERE task_id = ?", [task_id]).fetchall()
+        return len(ticks)
+
+    with ScriptedServer(lambda turn: call("look") if turn.number < int(turn.input) else say("Done")) as server:
+        agent = Agent("a", tools=[look], client=server.client(), max_turns=50)
+        with Engine([agent], sqlite_url) as engine:
+            for calls in "10", "40":
+                engine.run(agent, calls, id=calls)
+    for view in "calls", "attempts", "responses":
+        assert instructions(view, "40") < 5 * instructions(view, "10"), view
