@@ -66,7 +66,7 @@ def main():
         url = f"sqlite:///{scratch}/workflow.db"
         operation = fill(url)
         with serving(url) as site, chromium() as browser:
-            page = browser.new_page(viewport={"width": 1200, "height": 1130})
+            page = browser.new_page(viewport={"width": 1200, "height": 1143})
             page.goto(f"{site.url}/?window=15m")
             page.screenshot(path=IMAGE)
             paths = {"overview": "/", "task": "/tasks/ticket-7001", "operation": f"/operations/{operation}"}

@@ -60,6 +60,7 @@ def test_it_follows_new_work_and_keeps_the_readers_place_and_typing(page, own_hi
     expect(page.locator("#total")).to_contain_text("2 found")
 
 
+@pytest.mark.slow
 def test_it_says_when_it_is_stale_and_recovers(page, tmp_path):
     page.goto("/tasks/refund")
     moved = (tmp_path / "workflow.db").rename(tmp_path / "moved")
@@ -71,6 +72,7 @@ def test_it_says_when_it_is_stale_and_recovers(page, tmp_path):
     expect(page.locator("#stale")).to_contain_text("Updates are paused")
 
 
+@pytest.mark.slow
 def test_a_command_is_copied_as_shown(page, site):
     page.goto("/")
     page.get_by_label("Copy: To approve").click()
@@ -79,6 +81,7 @@ def test_a_command_is_copied_as_shown(page, site):
     assert copied.startswith("workflow approve awaiting --call ") and copied in site.get("/").commands
 
 
+@pytest.mark.slow
 def test_any_task_id_opens_and_markup_stays_text(page, own_history):
     ids = ["..", ".", "a/../b/", "/退款 100%25 ?x=1#y\\", MARKUP]
     with shop_at(own_history.url) as shop:
@@ -94,6 +97,7 @@ def test_any_task_id_opens_and_markup_stays_text(page, own_history):
     assert page.locator("main img, main script").count() == 0
 
 
+@pytest.mark.slow
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 390, "height": 800})
     overflowing = "[...document.querySelectorAll('html, .card')].filter(e => e.scrollWidth > e.clientWidth).length"

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 from click.testing import CliRunner
 
 from tests.support.history import only_on
@@ -53,6 +54,7 @@ def test_a_missing_extra_is_installed_from_the_projects_path(monkeypatch):
 
 
 @only_on("postgres")
+@pytest.mark.slow
 def test_the_page_is_served_on_loopback_without_the_password_until_ctrl_c(history):
     url = history.url if urlsplit(history.url).password else history.url.replace("@", ":hunter2@")
     command = [sys.executable, "-m", "workflow", "ui", "--port", "0", "--json", "--db", url]

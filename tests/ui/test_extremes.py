@@ -3,6 +3,8 @@
 import subprocess
 from contextlib import contextmanager, suppress
 
+import pytest
+
 from tests.ui.serving import serving
 from workflow import Agent, Engine, Operator, tool
 from workflow.testing import ScriptedServer, SettableClock, call, raw_call, say
@@ -53,6 +55,7 @@ def test_a_crash_shows_first_as_abandoned_work_and_then_in_the_timeline(database
     assert "Attempt 1: interrupted Attempt 2: ok" in page.section("calls")
 
 
+@pytest.mark.slow
 def test_a_task_of_200_calls_and_huge_texts_comes_in_bounded_pages(sqlite_url):
     @tool(effect="read")
     def fetch(number: int) -> str:
