@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import click
 
 from workflow.cli import hints
-from workflow.cli.show import show
 from workflow.cli.terminal import FAILED, counted, exit_code, note, report, say_json
 
 if TYPE_CHECKING:
@@ -20,6 +19,16 @@ if TYPE_CHECKING:
     from workflow.examples.demo import Demo
 
 Tell = Callable[[str], None]
+
+# The kinds of step that tell the story, each with its remark. `workflow show` has them all.
+_MAIN_STEPS = {
+    "submitted": "",
+    "tool_started": "",
+    "resumed": "<- the worker died before this",
+    "tool_finished": "",
+    "reconciled": "<- found at the payment service",
+    "completed": "",
+}
 
 
 @click.command()
@@ -46,17 +55,10 @@ def demo(ctx: click.Context, db: str, as_json: bool) -> None:
         tell("The engine, the database, the tools and the crash are real.")
         question = _ask(stage, tell)
         worker = _crash(stage, tell)
-        tell("\n3. Another process resumes the task.\n")
-        tell("   Running the refund again could pay twice, so the engine asks the tool's reconciler what happened.")
-        refund = stage.resume()
-    if not as_json:
-        tell(f"   This is the task's timeline, as `workflow show {refund.id}` prints it:\n")
-        ctx.invoke(show, id=refund.id, db=db)
+        refund = _resume(stage, tell)
 
     refunds, commands = stage.payments.refunds(), _commands(question.id, refund.id)
-    tell(
-        f"\n4. The payment service pays every refund that it is asked for. It has paid {counted(len(refunds), 'refund')}:\n"
-    )
+    tell(f"\n4. The payment service would pay twice if asked. It has paid {counted(len(refunds), 'refund')}:\n")
     for each in refunds:
         tell(f"   order {each.order_id}, {each.cents} cents, reference {each.reference}")
     tell(f"   (read from its own file, {stage.payments.path})")
@@ -89,15 +91,26 @@ def _crash(stage: "Demo", tell: Tell) -> dict[str, object]:
     worker = stage.kill_inside_refund()
     name = signal.Signals(-worker.returncode).name
     tell(f"   Worker process {worker.pid} called the refund tool, and the payment service paid.")
-    tell(
-        f"   Before the reply came, the worker was killed with {name}. The money has moved, and the log has no result."
-    )
+    tell(f"   Before the reply came, the worker was killed with {name}.")
+    tell("   The money has moved, and the log has no result.")
     return {"pid": worker.pid, "signal": name}
+
+
+def _resume(stage: "Demo", tell: Tell) -> "Task":
+    tell("\n3. Another process resumes the task. A second try could pay twice, so it")
+    tell("   asks the tool's reconciler what happened. The main steps of the timeline:\n")
+    task = stage.resume()
+    for step in stage.steps(task):
+        if step.kind in _MAIN_STEPS:
+            words = " ".join(filter(None, (step.name, step.status)))
+            remark = _MAIN_STEPS[step.kind]
+            tell(f"   {step.seq:>3}  {step.kind:<14} {words:<20} {remark}".rstrip())
+    return task
 
 
 def _commands(question_id: str, refund_id: str) -> dict[str, str]:
     commands = {
-        "every task": hints.command("list"),
+        "the whole timeline": hints.command("show", ids=[refund_id]),
         "the answer that was rejected, and its repair": hints.command("show", ids=[question_id]),
         "exactly what the model was sent after the crash": hints.command("show", "--request", "3", ids=[refund_id]),
         "check the log against the guarantees": hints.command("verify"),

@@ -14,6 +14,7 @@ from unittest.mock import patch
 from sqlalchemy import inspect, text
 
 from workflow import Engine, InputError, Operator, Task, WorkflowError
+from workflow.core.steps import Step
 from workflow.examples import documents, orders
 from workflow.examples.payments import Order, Payments
 from workflow.store.database import URL_VARIABLE, Database
@@ -52,10 +53,12 @@ class Demo:
         with Engine([documents.agent], self.url) as engine:
             return engine.run(documents.agent, QUESTION, id=f"question-{self.number}", context=context)
 
-    def rejections(self, task: Task) -> list[str]:
+    def steps(self, task: Task) -> list[Step]:
         with Operator(self.url) as operator:
-            steps = [entry.step for entry in operator.timeline(task.id).entries]
-        return [step.message for step in steps if step.kind == "validation" and step.message]
+            return [entry.step for entry in operator.timeline(task.id).entries]
+
+    def rejections(self, task: Task) -> list[str]:
+        return [step.message for step in self.steps(task) if step.kind == "validation" and step.message]
 
     def kill_inside_refund(self) -> subprocess.Popen[str]:
         """Run the task in another process, and kill that once the payment service has paid. Returns it, dead."""
