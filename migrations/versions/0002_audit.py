@@ -34,6 +34,7 @@ APPEND_ONLY = {
 KEYS = {"workflow_steps": ("task_id", "seq"), "workflow_events": ("id",)}
 REFUSAL = "The log is append-only. To remove the content of a task, run: workflow erase"
 
+REPLIES = ("response_started", "response", "request_failed")
 ENVELOPE_DATA_KEY = '"data":'
 ENVELOPE_TAIL = ',"error":{"code":null,"message":null,"retryable":false}}'
 
@@ -85,6 +86,7 @@ def views(sqlite):
             SELECT s.task_id, s.seq, s.kind, {utc("s.at")} AS at, s.actor, {payload} AS payload,
                 s.name, s.status, s.code
             FROM workflow_steps s""",
+        # The last reply to each request. Under an OR, the NOT EXISTS would cost Postgres a subquery for each row.
         "responses": f"""
             SELECT q.task_id, q.turn, r.response_id, r.request_id, COALESCE(r.name, q.name) AS model, q.sdk_version,
                 CASE WHEN r.kind IS NULL OR r.kind = 'response_started' THEN 'pending' ELSE r.status END AS status,
@@ -94,12 +96,11 @@ def views(sqlite):
             FROM workflow_steps q
             LEFT JOIN workflow_steps r ON r.task_id = q.task_id AND r.seq > q.seq
                 {through_next("r", "q", "x.kind = 'request'")}
-                AND r.turn = q.turn AND r.attempt = q.attempt
-                AND (r.kind IN ('response', 'request_failed') OR r.kind = 'response_started' AND NOT EXISTS (
-                    SELECT 1 FROM workflow_steps e
-                    WHERE e.task_id = r.task_id AND e.seq > r.seq AND e.turn = r.turn AND e.attempt = r.attempt
-                        AND e.kind IN ('response', 'request_failed', 'response_started')))
-            WHERE q.kind = 'request'""",
+                AND r.turn = q.turn AND r.attempt = q.attempt AND r.kind IN {REPLIES}
+            WHERE q.kind = 'request' AND NOT EXISTS (
+                SELECT 1 FROM workflow_steps e
+                WHERE r.kind = 'response_started' AND e.task_id = r.task_id AND e.seq > r.seq
+                    AND e.turn = r.turn AND e.attempt = r.attempt AND e.kind IN {REPLIES})""",
         "calls": f"""
             SELECT c.task_id, c.response_id, c.item_id, c.call_id, c.name AS tool, {shown("c")} AS arguments,
                 p.operation_id, o.status <> 'error' AS ok, o.code AS error_code,

@@ -2,6 +2,7 @@ import json
 import re
 import sqlite3
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from tests.support.history import History, manual_sql, only_on, template
 from tests.support.sql import connect, query
+from tests.support.waiting import eventually
 from workflow import Agent, Engine, tool
 from workflow.audit.reports import EXPORTS, REPORTS
 from workflow.testing import ScriptedServer, call, say
@@ -198,3 +200,20 @@ def test_sqlites_work_grows_linearly_with_a_tasks_length(sqlite_url):
                 engine.run(agent, calls, id=calls)
     for view in "calls", "attempts", "responses":
         assert instructions(view, "40") < 5 * instructions(view, "10"), view
+
+
+def test_a_background_request_is_one_row_before_and_after_it_ends(database):
+    def rows():
+        return [tuple(row) for row in query(database, "SELECT status, response_id FROM workflow_audit_responses")]
+
+    with ScriptedServer([say("Done")]) as server, ThreadPoolExecutor() as pool:
+        agent, hold = Agent("a", client=server.client(), delivery="background"), server.hold()
+        with Engine([agent], database) as engine:
+            running = pool.submit(engine.run, agent, "Hi")
+            try:
+                hold.wait()
+                eventually(lambda: rows() == [("pending", hold.response_ids[0])])
+            finally:
+                hold.release()
+            running.result()
+    assert rows() == [("completed", hold.response_ids[0])]

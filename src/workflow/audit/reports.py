@@ -78,11 +78,11 @@ REPORTS = {
     "tokens": Query(
         "Tokens by agent, model and day (UTC).",
         """
-        SELECT date(v.requested_at) AS day, t.agent, v.model, count(*) AS responses,
+        SELECT date(v.requested_at) AS day, t.agent, v.model, count(v.input_tokens) AS responses,
           sum(v.input_tokens) AS input_tokens, sum(v.output_tokens) AS output_tokens
         FROM workflow_audit_responses v JOIN workflow_audit_tasks t ON t.task_id = v.task_id
-        WHERE v.input_tokens IS NOT NULL{filters}
-        GROUP BY date(v.requested_at), t.agent, v.model
+        WHERE true{filters}
+        GROUP BY date(v.requested_at), t.agent, v.model HAVING count(v.input_tokens) > 0
         ORDER BY day, t.agent, v.model""",
         "requested_at",
     ),
