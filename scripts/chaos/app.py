@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 from sqlalchemy import text
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from workflow import Agent, Applied, Engine, NotApplied, ToolContext, tool
+from workflow import Agent, Applied, DatabaseError, Engine, NotApplied, ToolContext, tool
 from workflow.testing import Turn, call, say
 
 LEASE_SECONDS, TIMEOUT_SECONDS, SETTLE_SECONDS = 2.0, 10.0, 5.0
@@ -87,5 +88,9 @@ async def model(turn: Turn) -> dict:
 def work(database: str, ledger: Ledger, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     logging.basicConfig(level=logging.ERROR)
-    with Engine([build_agent(ledger)], database, lease=LEASE_SECONDS) as engine:
+    engine = Engine([build_agent(ledger)], database, lease=LEASE_SECONDS)
+    # A worker does not start while its database is down. A supervisor would start it again.
+    patience = {"stop": stop_after_delay(120), "wait": wait_fixed(0.2), "reraise": True}
+    Retrying(retry=retry_if_exception_type(DatabaseError), **patience)(engine.open)
+    with engine:
         engine.work(concurrency=CONCURRENCY)

@@ -22,6 +22,10 @@ FREEZE_SECONDS = (app.LEASE_SECONDS * 1.25, app.LEASE_SECONDS * 2.5)
 STUCK_SECONDS = 120.0
 FAULTS = ("repeated_effects", "lost_effects", "wrong_answers", "unfinished", "rejected_requests", "log_breaches")
 
+_INSIDE_A_SIDE_EFFECT = """
+    SELECT t.worker FROM workflow_tasks t JOIN workflow_operations o ON o.task_id = t.id
+    WHERE t.worker IS NOT NULL AND o.status = 'started'
+"""
 _EVIDENCE = {
     "takeovers": "SELECT count(*) FROM workflow_steps WHERE kind = 'resumed' AND status = 'crash'",
     "attempts_cut_off": "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_finished' AND status = 'interrupted'",
@@ -91,9 +95,12 @@ class Storm:
             await asyncio.sleep(0.1)
 
     async def _signal(self, fleet: Fleet, *, kill: bool) -> None:
-        """The victim is a worker that holds tasks, if there is one."""
-        held = "SELECT DISTINCT worker FROM workflow_tasks WHERE worker IS NOT NULL"
-        holders = {int(worker.split(":")[-2]) for worker in await asyncio.to_thread(column, self.database, held)}
+        """The victim is a worker that is inside a side effect, if one soon is."""
+        for _ in range(25):
+            inside = await asyncio.to_thread(column, self.database, _INSIDE_A_SIDE_EFFECT)
+            if holders := {int(worker.split(":")[-2]) for worker in inside} & fleet.running():
+                break
+            await asyncio.sleep(0.02)
         victims, pick, seconds = fleet.running(), self.chance.random(), self.chance.uniform(*FREEZE_SECONDS)
         pids = sorted(holders & victims or victims)
         pid = pids[int(pick * len(pids))]

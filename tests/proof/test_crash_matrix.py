@@ -20,6 +20,7 @@ from workflow.testing import (
     web_search,
 )
 
+pytestmark = pytest.mark.timeout(600)  # each test is dozens of runs
 slow = pytest.mark.slow
 # Every other test here is local and plain. The databases alternate, so each history and each delivery meets both.
 PAIRINGS = list(product(("local", "chain", "conversation"), ("plain", "stream", "background")))[1:]
@@ -117,7 +118,6 @@ def test_a_crash_anywhere_neither_repeats_nor_loses_an_effect(matrix, effect):
 
 
 @slow
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_a_second_crash_during_recovery_changes_nothing(matrix, effect):
     outcomes = matrix.run_tool(effect, twice=True)
@@ -144,7 +144,6 @@ def test_an_idempotent_tool_is_not_run_again_once_its_window_has_closed(matrix):
 
 
 @slow
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("history", "delivery", "database"),
     [(*pairing, database) for pairing, database in zip(PAIRINGS, cycle(["sqlite", "postgres"]))],
@@ -162,7 +161,6 @@ def test_every_pairing_of_history_and_delivery_survives_a_crash_anywhere(matrix,
 
 
 @slow
-@pytest.mark.timeout(600)
 @on("sqlite")
 def test_a_long_task_with_an_approval_a_replay_a_compaction_and_a_repair_survives_a_crash_anywhere(matrix):
     @tool(key="order", approval=True, timeout=TIMEOUT, settle=SETTLE)

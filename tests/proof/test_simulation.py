@@ -39,8 +39,30 @@ others = st.one_of(
     st.tuples(st.just("decide"), st.sampled_from(["approve", "approve", "deny", "retry", "cancel"]), st.integers(0, 2)),
     st.just(("race",)),
 )
-rounds = st.lists(st.tuples(workers, mishaps, st.lists(others, min_size=1, max_size=2)), min_size=2, max_size=5)
-moves = rounds.map(lambda drawn: [move for who, mishap, rest in drawn for move in [("work", who, *mishap), *rest]])
+
+
+def freeze(worker, at, after=0):
+    return "work", worker, "freeze", at, after
+
+
+def run(worker):
+    return "work", worker, None, "", 0
+
+
+def mishap_then_others(who, mishap, rest):
+    return [("work", who, *mishap), *rest]
+
+
+def handover(who, frozen_at, commits):
+    """One worker thaws while the other is taking its task over. Single moves almost never line up like this."""
+    return [freeze(who, frozen_at), ("wait", PAST_LEASE), freeze(1 - who, "after commit", commits), run(who)]
+
+
+rounds = st.one_of(
+    st.builds(mishap_then_others, workers, mishaps, st.lists(others, min_size=1, max_size=2)),
+    st.builds(handover, workers, st.sampled_from(["after the request", "after the tool"]), st.integers(1, 3)),
+)
+moves = st.lists(rounds, min_size=2, max_size=5).map(lambda drawn: [move for each in drawn for move in each])
 
 
 @pytest.fixture
@@ -91,21 +113,13 @@ sqlite_everyday = pytest.mark.parametrize(
 )
 
 
-def freeze(worker, at, after=0):
-    return "work", worker, "freeze", at, after
-
-
-def run(worker):
-    return "work", worker, None, "", 0
-
-
 def one_call(name):
     return [[[(name, "a")]]]
 
 
 def test_a_worker_that_thaws_just_after_its_task_was_claimed_cannot_advance_it(simulate):
     # The new driver has stored no step yet, so only the fencing token stands in the old one's way.
-    moves = [freeze(0, "after the request"), ("wait", PAST_LEASE), freeze(1, "after commit", 2), run(0)]
+    moves = handover(0, "after the request", commits=2)
     assert simulate(one_call("blind_write"), [], moves)["request_failed lost"] == 1
 
 
