@@ -197,7 +197,9 @@ def upgrade():
     )
     for column, where in INDEXES.items():
         condition = {"sqlite_where": sa.text(where), "postgresql_where": sa.text(where)}
-        op.create_index(f"workflow_steps_{column}", "workflow_steps", [column], **condition)
+        # Some servers use the same call ids in every task. A join on that id alone would be quadratic.
+        columns = [column, "task_id"] if column == "call_id" else [column]
+        op.create_index(f"workflow_steps_{column}", "workflow_steps", columns, **condition)
     for name, query in views(sqlite).items():
         run(f"CREATE VIEW workflow_audit_{name} AS {query}")
     for table, columns in APPEND_ONLY.items():

@@ -50,7 +50,7 @@ steps = Table(
     *_optional(input_tokens=Integer, output_tokens=Integer, facts=Text),
     *_optional(message=Text, masked=Text, content=Text, trace=Text),
     _partial_index(
-        "workflow_steps_call_id", "call_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"
+        "workflow_steps_call_id", "call_id", "task_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"
     ),
     _partial_index(
         "workflow_steps_operation_id",
