@@ -15,8 +15,6 @@ from workflow.store.store import Store
 _TICK_SECONDS = 0.1
 # How soon a driver that is waiting on the model or a tool hears that its task was cancelled or taken.
 _LOSS_CHECK_SECONDS = 1.0
-# After an outage every lease may have run out. The workers get this long to renew theirs.
-_AFTER_OUTAGE_SECONDS = 2.0
 # A task that has been due for this long, with nobody claiming it, is not about to settle its operation.
 _UNCLAIMED_SECONDS = 2.0
 
@@ -78,9 +76,12 @@ class Watcher:
 
     async def sweep(self) -> None:
         store = self._store
-        me, now = store.writer.id, store.clock.now
-        if time.monotonic() < store.writer.outage_seen_at + _AFTER_OUTAGE_SECONDS:
-            return
+        me = store.writer.id
+
+        def now() -> float:
+            # At time zero no lease has run out, and only a file lock shows a death.
+            return store.clock.now() if store.writer.trusts_leases() else 0.0
+
         if await store.read_async(lambda connection: claims.needs_sweep(connection, me, now())):
             await store.write_async(lambda connection: claims.sweep(connection, me, now()))
 

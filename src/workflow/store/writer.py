@@ -61,6 +61,8 @@ _RENEW_POSTGRES = text(
 )
 # A reading of the database's clock that took longer than this says too little.
 _CLOCK_READING_SECONDS = 0.25
+# After an outage every lease may have run out. The workers get this long to renew theirs.
+_AFTER_OUTAGE_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -89,7 +91,8 @@ class Writer:
         self, database: Database, clock: Clock, lease_seconds: float, *, runs_tasks: bool, probe: Probe | None
     ) -> None:
         self.id = f"{socket.gethostname().replace(' ', '-')[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
-        self.outage_seen_at = float("-inf")  # by the monotonic clock
+        self._outage_seen_at = self._stalled_at = float("-inf")  # by the monotonic clock
+        self._renewed_at = time.monotonic()
         self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
         self._presence = liveness.Presence() if runs_tasks else None
         self._engine = database.writing_engine()
@@ -112,6 +115,10 @@ class Writer:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._put(_Job(handler, item, future))
         return future
+
+    def trusts_leases(self) -> bool:
+        """False for a while after this writer could not write, since others could not renew theirs either."""
+        return time.monotonic() >= max(self._outage_seen_at, self._stalled_at) + _AFTER_OUTAGE_SECONDS
 
     def close(self) -> None:
         """Finishes what is pending, then gives up the lease."""
@@ -147,7 +154,7 @@ class Writer:
         try:
             self._commit(group)
         except Exception as error:
-            gave_up_on_outage = self.outage_seen_at >= began and isinstance(error, DatabaseError)
+            gave_up_on_outage = self._outage_seen_at >= began and isinstance(error, DatabaseError)
             for job in group:
                 if len(group) == 1 or gave_up_on_outage:
                     job.error = error
@@ -176,7 +183,7 @@ class Writer:
                     probe("after commit")
             except DBAPIError as error:
                 if will_pass(error):
-                    self.outage_seen_at = time.monotonic()
+                    self._outage_seen_at = time.monotonic()
                 self._disconnect()
                 raise
 
@@ -196,9 +203,16 @@ class Writer:
         asked_at = time.time()
         row = connection.execute(self._renew, values).first()
         answered_at = time.time()
+        self._note_renewal()
         if row and row[0] is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
             self._clock.read_database(row[0], asked_at, answered_at)
         return row is not None
+
+    def _note_renewal(self) -> None:
+        """A wait for SQLite's write lock raises nothing, and shows only as a gap between renewals."""
+        before, self._renewed_at = self._renewed_at, time.monotonic()
+        if self._renewed_at - before > self._lease_seconds / 2:
+            self._stalled_at = self._renewed_at
 
     def _disconnect(self) -> None:
         if self._connection is not None:
