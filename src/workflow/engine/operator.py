@@ -177,6 +177,8 @@ class Operator(Auditing):
         )
 
     def _rows(self, ids: Sequence[str]) -> builtins.list[TaskRow]:
+        if not all(isinstance(id, str) for id in ids):
+            raise InputError("A task's id is text. Give task.id, not the task.")
         found = self.open().read(lambda connection: read_rows(connection, [id for id in ids if is_name(id)]))
         if missing := [id for id in ids if id not in found]:
             raise NotFound(f"There is no task {missing[0]} in {self._store.database}. See: workflow list")

@@ -101,5 +101,5 @@ def _refuse_newer(database: Database, found: str) -> None:
     if not (found.isdigit() and found <= REVISION):
         raise DatabaseError(
             f"The database {database} is at revision {found}, newer than this release's {REVISION}. "
-            "Upgrade the package: pip install --upgrade responses-workflow, or from where you installed it."
+            "Upgrade the package, from where you installed it."
         )
