@@ -67,3 +67,8 @@ def test_a_missing_key_gets_one_line_and_touches_no_task(sqlite_desk, monkeypatc
     monkeypatch.delenv("OPENAI_API_KEY")
     assert "OPENAI_API_KEY is not set" in error_of(sqlite_desk(*command, exits=2))
     assert sqlite_desk.steps() == before
+
+
+def test_check_warns_of_a_base_url_that_cannot_work(sqlite_desk, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "localhost:8080/v1")
+    assert "warning: OPENAI_BASE_URL is not a web address" in sqlite_desk("check").stdout

@@ -84,8 +84,8 @@ def test_a_permanent_refusal_fails_at_once_in_the_apis_words(rig):
         rig.server.inject(Fault.http(status, None, message))
         task = rig.again()
         assert (task.status, task.error.code, task.error.message) == ("failed", "REQUEST_REJECTED", message)
-    rig.server.inject(Fault("http", status=400, error="A bare message"), Fault.html(404))
-    assert [rig.again().error.message for _ in range(2)] == ["A bare message", "The server answered HTTP 404."]
+    rig.server.inject(Fault("http", status=400, error="A bare message"), Fault.html(403))
+    assert [rig.again().error.message for _ in range(2)] == ["A bare message", "The server answered HTTP 403."]
     assert len(rig.server.requests) == 6
 
 

@@ -1,6 +1,5 @@
 """`workflow check` and `workflow accept`: an app's agents, and how they compare with what the log last ran."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -120,8 +119,12 @@ def _tool_report(tool: "Tool") -> dict[str, Any]:
 
 
 def _warnings(agent: "Agent") -> Iterator[str]:
-    if agent.client is None and not os.environ.get("OPENAI_API_KEY"):
-        yield "OPENAI_API_KEY is not set, so it cannot run here. Set it (to any text for a local server)."
+    from workflow.responses.client import default_client
+
+    try:
+        _ = agent.client or default_client()  # it opens no connection
+    except InputError as error:
+        yield str(error)
     for name, tool in agent.tools.items():
         policy = tool.policy
         if policy.effect is Effect.WRITE and tool.reconcile is None:

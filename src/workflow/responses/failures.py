@@ -29,6 +29,8 @@ _DIVERGED_WORDS = ("No tool output found", "No tool call found", "Conversation w
 _BEFORE_SENDING = (
     httpx2.ConnectError,
     httpx2.PoolTimeout,
+    httpx2.ProxyError,
+    aiohttp.ClientHttpProxyError,
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
 )
@@ -53,7 +55,7 @@ def classify(error: Exception) -> NoReply:
 
 def stream_error(body: Mapping[str, Any]) -> NoReply:
     """An error that came after the HTTP 200."""
-    code, message = _code(body), str(body.get("message") or "The stream reported an error.")
+    code, message = _code(body), str(body.get("message") or "The server reported an error.")
     if code in _ACCOUNT_CODES:
         trouble = Trouble.UNAVAILABLE
     elif code == "rate_limit_exceeded":
@@ -76,10 +78,12 @@ def _refused(error: openai.APIStatusError) -> NoReply:
     status, code = error.status_code, _code(error.body)
     # Some compatible servers give the error as a bare string. A proxy's web page is no message.
     bare = isinstance(error.body, str) and "json" in error.response.headers.get("content-type", "")
-    message = str((error.body if bare else field_of(error.body, "message")) or f"The server answered HTTP {status}.")
+    told = error.body if bare else field_of(error.body, "message")
+    advice = None if told else _misdirected(error.request, status)
+    message = str(told or f"The server answered HTTP {status}. {advice or ''}".strip())
     wait = _retry_after(error.response.headers)
     may_have_run = status in (408, 409) or status >= 500
-    if status == 401 or code in _ACCOUNT_CODES:
+    if status == 401 or advice or code in _ACCOUNT_CODES:
         trouble, wait = Trouble.UNAVAILABLE, None
     elif status == 429:
         trouble = Trouble.REJECTED if "request too large" in message.lower() else Trouble.THROTTLED
@@ -94,6 +98,13 @@ def _refused(error: openai.APIStatusError) -> NoReply:
     # A hosted tool's output can break a limit on tokens in mid-request, when that tool has already run.
     over_tokens = code == "context_length_exceeded" or (status == 429 and "token" in message.lower())
     return NoReply(trouble, message, code, status, error.request_id, wait, may_have_run or over_tokens)
+
+
+def _misdirected(request: httpx2.Request, status: int) -> str | None:
+    """Advice, if the request never reached a Responses API. Every task would meet the same."""
+    if status in (404, 405) and request.url.path.endswith("/responses"):
+        return f"It has no Responses API at {request.url.path}. Check the base URL, which usually ends in /v1."
+    return "The proxy wants a login. Put it in the proxy's URL." if status == 407 else None
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

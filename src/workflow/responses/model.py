@@ -14,6 +14,7 @@ from workflow.core.codes import Trouble
 from workflow.core.replies import NoReply, Reply, field_of
 from workflow.core.steps import Json
 from workflow.core.text import MAX_DEPTH, dumps, is_name, loads, too_deep
+from workflow.responses.client import web_address
 from workflow.responses.credentials import items_without, sent_credentials, text_without, value_without, watched
 from workflow.responses.failures import classify, stream_error
 from workflow.responses.streams import Gathering
@@ -31,7 +32,7 @@ class Model:
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
         self._client = watched(client)
         self._secrets = secrets
-        self.provider = str(client.base_url)
+        self.provider = str(web_address(client.base_url, "The client's base_url"))
         timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
         self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
         # The client's own timeout is for each read. With aiohttp, it does not cover an upload that stalls.
@@ -114,7 +115,10 @@ class Model:
         output = field_of(wire, "output") or []
         is_response = is_name(field_of(wire, "id")) and isinstance(wire.get("status"), str) and isinstance(output, list)
         if not is_response or not all(isinstance(item, dict) for item in output):
-            return NoReply(Trouble.TRANSIENT, "The reply is not a response object.", request_id=request_id)
+            miss = NoReply(Trouble.TRANSIENT, "The reply is not a response object with an id, a status and output.")
+            error = field_of(wire, "error")  # gateways send their errors under HTTP 200
+            miss = stream_error(error) if isinstance(error, dict) else miss
+            return self._scrubbed(replace(miss, request_id=request_id))
         if too_deep(wire, text):
             return NoReply(Trouble.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", request_id=request_id)
         wire["output"] = items_without(output, self._secrets)
