@@ -46,6 +46,7 @@ def test_an_app_imports_its_neighbours_and_displaces_no_module(tmp_path):
         ("import json; json.loads('')", "broken.py, line 2: JSONDecodeError"),
         ("raise OSError('one\\ntwo')", "line 2: OSError: one two"),
         ("Agent('a', max_turns=0)", "broken.py, line 2: Agent 'a': max_turns"),
+        ("from . import tools", "Name the app as a module"),
         ("", "has no agent"),
     ],
 )
@@ -53,6 +54,15 @@ def test_a_broken_app_gives_one_line_with_the_place(tmp_path, source, message):
     (tmp_path / "broken.py").write_text(HEADER + source)
     with pytest.raises(DefinitionError, match=message):
         load_app("broken.py")
+
+
+def test_an_app_as_windows_saves_it_loads_or_names_the_encoding(tmp_path):
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        (tmp_path / f"{encoding}.py").write_text(HEADER + "a = Agent('café')", encoding, newline="\r\n")
+    assert load_app("utf-8-sig.py")[0].name == "café"
+    for app in ("utf-16.py", "cp1252.py"):
+        with pytest.raises(DefinitionError, match="Save the file as UTF-8"):
+            load_app(app)
 
 
 @pytest.mark.parametrize("app", ["absent.py", "absent.module", "", "."])

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 import sysconfig
 import traceback
@@ -24,7 +25,8 @@ def load_app(file_or_module: str) -> list[Agent]:
         _make_importable(Path.cwd())
         module = _import_file(Path(file_or_module)) if is_file else importlib.import_module(file_or_module)
     except (Exception, SystemExit) as error:
-        raise DefinitionError(_one_line(f"Cannot load the app {file_or_module}: {_cause(error)}")) from error
+        cause = _cause(error) + _advice(error)
+        raise DefinitionError(_one_line(f"Cannot load the app {file_or_module}: {cause}")) from error
     agents = check_agents(value for value in vars(module).values() if isinstance(value, Agent))
     if not agents:
         raise DefinitionError(
@@ -67,6 +69,13 @@ def _import_file(path: Path) -> ModuleType:
         sys.modules.pop(name, None)
         raise
     return module
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ImportError) and "no known parent package" in str(error):
+        return ". Name the app as a module, such as shop.app, from the folder that holds its package."
+    is_encoding = isinstance(error, SyntaxError | ValueError) and re.search("null bytes|'utf-8' codec", str(error))
+    return ". Save the file as UTF-8." if is_encoding else ""
 
 
 def _cause(error: BaseException) -> str:

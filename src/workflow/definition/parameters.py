@@ -122,7 +122,8 @@ class Parameters:
     def parse(self, text: str) -> dict[str, Any]:
         if len(text) > MAX_ARGUMENT_BYTES or len(text.encode(errors="surrogatepass")) > MAX_ARGUMENT_BYTES:
             raise ValueError(f"the arguments are larger than {MAX_ARGUMENT_BYTES:,} bytes")
-        given = decode(text)
+        # Some servers send no text at all for a tool that takes nothing.
+        given = decode(text) if self.names or text.strip() else {}
         if not isinstance(given, dict):
             raise ValueError("the arguments must be a JSON object")
         given = {name: value for name, value in given.items() if value is not None or name not in self.optional}

@@ -90,6 +90,7 @@ class AsyncEngine:
         self.operator = Deployed(self.store, self.agents, masked=self._masked)
         self._worker = Worker(Resources(self.store, self.agents, *rates))
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
+        self._loop: asyncio.AbstractEventLoop | None = None
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
 
     async def __aenter__(self) -> Self:
@@ -170,6 +171,7 @@ class AsyncEngine:
         """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, zero or more, not {timeout!r}.")
+        await self._open()
         row = await self._row(id)
         if timeout is None:
             return await self._wait(row)
@@ -269,6 +271,9 @@ class AsyncEngine:
                     await stopped.wait()
 
     async def _open(self) -> None:
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise InputError("This engine belongs to another event loop. Open one in each asyncio.run, or use Engine.")
         if not self.store.is_open:
             await asyncio.to_thread(self.store.open)
 

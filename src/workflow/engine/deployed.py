@@ -50,7 +50,7 @@ class Deployed(Operator):
     def _resumable(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[list[TaskRow]]:
         """Pages of the named tasks, or of the loaded agents' unfinished ones."""
         if ids is not None:
-            rows = self._rows([ids] if isinstance(ids, str) else list(dict.fromkeys(ids)))
+            rows = list({row.id: row for row in self._rows([ids] if isinstance(ids, str) else list(ids))}.values())
             for row in rows:
                 if self._agents and row.status not in FINISHED:
                     self._agent(row.agent)

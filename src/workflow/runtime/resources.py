@@ -2,10 +2,13 @@
 
 import asyncio
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workflow.core.errors import DefinitionError
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
     from workflow.responses.model import Model
     from workflow.runtime.attempts import RunningAttempt
+
+logger = logging.getLogger("workflow")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +94,9 @@ class Resources:
         self._closing.set()
         if self._default_client:
             await self._default_client.close()
-        await asyncio.gather(*self._lifespans)
+        for error in filter(None, await asyncio.gather(*self._lifespans, return_exceptions=True)):
+            # The tasks' outcomes are stored, and this must not pass for one of them.
+            logger.warning("A lifespan failed as it ended: %s: %s", type(error).__name__, error)
 
     async def _prepare(self, agent: Agent) -> Ready:
         # Imported late: the SDK takes a second to load, and most commands never need it.
@@ -99,11 +106,11 @@ class Resources:
         client = agent.client or self._default_client or default_client()
         if agent.client is None:
             self._default_client = client
+        model = Model(client, agent.secrets())
         body = dumps(agent.stored_fields())
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
         keys = key_signatures(agent)
         await self.store.write_async(lambda connection: registry.register(connection, agent.name, keys, digest, body))
-        model = Model(client, agent.secrets())
         deps = await self._enter_lifespan(agent) if agent.lifespan else None
         return Ready(agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps)
 
@@ -120,7 +127,11 @@ class Resources:
                 if isinstance(manager, AbstractAsyncContextManager):
                     entered.set_result(await stack.enter_async_context(manager))
                 elif manager is not None and hasattr(manager, "__enter__"):
-                    entered.set_result(await asyncio.to_thread(stack.enter_context, manager))
+                    # One thread enters and leaves it, as a sqlite3 connection requires.
+                    thread = stack.enter_context(ThreadPoolExecutor(1))
+                    in_thread, held = partial(asyncio.get_running_loop().run_in_executor, thread), ExitStack()
+                    stack.push_async_callback(in_thread, held.close)
+                    entered.set_result(await in_thread(held.enter_context, manager))
                 else:
                     raise TypeError("it gave no context manager; put @contextmanager or @asynccontextmanager on it")
             except (Exception, SystemExit) as error:

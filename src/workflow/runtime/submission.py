@@ -95,9 +95,21 @@ def submission(
     return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)
 
 
+def _with_sets_sorted(plain: Any, given: Any) -> Any:
+    """`plain` is the JSON form of `given`. A set's order differs between processes, so a rerun would be refused."""
+    if isinstance(plain, dict):
+        fields = given if isinstance(given, Mapping) else {name: getattr(given, name, None) for name in plain}
+        return {name: _with_sets_sorted(value, fields.get(name)) for name, value in plain.items()}
+    if isinstance(plain, list) and isinstance(given, list | tuple) and len(plain) == len(given):
+        return list(map(_with_sets_sorted, plain, given))
+    return sorted(plain, key=dumps) if isinstance(plain, list) and isinstance(given, set | frozenset) else plain
+
+
 def _content(parts: Json) -> str:
     try:
         plain = {name: part if isinstance(part, str) else to_jsonable_python(part) for name, part in parts.items()}
+        if "context" in plain:
+            plain["context"] = _with_sets_sorted(plain["context"], parts["context"])
         text = dumps(plain)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"The input, context and metadata must be JSON: {error}") from None

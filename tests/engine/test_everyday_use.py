@@ -1,0 +1,71 @@
+import asyncio
+import sqlite3
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from workflow import AsyncEngine, InputError, tool
+from workflow.testing import raw_call, say
+
+
+def test_a_set_in_the_context_is_the_same_submission_in_any_order(rig):
+    @dataclass
+    class User:
+        roles: set
+
+    one, other = {0, 8}, {8, 0}
+    assert list(one) != list(other)  # as a set of strings differs between processes
+    rig.start([say("done")])
+    for ids in (one, other):
+        task = rig.again(id="t", context={"allowed": ids, "users": [User(ids)], "path": [2, 1]})
+        assert task.context == {"allowed": [0, 8], "users": [{"roles": [0, 8]}], "path": [2, 1]}
+
+
+def test_a_blocking_lifespan_ends_on_the_thread_where_it_began(rig):
+    closed = []
+
+    @contextmanager
+    def lifespan():
+        connection = sqlite3.connect(":memory:")
+        yield
+        closed.append(connection.close())
+
+    rig.run([say("done")], lifespan=lifespan)
+    rig.engine.close()
+    assert closed
+
+
+def test_a_lifespan_that_fails_to_end_is_a_warning(rig, caplog):
+    @contextmanager
+    def lifespan():
+        yield
+        raise OSError("the pool is gone")
+
+    rig.run([say("done")], lifespan=lifespan)
+    rig.engine.close()
+    assert "the pool is gone" in caplog.text
+
+
+def test_an_async_engine_refuses_a_second_event_loop(rig):
+    engine = AsyncEngine([rig.define([say("done")])], rig.url)
+    with asyncio.Runner() as first:
+        first.run(engine.run("support", "Help", id="t"))
+        try:
+            for use in (lambda: engine.run("support", "Help"), lambda: engine.wait("t")):
+                with pytest.raises(InputError, match="another event loop"):
+                    asyncio.run(asyncio.wait_for(use(), 10))
+        finally:
+            first.run(engine.close())
+
+
+def test_blank_arguments_do_only_for_a_tool_with_no_parameters(rig):
+    @tool(effect="read")
+    def today() -> str:
+        return "Monday"
+
+    @tool(scope="call")
+    def purge(only: str | None = None) -> None: ...
+
+    task = rig.run([raw_call("today", "", "a"), raw_call("purge", "", "b"), say("done")], tools=[today, purge])
+    assert [call.envelope["error"]["code"] for call in task.calls] == [None, "INVALID_ARGUMENTS"]
