@@ -1,0 +1,163 @@
+"""docs/reference/python.md against the code."""
+
+import ast
+import dataclasses
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import workflow
+from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
+from workflow.audit.queries import AuditFilters
+from workflow.core import task
+from workflow.definition.tool import ToolOptions
+from workflow.engine.asynchronous import EngineOptions, TaskOptions
+from workflow.engine.operator import Filters
+from workflow.store.store import DEFAULT_LEASE_SECONDS
+
+PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")
+ENGINES = "`Engine` and `AsyncEngine`"
+
+# Each row of the table of limits, and the constants behind its numbers, in order.
+LIMITS = {
+    "A task's id, a tenant, an agent's name": "core.text.MAX_NAME_CHARS",
+    "A time in a tool's or an agent's options": "definition.options.MAX_SECONDS",
+    "A schema": "definition.schema.MAX_PROPERTIES definition.schema.MAX_LEVELS "
+    "definition.schema.MAX_ENUM_VALUES definition.schema.MAX_SCHEMA_CHARS",
+    "A large enum": "definition.schema.MAX_LARGE_ENUM_CHARS definition.schema.LARGE_ENUM_VALUES",
+    "A submission": "runtime.submission.MAX_SUBMISSION_CHARS core.text.MAX_DEPTH",
+    "A task's files": "engine.files.MAX_FILE_BYTES",
+    "A call's arguments": "definition.parameters.MAX_ARGUMENT_BYTES definition.reading.MAX_DEPTH "
+    "definition.reading.MAX_INTEGER_DIGITS",
+    "A tool's result": "core.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
+    "The code or message of a tool's error": "core.envelope.MAX_ERROR_CHARS",
+    "A stored traceback": "runtime.usercode._MAX_TRACE_CHARS",
+    "A stored message from the API": "core.replies.MAX_MESSAGE_CHARS",
+    "Calls in one response": "core.replies.MAX_CALLS_PER_RESPONSE",
+    "Calls of one task at once": "core.decide.MAX_RUNNING_CALLS",
+    "A hook's time": "runtime.calls._MIN_HOOK_SECONDS",
+    "A validator's time": "runtime.answers._VALIDATOR_SECONDS",
+    "A reconciler that cannot tell": "core.recovery.MAX_UNANSWERED_ASKS",
+    "Failures of one request": "core.recovery.MAX_REQUEST_FAILURES",
+    "A provider that is down": "runtime.pacing.OUTAGE_PATIENCE_SECONDS",
+    "Nothing but HTTP 429": "runtime.pacing.THROTTLE_PATIENCE_SECONDS",
+    "`Retry-After`": "responses.failures.MAX_RETRY_AFTER_SECONDS",
+    "A database that is away": "store.database.OUTAGE_PATIENCE_SECONDS",
+    "Tasks of one run that wait on timers": "runtime.worker.MAX_PARKED",
+    "A batch's line or cell": "batch.cells.MAX_ROW_CHARS",
+    "A batch's JSON": "batch.json_lines.MAX_DEPTH",
+    "Title rows above a header": "batch.table.MAX_TITLE_ROWS",
+    "An unpacked xlsx": "batch.workbook.MAX_EXPANSION batch.workbook.ALWAYS_ALLOWED_BYTES",
+    "A number in an xlsx": "batch.number_formats.EXACT_DIGITS",
+}
+
+
+def section(title):
+    return re.search(rf"(?ms)^#+ {re.escape(title)}\n(.*?)(?=^#|\Z)", PAGE)[1]
+
+
+def names(text):
+    return set(re.findall(r"`(\w+)[`(]", text))
+
+
+def table(title):
+    """The section's first table: the second cell of each row, by its first."""
+    rows = re.search(r"(?m)^\|---.*\n((?:\|.*\n)+)", section(title))[1]
+    return {cells[0]: cells[1] for row in rows.splitlines() if (cells := row.strip("| ").split(" | "))}
+
+
+def defaults(title):
+    return {name: default for first, default in table(title).items() for name in names(first)}
+
+
+def literal(cell):
+    return inspect.Parameter.empty if cell == "required" else ast.literal_eval(cell.strip("`"))
+
+
+def members(kind):
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return {name for name in (*dir(kind), *fields) if not name.startswith("_")}
+
+
+def as_written(name, function):
+    """A signature without `self` or annotations."""
+
+    def bare(parameter):
+        default = ... if type(parameter.default) is object else parameter.default
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    parameters = [bare(each) for each in list(inspect.signature(function).parameters.values())[1:]]
+    return f"{name}{inspect.Signature(parameters)}".replace("Ellipsis", "...")
+
+
+def test_every_public_name_is_there():
+    assert set(workflow.__all__) - names(PAGE) == set()
+
+
+@pytest.mark.parametrize(
+    ("title", "options"),
+    [
+        ("`tool`", [*ToolOptions.__annotations__]),
+        (ENGINES, ["agents", "database", *EngineOptions.__annotations__]),
+        ("Options of a task", [*TaskOptions.__annotations__]),
+    ],
+)
+def test_the_options_are_exactly_those_of_the_code(title, options):
+    assert sorted(defaults(title)) == sorted(options)
+
+
+def test_the_defaults_are_those_of_the_code():
+    assert {name: literal(cell) for name, cell in defaults("`Agent`").items()} == {
+        name: parameter.default for name, parameter in inspect.signature(Agent).parameters.items()
+    }
+    assert literal(defaults(ENGINES)["lease"]) == DEFAULT_LEASE_SECONDS
+
+    def ship(order_id: str) -> None:
+        """Ship an order."""
+
+    stated = {name: literal(cell) for name, cell in defaults("`tool`").items() if cell.startswith("`")}
+    spelled_out, plain = vars(tool(ship, **stated | {"scope": "task"})), vars(tool(ship, scope="task"))
+    assert {name for name in plain if spelled_out[name] != plain[name]} == {"_parameters"}
+
+
+def test_the_methods_and_their_signatures_are_those_of_the_code():
+    methods = {name: getattr(kind, name) for kind in (AsyncEngine, Engine, Operator) for name in members(kind)}
+    rows = "\n".join(re.findall(r"(?m)^\| (`\w+\(.*?) \|", section(ENGINES) + section("`Operator`")))
+
+    assert set(re.findall(r"`(.+?)`", rows)) == {as_written(*each) for each in methods.items() if callable(each[1])}
+    assert {name for name, member in methods.items() if not callable(member)} <= names(section(ENGINES))
+    assert members(Operator) - members(AsyncEngine) == {"open", "each", "export"}
+    assert {*Filters.__annotations__, *AuditFilters.__annotations__} <= names(section("`Operator`"))
+
+
+@pytest.mark.parametrize(
+    ("title", "kinds", "internal"),
+    [
+        ("`ToolContext`", [workflow.ToolContext], set()),
+        ("`Task`", [Task, task.TaskError, task.Hold, task.CallRecord, task.ToolFailure, task.Usage], {"of", "state"}),
+        ("Batch results", [workflow.BatchSummary, workflow.BatchProgress], set()),
+        ("Events", [workflow.TextDelta, workflow.Discarded, workflow.StepStored, workflow.Finished], set()),
+    ],
+)
+def test_every_field_is_there(title, kinds, internal):
+    assert {name for kind in kinds for name in members(kind)} - names(section(title)) == internal
+
+
+def test_the_limits_are_those_of_the_code():
+    def constant(path):
+        module, _, name = path.rpartition(".")
+        return getattr(import_module(f"workflow.{module}"), name)
+
+    stated = {
+        what: [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", cell)]
+        for what, cell in table("Limits").items()
+    }
+    [longest_name] = stated.pop("A tool's name")
+
+    assert stated == {what: [constant(path) for path in paths.split()] for what, paths in LIMITS.items()}
+    tool(lambda: None, name="a" * longest_name, effect="read")
+    with pytest.raises(workflow.DefinitionError, match="a name is"):
+        tool(lambda: None, name="a" * (longest_name + 1), effect="read")
