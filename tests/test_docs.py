@@ -1,0 +1,199 @@
+"""The manual's examples run, its commands parse, and its links lead somewhere.
+
+A page's Python blocks are joined into one script. A comment after a `print(...)` is a line that it must print.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import click
+import pytest
+
+from tests.support.pages import run_script
+from workflow.cli.main import main
+from workflow.testing import Reply, ScriptedServer, call, say
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
+}
+FENCED = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
+
+# Added to a page's script, to use what the page only defines and to check what it says in words.
+SEQUELS = {
+    "README.md": "assert len(ledger.read_text().splitlines()) == 1",
+    "docs/tutorial.md": """
+assert by_hand("Refund 500 cents on order A1.") == "Refunded order A1."
+assert handle("one", "Refund 700 cents on order B2.") == handle("two", "Refund 700 cents on order B2.")
+assert [line.split()[0] for line in LEDGER.read_text().splitlines()] == ["A1", "B2"]
+""",
+    "docs/local-models.md": """
+from workflow import Engine
+with Engine([agent], "sqlite:///workflow.db") as engine:
+    assert engine.run(agent, "Refund order A123.").status == "completed"
+assert open("ledger.txt").read() == "A123\\n"
+""",
+    "docs/operations.md": """
+from workflow import Engine
+with Engine([], "sqlite:///workflow.db"):
+    retry_after_outage("sqlite:///workflow.db")
+""",
+}
+
+
+class Block(NamedTuple):
+    line: int  # of the opening fence
+    language: str
+    text: str
+
+
+def blocks(page, *languages):
+    found = (
+        Block(page.count("\n", 0, match.start()) + 1, match[2], re.sub(f"(?m)^{match[1]}", "", match[3]))
+        for match in FENCED.finditer(page)
+    )
+    return [block for block in found if block.language in languages]
+
+
+def prose(page):
+    return FENCED.sub("", page)
+
+
+def model(turn):
+    """Refunds the order that it is asked to, with the agent's first tool. It answers anything else in words."""
+    asked = re.match(r"Refund (?:(?P<cents>\d+) cents on )?order (?P<order_id>\w+)", turn.input)
+    if not asked:
+        return say("Done.")
+    if turn.outputs:
+        return say(f"Refunded order {asked['order_id']}.")
+    cents = {"cents": int(asked["cents"])} if asked["cents"] else {}
+    return call(turn.body["tools"][0]["name"], order_id=asked["order_id"], **cents)
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
+def test_the_examples_run_and_print_what_the_page_shows(name, tmp_path):
+    source = ""
+    for block in blocks(PAGES[name], "python"):
+        source += "\n" * (block.line - source.count("\n")) + block.text  # a traceback then has the page's line numbers
+    script = tmp_path / "page.py"
+    script.write_text(source + SEQUELS.get(name, ""), encoding="utf-8")
+
+    with ScriptedServer(model) as server:
+        printed = run_script(script, server.env).splitlines()
+
+    assert server.rejections == []
+    shown = re.findall(r"(?m)^ *print\(.*\)  # (.*)$", source)
+    assert [line for line in printed if line in shown] == shown, printed
+
+
+def command_lines(page):
+    """The arguments of each `workflow` in a shell block."""
+    for block in blocks(page, "sh", "console"):
+        lines = block.text.replace("\\\n", " ").splitlines()
+        for line in [line[2:] for line in lines if line.startswith("$ ")] or lines:
+            if match := re.search(r"(?:^|[|;&] |\w+=\S+ |uv run )workflow (.*)", line):
+                words = shlex.split(match[1], comments=True)
+                ends = [at for at, word in enumerate(words) if re.match(r"\d?[|&<>;]", word)]
+                yield words[: min(ends, default=None)]
+
+
+def mentions(page):
+    """The same in running text and in output, where arguments are left out or stand for something."""
+    found = re.findall(r"`workflow\s([^`]+)`", prose(page))
+    for block in blocks(page, "text", "console"):
+        found += re.findall(r"(?m)(?:^|: +)workflow (.*)", block.text)
+    return [words for each in found if (words := each.split())[0] != "COMMAND"]
+
+
+def command_for(words):
+    """The command, and the words after its name."""
+    command = main
+    while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+        _, command, words = command.resolve_command(click.Context(command), words)
+    return command, words
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_commands_parse(name, monkeypatch):
+    monkeypatch.setenv("WORKFLOW_APP", "app.py")
+    for words in command_lines(PAGES[name]):
+        command, arguments = command_for(words)
+        if "--help" not in arguments:
+            command.make_context(command.name, arguments, parent=click.Context(main))
+    for words in mentions(PAGES[name]):
+        command, arguments = command_for(words)
+        known = {option for each in command.get_params(click.Context(command)) for option in each.opts}
+        assert set(re.findall(r"--[a-z-]+", " ".join(arguments))) <= known, words
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    found = []
+    for heading in re.findall(r"(?m)^#+ (.*)", prose(page)):
+        found.append(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-"))
+    return {f"{each}-{count}" if (count := found[:at].count(each)) else each for at, each in enumerate(found)}
+
+
+def links(name):
+    """The file and the anchor of each relative link."""
+    for target in re.findall(r"\]\(([^)\s]+)\)", prose(PAGES[name])):
+        if "://" not in target:
+            path, _, anchor = unquote(target).partition("#")
+            yield ((ROOT / name).parent / path).resolve() if path else (ROOT / name).resolve(), anchor
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_links_resolve(name):
+    broken = [
+        f"{path}#{anchor}"
+        for path, anchor in links(name)
+        if not path.exists() or (anchor and anchor not in anchors(path.read_text(encoding="utf-8")))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = {path for path, _ in links("README.md")}
+    assert [name for name in PAGES if (ROOT / name).resolve() not in linked and name != "README.md"] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_as_shown_in_a_shell(tmp_path):
+    def unhurried_model(turn):
+        # A kill that caught D4's refund just before it paid would cost the 70 seconds that the page warns of.
+        wait = "D4" in turn.input and "C3" not in (tmp_path / "ledger.txt").read_text()
+        return Reply(model(turn), delay=100 if wait else 0)
+
+    session, shown = [], []
+    for block in blocks(PAGES["docs/tutorial.md"], "python", "csv", "console"):
+        if block.language == "console":
+            lines = block.text.splitlines()
+            session += [line[2:] for line in lines if line.startswith("$ ")]
+            shown += [line for line in lines if not line.startswith("$ ") and line != "Killed"]
+        else:
+            file = "support.py" if block.language == "python" else "refunds.csv"
+            session.append(f"printf %s {shlex.quote(block.text)} >> {file}")
+
+    with ScriptedServer(unhurried_model) as server:
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | server.env | {"PATH": path, "TMPDIR": str(tmp_path)}
+        done = subprocess.run(
+            ["bash", "-c", "\n".join(session)],
+            cwd=tmp_path,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    # The page leaves progress lines out, so its lines must come in order among the others.
+    printed = iter(re.sub(r"(op_\w{4})\w+", r"\1...", done.stdout).splitlines())
+    assert [line for line in shown if line not in printed] == [], done.stdout
+    assert done.stdout.count("Killed") == PAGES["docs/tutorial.md"].count("\nKilled\n")
