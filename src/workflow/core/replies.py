@@ -160,6 +160,8 @@ def _fault(state: State, wire: Json, asked: list[Json]) -> Ending | None:
         message = field_of(wire.get("error"), "message")
         return Ending(Failure.RESPONSE_FAILED, message or f"The response has the status {status}.")
     for item in wire["output"]:
+        if item.get("type") == "message" and item.get("status") == "incomplete":
+            return Ending(Failure.RESPONSE_INCOMPLETE, "A message in the response was cut short.")
         for part in parts(item):
             if part.get("type") == "refusal":
                 return Ending(Failure.MODEL_REFUSED, str(part.get("refusal")))

@@ -1,6 +1,7 @@
 """Tools that the API runs itself, and the credentials in their definitions."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
@@ -18,6 +19,8 @@ INCLUDES = {
     "code_interpreter": "code_interpreter_call.outputs",
 }
 
+# With a digit in it, such a part of a path is taken for a token. Words must stay readable in an answer.
+_LONG_SEGMENT = re.compile("[^/]{16,}")
 _CLIENT_SIDE = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
 _REQUIRED = {"file_search": "vector_store_ids", "code_interpreter": "container", "mcp": "server_label"}
 
@@ -72,6 +75,7 @@ def secrets_of(hosted: Hosted) -> Iterator[str]:
         if address.rstrip("/") != _origin(address):
             # Some servers put the token in the path.
             yield address
+            yield from (part for part in _LONG_SEGMENT.findall(url.path) if any(map(str.isdigit, part)))
         for part in (url.username or "", url.password or ""):
             yield from (part, unquote(part))
         for pair in url.query.split("&"):

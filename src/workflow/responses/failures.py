@@ -80,6 +80,8 @@ def _refused(error: openai.APIStatusError) -> NoReply:
     bare = isinstance(error.body, str) and "json" in error.response.headers.get("content-type", "")
     told = error.body if bare else field_of(error.body, "message")
     advice = None if told else _misdirected(error.request, status)
+    if not (told or advice) and isinstance(detail := field_of(error.body, "detail"), str):
+        told = detail  # the form of servers built on FastAPI
     message = str(told or f"The server answered HTTP {status}. {advice or ''}".strip())
     wait = _retry_after(error.response.headers)
     may_have_run = status in (408, 409) or status >= 500

@@ -40,8 +40,14 @@ class Model:
 
     async def create(self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]) -> Reply | NoReply:
         if body.get("stream"):
-            return await self._stream(body, Gathering(on_id, on_text))
-        return self._reply(await self._call("/responses", body))
+            reply = await self._stream(body, Gathering(on_id, on_text))
+        else:
+            reply = self._reply(await self._call("/responses", body))
+        if isinstance(reply, Reply) and isinstance(error := reply.wire.get("error"), dict):
+            miss = replace(stream_error(error), request_id=reply.request_id, partial=reply.wire["output"])
+            if miss.trouble is Trouble.UNAVAILABLE:
+                return miss  # the account's fault, which must not fail one task after another
+        return reply
 
     async def fetch(self, response_id: str) -> Reply | NoReply:
         return self._reply(await self._call(f"/responses/{quote(response_id, safe='')}"))

@@ -15,7 +15,7 @@ class Gathering:
         self.error: Json | None = None
         self._on_id, self._on_text = on_id, on_text
         self._has_id = False
-        self._done: list[Json] = []
+        self._done: list[tuple[int, Json]] = []
         self._open: dict[object, tuple[Json, list[str]]] = {}
 
     def take(self, event: Any) -> None:
@@ -27,14 +27,16 @@ class Gathering:
         if kind in _TERMINAL:
             self.response = event.get("response")
             if isinstance(self.response, dict) and not self.response.get("output"):
-                self.response["output"] = self._done  # some servers leave it out of the last event
+                # Some servers leave it out of the last event. It is whole only if each item was finished.
+                is_whole = not (self._open and kind == "response.completed")
+                self.response = {**self.response, "output": self._finished()} if is_whole else None
         elif kind == "error":
             self.error = event
         elif kind == "response.output_item.added" and isinstance(item, dict):
             self._open[event.get("output_index")] = (item, [])
         elif kind == "response.output_item.done" and isinstance(item, dict):
-            self._open.pop(event.get("output_index"), None)
-            self._done.append(item)
+            self._open.pop(index := event.get("output_index"), None)
+            self._done.append((index if isinstance(index, int) else len(self._done), item))
         elif isinstance(delta := field_of(event, "delta"), str):
             if opened := self._open.get(event.get("output_index")):
                 opened[1].append(delta)
@@ -47,4 +49,7 @@ class Gathering:
             {**item, "arguments" if "arguments" in item else "partial_text": "".join(deltas)}
             for item, deltas in self._open.values()
         ]
-        return self._done + cut
+        return self._finished() + cut
+
+    def _finished(self) -> list[Json]:
+        return [item for _, item in sorted(self._done, key=lambda entry: entry[0])]
