@@ -21,8 +21,6 @@ from workflow.responses.streams import Gathering
 
 SDK_VERSION = openai.__version__
 
-# As the SDK's own `responses` methods do: the API key, never an admin key.
-_OPTIONS: RequestOptions = {"security": {"bearer_auth": True}}
 _DEFAULT_TIMEOUT_SECONDS = 600.0
 
 
@@ -32,6 +30,11 @@ class Model:
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
         self._client = watched(client)
         self._secrets = secrets
+        # Left to each request, joining the URL and copying the options' defaults take a tenth of a task's CPU.
+        self._responses_url = str(client._prepare_url("/responses"))
+        self._options: RequestOptions = {"headers": {}, "params": {}, "max_retries": 0, "timeout": client.timeout}
+        # As the SDK's own `responses` methods do: the API key, never an admin key.
+        self._options["security"] = {"bearer_auth": True}
         self.provider = str(web_address(client.base_url, "The client's base_url"))
         timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
         self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
@@ -42,7 +45,7 @@ class Model:
         if body.get("stream"):
             reply = await self._stream(body, Gathering(on_id, on_text))
         else:
-            reply = self._reply(await self._call("/responses", body))
+            reply = self._reply(await self._call(self._responses_url, body))
         if isinstance(reply, Reply) and isinstance(error := reply.wire.get("error"), dict):
             miss = replace(stream_error(error), request_id=reply.request_id, partial=reply.wire["output"])
             if miss.trouble is Trouble.UNAVAILABLE:
@@ -76,10 +79,12 @@ class Model:
         try:
             async with asyncio.timeout(self._patience_seconds):
                 if body is None:
-                    response = await self._client.get(path, cast_to=httpx2.Response, options=_OPTIONS)
+                    response = await self._client.get(path, cast_to=httpx2.Response, options=self._options)
                 else:
                     content = dumps(body).encode()
-                    response = await self._client.post(path, cast_to=httpx2.Response, content=content, options=_OPTIONS)
+                    response = await self._client.post(
+                        path, cast_to=httpx2.Response, content=content, options=self._options
+                    )
             text = response.content.decode(errors="replace")
             return loads(text), text, response.headers.get("x-request-id")
         except Exception as error:
@@ -91,10 +96,10 @@ class Model:
         try:
             async with asyncio.timeout(self._patience_seconds):
                 stream = await self._client.post(
-                    "/responses",
+                    self._responses_url,
                     cast_to=object,
                     content=dumps(body).encode(),
-                    options=_OPTIONS,
+                    options=self._options,
                     stream=True,
                     stream_cls=AsyncStream[object],
                 )
