@@ -9,7 +9,7 @@ from openpyxl import Workbook
 from tests.support.desk import copied, error_of, invoke
 from tests.support.sql import query
 from tests.support.waiting import eventually
-from workflow import Engine, Operator, load_app
+from workflow import DecisionRefused, Engine, Operator, load_app
 from workflow.testing import call, say
 
 
@@ -285,3 +285,27 @@ def test_a_broken_app_does_not_keep_a_task_from_being_cancelled(desk, generating
     result = desk("cancel", "t", "--app", "absent.py", exits=3)
     assert "Cannot load the app" in result.stderr and "to cancel it:" in result.stdout
     assert desk.statuses() == {"t": "cancelled"}
+
+
+def test_applied_false_is_not_taken_for_a_success(desk):
+    (operation,) = desk.unknown("down")
+    assert "--not-applied" in error_of(desk("resolve", operation, "--applied", "false", exits=2))
+    (file := desk.folder / "found.csv").write_text(f"operation_id,outcome,result\n{operation},applied,false\n")
+    assert "line 2" in desk("resolve", "--from", file, exits=2).stderr
+    with Operator(desk.db) as operator, pytest.raises(DecisionRefused):
+        operator.resolve(operation, applied=False)
+    assert desk.task("refund-down")["unknown_operations"] == [operation]
+
+
+def test_an_exported_row_cannot_rule_out_an_attempt_that_was_made_after_the_export(desk):
+    desk.unknown("lost")
+    header, row = desk("audit", "unsettled", "--csv").stdout.splitlines()
+    (file := desk.folder / "found.csv").write_text(f"{header},outcome\n{row},not_applied\n")
+    desk("resolve", "--from", file, "--dry-run")
+    desk.write_app(
+        "from workflow import NotApplied\nrefund.reconciler(lambda ctx, **_: ctx.attempt > 1 or NotApplied())"
+    )
+    desk("resume", exits=3)
+    query(desk.db, "UPDATE workflow_operations SET quiet_at = 0")
+    assert "out of date" in desk("resolve", "--from", file, exits=2).stderr
+    assert copied(desk("list").stdout, "to ask again")[:2] == ["retry", "refund-lost"]

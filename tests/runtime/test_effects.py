@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from concurrent.futures import Future
 
 import pytest
 
@@ -122,6 +123,16 @@ def test_an_idempotent_tool_that_uses_up_its_attempts_is_unknown_and_not_failed(
     assert (task.blocked.reason, codes(task), len(payments.attempts)) == ("outcome_unknown", [None], 2)
 
 
+def test_a_retry_gives_an_idempotent_tool_new_attempts_under_the_same_key_inside_its_window(rig):
+    payments = Payments(pay_and_drop, drop, drop)
+    engine = rig.engine(payments.idempotent_tool(max_attempts=1, idempotency_window=1000))
+    id = engine.run("clerk", turns(REFUND)).id
+    assert (engine.wait(engine.retry(id).id).status, payments.keys) == ("blocked", payments.keys[:1] * 2)
+    rig.clock.advance(1000)
+    assert (engine.wait(engine.retry(id).id).status, len(payments.keys)) == ("blocked", 2)
+    assert (payments.refunds, engine.verify()) == ([("42", 500)], [])
+
+
 @pytest.mark.parametrize(("elapsed", "attempts", "status"), [(39, 2, "completed"), (41, 1, "blocked")])
 def test_an_idempotent_tool_runs_again_only_if_that_attempt_ends_inside_the_window(rig, elapsed, attempts, status):
     payments = Payments(lambda service: (rig.clock.advance(elapsed), pay_and_drop(service)))
@@ -181,6 +192,21 @@ def test_a_reconciler_that_raises_or_returns_junk_blocks_the_task_until_it_works
         assert (task.blocked.reason, codes(task), len(answers)) == ("outcome_unknown", [None], left)
         engine.retry(task.id)
     assert (codes(engine.wait(task.id)), payments.refunds) == (["ok"], [("42", 500)])
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [lambda: {"refund": asyncio.sleep(0)}, Future, lambda: ToolError("DECLINED", "No"), lambda: map(int, "1x")],
+    ids=["coroutine", "future", "exception", "lazy"],
+)
+def test_work_that_was_not_waited_for_is_no_success_from_a_tool_or_a_reconciler(rig, returned):
+    @tool(scope="task")
+    def send() -> object:
+        return returned()
+
+    send.reconciler(lambda ctx: Applied(returned()))
+    task = rig.run([send], call("send"))
+    assert (task.status, codes(task), rig.operations()) == ("blocked", [None], [("unknown", 1, None)])
 
 
 def test_deploying_a_reconciler_unblocks_the_tasks_that_lacked_one(rig):

@@ -67,3 +67,9 @@ def test_a_masked_engine_judges_a_call_by_its_real_arguments(rig):
     engine = rig.engine(payments.tool(sensitive="cents", reconciler=True), masked=True)
     assert coming(engine) == ["ask the reconciler whether refund took effect"]
     assert data(engine.resume()[0])[0].keys() == {"found"}
+
+
+def test_the_forecast_names_the_operation_that_a_task_waits_for(rig):
+    engine = rig.engine(Payments(pay_and_drop).tool())
+    owner, waiter = (engine.run("clerk", turns(REFUND), id=id) for id in ("owner", "waiter"))
+    assert f"{owner.blocked.operation_id} of task owner is unknown" in next(engine.forecast([waiter.id])).next

@@ -86,6 +86,31 @@ def test_not_applied_is_not_believed_while_the_attempts_thread_is_alive(rig):
             engine.resolve(task.blocked.operation_id, **{verdict: True})
 
 
+@pytest.mark.parametrize("timeout", [60, BRIEF], ids=["seen by its driver", "late"])
+def test_an_attempt_that_overran_gets_its_settle_time_from_when_it_ended(rig, timeout):
+    latch, on_its_way = rig.latch(), []
+
+    def overrun(service):
+        latch.hold()
+        rig.clock.advance(100)
+        on_its_way.append((rig.clock.now() + 9, service))
+        drop(service)
+
+    def find(ctx, **arguments):
+        if on_its_way and rig.clock.now() >= on_its_way[0][0]:
+            on_its_way.pop()[1]()
+        return payments.find(ctx, **arguments)
+
+    payments = Payments(overrun)
+    engine = rig.engine(payments.tool(timeout=timeout, settle=10, reconciler=find))
+    held = rig.run_until(latch, engine, REFUND)
+    if timeout == BRIEF:
+        assert held.result(PATIENCE).blocked
+    latch.open()
+    eventually(lambda: engine.wait("held").status == "completed")
+    assert (len(payments.attempts), payments.refunds) == (1, [("42", 500)])
+
+
 def test_an_operator_cannot_rule_an_attempt_out_before_its_deadline_and_settle(rig):
     payments = Payments(drop)
     engine = rig.engine(payments.tool(timeout=60, settle=10))

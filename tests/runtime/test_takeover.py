@@ -1,13 +1,17 @@
 """What a worker leaves behind when its lease lapses, its commit is in doubt, or its task keeps killing it."""
 
+from threading import Event
+
 import pytest
 from sqlalchemy.exc import ProgrammingError
 
 from tests.support import doomed
 from tests.support.clerk import BRIEF, LEASE, PATIENCE, Rig, codes, model, turns
-from tests.support.payments import REFUND, Payments, pay_after
-from workflow import DatabaseError
+from tests.support.payments import REFUND, Payments, drop, pay, pay_after
+from tests.support.waiting import eventually
+from workflow import DatabaseError, DecisionRefused
 from workflow.core.clock import Clock
+from workflow.runtime import attempts
 from workflow.testing import call
 
 
@@ -44,6 +48,55 @@ def test_a_task_goes_on_in_the_same_engine_after_a_commit_that_went_through_was_
         engine.wait("t") if commit == "claim" else engine.run("clerk", turns(REFUND), id="t")
     task = rig.meanwhile(engine.run, "clerk", turns(REFUND), id="t").result(PATIENCE)
     assert (codes(task), payments.refunds) == (["ok"], [("42", 500)])
+
+
+@pytest.mark.parametrize(
+    ("cue", "status"), [(None, "started"), (drop, "started"), (pay, "succeeded")], ids=["not entered", "raised", "paid"]
+)
+def test_the_end_of_an_attempt_is_stored_when_a_database_that_was_given_up_on_is_back(rig, monkeypatch, cue, status):
+    def fail(point):
+        if point == "after commit" and not (cue or refused) and ready and rig.operations():
+            away.set()
+        elif not (point == "before commit" and away.is_set()):
+            return
+        refused.append(point)
+        raise ProgrammingError("COMMIT", None, Exception("the database stayed away"))
+
+    monkeypatch.setattr(attempts, "_STORE_AGAIN_SECONDS", 0.01)
+    away, refused, ready = Event(), [], False
+    payments = Payments(*[lambda service: (away.set(), cue(service))] if cue else [])
+    engine = rig.engine(payments.tool(reconciler=True), probe=fail)
+    ready = engine.run("clerk", turns())
+    with pytest.raises(DatabaseError):
+        engine.run("clerk", turns(REFUND), id="t")
+    eventually(lambda: len(refused) > 2)
+    away.clear()
+    eventually(lambda: rig.query("SELECT status, threads FROM workflow_operations") == [(status, "")])
+    assert (codes(engine.wait("t")), payments.refunds) == (["ok"], [("42", 500)])
+
+
+def test_a_start_that_was_never_stored_does_not_end_the_attempt_that_takes_its_number(rig, monkeypatch):
+    def fail(point):
+        if point == "before commit" and armed:
+            raise armed.pop()
+
+    def arm_once(ctx, **_):
+        armed.extend([ProgrammingError("COMMIT", None, Exception("the disk is full"))] * (not held_back))
+        return True
+
+    armed, held_back, latch = [], [], rig.latch()
+    monkeypatch.setattr(attempts.RunningAttempt, "_record_late", lambda *given: held_back.append(given))
+    engine = rig.engine(Payments(pay_after(latch)).tool(authorize=arm_once), probe=fail)
+    with pytest.raises(DatabaseError):
+        engine.run("clerk", turns(REFUND), id="held")
+    monkeypatch.undo()
+    rig.run_until(latch, engine, REFUND)
+    abandoned, result = held_back[0]
+    abandoned._record_late(result)
+    assert abandoned.done.wait(PATIENCE)
+    rig.clock.advance(100)
+    with pytest.raises(DecisionRefused, match="still running"):
+        engine.resolve(abandoned.context.operation_id, not_applied=True)
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ class Resolution:
     verdict: Verdict
     result: Any = None
     reason: str | None = None
+    attempts: str | None = None  # as `audit unsettled` gave it
 
 
 def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], int]:
@@ -64,7 +65,8 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
 
 def check_one(resolution: Resolution, operator: Operator) -> None:
     """Raises what `resolve` would refuse."""
-    check_resolvable(_operation(resolution, operator), resolution.verdict, operator.open().clock.now())
+    operation, result = _operation(resolution, operator), result_json(resolution.result)[0]
+    check_resolvable(operation, resolution.verdict, result, operator.open().clock.now())
 
 
 def _operation(resolution: Resolution, operator: Operator) -> Operation:
@@ -93,13 +95,14 @@ def _is_pending(resolution: Resolution, operator: Operator) -> bool:
     # The verdict allowed another attempt, and that has since ended.
     if not operation.unsettled and verdict is None and resolution.verdict in operation.verdicts.values():
         return False
-    if operation.unsettled and resolution.verdict is not Verdict.APPLIED and operation.verdicts:
+    attempted_since = operation.verdicts or resolution.attempts not in (None, str(operation.attempt))
+    if operation.unsettled and resolution.verdict is not Verdict.APPLIED and attempted_since:
         # What was found before that attempt says nothing about it, and believing it could repeat the effect.
         raise DecisionRefused(
-            f"Operation {operation.id} was resolved before and has been attempted again since, so this row may be "
+            f"Operation {operation.id} has been attempted again since it was listed or resolved, so this row may be "
             f"out of date. Check again, then resolve it by itself: workflow resolve {operation.id}"
         )
-    check_resolvable(operation, resolution.verdict, operator.open().clock.now())
+    check_one(resolution, operator)
     return True
 
 
@@ -138,4 +141,5 @@ def _parse(fields: dict[str, Any], *, from_cells: bool) -> Resolution:
         raise ValueError("The result is too large or too deeply nested to be stored. Shorten it.")
     if not isinstance(reason, str | None):
         raise ValueError("The reason must be text.")
-    return Resolution(operation_id, Verdict(outcome), result, reason)
+    attempts = str(fields.get("attempts") or "").strip().removesuffix(".0")
+    return Resolution(operation_id, Verdict(outcome), result, reason, attempts or None)

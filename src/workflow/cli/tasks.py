@@ -112,6 +112,11 @@ def _unblocking(task: Task, hold: Hold) -> list[tuple[str, str]]:
     pairs = [("call", call_text(hold.tool, hold.arguments))] if hold.tool else []
     if hold.reason == BlockReason.OUTCOME_UNKNOWN:
         ids = [hold.operation_id or ""]
+        stored, retry = task.state.open_calls.get(hold.call_id or ""), hints.command("retry", ids=[task.id])
+        if stored and (stored.unanswered_asks or stored.asked_too_early):
+            pairs.append(("to ask again", retry))
+        elif stored and stored.policy and stored.policy.window:
+            pairs.append(("inside its window", retry))
         return pairs + [(when, hints.command("resolve", *verdict, ids=ids)) for when, verdict in _RESOLUTIONS]
     if hold.reason == BlockReason.APPROVAL:
         call = ("--call", hold.call_id or "")

@@ -251,7 +251,7 @@ def _retry(state: State) -> None:
     state.rebuilt_history = False
     _progress(state)
     for call in state.open_calls.values():
-        call.unanswered_asks = 0
+        call.unanswered_asks, call.failures, call.rerun_refused = 0, 0, False
 
 
 _HANDLERS: dict[Kind, Callable[[State, Step], None]] = {

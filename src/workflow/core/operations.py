@@ -39,9 +39,9 @@ class Operation(NamedTuple):
     attempt: int
     task_id: str  # with call_id: whose attempt that is
     call_id: str | None
-    threads: str  # "attempt:worker" for each attempt not known to have ended, separated by spaces
+    threads: str  # "attempt.nonce:worker" for each attempt not known to have ended, separated by spaces
     started_at: float
-    quiet_at: float  # the last deadline plus settle: until then a request may be on its way
+    quiet_at: float  # the last deadline or overrun, plus settle: until then a request may be on its way
     settled_at: float | None = None
     settled_by: str | None = None
     output_seq: int | None = None  # the step of task_id whose envelope holds the result
@@ -67,10 +67,10 @@ class Operation(NamedTuple):
         """Whether "not applied" can be believed: nothing of ours can still reach the other side."""
         return now >= self.quiet_at and not self.alive
 
-    def thread_ended(self, attempt: int) -> "Operation":
-        """Goes with a change. It raises no version of its own."""
-        others = [thread for thread in self.threads.split() if not thread.startswith(f"{attempt}:")]
-        return self._replace(threads=" ".join(others))
+    def thread_ended(self, attempt: int, quiet_at: float) -> "Operation":
+        """Goes with a change, and raises no version of its own. A thread that overran may have only just called out."""
+        others = [thread for thread in self.threads.split() if not thread.startswith(f"{attempt}.")]
+        return self._replace(threads=" ".join(others), quiet_at=max(self.quiet_at, quiet_at))
 
     def unknown(self) -> "Operation":
         return self._replace(version=self.version + 1, status=OperationStatus.UNKNOWN)

@@ -68,8 +68,8 @@ def finished(state: State, call: Call, operation: Operation | None, result: Resu
             steps.append(error_output(state, call, result.error))
     if operation is None:
         return Record(steps)
-    if outcome not in (Outcome.TIMEOUT, Outcome.INTERRUPTED):
-        operation = operation.thread_ended(call.attempt)
+    if call.policy and outcome not in (Outcome.TIMEOUT, Outcome.INTERRUPTED):
+        operation = operation.thread_ended(call.attempt, now + call.policy.settle)
     if outcome is Outcome.OK:
         return Record(steps, operation.succeeded(now, BY_TOOL, output_seq=state.seq + len(steps)))
     return Record(steps, unsuccessful(call, operation, outcome, now))

@@ -4,17 +4,18 @@ Its end is recorded exactly one way: by its driver, or, if the driver has moved 
 """
 
 import asyncio
-import inspect
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from threading import Event, Lock
 from typing import Any
 
 from workflow.core.codes import Outcome
-from workflow.core.errors import ToolError
+from workflow.core.errors import DatabaseError, ToolError
 from workflow.core.masking import Masker
 from workflow.core.operations import BY_TOOL, Operation
 from workflow.core.outcomes import Result
@@ -22,10 +23,12 @@ from workflow.core.policy import Effect
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.runtime.resources import Resources
-from workflow.runtime.usercode import result_json, threads, trace_of
+from workflow.runtime.usercode import finished_result_json, threads, trace_of
 from workflow.store.operations import Late, record_late
 
 logger = logging.getLogger("workflow")
+
+_STORE_AGAIN_SECONDS = 2.0
 
 
 class RunningAttempt:
@@ -41,6 +44,7 @@ class RunningAttempt:
     ) -> None:
         """`on_end` is called once, on the event loop, when `reported` is set."""
         self.tool, self.context, self.operation = tool, context, operation
+        self._started = operation  # as this attempt's start left it
         self.reported: Result | None = None  # the tool's own result, or its timeout
         self.done = Event()  # set once a late end is recorded
         self._resources, self._store = resources, resources.store
@@ -63,6 +67,11 @@ class RunningAttempt:
 
     def never_launch(self) -> None:
         self._report(Result(Outcome.NOT_ENTERED))
+
+    def abandon(self) -> None:
+        """Its start may have been stored although the commit failed, and would then say that it is running."""
+        self._result = Result(Outcome.NOT_ENTERED)
+        self.leave(recorded=False)
 
     def leave(self, *, recorded: bool) -> None:
         """The driver is done with this attempt. `recorded` says whether it committed `reported`."""
@@ -122,11 +131,8 @@ class RunningAttempt:
         return function(context, **self._arguments) if self.tool.takes_context else function(**self._arguments)
 
     def _returned(self, value: object) -> Result:
-        if inspect.iscoroutine(value):
-            value.close()
-            raise TypeError("The tool returned a coroutine that it had not awaited")
         self._probe("after the tool")
-        data, trace = result_json(value)
+        data, trace = finished_result_json(value)
         return Result(Outcome.OK, data, trace=trace)
 
     def _probe(self, point: str) -> None:
@@ -160,14 +166,20 @@ class RunningAttempt:
         return self._masker.result(self.tool.name, result.data) if self._masker and result.data else None
 
     def _record_late(self, result: Result) -> None:
-        context, store = self.context, self._store
-        where = (context.operation_id or "", context.task_id, context.call_id, context.attempt)
-        late = Late(*where, store.writer.id, store.clock.now(), result.data, self._masked(result))
+        context, started, now = self.context, self._started, self._store.clock.now()
+        if started is None:
+            raise RuntimeError("A read has no late end")
+        where = (started.id, context.task_id, context.call_id, context.attempt, started.threads.split()[-1])
+        late = Late(*where, now, now + started.quiet_at - context.deadline, result.data, self._masked(result))
+        write = partial(self._store.write, partial(record_late, late=late))
         # Queued at once, so that it is stored before this process can start the operation again.
-        stored = store.write(lambda connection: record_late(connection, late))
-        threads.start(lambda: self._await_late_record(stored))
+        threads.start(partial(self._await_late_record, write(), write))
 
-    def _await_late_record(self, stored: Future[None]) -> None:
+    def _await_late_record(self, stored: Future[None], write: Callable[[], Future[None]]) -> None:
+        # Until it is stored, the attempt counts as running for as long as this process lives.
+        while isinstance(stored.exception(), DatabaseError) and self._store.is_open:
+            time.sleep(_STORE_AGAIN_SECONDS)
+            stored = write()
         if error := stored.exception():
             logger.error("The late end of operation %s could not be stored: %s", self.context.operation_id, error)
         self._resources.stragglers.discard(self)

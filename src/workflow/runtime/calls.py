@@ -1,5 +1,6 @@
 """Carries out the actions of a task's calls: planning, checking, starting, replaying and reconciling."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from workflow.core import outcomes
 from workflow.core.actions import Attempt, Block, Record, Wait
 from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.core.decide import decide
+from workflow.core.errors import DatabaseError
 from workflow.core.operations import BY_RECONCILER, Operation, OperationStatus
 from workflow.core.policy import Effect, Policy
 from workflow.core.state import Call
@@ -18,7 +20,7 @@ from workflow.runtime.attempts import RunningAttempt
 from workflow.runtime.logs import logging_ids
 from workflow.runtime.runs import TOOL_PAUSED, Stop
 from workflow.runtime.shift import Shift
-from workflow.runtime.usercode import call_hook, result_json, trace_of
+from workflow.runtime.usercode import call_hook, finished_result_json, trace_of
 
 # A short timeout on a tool says nothing about how long a look-up beside it takes.
 _MIN_HOOK_SECONDS = 30.0
@@ -117,12 +119,12 @@ class Calls:
                 self._probe("after the reconciler", tool)
                 if not isinstance(answer, Applied | NotApplied):
                     raise TypeError(f"A reconciler returns Applied or NotApplied, not {type(answer).__name__}")
+                data = finished_result_json(answer.result)[0] if isinstance(answer, Applied) else None
             except Exception as error:
                 step = outcomes.verdict_step(call, Verdict.NO_ANSWER, BY_RECONCILER)
                 step.trace = trace_of(error)
                 shift.stage(step)
                 return
-        data = result_json(answer.result)[0] if isinstance(answer, Applied) else None
         shift.record(outcomes.reconciled(shift.state, call, current, data, asked_at=asked_at, now=shift.now()))
 
     def finish(self, attempt: RunningAttempt) -> None:
@@ -164,19 +166,24 @@ class Calls:
         if operation is None:
             shift.stage(step)
             shift.unlaunched.append(attempt)  # reads that are next together start with one commit
-        # Commit first. If we die inside the tool, this row is the only sign that money may have moved.
-        elif await shift.commit(start=(step, operation)):
-            shift.launch(attempt)
         else:
-            release()
-            await shift.look(operation.id)
-            return
+            try:
+                # Commit first. If we die inside the tool, this row is the only sign that money may have moved.
+                started = await shift.commit(start=(step, operation))
+            except DatabaseError:
+                attempt.abandon()
+                raise
+            if not started:
+                release()
+                await shift.look(operation.id)
+                return
+            shift.launch(attempt)
         shift.seen.running.add(call.call_id)
 
     def _started(self, tool: Tool, call: Call, context: ToolContext) -> Operation:
         shift, policy, plan = self._shift, _policy(call), call.plan or call.step
-        # The database itself keeps a transactional tool from committing late, so nobody need wait for its thread.
-        thread = "" if policy.effect is Effect.TRANSACTIONAL else f"{context.attempt}:{shift.journal.worker}"
+        # A start that was never stored shares its number with the next one.
+        thread = f"{context.attempt}.{secrets.token_hex(4)}:{shift.journal.worker}"
         return Operation(
             id=context.operation_id or "",
             version=1,
@@ -190,7 +197,8 @@ class Calls:
             attempt=context.attempt,
             task_id=context.task_id,
             call_id=call.call_id,
-            threads=thread,
+            # The database itself keeps a transactional tool from committing late, so nobody need wait for its thread.
+            threads="" if policy.effect is Effect.TRANSACTIONAL else thread,
             started_at=context.deadline - policy.timeout,
             quiet_at=context.deadline + policy.settle,
         )

@@ -125,8 +125,10 @@ def _describe(action: actions.Action, state: State, agent: Agent | None, now: fl
             return f"{'cancel' if cancel else 'fetch'} the background response {response_id}"
         case actions.Validate():
             return "check the stored answer"
-        case actions.Wait(reason, until):
-            return f"wait {ceil(until - now)} s ({reason})" if until else "wait for another task's operation"
+        case actions.Wait(reason, until) if until:
+            return f"wait {ceil(until - now)} s ({reason})"
+        case actions.Wait(operation=Operation() as other):
+            return f"wait for another task's operation: {other.id} of task {other.task_id} is {other.status}"
         case actions.Block(reason, message):
             return f"block ({reason}): {message}"
     return f"nothing: it ends as {state.status}"

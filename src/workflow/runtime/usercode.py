@@ -9,8 +9,10 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -22,6 +24,7 @@ from workflow.core.text import dumps, storable, too_deep
 _IDLE_THREAD_SECONDS = 30.0
 _MAX_TRACE_CHARS = 20_000
 _ANYTHING = TypeAdapter(object)
+_NOT_JSON = envelope.unavailable("cannot be written as JSON")
 
 
 class _Threads:
@@ -115,12 +118,31 @@ def result_json(value: object) -> tuple[str, str | None]:
         plain = json.loads(json.dumps(value, default=to_jsonable_python), parse_constant=lambda _: None)
         text = dumps(plain)
     except Exception as error:
-        return envelope.unavailable("cannot be written as JSON"), trace_of(error)
+        return _NOT_JSON, trace_of(error)
     if len(text) > envelope.MAX_RESULT_CHARS:
         return envelope.unavailable("is too large"), f"The result has {len(text)} characters."
     if too_deep(plain, text):
         return envelope.unavailable("is nested too deeply"), "The result is nested too deeply."
     return text, None
+
+
+def finished_result_json(value: object) -> tuple[str, str | None]:
+    """As `result_json`, but raises for a value that shows the work has failed, or has not been waited for."""
+    data, trace = result_json(value)
+    if trace and data == _NOT_JSON:
+        parts: list[object] = []
+        with suppress(Exception):
+            to_jsonable_python(value, fallback=parts.append)
+        for part in parts:
+            if isinstance(part, CoroutineType):
+                part.close()
+        if any(isinstance(part, CoroutineType | Future | asyncio.Future) for part in parts):
+            raise TypeError("The result holds a coroutine or a future that was not waited for. Await it.")
+        if isinstance(value, BaseException):
+            raise TypeError(f"A {type(value).__name__} was returned. Raise it.") from value
+        if isinstance(value, GeneratorType | map):
+            raise TypeError(f"The result is lazy, and stopped part way. Return a list.\n{trace}")
+    return data, trace
 
 
 class Gate:

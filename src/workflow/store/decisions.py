@@ -60,7 +60,7 @@ def resolve(
     operation = lock_operation(connection, operation_id, now)
     if operation is None:
         raise NotFound(f"There is no operation {operation_id}. See: workflow list --status blocked")
-    check_resolvable(operation, verdict, now)
+    check_resolvable(operation, verdict, result, now)
     masked = None
     if verdict is Verdict.APPLIED:
         masker = Masker({operation.tool: loads(operation.sensitive or "[]")})
@@ -76,8 +76,13 @@ def resolve(
     return settled
 
 
-def check_resolvable(operation: Operation, verdict: Verdict, now: float) -> None:
+def check_resolvable(operation: Operation, verdict: Verdict, result: str | None, now: float) -> None:
     name = f"Operation {operation.id}"
+    if result == "false":
+        raise DecisionRefused(
+            f"{name} would count as done, with false as its result. "
+            "If it did not happen, say --not-applied or --failed. If it did, give a result such as {}."
+        )
     if not operation.unsettled:
         raise DecisionRefused(
             f"{name} has already {operation.status} (settled by {operation.settled_by}). "

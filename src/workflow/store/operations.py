@@ -31,8 +31,9 @@ class Late(NamedTuple):
     task_id: str
     call_id: str
     attempt: int
-    worker: str
+    thread: str
     at: float
+    quiet_at: float
     result: str | None  # None unless it succeeded
     masked_result: str | None
 
@@ -66,9 +67,9 @@ def store_operation(connection: Connection, operation: Operation) -> None:
 def record_late(connection: Connection, late: Late) -> None:
     """The one unfenced write. It touches the operation and never the task, which a sweep then wakes."""
     operation = lock_operation(connection, late.operation_id, late.at)
-    if operation is None or f"{late.attempt}:{late.worker}" not in operation.threads.split():
-        return  # the attempt's own finish was stored after all
-    ended = operation.thread_ended(late.attempt)
+    if operation is None or late.thread not in operation.threads.split():
+        return  # the attempt's own finish was stored after all, or its start never was
+    ended = operation.thread_ended(late.attempt, late.quiet_at)
     if late.result is None or operation.status is OperationStatus.SUCCEEDED:
         store_operation(connection, ended._replace(version=ended.version + 1))
     else:
@@ -76,7 +77,7 @@ def record_late(connection: Connection, late: Late) -> None:
         store_operation(connection, settled)
     if late.result is not None:
         contradicts = operation.contradicted_by(late.task_id, late.call_id, late.attempt)
-        event = {"at": late.at, "actor": late.worker, "action": LATE_SUCCESS, "task_id": late.task_id}
+        event = {"at": late.at, "actor": late.thread.partition(":")[2], "action": LATE_SUCCESS, "task_id": late.task_id}
         event |= {"operation_id": operation.id, "attempt": late.attempt, "content": late.result}
         event |= {"masked": late.masked_result, "status": CONTRADICTION if contradicts else Verdict.APPLIED.value}
         connection.execute(events.insert().values(event))
