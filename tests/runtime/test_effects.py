@@ -260,3 +260,12 @@ def test_no_effect_starts_whose_result_the_model_could_never_get(rig):
     payments = Payments(decline)
     task = rig.open(rig.agent(payments.tool(), max_turns=2)).run("clerk", turns(REFUND, REFUND))
     assert (task.error.code, len(payments.attempts)) == ("TURN_LIMIT", 1)
+
+
+def test_a_resume_asks_the_reconciler_again_once_the_worker_of_a_stuck_attempt_is_gone(rig):
+    payments = Payments(drop_after(rig.latch()))
+    refund = payments.tool(timeout=BRIEF, reconciler=True)
+    engine = rig.engine(refund)
+    assert engine.run("clerk", turns(REFUND)).blocked
+    assert (engine.resume()[0].status, rig.column("SELECT action FROM workflow_audit_decisions")) == ("blocked", [])
+    assert (codes(rig.successor(refund).resume()[0]), payments.refunds) == (["ok"], [("42", 500)])

@@ -31,14 +31,13 @@ class Deployed(Operator):
         """For each task that `resume` would look at: where it stopped and what comes next. Changes nothing."""
         store = self.open()
         live = store.read(lambda connection: liveness.live_workers(connection, store.clock.now()))
-
-        def look(operation_id: str) -> Operation | None:
-            return store.read(lambda connection: read_operation(connection, operation_id, store.clock.now()))
-
         for page in self._resumable(ids, filters):
             for log in self._logs(page):
                 agent = self._agents.get(log.row.agent)
-                yield forecast(log, agent, look, store.clock.now(), held=log.row.worker in live)
+                yield forecast(log, agent, self._look, store.clock.now(), held=log.row.worker in live)
+
+    def _look(self, operation_id: str) -> Operation | None:
+        return self._store.read(lambda connection: read_operation(connection, operation_id, self._store.clock.now()))
 
     def _agent(self, agent: Agent | str) -> Agent:
         name = agent.name if isinstance(agent, Agent) else agent
@@ -60,11 +59,11 @@ class Deployed(Operator):
         return self.open().pages(replace(selection, agents=agents or list(self._agents), unfinished=True))
 
     def _unblock(self, rows: Sequence[TaskRow]) -> None:
-        """Queue the blocked tasks for which today's code has what was missing."""
+        """Queue the blocked tasks that now have what was missing."""
         for log in self._logs([row for row in rows if row.status == Status.BLOCKED and row.agent in self._agents]):
-            if is_unblocked_by(self._agents[log.row.agent], log.state()):
+            if is_unblocked_by(self._agents[log.row.agent], log.state(), self._look, self._store.clock.now()):
                 try:
-                    reason = "The app now has the tool or the reconciler that was missing."
+                    reason = "The missing tool or reconciler is there now, or the attempt that hung is over."
                     self._decide(log.row.id, Decision.RETRY, None, self._store.writer.id, reason)
                 except DecisionRefused:
                     continue  # someone else has just moved it on

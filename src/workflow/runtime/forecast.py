@@ -9,6 +9,7 @@ from workflow.core.codes import BlockReason, Status
 from workflow.core.decide import decide
 from workflow.core.fold import apply
 from workflow.core.operations import Operation
+from workflow.core.recovery import MAX_UNANSWERED_ASKS
 from workflow.core.state import State
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.task import Task
@@ -30,15 +31,18 @@ class Forecast:
         return asdict(self)
 
 
-def is_unblocked_by(agent: Agent, state: State) -> bool:
-    """Whether today's code has what a blocked task lacked: its tool, or a reconciler."""
+def is_unblocked_by(agent: Agent, state: State, look: Callable[[str], Operation | None], now: float) -> bool:
+    """Whether a blocked task now has what it lacked: its tool, a reconciler, or the end of an attempt that hung."""
     halt = state.halt
     call = state.open_calls.get(halt.call_id or "") if halt else None
     if halt is None or call is None or (tool := agent.tools.get(call.tool)) is None:
         return False
     fits = call.policy is None or not isinstance(tool_for(tool, call), actions.Block)
     if halt.code == BlockReason.OUTCOME_UNKNOWN:
-        return fits and tool.reconcile is not None and not (call.unanswered_asks or call.asked_too_early)
+        if not fits or tool.reconcile is None or call.unanswered_asks >= MAX_UNANSWERED_ASKS:
+            return False
+        hung = look(call.operation_id or "") if call.asked_too_early else None
+        return hung is None or hung.is_quiet(now)
     return halt.code == BlockReason.TOOL_CHANGED and fits
 
 
@@ -53,7 +57,7 @@ def forecast(
     woken = operation is not None and operation.version != log.row.operation_version
     if held:
         coming = "nothing: a live worker holds it"
-    elif blocked and not woken and not (agent and is_unblocked_by(agent, state)):
+    elif blocked and not woken and not (agent and is_unblocked_by(agent, state, look, now)):
         coming = f"stay blocked ({blocked.reason}) until: {blocked.command}"
     else:
         coming = _next(state, agent, look, now)
