@@ -2,6 +2,7 @@ import json
 import logging
 
 import pytest
+from pydantic import BaseModel, ValidationError
 
 from tests.support.history import CARD, TOKEN, History, shop_at
 from workflow import Agent, Engine, ToolError, tool
@@ -84,3 +85,39 @@ def test_a_resumed_task_and_a_follow_up_still_hide_earlier_values(sqlite_url):
             engine.resume()
             assert engine.run(agent, "Which card?", id="next", follows="t").answer == f"It was {CARD}"
     assert [command for command, text in everything_shown(History(sqlite_url, [])).items() if CARD in text] == []
+
+
+def test_pydantics_shortened_quote_of_a_value_is_hidden(sqlite_url):
+    class Charge(BaseModel):
+        cents: int
+
+    @tool(effect="read", sensitive=("card",), max_attempts=1)
+    def check(card: str, wrapped: bool) -> None:
+        """Check a card."""
+        try:
+            Charge.model_validate({"note": "x" * 50, "number": card * 2} if wrapped else {"cents": f"{card} " * 9})
+        except ValidationError as error:
+            raise ToolError("BAD", str(error)) if wrapped else error from None
+
+    card = "DE89370400440532013000ABCDEFGHIJ"
+    with ScriptedServer([[call("check", card=card, wrapped=each) for each in (True, False)], say("Done")]) as server:
+        agent = Agent("a", tools=[check], client=server.client())
+        with Engine([agent], sqlite_url) as engine:
+            engine.run(agent, "Pay", id="t")
+    shown = everything_shown(History(sqlite_url, []))
+    assert "type=int_parsing" in shown["show", "t", "--full"]
+    assert [command for command, text in shown.items() if card[:8] in text or card[-8:] in text] == []
+
+
+def test_a_batch_column_is_hidden_although_its_header_is_respelled(sqlite_url, tmp_path):
+    @tool(scope="task", sensitive=("cardNumber", "api-token"))
+    def charge(cardNumber: str) -> None:
+        """Charge a card."""
+
+    (path := tmp_path / "rows.csv").write_text(f"id,cardNumber,api-token\nt,{CARD},{TOKEN}\n")
+    agent = Agent("a", tools=[charge])
+    with Engine([agent], sqlite_url) as engine:
+        preview = engine.batch(agent, path, template="Charge {cardNumber}", dry_run=True)
+        engine.batch(agent, path, template="Charge {cardNumber}", submit_only=True)
+    steps = History(sqlite_url, []).output("export")
+    assert (preview.first_inputs, CARD in steps, TOKEN in steps) == ({"t": "Charge ***"}, False, False)

@@ -1,12 +1,12 @@
 """What every input format shares: the one spelling of a header and of a cell, and how a bad line is told."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from workflow.core.spreadsheet import folded_name
 from workflow.core.text import dumps
 
 # Above any model's context window. It bounds the memory that one line, or one unclosed quote, can take.
@@ -38,8 +38,7 @@ def clean(text: str) -> str:
 
 
 def column_name(header: str) -> str:
-    """`Order ID`, ` order-id ` and `ORDER_ID` are all `order_id`."""
-    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", clean(header)).lower())
+    return folded_name(clean(header))
 
 
 def as_text(value: object) -> str:

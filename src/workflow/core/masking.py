@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 from workflow.core import envelope
+from workflow.core.spreadsheet import folded_name
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.text import dumps, loads, storable, too_deep
 
@@ -23,6 +24,8 @@ _FEW_VALUES = 64
 _STRUCTURE = ("type", "id", "call_id", "name", "role", "status", "phase", "encrypted_content")
 # The fields of a response, beside its items, that can repeat what the model was told.
 _PROSE = ("error", "output_text")
+# Pydantic's errors cut the middle out of a long input, and what is left matches no field and no value.
+_SHORTENED_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_type=)")
 _CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
 
 
@@ -30,7 +33,8 @@ class Masker:
     def __init__(self, sensitive: Mapping[str, Collection[str]]) -> None:
         """`sensitive` maps each tool's name to its sensitive fields."""
         self._by_tool = sensitive
-        self._all = {name for names in sensitive.values() for name in names}
+        # A batch respells its columns, so `cardNumber` reaches the context as `cardnumber`.
+        self._all = {each for names in sensitive.values() for name in names for each in (name, folded_name(name))}
         self._values = _Values()
 
     def __bool__(self) -> bool:
@@ -135,6 +139,7 @@ class Masker:
             self._values.add(match["quoted"] or match["number"] or "")
             return match["field"] + MASK
 
+        text = _SHORTENED_INPUT.sub(MASK, text) if ", input_type=" in text else text
         return _field_pattern(frozenset(names)).sub(hide, text) if any(name in text for name in names) else text
 
     def _hide(self, value: Any) -> Any:

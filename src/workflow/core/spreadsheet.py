@@ -1,12 +1,18 @@
-"""CSV cells that a spreadsheet shows and never runs."""
+"""The one spelling of a header, and CSV cells that a spreadsheet shows and never runs."""
 
 import re
+import unicodedata
 
 from workflow.core.text import dumps, printable
 
 # Spreadsheets skip leading blanks, and East Asian editions take the full-width signs too.
 _FORMULA = re.compile(r"[\t\n]|[\s\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+
+def folded_name(name: str) -> str:
+    """`Order ID`, `order-id` and `ORDER_ID` are all `order_id`."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).lower())
 
 
 def csv_cell(value: object) -> str:
