@@ -177,6 +177,7 @@ def test_a_template_that_cannot_be_filled_is_refused(read, template, cause):
         ("", "no rows"),
         ("id,input\n", "no rows"),
         ("id,prompt\n1,a\n", "line 1: expected a header that names 'input', but found 'id', 'prompt'"),
+        ("Refunds,\nid,prompt\n1,a\n", "line 2: expected a header that names 'input', but found 'id', 'prompt'"),
         ("id,prompt\n1,a\n2,input\n3,b\n", "line 1: expected a header"),
         ("input,Note,note \na,b,c\n", "line 1: 2 columns are named 'note'"),
         ("id,input\n1,Hello, world\n", "line 2: it has 3 cell"),
@@ -275,3 +276,18 @@ def test_rows_are_not_kept_in_memory(save):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "helps"),
+    [
+        ("order,cents\n1,5\n", {}, True),
+        ("order,cents\n1,5\n", {"id_column": "order"}, True),
+        ("order,cents\n1,5\n", {"template": "Refund {ordr}"}, False),
+        ("order,input\n1,a\n", {"id_column": "ordr"}, False),
+    ],
+)
+def test_a_template_is_suggested_only_for_a_missing_input_column(read, content, options, helps):
+    with pytest.raises(InputError, match="expected a header") as refusal:
+        read(content, **options)
+    assert ("--template" in str(refusal.value)) == helps

@@ -72,7 +72,8 @@ def test_an_overlapping_file_without_ids_needs_continue_once(engine, sheet, late
 
 
 def test_files_that_share_no_row_or_have_ids_are_not_questioned(engine, sheet):
-    for lines in (["order", "a"], ["order", "b"], ["id,order", "1,c"], ["id,order", "1,c", "2,d"]):
+    with_ids = ["id,order", "1,c"], ["id,order", "1,c", "2,d"], ["id,order", "3,c"]
+    for lines in (["order", "a"], ["order", "b"], *with_ids):
         assert engine.batch(support, sheet(*lines), template=TEMPLATE, submit_only=True).new == 1
 
 
@@ -84,8 +85,10 @@ def test_files_that_share_no_row_or_have_ids_are_not_questioned(engine, sheet):
         (["order", "a", "b"], ["order,note", "a,late", "b,broken"], TEMPLATE),
         (["order", "a", "b"], ["order", "a", "b"], "Please refund {order}"),
         (["id,order", "01,a", "02,b"], ["id,order", "1,a", "2,b"], TEMPLATE),
+        (["order", "a", "b"], ["id,order", "1,a", "2,b"], TEMPLATE),
+        (["id,order", "1,a", "2,b"], ["order", "a", "b"], TEMPLATE),
     ],
-    ids=["resaved", "partly resaved", "column added", "template reworded", "ids resaved"],
+    ids=["resaved", "partly resaved", "column added", "template reworded", "ids resaved", "ids added", "ids removed"],
 )
 def test_a_file_that_only_looks_new_runs_only_under_a_new_prefix(engine, sheet, before, after, template):
     engine.batch(support, sheet(*before), template=TEMPLATE, submit_only=True)

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from workflow.batch.cells import MAX_ROW_CHARS, BadLine, Record, clean, text_lines
-from workflow.batch.table import GridRow, find_header, no_header, read_table
+from workflow.batch.table import GridRow, find_header, read_table, refuse_headless
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t ]*\n', re.IGNORECASE)
 # How exports keep Excel from dropping zeros. Excel saves ="007" again as 007, so both must read alike.
@@ -32,8 +32,8 @@ def read_delimited(path: Path, needed: list[str]) -> Iterator[Record | BadLine]:
         yield from read_table(_grid(path, separator), headers[separator], delimited=True)
     elif len(faults) == len(separators):
         raise max(faults.values(), key=lambda fault: fault.line)
-    elif first := next(_grid(path, next(each for each in separators if each not in faults)), None):
-        raise no_header(first, needed)
+    else:
+        refuse_headless(_grid(path, next(each for each in separators if each not in faults)), needed)
 
 
 def _grid(path: Path, separator: str) -> Iterator[GridRow]:

@@ -87,7 +87,7 @@ class Rows:
 
     def __init__(self) -> None:
         self.has_ids = False
-        self._count = self._sum = self._rough_sum = 0
+        self._count = self._sum = self._rough_inputs = self._rough_ids = 0
         self._lock = threading.Lock()
         self._spool = sqlite3.connect("", check_same_thread=False)
         self._spool.executescript(
@@ -106,13 +106,14 @@ class Rows:
 
     @property
     def rough_digest(self) -> str:
-        """A hash of just the ids and the cells that make the input, blind to how numbers and dates are spelled.
+        """A hash of just the cells that make the input, then `-` and one of the ids if there are any. Both are blind
+        to how numbers and dates are spelled.
 
         A file that matches an earlier batch in this but not in `digest` may well be that batch: saved again by a
-        spreadsheet, given a column of notes, or run with a reworded template. Its task ids may all be new, so
+        spreadsheet, given a column of notes or ids, or run with a reworded template. Its task ids may all be new, so
         running it unasked could repeat every row.
         """
-        return digest(self._rough_sum).hex()
+        return digest(self._rough_inputs).hex() + (f"-{digest(self._rough_ids).hex()}" if self.has_ids else "")
 
     @property
     def sample(self) -> dict[str, str]:
@@ -188,7 +189,8 @@ class Rows:
         # Sums, because order must not matter and copies must.
         self._sum += int.from_bytes(digest([own_id, content.hex()]))
         sources = sorted(set(template.columns)) if template else ["input"]
-        self._rough_sum += int.from_bytes(rough_fingerprint([own_id, *(record.values[name] for name in sources)]))
+        self._rough_inputs += int.from_bytes(rough_fingerprint([record.values[name] for name in sources]))
+        self._rough_ids += int.from_bytes(rough_fingerprint([own_id])) if own_id else 0
         return Row(line, task_id, input, tenant, context)
 
     def _content_id(self, content: bytes) -> str:

@@ -46,12 +46,18 @@ def find_header(grid: Iterable[GridRow], needed: list[str]) -> GridRow | None:
     return None
 
 
-def no_header(first: GridRow, needed: list[str]) -> BadLine:
-    return BadLine(
-        first.line,
+def refuse_headless(grid: Iterable[GridRow], needed: list[str]) -> None:
+    """Shows the row that was likeliest meant as the header, rather than a title. An empty grid passes."""
+    if not (top := list(islice(grid, MAX_TITLE_ROWS + 1))):
+        return
+    meant = next((row for row in top if len(row.filled) > 1), top[0])
+    lacks_input = "input" in needed and not any("input" in map(column_name, row.cells) for row in top)
+    hint = ' A file with no "input" column needs a template, such as --template "Refund {order_id}".'
+    raise BadLine(
+        meant.line,
         f"expected a header that names {', '.join(map(quoted, needed))}, "
-        f"but found {', '.join(map(quoted, first.filled[:12]))}. Put the header first and check its names. "
-        'A file with no "input" column needs a template, such as --template "Refund {order_id}".',
+        f"but found {', '.join(map(quoted, meant.filled[:12]))}. Put the header first and check its names."
+        f"{hint if lacks_input else ''}",
     )
 
 

@@ -22,7 +22,7 @@ from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 
 from workflow.batch.cells import BadLine, Record, clean, quoted
 from workflow.batch.number_formats import moment_text, number_text
-from workflow.batch.table import GridRow, find_header, no_header, read_table
+from workflow.batch.table import GridRow, find_header, read_table, refuse_headless
 from workflow.core.errors import InputError
 
 # Real sheets unpack to 10 or 20 times their size. A file far beyond that was made to exhaust its reader.
@@ -63,8 +63,9 @@ def _records(path: Path, book: "_Workbook", needed: list[str]) -> Iterator[Recor
     if headers:
         name, header = headers.popitem()
         yield from read_table(book.grid(name), header, delimited=False)
-    elif first := next((row for name in book.sheets for row in book.grid(name)), None):
-        raise no_header(first, needed)
+    else:
+        for name in book.sheets:
+            refuse_headless(book.grid(name), needed)
 
 
 class _Workbook:

@@ -32,7 +32,9 @@ def samples(connection: Connection, prefix: str) -> list[dict[str, str]]:
 
 def related(connection: Connection, prefix: str, digest: str, rough_digest: str) -> dict[str, float]:
     """When this file, and each that is roughly the same, was first run under the prefix. By digest."""
-    same = (batches.c.digest == digest) | (batches.c.rough_digest == rough_digest)
+    # Two files with different ids are different work. If only one has ids, the inputs alone are compared.
+    rough, inputs = batches.c.rough_digest, rough_digest.partition("-")[0]
+    same = (batches.c.digest == digest) | rough.startswith(rough_digest) | (rough == inputs)
     query = select(batches.c.digest, batches.c.created_at).where(batches.c.prefix == prefix, same)
     return {row.digest: row.created_at for row in connection.execute(query).all()}
 
