@@ -92,3 +92,10 @@ def test_each_kind_of_damage_is_named_and_no_sound_task_is(own_history, group):
     assert result.exit_code == 1
     assert expected - found == set()
     assert {task for _, task in found} == {task for _, task in expected}
+    if url.startswith("sqlite"):
+        for task in {task for _, task in found}:
+            for options in (), ("--request", "2"):
+                shown = own_history.workflow("show", task, *options)
+                assert (shown.exit_code in (0, 2), "(erased)" in shown.output) == (True, False)
+        if group == "steps":
+            assert "Task odd is damaged" in own_history.workflow("show", "odd").stderr

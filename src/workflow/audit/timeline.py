@@ -1,16 +1,20 @@
 """One task's story, for a terminal or a page. Everything in it is read from the masked log."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
 from typing import Literal
 
 from sqlalchemy import Connection, select, text
+from sqlalchemy.exc import DBAPIError
 
 from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
+from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
 from workflow.core.codes import Status
-from workflow.core.errors import InputError, NotFound
+from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
 from workflow.core.requests import request_body
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.task import Task
@@ -129,7 +133,11 @@ def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
 
 def read_timeline(connection: Connection, any_id: str) -> Timeline:
     task_id, kind = find_task(connection, any_id)
-    log = _masked_log(connection, task_id)
+    with _masked_log(connection, task_id) as log:
+        return _timeline(connection, log, kind, any_id)
+
+
+def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Timeline:
     task = Task.of(log.state(), Status(log.row.status))
     operation_ids = dict.fromkeys(step.operation_id for step in log.steps if step.operation_id)
     operations = (row for id in operation_ids for row in connection.execute(_OPERATION, {"id": id}).mappings().all())
@@ -138,7 +146,7 @@ def read_timeline(connection: Connection, any_id: str) -> Timeline:
         found_by=kind,
         follows=log.row.parent_id,
         entries=_entries(log.steps, kind, any_id),
-        events=_events(connection, task_id),
+        events=_events(connection, log.row.id),
         operations=[plain_row(row) for row in operations],
         mismatches=[] if task.erased else mismatches(log),
         retrieval=_retrieval(task),
@@ -147,7 +155,11 @@ def read_timeline(connection: Connection, any_id: str) -> Timeline:
 
 def read_request(connection: Connection, any_id: str, turn: int, attempt: int | None) -> Json:
     """The body of a turn's request: of its last attempt, unless one is named."""
-    log = _masked_log(connection, find_task(connection, any_id)[0])
+    with _masked_log(connection, find_task(connection, any_id)[0]) as log:
+        return _request(connection, log, turn, attempt)
+
+
+def _request(connection: Connection, log: Log, turn: int, attempt: int | None) -> Json:
     if log.row.erased_at is not None:
         raise NotFound(f"Task {log.row.id} was erased, so its requests cannot be rebuilt.")
     requests = [step for step in log.steps if step.kind is Kind.REQUEST]
@@ -160,11 +172,26 @@ def read_request(connection: Connection, any_id: str, turn: int, attempt: int | 
     return request_body(log.state(request.seq), read_definition(connection, request.fact("definition")))
 
 
-def _masked_log(connection: Connection, task_id: str) -> Log:
+@contextmanager
+def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
+    """A failure to read the log is put down to damage only if there is some. Otherwise it is a bug, and stays loud."""
     rows = read_rows(connection, [task_id])
     if not rows:
         raise NotFound(f"The log names the task {task_id} but has no row for it. Run: workflow verify")
-    return read_logs(connection, [rows[task_id]], masked=True)[0]
+    try:
+        log = read_logs(connection, [rows[task_id]], masked=True)[0]
+        if log.row.erased_at is None and not log.state().submission:
+            raise LookupError(f"Task {task_id} has no submission")
+        yield log
+    except (WorkflowError, DBAPIError):
+        raise
+    except Exception as error:
+        if breaches := list(breaches_of(connection, [rows[task_id]])):
+            raise DatabaseError(
+                f"Task {task_id} is damaged ({breaches[0].code}): {breaches[0].message} "
+                "For every breach, run: workflow verify. For the steps as they are stored: workflow export"
+            ) from error
+        raise
 
 
 def _entries(steps: list[Step], kind: IdKind, any_id: str) -> list[Entry]:

@@ -6,7 +6,7 @@ from dataclasses import fields
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, func, select, text
 
 from workflow.audit.checks import Breach, Record, TaskCheck
 from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
@@ -48,7 +48,10 @@ class Verification:
                 with snapshot(engine) as connection:
                     following = page.where(tasks.c.id > rows[-1].id) if rows else page
                     rows = [TaskRow(*row) for row in connection.execute(following).all()]
-                    found = list(self._page(connection, rows)) if rows else []
+                    found = list(breaches_of(connection, rows)) if rows else []
+                    of_page = steps.c.task_id.in_([row.id for row in rows])
+                    self.steps += connection.execute(select(func.count()).where(of_page)).scalar_one()
+                self.tasks += len(rows)
                 yield from found
                 if len(rows) < PAGE:
                     break
@@ -58,38 +61,37 @@ class Verification:
                 for task_id, operation_id in connection.execute(_OPERATIONS_WITH_NO_START):
                     yield Breach("no_start", task_id, "No step starts this operation.", None, operation_id)
 
-    def _page(self, connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Breach]:
-        unread = {row.id: row for row in rows}
-        of_page = steps.c.task_id.in_(list(unread))
-        named = select(steps.c.operation_id).where(of_page, steps.c.operation_id.is_not(None))
-        stored = {row.id: row for row in connection.execute(_OPERATIONS.where(operations.c.id.in_(named))).all()}
-        by_task: dict[str, list[Record]] = defaultdict(list)
-        for event in connection.execute(select(events).where(events.c.task_id.in_(list(unread)))).all():
-            by_task[event.task_id].append(event)
-        by_operation: dict[str, list[Record]] = defaultdict(list)
-        for event in connection.execute(select(events).where(events.c.operation_id.in_(named))).all():
-            by_operation[event.operation_id].append(event)
 
-        defined = set(connection.execute(select(definitions.c.hash)).scalars())
+def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Breach]:
+    unread = {row.id: row for row in rows}
+    of_page = steps.c.task_id.in_(list(unread))
+    named = select(steps.c.operation_id).where(of_page, steps.c.operation_id.is_not(None))
+    stored = {row.id: row for row in connection.execute(_OPERATIONS.where(operations.c.id.in_(named))).all()}
+    by_task: dict[str, list[Record]] = defaultdict(list)
+    for event in connection.execute(select(events).where(events.c.task_id.in_(list(unread)))).all():
+        by_task[event.task_id].append(event)
+    by_operation: dict[str, list[Record]] = defaultdict(list)
+    for event in connection.execute(select(events).where(events.c.operation_id.in_(named))).all():
+        by_operation[event.operation_id].append(event)
 
-        in_order = _STEPS.where(of_page).order_by(steps.c.task_id, steps.c.seq)
-        self.tasks += len(rows)
-        for task_id, group in groupby(
-            connection.execute(in_order, execution_options={"yield_per": ROWS_AT_ONCE}), lambda row: row[-1]
-        ):
-            row, read = unread.pop(task_id), [_step(each) for each in group]
-            self.steps += len(read)
-            log = [step for step in read if isinstance(step, Step)]
-            if len(log) < len(read):
-                yield from (breach for breach in read if isinstance(breach, Breach))
-            else:
-                yield from TaskCheck(row, log, stored, by_task[task_id], by_operation).breaches()
-                requests = (step for step in log if step.kind is Kind.REQUEST)
-                if lost := next((step for step in requests if step.fact("definition") not in defined), None):
-                    message = "The request's instructions and tools are not stored, so it cannot be rebuilt."
-                    yield Breach("unreadable", task_id, message, lost.seq)
-        for task_id in unread:
-            yield Breach("gap", task_id, "The task has no steps.", 1)
+    defined = set(connection.execute(select(definitions.c.hash)).scalars())
+
+    in_order = _STEPS.where(of_page).order_by(steps.c.task_id, steps.c.seq)
+    for task_id, group in groupby(
+        connection.execute(in_order, execution_options={"yield_per": ROWS_AT_ONCE}), lambda row: row[-1]
+    ):
+        row, read = unread.pop(task_id), [_step(each) for each in group]
+        log = [step for step in read if isinstance(step, Step)]
+        if len(log) < len(read):
+            yield from (breach for breach in read if isinstance(breach, Breach))
+        else:
+            yield from TaskCheck(row, log, stored, by_task[task_id], by_operation).breaches()
+            requests = (step for step in log if step.kind is Kind.REQUEST)
+            if lost := next((step for step in requests if step.fact("definition") not in defined), None):
+                message = "The request's instructions and tools are not stored, so it cannot be rebuilt."
+                yield Breach("unreadable", task_id, message, lost.seq)
+    for task_id in unread:
+        yield Breach("gap", task_id, "The task has no steps.", 1)
 
 
 def _step(row: Sequence[Any]) -> Step | Breach:
