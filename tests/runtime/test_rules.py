@@ -87,6 +87,7 @@ def test_not_applied_is_not_believed_while_the_attempts_thread_is_alive(rig):
 
 
 @pytest.mark.parametrize("timeout", [60, BRIEF], ids=["seen by its driver", "late"])
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 def test_an_attempt_that_overran_gets_its_settle_time_from_when_it_ended(rig, timeout):
     latch, on_its_way = rig.latch(), []
 

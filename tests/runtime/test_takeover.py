@@ -51,8 +51,11 @@ def test_a_task_goes_on_in_the_same_engine_after_a_commit_that_went_through_was_
 
 
 @pytest.mark.parametrize(
-    ("cue", "status"), [(None, "started"), (drop, "started"), (pay, "succeeded")], ids=["not entered", "raised", "paid"]
+    ("cue", "status"),
+    [(None, "started"), pytest.param(drop, "started", marks=pytest.mark.slow), (pay, "succeeded")],
+    ids=["not entered", "raised", "paid"],
 )
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 def test_the_end_of_an_attempt_is_stored_when_a_database_that_was_given_up_on_is_back(rig, monkeypatch, cue, status):
     def fail(point):
         if point == "after commit" and not (cue or refused) and ready and rig.operations():
@@ -75,6 +78,21 @@ def test_the_end_of_an_attempt_is_stored_when_a_database_that_was_given_up_on_is
     assert (codes(engine.wait("t")), payments.refunds) == (["ok"], [("42", 500)])
 
 
+def test_closing_does_not_wait_for_a_database_that_refuses_the_end_of_an_attempt(sqlite_url):
+    def fail(point):
+        if point == "before commit" and payments.refunds:
+            raise ProgrammingError("COMMIT", None, Exception("the disk is full"))
+
+    payments = Payments()
+    with Rig(sqlite_url) as rig:
+        engine = rig.engine(payments.tool(timeout=2 * PATIENCE), probe=fail)
+        with pytest.raises(DatabaseError):
+            engine.run("clerk", turns(REFUND))
+        rig.meanwhile(engine.close).result(PATIENCE)
+        assert rig.operations() == [("started", 1, None)]
+
+
+@pytest.mark.slow
 def test_a_start_that_was_never_stored_does_not_end_the_attempt_that_takes_its_number(rig, monkeypatch):
     def fail(point):
         if point == "before commit" and armed:

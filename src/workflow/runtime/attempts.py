@@ -5,7 +5,6 @@ Its end is recorded exactly one way: by its driver, or, if the driver has moved 
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -47,6 +46,7 @@ class RunningAttempt:
         self._started = operation  # as this attempt's start left it
         self.reported: Result | None = None  # the tool's own result, or its timeout
         self.done = Event()  # set once a late end is recorded
+        self.closing = Event()  # set when the engine closes
         self._resources, self._store = resources, resources.store
         self._arguments, self._masker, self._on_end = arguments, masker, on_end
         self.is_transactional = operation is not None and operation.effect is Effect.TRANSACTIONAL
@@ -177,8 +177,7 @@ class RunningAttempt:
 
     def _await_late_record(self, stored: Future[None], write: Callable[[], Future[None]]) -> None:
         # Until it is stored, the attempt counts as running for as long as this process lives.
-        while isinstance(stored.exception(), DatabaseError) and self._store.is_open:
-            time.sleep(_STORE_AGAIN_SECONDS)
+        while isinstance(stored.exception(), DatabaseError) and not self.closing.wait(_STORE_AGAIN_SECONDS):
             stored = write()
         if error := stored.exception():
             logger.error("The late end of operation %s could not be stored: %s", self.context.operation_id, error)

@@ -70,6 +70,7 @@ class Worker:
             await asyncio.wait(self._tasks)
         await self.watcher.close()
         for attempt in list(self.resources.stragglers):
+            attempt.closing.set()
             # Its success would otherwise die with the process, and leave a person to find out.
             quiet_at = attempt.operation.quiet_at if attempt.operation else 0.0
             await asyncio.to_thread(attempt.done.wait, max(quiet_at - self.store.clock.now(), 0.05))
