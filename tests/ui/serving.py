@@ -42,7 +42,8 @@ class Reply:
 
     @property
     def commands(self):
-        return self.all("<code>(workflow [^<]*)</code>")
+        marked_up = re.findall("<code>(workflow .*?)</code>", self.body)
+        return [html.unescape(re.sub("</?span>", "", line)) for line in marked_up]
 
     @property
     def listed(self):

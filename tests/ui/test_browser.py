@@ -98,6 +98,23 @@ def test_any_task_id_opens_and_markup_stays_text(page, own_history):
 
 
 @pytest.mark.slow
+def test_no_option_is_broken_over_two_lines(page):
+    page.goto("/tasks/unknown")
+    lines_of_each_option = """codes => codes.flatMap(code => {
+        const found = [], texts = document.createTreeWalker(code, NodeFilter.SHOW_TEXT), range = new Range();
+        while (texts.nextNode()) for (const option of texts.currentNode.data.matchAll(/--\\S+/g)) {
+            range.setStart(texts.currentNode, option.index);
+            range.setEnd(texts.currentNode, option.index + option[0].length);
+            found.push(range.getClientRects().length);
+        }
+        return found;
+    })"""
+    for width in range(320, 900, 20):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert set(page.eval_on_selector_all(".command code", lines_of_each_option)) == {1}, width
+
+
+@pytest.mark.slow
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 390, "height": 800})
     overflowing = "[...document.querySelectorAll('html, .card')].filter(e => e.scrollWidth > e.clientWidth).length"
@@ -105,6 +122,7 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
         page.goto(path)
         assert page.evaluate(overflowing) == 0, path
     page.click("text=See the operation")
+    expect(page.locator("#attempts td").first).to_have_css("padding-left", "0px")
     expect(page.locator("#attempts")).to_contain_text("exception")
     assert page.evaluate(overflowing) == 0
     red = "+getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]"

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from datetime import datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
@@ -10,7 +11,7 @@ from tests.support.history import CARD, TOKEN, only_on
 from tests.ui.serving import serving
 from workflow import Operator
 from workflow.cli.main import main
-from workflow.ui import pages
+from workflow.ui import chart, pages
 
 
 def operation_of(history, task):
@@ -40,6 +41,24 @@ def test_the_chart_counts_each_ended_task_once(history):
     assert fitted.all('aria-current="true">(.*?)<') == ["6h"]
     assert set(fitted.all('<rect class="(.*?)"')) == {"clean", "with_tool_errors", "failed"}
     assert not recent.all("<rect")
+
+
+@only_on("sqlite", "history")
+def test_the_charts_labels_stand_at_the_times_that_they_name(site):
+    for window, span in chart.WINDOWS.items():
+        page = site.get(f"/?window={window}")
+        start = datetime.fromisoformat(page.all("<g><title>(.*?): ")[0])
+        labels = re.findall(r'<text x="([\d.]+)%"[^>]*>(.*?)<', page.body)
+        assert len(labels) >= 3
+        for x, label in labels:
+            at = start + timedelta(seconds=span * float(x) / 100)
+            slack = timedelta(seconds=span / 10_000)  # the place is rounded
+            pattern = "%H:%M" if ":" in label else "%b %d"
+            assert (at - slack).strftime(pattern) != label == (at + slack).strftime(pattern), window
+
+
+def test_the_list_says_what_was_decided_and_why(site):
+    assert "Decided: cancel. Asked by Marguerite" in site.get("/?status=cancelled").section("tasks")
 
 
 def test_copied_commands_settle_what_they_stand_beside(own_history):

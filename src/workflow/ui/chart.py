@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from itertools import count
+from math import ceil
 from typing import NamedTuple
 
 from workflow.audit.overview import Bucket
 
 BARS = 60
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
+_TICK_SECONDS = {"5m": 60, "15m": 180, "1h": 900, "6h": 3600, "24h": 6 * 3600, "7d": 2 * 86400, "30d": 6 * 86400}
+# A label any further right would be cut off on a phone.
+_LAST_TICK = 97
 
 
 class Segment(NamedTuple):
@@ -31,6 +35,13 @@ class Chart:
         tallest = max(sum(bucket[1:]) for bucket in self.buckets)
         rounds = (int(digit * 10**power) for power in count() for digit in (2, 4, 6, 8, 10))
         return next(each for each in rounds if each >= tallest)
+
+    @property
+    def ticks(self) -> list[tuple[float, int]]:
+        """Each label's place and time. Bars seldom start on a round time, and a label has no room for any other."""
+        start, span, step = self.buckets[0].start, WINDOWS[self.window], _TICK_SECONDS[self.window]
+        times = range(ceil(start / step) * step, int(start + span * _LAST_TICK / 100), step)
+        return [(round(100 * (at - start) / span, 2), at) for at in times]
 
     def total(self, series: str) -> int:
         return sum(getattr(bucket, series) for bucket in self.buckets)
