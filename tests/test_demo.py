@@ -44,8 +44,9 @@ def test_demo_pays_once_tells_the_story_and_suggests_commands_that_work(demo, tm
     assert result.stderr == ""
     assert not users_log.exists()
 
-    commands = [shlex.split(line) for line in suggestions.splitlines() if " --db " in line]
-    timeline, rejected, request, _ = (invoke(*after_the_program(words), exits=0).stdout for words in commands)
+    *commands, page = [after_the_program(shlex.split(line)) for line in suggestions.splitlines() if " --db " in line]
+    timeline, rejected, request, _ = (invoke(*words, exits=0).stdout for words in commands)
+    assert page == ["ui", "--db", f"sqlite:///{tmp_path}/workflow-demo.db"]
     assert "succeeded by reconciler (attempts: 1)" in timeline
     assert "is r3, not r2" in rejected
     assert refund.reference in json.loads(request)["input"][-1]["output"]
