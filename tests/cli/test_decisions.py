@@ -287,7 +287,8 @@ def test_a_broken_app_does_not_keep_a_task_from_being_cancelled(desk, generating
     assert desk.statuses() == {"t": "cancelled"}
 
 
-def test_applied_false_is_not_taken_for_a_success(desk):
+def test_applied_false_is_not_taken_for_a_success(sqlite_desk):
+    desk = sqlite_desk
     (operation,) = desk.unknown("down")
     assert "--not-applied" in error_of(desk("resolve", operation, "--applied", "false", exits=2))
     (file := desk.folder / "found.csv").write_text(f"operation_id,outcome,result\n{operation},applied,false\n")
@@ -297,7 +298,8 @@ def test_applied_false_is_not_taken_for_a_success(desk):
     assert desk.task("refund-down")["unknown_operations"] == [operation]
 
 
-def test_an_exported_row_cannot_rule_out_an_attempt_that_was_made_after_the_export(desk):
+def test_an_exported_row_cannot_rule_out_an_attempt_that_was_made_after_the_export(sqlite_desk):
+    desk = sqlite_desk
     desk.unknown("lost")
     header, row = desk("audit", "unsettled", "--csv").stdout.splitlines()
     (file := desk.folder / "found.csv").write_text(f"{header},outcome\n{row},not_applied\n")
