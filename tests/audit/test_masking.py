@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from tests.support.history import CARD, TOKEN, History, shop_at
 from workflow import Agent, Engine, ToolError, tool
 from workflow.audit.reports import EXPORTS, REPORTS
-from workflow.testing import Reply, ScriptedServer, call, raw_call, reasoning, refuse, say
+from workflow.testing import Fault, Reply, ScriptedServer, call, raw_call, reasoning, refuse, say
 
 
 def everything_shown(log):
@@ -121,3 +121,14 @@ def test_a_batch_column_is_hidden_although_its_header_is_respelled(sqlite_url, t
         engine.batch(agent, path, template="Charge {cardNumber}", submit_only=True)
     steps = History(sqlite_url, []).output("export")
     assert (preview.first_inputs, CARD in steps, TOKEN in steps) == ({"t": "Charge ***"}, False, False)
+
+
+def test_the_cause_of_a_stop_is_masked(sqlite_url):
+    script = [call("pay", card=CARD, outcome="paid"), Fault.http(429, "insufficient_quota", f"No quota for {CARD}")]
+    with (
+        ScriptedServer(script) as server,
+        Engine([Agent("a", tools=[pay], client=server.client())], sqlite_url) as engine,
+    ):
+        engine.submit("a", "Pay")
+        engine.resume()
+        assert engine.last_stop.message == "No quota for ***"

@@ -217,7 +217,7 @@ class Asking:
                 wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
                 miss = replace(miss, trouble=Trouble.UNAVAILABLE, retry_after=wait)
         if hopeless:
-            run.stop(Stop(Failure.MODEL_UNAVAILABLE, miss.message))
+            run.stop(Stop(Failure.MODEL_UNAVAILABLE, self._shift.journal.masker.text(miss.message)))
         return miss
 
     def _hosted_operation(self, operation_id: str) -> Operation:
