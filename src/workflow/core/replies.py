@@ -98,7 +98,7 @@ def steps_for_reply(state: State, reply: Reply, now: float) -> list[Step]:
 
 def step_for_no_reply(state: State, miss: NoReply, now: float) -> Step:
     trouble = miss.trouble
-    uses_server_history = state.request is not None and state.request.fact("history") != "local"
+    uses_server_history = state.request is not None and state.request.fact("history") is not None
     if trouble is Trouble.DIVERGED and (state.rebuilt_history or not uses_server_history):
         trouble = Trouble.REJECTED
     step = _outcome(state, Kind.REQUEST_FAILED, trouble, miss.request_id)

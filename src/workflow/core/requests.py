@@ -21,7 +21,9 @@ def request_step(state: State, fixed: Json, *, definition: str, history_mode: st
     if history.truncate:
         fields["truncation"] = "auto"
     first = history.answered_seq + 1 if server_has_history else 1
-    facts: Json = {"definition": definition, "history": history_mode, "steps": [first, state.seq]}
+    facts: Json = {"definition": definition, "steps": [first, state.seq]}
+    if history_mode != "local":
+        facts["history"] = history_mode
     if fields:
         facts["fields"] = fields
     if fixed.get("background"):

@@ -187,9 +187,9 @@ class Asking:
         self._pacer.succeeded()
         self._pacer.used(self._reserved_tokens or tokens, tokens)
         for step in steps[1:]:
-            if step.name in shift.ready.agent.tools:
-                # If the tool is gone when the call is next, that is a deploy's doing and not the model's.
-                step.facts = {**(step.facts or {}), "declared": True}
+            if step.kind is Kind.FUNCTION_CALL and step.name not in shift.ready.agent.tools:
+                # Any other tool that is gone when its call is next is a deploy's doing, and not the model's.
+                step.facts = {**(step.facts or {}), "undeclared": True}
         cancelled = shift.state.status is Status.CANCELLED
         shift.record(Record(steps[:1] if cancelled else steps, self._hosted_outcome(response, server_is_done=True)))
         shift.run.spend(tokens)

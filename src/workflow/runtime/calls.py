@@ -49,7 +49,7 @@ class Calls:
     async def plan(self, call: Call) -> None:
         shift, tool = self._shift, self._tools.get(call.tool)
         if tool is None:
-            if call.step.fact("declared"):
+            if not call.step.fact("undeclared"):
                 self._fitting(call)
             else:
                 self._refuse(call, CallError.UNKNOWN_TOOL, f"There is no such tool. Use one of: {list(self._tools)}")

@@ -96,7 +96,7 @@ def _in_todays_code(action: _CallWork, agent: Agent) -> str | None:
     """What happens instead, because of how the tool is declared now. It quotes no argument: one may be sensitive."""
     call, tool = action.call, agent.tools.get(action.call.tool)
     if tool is None:
-        if call.policy is None and not call.step.fact("declared"):
+        if call.policy is None and call.step.fact("undeclared"):
             return "tell the model that it called a tool that does not exist"
         return f"block (tool_changed): the agent no longer has the tool {call.tool}"
     if isinstance(action, actions.Reconcile) and tool.reconcile is None:
