@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from tests.support.refunds import APP, Refunds, records, write_rows
 from tests.support.sql import column
+from workflow.cli import progress
 from workflow.cli.main import main
 from workflow.testing import Fault
 
@@ -116,6 +117,20 @@ def test_submitting_and_collecting_need_no_key(shop):
     assert CliRunner().invoke(main, ["worker", "--until-idle"], env=shop.env).exit_code == 0
     assert batch(shop, "in.jsonl", "--output", "out.jsonl", OPENAI_API_KEY=None).exit_code == 0
     assert [each["answer"] for each in records("out.jsonl")] == ["a", "b"]
+
+
+def test_a_stalled_batch_says_how_to_see_why(shop, monkeypatch):
+    hold, note = shop.server.hold(), progress.note
+
+    def answer_once_it_is_said(text):
+        note(text)
+        if "wait for" in text:
+            hold.release()
+
+    monkeypatch.setattr(progress, "STALL_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(progress, "note", answer_once_it_is_said)
+    assert "To see what the rest wait for: workflow resume --dry-run" in batch(shop, "in.jsonl").stderr
 
 
 def test_the_default_database_is_never_created(shop):

@@ -216,3 +216,8 @@ def test_a_lost_server_is_reported_at_once_and_found_again(own_postgres):
         assert reply.status == 503 and "Cannot use the database" in reply.body and "hunter2" not in reply.body
         own_postgres.start()
         assert "There are no tasks yet" in site.get("/").body
+
+
+def test_the_list_and_a_tasks_page_count_from_the_same_moment(history):
+    joined = "workflow_tasks t JOIN workflow_steps s ON s.task_id = t.id AND s.seq = 1"
+    assert history.value(f"SELECT max(abs(s.at - t.created_at)) FROM {joined}") == 0

@@ -309,7 +309,7 @@ class AsyncEngine:
     async def _run(self, run: Run, new: Submission) -> Task:
         async with self._worker.running(run):
             if new.row["parent_id"] is None:
-                created, state = await self._worker.start(run, new.row_at(self.store.clock.now()), new.step)
+                created, state = await self._worker.start(run, new.row, new.step)
                 if created:
                     return await self._result(new.id, state)
             else:

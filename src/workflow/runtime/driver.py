@@ -66,8 +66,8 @@ class Driver:
         masker = Masker(submitted.fact("sensitive", {}))
         observer = Observer(row["id"], (), run.listener, resources.store.clock.now)
         journal = Journal(resources.store, State(row["id"]), 1, masker, observer)
-        journal.new_task = row | {"status": Status.RUNNING, "worker": journal.worker}
         journal.stage([submitted])
+        journal.new_task = row | {"status": Status.RUNNING, "worker": journal.worker, "created_at": submitted.at}
         return cls(resources, ready, run, journal)
 
     @classmethod

@@ -40,10 +40,8 @@ class Submission:
         remember_caller(step)
         if masker := Masker(step.fact("sensitive", {})):
             masker.mask(step)
-        return Append(self.id, 0, 0, [step], park=Park(Status.QUEUED, due_at=now), new_task=self.row_at(now))
-
-    def row_at(self, now: float) -> Json:
-        return self.row | {"created_at": now}
+        row = self.row | {"created_at": now}
+        return Append(self.id, 0, 0, [step], park=Park(Status.QUEUED, due_at=now), new_task=row)
 
     def check_same(self, stored: TaskRow) -> None:
         if stored.fingerprint != self.fingerprint:
