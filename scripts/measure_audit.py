@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from sqlalchemy import text
 
@@ -119,8 +119,10 @@ def tasks_beside_an_export(url):
     row("Tasks run beside that export", f"{statuses.count('completed')} of {len(statuses)} completed")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+@contextmanager
+def large_log(description):
+    """Builds the log that the command line asks for, prints the table's heading, and gives the URL."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("database", choices=["sqlite", "postgres"])
     parser.add_argument("--steps", type=int, default=1_000_000)
     arguments = parser.parse_args()
@@ -135,6 +137,11 @@ def main():
         steps, tasks = (column(url, f"SELECT count(*) FROM workflow_{name}")[0] for name in ("steps", "tasks"))
         row(f"{steps:,} steps, {tasks:,} tasks", arguments.database)
         row("---", "---")
+        yield url
+
+
+def main():
+    with large_log(__doc__) as url:
         look_ups(url)
         reports(url)
         command(url, "verify")

@@ -3,14 +3,9 @@
 python -m scripts.measure_ui sqlite|postgres [--steps 1000000]
 """
 
-import argparse
 import statistics
-import tempfile
-from contextlib import ExitStack
 
-from scripts.measure_audit import multiply, row, timed
-from tests.support.history import fill, shop_at
-from tests.support.postgres import Postgres
+from scripts.measure_audit import large_log, row, timed
 from tests.support.sql import column
 from tests.ui.serving import serving
 from workflow import Operator
@@ -44,21 +39,7 @@ def measure(url):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("database", choices=["sqlite", "postgres"])
-    parser.add_argument("--steps", type=int, default=1_000_000)
-    arguments = parser.parse_args()
-    with ExitStack() as stack:
-        if arguments.database == "sqlite":
-            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/workflow.db"
-        else:
-            url = stack.enter_context(Postgres()).create_database()
-        with shop_at(url) as shop:
-            fill(shop, url)
-        multiply(url, arguments.steps)
-        steps, tasks = (column(url, f"SELECT count(*) FROM workflow_{name}")[0] for name in ("steps", "tasks"))
-        row(f"{steps:,} steps, {tasks:,} tasks", arguments.database)
-        row("---", "---")
+    with large_log(__doc__) as url:
         measure(url)
 
 
