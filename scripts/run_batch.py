@@ -8,6 +8,7 @@ import signal
 import sys
 
 from workflow import Engine, Status, WorkflowError, load_app
+from workflow.core.policy import DEFAULT_CONCURRENCY
 
 
 def main() -> int:
@@ -20,7 +21,7 @@ def main() -> int:
     parser.add_argument("--id-column")
     parser.add_argument("--prefix", default="")
     parser.add_argument("--continue", dest="continue_", action="store_true")
-    parser.add_argument("--concurrency", type=int, default=16)
+    parser.add_argument("--concurrency", type=int, default=DEFAULT_CONCURRENCY)
     parser.add_argument("--db", help="the log's URL (default: WORKFLOW_DATABASE_URL)")
     options = vars(parser.parse_args())
 

@@ -13,10 +13,10 @@ import workflow
 from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
 from workflow.audit.queries import AuditFilters
 from workflow.core import task
+from workflow.core.policy import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.asynchronous import EngineOptions, TaskOptions
 from workflow.engine.operator import Filters
-from workflow.store.store import DEFAULT_LEASE_SECONDS
 
 PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")
 ENGINES = "`Engine` and `AsyncEngine`"
@@ -30,7 +30,7 @@ LIMITS = {
     "A large enum": "definition.schema.MAX_LARGE_ENUM_CHARS definition.schema.LARGE_ENUM_VALUES",
     "A submission": "runtime.submission.MAX_SUBMISSION_CHARS core.text.MAX_DEPTH",
     "A task's files": "engine.files.MAX_FILE_BYTES",
-    "A call's arguments": "definition.parameters.MAX_ARGUMENT_BYTES definition.reading.MAX_DEPTH "
+    "A call's arguments": "definition.parameters.MAX_ARGUMENT_BYTES definition.reading.MAX_ARGUMENT_DEPTH "
     "definition.reading.MAX_INTEGER_DIGITS",
     "A tool's result": "core.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
     "The code or message of a tool's error": "core.envelope.MAX_ERROR_CHARS",
@@ -42,13 +42,13 @@ LIMITS = {
     "A validator's time": "runtime.answers._VALIDATOR_SECONDS",
     "A reconciler that cannot tell": "core.recovery.MAX_UNANSWERED_ASKS",
     "Failures of one request": "core.recovery.MAX_REQUEST_FAILURES",
-    "A provider that is down": "runtime.pacing.OUTAGE_PATIENCE_SECONDS",
+    "A provider that is down": "runtime.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
     "Nothing but HTTP 429": "runtime.pacing.THROTTLE_PATIENCE_SECONDS",
     "`Retry-After`": "responses.failures.MAX_RETRY_AFTER_SECONDS",
-    "A database that is away": "store.database.OUTAGE_PATIENCE_SECONDS",
+    "A database that is away": "store.database.DATABASE_OUTAGE_PATIENCE_SECONDS",
     "Tasks of one run that wait on timers": "runtime.worker.MAX_PARKED",
     "A batch's line or cell": "batch.cells.MAX_ROW_CHARS",
-    "A batch's JSON": "batch.json_lines.MAX_DEPTH",
+    "A batch's JSON": "batch.json_lines.MAX_ROW_DEPTH",
     "Title rows above a header": "batch.table.MAX_TITLE_ROWS",
     "An unpacked xlsx": "batch.workbook.MAX_EXPANSION batch.workbook.ALWAYS_ALLOWED_BYTES",
     "A number in an xlsx": "batch.number_formats.EXACT_DIGITS",

@@ -75,8 +75,14 @@ def upgrade():
         *required(agent=text, tool=text, signature=text),
         sa.PrimaryKeyConstraint("agent", "tool"),
     )
+    op.create_table(
+        "workflow_batches",
+        *required(prefix=text, digest=text, rough_digest=text, created_at=seconds),
+        *optional(sample=text),
+        sa.PrimaryKeyConstraint("prefix", "digest"),
+    )
 
 
 def downgrade():
-    for table in ("keyed_tools", "definitions", "workers", "events", "operations", "steps", "tasks"):
+    for table in ("batches", "keyed_tools", "definitions", "workers", "events", "operations", "steps", "tasks"):
         op.drop_table(f"workflow_{table}")

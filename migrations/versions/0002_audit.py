@@ -188,13 +188,6 @@ def run(statement):
 
 def upgrade():
     sqlite = op.get_bind().dialect.name == "sqlite"
-    op.create_table(
-        "workflow_batches",
-        *(sa.Column(name, sa.Text, nullable=False) for name in ("prefix", "digest", "rough_digest")),
-        sa.Column("created_at", sa.Double, nullable=False),
-        sa.Column("sample", sa.Text),
-        sa.PrimaryKeyConstraint("prefix", "digest"),
-    )
     for column, where in INDEXES.items():
         condition = {"sqlite_where": sa.text(where), "postgresql_where": sa.text(where)}
         # Some servers use the same call ids in every task. A join on that id alone would be quadratic.
@@ -219,4 +212,3 @@ def downgrade():
         run(f"DROP VIEW workflow_audit_{name}")
     for column in INDEXES:
         op.drop_index(f"workflow_steps_{column}")
-    op.drop_table("workflow_batches")

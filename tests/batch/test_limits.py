@@ -9,7 +9,7 @@ from tests.support.refunds import model, records, write_rows
 from tests.support.refunds_app import support
 from tests.support.sql import column
 from workflow import Agent, Engine, ToolError, tool
-from workflow.runtime.pacing import OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
+from workflow.runtime.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
 from workflow.testing import Fault, Reply, SettableClock, say
 
 slow = pytest.mark.slow
@@ -111,7 +111,7 @@ def test_a_provider_that_takes_a_minute_to_fail_is_still_found_to_be_down():
         lasted = max(pacer.failed(f"{wave}-{n}") for n in range(3))
         now += 2
     assert pacer.is_down
-    assert lasted > OUTAGE_PATIENCE_SECONDS
+    assert lasted > PROVIDER_OUTAGE_PATIENCE_SECONDS
 
     now += 3600  # what failed long before a run says nothing about it
     pacer.admit_at_once()

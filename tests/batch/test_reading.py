@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from workflow.batch.identity import rough_fingerprint
-from workflow.batch.rows import Row, read_rows
+from workflow.batch.rows import Row, read_file
 from workflow.core.errors import InputError
 
 
@@ -26,7 +26,7 @@ def save(tmp_path):
 @pytest.fixture
 def read(save):
     def read(content, name="rows.csv", **options):
-        with read_rows(save(content, name), **options) as rows:
+        with read_file(save(content, name), **options) as rows:
             return list(rows)
 
     return read
@@ -68,7 +68,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_saved_another_way_gives_the_same_tasks(save, name):
-    with read_rows(save(CLEAN)) as clean, read_rows(save(SAVED[name], name)) as saved:
+    with read_file(save(CLEAN)) as clean, read_file(save(SAVED[name], name)) as saved:
         assert tasks(saved) == tasks(clean)
         assert saved.digest == clean.digest
         assert len(saved) == 2
@@ -81,11 +81,11 @@ def test_content_ids_never_change_between_releases(read):
 
 
 def test_sorting_keeps_ids_and_identical_rows_are_separate_tasks(save):
-    with read_rows(save("input\na\nb\na\na\n")) as first, read_rows(save("input\nb\na\na\na\n")) as second:
+    with read_file(save("input\na\nb\na\na\n")) as first, read_file(save("input\nb\na\na\na\n")) as second:
         assert sorted(tasks(first)) == sorted(tasks(second))
         assert len({row.id for row in first}) == 4
         assert first.digest == second.digest
-        with read_rows(save("input\na\nb\n")) as fewer:
+        with read_file(save("input\na\nb\n")) as fewer:
             assert fewer.digest != first.digest
 
 
@@ -103,9 +103,9 @@ def test_a_json_number_and_its_cell_give_one_id(read):
 def test_a_file_that_was_rewritten_or_given_notes_is_still_recognised(save):
     template = "Refund {amount} on {order} by {due}"
     with (
-        read_rows(save("order,amount,due\n007,12.50,2025-03-04\n"), template=template) as original,
-        read_rows(save("order;amount;due;note\n7;12,5;3/4/2025;checked\n"), template=template + "!") as rewritten,
-        read_rows(save("order,amount,due\n070,12.50,2025-03-04\n"), template=template) as other,
+        read_file(save("order,amount,due\n007,12.50,2025-03-04\n"), template=template) as original,
+        read_file(save("order;amount;due;note\n7;12,5;3/4/2025;checked\n"), template=template + "!") as rewritten,
+        read_file(save("order,amount,due\n070,12.50,2025-03-04\n"), template=template) as other,
     ):
         assert original.digest != rewritten.digest
         assert original.rough_digest == rewritten.rough_digest != other.rough_digest
@@ -137,7 +137,7 @@ def test_any_text_survives_any_separator(tmp_path):
         cells = [["<" + "".join(chance.choices(",;|\t\n '\"退", k=6)) + ">" for _ in range(3)] for _ in range(5)]
         with (tmp_path / "rows.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file, delimiter=separator).writerows([["a", "input", "b"], *cells])
-        with read_rows(tmp_path / "rows.csv") as rows:
+        with read_file(tmp_path / "rows.csv") as rows:
             assert [[row.context["a"], row.input, row.context["b"]] for row in rows] == cells
 
 
@@ -256,12 +256,12 @@ def test_a_path_that_is_no_batch_file_is_refused(tmp_path, save):
         (save("input\na\n", "renamed.xlsx"), "not an xlsx workbook"),
     ]:
         with pytest.raises(InputError, match=cause):
-            read_rows(path)
+            read_file(path)
 
 
 def test_rows_outlive_the_file_and_can_be_read_by_several_threads(save):
     path = save("id,input\n" + "".join(f"{n},a\n" for n in range(200)))
-    with read_rows(path) as rows, ThreadPoolExecutor(3) as threads:
+    with read_file(path) as rows, ThreadPoolExecutor(3) as threads:
         path.write_text("id,input\nother,b\n")
         assert rows.has_ids
         assert list(threads.map(lambda _: [int(row.id) for row in rows], range(3))) == [list(range(200))] * 3
@@ -271,7 +271,7 @@ def test_rows_are_not_kept_in_memory(save):
     path = save("input\n" + "".join(f"{n}{'x' * 5000}\n" for n in range(1000)))
     tracemalloc.start()
     try:
-        with read_rows(path) as rows:
+        with read_file(path) as rows:
             assert sum(1 for _ in rows) == 1000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:

@@ -5,7 +5,7 @@ import pytest
 from openpyxl import Workbook
 from openpyxl.xml.constants import SHARED_STRINGS
 
-from workflow.batch.rows import Row, read_rows
+from workflow.batch.rows import Row, read_file
 from workflow.core.errors import InputError
 
 MAIN = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
@@ -37,7 +37,7 @@ def read(tmp_path):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, content in members.items():
                 archive.writestr(name, content)
-        with read_rows(path) as rows:
+        with read_file(path) as rows:
             return list(rows)
 
     return read
@@ -47,7 +47,7 @@ def test_a_sheet_gives_the_same_tasks_as_its_csv(read, tmp_path):
     book = workbook(["Refunds"], [], [None, "Input", "Order ID"], [None, "退款\n谢谢", "007"], [], [None, "Hello", 8])
     book.active.merge_cells("A1:C2")
     (tmp_path / "rows.csv").write_text('Refunds\n\ninput,order_id\n"退款\n谢谢",007\nHello,8\n', encoding="utf-8")
-    with read_rows(tmp_path / "rows.csv") as rows:
+    with read_file(tmp_path / "rows.csv") as rows:
         assert read(book) == list(rows)
 
 

@@ -42,7 +42,8 @@ def test_a_rerun_says_how_many_rows_were_already_done(shop):
 
 def test_json_prints_each_task_in_order_and_nothing_else(shop):
     result = batch(shop, "in.jsonl", "--json", "--output", "out.jsonl")
-    assert [json.loads(line) for line in result.stdout.splitlines()] == records("out.jsonl")
+    expected = [record | {"unknown_operations": []} for record in records("out.jsonl")]
+    assert [json.loads(line) for line in result.stdout.splitlines()] == expected
 
 
 def test_failures_exit_1_grouped_by_code_with_the_next_command(shop):

@@ -71,3 +71,20 @@ def test_output_to_a_full_disk_gets_one_line_and_stops_no_work(sqlite_desk, word
     stderr = process.communicate()[1]
     assert (process.returncode, stderr.count("No space left"), "Traceback" in stderr) == (3, 1, False), stderr
     assert sqlite_desk.statuses() == {"a": status, "b": status}
+
+
+@needs_a_full_disk
+def test_a_batch_s_json_to_a_full_disk_still_gets_its_summary(sqlite_desk, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("id,input\na,Hello\n")
+    with open("/dev/full", "w") as full:
+        words = ("batch", str(rows), "--json", "--submit-only", "--app", sqlite_desk.app)
+        process = sqlite_desk.start(*words, stdout=full, env=os.environ | {"LC_ALL": "C.UTF-8"})
+    stderr = process.communicate()[1]
+    assert (stderr.count("No space left"), "1 row: 1 queued" in stderr, "Traceback" in stderr) == (1, True, False)
+
+
+def test_batch_show_and_list_give_the_same_command_to_copy(sqlite_desk, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("id,input\na,wire 1\n")
+    (task,) = sqlite_desk.json("batch", rows, "--app", sqlite_desk.app, exits=3)
+    assert task == sqlite_desk.task("a") and "--db" in task["blocked"]["command"]
+    assert sqlite_desk.json("show", "a")[0]["blocked"] == task["blocked"]

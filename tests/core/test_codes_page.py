@@ -3,7 +3,6 @@ from enum import StrEnum
 from pathlib import Path
 
 from workflow.core import codes, errors
-from workflow.runtime.runs import TOOL_PAUSED
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "codes.md"
 ENUMS = {
@@ -16,6 +15,7 @@ ENUMS = {
     "Verdicts on an unknown outcome": codes.Verdict,
     "Requests with no response": codes.Trouble,
     "Decisions on a task": codes.Decision,
+    "Resumed tasks": codes.Resumed,
 }
 
 
@@ -33,7 +33,7 @@ def test_the_page_lists_exactly_the_codes_that_exist():
     assert set(ENUMS.values()) == set(defined_in(codes, StrEnum)) - {StrEnum}
     assert {heading: [code for code, _ in rows] for heading, rows in tables().items()} == {
         **{heading: list(enum) for heading, enum in ENUMS.items()},
-        "Stopped runs": [codes.Failure.MODEL_UNAVAILABLE, codes.Failure.TOKEN_LIMIT, TOOL_PAUSED],
+        "Stopped runs": [codes.Failure.MODEL_UNAVAILABLE, codes.Failure.TOKEN_LIMIT, codes.TOOL_PAUSED],
         "Exceptions": [error.code for error in defined_in(errors, errors.WorkflowError)],
     }
 

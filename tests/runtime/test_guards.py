@@ -26,6 +26,7 @@ def test_a_person_is_asked_unless_the_approval_rule_says_false(rig):
     contexts = [{"answer": True}, {}, {"answer": None}, {"answer": False}]
     tasks = [engine.run("clerk", turns(REFUND), context=context) for context in contexts]
     assert [task.blocked and task.blocked.reason for task in tasks] == ["approval"] * 3 + [None]
+    assert ["raised KeyError" in task.blocked.message for task in tasks[:3]] == [False, True, False]
 
 
 def test_an_approval_is_logged_runs_nothing_itself_and_covers_the_calls_later_attempts(rig):

@@ -20,8 +20,8 @@ from workflow.cli.main import main
 def test_stats_gives_every_figure_for_alerts(history):
     (stats,) = history.objects("stats")
     # This log's clock ran ahead, so whether its queued task is due depends on when it is read.
-    assert (stats.pop("queue_depth"), stats.pop("oldest_waiting_task")) in [(0, None), (1, "queued")]
-    assert stats.pop("oldest_waiting_seconds") >= 0
+    # test_extremes.py pins these figures.
+    del stats["queue_depth"], stats["oldest_waiting_task"], stats["oldest_waiting_seconds"]
     assert stats == {
         "tasks": {"queued": 1, "running": 0, "waiting": 1, "blocked": 3, "completed": 17, "failed": 1, "cancelled": 2},
         "blocked": {"outcome_unknown": 2, "approval": 1, "tool_changed": 0, "crash_loop": 0},

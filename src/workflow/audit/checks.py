@@ -10,18 +10,16 @@ from workflow.core.fold import apply
 from workflow.core.operations import OperationStatus
 from workflow.core.policy import Effect
 from workflow.core.state import Call, State
-from workflow.core.steps import Kind, Step
+from workflow.core.steps import CALLS, ENDS_REQUEST, Kind, Step
 from workflow.store.erasing import ERASE
 from workflow.store.operations import CONTRADICTION, LATE_SUCCESS, RESOLVE
 from workflow.store.tasks import TaskRow
 
 Record = Any  # a row of workflow_operations or workflow_events
 
-_CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
 _OUTPUTS = (Kind.FUNCTION_CALL_OUTPUT, Kind.MCP_APPROVAL_RESPONSE)
 _OF_A_CALL = (Kind.TOOL_PLANNED, Kind.TOOL_DENIED, Kind.TOOL_STARTED, Kind.TOOL_FINISHED, Kind.RECONCILED, *_OUTPUTS)
-_ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
-_HOLDS_CONTENT = (Kind.SUBMITTED, Kind.RESPONSE, Kind.COMPLETED, *_CALLS, *_OUTPUTS)
+_HOLDS_CONTENT = (Kind.SUBMITTED, Kind.RESPONSE, Kind.COMPLETED, *CALLS, *_OUTPUTS)
 _STARTED, _SUCCEEDED, _FAILED, _UNKNOWN = OperationStatus
 
 
@@ -112,11 +110,11 @@ class TaskCheck:
                     yield self._breach(
                         "unpaired", f"The call {waiting.call_id} has no output by this {step.kind}.", step
                     )
-        elif step.kind in _ENDS_REQUEST and state.request is None:
+        elif step.kind in ENDS_REQUEST and state.request is None:
             yield self._breach("no_start", f"A {step.kind} step has no request before it.", step)
         elif call is None:
             return
-        elif step.kind in _CALLS:
+        elif step.kind in CALLS:
             yield self._breach("unpaired", f"Two calls have the id {call.call_id}.", step)
         elif step.kind is Kind.TOOL_STARTED:
             if call.attempt_open or (call.in_doubt and call.policy and call.policy.effect is Effect.WRITE):
@@ -217,7 +215,7 @@ class TaskCheck:
 
     def _hosted_operations(self) -> Iterator[Breach]:
         """A request that lets an MCP server write is an operation with one attempt."""
-        ends = {step.operation_id: step for step in self._steps if step.kind in _ENDS_REQUEST}
+        ends = {step.operation_id: step for step in self._steps if step.kind in ENDS_REQUEST}
         for request in self._steps:
             if request.kind is not Kind.REQUEST or request.operation_id is None:
                 continue

@@ -16,7 +16,7 @@ from workflow.audit.wording import summary
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
 from workflow.core.requests import request_body
-from workflow.core.steps import Json, Kind, Step
+from workflow.core.steps import ENDS_REQUEST, Json, Kind, Step
 from workflow.core.task import Task
 from workflow.core.text import label
 from workflow.store.tables import events
@@ -44,7 +44,6 @@ _FINDERS: list[tuple[IdKind, str]] = [
 ]
 _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
 _STEP_COLUMNS = [each.name for each in fields(Step) if each.name not in ("at", "content", "masked", "parsed")]
-_ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +106,16 @@ class Timeline:
     operations: list[Json]  # rows of workflow_audit_operations
     mismatches: list[Mismatch]
     retrieval: Retrieval | None  # None if the model ran no search
+
+    def moments(self) -> list[Entry | Event]:
+        """The steps in their order, with each event placed among them by its time."""
+        found: list[Entry | Event] = []
+        events = self.events[::-1]
+        for entry in self.entries:
+            while events and events[-1].at <= entry.at:
+                found.append(events.pop())
+            found.append(entry)
+        return found + events[::-1]
 
     def to_json(self) -> Json:
         return self.task.to_json() | {
@@ -201,7 +210,7 @@ def _entries(steps: list[Step], kind: IdKind, any_id: str) -> list[Entry]:
         seconds = None
         if step.kind in (Kind.REQUEST, Kind.TOOL_STARTED):
             began[step.call_id] = step
-        elif step.kind in (*_ENDS_REQUEST, Kind.TOOL_FINISHED):
+        elif step.kind in (*ENDS_REQUEST, Kind.TOOL_FINISHED):
             start = began.pop(step.call_id, None)
             # Whoever closes the attempt of a dead worker does not know when it ended.
             if start and (start.actor == step.actor or step.kind is Kind.RESPONSE):

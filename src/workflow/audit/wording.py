@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from workflow.core.codes import Resumed
 from workflow.core.replies import parts
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.text import dumps
@@ -19,7 +20,7 @@ def _words(step: Step, before: Step | None) -> list[object]:
     match step.kind:
         case Kind.SUBMITTED | Kind.COMPLETED:
             return [step.content]
-        case Kind.RESUMED if step.status == "crash" and before:
+        case Kind.RESUMED if step.status == Resumed.CRASH and before:
             gone = f"worker {before.actor} died or lost its lease;"
             return ["after a crash:", gone, f"{step.actor} took over {step.at - before.at:.1f} s later"]
         case Kind.RESUMED:

@@ -12,8 +12,9 @@ from itertools import islice
 from typing import Any, Self
 
 from workflow.batch.cells import BadLine, quoted
+from workflow.batch.files import Problems
 from workflow.batch.output import check_output
-from workflow.batch.rows import Problems, Row, read_rows
+from workflow.batch.rows import Row, read_file
 from workflow.batch.summary import BatchSummary
 from workflow.core.codes import FINISHED, Status
 from workflow.core.errors import InputError
@@ -51,9 +52,7 @@ class Job:
         self.agent, self.path, self.output, self.prefix = agent, path, output, prefix
         if output is not None:
             check_output(output, path)
-        if not prefix.isprintable():
-            raise InputError(f"The prefix {quoted(prefix)} is not printable. Use a short, plain one.")
-        self.rows = read_rows(path, template=template, id_column=id_column, prefix=prefix, check=self._submission)
+        self.rows = read_file(path, template=template, id_column=id_column, prefix=prefix, check=self._submission)
 
     def __enter__(self) -> Self:
         return self

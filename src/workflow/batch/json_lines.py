@@ -9,8 +9,8 @@ from typing import Any
 from workflow.batch.cells import GARBLED, BadLine, Record, clean, column_name, quoted, text_lines
 
 # Far deeper than real context, and far from the recursion limit of whatever reads it later.
-MAX_DEPTH = 64
-_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it."
+MAX_ROW_DEPTH = 64
+_TOO_DEEP = f"it is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it."
 
 
 def read_json_lines(path: Path) -> Iterator[Record | BadLine]:
@@ -50,7 +50,7 @@ def _values(text: str) -> dict[str, Any]:
     parsed = _decode(text)
     if not isinstance(parsed, dict):
         raise ValueError('it is not a JSON object. Write each row on its own line, as {"input": "..."}.')
-    _check(parsed, MAX_DEPTH)
+    _check(parsed, MAX_ROW_DEPTH)
     values = _object([(column_name(k), clean(v) if isinstance(v, str) else v) for k, v in parsed.items()])
     return {name: value for name, value in values.items() if value not in (None, "")}
 

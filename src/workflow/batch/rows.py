@@ -24,7 +24,6 @@ cell: see `Rows.rough_digest` and `Rows.sample`.
 
 import os
 import sqlite3
-import stat
 import threading
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
@@ -33,15 +32,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from workflow.batch.cells import BadLine, Record, as_text, column_name, quoted
-from workflow.batch.delimited import read_delimited
+from workflow.batch.files import Problems, read_records
 from workflow.batch.identity import digest, fingerprint, rough_fingerprint
-from workflow.batch.json_lines import read_json_lines
 from workflow.batch.template import Template
 from workflow.core.errors import InputError
 from workflow.core.text import MAX_NAME_CHARS, dumps, is_name, loads
 
-# Enough to show the pattern, and still one screen.
-MAX_PROBLEMS_SHOWN = 20
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000
 # Almost surely holds a rewritten row if one row in twenty was rewritten.
@@ -57,26 +53,6 @@ class Row:
     input: str | list[dict[str, Any]]
     tenant: str | None
     context: dict[str, Any]
-
-
-class Problems:
-    """A file's bad lines, gathered into one error that shows the first few and counts the rest."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = path
-        self._shown: list[str] = []
-        self._count = 0
-
-    def add(self, problem: BadLine) -> None:
-        self._count += 1
-        if self._count <= MAX_PROBLEMS_SHOWN:
-            self._shown.append(str(problem))
-
-    def raise_if_any(self) -> None:
-        if self._count:
-            title = f"{self._path} has {self._count:,} problem{'s' if self._count > 1 else ''}, so nothing was run:"
-            rest = self._count - len(self._shown)
-            raise InputError("\n  ".join([title, *self._shown, *([f"and {rest:,} more."] if rest else [])]))
 
 
 class Rows:
@@ -201,7 +177,7 @@ class Rows:
         return f"row-{key.hex()}-{count}"
 
 
-def read_rows(
+def read_file(
     path: str | os.PathLike[str],
     *,
     template: str | None = None,
@@ -218,12 +194,12 @@ def read_rows(
     form = None if template is None else Template(template)
     if id_column is not None and not (id_column := column_name(id_column)):
         raise InputError("The id column has no name. Name one, or leave the option out.")
-    if prefix and not is_name(prefix):
-        raise InputError(f"The prefix {quoted(prefix)} is too long or is garbled. Use a short, plain one.")
+    if prefix and not (is_name(prefix) and prefix.isprintable()):
+        raise InputError(f"The prefix {quoted(prefix)} is too long or is not printable. Use a short, plain one.")
     needed = list(dict.fromkeys([*(form.columns if form else ["input"]), *([id_column] if id_column else [])]))
     rows, problems = Rows(), Problems(path)
     try:
-        for record in _records(path, needed):
+        for record in read_records(path, needed):
             try:
                 if isinstance(record, BadLine):
                     raise record
@@ -245,35 +221,6 @@ def read_rows(
             ) from None
         raise
     return rows
-
-
-def _records(path: Path, needed: list[str]) -> Iterator[Record | BadLine]:
-    try:
-        before = path.stat()
-        if not stat.S_ISREG(before.st_mode):
-            raise InputError(f"{path} is a folder, a pipe or a device. Give the name of a file.")
-        match path.suffix.lower():
-            case ".jsonl" | ".ndjson":
-                yield from read_json_lines(path)
-            case ".csv" | ".tsv" | ".txt":
-                yield from read_delimited(path, needed)
-            case ".xlsx":
-                from workflow.batch.workbook import read_workbook  # openpyxl is slow to import.
-
-                yield from read_workbook(path, needed)
-            case ".xls" | ".xlsb" | ".xlsm" | ".ods" | ".numbers":
-                raise InputError(f'Cannot read {path.suffix} files. Save {path} as .xlsx, or as "CSV UTF-8".')
-            case _:
-                raise InputError(
-                    f"Cannot tell the format of {path}. Use .jsonl (one JSON object on each line), .csv, .tsv or .xlsx."
-                )
-        after = path.stat()
-        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-            raise InputError(f"{path} changed while it was being read. Wait until it is complete, then try again.")
-    except BadLine as problem:
-        yield problem
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
 def _name(record: Record, column: str) -> str | None:

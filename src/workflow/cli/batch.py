@@ -1,6 +1,5 @@
 """`workflow batch`: one task for each row of a file."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from workflow.batch.job import Job
     from workflow.batch.summary import BatchSummary, Group
     from workflow.engine.asynchronous import AsyncEngine
-    from workflow.store.store import Store
+    from workflow.engine.operator import Operator
 
 _MAX_INPUT_CHARS_SHOWN = 200
 # A tool can end tasks with any number of codes of its own.
@@ -79,7 +78,7 @@ def batch(
                 on_progress=show,
             )
         if as_json:
-            await asyncio.to_thread(_print_tasks, job, engine.store)
+            _print_tasks(job, engine.operator)
         for line in (*_report(summary, output), *_next_steps(summary, submit_only=submit_only)):
             (note if as_json else report)(one_line(line))
         return summary
@@ -101,9 +100,11 @@ def batch(
     raise click.exceptions.Exit(0 if submit_only else exit_code(+summary.counts))
 
 
-def _print_tasks(job: "Job", store: "Store") -> None:
-    for task in job.results(store):
-        report(dumps(task.to_json()))
+def _print_tasks(job: "Job", operator: "Operator") -> None:
+    from workflow.cli.tasks import as_object, unknown_of
+
+    for task in job.results(operator.open()):
+        report(dumps(as_object(task, unknown_of(operator, task))))
 
 
 def _dry_run(job: "Job", db: str | None, *, continue_: bool, as_json: bool) -> None:

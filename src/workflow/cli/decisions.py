@@ -70,13 +70,13 @@ def cancel(
     """
     from workflow.cli.tasks import is_generating
     from workflow.engine.operator import Operator
+    from workflow.store.decisions import check_cancel
 
     filters = bulk.selection("cancel", ids, chosen, [status for status in Status if status not in FINISHED])
     generating: list[str] = []
 
     def check(task: "Task") -> None:
-        if task.status in FINISHED:
-            raise DecisionRefused(f"Task {task.id} is already {task.status}, so there is nothing to cancel.")
+        check_cancel(task.id, task.status)
 
     def apply(id: str) -> None:
         task = operator.get(id) if dry_run else operator.cancel(id, by=by, reason=reason)
@@ -111,7 +111,8 @@ def retry(
 ) -> None:
     """Queue failed tasks at their last good step, by id or by filter.
 
-    Every result is kept. Filters choose failed tasks, unless --status or --code names blocked ones.
+    Every result is kept. The task's limits and an open call's max_attempts are renewed.
+    Filters choose failed tasks, unless --status or --code names blocked ones.
     """
     from workflow.engine.operator import Operator
     from workflow.store.decisions import check_retry
@@ -165,7 +166,10 @@ def _answer_approvals(
             )
         named = task.state.open_calls.get(call or "")
         if call not in (None, hold.call_id) and not (named and named.hosted and named.approved is None):
-            raise DecisionRefused(f"Task {task.id} waits for approval of the call {hold.call_id}, not {call}.")
+            raise DecisionRefused(
+                f"Task {task.id} waits for approval of the call {hold.call_id}, not {call}. "
+                f"See: {hints.command('show', ids=[task.id])}"
+            )
         calls[task.id] = call or hold.call_id
 
     def apply(id: str) -> None:

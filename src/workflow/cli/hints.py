@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import click
 
+from workflow.core.commands import command_line
 from workflow.core.errors import InputError
 
 _DB, _APP = "workflow.db", "workflow.app"
@@ -20,9 +21,7 @@ def remember(ctx: click.Context, param: click.Parameter, value: str | None) -> s
 
 
 def command(name: str, *options: str, ids: Sequence[str] = ()) -> str:
-    options = (*options, *_db_option())
-    words = [*options, "--", *ids] if any(id.startswith("-") for id in ids) else [*ids, *options]
-    return f"workflow {name} {shlex.join(words)}".rstrip()
+    return command_line(name, [*options, *db_option()], ids)
 
 
 def with_app(name: str, *options: str, ids: Sequence[str] = ()) -> str:
@@ -34,10 +33,10 @@ def with_app(name: str, *options: str, ids: Sequence[str] = ()) -> str:
 
 def completed(message: str) -> str:
     """Add `--db` to the commands in one of the library's messages."""
-    return _IN_A_MESSAGE.sub(lambda found: f"{found[0]} {shlex.join(_db_option())}".rstrip(), message)
+    return _IN_A_MESSAGE.sub(lambda found: f"{found[0]} {shlex.join(db_option())}".rstrip(), message)
 
 
-def _db_option() -> tuple[str, ...]:
+def db_option() -> tuple[str, ...]:
     meta = click.get_current_context().meta
     if meta.get(_DB) is None:
         return ()

@@ -8,6 +8,7 @@ import click
 
 from workflow.cli.hints import remember
 from workflow.core.codes import Status
+from workflow.core.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Filters
@@ -75,14 +76,20 @@ def app(*, required: bool = True) -> Callable[[Command], Command]:
 lease = click.option(
     "--lease",
     type=click.FloatRange(0, min_open=True),
-    default=30.0,
+    default=DEFAULT_LEASE_SECONDS,
     metavar="SECONDS",
-    help="How long a silent worker on another host keeps its tasks. [default: 30]",
+    help=f"How long a silent worker on another host keeps its tasks. [default: {DEFAULT_LEASE_SECONDS:g}]",
 )
 
 _positive = click.IntRange(1)
 pace = together(
-    click.option("--concurrency", type=_positive, default=16, metavar="N", help="Tasks at once. [default: 16]"),
+    click.option(
+        "--concurrency",
+        type=_positive,
+        default=DEFAULT_CONCURRENCY,
+        metavar="N",
+        help=f"Tasks at once. [default: {DEFAULT_CONCURRENCY}]",
+    ),
     click.option("--requests-per-minute", "--rpm", type=_positive, metavar="N", help="A limit for this process."),
     click.option("--tokens-per-minute", "--tpm", type=_positive, metavar="N", help="A limit for this process."),
     click.option("--token-budget", type=_positive, metavar="N", help="Stop the run once it has used this many tokens."),

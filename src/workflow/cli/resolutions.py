@@ -1,13 +1,11 @@
 """The file that `resolve --from` takes: the results of a reconciliation, all checked before any is applied."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workflow.batch.cells import BadLine, Record, column_name
-from workflow.batch.delimited import read_delimited
-from workflow.batch.json_lines import read_json_lines
+from workflow.batch.cells import BadLine, column_name
+from workflow.batch.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.cli import hints
 from workflow.cli.tasks import find_operation, unknown_of
 from workflow.cli.terminal import counted, one_line
@@ -16,14 +14,11 @@ from workflow.core.errors import DecisionRefused, InputError, NotFound
 from workflow.core.operations import Operation, OperationStatus
 from workflow.core.text import is_name, loads
 from workflow.engine.operator import Operator
-from workflow.runtime.usercode import result_json
+from workflow.runtime.results import result_json
 from workflow.store.decisions import check_resolvable
 
 _COLUMNS = ["operation_id", "outcome"]
-_TABLES = (".csv", ".tsv", ".xlsx")
 _OUTCOMES = (Verdict.APPLIED, Verdict.NOT_APPLIED, Verdict.FAILED)
-# Enough to see the pattern, and few enough to stay on the screen.
-_PROBLEMS_SHOWN = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +34,13 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
     """Those still to be applied, and how many the log already agrees with, so that a file can be given twice."""
     pending, settled, problems = [], 0, []
     lines: dict[str, int] = {}
-    for record in _records(path):
+    for record in read_records(path, _COLUMNS):
         if isinstance(record, BadLine):
             problems.append(one_line(f"  {record}"))
             continue
         line = record.line
         try:
-            resolution = _parse(record.values, from_cells=path.suffix.lower() in _TABLES)
+            resolution = _parse(record.values, from_cells=path.suffix.lower() not in JSON_SUFFIXES)
             if (first := lines.setdefault(resolution.operation_id, line)) != line:
                 raise ValueError(f"{resolution.operation_id} is on line {first} too. Keep one of them.")
             if _is_pending(resolution, operator):
@@ -55,9 +50,9 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
         except (ValueError, DecisionRefused) as error:
             problems.append(one_line(f"  line {line}: {error}"))
     if problems:
-        more = ["  ..."] if len(problems) > _PROBLEMS_SHOWN else []
+        more = ["  ..."] if len(problems) > MAX_PROBLEMS_SHOWN else []
         heading = f"{path} has {counted(len(problems), 'problem')}. Nothing was changed."
-        raise InputError("\n".join([heading, *problems[:_PROBLEMS_SHOWN], *more]))
+        raise InputError("\n".join([heading, *problems[:MAX_PROBLEMS_SHOWN], *more]))
     if not lines:
         raise InputError(f"{path} has no rows. Give each an operation_id and an outcome.")
     return pending, settled
@@ -104,20 +99,6 @@ def _is_pending(resolution: Resolution, operator: Operator) -> bool:
         )
     check_one(resolution, operator)
     return True
-
-
-def _records(path: Path) -> Iterator[Record | BadLine]:
-    try:
-        if path.suffix.lower() == ".xlsx":
-            from workflow.batch.workbook import read_workbook  # openpyxl is slow to import
-
-            yield from read_workbook(path, _COLUMNS)
-        else:
-            yield from read_delimited(path, _COLUMNS) if path.suffix.lower() in _TABLES else read_json_lines(path)
-    except BadLine as problem:
-        yield problem
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
 def _parse(fields: dict[str, Any], *, from_cells: bool) -> Resolution:

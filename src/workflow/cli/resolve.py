@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     "file",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="JSON Lines, .csv or .xlsx, with operation_id, outcome (applied, not_applied or failed), result and reason.",
+    help="JSON Lines, .csv or .xlsx, with operation_id, outcome (applied, not_applied or failed), result and reason. "
+    "An optional attempts column, as `audit unsettled` gives it, guards against rows that are out of date.",
 )
 @bulk.dry_run
 @options.signed
@@ -44,7 +45,7 @@ def resolve(
 ) -> None:
     """Say whether a side effect with an unknown outcome happened.
 
-    Look in the other system first: a wrong --not-applied repeats the effect.
+    Look in the other system first: a wrong --not-applied repeats the effect. --applied false is refused.
     """
     from workflow.cli.resolutions import Resolution, check_one, read_resolutions
     from workflow.cli.tasks import as_object, unknown_of

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from workflow.cli import hints
 from workflow.cli.tasks import as_object, outcome, tally
 from workflow.cli.terminal import note, one_line, report
-from workflow.core.codes import FINISHED, Status
+from workflow.core.codes import FINISHED, BlockReason, Status
 from workflow.core.errors import WorkflowError
 from workflow.core.text import dumps
 
@@ -58,7 +58,9 @@ class Results:
     def add(self, task: "Task", unknown: Sequence[str] | None = None) -> None:
         if unknown is None:
             hold = task.blocked
-            unknown = [hold.operation_id] if hold and hold.operation_id and hold.reason == "outcome_unknown" else []
+            unknown = (
+                [hold.operation_id] if hold and hold.operation_id and hold.reason == BlockReason.OUTCOME_UNKNOWN else []
+            )
         self.counts[task.status] += 1
         report(dumps(as_object(task, unknown)) if self._as_json else outcome(task, unknown))
 

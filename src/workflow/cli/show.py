@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from workflow.cli import options
-from workflow.cli.tasks import details
+from workflow.cli import hints, options
 from workflow.cli.terminal import say, say_json
 from workflow.core.errors import InputError
+from workflow.core.steps import Json
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
@@ -43,28 +43,37 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
             body = operator.request_body(id, turn, attempt=attempt)
             say(dumps(body) if as_json else json.dumps(body, ensure_ascii=False, indent=2))
         elif as_json:
-            say_json(operator.timeline(id).to_json())
+            say_json(_as_object(operator.timeline(id)))
         else:
             for line in _lines(operator.timeline(id), full):
                 # Indented, so that a line feed in someone's text cannot pass for a line of ours.
                 say(line.replace("\n", f"\n{_INDENT}| "))
 
 
+def _as_object(timeline: Timeline) -> Json:
+    found = timeline.to_json()
+    if timeline.task.blocked and timeline.task.blocked.command:
+        found["blocked"]["command"] = hints.completed(timeline.task.blocked.command)
+    return found
+
+
 def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
+    from workflow.audit.timeline import Event
+
     def brief(text: str) -> str:
         return text if full or len(text) <= _BRIEF_CHARS else f"{text[:_BRIEF_CHARS]}… ({len(text):,} characters)"
 
     yield from _heading(timeline)
     yield ""
-    day, events = timeline.task.created_at.date(), timeline.events[::-1]
-    for entry in timeline.entries:
-        while events and events[-1].at <= entry.at:
-            yield _event(events.pop())
-        if entry.at.date() != day:
-            day = entry.at.date()
+    day = timeline.task.created_at.date()
+    for moment in timeline.moments():
+        if isinstance(moment, Event):
+            yield _event(moment)
+            continue
+        if moment.at.date() != day:
+            day = moment.at.date()
             yield f"{_INDENT}{day}"
-        yield _entry(entry, brief(entry.summary))
-    yield from map(_event, events[::-1])
+        yield _entry(moment, brief(moment.summary))
     if timeline.operations:
         yield from ("", "Operations")
     for row in timeline.operations:
@@ -120,6 +129,8 @@ def _mismatch(mismatch: Mismatch) -> Iterator[str]:
 
 
 def _standing(timeline: Timeline) -> Iterator[str]:
+    from workflow.cli.tasks import details
+
     task = timeline.task
     if timeline.retrieval:
         yield f"Search: {timeline.retrieval}"

@@ -38,7 +38,7 @@ def ui(port: int, db: str | None, as_json: bool) -> None:
     with Operator(db) as operator, listen(port) as listener, suppress(KeyboardInterrupt):
         store = operator.open()
         # A copied command is pasted into another terminal, which may be in another folder.
-        db_option = ["--db", str(store.database)] if store.database.is_sqlite else shlex.split(hints.command("ui"))[2:]
+        db_option = ["--db", str(store.database)] if store.database.is_sqlite else hints.db_option()
         app = application(store, db_option)
         url = "http://{}:{}/".format(*listener.getsockname())
         note(f"Showing {store.database}. Press Ctrl-C to stop.")

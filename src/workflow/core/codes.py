@@ -62,6 +62,17 @@ class WaitReason(StrEnum):
     TOOL_PAUSED = "tool_paused"
 
 
+# A run's stop code that is no task's failure.
+TOOL_PAUSED = "TOOL_PAUSED"
+
+
+class Resumed(StrEnum):
+    """Why a task was taken up again."""
+
+    CRASH = "crash"
+    WAKE = "wake"
+
+
 class Outcome(StrEnum):
     """How one attempt of a tool ended."""
 

@@ -46,6 +46,8 @@ _OVERRUN_POLL_SECONDS = 2.0
 
 _JOIN, _REQUEST, _DONE = Join(), Request(), Done()
 
+_RENEWED = "A retry grants as much again."
+
 
 def decide(state: State, now: float, seen: Seen) -> Action:
     if state.status in FINISHED:
@@ -91,12 +93,12 @@ def _limit_reached(state: State, now: float) -> Ending | None:
     if state.answer_text is not None or state.request is not None:
         return None
     if state.turn - state.turns_before >= limits.max_turns:
-        return Ending(Failure.TURN_LIMIT, f"No valid answer after {limits.max_turns} turns.")
+        return Ending(Failure.TURN_LIMIT, f"No valid answer after {limits.max_turns} turns. {_RENEWED}")
     tokens = state.input_tokens + state.output_tokens - state.tokens_before
     if limits.token_budget is not None and tokens >= limits.token_budget:
-        return Ending(Failure.TOKEN_LIMIT, f"Used {tokens} tokens of a budget of {limits.token_budget}.")
+        return Ending(Failure.TOKEN_LIMIT, f"Used {tokens} tokens of a budget of {limits.token_budget}. {_RENEWED}")
     if limits.deadline is not None and state.started_at is not None and now >= state.started_at + limits.deadline:
-        return Ending(Failure.DEADLINE_EXCEEDED, f"Not finished within {limits.deadline:g} seconds.")
+        return Ending(Failure.DEADLINE_EXCEEDED, f"Not finished within {limits.deadline:g} seconds. {_RENEWED}")
     return None
 
 

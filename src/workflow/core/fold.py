@@ -6,7 +6,7 @@ tolerates erased content, so that an erased task still has its status and its co
 
 from collections.abc import Callable, Iterable
 
-from workflow.core.codes import CUT_OFF, Decision, Failure, Outcome, Status, Trouble, Verdict
+from workflow.core.codes import CUT_OFF, Decision, Failure, Outcome, Resumed, Status, Trouble, Verdict
 from workflow.core.policy import Effect, Limits, Policy
 from workflow.core.recovery import RECOVERY, Recovery, backoff_seconds
 from workflow.core.replies import answer_text
@@ -66,7 +66,7 @@ def _submitted(state: State, step: Step) -> None:
 
 
 def _resumed(state: State, step: Step) -> None:
-    if step.status == "crash":
+    if step.status == Resumed.CRASH:
         state.crashes += 1
         state.crashes_alone += state.isolated
 

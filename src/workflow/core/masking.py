@@ -13,7 +13,7 @@ from urllib.parse import quote, quote_plus
 
 from workflow.core import envelope
 from workflow.core.spreadsheet import folded_name
-from workflow.core.steps import Json, Kind, Step
+from workflow.core.steps import CALLS, Json, Kind, Step
 from workflow.core.text import dumps, loads, storable, too_deep
 
 MASK = "***"
@@ -26,7 +26,6 @@ _STRUCTURE = ("type", "id", "call_id", "name", "role", "status", "phase", "encry
 _PROSE = ("error", "output_text")
 # Pydantic's errors cut the middle out of a long input, and what is left matches no field and no value.
 _SHORTENED_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_type=)")
-_CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
 
 
 class Masker:
@@ -46,7 +45,7 @@ class Masker:
             self._content(step)
             shown = self._content(step)
             # A call's content is the model's own text. All other content is written from a parsed value.
-            hides_more = step.kind in _CALLS and _repeats_a_key(step.content, step.value(), self._all)
+            hides_more = step.kind in CALLS and _repeats_a_key(step.content, step.value(), self._all)
             step.masked = self._dumps(step, shown) if shown != step.value() or hides_more else None
         step.message = step.message and self.text(step.message)
         step.trace = step.trace and self.text(step.trace)
@@ -78,7 +77,7 @@ class Masker:
 
     def _content(self, step: Step) -> Any:
         value, names = step.value(), self._names(step.name)
-        if step.kind in _CALLS:
+        if step.kind in CALLS:
             return self._fields(value, names) if isinstance(value, dict) or not names else MASK
         if step.kind is Kind.FUNCTION_CALL_OUTPUT:
             error = {**value["error"], "message": self._fields(value["error"]["message"], names)}

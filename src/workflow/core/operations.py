@@ -12,6 +12,11 @@ BY_TOOL = "tool"
 BY_RECONCILER = "reconciler"
 BY_LATE_RESULT = "late"
 BY_ROLLBACK = "rollback"
+BY_RESPONSE = "response"
+
+
+def workers_of(threads: str) -> list[str]:
+    return [thread.partition(":")[2] for thread in threads.split()]
 
 
 class OperationStatus(StrEnum):
@@ -58,7 +63,7 @@ class Operation(NamedTuple):
 
     @property
     def workers(self) -> list[str]:
-        return [thread.partition(":")[2] for thread in self.threads.split()]
+        return workers_of(self.threads)
 
     def belongs_to(self, task_id: str, call_id: str | None) -> bool:
         return (self.task_id, self.call_id) == (task_id, call_id)

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+# Enough to hide a model's latency, and few enough for a provider's usual rate limits.
+DEFAULT_CONCURRENCY = 16
+DEFAULT_LEASE_SECONDS = 30.0
+
 
 class Effect(StrEnum):
     READ = "read"

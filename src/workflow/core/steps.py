@@ -39,6 +39,10 @@ class Kind(StrEnum):
     FAILED = "failed"
 
 
+CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
+ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
+
+
 @dataclass
 class Step:
     """Erasing clears `content`, `masked`, `message` and `trace`, so no other field may hold anyone's words."""

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import sysconfig
@@ -18,8 +19,9 @@ from workflow.definition.agent import Agent, check_agents
 _LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
-def load_app(file_or_module: str) -> list[Agent]:
+def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
     """The top-level agents of a `.py` file or a dotted module."""
+    file_or_module = os.fspath(file_or_module)
     is_file = file_or_module.endswith(".py") or not all(part.isidentifier() for part in file_or_module.split("."))
     try:
         _make_importable(Path.cwd())

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from workflow.core.errors import DefinitionError
-from workflow.definition.identity import MASK
+from workflow.core.masking import MASK
 from workflow.definition.options import json_copy
 
 Hosted = dict[str, Any]

@@ -21,7 +21,7 @@ from uuid import UUID
 from pydantic import AnyUrl, BaseModel, NameEmail, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-MASK = "***"
+from workflow.core.masking import MASK
 
 _SECRETS = (SecretStr, SecretBytes, Secret)
 _SEQUENCES = (list, tuple, deque)

@@ -18,7 +18,7 @@ from workflow.definition.report import is_blank_error
 from workflow.definition.schema import REPORT, Node, Schema, branches
 
 # Far above real data, and well inside the recursion limits of Python and Pydantic.
-MAX_DEPTH = 64
+MAX_ARGUMENT_DEPTH = 64
 # Python's own limit for reading an integer. It keeps 1e999999999 from being written out.
 MAX_INTEGER_DIGITS = 4_300
 # Enough for the model to act on, without filling its context.
@@ -84,7 +84,7 @@ def decode(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON: {error.msg} (character {error.pos})") from None
     except RecursionError:
-        raise ValueError(f"nested more than {MAX_DEPTH} deep") from None
+        raise ValueError(f"nested more than {MAX_ARGUMENT_DEPTH} deep") from None
     except (ValueError, ArithmeticError):
         raise ValueError("a number is too large") from None
 
@@ -95,8 +95,8 @@ def conform(schema: Schema, node: Node, value: Any, path: Path = ()) -> Any:
     if options := branches(node):
         return _conform_union(schema, options, value, path)
     kind, given = node.get("type"), type(value)
-    if given in (dict, list) and len(path) >= MAX_DEPTH:
-        raise Misfit(path[:1], f"is nested more than {MAX_DEPTH} deep")
+    if given in (dict, list) and len(path) >= MAX_ARGUMENT_DEPTH:
+        raise Misfit(path[:1], f"is nested more than {MAX_ARGUMENT_DEPTH} deep")
     if kind == "object" and given is dict:
         return _conform_object(schema, node, value, path)
     if kind == "array" and given is list:

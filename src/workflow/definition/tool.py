@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from workflow.core.errors import DefinitionError
+from workflow.core.masking import MASK
 from workflow.core.policy import Effect, Policy
 from workflow.definition import options
-from workflow.definition.identity import MASK, Identity, fingerprint, for_auditors
+from workflow.definition.identity import Identity, fingerprint, for_auditors
 from workflow.definition.key_signature import key_signature
 from workflow.definition.parameters import Parameters, split_docstring
 

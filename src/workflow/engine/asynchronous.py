@@ -12,6 +12,7 @@ from workflow.core.clock import Clock
 from workflow.core.codes import FINISHED
 from workflow.core.errors import InputError
 from workflow.core.events import Event, Finished
+from workflow.core.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 from workflow.core.state import State
 from workflow.core.task import Task
 from workflow.definition.agent import Agent, check_agents
@@ -21,12 +22,12 @@ from workflow.engine.files import with_files
 from workflow.engine.operator import Filters, Operator
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
-from workflow.runtime.runs import ASKED_TO_STOP, DEFAULT_CONCURRENCY, Run, Stop, check_positive
+from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop, check_positive
 from workflow.runtime.submission import Input, Submission, submission
 from workflow.runtime.worker import Worker
 from workflow.store import claims
 from workflow.store.appends import Appended, append_all
-from workflow.store.store import DEFAULT_LEASE_SECONDS, Store
+from workflow.store.store import Store
 from workflow.store.tasks import TaskRow
 from workflow.store.writer import Probe
 

@@ -14,7 +14,7 @@ from workflow.core.errors import DecisionRefused, InputError
 from workflow.core.steps import Json
 from workflow.core.text import label
 from workflow.store import erasing
-from workflow.store.decisions import Signature
+from workflow.store.decisions import Author
 from workflow.store.erasing import Erasure
 from workflow.store.store import Store
 from workflow.store.tasks import Selection, TaskRow
@@ -28,7 +28,7 @@ class Auditing(ABC):
     def _rows(self, ids: Sequence[str]) -> list[TaskRow]: ...
 
     @abstractmethod
-    def _signature(self, by: str | None, reason: str | None) -> Signature: ...
+    def _author(self, by: str | None, reason: str | None) -> Author: ...
 
     def audit(self, name: str, **filters: Unpack[AuditFilters]) -> list[Json]:
         """The rows of a named report."""
@@ -66,16 +66,16 @@ class Auditing(ABC):
         """
         if bool(ids) == (tenant is not None or older_than is not None):
             raise InputError("Say what to erase: either task ids, or a tenant, an age or both.")
-        store, signature = self.open(), None if dry_run else self._signature(by, reason)
+        store, author = self.open(), None if dry_run else self._author(by, reason)
         if not ids:
-            return list(erasing.erase(store, self._unerased(tenant, older_than), signature))
+            return list(erasing.erase(store, self._unerased(tenant, older_than), author))
         rows = sorted(set(self._rows(ids)), key=lambda row: (row.created_at, row.id), reverse=True)
         planned = list(erasing.erase(store, rows, None))
         if dry_run:
             return planned
         if refused := next((each for each in planned if each.reason), None):
             raise DecisionRefused(f"Nothing was erased, because task {refused.task_id} cannot be. {refused.reason}")
-        return list(erasing.erase(store, rows, signature))
+        return list(erasing.erase(store, rows, author))
 
     def _unerased(self, tenant: str | None, older_than: float | timedelta | None) -> Iterable[TaskRow]:
         store = self.open()

@@ -13,8 +13,11 @@ from workflow.batch.job import Job
 from workflow.batch.output import write_output
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.codes import FINISHED, Status
+from workflow.core.policy import DEFAULT_CONCURRENCY
 from workflow.definition.agent import Agent
-from workflow.runtime.runs import DEFAULT_CONCURRENCY, Run, check_positive
+from workflow.engine.deployed import Deployed
+from workflow.runtime.runs import Run, check_positive
+from workflow.runtime.worker import Worker
 from workflow.store import schema
 from workflow.store.store import Store
 from workflow.store.tasks import TaskRow
@@ -103,7 +106,7 @@ async def run_job(
             while size := await asyncio.to_thread(next, pages, 0):
                 meter.submitted += size
             if not submit_only:
-                await _carry(engine, job, run, meter, concurrency)
+                await _carry(engine._worker, engine.operator, job, run, meter, concurrency)
         finally:
             ticking.cancel()
     engine.last_stop = run.stopped
@@ -114,13 +117,13 @@ async def run_job(
     return summary
 
 
-async def _carry(engine: "AsyncEngine", job: Job, run: Run, meter: "_Meter", concurrency: int) -> None:
-    worker, pages = engine._worker, job.pages(engine.store)
+async def _carry(worker: Worker, operator: Deployed, job: Job, run: Run, meter: "_Meter", concurrency: int) -> None:
+    pages = job.pages(worker.resources.store)
     await worker.watcher.sweep()
 
     async def unfinished() -> AsyncIterator[str]:
         while page := await asyncio.to_thread(next, pages, None):
-            await asyncio.to_thread(engine.operator._unblock, page)
+            await asyncio.to_thread(operator._unblock, page)
             meter.count_passed(page)
             for row in page:
                 if not row.is_over:
@@ -131,7 +134,8 @@ async def _carry(engine: "AsyncEngine", job: Job, run: Run, meter: "_Meter", con
             if rest.final and rest.state:
                 meter.counts[rest.state.status] += 1
             elif rest.final and not run.stopped:
-                meter.counts[Status((await engine._row(rest.task_id)).status)] += 1
+                (row,) = await asyncio.to_thread(operator._rows, [rest.task_id])
+                meter.counts[Status(row.status)] += 1
 
 
 def _conclude(store: Store, job: Job, summary: BatchSummary) -> None:

@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Itera
 from contextlib import suppress
 from functools import cache, partial, wraps
 from threading import RLock, Thread, current_thread
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+from types import AsyncGeneratorType
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, cast
 
 from workflow.core.errors import InputError
 from workflow.definition.agent import Agent
@@ -44,7 +45,7 @@ def _loop() -> asyncio.AbstractEventLoop:
         return _loop_of(os.getpid())
 
 
-def _wait(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def run_blocking(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
     if current_thread().name == _LOOP_THREAD:
         raise InputError("Engine would block its own event loop here. Call it from a plain `def`, or use AsyncEngine.")
     future = asyncio.run_coroutine_threadsafe(start(), _loop())
@@ -59,7 +60,7 @@ def _blocking(
 ) -> Callable[Concatenate["Engine", P], T]:
     @wraps(method)
     def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _wait(partial(method, engine._engine, *args, **kwargs))
+        return run_blocking(partial(method, engine._engine, *args, **kwargs))
 
     return call
 
@@ -75,11 +76,11 @@ def _iterating(
             return await anext(items, None)
 
         async def leave() -> None:
-            if not getattr(items, "ag_running", False):
+            if not cast("AsyncGeneratorType[T, None]", items).ag_running:
                 await items.aclose()
 
         try:
-            while (item := _wait(following)) is not None:
+            while (item := run_blocking(following)) is not None:
                 yield item
         finally:
             loop.call_soon_threadsafe(lambda: asyncio.ensure_future(leave()))
@@ -97,7 +98,7 @@ class Engine(Deployed):
 
     def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
-        _wait(self._engine.close)
+        run_blocking(self._engine.close)
 
     def stop(self) -> None:
         """Start nothing new from now on. Safe from any thread."""

@@ -23,9 +23,9 @@ class Deployed(Operator):
 
     def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
         """Let an agent run although its keyed tools were renamed or keyed anew. Returns the changes accepted."""
-        known, signature = self._agent(agent), self._signature(by, reason)
+        known, author = self._agent(agent), self._author(by, reason)
         keys = key_signatures(known)
-        return self.open().write(lambda connection: registry.accept(connection, known.name, keys, signature)).result()
+        return self.open().write(lambda connection: registry.accept(connection, known.name, keys, author)).result()
 
     def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> Iterator[Forecast]:
         """For each task that `resume` would look at: where it stopped and what comes next. Changes nothing."""

@@ -20,7 +20,7 @@ from workflow.core.task import Task
 from workflow.core.text import dumps, is_name, label, storable
 from workflow.engine.auditing import Auditing
 from workflow.store import decisions
-from workflow.store.decisions import Signature
+from workflow.store.decisions import Author
 from workflow.store.store import Store
 from workflow.store.tasks import Log, Selection, TaskRow, count_by_status, read_logs, read_rows, unknown_by_task
 
@@ -70,11 +70,13 @@ class Operator(Auditing):
         return self.get_many([id])[0]
 
     def get_many(self, ids: Sequence[str]) -> builtins.list[Task]:
-        return self._tasks(self._rows(ids))
+        return self._tasks(self._rows([ids] if isinstance(ids, str) else ids))
 
     def list(
         self, *, limit: int | None = None, newest_first: bool = False, **filters: Unpack[Filters]
     ) -> builtins.list[Task]:
+        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+            raise InputError(f"limit must be a whole number, zero or more, not {limit!r}.")
         return builtins.list(islice(self.each(newest_first=newest_first, **filters), limit))
 
     def each(self, *, newest_first: bool = False, **filters: Unpack[Filters]) -> Iterator[Task]:
@@ -133,31 +135,34 @@ class Operator(Auditing):
         if len(verdicts) != 1:
             raise InputError("Say what happened with exactly one of: applied, not applied, failed.")
         result = _result(applied) if chosen[Verdict.APPLIED] else None
-        name, signature = label(operation_id) or "", self._signature(by, reason)
-        write = self.open().write(
-            lambda connection: decisions.resolve(connection, name, verdicts[0], result, signature)
-        )
+        name, author = label(operation_id) or "", self._author(by, reason)
+        write = self.open().write(lambda connection: decisions.resolve(connection, name, verdicts[0], result, author))
         return self.get(write.result().task_id)
 
     def _decide(self, id: str, decision: Decision, call: str | None, by: str | None, reason: str | None) -> Task:
         self._rows([id])
-        signature = self._signature(by, reason)
-        self.open().write(
-            lambda connection: decisions.decide_on_task(connection, id, decision, call, signature)
-        ).result()
+        author = self._author(by, reason)
+        self.open().write(lambda connection: decisions.decide_on_task(connection, id, decision, call, author)).result()
         return self.get(id)
 
-    def _signature(self, by: str | None, reason: str | None) -> Signature:
+    def _author(self, by: str | None, reason: str | None) -> Author:
         if by is None:
             with suppress(KeyError, OSError):  # a container's user may have no name
                 by = getpass.getuser()
         if by is None or not is_name(by):
             raise InputError("A decision is logged with who made it. Give a name with --by, or by= in Python.")
-        return Signature(by, storable(reason) if reason else None, self.open().clock.now())
+        return Author(by, storable(reason) if reason else None, self.open().clock.now())
 
     def _selection(self, filters: Filters) -> Selection:
         if unknown := filters.keys() - Filters.__annotations__.keys():
             raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(Filters.__annotations__)}.")
+        for name in ("agent", "tenant", "code"):
+            # Dropping such a filter would choose every task.
+            if (value := filters.get(name)) is not None and not (isinstance(value, str) and value.strip()):
+                raise InputError(f"The filter {name} must be text that is not empty. Give a name, or leave it out.")
+        for name in ("older_than", "newer_than"):
+            if not isinstance(age := filters.get(name), int | float | timedelta | None):
+                raise InputError(f"The filter {name} must be a number of seconds or a timedelta, not {age!r}.")
         status, agent, now = filters.get("status") or (), label(filters.get("agent")), self.open().clock.now()
         try:
             statuses = [Status(each) for each in ([status] if isinstance(status, str) else status)]
@@ -201,7 +206,7 @@ class Operator(Auditing):
 
 
 def _result(applied: object) -> str:
-    from workflow.runtime.usercode import result_json
+    from workflow.runtime.results import result_json
 
     result, problem = result_json(applied)
     if problem:

@@ -46,7 +46,7 @@ async def validate(shift: Shift, text: str) -> None:
                 return
             except Exception as error:
                 # A bug in the validator is nothing that the model could repair. A retry checks this answer again.
-                message = f"The validator raised {type(error).__name__}. `workflow show` has the traceback."
+                message = f"The validator raised {type(error).__name__}. See why: workflow show {task.id}"
                 shift.stage(Step(Kind.FAILED, code=Failure.INVALID_ANSWER, message=message, trace=trace_of(error)))
                 return
     shift.stage(

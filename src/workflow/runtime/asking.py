@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from workflow.core.actions import Record
 from workflow.core.codes import Failure, Status, Trouble
 from workflow.core.events import TextDelta
-from workflow.core.operations import Operation, OperationStatus
+from workflow.core.operations import BY_RESPONSE, Operation, OperationStatus
 from workflow.core.policy import Effect
 from workflow.core.replies import NoReply, Reply, step_for_no_reply, steps_for_reply
 from workflow.core.requests import request_body, request_step
 from workflow.core.steps import Json, Kind, Step
 from workflow.core.text import label
-from workflow.runtime.pacing import OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
+from workflow.runtime.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
 from workflow.runtime.runs import Stop
 from workflow.runtime.shift import Shift
 
@@ -27,7 +27,6 @@ _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.3, 10.0
 # A new response has been seen to stay unreadable for 33 seconds. Asking for another so soon would pay twice.
 _UNREADABLE_PATIENCE_SECONDS = 45.0
 _HOSTED_SETTLE_SECONDS = 10.0
-_BY_RESPONSE = "response"
 
 
 class Asking:
@@ -213,7 +212,7 @@ class Asking:
             never_reached = not (pacer.has_succeeded and miss.may_have_run)
             polling = state.response_id is not None and state.request is not None and state.request.fact("background")
             if pacer.is_down or (run.many and never_reached) or polling:
-                hopeless = lasted > OUTAGE_PATIENCE_SECONDS
+                hopeless = lasted > PROVIDER_OUTAGE_PATIENCE_SECONDS
                 wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
                 miss = replace(miss, trouble=Trouble.UNAVAILABLE, retry_after=wait)
         if hopeless:
@@ -251,4 +250,4 @@ class Asking:
             # A stream can outlast the client's timeout, which is for each read.
             quiet_at = now if server_is_done else max(operation.quiet_at, now + _HOSTED_SETTLE_SECONDS)
             return operation.unknown()._replace(quiet_at=quiet_at)
-        return operation.succeeded(now, _BY_RESPONSE) if server_is_done else operation.failed(now, _BY_RESPONSE)
+        return operation.succeeded(now, BY_RESPONSE) if server_is_done else operation.failed(now, BY_RESPONSE)

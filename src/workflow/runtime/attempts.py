@@ -22,7 +22,8 @@ from workflow.core.policy import Effect
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.runtime.resources import Resources
-from workflow.runtime.usercode import finished_result_json, threads, trace_of
+from workflow.runtime.results import finished_result_json
+from workflow.runtime.usercode import threads, trace_of
 from workflow.store.operations import Late, record_late
 
 logger = logging.getLogger("workflow")

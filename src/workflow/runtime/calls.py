@@ -6,9 +6,9 @@ from typing import Any
 
 from workflow.core import outcomes
 from workflow.core.actions import Attempt, Block, Record, Wait
-from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
+from workflow.core.codes import TOOL_PAUSED, BlockReason, CallError, Verdict, WaitReason
 from workflow.core.decide import decide
-from workflow.core.errors import DatabaseError
+from workflow.core.errors import DatabaseError, InputError
 from workflow.core.operations import BY_RECONCILER, Operation, OperationStatus
 from workflow.core.policy import Effect, Policy
 from workflow.core.state import Call
@@ -18,9 +18,10 @@ from workflow.definition.context import Applied, NotApplied, ToolContext
 from workflow.definition.tool import Tool
 from workflow.runtime.attempts import RunningAttempt
 from workflow.runtime.logs import logging_ids
-from workflow.runtime.runs import TOOL_PAUSED, Stop
+from workflow.runtime.results import finished_result_json
+from workflow.runtime.runs import Stop
 from workflow.runtime.shift import Shift
-from workflow.runtime.usercode import call_hook, finished_result_json, trace_of
+from workflow.runtime.usercode import call_hook, trace_of
 
 # A short timeout on a tool says nothing about how long a look-up beside it takes.
 _MIN_HOOK_SECONDS = 30.0
@@ -170,7 +171,7 @@ class Calls:
             try:
                 # Commit first. If we die inside the tool, this row is the only sign that money may have moved.
                 started = await shift.commit(start=(step, operation))
-            except DatabaseError:
+            except (DatabaseError, InputError):  # the latter from a closed engine
                 attempt.abandon()
                 raise
             if not started:
@@ -246,14 +247,15 @@ class Calls:
             return False
         if not await self._is_authorized(tool, call, arguments):
             return False
+        message = f"{call.tool} needs approval."
         if wants_approval and callable(tool.approval):
             await shift.commit()
             try:
                 wants_approval = await self._hook(tool, tool.approval, call, arguments) is not False
-            except Exception:
-                wants_approval = True  # when the rule cannot say, a person does
+            except Exception as error:  # when the rule cannot say, a person does
+                message = f"{call.tool} needs approval, because its approval function raised {type(error).__name__}."
         if wants_approval:
-            shift.seen.obstacles[call.call_id] = Block(BlockReason.APPROVAL, f"{call.tool} needs approval.", call)
+            shift.seen.obstacles[call.call_id] = Block(BlockReason.APPROVAL, message, call)
         return not wants_approval
 
     async def _is_authorized(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> bool:

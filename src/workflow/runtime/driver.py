@@ -22,7 +22,7 @@ from workflow.core.actions import (
     Validate,
     Wait,
 )
-from workflow.core.codes import Status, WaitReason
+from workflow.core.codes import Resumed, Status, WaitReason
 from workflow.core.decide import decide
 from workflow.core.masking import Masker
 from workflow.core.operations import OperationStatus
@@ -77,7 +77,9 @@ class Driver:
         state = driver.state
         if state.seq > 1:
             # A log that ends with no step that gave the task up was left by a worker that died.
-            driver._shift.stage(Step(Kind.RESUMED, status="crash" if state.status is Status.RUNNING else "wake"))
+            driver._shift.stage(
+                Step(Kind.RESUMED, status=Resumed.CRASH if state.status is Status.RUNNING else Resumed.WAKE)
+            )
         return driver
 
     @property

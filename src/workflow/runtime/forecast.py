@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from math import ceil
 
 from workflow.core import actions
-from workflow.core.codes import BlockReason, Status
+from workflow.core.codes import BlockReason, Resumed, Status
 from workflow.core.decide import decide
 from workflow.core.fold import apply
 from workflow.core.operations import Operation
@@ -67,7 +67,7 @@ def forecast(
 def _next(state: State, agent: Agent | None, look: Callable[[str], Operation | None], now: float) -> str:
     seen = actions.Seen()
     if state.status is Status.RUNNING:
-        _pretend(state, Step(Kind.RESUMED, status="crash"), now)
+        _pretend(state, Step(Kind.RESUMED, status=Resumed.CRASH), now)
     while True:
         action = decide(state, now, seen)
         if (

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from workflow.core.steps import Json
 from workflow.core.text import dumps
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
-from workflow.runtime.pacing import Breaker, Pacer
-from workflow.runtime.usercode import Gate
+from workflow.runtime.breaker import Breaker
+from workflow.runtime.gate import Gate
+from workflow.runtime.pacing import Pacer
 from workflow.store import registry
 from workflow.store.store import Store
 
@@ -111,22 +112,22 @@ class Resources:
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
         keys = key_signatures(agent)
         await self.store.write_async(lambda connection: registry.register(connection, agent.name, keys, digest, body))
-        deps = await self._enter_lifespan(agent) if agent.lifespan else None
+        deps = await self._enter_lifespan(agent.name, agent.lifespan) if agent.lifespan else None
         return Ready(agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps)
 
-    async def _enter_lifespan(self, agent: Agent) -> Any:
+    async def _enter_lifespan(self, name: str, lifespan: Callable[[], Any]) -> Any:
         entered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         # One task enters and leaves it, as task groups and cancel scopes inside it require.
-        self._lifespans.append(asyncio.create_task(self._hold_lifespan(agent, entered)))
+        self._lifespans.append(asyncio.create_task(self._hold_lifespan(name, lifespan, entered)))
         return await asyncio.shield(entered)
 
-    async def _hold_lifespan(self, agent: Agent, entered: "asyncio.Future[Any]") -> None:
+    async def _hold_lifespan(self, name: str, lifespan: Callable[[], Any], entered: "asyncio.Future[Any]") -> None:
         async with AsyncExitStack() as stack:
             try:
-                manager = agent.lifespan() if agent.lifespan else None
+                manager = lifespan()
                 if isinstance(manager, AbstractAsyncContextManager):
                     entered.set_result(await stack.enter_async_context(manager))
-                elif manager is not None and hasattr(manager, "__enter__"):
+                elif hasattr(manager, "__enter__"):
                     # One thread enters and leaves it, as a sqlite3 connection requires.
                     thread = stack.enter_context(ThreadPoolExecutor(1))
                     in_thread, held = partial(asyncio.get_running_loop().run_in_executor, thread), ExitStack()
@@ -135,7 +136,7 @@ class Resources:
                 else:
                     raise TypeError("it gave no context manager; put @contextmanager or @asynccontextmanager on it")
             except (Exception, SystemExit) as error:
-                failure = DefinitionError(f"The lifespan of agent {agent.name} failed: {type(error).__name__}: {error}")
+                failure = DefinitionError(f"The lifespan of agent {name} failed: {type(error).__name__}: {error}")
                 failure.__cause__ = error
                 entered.set_exception(failure)
                 return

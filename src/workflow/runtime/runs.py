@@ -7,10 +7,6 @@ from workflow.core.codes import Failure
 from workflow.core.errors import InputError
 from workflow.core.events import Event
 
-TOOL_PAUSED = "TOOL_PAUSED"
-# Enough to hide a model's latency, and few enough for a provider's usual rate limits.
-DEFAULT_CONCURRENCY = 16
-
 
 @dataclass(frozen=True, slots=True)
 class Stop:
@@ -51,5 +47,8 @@ class Run:
 
 def check_positive(**numbers: float | None) -> None:
     for name, number in numbers.items():
+        # A semaphore's count would step over zero, and never hold anything back.
+        if name == "concurrency" and type(number) is not int:
+            raise InputError(f"concurrency must be a whole number above zero, not {number!r}.")
         if number is not None and not (isinstance(number, int | float) and 0 < number < 1e12):
             raise InputError(f"{name} must be a number above zero, not {number!r}.")

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from workflow.core.actions import Record, Seen
+from workflow.core.codes import Resumed
 from workflow.core.operations import Operation
 from workflow.core.state import State
 from workflow.core.steps import Kind, Step
@@ -109,4 +110,4 @@ class Shift:
 
 
 def is_only_waking(staged: Sequence[Step]) -> bool:
-    return len(staged) == 1 and staged[0].kind is Kind.RESUMED and staged[0].status == "wake"
+    return len(staged) == 1 and staged[0].kind is Kind.RESUMED and staged[0].status == Resumed.WAKE

@@ -1,6 +1,7 @@
 """One loop that polls the log for everyone in this process who waits on a task."""
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,8 @@ _TICK_SECONDS = 0.1
 _LOSS_CHECK_SECONDS = 1.0
 # A task that has been due for this long, with nobody claiming it, is not about to settle its operation.
 _UNCLAIMED_SECONDS = 2.0
+
+logger = logging.getLogger("workflow")
 
 
 def is_at_rest(standing: Standing, now: float) -> bool:
@@ -97,6 +100,8 @@ class Watcher:
                     checked_at = began
                     await self._check_held()
             except Exception as error:
+                if not self._waiting:
+                    logger.warning("Could not check the tasks that this worker holds: %s", error)
                 for future in self._waiting:
                     if not future.done():
                         future.set_exception(error)

@@ -256,7 +256,8 @@ def _ends_carrying(park: Park | None) -> bool:
 
 
 def _from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
-    loop.call_soon_threadsafe(callback)
+    with suppress(RuntimeError):  # the loop has closed, so nobody wants the hint
+        loop.call_soon_threadsafe(callback)
 
 
 async def _each(ids: list[str]) -> AsyncIterator[str]:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 URL_VARIABLE = "WORKFLOW_DATABASE_URL"
 DEFAULT_URL = "sqlite:///workflow.db"
 # Covers a restart or a failover. A result in hand is held that long.
-OUTAGE_PATIENCE_SECONDS = 300.0
+DATABASE_OUTAGE_PATIENCE_SECONDS = 300.0
 READ_CONNECTIONS = 3
 
 # A dropped connection is mended sooner than this, and is no news.
@@ -97,7 +97,7 @@ class Database:
                     raise
             return Retrying(
                 retry=retry_if_exception(will_pass),
-                stop=stop_after_delay(OUTAGE_PATIENCE_SECONDS),
+                stop=stop_after_delay(DATABASE_OUTAGE_PATIENCE_SECONDS),
                 wait=wait_random_exponential(0.02, max=0.5),
                 before_sleep=self._warn_of_outage,
                 reraise=True,
@@ -108,7 +108,9 @@ class Database:
         lasting = (retry.seconds_since_start or 0.0) >= _QUIET_OUTAGE_SECONDS
         if isinstance(error, DBAPIError) and lasting and now >= self._next_warning_at:
             self._next_warning_at = now + _WARNING_INTERVAL_SECONDS
-            logger.warning("Waiting up to %g s for the database %s: %s.", OUTAGE_PATIENCE_SECONDS, self, _cause(error))
+            logger.warning(
+                "Waiting up to %g s for the database %s: %s.", DATABASE_OUTAGE_PATIENCE_SECONDS, self, _cause(error)
+            )
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:

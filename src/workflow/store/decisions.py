@@ -23,7 +23,7 @@ from workflow.store.tasks import TaskRow, lock_row, read_logs
 
 
 @dataclass(frozen=True, slots=True)
-class Signature:
+class Author:
     by: str
     reason: str | None
     at: float
@@ -33,13 +33,13 @@ class Signature:
 
 
 def decide_on_task(
-    connection: Connection, task_id: str, decision: Decision, call_id: str | None, signature: Signature
+    connection: Connection, task_id: str, decision: Decision, call_id: str | None, author: Author
 ) -> None:
     row = lock_row(connection, task_id)
     if row is None:
         raise NotFound(f"There is no task {task_id}. See: workflow list")
     state = read_logs(connection, [row])[0].state()
-    step = Step(Kind.DECISION, row.last_seq + 1, signature.at, signature.by, name=decision, message=signature.reason)
+    step = Step(Kind.DECISION, row.last_seq + 1, author.at, author.by, name=decision, message=author.reason)
     park = Park(Status.QUEUED, due_at=row.created_at)
     changes: list[Operation] = []
     if decision is Decision.CANCEL:
@@ -54,9 +54,9 @@ def decide_on_task(
 
 
 def resolve(
-    connection: Connection, operation_id: str, verdict: Verdict, result: str | None, signature: Signature
+    connection: Connection, operation_id: str, verdict: Verdict, result: str | None, author: Author
 ) -> Operation:
-    now, by = signature.at, f"operator:{signature.by}"
+    now, by = author.at, f"operator:{author.by}"
     operation = lock_operation(connection, operation_id, now)
     if operation is None:
         raise NotFound(f"There is no operation {operation_id}. See: workflow list --status blocked")
@@ -69,7 +69,7 @@ def resolve(
     else:
         settled = operation.failed(now, by)
     store_operation(connection, settled)
-    event = signature.event(RESOLVE) | {"task_id": operation.task_id, "operation_id": operation.id}
+    event = author.event(RESOLVE) | {"task_id": operation.task_id, "operation_id": operation.id}
     event |= {"attempt": operation.attempt, "status": verdict.value, "content": result, "masked": masked}
     connection.execute(events.insert().values(event))
     claims.wake(connection, operation.id)
@@ -99,6 +99,11 @@ def check_resolvable(operation: Operation, verdict: Verdict, result: str | None,
         )
 
 
+def check_cancel(task_id: str, status: str) -> None:
+    if status in FINISHED:
+        raise DecisionRefused(f"Task {task_id} is already {status}, so there is nothing to cancel.")
+
+
 def check_retry(row: TaskRow) -> None:
     if row.erased_at is not None:
         raise DecisionRefused(f"Task {row.id} was erased, so there is nothing to continue. Submit a new task.")
@@ -114,13 +119,14 @@ def _awaiting_approval(row: TaskRow, state: State, call_id: str | None) -> Call:
     asked = state.halt.call_id
     call = state.open_calls.get(call_id or asked or "")
     if call is None or call.approved is not None or not (call.hosted or call.call_id == asked):
-        raise DecisionRefused(f"Task {row.id} waits for approval of the call {asked}, not {call_id}.")
+        raise DecisionRefused(
+            f"Task {row.id} waits for approval of the call {asked}, not {call_id}. See: workflow show {row.id}"
+        )
     return call
 
 
 def _cancel(connection: Connection, row: TaskRow, state: State, step: Step) -> tuple[Park, list[Operation]]:
-    if row.status in FINISHED:
-        raise DecisionRefused(f"Task {row.id} is already {row.status}, so there is nothing to cancel.")
+    check_cancel(row.id, row.status)
     in_flight = {call.operation_id: call for call in state.open_calls.values() if call.attempt_open}
     hosted = state.request.operation_id if state.request else None
     changes = []

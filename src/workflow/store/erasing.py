@@ -15,10 +15,10 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 
 from workflow.core.codes import FINISHED
 from workflow.core.errors import DatabaseError
-from workflow.core.operations import OperationStatus
+from workflow.core.operations import OperationStatus, workers_of
 from workflow.store import liveness
 from workflow.store.database import Database
-from workflow.store.decisions import Signature
+from workflow.store.decisions import Author
 from workflow.store.store import Store
 from workflow.store.tables import events, operations, steps, tasks
 from workflow.store.tasks import PAGE, TaskRow, read_rows
@@ -48,31 +48,31 @@ class Erasure:
     reason: str | None = None  # why it was refused
 
 
-def erase(store: Store, rows: Iterable[TaskRow], signature: Signature | None) -> Iterator[Erasure]:
-    """With no signature, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
+def erase(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Erasure]:
+    """With no author, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
     remaining, follow_ups_gone = iter(rows), set[str]()
     while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
         ids, began = [row.id for row in group], time.monotonic()
-        if signature is None:
+        if author is None:
             judged = store.read(partial(_judge, ids=ids, gone=follow_ups_gone, now=store.clock.now(), lock=False))
             follow_ups_gone |= {
                 row.id for row, each in zip(group, judged, strict=True) if row.parent_id and not each.reason
             }
         else:
-            judged = store.write(partial(_erase, ids=ids, signature=signature)).result()
+            judged = store.write(partial(_erase, ids=ids, author=author)).result()
             if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
                 time.sleep(time.monotonic() - began)  # other processes poll for the lock, and must find it free
         yield from judged
-    if signature is not None and store.database.is_sqlite:
+    if author is not None and store.database.is_sqlite:
         _scrub_sqlite(store.database)
 
 
-def _erase(connection: Connection, ids: Sequence[str], signature: Signature) -> list[Erasure]:
-    judged = _judge(connection, ids, (), signature.at, lock=True)
+def _erase(connection: Connection, ids: Sequence[str], author: Author) -> list[Erasure]:
+    judged = _judge(connection, ids, (), author.at, lock=True)
     if new := [each.task_id for each in judged if each.outcome == "would_erase"]:
         # The triggers let content be cleared only once this is logged.
-        connection.execute(events.insert(), [signature.event(ERASE) | {"task_id": task_id} for task_id in new])
-        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=signature.at))
+        connection.execute(events.insert(), [author.event(ERASE) | {"task_id": task_id} for task_id in new])
+        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.at))
     # Those erased before are cleared again, since a frozen worker's result may have arrived since.
     cleared = [each.task_id for each in judged if not each.reason]
     words = {"message": None, "masked": None, "content": None}
@@ -125,7 +125,7 @@ def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, 
         for operation_id, waiter in connection.execute(awaited, {"ids": ids[start : start + PAGE]}).all():
             reasons[succeeded[operation_id]] = f"Task {waiter} still needs the result of {operation_id}. Finish that."
     for row in owned:
-        workers = [thread.partition(":")[2] for thread in row.threads.split()]
+        workers = workers_of(row.threads)
         if row.status in (OperationStatus.STARTED, OperationStatus.UNKNOWN):
             reasons[row.task_id] = f"Its operation is not settled. Settle it with: workflow resolve {row.id}"
         elif workers and liveness.live_workers(connection, now, workers):

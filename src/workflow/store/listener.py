@@ -6,6 +6,7 @@ from threading import Event, Thread
 from typing import Any
 
 from sqlalchemy import text
+from sqlalchemy.exc import DBAPIError
 
 from workflow.store.claims import CHANNEL
 from workflow.store.database import Database
@@ -26,9 +27,11 @@ def listening(database: Database, on_hint: Callable[[], object]) -> Iterator[Non
 
 
 def _listen(database: Database, on_hint: Callable[[], object], stopped: Event) -> None:
+    import psycopg  # slow to import, and of no use to SQLite
+
     engine = database.engine(pool_size=1, isolation_level="AUTOCOMMIT")
     while not stopped.is_set():
-        with suppress(Exception), engine.connect() as connection:
+        with suppress(DBAPIError, psycopg.Error), engine.connect() as connection:
             try:
                 connection.execute(text(f"LISTEN {CHANNEL}"))
                 raw: Any = connection.connection.driver_connection

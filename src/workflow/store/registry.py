@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, select, text
 
 from workflow.core.errors import DefinitionError
-from workflow.store.decisions import Signature
+from workflow.store.decisions import Author
 from workflow.store.tables import events, keyed_tools
 
 ACCEPT = "accept"
@@ -57,14 +57,12 @@ def register(connection: Connection, agent: str, keys: Mapping[str, str | None],
     connection.execute(_ADD_DEFINITION, {"hash": digest, "body": body})
 
 
-def accept(connection: Connection, agent: str, keys: Mapping[str, str | None], signature: Signature) -> list[str]:
+def accept(connection: Connection, agent: str, keys: Mapping[str, str | None], author: Author) -> list[str]:
     changes = key_changes(connection, agent, keys)
     if changes:
         connection.execute(keyed_tools.delete().where(keyed_tools.c.agent == agent))
         _add_keys(connection, agent, keys)
-        connection.execute(
-            events.insert().values(signature.event(ACCEPT) | {"status": f"{agent}: {'; '.join(changes)}"})
-        )
+        connection.execute(events.insert().values(author.event(ACCEPT) | {"status": f"{agent}: {'; '.join(changes)}"}))
     return changes
 
 

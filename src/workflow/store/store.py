@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Lock
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Engine, text
 
 from workflow.core.clock import Clock
 from workflow.core.errors import InputError
+from workflow.core.policy import DEFAULT_LEASE_SECONDS
 from workflow.store import schema
 from workflow.store.database import READ_CONNECTIONS, Database
 from workflow.store.tasks import PAGE, Selection, TaskRow, select_page
@@ -20,7 +21,6 @@ from workflow.store.writer import Probe, Writer, run_each
 
 T = TypeVar("T")
 
-DEFAULT_LEASE_SECONDS = 30.0
 # With the writer, the listener and the readers, that makes nine connections at most.
 _POSTGRES_TOOL_CONNECTIONS = 4
 
@@ -96,13 +96,11 @@ class Store:
     def pages(self, selection: Selection, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
         page: list[TaskRow] = []
         while not page or len(page) == PAGE:
-            page = self.page_after(selection, page[-1] if page else None, newest_first=newest_first)
+            after = page[-1] if page else None
+            page = self.read(partial(select_page, selection=selection, after=after, newest_first=newest_first))
             if not page:
                 return
             yield page
-
-    def page_after(self, selection: Selection, after: TaskRow | None, *, newest_first: bool = False) -> list[TaskRow]:
-        return self.read(lambda connection: select_page(connection, selection, after, newest_first=newest_first))
 
     def tool_transaction(self) -> ToolTransaction:
         return ToolTransaction(self.database, self._tool_engine)

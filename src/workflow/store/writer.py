@@ -7,6 +7,7 @@ Locks are taken in this order: the writer's own row, task rows, operation rows s
 """
 
 import asyncio
+import logging
 import os
 import secrets
 import socket
@@ -23,7 +24,7 @@ from sqlalchemy import Connection, TextClause, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.core.clock import Clock
-from workflow.core.errors import DatabaseError
+from workflow.core.errors import DatabaseError, InputError
 from workflow.store import liveness
 from workflow.store.database import Database, will_pass
 from workflow.store.tables import workers
@@ -63,6 +64,8 @@ _RENEW_POSTGRES = text(
 _CLOCK_READING_SECONDS = 0.25
 # After an outage every lease may have run out. The workers get this long to renew theirs.
 _AFTER_OUTAGE_SECONDS = 2.0
+
+logger = logging.getLogger("workflow")
 
 
 @dataclass(slots=True)
@@ -130,7 +133,7 @@ class Writer:
     def _put(self, job: _Job) -> None:
         with self._accepting:
             if self._closed:
-                raise DatabaseError("The engine is closed. Open a new one.")
+                raise InputError("This engine is closed. Open a new one.")
             self._jobs.put(job)
 
     def _serve(self) -> None:
@@ -154,6 +157,8 @@ class Writer:
         try:
             self._commit(group)
         except Exception as error:
+            if not group:
+                logger.warning("Could not renew this worker's lease: %s", error)
             gave_up_on_outage = self._outage_seen_at >= began and isinstance(error, DatabaseError)
             for job in group:
                 if len(group) == 1 or gave_up_on_outage:

@@ -121,7 +121,7 @@ def crash_everywhere(
         clock: For fakes that need the engine's time. It should skip waits.
         task_options: As for `Engine.run`, such as `tenant` and `context`.
     """
-    from workflow.engine.blocking import _wait
+    from workflow.engine.blocking import run_blocking
 
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
@@ -129,7 +129,7 @@ def crash_everywhere(
             database = _sqlite_files(Path(stack.enter_context(tempfile.TemporaryDirectory()))).__next__
         # One connection pool for all the runs. Each run gives it that run's server.
         client = stack.enter_context(ScriptedServer()).client()
-        stack.callback(_wait, client.close)
+        stack.callback(run_blocking, client.close)
         logger = logging.getLogger("workflow")
         logger.addFilter(_is_from_the_living)
         stack.callback(logger.removeFilter, _is_from_the_living)

@@ -1,11 +1,11 @@
 """Commands to copy. Each means the same on the page, on the clipboard and in a shell."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workflow.audit.overview import Need
 from workflow.core.codes import FINISHED, BlockReason
+from workflow.core.commands import command_line
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,10 +13,7 @@ class Commands:
     db_option: Sequence[str]  # holds no password
 
     def line(self, name: str, *options: str, id: str | None = None) -> str:
-        words = [*options, *self.db_option]
-        if id is not None:
-            words = [*words, "--", id] if id.startswith("-") else [id, *words]
-        return " ".join(["workflow", name, *map(_quoted, words)])
+        return command_line(name, [*options, *self.db_option], [] if id is None else [id])
 
     def choices(self, need: Need) -> list[tuple[str, str]]:
         """What a person may decide, and the command for each."""
@@ -34,15 +31,3 @@ class Commands:
         if need.reason is BlockReason.TOOL_CHANGED:
             return [("Once it is restored", self.line("resume", "--app", "APP", id=task)), give_up]
         return [("Once it is fixed", self.line("retry", id=task)), give_up]
-
-
-def _quoted(word: str) -> str:
-    """A character that cannot be seen is spelled as its bytes, in the quotes that bash and zsh read that way."""
-    if word.isprintable():
-        return shlex.quote(word)
-    spelled = (each if each.isprintable() and each not in "'\\!" else _bytes(each) for each in word)
-    return f"$'{''.join(spelled)}'"
-
-
-def _bytes(character: str) -> str:
-    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))

@@ -160,7 +160,7 @@ class _Site:
             needs=overview.read_needs(connection, _NEEDS_SHOWN, id),
             calls=story.Page(story.calls(timeline), story.CALLS_A_PAGE, pages["calls"]),
             reports=story.Page(story.reports(timeline), story.CALLS_A_PAGE, pages["reports"]),
-            moments=story.Page(story.moments(timeline), story.STEPS_A_PAGE, pages["steps"]),
+            moments=story.Page(timeline.moments(), story.STEPS_A_PAGE, pages["steps"]),
             page_of=story.page_of_steps(timeline),
             longest=max((entry.seconds or 0 for entry in timeline.entries), default=0),
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from workflow.audit.timeline import Entry, Event, Timeline
+from workflow.audit.timeline import Entry, Timeline
 from workflow.core.state import Call
 from workflow.core.steps import Json, Kind
 from workflow.core.text import dumps, loads
@@ -86,18 +86,7 @@ def _reports_in(answer: Any) -> Iterator[Json]:
             pending.extend(reversed(value.values() if isinstance(value, dict) else value))
 
 
-def moments(timeline: Timeline) -> list[Entry | Event]:
-    """The steps in their order, with each event placed among them by its time."""
-    found: list[Entry | Event] = []
-    events = timeline.events[::-1]
-    for entry in timeline.entries:
-        while events and events[-1].at <= entry.at:
-            found.append(events.pop())
-        found.append(entry)
-    return found + events[::-1]
-
-
 def page_of_steps(timeline: Timeline) -> dict[int, int]:
     """The page of the timeline that holds each step."""
-    placed = enumerate(moments(timeline))
+    placed = enumerate(timeline.moments())
     return {each.step.seq: place // STEPS_A_PAGE + 1 for place, each in placed if isinstance(each, Entry)}
