@@ -1,5 +1,7 @@
 """Databases and a clean environment for every test. Under pytest-xdist each process has a server of its own."""
 
+import compileall
+import gc
 import os
 import socket
 import uuid
@@ -15,6 +17,13 @@ def pytest_configure(config):
     # pytest-alembic attaches a collector to this file by default, and that collector crashes on pytest 9.2.
     # Its fixtures still work, and its checks can be imported from pytest_alembic.tests.
     config.option.pytest_alembic_tests_path = os.devnull
+    gc.set_threshold(20_000)  # as the command does; a full collection of a test process takes half a second
+    # The tests start hundreds of processes, perhaps with PYTHONDONTWRITEBYTECODE set.
+    compileall.compile_dir(config.rootpath / "src", quiet=1)
+
+
+def pytest_xdist_auto_num_workers():
+    return os.cpu_count() + 1  # a quarter of the tests' time is spent waiting
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def test_another_releases_schema_names_the_command_to_run(desk):
         assert make_url(advice[3]) == make_url(desk.db)._replace(password=None)
     query(desk.db, "UPDATE workflow_alembic_version SET version_num = '9999'")
     for words in [*SET_UP, *CREATE_NOTHING, ["db", "upgrade"]]:
-        assert "pip install --upgrade" in error_of(desk(*words, exits=2))
+        assert "Upgrade the package" in error_of(desk(*words, exits=2))
     assert "9999" in desk("check", exits=2).stderr
 
 

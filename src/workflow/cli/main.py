@@ -1,6 +1,7 @@
 """The command group. Command modules import the engine only when they run, so that `--help` is quick."""
 
 import errno
+import gc
 import io
 import sys
 from importlib import import_module
@@ -89,3 +90,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="responses-workflow")
 def main() -> None:
     """Run OpenAI Responses API tool loops that survive a crash and never repeat a side effect."""
+
+
+def start() -> None:
+    """The entry point of a process that is ours, and so whose collector is ours to set."""
+    # At the default of 700, the collector takes a seventh of a busy worker's CPU.
+    gc.set_threshold(20_000)
+    main()

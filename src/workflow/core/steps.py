@@ -1,6 +1,6 @@
 """A step: one append-only row of a task's log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
 
@@ -43,7 +43,7 @@ CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
 ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """Erasing clears `content`, `masked`, `message` and `trace`, so no other field may hold anyone's words."""
 
@@ -79,3 +79,6 @@ class Step:
 
     def fact(self, name: str, default: Any = None) -> Any:
         return self.facts.get(name, default) if self.facts else default
+
+
+STORED_FIELDS = [each.name for each in fields(Step) if each.name != "parsed"]

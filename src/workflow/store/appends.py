@@ -4,17 +4,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Table, TextClause, text
 
 from workflow.core.codes import Status
 from workflow.core.operations import Operation
-from workflow.core.steps import PAYLOAD_VERSION, Json, Step
+from workflow.core.steps import PAYLOAD_VERSION, STORED_FIELDS, Json, Step
 from workflow.core.text import dumps
 from workflow.store import tables
 
 _OPERATION_COLUMNS = frozenset(tables.operations.c.keys())
+_stored_values = attrgetter(*STORED_FIELDS)
 
 
 class Stale(Exception):
@@ -115,9 +117,8 @@ def _task_row(append: Append) -> Json:
 
 
 def _step_row(task_id: str, step: Step) -> Json:
-    row = {name: value for name, value in vars(step).items() if value is not None}
+    row = {name: value for name, value in zip(STORED_FIELDS, _stored_values(step), strict=True) if value is not None}
     row["task_id"], row["version"] = task_id, PAYLOAD_VERSION
-    row.pop("parsed", None)
     if step.facts is not None:
         row["facts"] = dumps(step.facts)
     return row
@@ -137,7 +138,8 @@ def _statements(dialect: str) -> _Statements:
     def rows(types: dict[str, Any]) -> str:
         if dialect == "sqlite":
             columns = ", ".join(f"json_extract(value, '$.{name}') AS \"{name}\"" for name in types)
-            return f"(SELECT {columns} FROM json_each(:rows)) AS r"
+            # Otherwise `value` is written out as text again for each column.
+            return f"(WITH e AS MATERIALIZED (SELECT value FROM json_each(:rows)) SELECT {columns} FROM e) AS r"
         columns = ", ".join(f'"{name}" {kind}'.replace("DOUBLE", "float8") for name, kind in types.items())
         return f"json_to_recordset(CAST(:rows AS json)) AS r({columns})"
 

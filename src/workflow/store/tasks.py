@@ -1,7 +1,7 @@
 """Reads tasks and their steps."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, literal_column, select, tuple_
@@ -9,16 +9,15 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, literal_
 from workflow.core.codes import Status
 from workflow.core.fold import fold
 from workflow.core.state import State
-from workflow.core.steps import Json, Kind, Step
+from workflow.core.steps import STORED_FIELDS, Json, Kind, Step
 from workflow.core.text import loads
 from workflow.store.tables import definitions, operations, steps, tasks
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200
 
-_STEP_FIELDS = [each.name for each in fields(Step) if each.name != "parsed"]
 _OF_TASKS = steps.c.task_id.in_(bindparam("ids", expanding=True))
-_STEPS = select(steps.c.task_id, *(steps.c[name] for name in _STEP_FIELDS)).where(_OF_TASKS)
+_STEPS = select(steps.c.task_id, *(steps.c[name] for name in STORED_FIELDS)).where(_OF_TASKS)
 _STEPS = _STEPS.order_by(steps.c.task_id, steps.c.seq)
 _ROWS = select(tasks).where(tasks.c.id.in_(bindparam("ids", expanding=True)))
 
