@@ -12,6 +12,16 @@ import pytest
 from tests.support import missing
 from tests.support.postgres import Postgres, Server, find_binaries
 
+# The everyday run has these on SQLite alone, to stay short. The layers under them run on both.
+_SLOW_ON_POSTGRES = ("tests/cli/", "tests/examples/", "tests/proof/test_crash_matrix.py", "tests/ui/test_browser.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(_SLOW_ON_POSTGRES) and "postgres" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.slow)
+
 
 def pytest_configure(config):
     # pytest-alembic attaches a collector to this file by default, and that collector crashes on pytest 9.2.
@@ -46,6 +56,7 @@ def clean_environment(closed_port):
         for name in list(os.environ):
             if name.startswith(("OPENAI_", "WORKFLOW_")) and not name.startswith("WORKFLOW_TEST_"):
                 patch.delenv(name)
+        patch.delenv("SSL_CERT_FILE", raising=False)  # each client would load it, which costs more than most tests
         patch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{closed_port}/v1")
         yield
 

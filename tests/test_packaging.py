@@ -12,6 +12,8 @@ import pytest
 from tests.support import require
 
 ROOT = Path(__file__).parents[1]
+# Read before the tests' clean environment removes it. The installer may need it.
+CERTIFICATES = {name: value for name, value in os.environ.items() if name == "SSL_CERT_FILE"}
 
 # A cold cache has every dependency to download.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -19,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 def run(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, env=environment | CERTIFICATES, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
