@@ -1,5 +1,6 @@
 """Throwaway databases, and figures read from the database itself, so that every system is counted alike."""
 
+import os
 import sqlite3
 import sys
 from contextlib import closing
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+
+_OTHER_PROCESSES = "SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()"
 
 
 class SqliteFile:
@@ -49,6 +52,12 @@ class PostgresDatabase:
             SELECT sum(count) FROM pg_get_wal_stats('0/0'::pg_lsn + {mark}, pg_current_wal_flush_lsn(), true)
             WHERE "resource_manager/record_type" = 'Transaction/COMMIT'"""
         return int(self.execute(statement, url=self.admin_url)[0][0])
+
+    def server_cpu_seconds(self) -> float:
+        """Of the server's processes that are alive now."""
+        stats = (Path(f"/proc/{pid}/stat") for (pid,) in self.execute(_OTHER_PROCESSES))
+        ticks = (int(each) for stat in stats if stat.exists() for each in stat.read_text().split()[13:15])
+        return sum(ticks) / os.sysconf("SC_CLK_TCK")
 
     def live_bytes(self) -> int:
         tables = "FROM pg_stat_user_tables"

@@ -56,6 +56,10 @@ TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
             ("Seconds", "seconds", "many", 1),
         ],
     ),
+    "sizing": (
+        "What a task costs Postgres",
+        [("Server CPU, ms", "cpu_ms", "", 1), ("WAL, kB", "wal_kb", "", 0), ("Stored, kB", "kb", "", 0)],
+    ),
     "startup": ("Start-up", [("Seconds", "seconds", "", 2), ("Imports of the SDK", "sdk", "", 0)]),
 }
 

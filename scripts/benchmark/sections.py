@@ -28,6 +28,7 @@ JOBS_PER_SECOND = 2000
 # For what is slow to measure and varies little: kills, and the peers on a slow disk.
 FEW_ROUNDS = 3
 SHORT_CALLS, LONG_CALLS = 20, 200
+SIZING_TASKS = 500
 BASELINE_IMPORT = "import openai, sqlalchemy"
 
 
@@ -167,6 +168,21 @@ def resume(rig: Rig, plan: Plan) -> Iterator[Row]:
             yield sample(entrant, case, tasks=count, seconds=run["seconds"])
 
 
+def sizing(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """What a task costs the Postgres server."""
+    for entrant in interleave(
+        [each for each in plan.ours if each.database == "postgres"], min(plan.rounds, FEW_ROUNDS)
+    ):
+        jobs = new_jobs(plan.tasks or SIZING_TASKS)
+        with rig.database(entrant) as database, rig.client(rig.setting(entrant, database)) as client:
+            client.do("run", new_jobs(WARM_UP_TASKS))
+            before = database.live_bytes(), database.mark(), database.server_cpu_seconds()
+            client.do("run", jobs)
+            cpu, wal = database.server_cpu_seconds() - before[2], database.mark() - before[1]
+            totals = {"cpu_ms": 1000 * cpu, "wal_kb": wal / 1000, "kb": (database.live_bytes() - before[0]) / 1000}
+        yield sample(entrant, "", **{name: total / len(jobs) for name, total in totals.items()})
+
+
 def startup(rig: Rig, plan: Plan) -> Iterator[Row]:
     if not plan.ours:
         return
@@ -200,5 +216,6 @@ SECTIONS: dict[str, Callable[[Rig, Plan], Iterator[Row]]] = {
     "storage": storage,
     "large-log": large_log,
     "resume": resume,
+    "sizing": sizing,
     "startup": startup,
 }
