@@ -1,9 +1,9 @@
 """Databases and a clean environment for every test. Under pytest-xdist each process has a server of its own."""
 
-import compileall
 import gc
 import os
 import socket
+import sys
 import uuid
 
 import psycopg
@@ -28,8 +28,9 @@ def pytest_configure(config):
     # Its fixtures still work, and its checks can be imported from pytest_alembic.tests.
     config.option.pytest_alembic_tests_path = os.devnull
     gc.set_threshold(20_000)  # as the command does; a full collection of a test process takes half a second
-    # The tests start hundreds of processes, perhaps with PYTHONDONTWRITEBYTECODE set.
-    compileall.compile_dir(config.rootpath / "src", quiet=1)
+    # The tests start hundreds of processes, and each would compile the SDK again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
 
 
 def pytest_xdist_auto_num_workers():

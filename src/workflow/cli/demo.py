@@ -13,6 +13,7 @@ import click
 
 from workflow.cli import hints
 from workflow.cli.terminal import FAILED, counted, exit_code, note, report, say_json
+from workflow.cli.ui import has_extra
 
 if TYPE_CHECKING:
     from workflow.core.task import Task
@@ -114,8 +115,9 @@ def _commands(question_id: str, refund_id: str) -> dict[str, str]:
         "the answer that was rejected, and its repair": hints.command("show", ids=[question_id]),
         "exactly what the model was sent after the crash": hints.command("show", "--request", "3", ids=[refund_id]),
         "check the log against the guarantees": hints.command("verify"),
-        "both tasks in a browser": hints.command("ui"),
     }
+    if has_extra():
+        commands["both tasks in a browser"] = hints.command("ui")
     return {purpose: _program() + command.removeprefix("workflow") for purpose, command in commands.items()}
 
 

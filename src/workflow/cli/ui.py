@@ -29,7 +29,7 @@ def ui(port: int, db: str | None, as_json: bool) -> None:
 
     It shows what needs a person, with the commands to copy. Sensitive values are masked.
     """
-    if not all(map(find_spec, _EXTRA)):
+    if not has_extra():
         raise InputError(f"The page needs the ui extra. Install it with pip or uv pip: pip install {_requirement()}")
     from workflow.engine.operator import Operator
     from workflow.ui.pages import application
@@ -47,6 +47,10 @@ def ui(port: int, db: str | None, as_json: bool) -> None:
         else:
             say(url)
         serve(app, listener)
+
+
+def has_extra() -> bool:
+    return all(map(find_spec, _EXTRA))
 
 
 def _requirement() -> str:
