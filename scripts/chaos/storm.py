@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import sys
 import time
@@ -72,7 +73,11 @@ class Storm:
                         self.blows["postgres_restarts"] += 1
                     if wave % 10 == 9:
                         print(f"{numbers.stop} tasks submitted, {wave + 1} signals sent", file=sys.stderr)
-                await self._until(engine, fleet, ["queued", "running", "waiting"], at_most=0)
+                drained = await self._until(engine, fleet, ["queued", "running", "waiting"], at_most=0)
+            if drained:
+                # The last worker to thaw may have woken blocked tasks with late results, just as the fleet was ended.
+                os.environ.update(self.server.env)
+                await engine.resume()
             found = await engine.get_many([str(number) for number in range(tasks)])
             breaches = await engine.verify()
         for breach in breaches:
@@ -82,17 +87,18 @@ class Storm:
         seconds = round(time.monotonic() - began)
         return {"tasks": tasks, **self.blows, **verdict, **evidence, "seconds": seconds}
 
-    async def _until(self, engine: AsyncEngine, fleet: Fleet, statuses: list[str], *, at_most: int) -> None:
-        """Gives up on tasks that are stuck, which the report then counts as unfinished."""
+    async def _until(self, engine: AsyncEngine, fleet: Fleet, statuses: list[str], *, at_most: int) -> bool:
+        """False if it gave up on tasks that are stuck, which the report then counts as unfinished."""
         fewest, since = float("inf"), time.monotonic()
         while time.monotonic() - since < STUCK_SECONDS or fleet.frozen:
             fleet.running()
             left = sum((await engine.counts(status=statuses)).values())
             if left <= at_most and not (at_most == 0 and fleet.frozen):
-                return
+                return True
             if left < fewest:
                 fewest, since = left, time.monotonic()
             await asyncio.sleep(0.1)
+        return False
 
     async def _signal(self, fleet: Fleet, *, kill: bool) -> None:
         """The victim is a worker that is inside a side effect, if one soon is."""
