@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import click
 
 from workflow.cli import options
-from workflow.cli.terminal import FAILED, note, say, say_json
+from workflow.cli.terminal import FAILED, note, one_line, say, say_json
 from workflow.core.errors import InputError
 from workflow.core.spreadsheet import csv_cell
 from workflow.core.text import dumps, printable
@@ -167,4 +167,4 @@ def _print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None
 
 
 def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+    return one_line(printable(text)).replace("\t", "\\t")

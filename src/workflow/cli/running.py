@@ -1,7 +1,6 @@
 """`workflow run`, `worker` and `resume`."""
 
 import asyncio
-import uuid
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing, nullcontext, suppress
@@ -58,9 +57,10 @@ def run(
     from workflow.cli.tasks import as_object
     from workflow.core.events import Finished
     from workflow.definition.app import pick_agent
+    from workflow.runtime.submission import new_task_id
 
     chosen = pick_agent(load_agents(app), agent)
-    task_id = f"task_{uuid.uuid4().hex}" if id is None else id
+    task_id = new_task_id() if id is None else id
 
     async def work(engine: "AsyncEngine") -> Status:
         known, parent = await _find(engine, id), await _find(engine, given["follows"])

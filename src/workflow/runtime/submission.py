@@ -51,6 +51,10 @@ class Submission:
             )
 
 
+def new_task_id() -> str:
+    return f"task_{uuid.uuid4().hex}"
+
+
 def submission(
     agent: Agent,
     input: Input,
@@ -63,7 +67,7 @@ def submission(
     parent: tuple[str, int] | None = None,
 ) -> Submission:
     """`parent` is the id and the last step of the task whose history this one continues."""
-    task_id = f"task_{uuid.uuid4().hex}" if id is None else id
+    task_id = new_task_id() if id is None else id
     for name, value in (("id", task_id), ("tenant", tenant)):
         if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
             raise InputError(f"The {name} must be printable text of 1 to {MAX_NAME_CHARS} characters.")
