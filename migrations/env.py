@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from workflow.store.tables import VERSION_TABLE, metadata
+from workflow.database.tables import VERSION_TABLE, metadata
 
 context.configure(
     connection=context.config.attributes["connection"],

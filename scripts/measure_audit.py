@@ -20,7 +20,7 @@ from tests.support.postgres import Postgres
 from tests.support.sql import column, connect, query
 from workflow import Operator
 from workflow.audit.reports import REPORTS
-from workflow.store import tables
+from workflow.database import tables
 
 LOOK_UPS = {
     "task_id": "tasks steps responses calls attempts validations decisions",

@@ -12,11 +12,11 @@ import pytest
 import workflow
 from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
 from workflow.audit.queries import AuditFilters
-from workflow.core import task
-from workflow.core.policy import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.asynchronous import EngineOptions, TaskOptions
 from workflow.engine.operator import Filters
+from workflow.ledger.policy import DEFAULT_LEASE_SECONDS
+from workflow.loop import task
 
 PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")
 ENGINES = "`Engine` and `AsyncEngine`"
@@ -32,20 +32,20 @@ LIMITS = {
     "A task's files": "engine.files.MAX_FILE_BYTES",
     "A call's arguments": "definition.parameters.MAX_ARGUMENT_BYTES definition.reading.MAX_ARGUMENT_DEPTH "
     "definition.reading.MAX_INTEGER_DIGITS",
-    "A tool's result": "core.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
-    "The code or message of a tool's error": "core.envelope.MAX_ERROR_CHARS",
-    "A stored traceback": "runtime.usercode._MAX_TRACE_CHARS",
-    "A stored message from the API": "core.replies.MAX_MESSAGE_CHARS",
-    "Calls in one response": "core.replies.MAX_CALLS_PER_RESPONSE",
-    "Calls of one task at once": "core.decide.MAX_RUNNING_CALLS",
-    "A hook's time": "runtime.calls._MIN_HOOK_SECONDS",
-    "A validator's time": "runtime.answers._VALIDATOR_SECONDS",
-    "A reconciler that cannot tell": "core.recovery.MAX_UNANSWERED_ASKS",
-    "Failures of one request": "core.recovery.MAX_REQUEST_FAILURES",
-    "A provider that is down": "runtime.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
-    "Nothing but HTTP 429": "runtime.pacing.THROTTLE_PATIENCE_SECONDS",
+    "A tool's result": "ledger.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
+    "The code or message of a tool's error": "ledger.envelope.MAX_ERROR_CHARS",
+    "A stored traceback": "core.usercode._MAX_TRACE_CHARS",
+    "A stored message from the API": "responses.replies.MAX_MESSAGE_CHARS",
+    "Calls in one response": "responses.replies.MAX_CALLS_PER_RESPONSE",
+    "Calls of one task at once": "loop.decide.MAX_RUNNING_CALLS",
+    "A hook's time": "runtime.driving.calls._MIN_HOOK_SECONDS",
+    "A validator's time": "runtime.driving.answers._VALIDATOR_SECONDS",
+    "A reconciler that cannot tell": "loop.recovery.MAX_UNANSWERED_ASKS",
+    "Failures of one request": "loop.recovery.MAX_REQUEST_FAILURES",
+    "A provider that is down": "runtime.limits.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
+    "Nothing but HTTP 429": "runtime.limits.pacing.THROTTLE_PATIENCE_SECONDS",
     "`Retry-After`": "responses.failures.MAX_RETRY_AFTER_SECONDS",
-    "A database that is away": "store.database.DATABASE_OUTAGE_PATIENCE_SECONDS",
+    "A database that is away": "database.connections.DATABASE_OUTAGE_PATIENCE_SECONDS",
     "Tasks of one run that wait on timers": "runtime.worker.MAX_PARKED",
     "A batch's line or cell": "batch.cells.MAX_ROW_CHARS",
     "A batch's JSON": "batch.json_lines.MAX_ROW_DEPTH",
@@ -137,7 +137,11 @@ def test_the_methods_and_their_signatures_are_those_of_the_code():
     ("title", "kinds", "internal"),
     [
         ("`ToolContext`", [workflow.ToolContext], set()),
-        ("`Task`", [Task, task.TaskError, task.Hold, task.CallRecord, task.ToolFailure, task.Usage], {"of", "state"}),
+        (
+            "`Task`",
+            [Task, task.TaskError, task.TaskHold, task.CallRecord, task.ToolFailure, task.Usage],
+            {"of", "state"},
+        ),
         ("Batch results", [workflow.BatchSummary, workflow.BatchProgress], set()),
         ("Events", [workflow.TextDelta, workflow.Discarded, workflow.StepStored, workflow.Finished], set()),
     ],

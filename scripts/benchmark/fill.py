@@ -1,6 +1,6 @@
 """Makes a large log of ours: a few real tasks, multiplied in SQL, since running them all would take many minutes."""
 
-from workflow.store import tables
+from workflow.database import tables
 
 from .databases import Database, PostgresDatabase
 from .job import IN_FLIGHT

@@ -17,11 +17,6 @@ if TYPE_CHECKING:
     from workflow.core.errors import TaskConflict as TaskConflict
     from workflow.core.errors import ToolError as ToolError
     from workflow.core.errors import WorkflowError as WorkflowError
-    from workflow.core.events import Discarded as Discarded
-    from workflow.core.events import Finished as Finished
-    from workflow.core.events import StepStored as StepStored
-    from workflow.core.events import TextDelta as TextDelta
-    from workflow.core.task import Task as Task
     from workflow.definition.agent import Agent as Agent
     from workflow.definition.app import load_app as load_app
     from workflow.definition.context import Applied as Applied
@@ -33,7 +28,12 @@ if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
     from workflow.engine.blocking import Engine as Engine
     from workflow.engine.operator import Operator as Operator
-    from workflow.runtime.logs import add_log_ids as add_log_ids
+    from workflow.loop.events import Discarded as Discarded
+    from workflow.loop.events import Finished as Finished
+    from workflow.loop.events import StepStored as StepStored
+    from workflow.loop.events import TextDelta as TextDelta
+    from workflow.loop.task import Task as Task
+    from workflow.runtime.tracing.logs import add_log_ids as add_log_ids
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
@@ -41,8 +41,8 @@ _NAMES = {
     "core.codes": "Status",
     "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "TaskConflict ToolError WorkflowError",
-    "core.events": "Discarded Finished StepStored TextDelta",
-    "core.task": "Task",
+    "loop.events": "Discarded Finished StepStored TextDelta",
+    "loop.task": "Task",
     "definition.agent": "Agent",
     "definition.app": "load_app",
     "definition.context": "Applied NotApplied ToolContext",
@@ -51,7 +51,7 @@ _NAMES = {
     "engine.asynchronous": "AsyncEngine",
     "engine.blocking": "Engine",
     "engine.operator": "Operator",
-    "runtime.logs": "add_log_ids",
+    "runtime.tracing.logs": "add_log_ids",
 }
 _HOMES = {name: f"workflow.{module}" for module, names in _NAMES.items() for name in names.split()}
 

@@ -10,7 +10,7 @@ from tests.support.history import CARD, TOKEN, only_on, shop_at
 from tests.support.sql import connect
 from tests.support.waiting import eventually
 from workflow import Operator, WorkflowError
-from workflow.store.tables import metadata
+from workflow.database.tables import metadata
 
 PRIVATE = ("Marguerite", CARD, TOKEN, "receipt-42", "found-by-hand", "eventually", "raises-", "In the ledger", "退款")
 

@@ -8,7 +8,7 @@ from sqlalchemy import inspect, make_url
 
 from tests.support.desk import copied, error_of, invoke
 from tests.support.sql import connect, query
-from workflow.store.schema import REVISION
+from workflow.database.schema import REVISION
 
 CREATE_NOTHING = [
     ["list"],

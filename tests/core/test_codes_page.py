@@ -11,9 +11,9 @@ ENUMS = {
     "Failed tasks": codes.Failure,
     "Blocked tasks": codes.BlockReason,
     "Waiting tasks": codes.WaitReason,
-    "Tool attempts": codes.Outcome,
+    "Tool attempts": codes.AttemptOutcome,
     "Verdicts on an unknown outcome": codes.Verdict,
-    "Requests with no response": codes.Trouble,
+    "Requests with no response": codes.NoReplyCause,
     "Decisions on a task": codes.Decision,
     "Resumed tasks": codes.Resumed,
 }

@@ -12,9 +12,9 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from workflow.core.errors import DefinitionError
-from workflow.core.policy import Effect, Policy
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import tool
+from workflow.ledger.policy import Effect, Policy
 
 
 class Speed(enum.Enum):

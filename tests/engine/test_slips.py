@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.waiting import eventually
 from workflow import InputError, load_app
+from workflow.database.store import Store
+from workflow.database.writer import Writer
 from workflow.store import claims
-from workflow.store.store import Store
-from workflow.store.writer import Writer
 from workflow.testing import say
 
 

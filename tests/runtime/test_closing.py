@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
+from workflow.database.store import Store
 from workflow.runtime.runs import ASKED_TO_STOP, Run
 from workflow.runtime.watcher import Watcher
-from workflow.store.store import Store
 
 
 @pytest.mark.parametrize("turns_later", range(3))

@@ -7,7 +7,7 @@ import pytest
 from tests.support import doomed
 from tests.support.clerk import PATIENCE, Rig, codes, model, turns
 from workflow.core.clock import Clock
-from workflow.runtime.gate import Gate
+from workflow.runtime.limits.gate import Gate
 from workflow.testing import call
 
 

@@ -6,7 +6,7 @@ from threading import Barrier
 from tests.support.clerk import PATIENCE, codes, data
 from tests.support.payments import REFUND, Payments, pay_and_drop
 from workflow import ToolContext, tool
-from workflow.core.decide import MAX_RUNNING_CALLS
+from workflow.loop.decide import MAX_RUNNING_CALLS
 from workflow.testing import call
 
 

@@ -6,8 +6,8 @@ from tests.support.clerk import BRIEF, LEASE, PATIENCE, Rig, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, drop, drop_after, pay_after, pay_and_drop, pay_before
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, DefinitionError, InvalidAnswer, NotApplied, ToolContext, tool
-from workflow.core.envelope import MAX_RESULT_CHARS
-from workflow.runtime.usercode import threads
+from workflow.core.usercode import threads
+from workflow.ledger.envelope import MAX_RESULT_CHARS
 from workflow.testing import call, say
 
 OTHER = call("refund", order_id="43", cents=500)

@@ -11,7 +11,7 @@ from tests.support.payments import REFUND, Payments, drop, pay, pay_after
 from tests.support.waiting import eventually
 from workflow import DatabaseError, DecisionRefused
 from workflow.core.clock import Clock
-from workflow.runtime import attempts
+from workflow.ledger import attempt as attempts
 from workflow.testing import call
 
 

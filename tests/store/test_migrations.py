@@ -10,13 +10,13 @@ from sqlalchemy import inspect
 
 from tests.support.history import History, shop_at
 from tests.support.sql import column, connect, query
-from workflow.store import schema
+from workflow.database import schema
 
 STARTER = """
 import sys
 import alembic.command
-from workflow.store import schema
-from workflow.store.database import Database
+from workflow.database import schema
+from workflow.database.connections import Database
 
 print("ready", flush=True)
 sys.stdin.readline()

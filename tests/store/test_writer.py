@@ -13,8 +13,8 @@ from tests.support.payments import REFUND, Payments, pay_before
 from tests.support.waiting import eventually
 from workflow import DatabaseError, tool
 from workflow.core.clock import Clock
-from workflow.store.store import Store
-from workflow.store.tables import definitions
+from workflow.database.store import Store
+from workflow.database.tables import definitions
 from workflow.testing import call
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"

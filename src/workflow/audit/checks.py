@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workflow.core.codes import FINISHED, Outcome, Status, Verdict
-from workflow.core.fold import apply
-from workflow.core.operations import OperationStatus
-from workflow.core.policy import Effect
-from workflow.core.state import Call, State
-from workflow.core.steps import CALLS, ENDS_REQUEST, Kind, Step
+from workflow.core.codes import FINISHED, AttemptOutcome, Status, Verdict
+from workflow.ledger.operation import OperationStatus
+from workflow.ledger.policy import Effect
+from workflow.ledger.storage import CONTRADICTION, LATE_SUCCESS, RESOLVE
+from workflow.log.steps import CALLS, ENDS_REQUEST, Kind, Step
+from workflow.loop.fold import apply
+from workflow.loop.state import Call, State
 from workflow.store.erasing import ERASE
-from workflow.store.operations import CONTRADICTION, LATE_SUCCESS, RESOLVE
 from workflow.store.tasks import TaskRow
 
 Record = Any  # a row of workflow_operations or workflow_events
@@ -248,7 +248,7 @@ class TaskCheck:
 
 
 def _is_success(step: Step) -> bool:
-    return (step.kind, step.status) in ((Kind.TOOL_FINISHED, Outcome.OK), (Kind.RECONCILED, Verdict.APPLIED))
+    return (step.kind, step.status) in ((Kind.TOOL_FINISHED, AttemptOutcome.OK), (Kind.RECONCILED, Verdict.APPLIED))
 
 
 def _span(first: int, last: int) -> str:

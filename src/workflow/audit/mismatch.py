@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from workflow.core.steps import Kind, Step
+from workflow.log.steps import Kind, Step
 from workflow.store.tasks import Log
 
 _COMPLAINT = re.compile(r"No tool (output|call) found.*?([^\s'\"]+?)['\".]*(?:\s*$|\.\s)")

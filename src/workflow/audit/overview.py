@@ -8,9 +8,9 @@ from sqlalchemy import ColumnElement, Connection, Integer, Row, case, cast, func
 
 from workflow.audit.stats import LAST_STEP
 from workflow.core.codes import FINISHED, BlockReason, Status
-from workflow.core.operations import OperationStatus
-from workflow.core.steps import Kind
-from workflow.store.tables import operations, steps, tasks
+from workflow.database.tables import operations, steps, tasks
+from workflow.ledger.operation import OperationStatus
+from workflow.log.steps import Kind
 from workflow.store.tasks import Selection
 
 AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"

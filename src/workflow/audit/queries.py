@@ -11,9 +11,8 @@ from typing import Any, TypedDict
 from sqlalchemy import Connection, Engine, text
 
 from workflow.core.errors import InputError
-from workflow.core.steps import Json
-from workflow.core.text import storable
-from workflow.store.database import Database
+from workflow.core.text import Json, storable
+from workflow.database.connections import Database
 
 # A row can hold megabytes, and a round trip for this many costs little.
 ROWS_AT_ONCE = 200

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from sqlalchemy import Connection, func, select
 
 from workflow.core.codes import BlockReason, Status
-from workflow.core.operations import OperationStatus
-from workflow.core.steps import Json
-from workflow.store.liveness import live_workers
-from workflow.store.tables import operations, steps, tasks
+from workflow.core.text import Json
+from workflow.database.liveness import live_workers
+from workflow.database.tables import operations, steps, tasks
+from workflow.ledger.operation import OperationStatus
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
 

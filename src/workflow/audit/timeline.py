@@ -15,11 +15,11 @@ from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.core.requests import request_body
-from workflow.core.steps import ENDS_REQUEST, Json, Kind, Step
-from workflow.core.task import Task
-from workflow.core.text import label
-from workflow.store.tables import events
+from workflow.core.text import Json, label
+from workflow.database.tables import events
+from workflow.log.steps import ENDS_REQUEST, Kind, Step
+from workflow.loop.task import Task
+from workflow.responses.requests import request_body
 from workflow.store.tasks import Log, read_definition, read_logs, read_rows
 
 IdKind = Literal["task", "operation", "call", "response", "request"]

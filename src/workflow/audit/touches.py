@@ -7,7 +7,7 @@ from sqlalchemy import Connection, text
 from workflow.audit.overview import EXCERPT_CHARS
 from workflow.audit.queries import plain_row
 from workflow.core.errors import NotFound
-from workflow.core.steps import Json
+from workflow.core.text import Json
 
 
 def _cut(column: str) -> str:

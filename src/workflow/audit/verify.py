@@ -10,10 +10,10 @@ from sqlalchemy import Connection, func, select, text
 
 from workflow.audit.checks import Breach, Record, TaskCheck
 from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
-from workflow.core.steps import PAYLOAD_VERSION, Kind, Step
 from workflow.core.text import loads
-from workflow.store.database import Database
-from workflow.store.tables import definitions, events, operations, steps, tasks
+from workflow.database.connections import Database
+from workflow.database.tables import definitions, events, operations, steps, tasks
+from workflow.log.steps import PAYLOAD_VERSION, Kind, Step
 from workflow.store.tasks import PAGE, TaskRow
 
 _STEPS = select(

@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 
 from workflow.core.codes import Resumed
-from workflow.core.replies import parts
-from workflow.core.steps import Json, Kind, Step
-from workflow.core.text import dumps
+from workflow.core.text import Json, dumps
+from workflow.log.steps import Kind, Step
+from workflow.responses.replies import parts
 
 # These have steps of their own, or nothing to read.
 _UNTOLD_ITEMS = ("function_call", "mcp_approval_request", "reasoning")

@@ -18,12 +18,12 @@ from workflow.batch.rows import Row, read_file
 from workflow.batch.summary import BatchSummary
 from workflow.core.codes import FINISHED, Status
 from workflow.core.errors import InputError
-from workflow.core.task import Task
 from workflow.core.text import loads
+from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.loop.task import Task
 from workflow.runtime.submission import Submission, submission
 from workflow.store import batches, tasks
-from workflow.store.store import Store
 from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.

@@ -19,7 +19,7 @@ Ids. Either every row has an id or none has. The task id is the prefix and then 
 `row-HASH-N`: a hash of the input, tenant and context, and the row's count among identical rows. Sorting or renaming
 the file, moving columns, respelling headers and changing format all keep that id. Changing a value or the template,
 or adding a filled column, makes a new task. So does a spreadsheet that saves `007` as `7`, in an id as in any other
-cell: see `Rows.rough_digest` and `Rows.sample`.
+cell: see `RowReader.rough_digest` and `RowReader.sample`.
 """
 
 import os
@@ -55,7 +55,7 @@ class Row:
     context: dict[str, Any]
 
 
-class Rows:
+class RowReader:
     """A checked file's rows, in a private temporary database that goes away on `close` or when the process dies.
 
     Iterating gives them in the file's order, any number of times and from any thread.
@@ -184,7 +184,7 @@ def read_file(
     id_column: str | None = None,
     prefix: str = "",
     check: Callable[[Row], object] | None = None,
-) -> Rows:
+) -> RowReader:
     """Check the whole file and copy its rows aside, so that later changes to it do no harm. Use it in `with`.
 
     Raises InputError if any row is bad, or if there is none. Memory does not grow with the number of rows.
@@ -197,7 +197,7 @@ def read_file(
     if prefix and not (is_name(prefix) and prefix.isprintable()):
         raise InputError(f"The prefix {quoted(prefix)} is too long or is not printable. Use a short, plain one.")
     needed = list(dict.fromkeys([*(form.columns if form else ["input"]), *([id_column] if id_column else [])]))
-    rows, problems = Rows(), Problems(path)
+    rows, problems = RowReader(), Problems(path)
     try:
         for record in read_records(path, needed):
             try:

@@ -11,8 +11,8 @@ from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, DecisionRefused, InputError
 
 if TYPE_CHECKING:
-    from workflow.core.task import Task
     from workflow.engine.operator import Filters, Operator
+    from workflow.loop.task import Task
 
 T = TypeVar("T")
 

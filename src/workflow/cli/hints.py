@@ -46,7 +46,7 @@ def db_option() -> tuple[str, ...]:
 
 
 def _without_password(given: str) -> tuple[str, ...]:
-    from workflow.store.database import Database
+    from workflow.database.connections import Database
 
     try:
         database = Database(given)

@@ -1,8 +1,8 @@
 """What `workflow run` shows on stderr while its task runs."""
 
 from workflow.cli.terminal import note, one_line
-from workflow.core.events import Discarded, Event, StepStored, TextDelta
-from workflow.core.steps import Kind
+from workflow.log.steps import Kind
+from workflow.loop.events import Discarded, Event, StepStored, TextDelta
 
 
 class Live:

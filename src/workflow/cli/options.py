@@ -8,7 +8,7 @@ import click
 
 from workflow.cli.hints import remember
 from workflow.core.codes import Status
-from workflow.core.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.ledger.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Filters

@@ -11,10 +11,10 @@ from workflow.cli.tasks import find_operation, unknown_of
 from workflow.cli.terminal import counted, one_line
 from workflow.core.codes import Verdict
 from workflow.core.errors import DecisionRefused, InputError, NotFound
-from workflow.core.operations import Operation, OperationStatus
 from workflow.core.text import is_name, loads
 from workflow.engine.operator import Operator
-from workflow.runtime.results import result_json
+from workflow.ledger.operation import Operation, OperationStatus
+from workflow.ledger.results import result_json
 from workflow.store.decisions import check_resolvable
 
 _COLUMNS = ["operation_id", "outcome"]

@@ -14,9 +14,9 @@ from workflow.core.errors import WorkflowError
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
-    from workflow.core.task import Task
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.operator import Filters
+    from workflow.loop.task import Task
 
 # About when a person starts to wonder.
 QUIET_SECONDS = 5.0

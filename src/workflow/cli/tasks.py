@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
 from workflow.core.codes import FINISHED, BlockReason, Status
-from workflow.core.decide import background_response
-from workflow.core.operations import Operation, OperationStatus
-from workflow.core.steps import Json
-from workflow.core.task import Hold, Task
-from workflow.core.text import dumps
-from workflow.store.operations import read_operation
+from workflow.core.text import Json, dumps
+from workflow.ledger.operation import Operation, OperationStatus
+from workflow.ledger.storage import read_operation
+from workflow.loop.decide import background_response
+from workflow.loop.task import Task, TaskHold
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
@@ -108,7 +107,7 @@ def tally(counts: Mapping[Status, int]) -> str:
     return f"{counted(sum(counts.values()), 'task')}{': ' if parts else ''}{', '.join(parts)}"
 
 
-def _unblocking(task: Task, hold: Hold) -> list[tuple[str, str]]:
+def _unblocking(task: Task, hold: TaskHold) -> list[tuple[str, str]]:
     pairs = [("call", call_text(hold.tool, hold.arguments))] if hold.tool else []
     if hold.reason == BlockReason.OUTCOME_UNKNOWN:
         ids = [hold.operation_id or ""]

@@ -1,1 +1,1 @@
-"""Steps in, actions out. Nothing here does I/O or reads a clock."""
+"""The words, errors, text and time that every package uses."""

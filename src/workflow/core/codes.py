@@ -73,7 +73,7 @@ class Resumed(StrEnum):
     WAKE = "wake"
 
 
-class Outcome(StrEnum):
+class AttemptOutcome(StrEnum):
     """How one attempt of a tool ended."""
 
     OK = "ok"
@@ -84,7 +84,7 @@ class Outcome(StrEnum):
     INTERRUPTED = "interrupted"
 
 
-CUT_OFF = frozenset({Outcome.EXCEPTION, Outcome.TIMEOUT, Outcome.INTERRUPTED})
+CUT_OFF = frozenset({AttemptOutcome.EXCEPTION, AttemptOutcome.TIMEOUT, AttemptOutcome.INTERRUPTED})
 
 
 class Verdict(StrEnum):
@@ -97,7 +97,7 @@ class Verdict(StrEnum):
     NO_ANSWER = "no_answer"
 
 
-class Trouble(StrEnum):
+class NoReplyCause(StrEnum):
     """Why a request brought no response."""
 
     LOST = "lost"  # its worker died or stopped

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any
 
+Json = dict[str, Any]
+
 # Postgres refuses NUL in text, and UTF-8 has no form for a lone surrogate.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

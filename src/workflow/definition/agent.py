@@ -8,12 +8,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 from workflow.core.errors import DefinitionError
-from workflow.core.policy import Effect, Limits
 from workflow.core.text import MAX_NAME_CHARS, is_name
 from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
 from workflow.definition.tool import Tool
+from workflow.ledger.policy import Effect, Limits
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

@@ -16,7 +16,7 @@ from workflow.definition.schema import REPORT, Schema
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Call(Protocol):
+class AnsweredCall(Protocol):
     @property
     def call_id(self) -> str: ...
     @property
@@ -62,7 +62,7 @@ class AnswerFormat:
         """The answer object, from the JSON that `check` gave."""
         return self._schema.adapter.validate_json(json_text, by_alias=True, by_name=True)
 
-    def check(self, text: str, calls: Sequence[Call]) -> Checked:
+    def check(self, text: str, calls: Sequence[AnsweredCall]) -> Checked:
         """Raises Rejected, or gives the answer with the stored messages and data in place of the model's."""
         try:
             decoded = decode(text)
@@ -109,7 +109,7 @@ class AnswerFormat:
                 return text
         return _readable(answer)
 
-    def _require_failures(self, reported: set[str], calls: Sequence[Call]) -> None:
+    def _require_failures(self, reported: set[str], calls: Sequence[AnsweredCall]) -> None:
         last_success = {call.tool: position for position, call in enumerate(calls) if call.envelope["ok"]}
         failures = [
             call

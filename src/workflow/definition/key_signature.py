@@ -8,9 +8,9 @@ from types import CodeType
 from typing import Any
 
 from workflow.core.errors import DefinitionError
-from workflow.definition.identity import fingerprint
 from workflow.definition.parameters import Parameters
 from workflow.definition.schema import Node, branches, reference
+from workflow.ledger.identity import fingerprint
 
 # Formats whose values have the same canonical form as plain text.
 _PLAIN_FORMATS = (None, "password", "email", "hostname")

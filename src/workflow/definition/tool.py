@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from workflow.core.errors import DefinitionError
-from workflow.core.masking import MASK
-from workflow.core.policy import Effect, Policy
 from workflow.definition import options
-from workflow.definition.identity import Identity, fingerprint, for_auditors
 from workflow.definition.key_signature import key_signature
 from workflow.definition.parameters import Parameters, split_docstring
+from workflow.ledger.identity import Identity, fingerprint, for_auditors
+from workflow.ledger.policy import Effect, Policy
+from workflow.log.masking import MASK
 
 # Long enough for a slow service, short enough that a hung one is noticed.
 DEFAULT_TIMEOUT_SECONDS = 60.0

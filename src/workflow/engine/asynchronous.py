@@ -11,15 +11,17 @@ from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 from workflow.core.clock import Clock
 from workflow.core.codes import FINISHED
 from workflow.core.errors import InputError
-from workflow.core.events import Event, Finished
-from workflow.core.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
-from workflow.core.state import State
-from workflow.core.task import Task
+from workflow.database.store import Store
+from workflow.database.writer import Probe
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching
 from workflow.engine.deployed import Deployed
 from workflow.engine.files import with_files
 from workflow.engine.operator import Filters, Operator
+from workflow.ledger.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.loop.events import Event, Finished
+from workflow.loop.state import State
+from workflow.loop.task import Task
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop, check_positive
@@ -27,9 +29,7 @@ from workflow.runtime.submission import Input, Submission, submission
 from workflow.runtime.worker import Worker
 from workflow.store import claims
 from workflow.store.appends import Appended, append_all
-from workflow.store.store import Store
 from workflow.store.tasks import TaskRow
-from workflow.store.writer import Probe
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -11,12 +11,11 @@ from workflow.audit.queries import AuditFilters, Rows
 from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
 from workflow.core.errors import DecisionRefused, InputError
-from workflow.core.steps import Json
-from workflow.core.text import label
+from workflow.core.text import Json, label
+from workflow.database.store import Store
 from workflow.store import erasing
 from workflow.store.decisions import Author
 from workflow.store.erasing import Erasure
-from workflow.store.store import Store
 from workflow.store.tasks import Selection, TaskRow
 
 

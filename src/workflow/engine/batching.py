@@ -13,13 +13,13 @@ from workflow.batch.job import Job
 from workflow.batch.output import write_output
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.codes import FINISHED, Status
-from workflow.core.policy import DEFAULT_CONCURRENCY
+from workflow.database import schema
+from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.engine.deployed import Deployed
+from workflow.ledger.policy import DEFAULT_CONCURRENCY
 from workflow.runtime.runs import Run, check_positive
 from workflow.runtime.worker import Worker
-from workflow.store import schema
-from workflow.store.store import Store
 from workflow.store.tasks import TaskRow
 
 if TYPE_CHECKING:

@@ -6,14 +6,15 @@ from typing import Unpack
 
 from workflow.core.codes import FINISHED, Decision, Status
 from workflow.core.errors import DecisionRefused, InputError
-from workflow.core.operations import Operation
+from workflow.database import liveness
+from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.engine.operator import Filters, Operator
+from workflow.ledger.operation import Operation
+from workflow.ledger.storage import read_operation
 from workflow.runtime.forecast import Forecast, forecast, is_unblocked_by
 from workflow.runtime.resources import key_signatures
-from workflow.store import liveness, registry
-from workflow.store.operations import read_operation
-from workflow.store.store import Store
+from workflow.store import registry
 from workflow.store.tasks import PAGE, TaskRow
 
 

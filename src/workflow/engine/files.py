@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from workflow.core.errors import InputError
-from workflow.core.steps import Json
+from workflow.core.text import Json
 from workflow.runtime.submission import Input
 
 # The API's limit for one request.

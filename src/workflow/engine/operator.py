@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from workflow.audit.stats import Stats, read_stats
 from workflow.core.codes import Decision, Status, Verdict
 from workflow.core.errors import InputError, NotFound
-from workflow.core.state import State
-from workflow.core.task import Task
 from workflow.core.text import dumps, is_name, label, storable
+from workflow.database.store import Store
 from workflow.engine.auditing import Auditing
+from workflow.loop.state import State
+from workflow.loop.task import Task
 from workflow.store import decisions
 from workflow.store.decisions import Author
-from workflow.store.store import Store
 from workflow.store.tasks import Log, Selection, TaskRow, count_by_status, read_logs, read_rows, unknown_by_task
 
 if TYPE_CHECKING:
@@ -206,7 +206,7 @@ class Operator(Auditing):
 
 
 def _result(applied: object) -> str:
-    from workflow.runtime.results import result_json
+    from workflow.ledger.results import result_json
 
     result, problem = result_json(applied)
     if problem:

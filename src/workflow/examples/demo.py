@@ -14,10 +14,10 @@ from unittest.mock import patch
 from sqlalchemy import inspect, text
 
 from workflow import Engine, InputError, Operator, Task, WorkflowError
-from workflow.core.steps import Step
+from workflow.database.connections import URL_VARIABLE, Database
 from workflow.examples import documents, orders
 from workflow.examples.payments import Order, Payments
-from workflow.store.database import URL_VARIABLE, Database
+from workflow.log.steps import Step
 from workflow.testing import ScriptedServer, Turn, call, say
 from workflow.testing.script import Entry
 

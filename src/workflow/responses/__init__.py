@@ -1,1 +1,1 @@
-"""The Responses API, through the OpenAI SDK."""
+"""Everything that knows the Responses API's wire format."""

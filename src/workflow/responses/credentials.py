@@ -7,9 +7,8 @@ from typing import Any
 import httpx2
 from openai import AsyncOpenAI
 
-from workflow.core.masking import MASK
-from workflow.core.steps import Json
-from workflow.core.text import dumps
+from workflow.core.text import Json, dumps
+from workflow.log.masking import MASK
 
 # Anything shorter is no credential, and would be found inside ordinary words.
 _MIN_SECRET_CHARS = 6

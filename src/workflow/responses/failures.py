@@ -11,8 +11,8 @@ import aiohttp
 import httpx2
 import openai
 
-from workflow.core.codes import Trouble
-from workflow.core.replies import TRANSIENT_API_CODES, NoReply, field_of
+from workflow.core.codes import NoReplyCause
+from workflow.responses.replies import TRANSIENT_API_CODES, NoReply, field_of
 
 # Every task would meet these, and only a person can mend them.
 _ACCOUNT_CODES = (
@@ -47,24 +47,24 @@ def classify(error: Exception) -> NoReply:
         if cause and isinstance(cause.__cause__, aiohttp.ClientError):
             cause = cause.__cause__  # the SDK reports every broken aiohttp connection as a ConnectTimeout
         message = f"No response from {error.request.url.host}: {type(cause or error).__name__}."
-        return NoReply(Trouble.TRANSIENT, message, may_have_run=not isinstance(cause, _BEFORE_SENDING))
+        return NoReply(NoReplyCause.TRANSIENT, message, may_have_run=not isinstance(cause, _BEFORE_SENDING))
     if isinstance(error, openai.APIError):
         return stream_error(error.body if isinstance(error.body, dict) else {"message": error.message})
-    return NoReply(Trouble.TRANSIENT, f"The reply could not be read: {type(error).__name__}.")
+    return NoReply(NoReplyCause.TRANSIENT, f"The reply could not be read: {type(error).__name__}.")
 
 
 def stream_error(body: Mapping[str, Any]) -> NoReply:
     """An error that came after the HTTP 200."""
     code, message = _code(body), str(body.get("message") or "The server reported an error.")
     if code in _ACCOUNT_CODES:
-        trouble = Trouble.UNAVAILABLE
+        cause = NoReplyCause.UNAVAILABLE
     elif code == "rate_limit_exceeded":
-        trouble = Trouble.THROTTLED
+        cause = NoReplyCause.THROTTLED
     elif code == "previous_response_not_found":
-        trouble = Trouble.DIVERGED
+        cause = NoReplyCause.DIVERGED
     else:
-        trouble = Trouble.TRANSIENT if code is None or code in TRANSIENT_API_CODES else Trouble.REJECTED
-    return NoReply(trouble, message, code)
+        cause = NoReplyCause.TRANSIENT if code is None or code in TRANSIENT_API_CODES else NoReplyCause.REJECTED
+    return NoReply(cause, message, code)
 
 
 def _code(body: object) -> str | None:
@@ -86,20 +86,24 @@ def _refused(error: openai.APIStatusError) -> NoReply:
     wait = _retry_after(error.response.headers)
     may_have_run = status in (408, 409) or status >= 500
     if status == 401 or advice or code in _ACCOUNT_CODES:
-        trouble, wait = Trouble.UNAVAILABLE, None
+        cause, wait = NoReplyCause.UNAVAILABLE, None
     elif status == 429:
-        trouble = Trouble.REJECTED if "request too large" in message.lower() else Trouble.THROTTLED
+        cause = NoReplyCause.REJECTED if "request too large" in message.lower() else NoReplyCause.THROTTLED
     elif may_have_run or code == "conversation_locked":
-        trouble = Trouble.TRANSIENT
+        cause = NoReplyCause.TRANSIENT
     elif code == "previous_response_not_found" or message.startswith(_DIVERGED_WORDS):
-        trouble = Trouble.DIVERGED
+        cause = NoReplyCause.DIVERGED
     else:
-        trouble = Trouble.REJECTED
-    if wait and wait > MAX_RETRY_AFTER_SECONDS and trouble in (Trouble.THROTTLED, Trouble.TRANSIENT):
-        trouble, message, wait = Trouble.UNAVAILABLE, f"{message} The server asks for a wait of {wait:.0f} s.", None
+        cause = NoReplyCause.REJECTED
+    if wait and wait > MAX_RETRY_AFTER_SECONDS and cause in (NoReplyCause.THROTTLED, NoReplyCause.TRANSIENT):
+        cause, message, wait = (
+            NoReplyCause.UNAVAILABLE,
+            f"{message} The server asks for a wait of {wait:.0f} s.",
+            None,
+        )
     # A hosted tool's output can break a limit on tokens in mid-request, when that tool has already run.
     over_tokens = code == "context_length_exceeded" or (status == 429 and "token" in message.lower())
-    return NoReply(trouble, message, code, status, error.request_id, wait, may_have_run or over_tokens)
+    return NoReply(cause, message, code, status, error.request_id, wait, may_have_run or over_tokens)
 
 
 def _misdirected(request: httpx2.Request, status: int) -> str | None:

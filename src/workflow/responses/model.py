@@ -10,13 +10,12 @@ import httpx2
 import openai
 from openai import AsyncOpenAI, AsyncStream, RequestOptions
 
-from workflow.core.codes import Trouble
-from workflow.core.replies import NoReply, Reply, field_of
-from workflow.core.steps import Json
-from workflow.core.text import MAX_DEPTH, dumps, is_name, loads, too_deep
+from workflow.core.codes import NoReplyCause
+from workflow.core.text import MAX_DEPTH, Json, dumps, is_name, loads, too_deep
 from workflow.responses.client import web_address
 from workflow.responses.credentials import items_without, sent_credentials, text_without, value_without, watched
 from workflow.responses.failures import classify, stream_error
+from workflow.responses.replies import ModelReply, NoReply, field_of
 from workflow.responses.streams import Gathering
 
 SDK_VERSION = openai.__version__
@@ -41,31 +40,35 @@ class Model:
         # The client's own timeout is for each read. With aiohttp, it does not cover an upload that stalls.
         self._patience_seconds = timeout and 2 * timeout
 
-    async def create(self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]) -> Reply | NoReply:
+    async def create(
+        self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]
+    ) -> ModelReply | NoReply:
         if body.get("stream"):
             reply = await self._stream(body, Gathering(on_id, on_text))
         else:
             reply = self._reply(await self._call(self._responses_url, body))
-        if isinstance(reply, Reply) and isinstance(error := reply.wire.get("error"), dict):
+        if isinstance(reply, ModelReply) and isinstance(error := reply.wire.get("error"), dict):
             miss = replace(stream_error(error), request_id=reply.request_id, partial=reply.wire["output"])
-            if miss.trouble is Trouble.UNAVAILABLE:
+            if miss.cause is NoReplyCause.UNAVAILABLE:
                 return miss  # the account's fault, which must not fail one task after another
         return reply
 
-    async def fetch(self, response_id: str) -> Reply | NoReply:
+    async def fetch(self, response_id: str) -> ModelReply | NoReply:
         return self._reply(await self._call(f"/responses/{quote(response_id, safe='')}"))
 
-    async def cancel(self, response_id: str) -> Reply | NoReply:
+    async def cancel(self, response_id: str) -> ModelReply | NoReply:
         """The response as it really ended: completion may have won the race."""
         reply = self._reply(await self._call(f"/responses/{quote(response_id, safe='')}/cancel", {}))
-        return reply if isinstance(reply, Reply) else await self.fetch(response_id)
+        return reply if isinstance(reply, ModelReply) else await self.fetch(response_id)
 
     async def new_conversation(self) -> str | NoReply:
         found = await self._call("/conversations", {})
         if isinstance(found, NoReply):
             return found
         conversation = field_of(found[0], "id")
-        return str(conversation) if is_name(conversation) else NoReply(Trouble.TRANSIENT, "A conversation had no id.")
+        return (
+            str(conversation) if is_name(conversation) else NoReply(NoReplyCause.TRANSIENT, "A conversation had no id.")
+        )
 
     async def conversation_ends_with(self, conversation: str, item_id: object) -> bool:
         """An `item_id` of None asks whether it is empty. False too if the items cannot be read."""
@@ -90,9 +93,9 @@ class Model:
         except Exception as error:
             return self._scrubbed(classify(error))
 
-    async def _stream(self, body: Json, gathering: Gathering) -> Reply | NoReply:
+    async def _stream(self, body: Json, gathering: Gathering) -> ModelReply | NoReply:
         request_id = None
-        miss = NoReply(Trouble.TRANSIENT, "The stream ended before the response did.")
+        miss = NoReply(NoReplyCause.TRANSIENT, "The stream ended before the response did.")
         try:
             async with asyncio.timeout(self._patience_seconds):
                 stream = await self._client.post(
@@ -119,23 +122,25 @@ class Model:
         kept = items_without(partial, self._secrets) if text and not too_deep(partial, text) else None
         return self._scrubbed(replace(miss, request_id=miss.request_id or request_id, partial=kept))
 
-    def _reply(self, found: tuple[Any, str, str | None] | NoReply) -> Reply | NoReply:
+    def _reply(self, found: tuple[Any, str, str | None] | NoReply) -> ModelReply | NoReply:
         if isinstance(found, NoReply):
             return found
         wire, text, request_id = found
         output = field_of(wire, "output") or []
         is_response = is_name(field_of(wire, "id")) and isinstance(wire.get("status"), str) and isinstance(output, list)
         if not is_response or not all(isinstance(item, dict) for item in output):
-            miss = NoReply(Trouble.TRANSIENT, "The reply is not a response object with an id, a status and output.")
+            miss = NoReply(NoReplyCause.TRANSIENT, "The reply is not a response with an id, a status and output.")
             error = field_of(wire, "error")  # gateways send their errors under HTTP 200
             miss = stream_error(error) if isinstance(error, dict) else miss
             return self._scrubbed(replace(miss, request_id=request_id))
         if too_deep(wire, text):
-            return NoReply(Trouble.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", request_id=request_id)
+            return NoReply(
+                NoReplyCause.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", request_id=request_id
+            )
         wire["output"] = items_without(output, self._secrets)
         if wire.get("error"):
             wire["error"] = value_without(wire["error"], self._credentials())
-        return Reply(wire, request_id)
+        return ModelReply(wire, request_id)
 
     def _scrubbed(self, miss: NoReply) -> NoReply:
         return replace(miss, message=text_without(miss.message, self._credentials()))

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from workflow.core.replies import field_of
-from workflow.core.steps import Json
+from workflow.core.text import Json
+from workflow.responses.replies import field_of
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 

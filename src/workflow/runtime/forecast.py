@@ -4,17 +4,18 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from math import ceil
 
-from workflow.core import actions
 from workflow.core.codes import BlockReason, Resumed, Status
-from workflow.core.decide import decide
-from workflow.core.fold import apply
-from workflow.core.operations import Operation
-from workflow.core.recovery import MAX_UNANSWERED_ASKS
-from workflow.core.state import State
-from workflow.core.steps import Json, Kind, Step
-from workflow.core.task import Task
+from workflow.core.text import Json
 from workflow.definition.agent import Agent
-from workflow.runtime.calls import tool_for
+from workflow.ledger.operation import Operation
+from workflow.log.steps import Kind, Step
+from workflow.loop import actions
+from workflow.loop.decide import decide
+from workflow.loop.fold import apply
+from workflow.loop.recovery import MAX_UNANSWERED_ASKS
+from workflow.loop.state import State
+from workflow.loop.task import Task
+from workflow.runtime.driving.calls import tool_for
 from workflow.store.tasks import Log
 
 _CallWork = actions.Plan | actions.Attempt | actions.Replay | actions.Reconcile
@@ -65,7 +66,7 @@ def forecast(
 
 
 def _next(state: State, agent: Agent | None, look: Callable[[str], Operation | None], now: float) -> str:
-    seen = actions.Seen()
+    seen = actions.Observed()
     if state.status is Status.RUNNING:
         _pretend(state, Step(Kind.RESUMED, status=Resumed.CRASH), now)
     while True:
@@ -78,7 +79,7 @@ def _next(state: State, agent: Agent | None, look: Callable[[str], Operation | N
             action = actions.Look(wanted)
         if isinstance(action, actions.Look):
             seen.operations[action.operation_id] = look(action.operation_id)
-        elif isinstance(action, actions.Record):
+        elif isinstance(action, actions.Write):
             for step in action.steps:
                 _pretend(state, step, now)
             if action.operation:
@@ -123,7 +124,7 @@ def _describe(action: actions.Action, state: State, agent: Agent | None, now: fl
         case actions.Reconcile(call):
             otherwise = "" if agent else ", or block if it has none"
             return f"ask the reconciler whether {call.tool} took effect{otherwise}"
-        case actions.Request():
+        case actions.SendRequest():
             return f"send the request for turn {state.turn + 1}"
         case actions.Fetch(response_id, cancel):
             return f"{'cancel' if cancel else 'fetch'} the background response {response_id}"

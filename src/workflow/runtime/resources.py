@@ -12,28 +12,27 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workflow.core.errors import DefinitionError
-from workflow.core.policy import Effect
-from workflow.core.steps import Json
-from workflow.core.text import dumps
+from workflow.core.text import Json, dumps
+from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
-from workflow.runtime.breaker import Breaker
-from workflow.runtime.gate import Gate
-from workflow.runtime.pacing import Pacer
+from workflow.ledger.policy import Effect
+from workflow.runtime.limits.breaker import Breaker
+from workflow.runtime.limits.gate import Gate
+from workflow.runtime.limits.pacing import Pacer
 from workflow.store import registry
-from workflow.store.store import Store
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
+    from workflow.ledger.attempt import RunningAttempt
     from workflow.responses.model import Model
-    from workflow.runtime.attempts import RunningAttempt
 
 logger = logging.getLogger("workflow")
 
 
 @dataclass(frozen=True, slots=True)
-class Ready:
+class PreparedAgent:
     """An agent that may run: it has its client, its `deps`, and its definition in the log."""
 
     agent: Agent
@@ -71,7 +70,7 @@ class Resources:
         self._pacers: defaultdict[str, Pacer] = defaultdict(lambda: Pacer(requests_per_minute, tokens_per_minute))
         self._connections = asyncio.Semaphore(store.tool_connections)
         self._caps: dict[Tool, list[asyncio.Semaphore]] = {}
-        self._ready: dict[str, Ready] = {}
+        self._ready: dict[str, PreparedAgent] = {}
         self._preparing = asyncio.Lock()
         self._default_client: AsyncOpenAI | None = None
         self._lifespans: list[asyncio.Task[None]] = []
@@ -84,7 +83,7 @@ class Resources:
             self._caps[tool] = [*caps, self._connections] if tool.policy.effect is Effect.TRANSACTIONAL else caps
         return self._caps[tool]
 
-    async def ready(self, name: str) -> Ready:
+    async def ready(self, name: str) -> PreparedAgent:
         if name not in self._ready:
             async with self._preparing:
                 if name not in self._ready:
@@ -99,7 +98,7 @@ class Resources:
             # The tasks' outcomes are stored, and this must not pass for one of them.
             logger.warning("A lifespan failed as it ended: %s: %s", type(error).__name__, error)
 
-    async def _prepare(self, agent: Agent) -> Ready:
+    async def _prepare(self, agent: Agent) -> PreparedAgent:
         # Imported late: the SDK takes a second to load, and most commands never need it.
         from workflow.responses.client import default_client
         from workflow.responses.model import SDK_VERSION, Model
@@ -113,7 +112,9 @@ class Resources:
         keys = key_signatures(agent)
         await self.store.write_async(lambda connection: registry.register(connection, agent.name, keys, digest, body))
         deps = await self._enter_lifespan(agent.name, agent.lifespan) if agent.lifespan else None
-        return Ready(agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps)
+        return PreparedAgent(
+            agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps
+        )
 
     async def _enter_lifespan(self, name: str, lifespan: Callable[[], Any]) -> Any:
         entered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()

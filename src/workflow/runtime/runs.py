@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workflow.core.codes import Failure
 from workflow.core.errors import InputError
-from workflow.core.events import Event
+from workflow.loop.events import Event
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,13 +11,13 @@ from pydantic_core import to_jsonable_python
 
 from workflow.core.codes import Status
 from workflow.core.errors import InputError, TaskConflict
-from workflow.core.masking import Masker
-from workflow.core.steps import Json, Kind, Step
-from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, dumps, is_name, loads, too_deep
+from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
-from workflow.runtime.observer import remember_caller
+from workflow.log.masking import Masker
+from workflow.log.steps import Kind, Step
 from workflow.runtime.resources import sensitive_fields
-from workflow.store.appends import Append, Park
+from workflow.runtime.tracing.observer import remember_caller
+from workflow.store.appends import Append, Release
 from workflow.store.tasks import TaskRow
 
 Input = str | Sequence[Mapping[str, Any]]
@@ -41,7 +41,7 @@ class Submission:
         if masker := Masker(step.fact("sensitive", {})):
             masker.mask(step)
         row = self.row | {"created_at": now}
-        return Append(self.id, 0, 0, [step], park=Park(Status.QUEUED, due_at=now), new_task=row)
+        return Append(self.id, 0, 0, [step], park=Release(Status.QUEUED, due_at=now), new_task=row)
 
     def check_same(self, stored: TaskRow) -> None:
         if stored.fingerprint != self.fingerprint:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 
 from workflow.core.codes import Status
-from workflow.runtime.driver import Driver
+from workflow.database.store import Store
+from workflow.runtime.driving.driver import Driver
 from workflow.runtime.runs import Run
 from workflow.store import claims
-from workflow.store.claims import Standing
-from workflow.store.store import Store
+from workflow.store.claims import Progress
 
 _TICK_SECONDS = 0.1
 # How soon a driver that is waiting on the model or a tool hears that its task was cancelled or taken.
@@ -22,12 +22,12 @@ _UNCLAIMED_SECONDS = 2.0
 logger = logging.getLogger("workflow")
 
 
-def is_at_rest(standing: Standing, now: float) -> bool:
+def is_at_rest(progress: Progress, now: float) -> bool:
     """Whether the task stays as it is until a person, or a run that is not ours, acts."""
-    if standing.worker or standing.due_at is not None or standing.operation_changed:
+    if progress.worker or progress.due_at is not None or progress.operation_changed:
         return False
-    owner_is_coming = standing.owner_due_at is not None and now < standing.owner_due_at + _UNCLAIMED_SECONDS
-    return standing.status != Status.WAITING or not (standing.owner_worker or owner_is_coming)
+    owner_is_coming = progress.owner_due_at is not None and now < progress.owner_due_at + _UNCLAIMED_SECONDS
+    return progress.status != Status.WAITING or not (progress.owner_worker or owner_is_coming)
 
 
 class Watcher:
@@ -117,12 +117,12 @@ class Watcher:
         waiting = dict(self._waiting)
         await self.sweep()
         ids = list(set(waiting.values()))
-        standings = await self._store.read_async(lambda connection: claims.standings(connection, ids))
+        progress_of = await self._store.read_async(lambda connection: claims.progress_of(connection, ids))
         clock = self._store.clock
         for future, task_id in waiting.items():
-            standing = standings[task_id]
-            due = standing.due_at is not None and clock.seconds_until(standing.due_at) == 0
-            if not future.done() and (due or is_at_rest(standing, clock.now())):
+            progress = progress_of[task_id]
+            due = progress.due_at is not None and clock.seconds_until(progress.due_at) == 0
+            if not future.done() and (due or is_at_rest(progress, clock.now())):
                 future.set_result(due)
 
     async def _check_held(self) -> None:

@@ -8,17 +8,18 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from workflow.core.codes import FINISHED, Status
-from workflow.core.state import State
-from workflow.core.steps import Json, Step
-from workflow.runtime.driver import Driver
-from workflow.runtime.journal import Lost
+from workflow.core.text import Json
+from workflow.database.listener import listening
+from workflow.log.steps import Step
+from workflow.loop.state import State
+from workflow.runtime.driving.driver import Driver
+from workflow.runtime.driving.journal import Lost
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, Run
 from workflow.runtime.watcher import Watcher, is_at_rest
 from workflow.store import claims
-from workflow.store.appends import Park
+from workflow.store.appends import Release
 from workflow.store.claims import Claim
-from workflow.store.listener import listening
 from workflow.store.tasks import Log
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ MAX_PARKED = 5000
 _POLL_SECONDS = 0.5
 
 
-class Rest(NamedTuple):
+class Carried(NamedTuple):
     """A task that this run has stopped driving."""
 
     task_id: str
@@ -95,7 +96,7 @@ class Worker:
         slot = asyncio.Semaphore(0)
         return (await asyncio.shield(self._spawn(self._carry(run, task_id, slot)))).state
 
-    async def carry_all(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Rest]:
+    async def carry_all(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Carried]:
         """Carry each task, `concurrency` at a time. Ids that a stopped run did not reach are not reported."""
         while True:
             hanging: list[str] = []
@@ -108,7 +109,7 @@ class Worker:
             moved = set() if run.stopped or not hanging else await self._moved(hanging)
             if not moved:
                 for task_id in hanging:
-                    yield Rest(task_id, None)
+                    yield Carried(task_id, None)
                 return
             ids = _each(sorted(hanging, key=lambda task_id: task_id not in moved))
 
@@ -171,7 +172,7 @@ class Worker:
         if failures:
             raise failures[0]
 
-    async def _carry_each(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Rest]:
+    async def _carry_each(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Carried]:
         slots, window = asyncio.Semaphore(concurrency), asyncio.Semaphore(concurrency + MAX_PARKED)
         ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
         unreported = 1  # the feeder
@@ -200,7 +201,7 @@ class Worker:
         finally:
             feeder.cancel()
 
-    async def _carry(self, run: Run, task_id: str, slots: asyncio.Semaphore) -> Rest:
+    async def _carry(self, run: Run, task_id: str, slots: asyncio.Semaphore) -> Carried:
         """Starts with one of `slots` in hand."""
         store = self.store
         while True:
@@ -213,20 +214,20 @@ class Worker:
             finally:
                 slots.release()
             if park and driver and _ends_carrying(park):
-                return Rest(task_id, driver.state, final=park.operation_id is None)
+                return Carried(task_id, driver.state, final=park.operation_id is None)
             driver = log = None  # a parked task keeps nothing in memory
             if not await self.watcher.until_due(task_id, run, park.due_at if park else None):
-                return Rest(task_id, None, final=bool(run.stopped))
+                return Carried(task_id, None, final=bool(run.stopped))
             await slots.acquire()
 
     async def _moved(self, ids: list[str]) -> set[str]:
-        standings = await self.store.read_async(lambda connection: claims.standings(connection, ids))
-        return {task_id for task_id in ids if not is_at_rest(standings[task_id], self.store.clock.now())}
+        progress_of = await self.store.read_async(lambda connection: claims.progress_of(connection, ids))
+        return {task_id for task_id in ids if not is_at_rest(progress_of[task_id], self.store.clock.now())}
 
     async def _driver(self, run: Run, log: Log) -> Driver:
         return Driver.of_claim(self.resources, await self.resources.ready(log.row.agent), run, log)
 
-    async def _drive(self, driver: Driver) -> Park | None:
+    async def _drive(self, driver: Driver) -> Release | None:
         """None if the task was lost."""
         self.watcher.start()
         self.watcher.drivers.add(driver)
@@ -251,7 +252,7 @@ class Worker:
             self.watcher.give_back_strays()
 
 
-def _ends_carrying(park: Park | None) -> bool:
+def _ends_carrying(park: Release | None) -> bool:
     return park is not None and park.due_at is None and (park.status in FINISHED or park.status is Status.BLOCKED)
 
 

@@ -1,1 +1,1 @@
-"""The log in SQLite or Postgres."""
+"""Tasks and their steps in SQL."""

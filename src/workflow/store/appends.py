@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Table, TextClause, text
 
 from workflow.core.codes import Status
-from workflow.core.operations import Operation
-from workflow.core.steps import PAYLOAD_VERSION, STORED_FIELDS, Json, Step
-from workflow.core.text import dumps
-from workflow.store import tables
+from workflow.core.text import Json, dumps
+from workflow.database import tables
+from workflow.ledger.operation import Operation
+from workflow.log.steps import PAYLOAD_VERSION, STORED_FIELDS, Step
 
 _OPERATION_COLUMNS = frozenset(tables.operations.c.keys())
 _stored_values = attrgetter(*STORED_FIELDS)
@@ -29,7 +29,7 @@ class Appended(Enum):
     FENCED = auto()  # nothing stored: the task has another driver, or for a new task, the id is taken
 
 
-class Park(NamedTuple):
+class Release(NamedTuple):
     """Gives the task up."""
 
     status: Status
@@ -50,7 +50,7 @@ class Append:
     operations: Sequence[Operation] = ()
     # An attempt's first step and the operation's version that it makes. They are stored together or left out.
     start: tuple[Step, Operation] | None = None
-    park: Park | None = None
+    park: Release | None = None
     new_task: Json = field(default_factory=dict)
 
     @property

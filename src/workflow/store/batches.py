@@ -3,9 +3,9 @@
 from sqlalchemy import Connection, select, text
 
 from workflow.core.text import dumps, loads
+from workflow.database.tables import batches
 from workflow.store import claims
 from workflow.store.appends import Append, Appended, append_all
-from workflow.store.tables import batches
 from workflow.store.tasks import TaskRow, read_rows
 
 # Keeps the check of a new file quick, however many came before it.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, case, func, literal, select
 
 from workflow.core.codes import Status
-from workflow.store import liveness
-from workflow.store.tables import operations, tasks, workers
+from workflow.database import liveness
+from workflow.database.tables import operations, tasks, workers
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
 CHANNEL = "workflow_tasks"
@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     now: float
 
 
-class Standing(NamedTuple):
+class Progress(NamedTuple):
     """Enough of a task to tell whether waiting for it can lead anywhere."""
 
     status: str
@@ -112,9 +112,9 @@ _STANDINGS = (
 )
 
 
-def standings(connection: Connection, ids: Sequence[str]) -> dict[str, Standing]:
+def progress_of(connection: Connection, ids: Sequence[str]) -> dict[str, Progress]:
     pages = (connection.execute(_STANDINGS, {"ids": ids[at : at + PAGE]}).all() for at in range(0, len(ids), PAGE))
-    return {row[0]: Standing(*row[1:]) for page in pages for row in page}
+    return {row[0]: Progress(*row[1:]) for page in pages for row in page}
 
 
 def dead_holders(connection: Connection, me: str, now: float) -> set[str]:

@@ -5,20 +5,20 @@ from math import ceil
 
 from sqlalchemy import Connection
 
-from workflow.core.codes import FINISHED, BlockReason, Decision, Outcome, Status, Verdict
-from workflow.core.decide import background_response
+from workflow.core.codes import FINISHED, AttemptOutcome, BlockReason, Decision, Status, Verdict
 from workflow.core.errors import DecisionRefused, NotFound
-from workflow.core.masking import Masker
-from workflow.core.operations import Operation, OperationStatus
-from workflow.core.outcomes import unsuccessful
-from workflow.core.policy import Effect
-from workflow.core.state import Call, State
-from workflow.core.steps import Json, Kind, Step
-from workflow.core.text import loads
+from workflow.core.text import Json, loads
+from workflow.database.tables import events
+from workflow.ledger.operation import Operation, OperationStatus
+from workflow.ledger.policy import Effect
+from workflow.ledger.storage import RESOLVE, lock_operation, store_operation
+from workflow.log.masking import Masker
+from workflow.log.steps import Kind, Step
+from workflow.loop.decide import background_response
+from workflow.loop.outcomes import unsuccessful
+from workflow.loop.state import Call, State
 from workflow.store import claims
-from workflow.store.appends import Append, Park, append_all
-from workflow.store.operations import RESOLVE, lock_operation, store_operation
-from workflow.store.tables import events
+from workflow.store.appends import Append, Release, append_all
 from workflow.store.tasks import TaskRow, lock_row, read_logs
 
 
@@ -40,7 +40,7 @@ def decide_on_task(
         raise NotFound(f"There is no task {task_id}. See: workflow list")
     state = read_logs(connection, [row])[0].state()
     step = Step(Kind.DECISION, row.last_seq + 1, author.at, author.by, name=decision, message=author.reason)
-    park = Park(Status.QUEUED, due_at=row.created_at)
+    park = Release(Status.QUEUED, due_at=row.created_at)
     changes: list[Operation] = []
     if decision is Decision.CANCEL:
         park, changes = _cancel(connection, row, state, step)
@@ -125,7 +125,7 @@ def _awaiting_approval(row: TaskRow, state: State, call_id: str | None) -> Call:
     return call
 
 
-def _cancel(connection: Connection, row: TaskRow, state: State, step: Step) -> tuple[Park, list[Operation]]:
+def _cancel(connection: Connection, row: TaskRow, state: State, step: Step) -> tuple[Release, list[Operation]]:
     check_cancel(row.id, row.status)
     in_flight = {call.operation_id: call for call in state.open_calls.values() if call.attempt_open}
     hosted = state.request.operation_id if state.request else None
@@ -134,14 +134,16 @@ def _cancel(connection: Connection, row: TaskRow, state: State, step: Step) -> t
         operation = lock_operation(connection, operation_id, step.at)
         if operation and operation.task_id == row.id and operation.status is OperationStatus.STARTED:
             call = in_flight.get(operation_id)
-            changes.append(unsuccessful(call, operation, Outcome.INTERRUPTED, step.at) if call else operation.unknown())
+            changes.append(
+                unsuccessful(call, operation, AttemptOutcome.INTERRUPTED, step.at) if call else operation.unknown()
+            )
     step.facts = {
         "model": "request_in_flight" if state.request else "idle",
         "calls": {call.call_id: _standing(call) for call in state.open_calls.values()},
     }
     # A background response goes on being paid for, so the task stays due until a worker has cancelled that too.
     due_at = row.created_at if background_response(state) else None
-    return Park(Status.CANCELLED, due_at=due_at, finished_at=step.at), changes
+    return Release(Status.CANCELLED, due_at=due_at, finished_at=step.at), changes
 
 
 def _standing(call: Call) -> str:

@@ -15,12 +15,12 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 
 from workflow.core.codes import FINISHED
 from workflow.core.errors import DatabaseError
-from workflow.core.operations import OperationStatus, workers_of
-from workflow.store import liveness
-from workflow.store.database import Database
+from workflow.database import liveness
+from workflow.database.connections import Database
+from workflow.database.store import Store
+from workflow.database.tables import events, operations, steps, tasks
+from workflow.ledger.operation import OperationStatus, workers_of
 from workflow.store.decisions import Author
-from workflow.store.store import Store
-from workflow.store.tables import events, operations, steps, tasks
 from workflow.store.tasks import PAGE, TaskRow, read_rows
 
 ERASE = "erase"

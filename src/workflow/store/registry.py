@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, select, text
 
 from workflow.core.errors import DefinitionError
+from workflow.database.tables import events, keyed_tools
 from workflow.store.decisions import Author
-from workflow.store.tables import events, keyed_tools
 
 ACCEPT = "accept"
 # How the signature of a tool with scope="task" ends. No other agent's task can meet its operations.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, literal_column, select, tuple_
 
 from workflow.core.codes import Status
-from workflow.core.fold import fold
-from workflow.core.state import State
-from workflow.core.steps import STORED_FIELDS, Json, Kind, Step
-from workflow.core.text import loads
-from workflow.store.tables import definitions, operations, steps, tasks
+from workflow.core.text import Json, loads
+from workflow.database.tables import definitions, operations, steps, tasks
+from workflow.log.steps import STORED_FIELDS, Kind, Step
+from workflow.loop.fold import fold
+from workflow.loop.state import State
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200

@@ -28,10 +28,10 @@ from workflow.testing.server import ScriptedServer
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-    from workflow.core.task import Task
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import TaskOptions
     from workflow.engine.blocking import Engine
+    from workflow.loop.task import Task
     from workflow.runtime.submission import Input
 
 # Just past the default lease, and short of a default tool's deadline, so that a resume has the settle wait to do.

@@ -23,8 +23,8 @@ from workflow.audit.touches import read_touches
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
 from workflow.core.text import dumps
-from workflow.store.database import READ_CONNECTIONS
-from workflow.store.store import Store
+from workflow.database.connections import READ_CONNECTIONS
+from workflow.database.store import Store
 from workflow.store.tasks import Selection, read_rows
 from workflow.ui import chart, formats, parameters, story
 from workflow.ui.commands import Commands

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from workflow.audit.timeline import Entry, Timeline
-from workflow.core.state import Call
-from workflow.core.steps import Json, Kind
-from workflow.core.text import dumps, loads
+from workflow.core.text import Json, dumps, loads
+from workflow.log.steps import Kind
+from workflow.loop.state import Call
 
 T = TypeVar("T")
 

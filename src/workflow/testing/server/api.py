@@ -11,7 +11,7 @@ from workflow.testing.server.checks import Rejection, check_history, check_reque
 from workflow.testing.server.events import unfinished
 from workflow.testing.server.generation import Generation
 from workflow.testing.server.history import as_stored, context_tokens, new_id, read_turn, seal
-from workflow.testing.server.model import Model, conversation_id, entry_for, resolve, usage
+from workflow.testing.server.model import ScriptedModel, conversation_id, entry_for, resolve, usage
 from workflow.testing.server.wire import Connection, Request
 
 ROUTES = {
@@ -81,7 +81,7 @@ class Api:
         self.conversations: dict[str, list[Json]] = {}
         self._faults: defaultdict[str, deque[Fault]] = defaultdict(deque)
         self._holds: deque[Hold] = deque()
-        self._model = Model()
+        self._model = ScriptedModel()
         self.mcp_effects = self._model.mcp_effects
         self._responses: dict[str, Generation] = {}
         self._chains: dict[str, list[Json]] = {}

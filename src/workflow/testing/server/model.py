@@ -85,7 +85,7 @@ def _in_thread(function: Callable[[Turn], Any], turn: Turn) -> asyncio.Future[An
     return asyncio.wrap_future(result)
 
 
-class Model:
+class ScriptedModel:
     """Gives scripted items their ids and runs the hosted tools among them."""
 
     def __init__(self) -> None:

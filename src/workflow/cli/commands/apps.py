@@ -1,0 +1,156 @@
+"""`workflow check` and `workflow accept`: an app's agents, and how they compare with what the log last ran."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from workflow.cli import hints, options
+from workflow.cli.lifetime import load_agents
+from workflow.cli.terminal import BAD_INPUT, counted, note, one_line, say, say_json
+from workflow.core.errors import DatabaseError, InputError
+from workflow.ledger.policy import Effect
+
+if TYPE_CHECKING:
+    from workflow.database.store import Store
+    from workflow.definition.agent import Agent
+    from workflow.definition.tool import Tool
+
+
+@click.command()
+@options.app()
+@options.everywhere
+def check(app: str, agent: str | None, db: str | None, as_json: bool) -> None:
+    """Load an app and report its agents, tools and problems.
+
+    Exits 2 if there is a problem; warnings do not count. Calls no model and creates nothing.
+    """
+    from workflow.database.schema import revision_of
+    from workflow.database.store import Store
+
+    agents = load_agents(app, agent)
+    changes: dict[str, list[str]] = {}
+    with closing(Store(db)) as store:
+        try:
+            has_log, failure = revision_of(store.database) is not None, None
+            changes = _key_changes(store, agents) if has_log else {}
+        except DatabaseError as error:
+            failure = error
+    reports = [_report(each, changes.get(each.name, [])) for each in agents]
+    for report in reports:
+        say_json(report) if as_json else _print(report)
+    if failure:
+        raise failure
+    if not has_log:
+        note(f"There is no log in {store.database} yet to compare keys with. Create it: {hints.command('db upgrade')}")
+    problems, warnings = (sum(len(report[kind]) for report in reports) for kind in ("problems", "warnings"))
+    note(f"{counted(len(agents), 'agent')}, {counted(problems, 'problem')}, {counted(warnings, 'warning')}.")
+    if problems:
+        raise click.exceptions.Exit(BAD_INPUT)
+
+
+@click.command()
+@options.app()
+@options.signed
+@options.everywhere
+def accept(app: str, agent: str | None, by: str | None, reason: str | None, db: str | None, as_json: bool) -> None:
+    """Let an agent run after a keyed tool was renamed or keyed anew.
+
+    Operations done under the old name or key will look new, so a later call can do them again.
+    """
+    from workflow.database.store import Store
+    from workflow.engine.deployed import Deployed
+
+    agents = load_agents(app, agent)
+    with Deployed(Store(db), {each.name: each for each in agents}, masked=True) as operator:
+        changed = list(_key_changes(operator.open(), agents))
+        if len(changed) > 1:
+            raise InputError(f"The keys of several agents changed. Accept each with --agent: {', '.join(changed)}.")
+        if not changed:
+            note("No keyed tool has changed, so there is nothing to accept.")
+            return
+        accepted = operator.accept(changed[0], by=by, reason=reason)
+    if as_json:
+        say_json({"agent": changed[0], "accepted": accepted})
+    else:
+        say(one_line(f"Accepted for {changed[0]}: {'; '.join(accepted)}."))
+
+
+def _key_changes(store: "Store", agents: Sequence["Agent"]) -> dict[str, list[str]]:
+    from workflow.runtime.resources import key_signatures
+    from workflow.store.registry import key_changes
+
+    store.open()
+    found = store.read(
+        lambda connection: {agent.name: key_changes(connection, agent.name, key_signatures(agent)) for agent in agents}
+    )
+    return {name: changes for name, changes in found.items() if changes}
+
+
+def _report(agent: "Agent", changes: list[str]) -> dict[str, Any]:
+    advice = f"Undo that, or if it is meant, run: {hints.with_app('accept', '--agent', agent.name)}"
+    return {
+        "agent": agent.name,
+        "model": agent.request_fields()["model"],
+        "history": agent.history,
+        "delivery": agent.delivery,
+        "answer": getattr(agent.answer, "__name__", str(agent.answer)) if agent.answer else "text",
+        "tools": [_tool_report(tool) for tool in agent.tools.values()],
+        "hosted_tools": [hosted["type"] for hosted in agent.hosted_tools],
+        "problems": [f"{change}, so operations done before could be done again. {advice}" for change in changes],
+        "warnings": list(_warnings(agent)),
+    }
+
+
+def _tool_report(tool: "Tool") -> dict[str, Any]:
+    return {
+        "name": tool.name,
+        "effect": tool.policy.effect.value,
+        "key": tool.key_signature,
+        "scope": tool.scope,
+        "timeout": tool.policy.timeout,
+        "reconciler": tool.reconcile is not None,
+        "authorize": tool.authorize is not None,
+        "approval": bool(tool.approval),
+        "detached": tool.detached,
+        "sensitive": sorted(tool.sensitive),
+    }
+
+
+def _warnings(agent: "Agent") -> Iterator[str]:
+    from workflow.responses.client import default_client
+
+    try:
+        _ = agent.client or default_client()  # it opens no connection
+    except InputError as error:
+        yield str(error)
+    for name, tool in agent.tools.items():
+        policy = tool.policy
+        if policy.effect is Effect.WRITE and tool.reconcile is None:
+            yield f"{name} has no reconciler, so a call that is cut off waits for a person. Add @{name}.reconciler."
+        if policy.effect is Effect.IDEMPOTENT and not tool.takes_context:
+            yield f"{name} is idempotent but cannot send ctx.idempotency_key. Give it a ctx: ToolContext parameter."
+        if policy.effect is Effect.TRANSACTIONAL and not tool.takes_context:
+            yield f"{name} is transactional but has no ctx.connection. Give it a ctx: ToolContext parameter."
+        if policy.window is not None and policy.window <= policy.timeout:
+            yield f"{name} can never be tried again inside its idempotency_window. Shorten its timeout."
+        if not tool.description:
+            yield f"{name} has no description for the model. Give it a docstring."
+
+
+def _print(report: dict[str, Any]) -> None:
+    settings = ", ".join(f"{name} {report[name]}" for name in ("model", "history", "delivery", "answer"))
+    rows = [(tool["name"], tool["effect"], _traits(tool)) for tool in report["tools"]]
+    rows += [(kind, "hosted", "") for kind in report["hosted_tools"]]
+    names, effects = (max((len(row[index]) for row in rows), default=0) for index in (0, 1))
+    lines = [f"{report['agent']}: {settings}"]
+    lines += [f"  {name:<{names}}  {effect:<{effects}}  {traits}".rstrip() for name, effect, traits in rows]
+    lines += [f"  {kind}: {text}" for kind in ("problem", "warning") for text in report[f"{kind}s"]]
+    say("\n".join(map(one_line, lines)))
+
+
+def _traits(tool: dict[str, Any]) -> str:
+    traits = [tool["key"]] if tool["key"] else ["every call is new"] if tool["scope"] == "call" else []
+    traits += [name for name in ("reconciler", "authorize", "approval", "detached") if tool[name]]
+    return "; ".join(traits + ([f"masks {', '.join(tool['sensitive'])}"] if tool["sensitive"] else []))

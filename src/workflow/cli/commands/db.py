@@ -1,0 +1,55 @@
+"""`workflow db upgrade` and `workflow db status`."""
+
+import click
+
+from workflow.cli import options
+from workflow.cli.terminal import say, say_json
+
+
+@click.group()
+def db() -> None:
+    """Create, upgrade or inspect the log's schema."""
+
+
+@db.command()
+@options.everywhere
+def upgrade(db: str | None, as_json: bool) -> None:
+    """Create the log, or bring it to this release's revision."""
+    from workflow.database import schema
+    from workflow.database.connections import Database
+
+    database = Database(db)
+    try:
+        before = schema.upgrade(database)
+    finally:
+        database.readers.dispose()
+    if as_json:
+        say_json({"database": str(database), "previous_revision": before, "revision": schema.REVISION})
+    elif before is None:
+        say(f"Created the log in {database}, at revision {schema.REVISION}.")
+    elif before == schema.REVISION:
+        say(f"{database} is already at revision {before}.")
+    else:
+        say(f"Upgraded {database} from revision {before} to {schema.REVISION}.")
+
+
+@db.command()
+@options.everywhere
+def status(db: str | None, as_json: bool) -> None:
+    """Say whether this release can use the log.
+
+    Exits 2, naming the next step, if it cannot. Creates nothing.
+    """
+    from workflow.database import schema
+    from workflow.database.connections import Database
+
+    database = Database(db)
+    try:
+        found, needed = schema.revision_of(database), schema.REVISION
+        if as_json:
+            say_json({"database": str(database), "revision": found, "needed": needed, "current": found == needed})
+        schema.ensure_current(database, set_up=False)
+    finally:
+        database.readers.dispose()
+    if not as_json:
+        say(f"{database} is up to date, at revision {found}.")

@@ -1,0 +1,208 @@
+"""`workflow approve`, `deny`, `cancel` and `retry`. The next resume or worker carries the task on."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from workflow.cli import bulk, hints, options
+from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
+from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.errors import DecisionRefused, InputError, WorkflowError
+from workflow.core.text import dumps
+
+if TYPE_CHECKING:
+    from workflow.engine.asynchronous import AsyncEngine
+    from workflow.engine.operator import Operator
+    from workflow.loop.task import Task
+
+_approval = options.together(
+    click.option("--call", type=options.Name(), metavar="CALL_ID", help="Refuse if another call is the one waiting."),
+    bulk.ids_or_filters,
+    options.signed,
+    options.everywhere,
+)
+
+
+@click.command()
+@_approval
+def approve(**given: Any) -> None:
+    """Let the calls that tasks wait on run, by id or by filter.
+
+    Each approval is for one call's exact arguments, which are printed. See them first with --dry-run.
+    """
+    _answer_approvals("approve", "approved", **given)
+
+
+@click.command()
+@_approval
+def deny(**given: Any) -> None:
+    """Refuse the calls that tasks wait on, by id or by filter.
+
+    The model gets APPROVAL_DENIED and goes on.
+    """
+    _answer_approvals("deny", "denied", **given)
+
+
+@click.command()
+@bulk.ids_or_filters
+@click.option(
+    "--app",
+    metavar="FILE_OR_MODULE",
+    envvar="WORKFLOW_APP",
+    callback=hints.remember,
+    help="Loaded only to cancel a background response upstream. [env: WORKFLOW_APP]",
+)
+@options.signed
+@options.everywhere
+def cancel(
+    ids: tuple[str, ...],
+    dry_run: bool,
+    app: str | None,
+    by: str | None,
+    reason: str | None,
+    db: str | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Stop tasks for good, by id or by filter.
+
+    Finished effects stay done. One that is in flight is unknown until it reports back or is resolved.
+    """
+    from workflow.cli.tasks import is_generating
+    from workflow.engine.operator import Operator
+    from workflow.store.decisions import check_cancel
+
+    filters = bulk.selection("cancel", ids, chosen, [status for status in Status if status not in FINISHED])
+    generating: list[str] = []
+
+    def check(task: "Task") -> None:
+        check_cancel(task.id, task.status)
+
+    def apply(id: str) -> None:
+        task = operator.get(id) if dry_run else operator.cancel(id, by=by, reason=reason)
+        if app and is_generating(task):
+            generating.append(id)
+        else:
+            _print(operator, task, as_json)
+
+    with Operator(db, masked=True) as operator:
+        done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
+        if app and generating:
+            _cancel_upstream(app, db, generating)
+            for id in generating:
+                _print(operator, task := operator.get(id), as_json)
+                code = code or (UNFINISHED if is_generating(task) else 0)
+    note(f"{counted(done, 'task')} {'would be ' if dry_run else ''}cancelled.")
+    raise click.exceptions.Exit(code)
+
+
+@click.command()
+@bulk.ids_or_filters
+@options.signed
+@options.everywhere
+def retry(
+    ids: tuple[str, ...],
+    dry_run: bool,
+    by: str | None,
+    reason: str | None,
+    db: str | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Queue failed tasks at their last good step, by id or by filter.
+
+    Every result is kept. The task's limits and an open call's max_attempts are renewed.
+    Filters choose failed tasks, unless --status or --code names blocked ones.
+    """
+    from workflow.engine.operator import Operator
+    from workflow.store.decisions import check_retry
+    from workflow.store.tasks import read_rows
+
+    names_a_block = chosen["code"] in list(BlockReason)
+    filters = bulk.selection("retry", ids, chosen, [Status.BLOCKED if names_a_block else Status.FAILED])
+
+    def check(task: "Task") -> None:
+        check_retry(operator.open().read(lambda connection: read_rows(connection, [task.id]))[task.id])
+
+    def apply(id: str) -> None:
+        _print(operator, operator.get(id) if dry_run else operator.retry(id, by=by, reason=reason), as_json)
+
+    with Operator(db, masked=True) as operator:
+        done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
+    note(f"{counted(done, 'task')} {'would be ' if dry_run else ''}queued again.")
+    if done and not dry_run:
+        bulk.say_how_to_go_on(ids)
+    raise click.exceptions.Exit(code)
+
+
+def _answer_approvals(
+    verb: str,
+    past: str,
+    *,
+    ids: tuple[str, ...],
+    call: str | None,
+    dry_run: bool,
+    by: str | None,
+    reason: str | None,
+    db: str | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    from workflow.cli.tasks import as_object, call_text
+    from workflow.engine.operator import Operator
+
+    if call and len(ids) != 1:
+        raise InputError("--call names a call of one task. Give that task's id, and no other.")
+    filters = bulk.selection(verb, ids, chosen, [Status.BLOCKED])
+    # Noted when a task is chosen, so that a call that it asks for later is not decided unseen.
+    calls: dict[str, str] = {}
+    outcome = f"would be {past}" if dry_run else past
+
+    def check(task: "Task") -> None:
+        hold = task.blocked
+        if not (hold and hold.reason == BlockReason.APPROVAL and hold.call_id):
+            raise DecisionRefused(
+                f"Task {task.id} is {task.status} and needs no approval. See: {hints.command('show', ids=[task.id])}"
+            )
+        named = task.state.open_calls.get(call or "")
+        if call not in (None, hold.call_id) and not (named and named.hosted and named.approved is None):
+            raise DecisionRefused(
+                f"Task {task.id} waits for approval of the call {hold.call_id}, not {call}. "
+                f"See: {hints.command('show', ids=[task.id])}"
+            )
+        calls[task.id] = call or hold.call_id
+
+    def apply(id: str) -> None:
+        decide = operator.approve if verb == "approve" else operator.deny
+        task = operator.get(id) if dry_run else decide(id, call=calls[id], by=by, reason=reason)
+        decided = task.state.calls.get(calls[id])
+        shown = call_text(decided.tool, decided.step.value()) if decided else ""
+        report(dumps(as_object(task)) if as_json else one_line(f"{id}  {outcome}  {shown}"))
+
+    with Operator(db, masked=True) as operator:
+        done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
+    if len(ids) != 1:
+        note(f"{counted(done, 'call')} {outcome}.")
+    if done and not dry_run:
+        bulk.say_how_to_go_on(ids)
+    raise click.exceptions.Exit(code)
+
+
+def _print(operator: "Operator", task: "Task", as_json: bool) -> None:
+    from workflow.cli.tasks import as_object, outcome, unknown_of
+
+    unknown = unknown_of(operator, task)
+    report(dumps(as_object(task, unknown)) if as_json else outcome(task, unknown))
+
+
+def _cancel_upstream(app: str, db: str | None, ids: list[str]) -> None:
+    """Comes after the decision, so that an app that is broken cannot keep a task from being cancelled."""
+    from workflow.cli.lifetime import load_agents, with_engine
+
+    async def work(engine: "AsyncEngine") -> None:
+        await engine.resume(ids)
+
+    try:
+        with_engine(load_agents(app), db, work, set_up=False)
+    except WorkflowError as error:
+        note(hints.completed(f"Error: {error}"))

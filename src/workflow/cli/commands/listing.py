@@ -1,0 +1,95 @@
+"""`workflow list`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from workflow.cli import hints, options
+from workflow.cli.terminal import counted, note, one_line, say, say_json
+
+if TYPE_CHECKING:
+    from workflow.engine.operator import Filters, Operator
+    from workflow.loop.task import Task
+
+# Columns are fitted to this many rows at a time, so that memory stays flat.
+_ROWS_AT_ONCE = 200
+_HEADER = ("ID", "STATUS", "AGE", "AGENT", "TENANT", "DETAIL")
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+@click.command("list")
+@options.agent_filter
+@options.filters
+@click.option("--unknown", "only_unknown", is_flag=True, help="Only tasks with an outcome that nobody knows.")
+@click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", help="Only the newest N.")
+@options.everywhere
+def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: bool, **chosen: Any) -> None:
+    """List tasks, and what the blocked ones need.
+
+    The newest come first.
+    """
+    from workflow.cli.tasks import as_object, tally
+    from workflow.core.codes import FINISHED
+    from workflow.engine.operator import Operator
+
+    filters = options.given(chosen)
+    with Operator(db, masked=True) as operator:
+        unknown = operator.unknown_operations()
+        tasks = _among(operator, unknown, filters) if only_unknown else operator.each(newest_first=True, **filters)
+        unlisted, shown = set(unknown), 0
+        widths = [0] * (len(_HEADER) - 1)
+        for page in _pages(islice(tasks, limit)):
+            if as_json:
+                for task in page:
+                    say_json(as_object(task, unknown.get(task.id, ())))
+            else:
+                _print_rows(page, unknown, widths, with_header=not shown)
+            unlisted.difference_update(task.id for task in page)
+            shown += len(page)
+        if not shown:
+            note("No task matches." if filters or only_unknown else "There are no tasks yet.")
+        elif not (as_json or only_unknown):
+            counts = operator.counts(**filters)
+            note(f"{tally(counts)}.{f' The newest {shown:,} shown.' if shown < sum(counts.values()) else ''}")
+        # Nothing else will ever come back to these.
+        if ended := sum(task.status in FINISHED for page in _pages(unlisted) for task in operator.get_many(page)):
+            left = f"Not shown: {counted(ended, 'ended task')} with a side effect whose outcome is unknown."
+            note(f"{left} See: {hints.command('list', '--unknown')}")
+
+
+def _among(operator: "Operator", ids: Iterable[str], filters: "Filters") -> Iterator["Task"]:
+    wanted = set(ids)
+    for page in _pages(id for id in reversed(operator.ids(**filters) if wanted else []) if id in wanted):
+        yield from operator.get_many(page)
+
+
+def _pages(items: Iterable[Any]) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while page := list(islice(remaining, _ROWS_AT_ONCE)):
+        yield page
+
+
+def _print_rows(page: list["Task"], unknown: dict[str, list[str]], widths: list[int], *, with_header: bool) -> None:
+    from workflow.cli.tasks import details, summary
+
+    def line(cells: Sequence[str]) -> str:
+        return "  ".join([*(cell.ljust(width) for cell, width in zip(cells, widths, strict=False)), cells[-1]]).rstrip()
+
+    now = datetime.now(UTC)
+    rows = [
+        (task.id, task.status, _age(now, task.created_at), one_line(task.agent), task.tenant or "-", summary(task))
+        for task in page
+    ]
+    widths[:] = [max(width, *(len(row[index]) for row in (_HEADER, *rows))) for index, width in enumerate(widths)]
+    lines = [line(_HEADER)] if with_header else []
+    for task, row in zip(page, rows, strict=True):
+        lines += [line(row), *details(task, unknown.get(task.id, ()))]
+    say("\n".join(lines))
+
+
+def _age(now: datetime, then: datetime) -> str:
+    seconds = (now - then).total_seconds()
+    return next((f"{seconds // size:.0f}{unit}" for unit, size in _UNITS if seconds >= size), "0s")

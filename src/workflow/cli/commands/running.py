@@ -1,0 +1,257 @@
+"""`workflow run`, `worker` and `resume`."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import aclosing, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from workflow.cli import hints, options
+from workflow.cli.lifetime import load_agents, with_engine
+from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
+from workflow.core.codes import FINISHED, Status
+from workflow.core.errors import InputError, NotFound
+from workflow.core.text import dumps, loads
+
+if TYPE_CHECKING:
+    from workflow.cli.live import Live
+    from workflow.definition.agent import Agent
+    from workflow.engine.asynchronous import AsyncEngine
+    from workflow.engine.operator import Filters
+    from workflow.loop.task import Task
+
+
+def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    advice = """Give one such as '{"user": "u1"}'."""
+    try:
+        value = None if text is None else loads(text)
+    except ValueError as error:
+        raise InputError(f"--{param.name} is not JSON: {error}. {advice}") from None
+    if text is not None and not isinstance(value, dict):
+        raise InputError(f"--{param.name} is not a JSON object. {advice}")
+    return value
+
+
+@click.command()
+@click.argument("input")
+@options.app()
+@click.option("--id", help="The same id with the same input is the same task. [default: a new id]")
+@click.option("--tenant", metavar="NAME", help="Operations are never shared between tenants.")
+@click.option("--context", metavar="JSON", callback=_json_object, help="An object for tools; the model never sees it.")
+@click.option("--metadata", metavar="JSON", callback=_json_object, help="An object that is stored and not compared.")
+@click.option("--file", "files", multiple=True, metavar="PATH", help="A document or an image. May be repeated.")
+@click.option("--follows", metavar="ID", help="Continue the history of this finished task.")
+@click.option("--instructions", metavar="TEXT", help="In place of the agent's.")
+@options.lease
+@options.everywhere
+def run(
+    input: str, app: str, agent: str | None, id: str | None, lease: float, db: str | None, as_json: bool, **given: Any
+) -> None:
+    """Run one task and print its answer.
+
+    Exits 0 if it completed, 1 if it failed or was cancelled, and 3 if it is left unfinished.
+    """
+    from workflow.cli.live import Live
+    from workflow.cli.tasks import as_object
+    from workflow.definition.app import pick_agent
+    from workflow.loop.events import Finished
+    from workflow.runtime.submission import new_task_id
+
+    chosen = pick_agent(load_agents(app), agent)
+    task_id = new_task_id() if id is None else id
+
+    async def work(engine: "AsyncEngine") -> Status:
+        known, parent = await _find(engine, id), await _find(engine, given["follows"])
+        if known and known.status is Status.RUNNING:
+            note(f"Task {task_id} was started before. If a live worker holds it, this waits for its outcome.")
+        # Live text is not masked.
+        is_sensitive = any(tool.sensitive for tool in chosen.tools.values())
+        live = Live(task_id, shows_text=not (is_sensitive or any(t and t.state.sensitive for t in (known, parent))))
+        try:
+            async with aclosing(engine.stream(chosen, input, id=task_id, **given)) as events:
+                async for event in events:
+                    live.take(event)
+                    if isinstance(event, Finished):
+                        task = event.task
+        finally:
+            live.end_line()
+        unknown = await _unknown(engine, task)
+        if as_json:
+            report(dumps(as_object(task, unknown)))
+        _conclude(task, unknown, live, with_answer=not as_json)
+        return task.status
+
+    raise click.exceptions.Exit(exit_code([with_engine([chosen], db, work, lease=lease)]))
+
+
+@click.command()
+@options.app()
+@click.option("--until-idle", is_flag=True, help="End when nothing is queued, running or on a timer.")
+@options.pace
+@options.lease
+@options.everywhere
+def worker(
+    app: str,
+    agent: str | None,
+    until_idle: bool,
+    concurrency: int,
+    token_budget: int | None,
+    db: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Run the app's tasks as they become due.
+
+    Prints each task as it ends or blocks. SIGTERM or Ctrl-C lets running tools finish; a second signal exits at once.
+    """
+    from workflow.cli.results import Results, unfinished
+
+    agents = load_agents(app, agent)
+
+    async def work(engine: "AsyncEngine") -> int:
+        results = Results(as_json)
+        await engine.prepare()
+        note(one_line(f"Working for {', '.join(engine.agents)} on {engine.store.database}, {concurrency} at a time."))
+        with results.explaining_silence(engine, (), {}) if until_idle else nullcontext():
+            await engine.work(
+                concurrency=concurrency, until_idle=until_idle, token_budget=token_budget, on_task=results.add
+            )
+        results.conclude(engine)
+        left = await unfinished(engine, {})
+        if left:
+            note(f"{counted(left.total(), 'task')} still unfinished. See: {_listing(left)}")
+        # A task that blocked may since have been unblocked and finished.
+        return exit_code(results.counts.keys() & FINISHED, stopped_early=bool(left))
+
+    raise click.exceptions.Exit(with_engine(agents, db, work, **settings))
+
+
+@click.command()
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@options.app(required=False)
+@click.option("--dry-run", is_flag=True, help="Say where each task stopped and what comes next. Needs no app or key.")
+@options.filters
+@options.pace
+@options.lease
+@options.everywhere
+def resume(
+    ids: tuple[str, ...],
+    app: str | None,
+    dry_run: bool,
+    concurrency: int,
+    requests_per_minute: int | None,
+    tokens_per_minute: int | None,
+    token_budget: int | None,
+    lease: float,
+    db: str | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Carry on unfinished tasks.
+
+    With no ID, that is every unfinished task of the app's agents that no live worker holds. A named task that a live
+    worker holds is waited for.
+    """
+    from workflow.cli.results import Results
+
+    filters = options.given(chosen)
+    if ids and filters.keys() - {"agent"}:
+        raise InputError("Give task ids or filters, not both.")
+    if FINISHED.intersection(filters.get("status") or ()):
+        raise InputError("Only unfinished tasks can be resumed. To continue failed ones, use: workflow retry")
+    if app is None and not dry_run:
+        raise InputError("Resuming runs the app's tools. Name the app with --app or WORKFLOW_APP, or add --dry-run.")
+    agents = [] if app is None else load_agents(app, filters.get("agent"))
+    if dry_run:
+        _forecast(agents, ids, filters, db, as_json)
+        return
+
+    async def work(engine: "AsyncEngine") -> int:
+        results = Results(as_json)
+        tasks = engine.resuming(ids or None, concurrency=concurrency, token_budget=token_budget, **filters)
+        with results.explaining_silence(engine, ids, filters):
+            async with aclosing(tasks):
+                async for task in tasks:
+                    results.add(task, await _unknown(engine, task))
+        results.conclude(engine)
+        left = results.counts.total() < len(set(ids)) if ids else await _say_what_is_left(engine, filters)
+        if engine.last_stop and (left or results.counts.keys() - FINISHED):
+            note(f"To go on, run this again, or for every task: {hints.with_app('resume')}")
+        return exit_code(results.counts, stopped_early=left)
+
+    rates: dict[str, Any] = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
+    raise click.exceptions.Exit(with_engine(agents, db, work, lease=lease, set_up=False, **rates))
+
+
+async def _find(engine: "AsyncEngine", id: str | None) -> "Task | None":
+    with suppress(NotFound):
+        return None if id is None else await engine.get(id)
+    return None
+
+
+async def _unknown(engine: "AsyncEngine", task: "Task") -> list[str]:
+    from workflow.cli.tasks import unknown_of
+
+    return [] if task.status is Status.COMPLETED else await asyncio.to_thread(unknown_of, engine.operator, task)
+
+
+async def _say_what_is_left(engine: "AsyncEngine", filters: "Filters") -> bool:
+    """Whether a task that this resume was meant for is still unfinished."""
+    from workflow.cli.results import UNFINISHED_STATUSES, unfinished
+
+    matching: Filters = {"status": UNFINISHED_STATUSES, **filters}
+    own = await unfinished(engine, filters)
+    if held := own[Status.RUNNING]:
+        note(
+            f"Left {counted(held, 'task')} to live workers. One that died on another host counts until its lease ends."
+        )
+    if (others := sum((await engine.counts(**matching)).values()) - own.total()) > 0:
+        note(
+            f"Left {counted(others, 'task')} of agents that are not loaded. See: {hints.command('resume', '--dry-run')}"
+        )
+    return bool(held or (own and engine.last_stop))
+
+
+def _listing(counts: Counter[Status]) -> str:
+    return hints.command("list", *(word for status in counts for word in ("--status", status)))
+
+
+def _conclude(task: "Task", unknown: Sequence[str], live: "Live", *, with_answer: bool) -> None:
+    from workflow.cli.tasks import answer_text, outcome, tool_errors
+
+    if task.status is Status.COMPLETED:
+        answer = answer_text(task.answer)
+        is_on_screen = answer == live.text and is_one_screen()
+        if task.erased:
+            note(f"Task {task.id} completed, and its answer has since been erased.")
+        elif with_answer and not is_on_screen:
+            report(answer)
+        if task.tool_errors:
+            note(f"Completed{tool_errors(task)}. See: {hints.command('show', ids=[task.id])}")
+        return
+    note(outcome(task, unknown))
+    if task.status is Status.FAILED:
+        note(f"To continue from its last good step: {hints.command('retry', ids=[task.id])}")
+    if task.status is not Status.CANCELLED:
+        lead = "Then" if task.status in (Status.FAILED, Status.BLOCKED) else "To go on"
+        note(f"{lead}: {hints.with_app('resume', ids=[task.id])}")
+
+
+def _forecast(agents: list["Agent"], ids: Sequence[str], filters: "Filters", db: str | None, as_json: bool) -> None:
+    from workflow.cli.tasks import tally
+    from workflow.database.store import Store
+    from workflow.engine.deployed import Deployed
+
+    counts: Counter[Status] = Counter()
+    with Deployed(Store(db), {agent.name: agent for agent in agents}, masked=True) as operator:
+        for forecast in operator.forecast(ids or None, **filters):
+            counts[forecast.status] += 1
+            coming = hints.completed(forecast.next)
+            if as_json:
+                say_json(forecast.to_json() | {"next": coming})
+            else:
+                say(one_line(f"{forecast.id}  {forecast.status}  stopped at {forecast.stopped_at}"))
+                say(one_line(f"    next: {coming}"))
+    note(f"{tally(counts)}. Nothing was changed." if counts else "No task is unfinished.")

@@ -1,0 +1,145 @@
+"""`workflow show`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from workflow.cli import hints, options
+from workflow.cli.terminal import say, say_json
+from workflow.core.errors import InputError
+from workflow.core.text import Json, dumps
+
+if TYPE_CHECKING:
+    from workflow.audit.mismatch import Mismatch
+    from workflow.audit.timeline import Entry, Event, Timeline
+
+# About three lines of a terminal.
+_BRIEF_CHARS = 300
+_INDENT = " " * 6
+
+
+@click.command()
+@click.argument("id")
+@click.option("--request", "turn", type=click.IntRange(1), metavar="TURN", help="Print the body sent in this turn.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="With --request. [default: the turn's last]")
+@click.option("--full", is_flag=True, help="Do not shorten long texts.")
+@options.everywhere
+def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | None, as_json: bool) -> None:
+    """Show a task's timeline.
+
+    ID is that of a task, an operation, a call, a response or a request. Sensitive values are masked.
+    """
+    from workflow.engine.operator import Operator
+
+    if attempt and not turn:
+        raise InputError("--attempt picks one of a turn's requests. Name the turn with --request.")
+    with Operator(db, masked=True) as operator:
+        if turn:
+            body = operator.request_body(id, turn, attempt=attempt)
+            say(dumps(body) if as_json else json.dumps(body, ensure_ascii=False, indent=2))
+        elif as_json:
+            say_json(_as_object(operator.timeline(id)))
+        else:
+            for line in _lines(operator.timeline(id), full):
+                # Indented, so that a line feed in someone's text cannot pass for a line of ours.
+                say(line.replace("\n", f"\n{_INDENT}| "))
+
+
+def _as_object(timeline: Timeline) -> Json:
+    found = timeline.to_json()
+    if timeline.task.blocked and timeline.task.blocked.command:
+        found["blocked"]["command"] = hints.completed(timeline.task.blocked.command)
+    return found
+
+
+def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
+    from workflow.audit.timeline import Event
+
+    def brief(text: str) -> str:
+        return text if full or len(text) <= _BRIEF_CHARS else f"{text[:_BRIEF_CHARS]}… ({len(text):,} characters)"
+
+    yield from _heading(timeline)
+    yield ""
+    day = timeline.task.created_at.date()
+    for moment in timeline.moments():
+        if isinstance(moment, Event):
+            yield _event(moment)
+            continue
+        if moment.at.date() != day:
+            day = moment.at.date()
+            yield f"{_INDENT}{day}"
+        yield _entry(moment, brief(moment.summary))
+    if timeline.operations:
+        yield from ("", "Operations")
+    for row in timeline.operations:
+        key = "" if row["key"] is None else f" key {brief(row['key'])}"
+        settled = f" by {row['settled_by']}" if row["settled_by"] else ""
+        elsewhere = "" if row["task_id"] == timeline.task.id else f", in task {row['task_id']}"
+        state = f"{row['status']}{settled} (attempts: {row['attempts']}{elsewhere})"
+        yield f"  {row['operation_id']} {row['tool']}{key}: {state}"
+    for mismatch in timeline.mismatches:
+        yield from _mismatch(mismatch)
+    yield ""
+    if timeline.task.answer is not None:
+        yield f"Answer: {brief(dumps(timeline.task.answer))}"
+    yield from _standing(timeline)
+
+
+def _heading(timeline: Timeline) -> Iterator[str]:
+    task = timeline.task
+    yield f"Task {task.id}: {task.status}{' (erased)' if task.erased else ''}"
+    known = {"agent": task.agent, "tenant": task.tenant, "follows": timeline.follows}
+    yield "  " + ", ".join(f"{name} {value}" for name, value in known.items() if value)
+    took = f", took {(task.finished_at - task.created_at).total_seconds():.3f} s" if task.finished_at else ""
+    tokens = f"{task.usage.input_tokens:,} tokens in, {task.usage.output_tokens:,} out"
+    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{took}, {tokens}"
+    if timeline.found_by != "task":
+        yield f"  > marks the steps of that {timeline.found_by}"
+
+
+def _entry(entry: Entry, summary: str) -> str:
+    step = entry.step
+    took = "" if entry.seconds is None else f"[{entry.seconds:.3f} s] "
+    line = f"{'>' if entry.matches else ' '}{step.seq:>4} {entry.at:%H:%M:%S.%f}"[:-3]
+    return f"{line} {step.kind:<20} {took}{summary}".rstrip() + (f"\n{step.trace.rstrip()}" if step.trace else "")
+
+
+def _event(event: Event) -> str:
+    words = (event.operation_id, event.status, f"by {event.actor}", event.reason and dumps(event.reason), event.result)
+    return f"{_INDENT}{event.at:%H:%M:%S.%f}"[:-3] + f" {event.action:<20} {' '.join(filter(None, words))}"
+
+
+def _mismatch(mismatch: Mismatch) -> Iterator[str]:
+    yield ""
+    yield f"Mismatch at step {mismatch.seq}: {mismatch.error}"
+    for link in mismatch.chain:
+        follows = f"after {link.follows}" if link.follows else "with the whole history"
+        yield f"  turn {link.turn}: {link.response_id or 'refused'}, requested {follows}"
+    rows = [("", "call_id", "call", "output")]
+    rows += [(">" * p.at_fault, p.call_id, p.call or "MISSING", p.output or "MISSING") for p in mismatch.pairs]
+    ids, calls = (max(len(row[column]) for row in rows) for column in (1, 2))
+    for mark, call_id, call, output in rows:
+        yield f"{mark:<2}{call_id:<{ids}}  {call:<{calls}}  {output}"
+    yield f"  {mismatch.finding}"
+
+
+def _standing(timeline: Timeline) -> Iterator[str]:
+    from workflow.cli.tasks import details
+
+    task = timeline.task
+    if timeline.retrieval:
+        yield f"Search: {timeline.retrieval}"
+    if task.error:
+        yield f"Error {task.error.code}: {task.error.message}"
+    if hold := task.blocked or task.waiting:
+        yield f"{task.status.capitalize()} ({hold.reason}): {hold.message}"
+        if hold.call_id and not task.blocked:
+            yield f"  call {hold.call_id}: {hold.tool} {dumps(hold.arguments)}"
+        if hold.until:
+            yield f"  until {hold.until:%Y-%m-%d %H:%M:%S} UTC"
+    own = (row for row in timeline.operations if row["task_id"] == task.id)
+    yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"])

@@ -1,0 +1,1 @@
+"""SQLite or Postgres: connections, tables, the writer, and which workers are alive."""

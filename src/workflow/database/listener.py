@@ -1,0 +1,44 @@
+"""Postgres's word that there is new work. It is only a hint: behind PgBouncer none arrives, and workers poll."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import Event, Thread
+from typing import Any
+
+from sqlalchemy import text
+from sqlalchemy.exc import DBAPIError
+
+from workflow.database.connections import Database
+from workflow.store.claims import CHANNEL
+
+_STOP_CHECK_SECONDS = 0.2
+_RECONNECT_SECONDS = 2.0
+
+
+@contextmanager
+def listening(database: Database, on_hint: Callable[[], object]) -> Iterator[None]:
+    stopped = Event()
+    if not database.is_sqlite:
+        Thread(target=_listen, args=(database, on_hint, stopped), name="workflow-listener", daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def _listen(database: Database, on_hint: Callable[[], object], stopped: Event) -> None:
+    import psycopg  # slow to import, and of no use to SQLite
+
+    engine = database.engine(pool_size=1, isolation_level="AUTOCOMMIT")
+    while not stopped.is_set():
+        with suppress(DBAPIError, psycopg.Error), engine.connect() as connection:
+            try:
+                connection.execute(text(f"LISTEN {CHANNEL}"))
+                raw: Any = connection.connection.driver_connection
+                while not stopped.is_set():
+                    if list(raw.notifies(timeout=_STOP_CHECK_SECONDS, stop_after=1)):
+                        on_hint()
+            finally:
+                connection.invalidate()
+        stopped.wait(_RECONNECT_SECONDS)
+    engine.dispose()

@@ -1,0 +1,105 @@
+"""Checks the database's revision, and runs the migrations."""
+
+from pathlib import Path
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, inspect, text
+
+from workflow.core.errors import DatabaseError
+from workflow.database.connections import URL_VARIABLE, Database
+from workflow.database.tables import VERSION_TABLE
+
+if TYPE_CHECKING:
+    from alembic.config import Config
+
+# Stated here so that opening a database does not import Alembic. Revisions are numbered in order.
+REVISION = "0002"
+
+_ADVISORY_LOCK = int.from_bytes(b"workflow")
+_alembic_is_global = Lock()
+
+
+def revision_of(database: Database) -> str | None:
+    """None for a database with no log. Creates nothing, and does not wait for a database that is away."""
+    with database.plain_errors():
+        if database.path and not database.path.exists():
+            return None
+        if database.is_sqlite:
+            return database.read(_stored_revision)
+        with database.readers.connect() as connection:
+            return _stored_revision(connection)
+
+
+def ensure_current(database: Database, *, set_up: bool) -> None:
+    found = revision_of(database)
+    # A rerun from another directory must not start a blank log and repeat everything.
+    if found is None and set_up and not database.is_default:
+        upgrade(database)
+    elif found is None:
+        raise DatabaseError(
+            f"There is no log in {database}. If yours is elsewhere, name it with --db or {URL_VARIABLE}. "
+            "To start a new one here, run: workflow db upgrade"
+        )
+    elif found != REVISION:
+        _refuse_newer(database, found)
+        raise DatabaseError(
+            f"The database {database} is at revision {found}, but this release needs {REVISION}. "
+            "Run: workflow db upgrade"
+        )
+
+
+def upgrade(database: Database) -> str | None:
+    """Bring the database to this release's revision in one transaction. Returns the revision that it had."""
+    from alembic import command
+
+    engine = database.writing_engine()
+
+    def migrate() -> str | None:
+        with _alembic_is_global, engine.begin() as connection:
+            if not database.is_sqlite:
+                _lock_postgres(connection, database)
+            found = _stored_revision(connection)
+            if found is not None:
+                _refuse_newer(database, found)
+            command.upgrade(alembic_config(connection), "head")
+            return found
+
+    try:
+        revision_of(database)
+        return database.patiently(migrate)
+    finally:
+        engine.dispose()
+
+
+def alembic_config(connection: Connection | None) -> "Config":
+    from alembic.config import Config
+
+    package = Path(__file__).parents[1]
+    # The wheel carries the migrations inside the package; a checkout keeps them at its root.
+    folder = package / "migrations" if (package / "migrations").is_dir() else package.parents[1] / "migrations"
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(folder).replace("%", "%%"))
+    return config
+
+
+def _lock_postgres(connection: Connection, database: Database) -> None:
+    connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _ADVISORY_LOCK})
+    encoding = connection.scalar(text("SHOW server_encoding"))
+    if encoding != "UTF8":
+        raise DatabaseError(f"{database} has the encoding {encoding}. Create the database with ENCODING 'UTF8'.")
+
+
+def _stored_revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    found: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    return found
+
+
+def _refuse_newer(database: Database, found: str) -> None:
+    if not (found.isdigit() and found <= REVISION):
+        raise DatabaseError(
+            f"The database {database} is at revision {found}, newer than this release's {REVISION}. "
+            "Upgrade the package, from where you installed it."
+        )

@@ -1,0 +1,137 @@
+"""One process's handle on the log."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+from threading import Lock
+from typing import TypeVar
+
+from sqlalchemy import Connection, Engine, text
+
+from workflow.core.clock import Clock
+from workflow.core.errors import InputError
+from workflow.database import schema
+from workflow.database.connections import READ_CONNECTIONS, Database
+from workflow.database.writer import Probe, Writer, run_each
+from workflow.ledger.policy import DEFAULT_LEASE_SECONDS
+from workflow.ledger.transactional import ToolTransaction, tool_engine
+from workflow.store.tasks import PAGE, Selection, TaskRow, select_page
+
+T = TypeVar("T")
+
+# With the writer, the listener and the readers, that makes nine connections at most.
+_POSTGRES_TOOL_CONNECTIONS = 4
+
+
+class Store:
+    """Reading starts no thread and writes no row. The writer starts with the first write."""
+
+    def __init__(
+        self,
+        url: str | None,
+        *,
+        runs_tasks: bool = False,
+        set_up: bool = False,
+        lease_seconds: float = DEFAULT_LEASE_SECONDS,
+        clock: Clock | None = None,
+        probe: Probe | None = None,
+    ) -> None:
+        """`set_up` creates the log in an empty database, if its URL was given."""
+        self.database = Database(url)
+        self.is_open = self._closed = False
+        self.clock = clock or Clock()
+        self.probe = probe
+        self.tool_connections = 1 if self.database.is_sqlite else _POSTGRES_TOOL_CONNECTIONS
+        self.lease_seconds = lease_seconds
+        self._runs_tasks, self._set_up = runs_tasks, set_up
+        self._writer: Writer | None = None
+        self._lock = Lock()
+        self._users = 1
+        # Not the event loop's own pool, which users' tools can fill.
+        self._reading = ThreadPoolExecutor(READ_CONNECTIONS, "workflow-reader")
+
+    def open(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise InputError("This engine is closed. Open a new one.")
+            if self.is_open:
+                return
+            try:
+                schema.ensure_current(self.database, set_up=self._set_up)
+                if not self.database.is_sqlite:
+                    self.read(self._read_clock)
+            except BaseException:
+                self.database.readers.dispose()
+                raise
+            self.is_open = True
+
+    @property
+    def writer(self) -> Writer:
+        if self._writer is None:
+            with self._lock:
+                self._writer = self._writer or Writer(
+                    self.database, self.clock, self.lease_seconds, runs_tasks=self._runs_tasks, probe=self.probe
+                )
+        return self._writer
+
+    @property
+    def has_written(self) -> bool:
+        return self._writer is not None and self._writer.has_written
+
+    def read(self, query: Callable[[Connection], T]) -> T:
+        return self.database.read(query)
+
+    def read_async(self, query: Callable[[Connection], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._reading, self.database.read, query)
+
+    def write(self, work: Callable[[Connection], T]) -> "Future[T]":
+        """`work` runs in the writer's transaction, and may be run again after a rollback."""
+        return self.writer.submit(run_each, work)
+
+    def write_async(self, work: Callable[[Connection], T]) -> "asyncio.Future[T]":
+        return self.writer.submit_async(run_each, work)
+
+    def pages(self, selection: Selection, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
+        page: list[TaskRow] = []
+        while not page or len(page) == PAGE:
+            after = page[-1] if page else None
+            page = self.read(partial(select_page, selection=selection, after=after, newest_first=newest_first))
+            if not page:
+                return
+            yield page
+
+    def tool_transaction(self) -> ToolTransaction:
+        return ToolTransaction(self.database, self._tool_engine)
+
+    def retain(self) -> None:
+        """Keep the writer and its lease until a matching `release`: a tool's thread can outlive its engine."""
+        with self._lock:
+            self._users += 1
+
+    def close(self) -> None:
+        if not self._closed:
+            self.is_open, self._closed = False, True
+            self.release()
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                return
+        if self._writer:
+            self._writer.close()
+        self._reading.shutdown(wait=False)
+        self.database.readers.dispose()
+        if "_tool_engine" in vars(self):
+            self._tool_engine.dispose()
+
+    @cached_property
+    def _tool_engine(self) -> Engine:
+        return tool_engine(self.database)
+
+    def _read_clock(self, connection: Connection) -> None:
+        asked_at = time.time()
+        its_time = connection.execute(text("SELECT extract(epoch FROM clock_timestamp())")).scalar_one()
+        self.clock.read_database(float(its_time), asked_at, time.time())

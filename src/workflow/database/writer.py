@@ -1,0 +1,255 @@
+"""One thread that puts whatever is pending into one transaction. Each caller waits for that commit.
+
+Every transaction begins by raising this writer's commit number in its `workers` row. That renews the lease, and it
+settles a commit in doubt: if the retry finds the number already there, the first try did commit.
+
+Locks are taken in this order: the writer's own row, task rows, operation rows sorted by id.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, TextClause, text
+from sqlalchemy.exc import DBAPIError
+
+from workflow.core.clock import Clock
+from workflow.core.errors import DatabaseError, InputError
+from workflow.database import liveness
+from workflow.database.connections import Database, will_pass
+from workflow.database.tables import workers
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+# Handles every pending item of its kind at once, and returns their results in order.
+Handler = Callable[[Connection, list[Item]], Sequence[T]]
+# Called with a name before and after each commit and each outside call. The crash harness raises from it.
+Probe = Callable[[str], None]
+
+# Bounds one transaction's memory and its hold on SQLite's write lock.
+MAX_GROUP = 512
+
+_RENEW = """
+    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path)
+    VALUES (:id, :commits, :expires_at, :host, :lock_path)
+    ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, expires_at = excluded.expires_at
+    WHERE workflow_workers.commits < excluded.commits
+    RETURNING {}
+"""
+_RENEW_SQLITE = text(_RENEW.format("NULL"))
+# A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
+# The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
+# believe. JIT is off because the cost of a disabled plan would set it off.
+_RENEW_POSTGRES = text(
+    _RENEW.format("""
+        CAST(extract(epoch FROM clock_timestamp()) AS float8),
+        set_config('idle_in_transaction_session_timeout', :lease_ms, true),
+        set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+        set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
+        set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
+        CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+    """)
+)
+# A reading of the database's clock that took longer than this says too little.
+_CLOCK_READING_SECONDS = 0.25
+# After an outage every lease may have run out. The workers get this long to renew theirs.
+_AFTER_OUTAGE_SECONDS = 2.0
+
+logger = logging.getLogger("workflow")
+
+
+@dataclass(slots=True)
+class _Job:
+    handler: Handler[Any, Any]
+    item: Any
+    future: "Future[Any] | asyncio.Future[Any]"
+    result: Any = None
+    error: BaseException | None = None
+
+    def deliver(self) -> None:
+        if self.future.done():
+            return
+        if self.error is None:
+            self.future.set_result(self.result)
+        else:
+            self.future.set_exception(self.error)
+
+
+def run_each(connection: Connection, works: list[Callable[[Connection], T]]) -> list[T]:
+    return [work(connection) for work in works]
+
+
+class Writer:
+    def __init__(
+        self, database: Database, clock: Clock, lease_seconds: float, *, runs_tasks: bool, probe: Probe | None
+    ) -> None:
+        self.id = f"{socket.gethostname().replace(' ', '-')[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
+        self._outage_seen_at = self._stalled_at = float("-inf")  # by the monotonic clock
+        self._renewed_at = time.monotonic()
+        self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
+        self._presence = liveness.Presence() if runs_tasks else None
+        self._engine = database.writing_engine()
+        self._connection: Connection | None = None
+        self._renew: TextClause = _RENEW_SQLITE if database.is_sqlite else _RENEW_POSTGRES
+        self._commits = 0
+        self.has_written = self._has_row = False
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._accepting = Lock()
+        self._closed = False
+        self._thread = Thread(target=self._serve, name="workflow-writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, handler: Handler[Item, T], item: Item) -> "Future[T]":
+        future: Future[T] = Future()
+        self._put(_Job(handler, item, future))
+        return future
+
+    def submit_async(self, handler: Handler[Item, T], item: Item) -> "asyncio.Future[T]":
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._put(_Job(handler, item, future))
+        return future
+
+    def trusts_leases(self) -> bool:
+        """False for a while after this writer could not write, since others could not renew theirs either."""
+        return time.monotonic() >= max(self._outage_seen_at, self._stalled_at) + _AFTER_OUTAGE_SECONDS
+
+    def close(self) -> None:
+        """Finishes what is pending, then gives up the lease."""
+        with self._accepting:
+            self._closed = True
+            self._jobs.put(None)
+        self._thread.join()
+
+    def _put(self, job: _Job) -> None:
+        with self._accepting:
+            if self._closed:
+                raise InputError("This engine is closed. Open a new one.")
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        running = True
+        while running:
+            try:
+                taken = [self._jobs.get(timeout=self._lease_seconds / 4)]
+            except Empty:
+                taken = []  # an empty transaction is the heartbeat
+            while len(taken) < MAX_GROUP and not self._jobs.empty():
+                taken.append(self._jobs.get())
+            group = [job for job in taken if job is not None]
+            running = len(group) == len(taken)
+            if group or running:
+                self._settle(group)
+                _deliver(group)
+        self._leave()
+
+    def _settle(self, group: list[_Job]) -> None:
+        began = time.monotonic()
+        try:
+            self._commit(group)
+        except Exception as error:
+            if not group:
+                logger.warning("Could not renew this worker's lease: %s", error)
+            gave_up_on_outage = self._outage_seen_at >= began and isinstance(error, DatabaseError)
+            for job in group:
+                if len(group) == 1 or gave_up_on_outage:
+                    job.error = error
+                else:
+                    self._settle([job])  # one bad member fails alone
+
+    def _commit(self, group: list[_Job]) -> None:
+        self._commits += 1
+        by_handler: dict[Handler[Any, Any], list[_Job]] = {}
+        for job in group:
+            by_handler.setdefault(job.handler, []).append(job)
+        probe = self._probe if group else None
+
+        def attempt() -> None:
+            try:
+                connection = self._connection = self._connection or self._engine.connect()
+                with self._database.write_turn(), connection.begin():
+                    if not self._renew_lease(connection):
+                        return  # the try before did commit, and the jobs hold its results
+                    for handler, jobs in by_handler.items():
+                        for job, result in zip(jobs, handler(connection, [job.item for job in jobs]), strict=True):
+                            job.result = result
+                    if probe:
+                        probe("before commit")
+                if probe:
+                    probe("after commit")
+            except DBAPIError as error:
+                if will_pass(error):
+                    self._outage_seen_at = time.monotonic()
+                self._disconnect()
+                raise
+
+        self._database.patiently(attempt)
+        self.has_written, self._has_row = self.has_written or bool(group), True
+
+    def _renew_lease(self, connection: Connection) -> bool:
+        presence = self._presence
+        values = {
+            "id": self.id,
+            "commits": self._commits,
+            "expires_at": self._clock.now() + self._lease_seconds,
+            "host": presence and presence.host,
+            "lock_path": presence and presence.path,
+            "lease_ms": str(round(self._lease_seconds * 1000)),
+        }
+        asked_at = time.time()
+        row = connection.execute(self._renew, values).first()
+        answered_at = time.time()
+        self._note_renewal()
+        if row and row[0] is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
+            self._clock.read_database(row[0], asked_at, answered_at)
+        return row is not None
+
+    def _note_renewal(self) -> None:
+        """A wait for SQLite's write lock raises nothing, and shows only as a gap between renewals."""
+        before, self._renewed_at = self._renewed_at, time.monotonic()
+        if self._renewed_at - before > self._lease_seconds / 2:
+            self._stalled_at = self._renewed_at
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.invalidate()
+            self._connection.close()
+            self._connection = None
+
+    def _leave(self) -> None:
+        with suppress(Exception):
+            if self._connection is not None:
+                with self._connection.begin():
+                    self._connection.execute(workers.delete().where(workers.c.id == self.id))
+                self._has_row = False
+        self._disconnect()
+        self._engine.dispose()
+        if self._presence:
+            self._presence.leave(as_dead=self._has_row)
+
+
+def _deliver(group: list[_Job]) -> None:
+    """Wakes each event loop once for the whole group."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+    for job in group:
+        if isinstance(job.future, Future):
+            job.deliver()
+        else:
+            by_loop.setdefault(job.future.get_loop(), []).append(job)
+    for loop, jobs in by_loop.items():
+        with suppress(RuntimeError):  # that loop has closed, so nobody is waiting
+            loop.call_soon_threadsafe(_deliver_each, jobs)
+
+
+def _deliver_each(jobs: list[_Job]) -> None:
+    for job in jobs:
+        job.deliver()

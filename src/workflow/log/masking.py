@@ -1,0 +1,211 @@
+"""Hides the fields that tools name as sensitive.
+
+Each step is masked once, when it is written, so that views and commands need neither the app nor any JSON function.
+A field is hidden by its name at any depth. Its value is then also hidden wherever the task's later text repeats it.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from workflow.core.spreadsheet import folded_name
+from workflow.core.text import Json, dumps, loads, storable, too_deep
+from workflow.ledger import envelope
+from workflow.log.steps import CALLS, Kind, Step
+
+MASK = "***"
+# Shorter values turn up inside unrelated text.
+_MIN_VALUE_CHARS = 4
+# Up to this many, searching for each value is quicker than one pass in Python.
+_FEW_VALUES = 64
+_STRUCTURE = ("type", "id", "call_id", "name", "role", "status", "phase", "encrypted_content")
+# The fields of a response, beside its items, that can repeat what the model was told.
+_PROSE = ("error", "output_text")
+# Pydantic's errors cut the middle out of a long input, and what is left matches no field and no value.
+_SHORTENED_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_type=)")
+
+
+class Masker:
+    def __init__(self, sensitive: Mapping[str, Collection[str]]) -> None:
+        """`sensitive` maps each tool's name to its sensitive fields."""
+        self._by_tool = sensitive
+        # A batch respells its columns, so `cardNumber` reaches the context as `cardnumber`.
+        self._all = {each for names in sensitive.values() for name in names for each in (name, folded_name(name))}
+        self._values = _Values()
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def mask(self, step: Step) -> None:
+        if step.content is not None:
+            # The first pass learns the values, so that the second finds them in text that came before their field.
+            self._content(step)
+            shown = self._content(step)
+            # A call's content is the model's own text. All other content is written from a parsed value.
+            hides_more = step.kind in CALLS and _repeats_a_key(step.content, step.value(), self._all)
+            step.masked = self._dumps(step, shown) if shown != step.value() or hides_more else None
+        step.message = step.message and self.text(step.message)
+        step.trace = step.trace and self.text(step.trace)
+
+    def learn(self, step: Step) -> None:
+        if step.content is not None:
+            self._content(step)
+
+    def result(self, tool: str, data_json: str) -> str | None:
+        """A tool's result as it may be shown, or None if nothing in it is hidden."""
+        data = loads(data_json)
+        self._fields(data, self._names(tool))
+        shown = self._fields(data, self._names(tool))
+        return None if shown == data else dumps(shown)
+
+    def text(self, text: str) -> str:
+        return self._values.hidden_in(self._spelled_fields(text, self._all))
+
+    def _names(self, tool: object) -> Collection[str]:
+        # A misspelt tool name must not expose the arguments meant for the real one.
+        return self._by_tool.get(tool, self._all) if isinstance(tool, str) else self._all
+
+    @staticmethod
+    def _dumps(step: Step, shown: Any) -> str:
+        if step.kind is Kind.FUNCTION_CALL_OUTPUT and shown["ok"]:
+            replayed = shown.get("replayed", False)
+            return envelope.success(dumps(shown["data"]), call_id=shown.get("call_id"), replayed=replayed)
+        return dumps(shown)
+
+    def _content(self, step: Step) -> Any:
+        value, names = step.value(), self._names(step.name)
+        if step.kind in CALLS:
+            return self._fields(value, names) if isinstance(value, dict) or not names else MASK
+        if step.kind is Kind.FUNCTION_CALL_OUTPUT:
+            error = {**value["error"], "message": self._fields(value["error"]["message"], names)}
+            return {**value, "data": self._fields(value["data"], names), "error": error}
+        if step.kind in (Kind.RESPONSE, Kind.REQUEST_FAILED):
+            return {name: self._replied(name, part) for name, part in value.items()}
+        if step.kind in (Kind.SUBMITTED, Kind.VALIDATION, Kind.MISREPORT, Kind.COMPLETED):
+            return {name: self._submitted(name, part) for name, part in value.items()}
+        return value if step.kind is Kind.MCP_APPROVAL_RESPONSE else self._fields(value, names)
+
+    def _replied(self, name: str, part: Any) -> Any:
+        if name in ("output", "partial_output"):
+            return [self._item(item) for item in part]
+        return self._fields(part, self._all) if name in _PROSE else part
+
+    def _submitted(self, name: str, part: Any) -> Any:
+        if name == "input" and isinstance(part, list):
+            return [self._item(item) for item in part]
+        return self._fields(part, self._all)
+
+    def _item(self, item: Json) -> Json:
+        """An item's own keys are the API's, so they are never taken for sensitive names."""
+        shown: Json = {}
+        for key, value in item.items():
+            if key == "arguments" and isinstance(value, str):
+                names = self._names(item.get("name"))
+                shown[key] = self._string(value, names) if isinstance(_inner(value), dict) or not names else MASK
+            elif isinstance(value, list):
+                shown[key] = [self._item(x) if isinstance(x, dict) else self._fields(x, self._all) for x in value]
+            else:
+                shown[key] = value if key in _STRUCTURE else self._fields(value, self._all)
+        return shown
+
+    def _fields(self, value: Any, names: Collection[str]) -> Any:
+        if isinstance(value, dict):
+            return {
+                self._values.hidden_in(key): self._hide(child) if key in names else self._fields(child, names)
+                for key, child in value.items()
+            }
+        if isinstance(value, list):
+            return [self._fields(child, names) for child in value]
+        if isinstance(value, str):
+            return self._string(value, names)
+        return MASK if type(value) in (int, float) and str(value) in self._values else value
+
+    def _string(self, text: str, names: Collection[str]) -> str:
+        """Arguments and structured answers are JSON inside a string."""
+        inner = _inner(text)
+        if inner is None:
+            return self._values.hidden_in(self._spelled_fields(text, names))
+        shown = self._fields(inner, names)
+        return dumps(shown) if shown != inner or _repeats_a_key(text, inner, names) else text
+
+    def _spelled_fields(self, text: str, names: Collection[str]) -> str:
+        """Finds fields in what cannot be parsed: a cut-off answer, an error that quotes a body, a repr."""
+
+        def hide(match: re.Match[str]) -> str:
+            self._values.add(match["quoted"] or match["number"] or "")
+            return match["field"] + MASK
+
+        text = _SHORTENED_INPUT.sub(MASK, text) if ", input_type=" in text else text
+        return _field_pattern(frozenset(names)).sub(hide, text) if any(name in text for name in names) else text
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, dict | list):
+            for child in value.values() if isinstance(value, dict) else value:
+                self._hide(child)
+        elif isinstance(value, str | int | float) and not isinstance(value, bool):
+            self._values.add(str(value))
+        return None if value is None else MASK
+
+
+class _Values:
+    """The values seen so far. It only grows, so a tool's thread may use it while its driver does."""
+
+    def __init__(self) -> None:
+        self._all: set[str] = set()
+        self._in_order: list[str] = []
+        self._lengths: dict[str, list[int]] = {}  # by a value's first characters, the longest first
+
+    def __contains__(self, value: str) -> bool:
+        return value in self._all
+
+    def add(self, value: str) -> None:
+        if len(value) < _MIN_VALUE_CHARS or value in self._all:
+            return
+        # Messages, tracebacks and URLs spell odd characters as escapes.
+        escaped = {storable(value), dumps(value)[1:-1], json.dumps(value)[1:-1], repr(value)[1:-1]}
+        in_urls = {escape(storable(value), safe="") for escape in (quote, quote_plus)}
+        for spelling in {value, *escaped, *in_urls}:
+            start = spelling[:_MIN_VALUE_CHARS]
+            self._lengths[start] = sorted({len(spelling), *self._lengths.get(start, ())}, reverse=True)
+            self._all.add(spelling)
+            self._in_order.append(spelling)
+
+    def hidden_in(self, text: str) -> str:
+        """One pass however many values there are. The longest match wins, so that none leaves a remnant."""
+        if len(self._in_order) <= _FEW_VALUES and not any(value in text for value in self._in_order):
+            return text
+        kept, done = [], 0
+        for at in range(len(text) - _MIN_VALUE_CHARS + 1):
+            if at >= done and (lengths := self._lengths.get(text[at : at + _MIN_VALUE_CHARS])):
+                length = next((each for each in lengths if text[at : at + each] in self._all), None)
+                if length:
+                    kept.append(text[done:at])
+                    done = at + length
+        return MASK.join([*kept, text[done:]])
+
+
+@lru_cache
+def _field_pattern(names: frozenset[str]) -> re.Pattern[str]:
+    """A value that is neither a whole string nor a number has no end that can be trusted, so the rest goes with it."""
+    name = "|".join(map(re.escape, sorted(names)))
+    field = rf"""["'](?:{name})\\*["']\s*+:\s*+|\b(?:{name})=(?=["'\d])"""
+    quoted = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)"""
+    return re.compile(rf"(?P<field>{field})(?!null|None)(?:{quoted}|(?P<number>-?\d[\w.-]*)|.+)", re.DOTALL)
+
+
+def _repeats_a_key(text: str, parsed: Any, names: Collection[str]) -> bool:
+    """Parsing keeps the last of two equal keys, so the text may hold a field that the value does not."""
+    return any(text.count(f'"{name}"') > dumps(parsed).count(f'"{name}"') for name in names if name in text)
+
+
+def _inner(text: str) -> Any:
+    if not text.lstrip().startswith(("{", "[")):
+        return None
+    try:
+        value = loads(text)
+    except ValueError:
+        return None
+    return None if too_deep(value, text) else value

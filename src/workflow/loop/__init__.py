@@ -1,0 +1,1 @@
+"""Steps in, actions out. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,41 @@
+"""What follows an attempt that was cut off, and how long anything waits before it tries again."""
+
+import zlib
+from enum import Enum, auto
+
+from workflow.ledger.policy import Effect
+
+
+class Recovery(Enum):
+    RUN_AGAIN = auto()
+    RUN_AGAIN_INSIDE_WINDOW = auto()
+    UNKNOWN = auto()
+
+
+RECOVERY = {
+    Effect.READ: Recovery.RUN_AGAIN,
+    Effect.TRANSACTIONAL: Recovery.RUN_AGAIN,
+    Effect.IDEMPOTENT: Recovery.RUN_AGAIN_INSIDE_WINDOW,
+    Effect.WRITE: Recovery.UNKNOWN,
+}
+
+# With the waits between them, about eight seconds: enough for a blip, and short enough to wait for.
+MAX_REQUEST_FAILURES = 5
+# A reconciler that cannot answer three times running needs a person.
+MAX_UNANSWERED_ASKS = 3
+# How long past its deadline and settle a stuck thread may keep its task waiting before a person is told.
+OVERRUN_PATIENCE_SECONDS = 30.0
+
+# One crash says nothing about a task. After two with no progress, it runs user code alone in its process.
+CRASHES_BEFORE_ISOLATION = 2
+# Requests are slow and rarely the killer, so they are the last thing to be run one at a time.
+CRASHES_BEFORE_ISOLATING_REQUESTS = 4
+MAX_CRASHES_ALONE = 2
+
+MAX_BACKOFF_SECONDS = 30.0
+
+
+def backoff_seconds(failures: int, seed: str, first_seconds: float = 0.2) -> float:
+    """Doubles, with up to a quarter added. The jitter comes from `seed`, so that a fold is repeatable."""
+    jitter = 1 + zlib.crc32(f"{seed}{failures}".encode()) / 2**34
+    return min(first_seconds * 2.0 ** min(failures - 1, 16), MAX_BACKOFF_SECONDS) * jitter

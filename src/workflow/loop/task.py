@@ -1,0 +1,224 @@
+"""A task as users see it: a snapshot, read from the log."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from shlex import quote
+from typing import Any
+
+from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.text import Json
+from workflow.log.steps import Kind
+from workflow.loop.state import Call, State
+from workflow.responses.replies import answer_parts
+
+
+@dataclass(frozen=True, slots=True)
+class TaskError:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFailure:
+    call_id: str
+    tool: str
+    code: str
+    message: str
+    retryable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class CallRecord:
+    call_id: str
+    tool: str
+    arguments: Any  # as parsed JSON; the raw text if it was not JSON
+    operation_id: str | None
+    envelope: Json | None  # None until the call has its output
+
+
+@dataclass(frozen=True, slots=True)
+class TaskHold:
+    """Why a task is blocked or waiting, and the command that moves it on, if a person can."""
+
+    reason: str
+    message: str
+    operation_id: str | None
+    call_id: str | None
+    tool: str | None
+    arguments: Any
+    command: str | None
+    until: datetime | None
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    status: Status
+    answer: Any  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
+    state: State = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, state: State, status: Status | None = None) -> "Task":
+        """`status` is the task row's, which alone knows whether a worker holds the task or has woken it."""
+        return cls(state.task_id, status or state.status, _stored_answer(state), state)
+
+    @property
+    def agent(self) -> str:
+        return self.state.agent
+
+    @property
+    def tenant(self) -> str | None:
+        return self.state.tenant
+
+    @property
+    def input(self) -> Any:
+        return self.state.submission.get("input")
+
+    @property
+    def context(self) -> Mapping[str, Any]:
+        return self.state.submission.get("context") or {}
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.state.submission.get("metadata") or {}
+
+    @property
+    def erased(self) -> bool:
+        return not self.state.submission
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.fromtimestamp(self.state.created_at, UTC)
+
+    @property
+    def finished_at(self) -> datetime | None:
+        halt = self.state.halt
+        return datetime.fromtimestamp(halt.at, UTC) if halt and self.status in FINISHED else None
+
+    @property
+    def error(self) -> TaskError | None:
+        """Why the task failed, or why its run was stopped while it is still resumable."""
+        halt = self.state.halt
+        if halt and halt.kind in (Kind.FAILED, Kind.RELEASED) and halt.code:
+            return TaskError(halt.code, halt.message or "")
+        return None
+
+    @property
+    def usage(self) -> Usage:
+        state = self.state
+        return Usage(state.input_tokens, state.output_tokens, state.input_tokens + state.output_tokens)
+
+    @cached_property
+    def calls(self) -> list[CallRecord]:
+        return [
+            CallRecord(
+                call.call_id,
+                call.tool,
+                call.step.value(),
+                call.operation_id,
+                call.output.value() if call.output else None,
+            )
+            for call in self.state.calls.values()
+            if not call.hosted
+        ]
+
+    @cached_property
+    def tool_errors(self) -> list[ToolFailure]:
+        failures = []
+        for call in self.state.calls.values():
+            if call.output and call.output.status == "error":
+                erased = {"code": call.output.code, "message": "", "retryable": False}
+                error = (call.output.value() or {"error": erased})["error"]
+                failures.append(ToolFailure(call.call_id, call.tool, **error))
+        return failures
+
+    @cached_property
+    def items(self) -> list[Json]:
+        """Every output item of every usable response, hosted calls included, as the API sent it."""
+        return [item for response in self.state.responses for item in (response.value() or {}).get("output", ())]
+
+    @property
+    def citations(self) -> list[Json]:
+        """The annotations on the model's latest answer, as the API sent them."""
+        lists = [part["annotations"] for part in answer_parts(self.items) if isinstance(part.get("annotations"), list)]
+        return [annotation for annotations in lists for annotation in annotations if isinstance(annotation, dict)]
+
+    @property
+    def retrieved(self) -> list[Json]:
+        """What file search and web search found, cited or not."""
+        found: list[Json] = []
+        for item in self.items:
+            action = item.get("action") if item.get("type") == "web_search_call" else None
+            sources = action.get("sources") if isinstance(action, dict) else None
+            results = item.get("results") if item.get("type") == "file_search_call" else sources
+            found += [result for result in results if isinstance(result, dict)] if isinstance(results, list) else []
+        return found
+
+    @property
+    def blocked(self) -> TaskHold | None:
+        return self._hold() if self.status is Status.BLOCKED else None
+
+    @property
+    def waiting(self) -> TaskHold | None:
+        return self._hold() if self.status is Status.WAITING else None
+
+    def _hold(self) -> TaskHold | None:
+        step = self.state.halt
+        if step is None:
+            return None
+        call, until = self.state.calls.get(step.call_id or ""), step.fact("until")
+        return TaskHold(
+            reason=step.code or "",
+            message=step.message or "",
+            operation_id=step.operation_id,
+            call_id=step.call_id,
+            tool=call.tool if call else step.name,
+            arguments=call.step.value() if call else None,
+            command=_command(self.id, step.code, step.operation_id, call) if step.kind is Kind.BLOCKED else None,
+            until=datetime.fromtimestamp(until, UTC) if until else None,
+        )
+
+    def to_json(self) -> Json:
+        error, finished_at = self.error, self.finished_at
+        return {
+            "id": self.id,
+            "agent": self.agent,
+            "tenant": self.tenant,
+            "status": self.status.value,
+            "answer": _stored_answer(self.state),
+            "error": error and asdict(error),
+            "tool_errors": [asdict(failure) for failure in self.tool_errors],
+            "usage": asdict(self.usage),
+            "blocked": _hold_json(self.blocked),
+            "waiting": _hold_json(self.waiting),
+            "created_at": self.created_at.isoformat(),
+            "finished_at": finished_at and finished_at.isoformat(),
+        }
+
+
+def _stored_answer(state: State) -> Any:
+    halt = state.halt
+    return (halt.value() or {}).get("answer") if halt and halt.kind is Kind.COMPLETED else None
+
+
+def _hold_json(hold: TaskHold | None) -> Json | None:
+    return asdict(hold) | {"until": hold.until and hold.until.isoformat()} if hold else None
+
+
+def _command(task_id: str, reason: str | None, operation_id: str | None, call: Call | None) -> str:
+    task = f"-- {quote(task_id)}" if task_id.startswith("-") else quote(task_id)
+    if reason == BlockReason.OUTCOME_UNKNOWN:
+        return f"workflow resolve {operation_id} (--applied JSON | --not-applied | --failed)"
+    if reason == BlockReason.APPROVAL and call:
+        option = f"--call {quote(call.call_id)}"
+        return f"workflow approve {option} {task}" if task_id.startswith("-") else f"workflow approve {task} {option}"
+    return f"workflow retry {task}"

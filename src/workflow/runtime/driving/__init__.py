@@ -1,0 +1,1 @@
+"""Carries out what `decide` asks for, for one claimed task."""

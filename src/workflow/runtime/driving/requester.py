@@ -1,0 +1,253 @@
+"""Carries out a task's requests to the model."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from workflow.core.codes import Failure, NoReplyCause, Status
+from workflow.core.text import Json, label
+from workflow.ledger.operation import BY_RESPONSE, Operation, OperationStatus
+from workflow.ledger.policy import Effect
+from workflow.log.steps import Kind, Step
+from workflow.loop.actions import Write
+from workflow.loop.events import TextDelta
+from workflow.responses.replies import ModelReply, NoReply, step_for_no_reply, steps_for_reply
+from workflow.responses.requests import request_body, request_step
+from workflow.runtime.driving.held_task import HeldTask
+from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
+from workflow.runtime.runs import Stop
+
+T = TypeVar("T")
+
+# Long enough that the task gives up its slot, so that other tasks show whether the provider or the task is at fault.
+_OUTAGE_RETRY_SECONDS = 1.5
+# A background response is polled less often the longer it has taken.
+_FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.3, 10.0
+# A new response has been seen to stay unreadable for 33 seconds. Asking for another so soon would pay twice.
+_UNREADABLE_PATIENCE_SECONDS = 45.0
+_HOSTED_SETTLE_SECONDS = 10.0
+
+
+class Requester:
+    def __init__(self, held: HeldTask) -> None:
+        self._held = held
+        self._model, self._pacer = held.prepared.model, held.prepared.pacer
+        self._activity: asyncio.Task[None] | None = None
+        self._admitted: float | None = None
+        self._reserved_tokens = 0.0
+        self._operation: Operation | None = None
+        self._background: Step | None = None  # names the response that this driver set going
+
+    async def request(self) -> None:
+        held, agent = self._held, self._held.prepared.agent
+        if self._admitted is None:
+            self._admitted = self._pacer.admit_at_once()
+        if self._admitted is None:
+            await held.commit_news()
+            self._begin(self._pacer.admit(), self._admit)
+            return
+        problem = await self._prepare_conversation() if agent.history == "conversation" else None
+        self._reserved_tokens, self._admitted = self._admitted, None
+        step = request_step(
+            held.state,
+            held.prepared.fields,
+            definition=held.prepared.definition,
+            history_mode=agent.history,
+            tool_choice=agent.first_tool_choice,
+        )
+        step.sdk_version = held.prepared.sdk_version
+        if problem:
+            step.operation_id = None  # the request is never sent, so it can have no effect
+        self._operation = self._hosted_operation(step.operation_id) if step.operation_id else None
+        held.journal.stage([step], self._operation)
+        if problem:
+            self._missed(replace(problem, may_have_run=False))
+            return
+        await held.commit()
+        with held.journal.observer.attempt(None, step.operation_id):
+            self._begin(self._create(request_body(held.state, held.prepared.fields)), self._replied)
+
+    async def fetch(self, response_id: str, *, cancel: bool) -> None:
+        held = self._held
+        await held.commit_news()
+        if held.state.request and held.state.request.operation_id:
+            self._operation = await held.look(held.state.request.operation_id)
+        self._begin((self._model.cancel if cancel else self._model.fetch)(response_id), self._fetched)
+
+    def give_up(self) -> None:
+        """Stop waiting for the model. An open request is then recorded as lost, as after a crash."""
+        if self._activity:
+            self._activity.cancel()
+        self._activity, self._held.observed.requesting = None, False
+
+    async def cancel_unstored(self) -> None:
+        """After losing the task: a background response that the log does not name would be paid for in vain."""
+        request = self._held.state.request
+        if self._activity and request and request.fact("background") and not self._held.state.response_id:
+            await asyncio.wait([self._activity])
+        started = self._background
+        if started and started.response_id and not 0 < started.seq <= self._held.journal.stored_seq:
+            await self._model.cancel(started.response_id)
+
+    def _begin(self, work: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
+        held = self._held
+
+        def ended(task: "asyncio.Task[Any]") -> None:
+            if self._activity is task:
+                self._activity, held.observed.requesting = None, False
+                then(task.result())
+
+        task: asyncio.Task[Any] = asyncio.create_task(work)
+        self._activity, held.observed.requesting = task, True
+        task.add_done_callback(lambda _: held.post(lambda: ended(task)))
+
+    def _admit(self, reserved_tokens: float) -> None:
+        self._admitted = reserved_tokens
+
+    async def _prepare_conversation(self) -> NoReply | None:
+        held = self._held
+        history = held.state.history
+        if history.conversation and not history.conversation_in_doubt:
+            return None
+        await held.commit()
+        if history.conversation:
+            expected = None if history.conversation_is_empty else history.last_answered_id()
+            if await self._model.conversation_ends_with(history.conversation, expected):
+                return None
+        # The log is the truth. A conversation that holds anything else is left behind, and the new one gets it all.
+        made = await self._model.new_conversation()
+        held.stage(Step(Kind.CONVERSATION, facts={"id": made if isinstance(made, str) else None}))
+        return made if isinstance(made, NoReply) else None
+
+    async def _create(self, body: Json) -> ModelReply | NoReply:
+        held, listener = self._held, self._held.run.listener
+        if held.store.probe:
+            held.store.probe("before the request")
+        reply = await self._model.create(
+            body,
+            lambda response_id: held.post(lambda: held.stage(self._started(response_id))),
+            lambda text: listener(TextDelta(text)) if listener else None,
+        )
+        if held.store.probe:
+            held.store.probe("after the request")
+        self._background = None
+        if isinstance(reply, ModelReply) and reply.pending and body.get("background"):
+            self._background = self._started(reply.wire["id"], reply.request_id)
+        return reply
+
+    def _started(self, response_id: str, request_id: str | None = None) -> Step:
+        state = self._held.state
+        step = Step(Kind.RESPONSE_STARTED, turn=state.turn + 1, attempt=state.request_attempt)
+        step.response_id, step.request_id = label(response_id), label(request_id)
+        return step
+
+    def _replied(self, reply: ModelReply | NoReply) -> None:
+        if isinstance(reply, NoReply):
+            self._pacer.used(self._reserved_tokens, 0)
+            self._missed(reply)
+        elif self._background:
+            self._pacer.succeeded()
+            self._held.stage(self._background)
+            self._poll_later()
+        else:
+            self._answered(reply)
+
+    def _fetched(self, reply: ModelReply | NoReply) -> None:
+        if isinstance(reply, ModelReply):
+            self._pacer.succeeded()
+            self._poll_later() if reply.pending else self._answered(reply)
+        elif reply.cause in (NoReplyCause.REJECTED, NoReplyCause.DIVERGED):
+            self._unreadable(reply)
+        else:
+            self._judged(reply)  # the response is still there, so the task loses nothing
+            self._poll_later()
+
+    def _unreadable(self, miss: NoReply) -> None:
+        if self._held.state.status is not Status.CANCELLED and self._request_age() < _UNREADABLE_PATIENCE_SECONDS:
+            self._poll_later()
+        else:
+            # It counts as a failure, or a server that keeps nothing would be asked and paid without end.
+            self._record_miss(replace(miss, cause=NoReplyCause.TRANSIENT, may_have_run=True))
+
+    def _request_age(self) -> float:
+        request = self._held.state.request
+        return self._held.now() - request.at if request else 0.0
+
+    def _poll_later(self) -> None:
+        pause = min(max(self._request_age() / 4, _FIRST_POLL_SECONDS), _MAX_POLL_SECONDS)
+        self._held.observed.next_fetch_at = self._held.now() + pause
+
+    def _answered(self, reply: ModelReply) -> None:
+        held = self._held
+        steps = steps_for_reply(held.state, reply, held.now())
+        response = steps[0]
+        tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
+        self._pacer.succeeded()
+        self._pacer.used(self._reserved_tokens or tokens, tokens)
+        for step in steps[1:]:
+            if step.kind is Kind.FUNCTION_CALL and step.name not in held.prepared.agent.tools:
+                # Any other tool that is gone when its call is next is a deploy's doing, and not the model's.
+                step.facts = {**(step.facts or {}), "undeclared": True}
+        cancelled = held.state.status is Status.CANCELLED
+        held.record(Write(steps[:1] if cancelled else steps, self._hosted_outcome(response, server_is_done=True)))
+        held.run.spend(tokens)
+
+    def _missed(self, miss: NoReply) -> None:
+        self._record_miss(self._judged(miss))
+
+    def _record_miss(self, miss: NoReply) -> None:
+        held = self._held
+        step = step_for_no_reply(held.state, miss, held.now())
+        held.record(Write([step], self._hosted_outcome(step, server_is_done=False)))
+
+    def _judged(self, miss: NoReply) -> NoReply:
+        """Tells a provider's trouble from a task's, and stops the run for one that does not pass."""
+        run, state, pacer = self._held.run, self._held.state, self._pacer
+        hopeless = miss.cause is NoReplyCause.UNAVAILABLE
+        if miss.cause is NoReplyCause.THROTTLED:
+            hopeless = pacer.throttled(miss.retry_after) > THROTTLE_PATIENCE_SECONDS
+        elif miss.cause is NoReplyCause.TRANSIENT:
+            lasted = pacer.failed(None if state.request_failures else state.task_id)
+            never_reached = not (pacer.has_succeeded and miss.may_have_run)
+            polling = state.response_id is not None and state.request is not None and state.request.fact("background")
+            if pacer.is_down or (run.many and never_reached) or polling:
+                hopeless = lasted > PROVIDER_OUTAGE_PATIENCE_SECONDS
+                wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
+                miss = replace(miss, cause=NoReplyCause.UNAVAILABLE, retry_after=wait)
+        if hopeless:
+            run.stop(Stop(Failure.MODEL_UNAVAILABLE, self._held.journal.masker.text(miss.message)))
+        return miss
+
+    def _hosted_operation(self, operation_id: str) -> Operation:
+        """A request that lets an MCP server write is itself a side effect."""
+        held, now = self._held, self._held.now()
+        servers = [tool["server_label"] for tool in held.prepared.agent.hosted_tools if tool["type"] == "mcp"]
+        return Operation(
+            id=operation_id,
+            version=1,
+            tenant=held.state.tenant,
+            tool=label(f"mcp:{','.join(servers)}") or "",
+            key=None,
+            effect=Effect.WRITE,
+            digest=None,
+            sensitive=None,
+            status=OperationStatus.STARTED,
+            attempt=1,
+            task_id=held.state.task_id,
+            call_id=None,
+            threads="",
+            started_at=now,
+            quiet_at=now + self._model.timeout_seconds + _HOSTED_SETTLE_SECONDS,
+        )
+
+    def _hosted_outcome(self, step: Step, *, server_is_done: bool) -> Operation | None:
+        operation, now = self._operation, self._held.now()
+        self._operation = None
+        if operation is None or not operation.unsettled:
+            return None
+        if step.fact("in_doubt"):
+            # A stream can outlast the client's timeout, which is for each read.
+            quiet_at = now if server_is_done else max(operation.quiet_at, now + _HOSTED_SETTLE_SECONDS)
+            return operation.unknown()._replace(quiet_at=quiet_at)
+        return operation.succeeded(now, BY_RESPONSE) if server_is_done else operation.failed(now, BY_RESPONSE)

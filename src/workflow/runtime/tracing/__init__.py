@@ -1,0 +1,1 @@
+"""Tells callers, `logging` and OpenTelemetry what was committed."""

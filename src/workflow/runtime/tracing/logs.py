@@ -1,0 +1,48 @@
+"""Log records that carry the ids of their task, call and operation. They hold no content."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from workflow.core.codes import CUT_OFF
+from workflow.core.text import dumps, printable
+from workflow.log.steps import Kind, Step
+
+_FIELDS = ("task_id", "call_id", "operation_id")
+_LEVELS = {
+    **dict.fromkeys((Kind.BLOCKED, Kind.FAILED, Kind.REQUEST_FAILED), logging.WARNING),
+    **dict.fromkeys((Kind.COMPLETED, Kind.RESUMED, Kind.RELEASED, Kind.RECONCILED, Kind.TOOL_FINISHED), logging.INFO),
+}
+
+_ids: ContextVar[tuple[str | None, str | None, str | None]] = ContextVar("workflow_ids", default=(None, None, None))
+_logger = logging.getLogger("workflow.steps")
+# The log and each command's output say all this already, so it is printed only where logging is set up.
+_logger.addHandler(logging.NullHandler())
+
+
+def add_log_ids(record: logging.LogRecord) -> bool:
+    """A filter for a handler. Gives every record `task_id`, `call_id` and `operation_id`, from inside tools too."""
+    for name, value in zip(_FIELDS, _ids.get(), strict=True):
+        vars(record).setdefault(name, value)
+    return True
+
+
+@contextmanager
+def logging_ids(task_id: str, call_id: str | None = None, operation_id: str | None = None) -> Iterator[None]:
+    """Tasks and threads that start inside keep the ids."""
+    token = _ids.set((task_id, call_id, operation_id))
+    try:
+        yield
+    finally:
+        _ids.reset(token)
+
+
+def log_step(task_id: str, step: Step) -> None:
+    level = logging.WARNING if step.status in CUT_OFF else _LEVELS.get(step.kind, logging.DEBUG)
+    if _logger.isEnabledFor(level):
+        ids = dict(zip(_FIELDS, (task_id, step.call_id, step.operation_id), strict=True))
+        facts = {"name": step.name, "status": step.status, "code": step.code} | ids
+        # Quoted, since a model chooses some of these.
+        words = " ".join(f"{name}={printable(dumps(value))}" for name, value in facts.items() if value)
+        _logger.log(level, "%s %s", step.kind.value, words, extra=ids)

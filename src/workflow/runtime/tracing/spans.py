@@ -1,0 +1,125 @@
+"""OpenTelemetry spans, named by the GenAI conventions. They are drawn from committed steps, and hold no content."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from workflow.core.codes import AttemptOutcome, Status
+from workflow.log.steps import Kind, Step
+from workflow.loop.state import State
+
+_tracer = trace.get_tracer("workflow")
+_propagator = TraceContextTextMapPropagator()
+_STARTS = (Kind.REQUEST, Kind.TOOL_STARTED)
+_ENDS = (Kind.RESPONSE, Kind.REQUEST_FAILED, Kind.TOOL_FINISHED)
+
+
+def remember_current_span(step: Step) -> None:
+    """Whoever carries the task on, in any process, links to it."""
+    if trace.get_current_span().get_span_context().trace_flags.sampled:
+        carrier: dict[str, str] = {}
+        _propagator.inject(carrier)
+        step.facts = {**(step.facts or {}), "traceparent": carrier["traceparent"]}
+
+
+class Spans:
+    """One driver's spans. Attempts are keyed by their call_id, and the model's attempt by None."""
+
+    def __init__(self, earlier: Sequence[Step], now: Callable[[], float]) -> None:
+        self._now = now
+        self._before = next(filter(None, (step.fact("traceparent") for step in reversed(earlier))), None)
+        self._starts = {step.call_id: step for step in earlier if step.kind in _STARTS}
+        self._open: dict[str | None, Span] = {}
+        self._task: Span = trace.INVALID_SPAN
+        self._remembered = False
+
+    @contextmanager
+    def task(self, state: Callable[[], State]) -> Iterator[None]:
+        agent, task_id = state().agent, state().task_id
+        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": "openai"}
+        attributes |= {"gen_ai.agent.name": agent, "workflow.task.id": task_id}
+        self._task = _tracer.start_span(f"invoke_agent {agent}", attributes=attributes, links=self._links())
+        with _current(self._task, end=True):
+            try:
+                yield
+            except BaseException as error:
+                _fail(self._task, type(error).__name__)
+                raise
+            status, halt = state().status, state().halt
+            _set(self._task, {"workflow.task.status": status.value, "workflow.task.code": halt and halt.code})
+            if status is Status.FAILED:
+                _fail(self._task, halt.code if halt else None)
+
+    @contextmanager
+    def attempt(self, call_id: str | None) -> Iterator[None]:
+        with _current(self._open.get(call_id, self._task), end=False):
+            yield
+
+    def before_commit(self, first: Step) -> None:
+        if not self._remembered:
+            remember_current_span(first)
+
+    def stored(self, task_id: str, step: Step) -> None:
+        self._remembered = True
+        if step.kind in _STARTS:
+            self._open[step.call_id] = self._start(task_id, step)
+        elif step.kind in _ENDS:
+            # An attempt that another driver began, such as one that crashed, is drawn from its stored start.
+            span = self._open.pop(step.call_id, None) or self._start(task_id, self._starts.get(step.call_id, step))
+            self._end(span, step)
+
+    def _links(self) -> list[Link]:
+        before = trace.get_current_span(_propagator.extract({"traceparent": self._before})) if self._before else None
+        return [Link(before.get_span_context())] if before else []
+
+    def _start(self, task_id: str, step: Step) -> Span:
+        operation, kind = ("execute_tool", SpanKind.INTERNAL) if step.call_id else ("chat", SpanKind.CLIENT)
+        attributes: dict[str, Any] = {"gen_ai.operation.name": operation, "workflow.task.id": task_id}
+        attributes |= {"workflow.attempt": step.attempt, "workflow.operation.id": step.operation_id}
+        if step.call_id:
+            attributes |= {"gen_ai.tool.name": step.name, "gen_ai.tool.call.id": step.call_id}
+            attributes["gen_ai.tool.type"] = "function"
+        else:
+            attributes |= {"gen_ai.provider.name": "openai", "gen_ai.request.model": step.name}
+            attributes["workflow.turn"] = step.turn
+        return _tracer.start_span(
+            f"{operation} {step.name}", kind=kind, attributes=_present(attributes), start_time=self._local_ns(step)
+        )
+
+    def _end(self, span: Span, step: Step) -> None:
+        _set(span, {"gen_ai.response.id": step.response_id, "workflow.outcome": step.status})
+        if step.kind is Kind.RESPONSE:
+            usage = {"gen_ai.usage.input_tokens": step.input_tokens, "gen_ai.usage.output_tokens": step.output_tokens}
+            _set(span, {"gen_ai.response.model": step.name, **usage})
+        if step.fact("unusable") if step.kind is Kind.RESPONSE else step.status != AttemptOutcome.OK:
+            _fail(span, step.fact("api_code") or step.code or step.status)
+        span.end(self._local_ns(step))
+
+    def _local_ns(self, step: Step) -> int:
+        """Steps are timed by the database's clock, and the spans around ours by this host's."""
+        return time.time_ns() - round((self._now() - step.at) * 1e9)
+
+
+def _current(span: Span, *, end: bool) -> Any:
+    # An exception's text can hold anything.
+    return trace.use_span(span, end_on_exit=end, record_exception=False, set_status_on_exception=False)
+
+
+def _present(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: str(value) if isinstance(value, str) else value for name, value in attributes.items() if value is not None
+    }
+
+
+def _set(span: Span, attributes: dict[str, Any]) -> None:
+    span.set_attributes(_present(attributes))
+
+
+def _fail(span: Span, error_type: str | None) -> None:
+    _set(span, {"error.type": error_type})
+    span.set_status(StatusCode.ERROR)
