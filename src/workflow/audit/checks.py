@@ -8,19 +8,23 @@ from typing import Any
 from workflow.core.codes import FINISHED, AttemptOutcome, Status, Verdict
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.policy import Effect
-from workflow.ledger.storage import CONTRADICTION, LATE_SUCCESS, RESOLVE
-from workflow.log.steps import CALLS, ENDS_REQUEST, Kind, Step
-from workflow.loop.fold import apply
+from workflow.ledger.storage import LATE_SUCCESS, RESOLVE
+from workflow.ledger.verdicts import CONTRADICTION
+from workflow.log import steps as typed
+from workflow.log.codec import Kind, StepRow, row_of
+from workflow.loop.fold import MISFITS, apply
 from workflow.loop.state import Call, State
 from workflow.store.erasing import ERASE
 from workflow.store.tasks import TaskRow
 
-Record = Any  # a row of workflow_operations or workflow_events
+StoredRow = Any  # a row of workflow_operations or workflow_events
 
+CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
+ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
 _OUTPUTS = (Kind.FUNCTION_CALL_OUTPUT, Kind.MCP_APPROVAL_RESPONSE)
 _OF_A_CALL = (Kind.TOOL_PLANNED, Kind.TOOL_DENIED, Kind.TOOL_STARTED, Kind.TOOL_FINISHED, Kind.RECONCILED, *_OUTPUTS)
 _HOLDS_CONTENT = (Kind.SUBMITTED, Kind.RESPONSE, Kind.COMPLETED, *CALLS, *_OUTPUTS)
-_STARTED, _SUCCEEDED, _FAILED, _UNKNOWN = OperationStatus
+_, _STARTED, _SUCCEEDED, _FAILED, _UNKNOWN = OperationStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,20 +40,22 @@ class TaskCheck:
     def __init__(
         self,
         row: TaskRow,
-        steps: Sequence[Step],
-        operations: Mapping[str, Record],
-        events: Sequence[Record],
-        operation_events: Mapping[str, Sequence[Record]],
+        steps: Sequence[StepRow],
+        decoded: Sequence[typed.Step],
+        operations: Mapping[str, StoredRow],
+        events: Sequence[StoredRow],
+        operation_events: Mapping[str, Sequence[StoredRow]],
     ) -> None:
         self._row, self._steps, self._operations = row, steps, operations
+        self._decoded = decoded
         self._events, self._operation_events = events, operation_events
         self._state = State(row.id)
-        self._of_call: dict[str, list[Step]] = defaultdict(list)
+        self._of_call: dict[str, list[StepRow]] = defaultdict(list)
 
     def breaches(self) -> Iterator[Breach]:
         yield from self._sequence()
         yield from self._content()
-        for step in self._steps:
+        for step, decoded in zip(self._steps, self._decoded, strict=True):
             if (step.kind in _OF_A_CALL and step.call_id is not None) and step.call_id not in self._state.open_calls:
                 how = "already has its output" if step.call_id in self._state.calls else "the model never made"
                 yield self._breach("unpaired", f"A {step.kind} step is for {step.call_id}, a call that {how}.", step)
@@ -59,8 +65,8 @@ class TaskCheck:
             if step.call_id is not None:
                 self._of_call[step.call_id].append(step)
             try:
-                apply(self._state, step)
-            except (AttributeError, LookupError, TypeError, ValueError):
+                apply(self._state, decoded)
+            except MISFITS:
                 yield self._breach(
                     "unreadable", f"The {step.kind} step cannot be applied, so no more is checked.", step
                 )
@@ -75,7 +81,8 @@ class TaskCheck:
                 message = f"Attempt {event.attempt} succeeded after it was ruled out. Check for a repeated effect."
                 yield Breach("contradiction", self._row.id, message, None, event.operation_id)
 
-    def _breach(self, code: str, message: str, step: Step | None = None) -> Breach:
+    def _breach(self, code: str, message: str, step: StepRow | typed.Step | None = None) -> Breach:
+        step = row_of(step) if isinstance(step, typed.Step) else step
         return Breach(code, self._row.id, message, step.seq if step else None, step.operation_id if step else None)
 
     def _sequence(self) -> Iterator[Breach]:
@@ -101,12 +108,12 @@ class TaskCheck:
         if any(left) or any(event.content for event in self._events):
             yield self._breach("erasure", "The task was erased, but holds content. Erase it again by its id.")
 
-    def _step(self, step: Step) -> Iterator[Breach]:
+    def _step(self, step: StepRow) -> Iterator[Breach]:
         state = self._state
         call = state.calls.get(step.call_id or "")
         if step.kind in (Kind.REQUEST, Kind.COMPLETED):
             for waiting in state.open_calls.values():
-                if step.kind is Kind.COMPLETED or not waiting.detached:
+                if step.kind == Kind.COMPLETED or not waiting.detached:
                     yield self._breach(
                         "unpaired", f"The call {waiting.call_id} has no output by this {step.kind}.", step
                     )
@@ -116,18 +123,18 @@ class TaskCheck:
             return
         elif step.kind in CALLS:
             yield self._breach("unpaired", f"Two calls have the id {call.call_id}.", step)
-        elif step.kind is Kind.TOOL_STARTED:
-            if call.attempt_open or (call.in_doubt and call.policy and call.policy.effect is Effect.WRITE):
+        elif step.kind == Kind.TOOL_STARTED:
+            if call.is_running or (call.in_doubt and call.plan and call.plan.effect is Effect.WRITE):
                 yield self._breach(
                     "repeated", f"{call.tool} was entered while attempt {call.attempt} was unknown.", step
                 )
-        elif step.kind is Kind.TOOL_FINISHED:
-            if not (call.attempt_open and call.attempt == step.attempt):
+        elif step.kind == Kind.TOOL_FINISHED:
+            if not (call.is_running and call.attempt == step.attempt):
                 yield self._breach("no_start", f"Attempt {step.attempt} of {call.call_id} ends with no start.", step)
-        elif step.kind is Kind.FUNCTION_CALL_OUTPUT:
+        elif step.kind == Kind.FUNCTION_CALL_OUTPUT:
             if step.status == "ok" and not any(map(_is_success, self._of_call[call.call_id])):
                 yield self._breach("no_start", f"The call {call.call_id} has a result that no attempt gave.", step)
-            elif step.status == "error" and (call.in_doubt or call.attempt_open):
+            elif step.status == "error" and (call.in_doubt or call.is_running):
                 yield self._breach(
                     "guessed", f"The call {call.call_id} got an error while its outcome was unknown.", step
                 )
@@ -153,7 +160,7 @@ class TaskCheck:
             ("status", row.status, row.status if row.status in statuses else state.status),
         ]
         if row.status == state.status and row.status in (Status.FAILED, Status.BLOCKED) and state.halt:
-            compared.append(("code", row.code, state.halt.code))
+            compared.append(("code", row.code, state.code))
         for name, stored, implied in compared:
             if stored != implied:
                 yield self._breach("task_row", f"The row's {name} is {stored}, but its steps imply {implied}.")
@@ -166,7 +173,11 @@ class TaskCheck:
         if call.plan is None or call.operation_id is None:
             return
         steps, stored = self._of_call[call.call_id], self._operations.get(call.operation_id)
-        if call.output and call.output.status == "replayed" and (stored is None or stored.status != _SUCCEEDED):
+        if (
+            isinstance(call.output, typed.FunctionCallOutput)
+            and call.output.status == "replayed"
+            and (stored is None or stored.status != _SUCCEEDED)
+        ):
             yield self._breach("operation_row", "A result was replayed, but no success is on record.", call.output)
         if not call.attempt:
             return
@@ -191,12 +202,12 @@ class TaskCheck:
             message = f"Attempt {call.attempt} was never ruled out, yet task {stored.task_id} entered {call.tool} too."
             yield self._breach("repeated", message, call.plan)
 
-    def _by_steps(self, call: Call, steps: list[Step]) -> set[OperationStatus]:
+    def _by_steps(self, call: Call, steps: list[StepRow]) -> set[OperationStatus]:
         """What the operation may be after this call's last attempt, had nothing else touched it."""
-        transactional = call.policy is not None and call.policy.effect is Effect.TRANSACTIONAL
+        transactional = call.plan is not None and call.plan.effect is Effect.TRANSACTIONAL
         if any(map(_is_success, steps)):
             return {_SUCCEEDED}
-        if not call.attempt_open:
+        if not call.is_running:
             return {_UNKNOWN if call.in_doubt else _FAILED}
         cancelled = self._state.status is Status.CANCELLED
         if transactional:
@@ -215,15 +226,17 @@ class TaskCheck:
 
     def _hosted_operations(self) -> Iterator[Breach]:
         """A request that lets an MCP server write is an operation with one attempt."""
-        ends = {step.operation_id: step for step in self._steps if step.kind in ENDS_REQUEST}
-        for request in self._steps:
-            if request.kind is not Kind.REQUEST or request.operation_id is None:
+        ends = {step.operation_id: step for step in self._decoded if isinstance(step, typed.RequestEnded)}
+        for request in self._decoded:
+            if not isinstance(request, typed.RequestSent) or request.operation_id is None:
                 continue
             stored, end = self._operations.get(request.operation_id), ends.get(request.operation_id)
             if end is None:
                 status = _UNKNOWN if self._state.status is Status.CANCELLED else _STARTED
             else:
-                status = _UNKNOWN if end.fact("in_doubt") else _SUCCEEDED if end.kind is Kind.RESPONSE else _FAILED
+                status = (
+                    _UNKNOWN if end.in_doubt else _SUCCEEDED if isinstance(end, typed.ResponseReceived) else _FAILED
+                )
             if stored is None:
                 yield self._breach("operation_row", "The request's operation has no row.", request)
             else:
@@ -231,23 +244,30 @@ class TaskCheck:
                 yield from self._operation_row(stored, request, 1, implied)
 
     def _operation_row(
-        self, stored: Record, origin: Step, attempt: int, statuses: set[OperationStatus]
+        self,
+        stored: StoredRow,
+        origin: typed.ToolPlanned | typed.RequestSent,
+        attempt: int,
+        statuses: set[OperationStatus],
     ) -> Iterator[Breach]:
         compared = [
             ("status", stored.status, stored.status if stored.status in statuses else " or ".join(sorted(statuses))),
             ("attempt", stored.attempt, attempt),
             ("tenant", stored.tenant, self._state.tenant),
-            ("digest", stored.digest, origin.fact("digest")),
+            ("digest", stored.digest, origin.digest if isinstance(origin, typed.ToolPlanned) else None),
         ]
-        if origin.kind is Kind.TOOL_PLANNED:
-            compared += [("tool", stored.tool, origin.name), ("effect", stored.effect, origin.status)]
+        if isinstance(origin, typed.ToolPlanned):
+            compared += [
+                ("tool", stored.tool, origin.recorded_as or origin.tool),
+                ("effect", stored.effect, origin.effect),
+            ]
         for name, found, implied in compared:
             if found != implied:
                 message = f"The operation's {name} is {found}, but the steps imply {implied}."
                 yield self._breach("operation_row", message, origin)
 
 
-def _is_success(step: Step) -> bool:
+def _is_success(step: StepRow) -> bool:
     return (step.kind, step.status) in ((Kind.TOOL_FINISHED, AttemptOutcome.OK), (Kind.RECONCILED, Verdict.APPLIED))
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from workflow.log.steps import Kind, Step
+from workflow.log.steps import RequestFailed, RequestSent, ResponseReceived
 from workflow.store.tasks import Log
 
 _COMPLAINT = re.compile(r"No tool (output|call) found.*?([^\s'\"]+?)['\".]*(?:\s*$|\.\s)")
@@ -42,11 +42,11 @@ def mismatches(log: Log) -> list[Mismatch]:
     chain: list[Link] = []
     request = None
     for step in log.steps:
-        if step.kind is Kind.REQUEST:
+        if isinstance(step, RequestSent):
             request = step
-        elif request and step.kind is Kind.RESPONSE:
+        elif request and isinstance(step, ResponseReceived):
             chain.append(_link(request, step.response_id))
-        elif request and step.kind is Kind.REQUEST_FAILED and (said := _COMPLAINT.search(step.message or "")):
+        elif request and isinstance(step, RequestFailed) and (said := _COMPLAINT.search(step.message or "")):
             pairs = _pairs(log, request, said[2])
             finding = _finding(next(pair for pair in pairs if pair.call_id == said[2]), said[1], _link(request, None))
             found.append(
@@ -55,13 +55,13 @@ def mismatches(log: Log) -> list[Mismatch]:
     return found
 
 
-def _link(request: Step, response_id: str | None) -> Link:
-    fields = request.fact("fields", {})
+def _link(request: RequestSent, response_id: str | None) -> Link:
+    fields = request.fields or {}
     return Link(request.turn, response_id, fields.get("previous_response_id") or fields.get("conversation"))
 
 
-def _pairs(log: Log, request: Step, named: str) -> list[Pair]:
-    state, first = log.state(request.seq), request.fact("steps")[0]
+def _pairs(log: Log, request: RequestSent, named: str) -> list[Pair]:
+    state, first = log.state(request.seq), request.steps[0]
     places: dict[str, dict[str, str]] = {}
     for stamp, item in state.history.items:
         if side := _SIDES.get(str(item.get("type"))):

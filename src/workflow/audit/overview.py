@@ -10,7 +10,7 @@ from workflow.audit.stats import LAST_STEP
 from workflow.core.codes import FINISHED, BlockReason, Status
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
-from workflow.log.steps import Kind
+from workflow.log.codec import Kind
 from workflow.store.tasks import Selection
 
 AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
@@ -26,7 +26,7 @@ _IS_PLAN = (steps.c.kind == Kind.TOOL_PLANNED.value) | (steps.c.kind == Kind.DEC
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class NeedCard:
     """Something that only a person can move on."""
 
     reason: BlockReason
@@ -40,6 +40,7 @@ class Need:
     call_seq: int | None
     arguments: str | None  # one character past EXCERPT_CHARS, if there are more
     operation_id: str | None
+    attempt: int | None
     quiet_at: float | None
 
 
@@ -64,7 +65,7 @@ class Bucket(NamedTuple):
     failed: int
 
 
-def read_needs(connection: Connection, limit: int, task_id: str | None = None) -> dict[str, tuple[int, list[Need]]]:
+def read_needs(connection: Connection, limit: int, task_id: str | None = None) -> dict[str, tuple[int, list[NeedCard]]]:
     """For each kind of need, how many there are, and the oldest few."""
     mine = () if task_id is None else (tasks.c.id == task_id,)
     task = (tasks.c.id, tasks.c.status, tasks.c.tenant)
@@ -89,7 +90,7 @@ def read_needs(connection: Connection, limit: int, task_id: str | None = None) -
     return found
 
 
-def _blocked(connection: Connection, task: AnyRow) -> Need:
+def _blocked(connection: Connection, task: AnyRow) -> NeedCard:
     columns = (steps.c.code, steps.c.at, steps.c.call_id, steps.c.operation_id, steps.c.name.label("tool"))
     message = func.substr(steps.c.message, 1, EXCERPT_CHARS).label("message")
     halt = connection.execute(select(*columns, message).where(steps.c.task_id == task.id, steps.c.seq == task.last_seq))
@@ -99,12 +100,14 @@ def _blocked(connection: Connection, task: AnyRow) -> Need:
 
 def _need(
     connection: Connection, reason: BlockReason, task: AnyRow, about: AnyRow, since: float, message: str | None
-) -> Need:
+) -> NeedCard:
     calls = select(steps.c.seq, steps.c.name, func.substr(_SHOWN, 1, EXCERPT_CHARS + 1).label("arguments"))
     call = connection.execute(
         calls.where(steps.c.task_id == task.id, steps.c.call_id == about.call_id, _IS_CALL)
     ).first()
-    return Need(
+    attempted = select(operations.c.attempt, operations.c.quiet_at).where(operations.c.id == about.operation_id)
+    attempt, quiet_at = connection.execute(attempted).first() or (None, None)
+    return NeedCard(
         reason=reason,
         task_id=task.id,
         task_status=Status(task.status),
@@ -116,7 +119,8 @@ def _need(
         call_seq=call.seq if call else None,
         arguments=call.arguments if call else None,
         operation_id=about.operation_id,
-        quiet_at=connection.scalar(select(operations.c.quiet_at).where(operations.c.id == about.operation_id)),
+        attempt=attempt,
+        quiet_at=quiet_at,
     )
 
 

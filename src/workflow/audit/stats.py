@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 
 from sqlalchemy import Connection, func, select
 
+from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, Status
 from workflow.core.text import Json
 from workflow.database.liveness import live_workers
@@ -28,9 +29,10 @@ class Stats:
         return asdict(self)
 
 
-def read_stats(connection: Connection, now: float) -> Stats:
+def read_stats(connection: Connection, moment: Moment) -> Stats:
+    now = moment.at
     statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
-    live, abandoned = live_workers(connection, now), 0
+    live, abandoned = live_workers(connection, moment), 0
     groups = (tasks.c.status, tasks.c.code, tasks.c.worker)
     for status, code, worker, count in connection.execute(select(*groups, func.count()).group_by(*groups)).all():
         statuses[Status(status)] += count

@@ -2,24 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
 from sqlalchemy import Connection, select, text
 from sqlalchemy.exc import DBAPIError
 
+from workflow.audit.checks import ENDS_REQUEST
 from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
 from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.core.text import Json, label
+from workflow.core.text import Json, label, loads
 from workflow.database.tables import events
-from workflow.log.steps import ENDS_REQUEST, Kind, Step
+from workflow.log.codec import Kind, StepRow
+from workflow.log.steps import RequestSent
 from workflow.loop.task import Task
-from workflow.responses.requests import request_body
+from workflow.loop.turns import request_body
 from workflow.store.tasks import Log, read_definition, read_logs, read_rows
 
 IdKind = Literal["task", "operation", "call", "response", "request"]
@@ -43,12 +45,12 @@ _FINDERS: list[tuple[IdKind, str]] = [
     ("request", "SELECT task_id FROM workflow_steps WHERE request_id = :id"),
 ]
 _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
-_STEP_COLUMNS = [each.name for each in fields(Step) if each.name not in ("at", "content", "masked", "parsed")]
+_STEP_COLUMNS = [name for name in StepRow._fields if name not in ("at", "version", "facts", "content", "masked")]
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    step: Step  # its content is the masked one
+    step: StepRow  # its content is the masked one
     summary: str
     seconds: float | None  # how long the request or the attempt that it ends took
     matches: bool  # it carries the id that was asked for
@@ -59,6 +61,7 @@ class Entry:
 
     def to_json(self) -> Json:
         columns = {name: value for name in _STEP_COLUMNS if (value := getattr(self.step, name)) is not None}
+        columns |= {"facts": loads(self.step.facts)} if self.step.facts else {}
         told = {"summary": self.summary, "seconds": self.seconds, "content": self.step.value()}
         return {"at": self.at.isoformat(), **columns, **told}
 
@@ -148,13 +151,13 @@ def read_timeline(connection: Connection, any_id: str) -> Timeline:
 
 def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Timeline:
     task = Task.of(log.state(), Status(log.row.status))
-    operation_ids = dict.fromkeys(step.operation_id for step in log.steps if step.operation_id)
+    operation_ids = dict.fromkeys(step.operation_id for step in log.step_rows if step.operation_id)
     operations = (row for id in operation_ids for row in connection.execute(_OPERATION, {"id": id}).mappings().all())
     return Timeline(
         task=task,
         found_by=kind,
         follows=log.row.parent_id,
-        entries=_entries(log.steps, kind, any_id),
+        entries=_entries(log, kind, any_id),
         events=_events(connection, log.row.id),
         operations=[plain_row(row) for row in operations],
         mismatches=[] if task.erased else mismatches(log),
@@ -171,14 +174,14 @@ def read_request(connection: Connection, any_id: str, turn: int, attempt: int | 
 def _request(connection: Connection, log: Log, turn: int, attempt: int | None) -> Json:
     if log.row.erased_at is not None:
         raise NotFound(f"Task {log.row.id} was erased, so its requests cannot be rebuilt.")
-    requests = [step for step in log.steps if step.kind is Kind.REQUEST]
+    requests = [step for step in log.steps if isinstance(step, RequestSent)]
     wanted = [step for step in requests if step.turn == turn and attempt in (None, step.attempt)]
     if not wanted:
         which = f"turn {turn}" if attempt is None else f"turn {turn}, attempt {attempt}"
         last = f"Its last was turn {requests[-1].turn}, attempt {requests[-1].attempt}." if requests else ""
         raise NotFound(f"Task {log.row.id} sent no request for {which}. {last or 'It has sent none yet.'}")
     request = wanted[-1]
-    return request_body(log.state(request.seq), read_definition(connection, request.fact("definition")))
+    return request_body(log.state(request.seq), read_definition(connection, request.definition))
 
 
 @contextmanager
@@ -189,8 +192,9 @@ def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
         raise NotFound(f"The log names the task {task_id} but has no row for it. Run: workflow verify")
     try:
         log = read_logs(connection, [rows[task_id]], masked=True)[0]
-        if log.row.erased_at is None and not log.state().submission:
-            raise LookupError(f"Task {task_id} has no submission")
+        state = log.state()
+        if state.unreadable or (log.row.erased_at is None and not state.submission):
+            raise LookupError(state.unreadable or f"Task {task_id} has no submission")
         yield log
     except (WorkflowError, DBAPIError):
         raise
@@ -203,20 +207,20 @@ def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
         raise
 
 
-def _entries(steps: list[Step], kind: IdKind, any_id: str) -> list[Entry]:
+def _entries(log: Log, kind: IdKind, any_id: str) -> list[Entry]:
     entries: list[Entry] = []
-    began: dict[str | None, Step] = {}  # by call; the open request is under None
-    for before, step in zip([None, *steps], steps, strict=False):
+    began: dict[str | None, StepRow] = {}  # by call; the open request is under None
+    for before, decoded, step in zip([None, *log.steps], log.steps, log.step_rows, strict=False):
         seconds = None
         if step.kind in (Kind.REQUEST, Kind.TOOL_STARTED):
             began[step.call_id] = step
         elif step.kind in (*ENDS_REQUEST, Kind.TOOL_FINISHED):
             start = began.pop(step.call_id, None)
             # Whoever closes the attempt of a dead worker does not know when it ended.
-            if start and (start.actor == step.actor or step.kind is Kind.RESPONSE):
+            if start and (start.actor == step.actor or step.kind == Kind.RESPONSE):
                 seconds = round(step.at - start.at, 3)
         matches = kind != "task" and getattr(step, f"{kind}_id") == any_id
-        entries.append(Entry(step, summary(step, before), seconds, matches))
+        entries.append(Entry(step, summary(decoded, before), seconds, matches))
     return entries
 
 

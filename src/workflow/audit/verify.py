@@ -2,23 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from itertools import groupby
-from typing import Any
 
 from sqlalchemy import Connection, func, select, text
 
-from workflow.audit.checks import Breach, Record, TaskCheck
+from workflow.audit.checks import Breach, StoredRow, TaskCheck
 from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
-from workflow.core.text import loads
 from workflow.database.connections import Database
 from workflow.database.tables import definitions, events, operations, steps, tasks
-from workflow.log.steps import PAYLOAD_VERSION, Kind, Step
+from workflow.log.codec import StepRow, decode
+from workflow.log.steps import RequestSent, Step, Unreadable
 from workflow.store.tasks import PAGE, TaskRow
 
-_STEPS = select(
-    *(steps.c[each.name] for each in fields(Step) if each.name != "parsed"), steps.c.version, steps.c.task_id
-)
+_STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.task_id)
 _OPERATIONS = select(*(column for column in operations.c if column.name not in ("result", "masked_result")))
 _STEPS_WITH_NO_TASK = text("""
     SELECT task_id FROM (SELECT DISTINCT task_id FROM workflow_steps) s
@@ -67,10 +63,10 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
     of_page = steps.c.task_id.in_(list(unread))
     named = select(steps.c.operation_id).where(of_page, steps.c.operation_id.is_not(None))
     stored = {row.id: row for row in connection.execute(_OPERATIONS.where(operations.c.id.in_(named))).all()}
-    by_task: dict[str, list[Record]] = defaultdict(list)
+    by_task: dict[str, list[StoredRow]] = defaultdict(list)
     for event in connection.execute(select(events).where(events.c.task_id.in_(list(unread)))).all():
         by_task[event.task_id].append(event)
-    by_operation: dict[str, list[Record]] = defaultdict(list)
+    by_operation: dict[str, list[StoredRow]] = defaultdict(list)
     for event in connection.execute(select(events).where(events.c.operation_id.in_(named))).all():
         by_operation[event.operation_id].append(event)
 
@@ -80,31 +76,24 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
     for task_id, group in groupby(
         connection.execute(in_order, execution_options={"yield_per": ROWS_AT_ONCE}), lambda row: row[-1]
     ):
-        row, read = unread.pop(task_id), [_step(each) for each in group]
-        log = [step for step in read if isinstance(step, Step)]
-        if len(log) < len(read):
-            yield from (breach for breach in read if isinstance(breach, Breach))
+        row, stored_steps = unread.pop(task_id), [StepRow._make(each[:-1]) for each in group]
+        log = [_readable(each) for each in stored_steps]
+        if unreadable := [step for step in log if isinstance(step, Unreadable)]:
+            yield from (Breach("unreadable", task_id, f"The step {step.problem}.", step.seq) for step in unreadable)
         else:
-            yield from TaskCheck(row, log, stored, by_task[task_id], by_operation).breaches()
-            requests = (step for step in log if step.kind is Kind.REQUEST)
-            if lost := next((step for step in requests if step.fact("definition") not in defined), None):
+            yield from TaskCheck(row, stored_steps, log, stored, by_task[task_id], by_operation).breaches()
+            requests = (step for step in log if isinstance(step, RequestSent))
+            if lost := next((step for step in requests if step.definition not in defined), None):
                 message = "The request's instructions and tools are not stored, so it cannot be rebuilt."
                 yield Breach("unreadable", task_id, message, lost.seq)
     for task_id in unread:
         yield Breach("gap", task_id, "The task has no steps.", 1)
 
 
-def _step(row: Sequence[Any]) -> Step | Breach:
-    *values, version, task_id = row
-    step = Step(*values)
-    if version > PAYLOAD_VERSION:
-        return Breach("unreadable", task_id, f"The step has version {version}, from a newer release.", step.seq)
+def _readable(row: StepRow) -> Step:
+    step = decode(row)
     try:
-        step.kind = Kind(step.kind)
-        step.facts = None if step.facts is None else loads(str(step.facts))
-        if not isinstance(step.facts, dict | None):
-            raise ValueError("facts are an object")
         step.value()
     except ValueError:
-        return Breach("unreadable", task_id, "The step has an unknown kind, or JSON that cannot be read.", step.seq)
+        return Unreadable(seq=row.seq, problem="holds JSON that cannot be read")
     return step

@@ -2,9 +2,11 @@
 
 from datetime import UTC, datetime
 
-from workflow.core.codes import Resumed
+from workflow.core.codes import ResumeCause
 from workflow.core.text import Json, dumps
-from workflow.log.steps import Kind, Step
+from workflow.log import steps
+from workflow.log.codec import row_of
+from workflow.log.steps import Step
 from workflow.responses.replies import parts
 
 # These have steps of their own, or nothing to read.
@@ -16,49 +18,51 @@ def summary(step: Step, before: Step | None) -> str:
 
 
 def _words(step: Step, before: Step | None) -> list[object]:
-    attempt, call = f"attempt {step.attempt}", step.call_id and f"{step.name} {step.call_id}"
-    match step.kind:
-        case Kind.SUBMITTED | Kind.COMPLETED:
+    row = row_of(step)
+    attempt, call = f"attempt {row.attempt}", row.call_id and f"{row.name} {row.call_id}"
+    match step:
+        case steps.Submitted() | steps.Completed():
             return [step.content]
-        case Kind.RESUMED if step.status == Resumed.CRASH and before:
+        case steps.Resumed(cause=ResumeCause.CRASH) if before:
             gone = f"worker {before.actor} died or lost its lease;"
             return ["after a crash:", gone, f"{step.actor} took over {step.at - before.at:.1f} s later"]
-        case Kind.RESUMED:
+        case steps.Resumed():
             return [f"by {step.actor}"]
-        case Kind.ISOLATED:
+        case steps.Isolated():
             return ["runs alone, to tell whether it is what kills its worker"]
-        case Kind.CONVERSATION:
-            return [step.fact("id")]
-        case Kind.REQUEST:
-            linked = [f"{name}={value}" for name, value in step.fact("fields", {}).items()]
-            return [f"turn {step.turn}", step.attempt != 1 and attempt, step.name, *linked, step.operation_id]
-        case Kind.RESPONSE_STARTED:
+        case steps.ConversationOpened():
+            return [step.id]
+        case steps.RequestSent():
+            linked = [f"{name}={value}" for name, value in (step.fields or {}).items()]
+            return [f"turn {step.turn}", step.attempt != 1 and attempt, step.model, *linked, step.operation_id]
+        case steps.ResponseStarted():
             return [step.response_id]
-        case Kind.RESPONSE:
+        case steps.ResponseReceived():
             tokens = step.input_tokens is not None and f"({step.input_tokens} in, {step.output_tokens} out)"
             items = map(_item, (step.value() or {}).get("output", ()))
             return [step.status, step.response_id, step.request_id, tokens, step.code, step.message, *items]
-        case Kind.REQUEST_FAILED:
-            http = step.fact("http_status") and f"HTTP {step.fact('http_status')}"
-            return [step.status, step.request_id, http, step.fact("api_code"), step.code, step.message]
-        case Kind.FUNCTION_CALL | Kind.MCP_APPROVAL_REQUEST:
-            return [call, step.fact("detached") and "(detached)", step.status, step.content]
-        case Kind.TOOL_PLANNED:
-            return [call, step.status, step.operation_id, step.content and f"key {step.content}"]
-        case Kind.TOOL_STARTED | Kind.TOOL_FINISHED:
-            return [call, attempt, step.status, step.code]
-        case Kind.RECONCILED:
-            return [call or step.operation_id, attempt, step.status, step.fact("by") and f"by {step.fact('by')}"]
-        case Kind.FUNCTION_CALL_OUTPUT:
+        case steps.RequestFailed():
+            http = step.http_status and f"HTTP {step.http_status}"
+            return [step.cause, step.request_id, http, step.api_code, step.code, step.message]
+        case steps.CallMade():
+            return [call, step.detached and "(detached)", step.status, step.content]
+        case steps.ToolPlanned():
+            return [call, step.effect, step.operation_id, step.content and f"key {step.content}"]
+        case steps.ToolStarted() | steps.ToolFinished():
+            return [call, attempt, row.status, row.code]
+        case steps.Reconciled():
+            return [call or step.operation_id, attempt, step.verdict, step.by and f"by {step.by}"]
+        case steps.FunctionCallOutput():
             return [call, step.content or step.code or step.status]
-        case Kind.MISREPORT:
-            return [f"the answer misreported {step.call_id}:", step.status, step.content]
-        case Kind.DECISION:
-            calls = [f"({call_id} was {standing})" for call_id, standing in step.fact("calls", {}).items()]
-            return [step.name, step.call_id, f"by {step.actor}", step.message and dumps(step.message), *calls]
+        case steps.Misreport():
+            return [f"the answer misreported {step.call_id}:", step.finding, step.content]
+        case steps.Decided():
+            calls = [f"({call_id} was {phase})" for call_id, phase in (step.calls or {}).items()]
+            return [step.action, step.call_id, f"by {step.actor}", step.message and dumps(step.message), *calls]
+        case steps.Waiting(until=until) if until:
+            return [call, step.reason, step.message, f"Until {datetime.fromtimestamp(until, UTC):%H:%M:%S}."]
         case _:
-            until = step.fact("until") and f"Until {datetime.fromtimestamp(step.fact('until'), UTC):%H:%M:%S}."
-            return [call, step.status, step.code, step.message, until]
+            return [call, row.status, row.code, step.message]
 
 
 def _item(item: Json) -> str | None:

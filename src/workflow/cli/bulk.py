@@ -1,5 +1,6 @@
 """Deciding on many tasks with one command: which of them are meant, and what one refusal does to the rest."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +12,8 @@ from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, DecisionRefused, InputError
 
 if TYPE_CHECKING:
-    from workflow.engine.operator import Filters, Operator
+    from workflow.engine.operator import Operator
+    from workflow.engine.records import Filters
     from workflow.loop.task import Task
 
 T = TypeVar("T")
@@ -47,6 +49,14 @@ def targets(operator: "Operator", ids: Sequence[str], filters: "Filters", check:
     if example:
         note(hints.completed(f"Passed over {counted(passed_over, 'task')}. For example: {example}"))
     return chosen
+
+
+def confirm(question: str, other_way: str) -> None:
+    """Asks a person about what has just been listed. A script must say --yes."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(f"Nothing was changed: nobody has said yes to the above. Add --yes, or {other_way}")
+    if not click.confirm(question, err=True):
+        raise InputError("Nothing was changed.")
 
 
 def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, int]:

@@ -73,7 +73,7 @@ def with_engine(
                 signal.signal(number, handler)
 
     try:
-        with user_code(), _warnings_as_notes():
+        with user_code(), warnings_as_notes():
             return asyncio.run(main())
     except DatabaseError as error:
         if not engine.store.has_written:
@@ -88,7 +88,7 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def _warnings_as_notes() -> Iterator[None]:
+def warnings_as_notes() -> Iterator[None]:
     """A warning can quote a provider or a tool. An app that sets up logging itself keeps its own handlers."""
     before, logging.lastResort = logging.lastResort, _Notes(logging.WARNING)
     try:

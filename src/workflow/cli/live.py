@@ -1,7 +1,7 @@
 """What `workflow run` shows on stderr while its task runs."""
 
 from workflow.cli.terminal import note, one_line
-from workflow.log.steps import Kind
+from workflow.log.codec import Kind
 from workflow.loop.events import Discarded, Event, StepStored, TextDelta
 
 

@@ -8,10 +8,10 @@ import click
 
 from workflow.cli.hints import remember
 from workflow.core.codes import Status
-from workflow.ledger.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 
 if TYPE_CHECKING:
-    from workflow.engine.operator import Filters
+    from workflow.engine.records import Filters
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from workflow.core.text import is_name, loads
 from workflow.engine.operator import Operator
 from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.results import result_json
-from workflow.store.decisions import check_resolvable
+from workflow.loop.task import Task
 
 _COLUMNS = ["operation_id", "outcome"]
 _OUTCOMES = (Verdict.APPLIED, Verdict.NOT_APPLIED, Verdict.FAILED)
@@ -27,7 +27,12 @@ class Resolution:
     verdict: Verdict
     result: Any = None
     reason: str | None = None
-    attempts: str | None = None  # as `audit unsettled` gave it
+    attempt: int | None = None
+
+    def apply(self, operator: Operator, *, by: str | None, reason: str | None, dry_run: bool = False) -> Task:
+        verdict: dict[str, Any] = {self.verdict.value: self.result if self.verdict is Verdict.APPLIED else True}
+        signed: dict[str, Any] = {"by": by, "reason": self.reason or reason}
+        return operator.resolve(self.operation_id, **verdict, **signed, attempt=self.attempt, dry_run=dry_run)
 
 
 def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], int]:
@@ -60,8 +65,8 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
 
 def check_one(resolution: Resolution, operator: Operator) -> None:
     """Raises what `resolve` would refuse."""
-    operation, result = _operation(resolution, operator), result_json(resolution.result)[0]
-    check_resolvable(operation, resolution.verdict, result, operator.open().clock.now())
+    _operation(resolution, operator)
+    resolution.apply(operator, by="dry run", reason=None, dry_run=True)
 
 
 def _operation(resolution: Resolution, operator: Operator) -> Operation:
@@ -90,13 +95,6 @@ def _is_pending(resolution: Resolution, operator: Operator) -> bool:
     # The verdict allowed another attempt, and that has since ended.
     if not operation.unsettled and verdict is None and resolution.verdict in operation.verdicts.values():
         return False
-    attempted_since = operation.verdicts or resolution.attempts not in (None, str(operation.attempt))
-    if operation.unsettled and resolution.verdict is not Verdict.APPLIED and attempted_since:
-        # What was found before that attempt says nothing about it, and believing it could repeat the effect.
-        raise DecisionRefused(
-            f"Operation {operation.id} has been attempted again since it was listed or resolved, so this row may be "
-            f"out of date. Check again, then resolve it by itself: workflow resolve {operation.id}"
-        )
     check_one(resolution, operator)
     return True
 
@@ -123,4 +121,6 @@ def _parse(fields: dict[str, Any], *, from_cells: bool) -> Resolution:
     if not isinstance(reason, str | None):
         raise ValueError("The reason must be text.")
     attempts = str(fields.get("attempts") or "").strip().removesuffix(".0")
-    return Resolution(operation_id, Verdict(outcome), result, reason, attempts or None)
+    if attempts and not (attempts.isdecimal() and len(attempts) < 10):
+        raise ValueError("The attempts column must hold a whole number, as `workflow audit unsettled` gives it.")
+    return Resolution(operation_id, Verdict(outcome), result, reason, int(attempts) if attempts else None)

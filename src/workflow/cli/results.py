@@ -15,7 +15,7 @@ from workflow.core.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
-    from workflow.engine.operator import Filters
+    from workflow.engine.records import Filters
     from workflow.loop.task import Task
 
 # About when a person starts to wonder.

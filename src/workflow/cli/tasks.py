@@ -9,8 +9,9 @@ from workflow.core.codes import FINISHED, BlockReason, Status
 from workflow.core.text import Json, dumps
 from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.storage import read_operation
-from workflow.loop.decide import background_response
-from workflow.loop.task import Task, TaskHold
+from workflow.loop.decisions import operations_of
+from workflow.loop.remedies import Need, remedies
+from workflow.loop.task import Task, TaskHold, need_of
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
@@ -19,24 +20,15 @@ if TYPE_CHECKING:
 _SUMMARY_CHARS = 100
 _MESSAGE_CHARS = 400
 
-_RESOLUTIONS = (
-    ("if it happened", ("--applied", "{}")),
-    ("if not, try again", ("--not-applied",)),
-    ("if not, give up", ("--failed",)),
-)
-
 
 def find_operation(operator: "Operator", operation_id: str) -> Operation | None:
     store = operator.open()
-    return store.read(lambda connection: read_operation(connection, operation_id, store.clock.now()))
+    return store.read(lambda connection: read_operation(connection, operation_id, store.clock.moment()))
 
 
 def unknown_of(operator: "Operator", task: Task) -> list[str]:
     """The operations that this task attempted and whose outcome nobody knows."""
-    state = task.state
-    ids = [call.operation_id for call in state.open_calls.values() if call.attempt]
-    ids += [state.hosted_doubt, state.request.operation_id if state.request else None]
-    found = (find_operation(operator, id) for id in dict.fromkeys(filter(None, ids)))
+    found = (find_operation(operator, id) for id in operations_of(task.state))
     return [each.id for each in found if each and each.task_id == task.id and each.status is OperationStatus.UNKNOWN]
 
 
@@ -81,10 +73,10 @@ def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
         for operation_id in unknown:
             call = next((call for call in task.calls[::-1] if call.operation_id == operation_id), None)
             pairs.append(("outcome unknown", call_text(call.tool, call.arguments) if call else "a hosted MCP call"))
-            pairs += [
-                ("if it happened", hints.command("resolve", "--applied", "{}", ids=[operation_id])),
-                ("if not", hints.command("resolve", "--failed", ids=[operation_id])),
-            ]
+            attempt = task.state.calls[call.call_id].attempt if call else 1
+            pairs += _commands(
+                Need(BlockReason.OUTCOME_UNKNOWN, task.id, None, operation_id, attempt, task_has_ended=True)
+            )
     if is_generating(task):
         pairs.append(("background response", "still to be cancelled upstream"))
         pairs.append(("to cancel it", hints.with_app("resume", ids=[task.id])))
@@ -94,7 +86,7 @@ def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
 
 def is_generating(task: Task) -> bool:
     """Whether a cancelled task's background response may still be running, and costing money."""
-    return task.status is Status.CANCELLED and bool(background_response(task.state))
+    return task.status is Status.CANCELLED and bool(task.state.background_response)
 
 
 def call_text(tool: str, arguments: Any) -> str:
@@ -109,19 +101,12 @@ def tally(counts: Mapping[Status, int]) -> str:
 
 def _unblocking(task: Task, hold: TaskHold) -> list[tuple[str, str]]:
     pairs = [("call", call_text(hold.tool, hold.arguments))] if hold.tool else []
-    if hold.reason == BlockReason.OUTCOME_UNKNOWN:
-        ids = [hold.operation_id or ""]
-        stored, retry = task.state.open_calls.get(hold.call_id or ""), hints.command("retry", ids=[task.id])
-        if stored and (stored.unanswered_asks or stored.asked_too_early):
-            pairs.append(("to ask again", retry))
-        elif stored and stored.policy and stored.policy.window:
-            pairs.append(("inside its window", retry))
-        return pairs + [(when, hints.command("resolve", *verdict, ids=ids)) for when, verdict in _RESOLUTIONS]
-    if hold.reason == BlockReason.APPROVAL:
-        call = ("--call", hold.call_id or "")
-        return pairs + [(f"to {name}", hints.command(name, *call, ids=[task.id])) for name in ("approve", "deny")]
-    if hold.reason == BlockReason.TOOL_CHANGED:
-        pairs.append(("once it is restored", hints.with_app("resume", ids=[task.id])))
-    else:
-        pairs.append(("once it is fixed", hints.command("retry", ids=[task.id])))
-    return [*pairs, ("to give up", hints.command("cancel", ids=[task.id]))]
+    need = need_of(task.state)
+    return pairs + _commands(need) if need else pairs
+
+
+def _commands(need: Need) -> list[tuple[str, str]]:
+    return [
+        (each.when, (hints.with_app if each.needs_app else hints.command)(each.command, *each.options, ids=[each.id]))
+        for each in remedies(need)
+    ]

@@ -1,6 +1,7 @@
 """The stable words for how a task stands and why."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Status(StrEnum):
@@ -47,11 +48,20 @@ class Failure(StrEnum):
     DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
 
 
+class Ending(NamedTuple):
+    """Why a task is to fail, once none of its operations is unsettled."""
+
+    code: str
+    message: str
+
+
 class BlockReason(StrEnum):
     OUTCOME_UNKNOWN = "outcome_unknown"
     APPROVAL = "approval"
+    LOOKALIKE = "lookalike"
     TOOL_CHANGED = "tool_changed"
     CRASH_LOOP = "crash_loop"
+    UNREADABLE = "unreadable"
 
 
 class WaitReason(StrEnum):
@@ -66,7 +76,7 @@ class WaitReason(StrEnum):
 TOOL_PAUSED = "TOOL_PAUSED"
 
 
-class Resumed(StrEnum):
+class ResumeCause(StrEnum):
     """Why a task was taken up again."""
 
     CRASH = "crash"
@@ -95,6 +105,7 @@ class Verdict(StrEnum):
     FAILED = "failed"
     TOO_EARLY = "too_early"
     NO_ANSWER = "no_answer"
+    UNTRUSTED = "untrusted"
 
 
 class NoReplyCause(StrEnum):

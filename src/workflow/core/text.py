@@ -15,6 +15,9 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 MAX_NAME_CHARS = 256
 # Far above real data, and low enough that every JSON reader of the log copes.
 MAX_DEPTH = 100
+MAX_MESSAGE_CHARS = 2000
+# Stands in place of a sensitive value.
+MASK = "***"
 _NESTS = (dict, list, tuple)
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -79,3 +82,7 @@ def is_name(value: object) -> bool:
 def label(value: object) -> str | None:
     """Fit an outside value into an indexed column. The step's content keeps the exact form."""
     return storable(value[:MAX_NAME_CHARS]) if isinstance(value, str) else None
+
+
+def brief(message: object) -> str:
+    return storable(str(message)[:MAX_MESSAGE_CHARS])

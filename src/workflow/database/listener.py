@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from threading import Event, Thread
+from functools import partial
+from threading import Event
 from typing import Any
 
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
+from workflow.core.errors import WorkflowError
+from workflow.core.threads import start_thread
 from workflow.database.connections import Database
-from workflow.store.claims import CHANNEL
+from workflow.database.queue import CHANNEL
 
 _STOP_CHECK_SECONDS = 0.2
 _RECONNECT_SECONDS = 2.0
@@ -19,7 +22,8 @@ _RECONNECT_SECONDS = 2.0
 def listening(database: Database, on_hint: Callable[[], object]) -> Iterator[None]:
     stopped = Event()
     if not database.is_sqlite:
-        Thread(target=_listen, args=(database, on_hint, stopped), name="workflow-listener", daemon=True).start()
+        with suppress(WorkflowError):  # polling finds the work too
+            start_thread("workflow-listener", partial(_listen, database, on_hint, stopped))
     try:
         yield
     finally:

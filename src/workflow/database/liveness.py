@@ -1,60 +1,106 @@
-"""Which workers are alive. A wrong answer costs time, never safety: the fencing token sees to that."""
+"""Which workers are alive.
 
-import os
-import socket
-import tempfile
-from collections.abc import Collection
-from contextlib import suppress
-from pathlib import Path
+A worker whose lease has run out is only silent: it may be cut off from the database, or the database may have been
+away. That is enough to take its tasks, since the fencing token makes a wrong guess harmless. It is not enough to
+believe that its tools have stopped. For that it must be gone: it has left, its host proves that it died, or someone
+who could reach the database has watched it stay silent for a whole lease.
+"""
 
-from filelock import FileLock, Timeout
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
 from sqlalchemy import Connection, select
 
+from workflow.core.clock import Moment, Timer
+from workflow.core.text import dumps, loads
+from workflow.database import presence
 from workflow.database.tables import workers
 
-_PREFIX = "workflow-worker-"
+# A row stays while its writer might come back to ask whether a commit went through.
+_FORGET_SECONDS = 24 * 3600.0
+# A watcher that did not get to look for this long, and for half the lease, may have been cut off itself.
+_MIN_GAP_SECONDS = 1.0
 
 
-class Presence:
-    """A file lock, which the kernel releases the moment that this process dies."""
+class WorkerState(NamedTuple):
+    commits: int
+    lease: float
+    gone: Moment | None  # by then it had died
+    is_silent: bool  # its lease has run out, and it is not known to be gone
+
+    @property
+    def is_live(self) -> bool:
+        return self.gone is None and not self.is_silent
+
+
+def read_workers(connection: Connection, now: Moment, among: Collection[str] | None = None) -> dict[str, WorkerState]:
+    """The named workers, or else all that run tasks and are not on record as gone."""
+    chosen = workers.c.gone.is_(None) if among is None else workers.c.id.in_(among)
+    found = {}
+    for row in connection.execute(select(workers).where(workers.c.host.is_not(None), chosen)).all():
+        gone = Moment(*loads(row.gone)) if row.gone else presence.died_here(row.host, row.lock_path)
+        lease = Timer(Moment(*loads(row.renewed)), row.lease)
+        found[row.id] = WorkerState(row.commits, row.lease, gone, gone is None and lease.left(now) <= 0)
+    return found
+
+
+def live_workers(connection: Connection, now: Moment) -> set[str]:
+    return {id for id, worker in read_workers(connection, now).items() if worker.is_live}
+
+
+def record_gone(connection: Connection, worker_id: str, commits: int, gone: Moment) -> None:
+    """Unless it has committed since. Its next commit, if it was only frozen, takes this back."""
+    unchanged = select(workers.c.id).where(workers.c.id == worker_id, workers.c.commits == commits)
+    picked = workers.c.id.in_(unchanged.with_for_update(skip_locked=True))
+    connection.execute(workers.update().where(picked).values(gone=dumps(gone)))
+
+
+def tidy(connection: Connection, now: Moment) -> None:
+    """Put the deaths that this host can prove on record for the others, and forget old ones."""
+    for worker_id, worker in read_workers(connection, now).items():
+        if worker.gone:
+            record_gone(connection, worker_id, worker.commits, worker.gone)
+    over = workers.c.gone.is_not(None) | workers.c.host.is_(None)
+    for row in connection.execute(select(workers).where(over, workers.c.expires_at < now.at - _FORGET_SECONDS)).all():
+        if now.least_since(Moment(*loads(row.gone or row.renewed))) >= _FORGET_SECONDS:
+            unlocked = select(workers.c.id).where(workers.c.id == row.id).with_for_update(skip_locked=True)
+            connection.execute(workers.delete().where(workers.c.id.in_(unlocked)))
+            presence.remove_lock(row.lock_path or "")
+
+
+class _Sighting(NamedTuple):
+    commits: int
+    since: Moment
+    looked_ticks: float
+
+
+class Watch:
+    """Watches silent workers from inside this process's own transactions, which show that the database is there."""
 
     def __init__(self) -> None:
-        self.host = socket.gethostname()
-        # The folder outlives the lock file, and shows that another process sees the same disk as this one.
-        self.path = os.path.join(tempfile.mkdtemp(prefix=_PREFIX), "lock")
-        self._lock = FileLock(self.path, thread_local=False)
-        self._lock.acquire()
+        self._watched: dict[str, _Sighting | None] = {}
 
-    def leave(self, *, as_dead: bool) -> None:
-        """`as_dead` keeps the folder, so that a lease that could not be given up is not waited for."""
-        self._lock.release()
-        if not as_dead:
-            remove_lock(self.path)
+    def __bool__(self) -> bool:
+        return bool(self._watched)
 
+    def __contains__(self, worker_id: str) -> bool:
+        return worker_id in self._watched
 
-def remove_lock(lock_path: str) -> None:
-    path = Path(lock_path)
-    if path.name == "lock" and path.parent.name.startswith(_PREFIX):
-        with suppress(OSError):
-            path.unlink(missing_ok=True)
-            path.parent.rmdir()
+    def add(self, worker_ids: Iterable[str]) -> None:
+        self._watched = dict.fromkeys(worker_ids) | self._watched
 
-
-def died_here(host: str | None, lock_path: str | None) -> bool:
-    if host != socket.gethostname() or lock_path is None:
-        return False
-    folder = Path(lock_path).parent
-    if not (folder.name.startswith(_PREFIX) and folder.is_dir()):
-        return False
-    try:
-        with FileLock(lock_path, blocking=False):
-            return True
-    except (Timeout, OSError):
-        return False
-
-
-def live_workers(connection: Connection, now: float, among: Collection[str] | None = None) -> set[str]:
-    """Those that run tasks, hold a lease, and are not known to have died."""
-    query = select(workers).where(workers.c.expires_at > now, workers.c.host.is_not(None))
-    rows = connection.execute(query if among is None else query.where(workers.c.id.in_(among))).all()
-    return {row.id for row in rows if not died_here(row.host, row.lock_path)}
+    def look(self, connection: Connection, now: Moment) -> None:
+        ticks, still_silent = time.monotonic(), dict[str, _Sighting | None]()
+        for worker_id, worker in read_workers(connection, now, list(self._watched)).items():
+            if not worker.is_silent:
+                continue
+            seen, longest_gap = self._watched[worker_id], max(worker.lease / 2, _MIN_GAP_SECONDS)
+            if seen is None or seen.commits != worker.commits or ticks - seen.looked_ticks > longest_gap:
+                seen = _Sighting(worker.commits, now, ticks)
+            if now.least_since(seen.since) >= worker.lease:
+                # Alive, it would have renewed its lease in the first quarter of that time.
+                record_gone(connection, worker_id, worker.commits, seen.since.plus(worker.lease / 4))
+            else:
+                still_silent[worker_id] = seen._replace(looked_ticks=ticks)
+        self._watched = still_silent

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 # Stated here so that opening a database does not import Alembic. Revisions are numbered in order.
-REVISION = "0002"
+REVISION = "0003"
 
 _ADVISORY_LOCK = int.from_bytes(b"workflow")
 _alembic_is_global = Lock()

@@ -2,27 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
+from collections.abc import Callable
+from concurrent.futures import Future
 from threading import Lock
 from typing import TypeVar
 
-from sqlalchemy import Connection, Engine, text
+from sqlalchemy import Connection, text
 
 from workflow.core.clock import Clock
+from workflow.core.defaults import DEFAULT_LEASE_SECONDS
 from workflow.core.errors import InputError
+from workflow.core.threads import Threads
 from workflow.database import schema
 from workflow.database.connections import READ_CONNECTIONS, Database
 from workflow.database.writer import Probe, Writer, run_each
-from workflow.ledger.policy import DEFAULT_LEASE_SECONDS
-from workflow.ledger.transactional import ToolTransaction, tool_engine
-from workflow.store.tasks import PAGE, Selection, TaskRow, select_page
 
 T = TypeVar("T")
-
-# With the writer, the listener and the readers, that makes nine connections at most.
-_POSTGRES_TOOL_CONNECTIONS = 4
 
 
 class Store:
@@ -43,14 +38,12 @@ class Store:
         self.is_open = self._closed = False
         self.clock = clock or Clock()
         self.probe = probe
-        self.tool_connections = 1 if self.database.is_sqlite else _POSTGRES_TOOL_CONNECTIONS
         self.lease_seconds = lease_seconds
         self._runs_tasks, self._set_up = runs_tasks, set_up
         self._writer: Writer | None = None
         self._lock = Lock()
         self._users = 1
-        # Not the event loop's own pool, which users' tools can fill.
-        self._reading = ThreadPoolExecutor(READ_CONNECTIONS, "workflow-reader")
+        self._reading = Threads("workflow-reader", READ_CONNECTIONS)
 
     def open(self) -> None:
         with self._lock:
@@ -65,6 +58,8 @@ class Store:
             except BaseException:
                 self.database.readers.dispose()
                 raise
+            if self._runs_tasks:
+                self._reading.submit(lambda: None)  # it may not be possible to start a thread once tools have theirs
             self.is_open = True
 
     @property
@@ -84,7 +79,7 @@ class Store:
         return self.database.read(query)
 
     def read_async(self, query: Callable[[Connection], T]) -> "asyncio.Future[T]":
-        return asyncio.get_running_loop().run_in_executor(self._reading, self.database.read, query)
+        return self._reading.call(self.database.read, query)
 
     def write(self, work: Callable[[Connection], T]) -> "Future[T]":
         """`work` runs in the writer's transaction, and may be run again after a rollback."""
@@ -92,18 +87,6 @@ class Store:
 
     def write_async(self, work: Callable[[Connection], T]) -> "asyncio.Future[T]":
         return self.writer.submit_async(run_each, work)
-
-    def pages(self, selection: Selection, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
-        page: list[TaskRow] = []
-        while not page or len(page) == PAGE:
-            after = page[-1] if page else None
-            page = self.read(partial(select_page, selection=selection, after=after, newest_first=newest_first))
-            if not page:
-                return
-            yield page
-
-    def tool_transaction(self) -> ToolTransaction:
-        return ToolTransaction(self.database, self._tool_engine)
 
     def retain(self) -> None:
         """Keep the writer and its lease until a matching `release`: a tool's thread can outlive its engine."""
@@ -122,16 +105,10 @@ class Store:
                 return
         if self._writer:
             self._writer.close()
-        self._reading.shutdown(wait=False)
+        self._reading.close()
         self.database.readers.dispose()
-        if "_tool_engine" in vars(self):
-            self._tool_engine.dispose()
-
-    @cached_property
-    def _tool_engine(self) -> Engine:
-        return tool_engine(self.database)
 
     def _read_clock(self, connection: Connection) -> None:
-        asked_at = time.time()
+        asked_at = time.monotonic()
         its_time = connection.execute(text("SELECT extract(epoch FROM clock_timestamp())")).scalar_one()
-        self.clock.read_database(float(its_time), asked_at, time.time())
+        self.clock.read_database(float(its_time), asked_at, time.monotonic())

@@ -37,6 +37,7 @@ tasks = Table(
     _partial_index("workflow_tasks_held", "worker"),
     _partial_index("workflow_tasks_on_operation", "operation_id"),
     _partial_index("workflow_tasks_follow_ups", "parent_id"),
+    _partial_index("workflow_tasks_blocked", "agent", "code", where="status = 'blocked'"),
 )
 
 steps = Table(
@@ -66,9 +67,12 @@ operations = Table(
     metadata,
     Column("id", Text, primary_key=True),
     *_required(version=Integer, tool=Text, effect=Text, status=Text, attempt=Integer, task_id=Text),
-    *_required(threads=Text, started_at=Double, quiet_at=Double),
+    *_required(started_at=Double, quiet_at=Double),
     *_optional(tenant=Text, key=Text, digest=Text, sensitive=Text, call_id=Text),
     *_optional(settled_at=Double, settled_by=Text, output_seq=Integer, result=Text, masked_result=Text),
+    # `attempts` is JSON: what must be known of the attempts that may yet take effect. See `ledger/storage.py`.
+    *_optional(attempts=Text, abandoned=SmallInteger, key_likeness=BigInteger, tenant_likeness=BigInteger),
+    Index("workflow_operations_likeness", "tool", "key_likeness", "tenant_likeness"),
 )
 
 # What happens outside any task's sequence: late results, and operators resolving, accepting and erasing.
@@ -82,23 +86,25 @@ events = Table(
     Index("workflow_events_task", "task_id"),
 )
 
-# One row for each writer. Those that run tasks have a host and a lock file.
+# One row for each writer. Those that run tasks have a host and a lock file. `renewed` and `gone` are moments, in JSON.
 workers = Table(
     "workflow_workers",
     metadata,
     Column("id", Text, primary_key=True),
     *_required(commits=BigInteger, expires_at=Double),
-    *_optional(host=Text, lock_path=Text),
+    *_optional(host=Text, lock_path=Text, lease=Double, renewed=Text, gone=Text),
 )
 
 definitions = Table("workflow_definitions", metadata, Column("hash", Text, primary_key=True), *_required(body=Text))
 
+# `tool` is the name that operations are recorded under. See `store/registry.py`.
 keyed_tools = Table(
     "workflow_keyed_tools",
     metadata,
     Column("agent", Text, primary_key=True),
     Column("tool", Text, primary_key=True),
     *_required(signature=Text),
+    *_optional(shape=Text, source=Text, accepted_at=Double),
 )
 
 # Each input file that was run under a prefix.

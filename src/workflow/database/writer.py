@@ -12,12 +12,12 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, TextClause, text
@@ -25,8 +25,11 @@ from sqlalchemy.exc import DBAPIError
 
 from workflow.core.clock import Clock
 from workflow.core.errors import DatabaseError, InputError
+from workflow.core.text import dumps
+from workflow.core.threads import start_thread
 from workflow.database import liveness
 from workflow.database.connections import Database, will_pass
+from workflow.database.presence import Presence
 from workflow.database.tables import workers
 
 T = TypeVar("T")
@@ -40,9 +43,10 @@ Probe = Callable[[str], None]
 MAX_GROUP = 512
 
 _RENEW = """
-    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path)
-    VALUES (:id, :commits, :expires_at, :host, :lock_path)
-    ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, expires_at = excluded.expires_at
+    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path, lease, renewed)
+    VALUES (:id, :commits, :expires_at, :host, :lock_path, :lease, :renewed)
+    ON CONFLICT (id) DO UPDATE
+    SET commits = excluded.commits, expires_at = excluded.expires_at, renewed = excluded.renewed, gone = NULL
     WHERE workflow_workers.commits < excluded.commits
     RETURNING {}
 """
@@ -64,6 +68,7 @@ _RENEW_POSTGRES = text(
 _CLOCK_READING_SECONDS = 0.25
 # After an outage every lease may have run out. The workers get this long to renew theirs.
 _AFTER_OUTAGE_SECONDS = 2.0
+_WATCH_SECONDS = 0.25
 
 logger = logging.getLogger("workflow")
 
@@ -97,7 +102,8 @@ class Writer:
         self._outage_seen_at = self._stalled_at = float("-inf")  # by the monotonic clock
         self._renewed_at = time.monotonic()
         self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
-        self._presence = liveness.Presence() if runs_tasks else None
+        self._presence = Presence(clock) if runs_tasks else None
+        self._watch = liveness.Watch()
         self._engine = database.writing_engine()
         self._connection: Connection | None = None
         self._renew: TextClause = _RENEW_SQLITE if database.is_sqlite else _RENEW_POSTGRES
@@ -106,8 +112,7 @@ class Writer:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._accepting = Lock()
         self._closed = False
-        self._thread = Thread(target=self._serve, name="workflow-writer", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("workflow-writer", self._serve)
 
     def submit(self, handler: Handler[Item, T], item: Item) -> "Future[T]":
         future: Future[T] = Future()
@@ -118,6 +123,19 @@ class Writer:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._put(_Job(handler, item, future))
         return future
+
+    def watch(self, worker_ids: Iterable[str]) -> "Future[None]":
+        """Look at these silent workers now, and go on until each renews its lease or is on record as gone."""
+
+        def look(connection: Connection) -> None:
+            self._watch.add(worker_ids)
+            self._watch.look(connection, self._clock.moment())
+
+        works: Handler[Callable[[Connection], None], None] = run_each
+        return self.submit(works, look)
+
+    def is_watching(self, worker_id: str) -> bool:
+        return worker_id in self._watch
 
     def trusts_leases(self) -> bool:
         """False for a while after this writer could not write, since others could not renew theirs either."""
@@ -140,7 +158,8 @@ class Writer:
         running = True
         while running:
             try:
-                taken = [self._jobs.get(timeout=self._lease_seconds / 4)]
+                beat_seconds = self._lease_seconds / 4
+                taken = [self._jobs.get(timeout=min(beat_seconds, _WATCH_SECONDS) if self._watch else beat_seconds)]
             except Empty:
                 taken = []  # an empty transaction is the heartbeat
             while len(taken) < MAX_GROUP and not self._jobs.empty():
@@ -179,6 +198,8 @@ class Writer:
                 with self._database.write_turn(), connection.begin():
                     if not self._renew_lease(connection):
                         return  # the try before did commit, and the jobs hold its results
+                    if self._watch:
+                        self._watch.look(connection, self._clock.moment())
                     for handler, jobs in by_handler.items():
                         for job, result in zip(jobs, handler(connection, [job.item for job in jobs]), strict=True):
                             job.result = result
@@ -196,18 +217,20 @@ class Writer:
         self.has_written, self._has_row = self.has_written or bool(group), True
 
     def _renew_lease(self, connection: Connection) -> bool:
-        presence = self._presence
+        presence, now = self._presence, self._clock.moment()
         values = {
             "id": self.id,
             "commits": self._commits,
-            "expires_at": self._clock.now() + self._lease_seconds,
+            "expires_at": now.at + self._lease_seconds,
+            "lease": self._lease_seconds,
+            "renewed": dumps(now),
             "host": presence and presence.host,
             "lock_path": presence and presence.path,
             "lease_ms": str(round(self._lease_seconds * 1000)),
         }
-        asked_at = time.time()
+        asked_at = time.monotonic()
         row = connection.execute(self._renew, values).first()
-        answered_at = time.time()
+        answered_at = time.monotonic()
         self._note_renewal()
         if row and row[0] is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
             self._clock.read_database(row[0], asked_at, answered_at)
@@ -229,7 +252,11 @@ class Writer:
         with suppress(Exception):
             if self._connection is not None:
                 with self._connection.begin():
-                    self._connection.execute(workers.delete().where(workers.c.id == self.id))
+                    mine, now = workers.c.id == self.id, self._clock.moment()
+                    # An attempt whose end could not be stored needs to know when its worker went.
+                    leaving = workers.update().values(gone=dumps(now)) if self._presence else workers.delete()
+                    self._connection.execute(leaving.where(mine))
+                    liveness.tidy(self._connection, now)
                 self._has_row = False
         self._disconnect()
         self._engine.dispose()

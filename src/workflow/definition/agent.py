@@ -13,7 +13,9 @@ from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
 from workflow.definition.tool import Tool
-from workflow.ledger.policy import Effect, Limits
+from workflow.ledger.policy import Effect
+from workflow.log.steps import Limits
+from workflow.loop.actions import ToolTerms
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -86,6 +88,12 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
+
+    @property
+    def terms(self) -> dict[str, ToolTerms]:
+        """Today's tools for `decide`. Not kept, since a reconciler may be declared after the agent."""
+        tools = self.tools.values()
+        return {tool.operation: tool.terms for tool in tools} | {tool.name: tool.terms for tool in tools}
 
     def _check_plain_options(self) -> None:
         if not is_name(self.name):
@@ -177,6 +185,13 @@ def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[s
         else:
             name = getattr(entry, "__name__", f"a {type(entry).__name__}")
             raise DefinitionError(f"{name} in tools is not a tool. Put @tool(...) on a function, or give a dict.")
+    keyings: dict[str, tuple[str, str | None] | None] = {}
+    for tool in (each for each in tools.values() if each.policy.effect is not Effect.READ):
+        keying = tool.keying and (tool.keying.signature, tool.keying.source)
+        if keyings.setdefault(tool.operation, keying) != keying:
+            raise DefinitionError(
+                f"two tools record operations as {tool.operation!r}, with different keys. Make them agree."
+            )
     return MappingProxyType(tools), tuple(hosted)
 
 
@@ -200,7 +215,7 @@ def _request_options(declared: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def check_agents(agents: Iterable[Agent]) -> dict[str, Agent]:
-    """Agents by name. Operations are named after their tool, so a side effect's name must be unique across agents."""
+    """Agents by name. Operations belong to no agent, so a name that they are recorded under is one tool's."""
     if not isinstance(agents, Iterable):
         raise DefinitionError("The agents are not a list. Write [agent].")
     by_name: dict[str, Agent] = {}
@@ -210,12 +225,12 @@ def check_agents(agents: Iterable[Agent]) -> dict[str, Agent]:
             raise DefinitionError(f"A {type(agent).__name__} is not an agent. Give a list of Agent objects.")
         if by_name.setdefault(agent.name, agent) is not agent:
             raise DefinitionError(f"Two different agents are named {agent.name!r}. Rename one.")
-        for name, tool in agent.tools.items():
-            owner = owners.setdefault(name, agent)
-            other = owner.tools[name]
-            if other is not tool and {tool.policy.effect, other.policy.effect} != {Effect.READ}:
+        for tool in agent.tools.values():
+            owner = owners.setdefault(tool.operation, agent)
+            others = [each for each in owner.tools.values() if each.operation == tool.operation]
+            if tool not in others and {each.policy.effect for each in (tool, *others)} != {Effect.READ}:
                 raise DefinitionError(
-                    f"Agents {owner.name!r} and {agent.name!r} have different tools named {name!r}, "
-                    "and their operations would be confused. Share one tool, or rename one with @tool(name=...)."
+                    f"Agents {owner.name!r} and {agent.name!r} have different tools named {tool.operation!r}, "
+                    "and their operations would be confused. Share one tool, or give one another operation=."
                 )
     return by_name

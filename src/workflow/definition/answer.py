@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
+from workflow.core.codes import CallError
 from workflow.core.text import dumps
 from workflow.definition.reading import Misfit, RawReport, conform, decode, explain, walk
 from workflow.definition.schema import REPORT, Schema
@@ -21,6 +22,10 @@ class AnsweredCall(Protocol):
     def call_id(self) -> str: ...
     @property
     def tool(self) -> str: ...
+    @property
+    def arguments(self) -> Any: ...
+    @property
+    def operation_id(self) -> str | None: ...
     @property
     def envelope(self) -> Mapping[str, Any]: ...
 
@@ -110,18 +115,34 @@ class AnswerFormat:
         return _readable(answer)
 
     def _require_failures(self, reported: set[str], calls: Sequence[AnsweredCall]) -> None:
-        last_success = {call.tool: position for position, call in enumerate(calls) if call.envelope["ok"]}
-        failures = [
-            call
-            for position, call in enumerate(calls)
-            if not call.envelope["ok"] and position > last_success.get(call.tool, -1)
-        ]
+        failures = self._not_made_good(calls)
         missing = [call for call in failures if call.call_id not in reported]
         if missing and (self._has_report_list or len(missing) == len(failures)):
             listed = ", ".join(f"{call.call_id} ({call.tool}: {call.envelope['error']['code']})" for call in missing)
             how_many = "each" if self._has_report_list else "one"
             message = f'The answer leaves out failed calls: {listed}. Report {how_many} of them with status "error".'
             raise Rejected("report_missing", message, missing[0].call_id)
+
+    def _not_made_good(self, calls: Sequence[AnsweredCall]) -> list[AnsweredCall]:
+        """A failure stands unless a later call succeeded at the same thing."""
+        failures, succeeded = [], set[tuple[str, ...]]()
+        for call in reversed(calls):
+            by_tool = ("tool", call.tool)
+            by_arguments = ("arguments", call.tool, json.dumps(call.arguments, sort_keys=True))
+            by_operation = ("operation", call.operation_id or "")
+            if call.envelope["ok"]:
+                succeeded |= {by_tool, by_arguments, by_operation}
+                continue
+            if call.operation_id:
+                # With scope="call" no two calls are one operation, and the same arguments are the same request.
+                cures = [by_operation, by_arguments]
+            elif call.envelope["error"]["code"] == CallError.INVALID_ARGUMENTS or not self._has_report_list:
+                cures = [by_tool]
+            else:
+                cures = [by_arguments]
+            if succeeded.isdisjoint(cures):
+                failures.append(call)
+        return failures[::-1]
 
 
 def _substitute(report: RawReport, envelope: Mapping[str, Any]) -> bool:

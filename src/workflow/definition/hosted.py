@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from workflow.core.errors import DefinitionError
+from workflow.core.text import MASK
 from workflow.definition.options import json_copy
-from workflow.log.masking import MASK
 
 Hosted = dict[str, Any]
 

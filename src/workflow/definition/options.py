@@ -35,6 +35,12 @@ def count(option: str, value: object, *, lowest: int = 1) -> int:
     return value
 
 
+def flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise DefinitionError(f"{option} is {value!r}. Give True or False.")
+    return value
+
+
 def one_of(option: str, value: object, choices: Iterable[str]) -> None:
     if value not in (choices := list(choices)):
         raise DefinitionError(f"{option} is {value!r}. Choose one of: {', '.join(choices)}.")

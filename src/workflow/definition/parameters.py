@@ -15,6 +15,7 @@ from workflow.core.text import dumps
 from workflow.definition.context import ToolContext
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
+from workflow.ledger.identity import model_defaults
 
 # More than a model writes in one response.
 MAX_ARGUMENT_BYTES = 1_048_576
@@ -108,6 +109,7 @@ class Parameters:
             cause = str(error).partition("\n")[0]
             raise DefinitionError(f"Pydantic refuses the parameters ({cause}). Correct their annotations.") from None
         self.schema = Schema(model)
+        self._model = model
         self.optional = frozenset(self.names) - set(self.schema.root.get("required", ()))
         properties = self.schema.wire["properties"]
         for name in self.names:
@@ -118,6 +120,10 @@ class Parameters:
                 properties[name] = ({"anyOf": [node]} if "$ref" in node else node) | {"description": descriptions[name]}
             if name in self.optional:
                 properties[name] = nullable(properties[name])
+
+    def defaults(self) -> dict[str, Any]:
+        by_slot = model_defaults(self._model)
+        return {name: by_slot[slot] for name, slot in self.slots.items() if slot in by_slot}
 
     def parse(self, text: str) -> dict[str, Any]:
         if len(text) > MAX_ARGUMENT_BYTES or len(text.encode(errors="surrogatepass")) > MAX_ARGUMENT_BYTES:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from workflow.core.errors import DefinitionError
+from workflow.core.text import MASK
 from workflow.definition import options
-from workflow.definition.key_signature import key_signature
+from workflow.definition.key_signature import keying_of
 from workflow.definition.parameters import Parameters, split_docstring
-from workflow.ledger.identity import Identity, fingerprint, for_auditors
+from workflow.ledger.identity import NO_LIKENESS, Identity, Keying, earlier_forms, fingerprint, for_auditors, likeness
 from workflow.ledger.policy import Effect, Policy
-from workflow.log.masking import MASK
+from workflow.loop.actions import ToolTerms
 
 # Long enough for a slow service, short enough that a hung one is noticed.
 DEFAULT_TIMEOUT_SECONDS = 60.0
@@ -20,7 +21,10 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 DEFAULT_SETTLE_SECONDS = 10.0
 # Rides out a blip without hammering a service that is down.
 DEFAULT_MAX_ATTEMPTS = 3
+# A short timeout on a tool says nothing about how long a look-up beside it takes.
+MIN_HOOK_SECONDS = 30.0
 
+_DIGEST_CHARS = 16
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 Hook = Callable[..., Any]
@@ -32,6 +36,8 @@ class ToolOptions(TypedDict, total=False):
     description: str | None
     effect: Effect | Literal["read", "transactional", "idempotent", "write"]
     key: str | Sequence[str] | Hook | None
+    exact_key: bool
+    operation: str | None
     scope: Literal["task", "call"] | None
     compare: str | Sequence[str] | None
     timeout: float
@@ -68,6 +74,7 @@ class Tool:
             self._parameters = Parameters(function, descriptions)
             self.takes_context = self._parameters.takes_context
             self.policy = _policy(declared, self.is_async)
+            self.hook_seconds = max(self.policy.timeout, MIN_HOOK_SECONDS)
             self._declare_guards(declared)
             self._declare_identity(declared)
         self.wire: dict[str, Any] = {
@@ -87,14 +94,19 @@ class Tool:
         if not isinstance(self.approval, bool):
             self._check_hook("approval", self.approval)
         self.sensitive = frozenset(options.names("sensitive", declared.get("sensitive", ())))
-        self.detached = declared.get("detached", False)
-        if not isinstance(self.detached, bool):
-            raise DefinitionError(f"detached is {self.detached!r}. Give True or False.")
+        self.detached = options.flag("detached", declared.get("detached", False))
         concurrency = declared.get("concurrency")
         self.concurrency = None if concurrency is None else options.count("concurrency", concurrency)
 
     def _declare_identity(self, declared: ToolOptions) -> None:
         key, scope, compare = declared.get("key"), declared.get("scope"), declared.get("compare")
+        operation = declared.get("operation")
+        self.operation = self.name if operation is None else operation
+        if not isinstance(self.operation, str) or not _NAME.fullmatch(self.operation):
+            raise DefinitionError("operation is a name: 1 to 64 ASCII letters, digits, '_' or '-'. Give such a name.")
+        self.has_key, self.exact_key = key is not None, options.flag("exact_key", declared.get("exact_key", False))
+        if self.exact_key and key is None:
+            raise DefinitionError("exact_key applies to a key. Add key, or remove exact_key.")
         if scope is not None:
             options.one_of("scope", scope, ("task", "call"))
         if self.policy.effect is Effect.READ:
@@ -119,9 +131,9 @@ class Tool:
             raise DefinitionError("key is empty, so all calls would be one operation. Name at least one parameter.")
         self._compared = self._parameters.names if compare is None else self._parameter_names("compare", compare)
         self._hides_key = self.key_function is not None and self._takes_sensitive_argument()
-        self.key_signature: str | None = None
+        self.keying: Keying | None = None
         if self.policy.effect is not Effect.READ and scope != "call":
-            self.key_signature = key_signature(self._parameters, scope, self._key_names, self.key_function)
+            self.keying = keying_of(self._parameters, self.description, scope, self._key_names, self.key_function)
 
     def _parameter_names(self, option: str, value: object) -> tuple[str, ...]:
         names = options.names(option, value)
@@ -148,6 +160,10 @@ class Tool:
     def __repr__(self) -> str:
         return f"<Tool {self.name} ({self.policy.effect})>"
 
+    @property
+    def terms(self) -> ToolTerms:
+        return ToolTerms(self.name, self.policy, self.reconcile is not None, bool(self.approval), self.exact_key)
+
     def reconciler(self, function: Reconciler) -> Reconciler:
         """Declare how to find out whether an attempt with an unknown outcome took effect."""
         with options.defining(f"Tool {self.name!r}"):
@@ -167,22 +183,36 @@ class Tool:
         self, arguments: Mapping[str, Any], *, tenant: str | None, task_id: str, call_id: str, key: Any = None
     ) -> Identity:
         """Name the operation that parsed arguments stand for. `key` is what `key_function` returned."""
-        # None is left out so that a new optional parameter does not change what old calls meant.
-        compared = {name: arguments[name] for name in self._compared if arguments.get(name) is not None}
+        compared, within = self._compared_of(arguments), task_id if self.scope else None
         basis: tuple[str, Any]
         if self.key_function:
             _require_key(key if isinstance(key, tuple | list) else [key], "the key function's value")
             basis = ("function", key)
         elif self._key_names:
             _require_key([arguments.get(name) for name in self._key_names], ", ".join(self._key_names))
+            key = [arguments.get(name) for name in self._key_names]
             basis = ("key", [(name, arguments.get(name)) for name in self._key_names])
         else:
             basis = ("call", call_id) if self.scope == "call" else ("arguments", compared)
         try:
-            operation = fingerprint((tenant, self.name, task_id if self.scope else None, *basis), 32)
-            return Identity(f"op_{operation}", self._shown_key(arguments, key), fingerprint(compared, 16))
+            operation = fingerprint((tenant, self.operation, within, *basis), 32)
+            alike = likeness(self.operation, within, key, tenant) if self.has_key else NO_LIKENESS
+            return Identity(f"op_{operation}", self._shown_key(arguments, key), self.digest(arguments), alike)
         except RecursionError:
             raise ValueError("the key contains itself, so it has no stable form") from None
+
+    def digest(self, arguments: Mapping[str, Any]) -> str:
+        return fingerprint(self._compared_of(arguments), _DIGEST_CHARS)
+
+    def has_digest(self, arguments: Mapping[str, Any], digest: str | None) -> bool:
+        """Whether an operation was stored with these arguments, perhaps before optional ones were added."""
+        if self.digest(arguments) == digest:
+            return True
+        forms = earlier_forms(self._compared_of(arguments), self._parameters.defaults())
+        return any(fingerprint(form, _DIGEST_CHARS) == digest for form in forms)
+
+    def _compared_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: arguments[name] for name in self._compared if arguments.get(name) is not None}
 
     def _shown_key(self, arguments: Mapping[str, Any], key: Any) -> Any:
         if self.key_function:
@@ -236,6 +266,8 @@ def tool(function: Hook | None = None, /, **declared: Unpack[ToolOptions]) -> To
     Args:
         effect: "read", "transactional", "idempotent" or "write" (the default).
         key: A parameter's name, several, or a function. Calls with the same key are one operation.
+        exact_key: Whether keys that differ only in case, spacing or leading zeros run without a person's word.
+        operation: The name that its operations are recorded under. By default, the tool's.
         scope: "task" confines an operation to its task; "call" makes every call a new one.
         compare: The arguments that must match when a key comes again. By default, all.
         timeout: How long one attempt may take.

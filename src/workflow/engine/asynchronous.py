@@ -5,20 +5,25 @@ import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
+from workflow.batch.job import Job
+from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.clock import Clock
 from workflow.core.codes import FINISHED
+from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 from workflow.core.errors import InputError
+from workflow.core.threads import helper_threads
+from workflow.database import queue
 from workflow.database.store import Store
 from workflow.database.writer import Probe
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching
-from workflow.engine.deployed import Deployed
+from workflow.engine.app import App
 from workflow.engine.files import with_files
-from workflow.engine.operator import Filters, Operator
-from workflow.ledger.policy import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.engine.operator import Operator, operator_over
+from workflow.engine.records import Filters, Records
 from workflow.loop.events import Event, Finished
 from workflow.loop.state import State
 from workflow.loop.task import Task
@@ -27,7 +32,6 @@ from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop, check_positive
 from workflow.runtime.submission import Input, Submission, submission
 from workflow.runtime.worker import Worker
-from workflow.store import claims
 from workflow.store.appends import Appended, append_all
 from workflow.store.tasks import TaskRow
 
@@ -61,11 +65,11 @@ class TaskOptions(TypedDict, total=False):
 
 
 def _threaded(
-    method: Callable[Concatenate[Deployed, P], T],
+    method: Callable[Concatenate[Operator, P], T],
 ) -> Callable[Concatenate["AsyncEngine", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(engine: "AsyncEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(method, engine.operator, *args, **kwargs)
+        return await helper_threads.call(method, engine.operator, *args, **kwargs)
 
     return call
 
@@ -88,8 +92,11 @@ class AsyncEngine:
             clock=options.get("clock"),
             probe=options.get("probe"),
         )
-        self.operator = Deployed(self.store, self.agents, masked=self._masked)
+        self._records = Records(self.store, self.agents, masked=self._masked)
+        self.operator, self.app = operator_over(self._records), App(self._records)
         self._worker = Worker(Resources(self.store, self.agents, *rates))
+        self.deploys = self._worker.resources.deploys
+        self.run_job = partial(batching.run_job, self._worker, self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self._loop: asyncio.AbstractEventLoop | None = None
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
@@ -108,13 +115,13 @@ class AsyncEngine:
             await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
             await self._worker.close()
         finally:
-            await asyncio.to_thread(self.operator.close)
+            await helper_threads.call(self.operator.close)
 
     async def prepare(self) -> None:
         """Check the database, the API key and the tools' keys, and enter the lifespans. The first use does this too."""
         await self._open()
         for name in self.agents:
-            await self._worker.resources.ready(name)
+            await self._worker.resources.prepared(name)
 
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
@@ -130,13 +137,17 @@ class AsyncEngine:
     deny = _threaded(Operator.deny)
     retry = _threaded(Operator.retry)
     resolve = _threaded(Operator.resolve)
-    accept = _threaded(Deployed.accept)
     audit = _threaded(Operator.audit)
     verify = _threaded(Operator.verify)
     timeline = _threaded(Operator.timeline)
     request_body = _threaded(Operator.request_body)
     erase = _threaded(Operator.erase)
-    batch = batching.batch
+
+    async def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
+        """Let an agent run although its keyed tools were renamed, dropped or keyed anew. Returns the changes."""
+        known = self.app.agent(agent)
+        await self._open()
+        return await self.deploys.accept(known, self._records.author(by, reason))
 
     async def run(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:
         """Run a task until it finishes or needs a person. With the same id and submission, it is the same task."""
@@ -160,7 +171,7 @@ class AsyncEngine:
         new = await self._submission(agent, input, options)
         writer = self.store.writer
         stored = writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))
-        hinted = self.store.write_async(claims.notify)
+        hinted = self.store.write_async(queue.notify)
         if (await asyncio.gather(stored, hinted))[0] is Appended.FENCED:
             new.check_same(await self._row(new.id))
         return await self.get(new.id)
@@ -183,10 +194,11 @@ class AsyncEngine:
         done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
         return done.pop().result() if done else await self.get(id)
 
-    async def cancel(self, id: str, *, by: str | None = None, reason: str | None = None) -> Task:
+    async def cancel(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """As `Operator.cancel`. If the task's agent is loaded, its background response is cancelled upstream too."""
-        task = await asyncio.to_thread(self.operator.cancel, id, by=by, reason=reason)
-        return await self.wait(id) if task.agent in self.agents and (await self._row(id)).due_at is not None else task
+        task = await helper_threads.call(self.operator.cancel, id, by=by, reason=reason, dry_run=dry_run)
+        is_generating = not dry_run and task.agent in self.agents and (await self._row(id)).due_at is not None
+        return await self.wait(id) if is_generating else task
 
     async def resume(
         self,
@@ -211,32 +223,73 @@ class AsyncEngine:
         """Like `resume`, yielding each task as it comes to rest, in flat memory."""
         check_positive(concurrency=concurrency, token_budget=token_budget)
         await self._open()
-        pages = await asyncio.to_thread(self.operator._resumable, ids, filters)
+        pages = await helper_threads.call(self.app.resumable, ids, filters)
         await self._worker.watcher.sweep()
         finished: list[str] = []
 
         async def unheld() -> AsyncIterator[str]:
-            while page := await asyncio.to_thread(next, pages, None):
-                await asyncio.to_thread(self.operator._unblock, page)
+            while page := await helper_threads.call(next, pages, None):
+                await self._worker.unblock(page)
                 for row in page:
                     if row.is_over:
                         finished.append(row.id)
                     elif row.agent in self.agents and (ids is not None or row.worker is None):
-                        await self._worker.resources.ready(row.agent)
+                        await self._worker.resources.prepared(row.agent)
                         yield row.id
 
         async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-            async with aclosing(self._worker.carry_all(run, unheld(), concurrency)) as rests:
-                async for rest in rests:
-                    if rest.final:
-                        yield await self._result(rest.task_id, rest.state)
+            async with aclosing(self._worker.carry_all(run, unheld(), concurrency)) as results:
+                async for carried in results:
+                    if carried.final:
+                        yield await self._result(carried.task_id, carried.state)
             self.last_stop = run.stopped
         for task in await self.get_many(finished):
             yield task
 
     async def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> list[Forecast]:
         """What `resume` would do. Changes nothing."""
-        return await asyncio.to_thread(lambda: list(self.operator.forecast(ids, **filters)))
+        return await helper_threads.call(lambda: list(self.app.forecast(ids, filters)))
+
+    async def batch(
+        self,
+        agent: Agent | str,
+        path: str | os.PathLike[str],
+        *,
+        output: str | os.PathLike[str] | None = None,
+        template: str | None = None,
+        id_column: str | None = None,
+        prefix: str = "",
+        continue_: bool = False,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        token_budget: int | None = None,
+        submit_only: bool = False,
+        dry_run: bool = False,
+        on_progress: Callable[[BatchProgress], object] | None = None,
+    ) -> BatchSummary:
+        """Run one task for each row of a file. Whatever goes wrong, call it again: no row runs twice.
+
+        A file that is bad or ambiguous raises InputError, with nothing changed. `on_progress` is called twice a second,
+        on the event loop.
+        """
+        check_positive(concurrency=concurrency, token_budget=token_budget)
+        known = self.app.agent(agent)
+        job = await helper_threads.call(
+            Job, known, path, output=output, template=template, id_column=id_column, prefix=prefix
+        )
+        with job:
+            if dry_run:
+                return await helper_threads.call(batching.preview, self.store, job, continue_=continue_)
+            await self._open()
+            summary = await self.run_job(
+                job,
+                continue_=continue_,
+                concurrency=concurrency,
+                token_budget=token_budget,
+                submit_only=submit_only,
+                on_progress=on_progress,
+            )
+        self.last_stop = summary.stop
+        return summary
 
     async def work(
         self,
@@ -250,13 +303,13 @@ class AsyncEngine:
         check_positive(concurrency=concurrency, token_budget=token_budget)
         await self.prepare()
 
-        async def on_rest(state: State) -> None:
+        async def on_end(state: State) -> None:
             if on_task:
                 on_task(await self._result(state.task_id, state))
 
         while True:
             async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-                await self._worker.work(run, list(self.agents), concurrency, on_rest, until_idle=until_idle)
+                await self._worker.work(run, list(self.agents), concurrency, on_end, until_idle=until_idle)
             self.last_stop = run.stopped
             if until_idle or token_budget or run.stopped in (None, ASKED_TO_STOP):
                 return
@@ -276,16 +329,16 @@ class AsyncEngine:
         if self._loop is not asyncio.get_running_loop():
             raise InputError("This engine belongs to another event loop. Open one in each asyncio.run, or use Engine.")
         if not self.store.is_open:
-            await asyncio.to_thread(self.store.open)
+            await helper_threads.call(self.store.open)
 
     async def _submission(self, agent: Agent | str, input: Input, options: TaskOptions) -> Submission:
         _check_names(options, TaskOptions)
-        known = self.operator._agent(agent)
+        known = self.app.agent(agent)
         await self._open()
         files, follows = options.get("files"), options.get("follows")
         return submission(
             known,
-            await asyncio.to_thread(with_files, input, files) if files else input,
+            await helper_threads.call(with_files, input, files) if files else input,
             id=options.get("id"),
             tenant=options.get("tenant"),
             context=options.get("context"),
@@ -295,7 +348,7 @@ class AsyncEngine:
         )
 
     async def _parent(self, id: str, tenant: str | None) -> tuple[str, int]:
-        log = (await asyncio.to_thread(self.operator._logs, [await self._row(id)]))[0]
+        log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]
         state = log.state()
         if log.row.status not in FINISHED or state.open_calls:
             raise InputError(
@@ -315,7 +368,7 @@ class AsyncEngine:
                     return await self._result(new.id, state)
             else:
                 # A follow-up's history is its parent's log, which a claim reads.
-                await self._worker.resources.ready(new.row["agent"])
+                await self._worker.resources.prepared(new.row["agent"])
                 writer = self.store.writer
                 await writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))
             row = await self._row(new.id)
@@ -332,18 +385,18 @@ class AsyncEngine:
         if row.agent not in self.agents:
             await self._worker.watcher.until_due(row.id, run, claim=False)
             return None
-        await self._worker.resources.ready(row.agent)
-        await asyncio.to_thread(self.operator._unblock, [row])
+        await self._worker.resources.prepared(row.agent)
+        await self._worker.unblock([row])
         return await self._worker.carry(run, row.id)
 
     async def _row(self, id: str) -> TaskRow:
-        return (await asyncio.to_thread(self.operator._rows, [id]))[0]
+        return (await helper_threads.call(self._records.rows, [id]))[0]
 
     async def _result(self, id: str, state: State | None) -> Task:
         """A finished task's state is final, so it need not be read again."""
         if state is None or state.status not in FINISHED or self._masked:
             return await self.get(id)
-        return self.operator._task(state)
+        return self._records.task(state)
 
     list = _threaded(Operator.list)
 

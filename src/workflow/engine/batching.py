@@ -2,74 +2,28 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 from workflow.batch.job import Job
 from workflow.batch.output import write_output
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.codes import FINISHED, Status
+from workflow.core.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
-from workflow.definition.agent import Agent
-from workflow.engine.deployed import Deployed
-from workflow.ledger.policy import DEFAULT_CONCURRENCY
-from workflow.runtime.runs import Run, check_positive
+from workflow.engine.records import Records
+from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
 from workflow.store.tasks import TaskRow
-
-if TYPE_CHECKING:
-    from workflow.engine.asynchronous import AsyncEngine
 
 _PROGRESS_SECONDS = 0.5
 # The rate is that of the last minute, so that it follows a provider that slows down.
 _RATE_SAMPLES = 120
 
 logger = logging.getLogger("workflow")
-
-
-async def batch(
-    engine: "AsyncEngine",
-    agent: Agent | str,
-    path: str | os.PathLike[str],
-    *,
-    output: str | os.PathLike[str] | None = None,
-    template: str | None = None,
-    id_column: str | None = None,
-    prefix: str = "",
-    continue_: bool = False,
-    concurrency: int = DEFAULT_CONCURRENCY,
-    token_budget: int | None = None,
-    submit_only: bool = False,
-    dry_run: bool = False,
-    on_progress: Callable[[BatchProgress], object] | None = None,
-) -> BatchSummary:
-    """Run one task for each row of a file. Whatever goes wrong, call it again: no row runs twice.
-
-    A file that is bad or ambiguous raises InputError, with nothing changed. `on_progress` is called twice a second,
-    on the event loop.
-    """
-    check_positive(concurrency=concurrency, token_budget=token_budget)
-    known = engine.operator._agent(agent)
-    job = await asyncio.to_thread(
-        Job, known, path, output=output, template=template, id_column=id_column, prefix=prefix
-    )
-    with job:
-        if dry_run:
-            return await asyncio.to_thread(preview, engine.store, job, continue_=continue_)
-        return await run_job(
-            engine,
-            job,
-            continue_=continue_,
-            concurrency=concurrency,
-            token_budget=token_budget,
-            submit_only=submit_only,
-            on_progress=on_progress,
-        )
 
 
 def preview(store: Store, job: Job, *, continue_: bool) -> BatchSummary:
@@ -83,7 +37,8 @@ def preview(store: Store, job: Job, *, continue_: bool) -> BatchSummary:
 
 
 async def run_job(
-    engine: "AsyncEngine",
+    worker: Worker,
+    records: Records,
     job: Job,
     *,
     continue_: bool,
@@ -92,49 +47,47 @@ async def run_job(
     submit_only: bool,
     on_progress: Callable[[BatchProgress], object] | None,
 ) -> BatchSummary:
-    await engine._open()
-    before = await asyncio.to_thread(job.survey, engine.store, continue_=continue_)
+    before = await helper_threads.call(job.survey, worker.store, continue_=continue_)
     if before.unfinished and not submit_only:
-        await engine._worker.resources.ready(job.agent.name)  # a missing key is found with no task stored
+        await worker.resources.prepared(job.agent.name)  # a missing key is found with no task stored
 
-    async with engine._worker.running(Run(many=True, token_budget=token_budget)) as run:
+    async with worker.running(Run(many=True, token_budget=token_budget)) as run:
         meter = _Meter(before, run, on_progress)
         ticking = asyncio.create_task(meter.tick())
         try:
             # A stop does not cut this short, so that every row is in the output and can be resumed.
-            pages = job.submit(engine.store)
-            while size := await asyncio.to_thread(next, pages, 0):
+            pages = job.submit(worker.store)
+            while size := await helper_threads.call(next, pages, 0):
                 meter.submitted += size
             if not submit_only:
-                await _carry(engine._worker, engine.operator, job, run, meter, concurrency)
+                await _carry(worker, records, job, run, meter, concurrency)
         finally:
             ticking.cancel()
-    engine.last_stop = run.stopped
     meter.report()
 
     summary = BatchSummary(before.rows, before.new, before.already_done, tokens=run.tokens, stop=run.stopped)
-    await asyncio.to_thread(_conclude, engine.store, job, summary)
+    await helper_threads.call(_conclude, worker.store, job, summary)
     return summary
 
 
-async def _carry(worker: Worker, operator: Deployed, job: Job, run: Run, meter: "_Meter", concurrency: int) -> None:
+async def _carry(worker: Worker, records: Records, job: Job, run: Run, meter: "_Meter", concurrency: int) -> None:
     pages = job.pages(worker.resources.store)
     await worker.watcher.sweep()
 
     async def unfinished() -> AsyncIterator[str]:
-        while page := await asyncio.to_thread(next, pages, None):
-            await asyncio.to_thread(operator._unblock, page)
+        while page := await helper_threads.call(next, pages, None):
+            await worker.unblock(page)
             meter.count_passed(page)
             for row in page:
                 if not row.is_over:
                     yield row.id
 
-    async with aclosing(worker.carry_all(run, unfinished(), concurrency)) as rests:
-        async for rest in rests:
-            if rest.final and rest.state:
-                meter.counts[rest.state.status] += 1
-            elif rest.final and not run.stopped:
-                (row,) = await asyncio.to_thread(operator._rows, [rest.task_id])
+    async with aclosing(worker.carry_all(run, unfinished(), concurrency)) as results:
+        async for carried in results:
+            if carried.final and carried.state:
+                meter.counts[carried.state.status] += 1
+            elif carried.final and not run.stopped:
+                (row,) = await helper_threads.call(records.rows, [carried.task_id])
                 meter.counts[Status(row.status)] += 1
 
 

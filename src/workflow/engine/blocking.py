@@ -2,17 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial, wraps
 from threading import RLock, Thread, current_thread
 from types import AsyncGeneratorType
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from workflow.core.errors import InputError
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine, EngineOptions
-from workflow.engine.deployed import Deployed
+from workflow.engine.operator import Operator
+from workflow.engine.records import Filters
+from workflow.runtime.forecast import Forecast
 from workflow.runtime.runs import Stop
 
 P = ParamSpec("P")
@@ -88,13 +90,27 @@ def _iterating(
     return call
 
 
-class Engine(Deployed):
+def _delegated(method: Callable[Concatenate[Operator, P], T]) -> Callable[Concatenate["Engine", P], T]:
+    @wraps(method)
+    def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(engine._engine.operator, *args, **kwargs)
+
+    return call
+
+
+class Engine:
     """Runs tasks on an event loop of its own, so it works in scripts, in threads and in a notebook."""
 
     def __init__(self, agents: Iterable[Agent], database: str | None = None, **options: Unpack[EngineOptions]) -> None:
         self._engine = AsyncEngine(agents, database, **options)
         self.agents = self._engine.agents
-        super().__init__(self._engine.store, self.agents, masked=options.get("masked", False))
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
@@ -108,6 +124,11 @@ class Engine(Deployed):
     def last_stop(self) -> Stop | None:
         return self._engine.last_stop
 
+    def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> Iterator[Forecast]:
+        """For each task that `resume` would look at: where it stopped and what comes next. Changes nothing."""
+        return self._engine.app.forecast(ids, filters)
+
+    accept = _blocking(AsyncEngine.accept)
     prepare = _blocking(AsyncEngine.prepare)
     run = _blocking(AsyncEngine.run)
     stream = _iterating(AsyncEngine.stream)
@@ -118,3 +139,23 @@ class Engine(Deployed):
     resuming = _iterating(AsyncEngine.resuming)
     batch = _blocking(AsyncEngine.batch)
     work = _blocking(AsyncEngine.work)
+
+    open = _delegated(Operator.open)
+    get = _delegated(Operator.get)
+    get_many = _delegated(Operator.get_many)
+    each = _delegated(Operator.each)
+    ids = _delegated(Operator.ids)
+    counts = _delegated(Operator.counts)
+    stats = _delegated(Operator.stats)
+    unknown_operations = _delegated(Operator.unknown_operations)
+    approve = _delegated(Operator.approve)
+    deny = _delegated(Operator.deny)
+    retry = _delegated(Operator.retry)
+    resolve = _delegated(Operator.resolve)
+    audit = _delegated(Operator.audit)
+    export = _delegated(Operator.export)
+    verify = _delegated(Operator.verify)
+    timeline = _delegated(Operator.timeline)
+    request_body = _delegated(Operator.request_body)
+    erase = _delegated(Operator.erase)
+    list = _delegated(Operator.list)

@@ -3,51 +3,44 @@
 from __future__ import annotations
 
 import builtins
-import getpass
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import islice
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
+from workflow.audit import reports
+from workflow.audit.checks import Breach
+from workflow.audit.queries import AuditFilters, Rows
 from workflow.audit.stats import Stats, read_stats
+from workflow.audit.timeline import Timeline, read_request, read_timeline
+from workflow.audit.verify import Verification
 from workflow.core.codes import Decision, Status, Verdict
-from workflow.core.errors import InputError, NotFound
-from workflow.core.text import dumps, is_name, label, storable
+from workflow.core.errors import DecisionRefused, InputError
+from workflow.core.text import Json, label, loads
 from workflow.database.store import Store
-from workflow.engine.auditing import Auditing
-from workflow.loop.state import State
+from workflow.engine.erasing import erase_matching, erase_named
+from workflow.engine.records import Filters, Records
+from workflow.ledger import verdicts
+from workflow.ledger.operation import Operation
+from workflow.log.masking import Masker
+from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
-from workflow.store.decisions import Author
-from workflow.store.tasks import Log, Selection, TaskRow, count_by_status, read_logs, read_rows, unknown_by_task
-
-if TYPE_CHECKING:
-    from workflow.definition.agent import Agent
+from workflow.store.erasing import Erasure
+from workflow.store.tasks import count_by_status, unknown_by_task
 
 _NO_RESULT: Any = object()
 
 
-class Filters(TypedDict, total=False):
-    status: str | Iterable[str] | None
-    agent: str | None
-    tenant: str | None
-    code: str | None  # a failure's code, or the reason for a block or a wait
-    older_than: float | timedelta | None  # seconds since the task was submitted
-    newer_than: float | timedelta | None
-
-
-class Operator(Auditing):
+class Operator:
     """`with Operator(url) as operator:` opens an existing log. Engines have all of these methods too.
 
     With `masked`, sensitive values are hidden in every task returned, as they are on the command line.
     """
 
     def __init__(self, database: str | None = None, *, masked: bool = False) -> None:
-        self._store, self._masked = Store(database), masked
-        self._agents: Mapping[str, Agent] = {}
+        self._records = Records(Store(database), {}, masked=masked)
 
     def __enter__(self) -> Self:
         self.open()
@@ -60,17 +53,16 @@ class Operator(Auditing):
 
     def open(self) -> Store:
         """Check the database. The first use does this by itself."""
-        self._store.open()
-        return self._store
+        return self._records.open()
 
     def close(self) -> None:
-        self._store.close()
+        self._records.store.close()
 
     def get(self, id: str) -> Task:
         return self.get_many([id])[0]
 
     def get_many(self, ids: Sequence[str]) -> builtins.list[Task]:
-        return self._tasks(self._rows([ids] if isinstance(ids, str) else ids))
+        return self._records.tasks(self._records.rows([ids] if isinstance(ids, str) else ids))
 
     def list(
         self, *, limit: int | None = None, newest_first: bool = False, **filters: Unpack[Filters]
@@ -81,40 +73,56 @@ class Operator(Auditing):
 
     def each(self, *, newest_first: bool = False, **filters: Unpack[Filters]) -> Iterator[Task]:
         """Like `list`, in flat memory."""
-        for page in self.open().pages(self._selection(filters), newest_first=newest_first):
-            yield from self._tasks(page)
+        for page in self._records.pages(filters, newest_first=newest_first):
+            yield from self._records.tasks(page)
 
     def ids(self, **filters: Unpack[Filters]) -> builtins.list[str]:
         """The ids of the matching tasks, oldest first, for deciding in bulk."""
-        return [row.id for page in self.open().pages(self._selection(filters)) for row in page]
+        return [row.id for page in self._records.pages(filters) for row in page]
 
     def counts(self, **filters: Unpack[Filters]) -> dict[Status, int]:
-        selection = self._selection(filters)
+        selection = self._records.selection(filters)
         return self.open().read(lambda connection: count_by_status(connection, selection))
 
     def stats(self) -> Stats:
         """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""
         store = self.open()
-        return store.read(lambda connection: read_stats(connection, store.clock.now()))
+        return store.read(lambda connection: read_stats(connection, store.clock.moment()))
 
     def unknown_operations(self) -> dict[str, builtins.list[str]]:
         """The ids of operations whose outcome nobody knows, by the task that attempted them, even if cancelled."""
         return self.open().read(unknown_by_task)
 
-    def approve(self, id: str, *, call: str | None = None, by: str | None = None, reason: str | None = None) -> Task:
+    def approve(
+        self,
+        id: str,
+        *,
+        call: str | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+    ) -> Task:
         """Let the call that the task is blocked on run. Naming the `call` guards against approving a later one."""
-        return self._decide(id, Decision.APPROVE, call, by, reason)
+        return self._decide(id, Decision.APPROVE, call, by, reason, dry_run)
 
-    def deny(self, id: str, *, call: str | None = None, by: str | None = None, reason: str | None = None) -> Task:
-        return self._decide(id, Decision.DENY, call, by, reason)
+    def deny(
+        self,
+        id: str,
+        *,
+        call: str | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+    ) -> Task:
+        return self._decide(id, Decision.DENY, call, by, reason, dry_run)
 
-    def cancel(self, id: str, *, by: str | None = None, reason: str | None = None) -> Task:
+    def cancel(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """Start nothing more. A side effect in flight is unknown until it reports back or is resolved."""
-        return self._decide(id, Decision.CANCEL, None, by, reason)
+        return self._decide(id, Decision.CANCEL, None, by, reason, dry_run)
 
-    def retry(self, id: str, *, by: str | None = None, reason: str | None = None) -> Task:
+    def retry(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """Queue a failed or blocked task at its last good step, with every result kept and its limits renewed."""
-        return self._decide(id, Decision.RETRY, None, by, reason)
+        return self._decide(id, Decision.RETRY, None, by, reason, dry_run)
 
     def resolve(
         self,
@@ -123,86 +131,94 @@ class Operator(Auditing):
         applied: Any = _NO_RESULT,
         not_applied: bool = False,
         failed: bool = False,
+        attempt: int | None = None,
         by: str | None = None,
         reason: str | None = None,
+        dry_run: bool = False,
     ) -> Task:
         """Settle an unknown outcome, and return the task whose attempt it was.
 
         `applied` is the result for the model. `not_applied` allows another attempt; `failed` tells the model instead.
+        `attempt` is the one that was looked for. It guards against a verdict that is out of date.
         """
         chosen = {Verdict.APPLIED: applied is not _NO_RESULT, Verdict.NOT_APPLIED: not_applied, Verdict.FAILED: failed}
-        verdicts = [verdict for verdict, given in chosen.items() if given]
-        if len(verdicts) != 1:
+        said = [verdict for verdict, given in chosen.items() if given]
+        if len(said) != 1:
             raise InputError("Say what happened with exactly one of: applied, not applied, failed.")
-        result = _result(applied) if chosen[Verdict.APPLIED] else None
-        name, author = label(operation_id) or "", self._author(by, reason)
-        write = self.open().write(lambda connection: decisions.resolve(connection, name, verdicts[0], result, author))
-        return self.get(write.result().task_id)
+        if attempt is not None and not (type(attempt) is int and attempt > 0):
+            raise InputError(f"attempt must be a whole number, from 1, not {attempt!r}.")
+        result, author = _result(applied) if chosen[Verdict.APPLIED] else None, self._records.author(by, reason)
+        if result == "false":
+            raise DecisionRefused(
+                f"Operation {operation_id} would count as done, with false as its result. "
+                "If it did not happen, say --not-applied or --failed. If it did, give a result such as {}."
+            )
+        finding = verdicts.Finding(label(operation_id) or "", said[0], attempt, result, author.by, author.reason)
+        return self.get(verdicts.resolve(self.open(), finding, _masked, dry_run=dry_run).task_id)
 
-    def _decide(self, id: str, decision: Decision, call: str | None, by: str | None, reason: str | None) -> Task:
-        self._rows([id])
-        author = self._author(by, reason)
+    def audit(self, name: str, **filters: Unpack[AuditFilters]) -> builtins.list[Json]:
+        """The rows of a named report."""
+        return builtins.list(Rows(self.open().database, reports.report(name), filters))
+
+    def export(self, view: str = "steps", **filters: Unpack[AuditFilters]) -> Rows:
+        """Every row of an audit view, streamed from one snapshot."""
+        return Rows(self.open().database, reports.export(view), filters)
+
+    def verify(self) -> builtins.list[Breach]:
+        """Each place where the log breaks a guarantee. Empty for a sound log."""
+        return builtins.list(Verification(self.open().database))
+
+    def timeline(self, id: str) -> Timeline:
+        """The story of a task, found by its own id or that of an operation, a call, a response or a request."""
+        return self.open().read(lambda connection: read_timeline(connection, id))
+
+    def request_body(self, id: str, turn: int, *, attempt: int | None = None) -> Json:
+        """What was sent to the model in a turn, counted from 1. By default, in that turn's last attempt."""
+        return self.open().read(lambda connection: read_request(connection, id, turn, attempt))
+
+    def erase(
+        self,
+        *ids: str,
+        tenant: str | None = None,
+        older_than: float | timedelta | None = None,
+        dry_run: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> builtins.list[Erasure]:
+        """Remove tasks' content for good. Their operations are still never repeated.
+
+        Of tasks named by id, none is erased if one is refused. Of those that match `tenant` and `older_than` (seconds
+        since they were submitted), the refused ones are listed and the rest are erased.
+        """
+        if bool(ids) == (tenant is not None or older_than is not None):
+            raise InputError("Say what to erase: either task ids, or a tenant, an age or both.")
+        author = None if dry_run else self._records.author(by, reason)
+        return (
+            erase_named(self._records, ids, author) if ids else erase_matching(self.open(), tenant, older_than, author)
+        )
+
+    def _decide(
+        self, id: str, decision: Decision, call: str | None, by: str | None, reason: str | None, dry_run: bool
+    ) -> Task:
+        author = self._records.author(by, reason)
+        if dry_run:
+            task = self.get(id)
+            judge(task.state, task.status, decision, call)
+            return task
+        self._records.rows([id])
         self.open().write(lambda connection: decisions.decide_on_task(connection, id, decision, call, author)).result()
         return self.get(id)
 
-    def _author(self, by: str | None, reason: str | None) -> Author:
-        if by is None:
-            with suppress(KeyError, OSError):  # a container's user may have no name
-                by = getpass.getuser()
-        if by is None or not is_name(by):
-            raise InputError("A decision is logged with who made it. Give a name with --by, or by= in Python.")
-        return Author(by, storable(reason) if reason else None, self.open().clock.now())
 
-    def _selection(self, filters: Filters) -> Selection:
-        if unknown := filters.keys() - Filters.__annotations__.keys():
-            raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(Filters.__annotations__)}.")
-        for name in ("agent", "tenant", "code"):
-            # Dropping such a filter would choose every task.
-            if (value := filters.get(name)) is not None and not (isinstance(value, str) and value.strip()):
-                raise InputError(f"The filter {name} must be text that is not empty. Give a name, or leave it out.")
-        for name in ("older_than", "newer_than"):
-            if not isinstance(age := filters.get(name), int | float | timedelta | None):
-                raise InputError(f"The filter {name} must be a number of seconds or a timedelta, not {age!r}.")
-        status, agent, now = filters.get("status") or (), label(filters.get("agent")), self.open().clock.now()
-        try:
-            statuses = [Status(each) for each in ([status] if isinstance(status, str) else status)]
-        except ValueError:
-            raise InputError(f"There is no status {status}. Use: {', '.join(Status)}.") from None
+def operator_over(records: Records) -> Operator:
+    """An operator that shares an engine's log and agents."""
+    operator = Operator.__new__(Operator)
+    operator._records = records
+    return operator
 
-        def since(age: float | timedelta | None) -> float | None:
-            return None if age is None else now - (age.total_seconds() if isinstance(age, timedelta) else age)
 
-        return Selection(
-            statuses=statuses,
-            agents=[agent] if agent else (),
-            tenant=label(filters.get("tenant")),
-            code=label(filters.get("code")),
-            created_before=since(filters.get("older_than")),
-            created_after=since(filters.get("newer_than")),
-        )
-
-    def _rows(self, ids: Sequence[str]) -> builtins.list[TaskRow]:
-        if not all(isinstance(id, str) for id in ids):
-            raise InputError("A task's id is text. Give task.id, not the task.")
-        found = self.open().read(lambda connection: read_rows(connection, [id for id in ids if is_name(id)]))
-        if missing := [id for id in ids if id not in found]:
-            raise NotFound(f"There is no task {missing[0]} in {self._store.database}. See: workflow list")
-        return [found[id] for id in ids]
-
-    def _logs(self, rows: Sequence[TaskRow], *, masked: bool = False) -> builtins.list[Log]:
-        return self.open().read(lambda connection: read_logs(connection, rows, masked=masked))
-
-    def _tasks(self, rows: Sequence[TaskRow]) -> builtins.list[Task]:
-        return [self._task(log.state(), Status(log.row.status)) for log in self._logs(rows, masked=self._masked)]
-
-    def _task(self, state: State, status: Status | None = None) -> Task:
-        task, agent = Task.of(state, status), self._agents.get(state.agent)
-        if task.answer is None or self._masked or agent is None or agent.format is None:
-            return task
-        try:
-            return replace(task, answer=agent.format.load(dumps(task.answer)))
-        except ValueError:
-            return task  # the answer's type has changed since, and its JSON is all that can be given
+def _masked(operation: Operation, result: str) -> str | None:
+    return Masker({operation.tool: loads(operation.sensitive or "[]")}).result(operation.tool, result)
 
 
 def _result(applied: object) -> str:

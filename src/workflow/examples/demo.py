@@ -17,7 +17,7 @@ from workflow import Engine, InputError, Operator, Task, WorkflowError
 from workflow.database.connections import URL_VARIABLE, Database
 from workflow.examples import documents, orders
 from workflow.examples.payments import Order, Payments
-from workflow.log.steps import Step
+from workflow.log.codec import StepRow
 from workflow.testing import ScriptedServer, Turn, call, say
 from workflow.testing.script import Entry
 
@@ -53,7 +53,7 @@ class Demo:
         with Engine([documents.agent], self.url) as engine:
             return engine.run(documents.agent, QUESTION, id=f"question-{self.number}", context=context)
 
-    def steps(self, task: Task) -> list[Step]:
+    def steps(self, task: Task) -> list[StepRow]:
         with Operator(self.url) as operator:
             return [entry.step for entry in operator.timeline(task.id).entries]
 

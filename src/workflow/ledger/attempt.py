@@ -1,6 +1,6 @@
 """One attempt of a tool, from its committed start to its end.
 
-Its end is recorded exactly one way: by its driver, or, if the driver has moved on, as a late result.
+Its end is recorded exactly one way: by whoever started it, or, if they have moved on, as a late end.
 """
 
 import asyncio
@@ -8,188 +8,212 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from threading import Event, Lock
-from typing import Any
+from typing import Any, NamedTuple
 
+from workflow.core.clock import Timer
 from workflow.core.codes import AttemptOutcome
 from workflow.core.errors import DatabaseError, ToolError
-from workflow.core.usercode import threads, trace_of
-from workflow.definition.context import ToolContext
-from workflow.definition.tool import Tool
-from workflow.ledger.operation import BY_TOOL, Operation
+from workflow.core.threads import helper_threads, tool_threads
+from workflow.core.usercode import trace_of
+from workflow.database.store import Store
+from workflow.ledger.ending import AttemptEnd
+from workflow.ledger.operation import Operation, Result, Succeed, must, transition
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import finished_result_json
-from workflow.ledger.storage import Late, record_late
-from workflow.log.masking import Masker
-from workflow.loop.outcomes import Result
-from workflow.runtime.resources import Resources
+from workflow.ledger.transactional import ToolConnections
+from workflow.ledger.verdicts import record_late_end
 
 logger = logging.getLogger("workflow")
 
 _STORE_AGAIN_SECONDS = 2.0
 
 
+class Work(NamedTuple):
+    name: str
+    call: Callable[[Any], Any]  # takes the connection of a transactional attempt, or None
+    is_async: bool  # if not, its caller has reserved one of `tool_threads`
+    mask: Callable[[str], str | None]  # gives a result as it may be shown, if that differs
+
+
+class Attempts:
+    """What the attempts of one process share."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.connections = store, ToolConnections(store.database)
+        # Side effects that still run although whoever started them has moved on.
+        self.stragglers: set[RunningAttempt] = set()
+
+    def wait_for_stragglers(self) -> None:
+        """For a while, since a success would otherwise die with the process."""
+        for attempt in list(self.stragglers):
+            attempt.closing.set()
+            left = attempt.operation.landing.left(self.store.clock.moment()) if attempt.operation else 0.0
+            attempt.done.wait(max(left, 0.05))
+
+
 class RunningAttempt:
     def __init__(
         self,
-        resources: Resources,
-        tool: Tool,
-        context: ToolContext,
-        arguments: dict[str, Any],
+        attempts: Attempts,
+        work: Work,
+        deadline: Timer,
         operation: Operation | None,
-        masker: Masker,
         on_end: Callable[["RunningAttempt"], None],
     ) -> None:
-        """`on_end` is called once, on the event loop, when `reported` is set."""
-        self.tool, self.context, self.operation = tool, context, operation
-        self._started = operation  # as this attempt's start left it
-        self.reported: Result | None = None  # the tool's own result, or its timeout
+        """`operation` is None for a read. `on_end` is called once, on the event loop, when `reported` is set."""
+        self.name = work.name
+        self.operation = self._started = operation
+        self.reported: AttemptEnd | None = None  # the tool's own end, or its timeout
         self.done = Event()  # set once a late end is recorded
         self.closing = Event()  # set when the engine closes
-        self._resources, self._store = resources, resources.store
-        self._arguments, self._masker, self._on_end = arguments, masker, on_end
-        self.is_transactional = operation is not None and operation.effect is Effect.TRANSACTIONAL
-        self._transaction = self._store.tool_transaction() if self.is_transactional else None
+        self.is_transactional = operation is not None and operation.policy.effect is Effect.TRANSACTIONAL
+        self._attempts, self._store = attempts, attempts.store
+        self._work, self._deadline, self._on_end = work, deadline, on_end
+        self._transaction = attempts.connections.transaction() if self.is_transactional else None
+        self._holds_thread = not work.is_async
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None
         self._lock = Lock()
-        self._result: Result | None = None
+        self._end: AttemptEnd | None = None
         self._owes_late_record = False
 
     def launch(self) -> None:
-        self._timer = self._loop.call_later(self.context.deadline - self._store.clock.now(), self._time_out)
-        if self.tool.is_async:
+        self._timer = self._loop.call_later(self._seconds_left(), self._time_out)
+        if self._work.is_async:
             self._task = self._loop.create_task(self._run_async())
         else:
-            threads.start(self._run_blocking)
+            self._holds_thread = False
+            tool_threads.run_reserved(self._run_blocking)
 
     def never_launch(self) -> None:
-        self._report(Result(AttemptOutcome.NOT_ENTERED))
+        self.discard()
+        self._report(AttemptEnd(AttemptOutcome.NOT_ENTERED))
+
+    def discard(self) -> None:
+        """Its start was not stored."""
+        if self._holds_thread:
+            self._holds_thread = False
+            tool_threads.give_back()
 
     def abandon(self) -> None:
         """Its start may have been stored although the commit failed, and would then say that it is running."""
-        self._result = Result(AttemptOutcome.NOT_ENTERED)
+        self._end = AttemptEnd(AttemptOutcome.NOT_ENTERED)
         self.leave(recorded=False)
 
     def leave(self, *, recorded: bool) -> None:
-        """The driver is done with this attempt. `recorded` says whether it committed `reported`."""
-        if self.operation is None or self.is_transactional or (recorded and self.reported is self._result):
+        """Whoever started it is done with it. `recorded` says whether they committed `reported`."""
+        if self.operation is None or self.is_transactional or (recorded and self.reported is self._end):
             return
         self._store.retain()
-        self._resources.stragglers.add(self)
+        self._attempts.stragglers.add(self)
         with self._lock:
-            self._owes_late_record, result = True, self._result
-        if result is not None:
-            self._record_late(result)
+            self._owes_late_record, end = True, self._end
+        if end is not None:
+            self._record_late(end)
+
+    def _seconds_left(self) -> float:
+        return self._deadline.left(self._store.clock.moment())
 
     def _run_blocking(self) -> None:
         try:
             if self._transaction:
-                timeout = self.context.deadline - self._store.clock.now()
-                result = self._transaction.run(timeout, self._transact)
+                end = self._transaction.run(self._seconds_left(), self._transact)
                 self._probe("after the tool's commit")
             else:
-                result = self._call(self.context)
+                end = self._call(None)
         except BaseException as error:
-            result = _raised(error)
-        self._ended(result)
+            end = _raised(error)
+        self._ended(end)
 
-    def _transact(self, connection: Any) -> tuple[Result, Operation | None]:
-        result = self._call(replace(self.context, connection=connection))
-        if result.outcome is not AttemptOutcome.OK or self.operation is None:
-            return result, None
-        now, masked = self._store.clock.now(), self._masked(result)
-        return result, self.operation.succeeded(now, BY_TOOL, result=result.data, masked_result=masked)
+    def _transact(self, connection: Any) -> tuple[AttemptEnd, Operation | None]:
+        end = self._call(connection)
+        if (result := self._result(end)) is None or self.operation is None:
+            return end, None
+        return end, must(transition(self.operation, Succeed(result), self._store.clock.moment()))
 
-    def _call(self, context: ToolContext) -> Result:
+    def _call(self, connection: Any) -> AttemptEnd:
         if not self._may_enter():
-            return Result(AttemptOutcome.NOT_ENTERED)
+            return AttemptEnd(AttemptOutcome.NOT_ENTERED)
         try:
-            value = self._enter(context)
+            value = self._work.call(connection)
         except ToolError as error:
             return _raised(error)
         return self._returned(value)
 
     async def _run_async(self) -> None:
+        end = AttemptEnd(AttemptOutcome.NOT_ENTERED)
         try:
-            result = (
-                self._returned(await self._enter(self.context))
-                if self._may_enter()
-                else Result(AttemptOutcome.NOT_ENTERED)
-            )
+            if self._may_enter():
+                end = self._returned(await self._work.call(None))
         except BaseException as error:
-            result = _raised(error)
-        self._ended(result)
+            end = _raised(error)
+        self._ended(end)
 
     def _may_enter(self) -> bool:
         self._probe("before the tool")
         # Past the deadline, someone may already have been told that this attempt did nothing.
-        return self._store.clock.now() < self.context.deadline
+        return self._store.clock.moment().most_since(self._deadline.start) < self._deadline.seconds
 
-    def _enter(self, context: ToolContext) -> Any:
-        function = self.tool.function
-        return function(context, **self._arguments) if self.tool.takes_context else function(**self._arguments)
-
-    def _returned(self, value: object) -> Result:
+    def _returned(self, value: object) -> AttemptEnd:
         self._probe("after the tool")
         data, trace = finished_result_json(value)
-        return Result(AttemptOutcome.OK, data, trace=trace)
+        return AttemptEnd(AttemptOutcome.OK, data, trace=trace)
 
     def _probe(self, point: str) -> None:
         if self._store.probe:
-            self._store.probe(f"{point} {self.tool.name}")
+            self._store.probe(f"{point} {self._work.name}")
 
-    def _ended(self, result: Result) -> None:
+    def _ended(self, end: AttemptEnd) -> None:
         with self._lock:
-            self._result, late = result, self._owes_late_record
+            self._end, late = end, self._owes_late_record
         if late:
-            self._record_late(result)
+            self._record_late(end)
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._report, result)
+            self._loop.call_soon_threadsafe(self._report, end)
 
     def _time_out(self) -> None:
-        self._report(self._result or Result(AttemptOutcome.TIMEOUT))
+        self._report(self._end or AttemptEnd(AttemptOutcome.TIMEOUT))
         # A side effect runs on. Cancelled, it would look ended while its request, or a thread that it awaits, goes on.
         if self._task and self.operation is None:
             self._task.cancel()
         if self._transaction:
-            threads.start(self._transaction.revoke)
+            helper_threads.submit(self._transaction.revoke)
 
-    def _report(self, result: Result) -> None:
+    def _report(self, end: AttemptEnd) -> None:
         if self.reported is None:
-            self.reported = result
+            self.reported = end
             if self._timer:
                 self._timer.cancel()
             self._on_end(self)
 
-    def _masked(self, result: Result) -> str | None:
-        return self._masker.result(self.tool.name, result.data) if self._masker and result.data else None
+    def _result(self, end: AttemptEnd) -> Result | None:
+        return None if end.data is None else Result(json=end.data, masked=self._work.mask(end.data))
 
-    def _record_late(self, result: Result) -> None:
-        context, started, now = self.context, self._started, self._store.clock.now()
-        if started is None:
+    def _record_late(self, end: AttemptEnd) -> None:
+        if self._started is None:
             raise RuntimeError("A read has no late end")
-        where = (started.id, context.task_id, context.call_id, context.attempt, started.threads.split()[-1])
-        late = Late(*where, now, now + started.quiet_at - context.deadline, result.data, self._masked(result))
-        write = partial(self._store.write, partial(record_late, late=late))
+        record = partial(
+            record_late_end, started=self._started, result=self._result(end), now=self._store.clock.moment()
+        )
+        write = partial(self._store.write, record)
         # Queued at once, so that it is stored before this process can start the operation again.
-        threads.start(partial(self._await_late_record, write(), write))
+        helper_threads.submit(partial(self._await_late_record, self._started.id, write(), write))
 
-    def _await_late_record(self, stored: Future[None], write: Callable[[], Future[None]]) -> None:
+    def _await_late_record(self, operation_id: str, stored: Future[None], write: Callable[[], Future[None]]) -> None:
         # Until it is stored, the attempt counts as running for as long as this process lives.
         while isinstance(stored.exception(), DatabaseError) and not self.closing.wait(_STORE_AGAIN_SECONDS):
             stored = write()
         if error := stored.exception():
-            logger.error("The late end of operation %s could not be stored: %s", self.context.operation_id, error)
-        self._resources.stragglers.discard(self)
+            logger.error("The late end of operation %s could not be stored: %s", operation_id, error)
+        self._attempts.stragglers.discard(self)
         self._store.release()
         self.done.set()
 
 
-def _raised(error: BaseException) -> Result:
+def _raised(error: BaseException) -> AttemptEnd:
     if isinstance(error, ToolError):
-        return Result(AttemptOutcome.ERROR, error=error)
-    return Result(AttemptOutcome.EXCEPTION, trace=trace_of(error))
+        return AttemptEnd(AttemptOutcome.ERROR, error=error)
+    return AttemptEnd(AttemptOutcome.EXCEPTION, trace=trace_of(error))

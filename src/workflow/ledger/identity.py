@@ -6,28 +6,40 @@ and so repeats them.
 
 import dataclasses
 import hashlib
+import itertools
 import json
+import re
+import unicodedata
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from pydantic import AnyUrl, BaseModel, NameEmail, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from workflow.log.masking import MASK
+from workflow.core.text import MASK
 
 _SECRETS = (SecretStr, SecretBytes, Secret)
 _SEQUENCES = (list, tuple, deque)
 _ADDRESSES = (AnyUrl, NameEmail, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 _MICROSECOND = timedelta(microseconds=1)
 _EPOCH = datetime(1970, 1, 1)
+
+# How the signature of a tool with scope="task" ends. No other task can meet its operations.
+WITHIN_A_TASK = " per task"
+NO_LIKENESS = (0, 0)
+# With the invisible characters that come along when text is pasted.
+_SURROUNDING = " \t\n\r\v\f\x85\u2028\u2029\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+_LEADING_ZEROS = re.compile(r"\A0+(?=\d)")
+# Enough for any eight optional fields to have been added since an operation was stored.
+_MAX_EARLIER_FORMS = 256
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -39,10 +51,82 @@ class Identity:
     operation_id: str
     key: Any
     digest: str
+    likeness: tuple[int, int] = NO_LIKENESS
+
+
+class Keying(NamedTuple):
+    """How a tool names its operations, in the form that the log keeps to compare deploys."""
+
+    signature: str  # its key and scope
+    shape: str  # a hash of its description and parameters
+    source: str | None  # a hash of its key function's code
 
 
 def fingerprint(value: Any, length: int) -> str:
     return hashlib.sha256(_encode(_canonical(value)).encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def likeness(tool: str, task_id: str | None, key: Any, tenant: str | None) -> tuple[int, int]:
+    """A number for the key and one for the tenant, the same for each spelling. The second is 0 for no tenant.
+
+    These are stored, so like the canonical form they must not change.
+    """
+    return _whole_number([tool, task_id, _loose(_canonical(key))]), _whole_number(_loose(tenant)) if tenant else 0
+
+
+def _whole_number(plain: Any) -> int:
+    hashed = hashlib.blake2b(_encode(plain).encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(hashed) >> 1 or 1
+
+
+def _loose(canonical: Any) -> Any:
+    """Less case, surrounding space, Unicode form, leading zeros, and the difference between 7 and "7"."""
+    if isinstance(canonical, list):
+        # An absurd exponent is not written out.
+        if canonical[:1] == ["number"] and isinstance(text := canonical[-1], str) and len(text.partition("e")[2]) < 4:
+            return format(Decimal(text), "f")
+        return [_loose(part) for part in canonical]
+    if not isinstance(canonical, str):
+        return canonical
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", canonical).casefold())
+    return _LEADING_ZEROS.sub("", folded.strip(_SURROUNDING))
+
+
+def earlier_forms(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[Any]:
+    """The arguments as they would have been before some of their optional fields, at any depth, were added."""
+    at_default: dict[tuple[type | None, str], None] = {}
+
+    def without(value: Any, left_out: set[tuple[type | None, str]], top: bool = False) -> Any:
+        if isinstance(value, _SEQUENCES):
+            return [without(member, left_out) for member in value]
+        if isinstance(value, RootModel) or (fields := _fields(value)) is None:
+            return value
+        owner, optional = (None, defaults) if top else (type(value), _defaults(value))
+        unset = {name for name in fields if name in optional and fields[name] == optional[name]}
+        at_default.update(dict.fromkeys((owner, name) for name in sorted(unset)))
+        kept = (name for name in fields if not (name in unset and (owner, name) in left_out))
+        return {name: without(fields[name], left_out) for name in kept}
+
+    without(arguments, set(), top=True)
+    choices = (itertools.combinations(list(at_default), size) for size in range(1, len(at_default) + 1))
+    for left_out in itertools.islice(itertools.chain.from_iterable(choices), _MAX_EARLIER_FORMS):
+        yield without(arguments, set(left_out), top=True)
+
+
+def model_defaults(model: type[BaseModel]) -> dict[str, Any]:
+    optional = {name: field for name, field in model.model_fields.items() if not field.is_required()}
+    return {
+        name: field.get_default(call_default_factory=True)
+        for name, field in optional.items()
+        if not field.default_factory_takes_validated_data
+    }
+
+
+def _defaults(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, BaseModel):
+        return model_defaults(type(value))
+    declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return {field.name: field.default for field in declared if field.default is not dataclasses.MISSING}
 
 
 def _number(value: int | float | Decimal) -> str:

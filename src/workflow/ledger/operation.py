@@ -1,12 +1,28 @@
-"""An operation: one side effect in the world, however many calls and attempts ask for it."""
+"""An operation: one side effect in the world, however many calls and attempts ask for it.
 
-from collections.abc import Mapping
-from enum import StrEnum
+`transition` is the only way in which an operation changes, and `RULES` is all that it allows. The effect happens at
+most once because:
+
+- A tool is entered only after a `Start` has been stored.
+- Each change raises `version` by one, and is stored only over the version before it. Whoever decided on an old
+  reading changes nothing.
+- A `Start` needs an operation that is new or has failed, or a rerun that the other side will deduplicate.
+- An operation fails only when its attempt says that it did nothing, when it is rolled back, or when someone who looked
+  after the attempt could last have landed rules it out.
+
+Nothing here does I/O or reads a clock.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+from math import ceil
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from workflow.core.clock import Moment, Timer
 from workflow.core.codes import Verdict
-from workflow.ledger.policy import Effect
+from workflow.ledger.policy import Effect, Policy
 
 BY_TOOL = "tool"
 BY_RECONCILER = "reconciler"
@@ -14,108 +30,366 @@ BY_LATE_RESULT = "late"
 BY_ROLLBACK = "rollback"
 BY_RESPONSE = "response"
 
-
-def workers_of(threads: str) -> list[str]:
-    return [thread.partition(":")[2] for thread in threads.split()]
+LONG_AGO = Moment(0.0)
 
 
 class OperationStatus(StrEnum):
+    NEW = "new"  # not stored
     STARTED = "started"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     UNKNOWN = "unknown"
 
 
+NEW, STARTED, SUCCEEDED, FAILED, UNKNOWN = OperationStatus
+
+
+class OpenAttempt(NamedTuple):
+    """An attempt whose code is not known to have ended."""
+
+    number: int
+    worker: str
+    token: str  # a start that was never stored shares its number with the next one
+    # Read from the worker's row:
+    worker_gone: Moment | None = None  # by then its worker had died
+    lapsed_lease: float | None = None  # its worker has not renewed a lease this long, and may be dead or cut off
+
+
+class Result(NamedTuple):
+    """Where a success's result is kept: in a step of the operation's task, or else in the operation's own row."""
+
+    output_seq: int | None = None
+    json: str | None = None
+    masked: str | None = None
+
+
 class Operation(NamedTuple):
-    """Every change raises `version` by one, and is stored only over the version before it.
-
-    That is the compare-and-set on status and attempt: whoever decided on an old reading changes nothing.
-    """
-
     id: str
-    version: int
     tenant: str | None
-    tool: str
-    key: str | None  # masked, and for auditors only
-    effect: Effect
-    digest: str | None  # of the compared arguments
-    sensitive: str | None  # a JSON list, so that an operator's result is masked without the app
-    status: OperationStatus
-    attempt: int
-    task_id: str  # with call_id: whose attempt that is
-    call_id: str | None
-    threads: str  # "attempt.nonce:worker" for each attempt not known to have ended, separated by spaces
-    started_at: float
-    quiet_at: float  # the last deadline or overrun, plus settle: until then a request may be on its way
+    tool: str  # the name that it is recorded under
+    likeness: tuple[int, int] | None = (0, 0)  # of its key and its tenant; see `identity.likeness`
+    version: int = 0
+    status: OperationStatus = NEW
+    # Of the latest attempt:
+    attempt: int = 0
+    task_id: str = ""
+    call_id: str | None = None
+    policy: Policy = Policy(Effect.WRITE, 0.0, 0.0, 0)
+    key: str | None = None  # masked, and for auditors only
+    digest: str | None = None  # of the compared arguments
+    sensitive: str | None = None  # a JSON list, so that an operator's result is masked without the app
+    # Of the attempts that may yet take effect:
+    open_attempts: tuple[OpenAttempt, ...] = ()
+    landing: Timer = Timer(LONG_AGO, 0.0)  # until it runs out, a request may be on its way
+    first_attempt: int = 0  # of this call; it names the idempotency key
+    first_start: Moment = LONG_AGO  # of that attempt; the idempotency window counts from it
+    is_rerun: bool = False  # the latest attempt started while an earlier one was unknown
+    reconcilable: bool = False  # each of them started while the tool had a reconciler
+    abandoned: bool = False  # its task has ended, and will not settle it
+    started_at: float = 0.0
     settled_at: float | None = None
     settled_by: str | None = None
-    output_seq: int | None = None  # the step of task_id whose envelope holds the result
-    result: str | None = None  # a result that no step held when it was settled
-    masked_result: str | None = None
-    # Read along with the row, and not stored in it:
-    data: str | None = None  # the result, wherever it is held; None once erased
-    alive: bool = False  # whether a live worker still runs one of `threads`
-    verdicts: Mapping[int, Verdict] = MappingProxyType({})  # operators', by attempt
+    result: Result = Result()
+    # Read along with the row:
+    data: str | None = None  # the result's JSON, wherever it is kept; None once erased
+    verdicts: Mapping[int, Verdict] = MappingProxyType({})  # by attempt: those given outside the operation's task
 
     @property
     def unsettled(self) -> bool:
-        return self.status in (OperationStatus.STARTED, OperationStatus.UNKNOWN)
+        return self.status is STARTED or self.status is UNKNOWN
 
     @property
-    def workers(self) -> list[str]:
-        return workers_of(self.threads)
+    def idempotency_key(self) -> str:
+        return f"{self.id}-{self.first_attempt}"
+
+    @property
+    def is_running(self) -> bool:
+        """Whether an attempt's code may still be running, in a worker that is not known to have died."""
+        return any(attempt.worker_gone is None for attempt in self.open_attempts)
+
+    @property
+    def has_live_worker(self) -> bool:
+        """Whether an attempt's code is running in a worker that is known to be alive."""
+        return any(each.worker_gone is None and each.lapsed_lease is None for each in self.open_attempts)
 
     def belongs_to(self, task_id: str, call_id: str | None) -> bool:
-        return (self.task_id, self.call_id) == (task_id, call_id)
+        return self.task_id == task_id and self.call_id == call_id
 
-    def is_quiet(self, now: float) -> bool:
-        """Whether "not applied" can be believed: nothing of ours can still reach the other side."""
-        return now >= self.quiet_at and not self.alive
+    def seconds_until_quiet(self, now: Moment) -> float:
+        """How long a request that has been sent may still land. A worker may have sent one just as it died."""
+        deaths = (Timer(each.worker_gone, self.policy.settle) for each in self.open_attempts if each.worker_gone)
+        return max(timer.left(now) for timer in (self.landing, *deaths))
 
-    def thread_ended(self, attempt: int, quiet_at: float) -> "Operation":
-        """Goes with a change, and raises no version of its own. A thread that overran may have only just called out."""
-        others = [thread for thread in self.threads.split() if not thread.startswith(f"{attempt}.")]
-        return self._replace(threads=" ".join(others), quiet_at=max(self.quiet_at, quiet_at))
+    def is_quiet(self, now: Moment) -> bool:
+        """Whether nothing of ours can still reach the other side."""
+        return not self.is_running and self.seconds_until_quiet(now) <= 0
 
-    def unknown(self) -> "Operation":
-        return self._replace(version=self.version + 1, status=OperationStatus.UNKNOWN)
+    def is_deduplicated(self, start: Moment) -> bool:
+        """Whether a rerun that starts then lands while the other side still remembers the idempotency key."""
+        window = self.policy.window
+        return window is not None and start.most_since(self.first_start) + self.policy.reach <= window
 
-    def failed(self, now: float, by: str) -> "Operation":
-        return self._replace(version=self.version + 1, status=OperationStatus.FAILED, settled_at=now, settled_by=by)
 
-    def succeeded(
-        self,
-        now: float,
-        by: str,
-        *,
-        output_seq: int | None = None,
-        result: str | None = None,
-        masked_result: str | None = None,
-    ) -> "Operation":
-        return self._replace(
-            version=self.version + 1,
-            status=OperationStatus.SUCCEEDED,
-            settled_at=now,
-            settled_by=by,
-            output_seq=output_seq,
-            result=result,
-            masked_result=masked_result,
-        )
+@dataclass(frozen=True, slots=True)
+class Start:
+    """A call is about to enter the tool."""
 
-    def following(self, previous: "Operation | None") -> "Operation":
-        """This new attempt, as the next version of what was there."""
-        if previous is None:
-            return self
-        return self._replace(
-            version=previous.version + 1,
-            threads=f"{previous.threads} {self.threads}".strip(),
-            started_at=previous.started_at,
-            quiet_at=max(self.quiet_at, previous.quiet_at),
-        )
+    task_id: str
+    call_id: str | None
+    policy: Policy
+    worker: str | None = None  # None if no code of ours could outlast the attempt
+    token: str = ""
+    has_reconciler: bool = False
+    key: str | None = None
+    digest: str | None = None
+    sensitive: str | None = None
 
-    def contradicted_by(self, task_id: str, call_id: str, attempt: int) -> bool:
-        """Whether a late success of that attempt goes against what the log took for settled."""
-        if self.status is OperationStatus.FAILED:
-            return True
-        deduplicated = self.effect is Effect.IDEMPOTENT and self.belongs_to(task_id, call_id)
-        return attempt != self.attempt and not deduplicated
+
+@dataclass(frozen=True, slots=True)
+class Succeed:
+    """The tool returned."""
+
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class Decline:
+    """The attempt did nothing: the tool said so, or was never entered."""
+
+    by: str = BY_TOOL
+
+
+@dataclass(frozen=True, slots=True)
+class CutOff:
+    """The attempt raised, timed out or lost its worker."""
+
+    ended: bool  # its code has stopped
+    answered: bool = False  # the other side has finished with it, although it did not say how
+
+
+@dataclass(frozen=True, slots=True)
+class LateEnd:
+    """An attempt's code stopped after its call had moved on."""
+
+    token: str
+    result: Result | None  # None unless it succeeded
+
+
+@dataclass(frozen=True, slots=True)
+class Confirm:
+    """A reconciler or an operator found the effect."""
+
+    by: str
+    result: Result
+    attempt: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RuleOut:
+    """A reconciler or an operator looked, and found no effect."""
+
+    by: str
+    attempt: int | None
+    looked_at: Moment
+
+
+@dataclass(frozen=True, slots=True)
+class Redeclare:
+    """The tool is deployed with other options."""
+
+    policy: Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """The operation's task was cancelled."""
+
+
+Event = Start | Succeed | Decline | CutOff | LateEnd | Confirm | RuleOut | Redeclare | Abandon
+
+
+class Objection(Enum):
+    """Each finishes a sentence that begins with the operation's name."""
+
+    NOT_NOW = "is {status}"
+    ANOTHER_CALLS = "has an unknown attempt of another call"
+    OUTSIDE_WINDOW = "would not be deduplicated by the other side"
+    TRANSACTIONAL = "is transactional, so the log knows how it ended"
+    OTHER_ATTEMPT = "is at attempt {attempt}, and what was found about another attempt says nothing about this one"
+    ATTEMPT_UNNAMED = "was resolved before, and has been attempted again since"
+    RUNNING = "is still running in a live worker"
+    MAY_STILL_LAND = "may still reach the other side, for up to {seconds} s"
+    NOT_RECONCILABLE = "was attempted while its tool had no reconciler, so the reconciler might not find it"
+    ALREADY_ENDED = "has no such open attempt"
+
+
+class Refused(NamedTuple):
+    objection: Objection
+    message: str
+
+
+class Guard(NamedTuple):
+    objection: Objection
+    allows: Callable[[Operation, Any, Moment], bool]
+
+
+class Case(NamedTuple):
+    label: str
+    holds: Callable[[Operation, Any], bool]
+
+
+class Rule(NamedTuple):
+    before: tuple[OperationStatus, ...]
+    event: type[Event]
+    after: OperationStatus | None  # None leaves the status as it is
+    guards: tuple[Guard, ...] = ()
+    case: Case | None = None
+
+
+SAME_CALL = Guard(Objection.ANOTHER_CALLS, lambda op, start, _: op.belongs_to(start.task_id, start.call_id))
+IN_WINDOW = Guard(Objection.OUTSIDE_WINDOW, lambda op, start, now: _redeclared(op, start.policy).is_deduplicated(now))
+OUTSIDE_THE_LOG = Guard(Objection.TRANSACTIONAL, lambda op, *_: op.policy.effect is not Effect.TRANSACTIONAL)
+REAL_ATTEMPT = Guard(Objection.OTHER_ATTEMPT, lambda op, found, _: (found.attempt or 0) <= op.attempt)
+NOT_UNDER_WAY = Guard(Objection.RUNNING, lambda op, *_: op.status is UNKNOWN or not op.has_live_worker)
+THIS_ATTEMPT = Guard(Objection.OTHER_ATTEMPT, lambda op, found, _: found.attempt in (None, op.attempt))
+NAMED_IF_AGAIN = Guard(Objection.ATTEMPT_UNNAMED, lambda op, found, _: found.attempt is not None or not op.verdicts)
+NOT_RUNNING = Guard(Objection.RUNNING, lambda op, *_: not op.is_running)
+LANDED = Guard(Objection.MAY_STILL_LAND, lambda op, found, _: op.seconds_until_quiet(found.looked_at) <= 0)
+FINDABLE = Guard(Objection.NOT_RECONCILABLE, lambda op, found, _: op.reconcilable or found.by != BY_RECONCILER)
+OPEN = Guard(Objection.ALREADY_ENDED, lambda op, end, _: any(each.token == end.token for each in op.open_attempts))
+
+RERUN = Case("an earlier attempt is unknown", lambda op, _: op.is_rerun)
+ROLLED_BACK = Case("transactional", lambda op, _: op.policy.effect is Effect.TRANSACTIONAL)
+SUCCESS = Case("it succeeded", lambda _, end: end.result is not None)
+
+# The first rule that fits applies. With none, the event is refused.
+# fmt: off
+RULES = (
+    Rule((NEW, FAILED),                         Start,     STARTED),
+    Rule((UNKNOWN,),                            Start,     STARTED,   (SAME_CALL, IN_WINDOW)),
+    Rule((STARTED,),                            Succeed,   SUCCEEDED),
+    Rule((STARTED,),                            Decline,   UNKNOWN,   case=RERUN),
+    Rule((STARTED,),                            Decline,   FAILED),
+    Rule((STARTED,),                            CutOff,    FAILED,    case=ROLLED_BACK),
+    Rule((STARTED, UNKNOWN),                    CutOff,    UNKNOWN),
+    Rule((STARTED,),                            Abandon,   FAILED,    case=ROLLED_BACK),
+    Rule((STARTED, UNKNOWN),                    Abandon,   UNKNOWN),
+    Rule((STARTED, UNKNOWN),                    Confirm,   SUCCEEDED, (OUTSIDE_THE_LOG, REAL_ATTEMPT, NOT_UNDER_WAY)),
+    Rule((STARTED, UNKNOWN),                    RuleOut,   FAILED,    (OUTSIDE_THE_LOG, THIS_ATTEMPT, NAMED_IF_AGAIN,
+                                                                       NOT_RUNNING, LANDED, FINDABLE)),
+    Rule((STARTED, UNKNOWN, FAILED),            LateEnd,   SUCCEEDED, (OPEN,), case=SUCCESS),
+    Rule((STARTED, UNKNOWN, FAILED, SUCCEEDED), LateEnd,   None,      (OPEN,)),
+    Rule((UNKNOWN,),                            Redeclare, None),
+)
+# fmt: on
+
+
+def transition(operation: Operation, event: Event, now: Moment) -> Operation | Refused:
+    """The operation's next version, or why the event cannot happen to it."""
+    kind, status = type(event), operation.status
+    for rule in RULES:
+        if rule.event is kind and status in rule.before and (rule.case is None or rule.case.holds(operation, event)):
+            break
+    else:
+        return _refused(operation, Objection.NOT_NOW, now)
+    for guard in rule.guards:
+        if not guard.allows(operation, event, now):
+            return _refused(operation, guard.objection, now)
+    after = rule.after or status
+    changes = _changes(operation, event, now)
+    if after is not status and after in (SUCCEEDED, FAILED):
+        changes |= _settlement(event, now)
+    return operation._replace(version=operation.version + 1, status=after, **changes)
+
+
+def must(outcome: Operation | Refused) -> Operation:
+    """For a caller that has made sure that its event is allowed."""
+    if isinstance(outcome, Refused):
+        raise RuntimeError(outcome.message)
+    return outcome
+
+
+def _refused(operation: Operation, objection: Objection, now: Moment) -> Refused:
+    facts = {"status": operation.status, "attempt": operation.attempt}
+    said = objection.value.format(**facts, seconds=max(1, ceil(operation.seconds_until_quiet(now))))
+    return Refused(objection, f"Operation {operation.id} {said}.")
+
+
+def _changes(operation: Operation, event: Event, now: Moment) -> dict[str, Any]:
+    """What the event changes beside the status."""
+    match event:
+        case Start():
+            return _started(operation, event, now)
+        case CutOff(answered=True):
+            return {"landing": Timer(now, 0.0)}
+        case CutOff(ended=False):
+            return {"landing": _landing(operation, now, 0.0)}
+        case Succeed() | Decline() | CutOff():
+            return _ended(
+                operation, [each for each in operation.open_attempts if each.number != operation.attempt], now
+            )
+        case LateEnd():
+            return _ended(operation, [each for each in operation.open_attempts if each.token != event.token], now)
+        case Redeclare():
+            redeclared = _redeclared(operation, event.policy)
+            return {"policy": redeclared.policy, "landing": redeclared.landing}
+        case Abandon():
+            return {"abandoned": True}
+    return {}
+
+
+def _started(operation: Operation, start: Start, now: Moment) -> dict[str, Any]:
+    number, is_rerun = operation.attempt + 1, operation.status is UNKNOWN
+    policy = operation.policy.cautious(start.policy) if is_rerun else start.policy
+    # A call keeps its idempotency key until another call has had the operation.
+    keeps_key = operation.first_attempt and operation.belongs_to(start.task_id, start.call_id)
+    opened = () if start.worker is None else (OpenAttempt(number, start.worker, start.token),)
+    return {
+        "attempt": number,
+        "task_id": start.task_id,
+        "call_id": start.call_id,
+        "policy": policy,
+        "key": start.key,
+        "digest": start.digest,
+        "sensitive": start.sensitive,
+        "open_attempts": operation.open_attempts + opened,
+        "landing": _landing(operation, now, policy.reach),
+        "first_attempt": operation.first_attempt if keeps_key else number,
+        "first_start": operation.first_start if keeps_key else now,
+        "is_rerun": is_rerun,
+        "reconcilable": start.has_reconciler and (operation.reconcilable or not is_rerun),
+        "started_at": operation.started_at or now.at,
+        "settled_at": None,
+        "settled_by": None,
+    }
+
+
+def _ended(operation: Operation, still_open: list[OpenAttempt], now: Moment) -> dict[str, Any]:
+    """Code that ran past its deadline may have sent its request just before it stopped."""
+    return {"open_attempts": tuple(still_open), "landing": _landing(operation, now, operation.policy.settle)}
+
+
+def _landing(operation: Operation, now: Moment, at_least: float) -> Timer:
+    """Started anew from `now`, so that from here on it is measured by this host's monotonic clock."""
+    return Timer(now, max(operation.landing.left(now), at_least))
+
+
+def _redeclared(operation: Operation, today: Policy) -> Operation:
+    policy, landing = operation.policy.cautious(today), operation.landing
+    longer = Timer(landing.start, landing.seconds + policy.reach - operation.policy.reach)
+    return operation._replace(policy=policy, landing=longer)
+
+
+def _settlement(event: Event, now: Moment) -> dict[str, Any]:
+    match event:
+        case Succeed():
+            by, result = BY_TOOL, event.result
+        case LateEnd():
+            by, result = BY_LATE_RESULT, event.result or Result()
+        case Confirm():
+            by, result = event.by, event.result
+        case Decline() | RuleOut():
+            by, result = event.by, Result()
+        case _:
+            by, result = BY_ROLLBACK, Result()
+    return {"settled_at": now.at, "settled_by": by, "result": result, "abandoned": False}

@@ -1,11 +1,7 @@
-"""What a tool's author promised, in the form that is stored with each call."""
+"""What a tool's author promised about running it twice."""
 
-from dataclasses import dataclass
 from enum import StrEnum
-
-# Enough to hide a model's latency, and few enough for a provider's usual rate limits.
-DEFAULT_CONCURRENCY = 16
-DEFAULT_LEASE_SECONDS = 30.0
+from typing import NamedTuple
 
 
 class Effect(StrEnum):
@@ -14,23 +10,32 @@ class Effect(StrEnum):
     IDEMPOTENT = "idempotent"
     WRITE = "write"
 
+    @property
+    def can_be_unknown(self) -> bool:
+        """A read changes nothing, and a transaction that is cut off is rolled back."""
+        return self in (Effect.IDEMPOTENT, Effect.WRITE)
 
-@dataclass(frozen=True, slots=True)
-class Policy:
+
+class Policy(NamedTuple):
     """Times are seconds."""
 
     effect: Effect
     timeout: float
     settle: float
     max_attempts: int
-    window: float | None = None
+    window: float | None = None  # how long the other side remembers an idempotency key
 
+    @property
+    def reach(self) -> float:
+        """How long after its start an attempt can still take effect."""
+        return self.timeout + self.settle
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """A task's allowance. An operator's retry grants it anew."""
-
-    max_turns: int
-    max_repairs: int
-    token_budget: int | None = None
-    deadline: float | None = None
+    def cautious(self, other: "Policy") -> "Policy":
+        """For an attempt in doubt: of two declarations, whichever assumes less in each option."""
+        return Policy(
+            self.effect,
+            max(self.timeout, other.timeout),
+            max(self.settle, other.settle),
+            min(self.max_attempts, other.max_attempts),
+            min(self.window, other.window) if self.window and other.window else None,
+        )

@@ -1,20 +1,23 @@
-"""Reads operations, and takes the results that arrive after their driver has moved on."""
+"""Operations in SQL. A row is replaced only by the version after it."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, RowMapping, TextClause, bindparam, select, text
 
+from workflow.core.clock import Moment, Timer
 from workflow.core.codes import Verdict
-from workflow.database import liveness
+from workflow.core.text import Json, dumps, loads
+from workflow.database import bulk, liveness
 from workflow.database.tables import events, operations, steps
 from workflow.ledger import envelope
-from workflow.ledger.operation import BY_LATE_RESULT, Operation, OperationStatus
-from workflow.ledger.policy import Effect
-from workflow.store.appends import Stale, swap_operations
+from workflow.ledger.operation import LONG_AGO, SUCCEEDED, OpenAttempt, Operation, OperationStatus, Result
+from workflow.ledger.policy import Effect, Policy
 
+# The actions of events. Each records a change that no step of the operation's task holds.
 LATE_SUCCESS = "late_success"
 RESOLVE = "resolve"
-CONTRADICTION = "contradiction"
 
 _holds_result = (steps.c.task_id == operations.c.task_id) & (steps.c.seq == operations.c.output_seq)
 _WITH_OUTPUT = (
@@ -22,39 +25,28 @@ _WITH_OUTPUT = (
     .outerjoin(steps, _holds_result)
     .where(operations.c.id == bindparam("id"))
 )
+_VERDICTS = select(events.c.attempt, events.c.status).where(
+    events.c.operation_id == bindparam("id"), events.c.action == RESOLVE
+)
 
 
-class Late(NamedTuple):
-    """The end of an attempt that its task's log does not hold."""
-
-    operation_id: str
-    task_id: str
-    call_id: str
-    attempt: int
-    thread: str
-    at: float
-    quiet_at: float
-    result: str | None  # None unless it succeeded
-    masked_result: str | None
+class Stale(Exception):
+    """An operation changed after it was read, so nothing that was decided on that reading is stored."""
 
 
-def read_operation(connection: Connection, operation_id: str, now: float) -> Operation | None:
+def read_operation(connection: Connection, operation_id: str, now: Moment) -> Operation | None:
     row = connection.execute(_WITH_OUTPUT, {"id": operation_id}).mappings().first()
     if row is None:
         return None
-    values = {**row, "status": OperationStatus(row["status"]), "effect": Effect(row["effect"])}
-    output = values.pop("output")
-    operation = Operation(**values, data=envelope.data_of(output) if output else row["result"])
-    resolved = select(events.c.attempt, events.c.status).where(
-        events.c.operation_id == operation_id, events.c.action == RESOLVE
-    )
+    operation, verdicts = _from_row(row), connection.execute(_VERDICTS, {"id": operation_id}).all()
     return operation._replace(
-        alive=bool(operation.threads and liveness.live_workers(connection, now, operation.workers)),
-        verdicts={attempt: Verdict(status) for attempt, status in connection.execute(resolved).all()},
+        open_attempts=_with_their_workers(connection, operation.open_attempts, now),
+        data=envelope.data_of(row["output"]) if row["output"] else row["result"],
+        verdicts={attempt: Verdict(status) for attempt, status in verdicts},
     )
 
 
-def lock_operation(connection: Connection, operation_id: str, now: float) -> Operation | None:
+def lock_operation(connection: Connection, operation_id: str, now: Moment) -> Operation | None:
     connection.execute(select(operations.c.id).where(operations.c.id == operation_id).with_for_update()).all()
     return read_operation(connection, operation_id, now)
 
@@ -64,20 +56,111 @@ def store_operation(connection: Connection, operation: Operation) -> None:
         raise Stale
 
 
-def record_late(connection: Connection, late: Late) -> None:
-    """The one unfenced write. It touches the operation and never the task, which a sweep then wakes."""
-    operation = lock_operation(connection, late.operation_id, late.at)
-    if operation is None or late.thread not in operation.threads.split():
-        return  # the attempt's own finish was stored after all, or its start never was
-    ended = operation.thread_ended(late.attempt, late.quiet_at)
-    if late.result is None or operation.status is OperationStatus.SUCCEEDED:
-        store_operation(connection, ended._replace(version=ended.version + 1))
-    else:
-        settled = ended.succeeded(late.at, BY_LATE_RESULT, result=late.result, masked_result=late.masked_result)
-        store_operation(connection, settled)
-    if late.result is not None:
-        contradicts = operation.contradicted_by(late.task_id, late.call_id, late.attempt)
-        event = {"at": late.at, "actor": late.thread.partition(":")[2], "action": LATE_SUCCESS, "task_id": late.task_id}
-        event |= {"operation_id": operation.id, "attempt": late.attempt, "content": late.result}
-        event |= {"masked": late.masked_result, "status": CONTRADICTION if contradicts else Verdict.APPLIED.value}
-        connection.execute(events.insert().values(event))
+def swap_operations(connection: Connection, changed: Iterable[Operation]) -> set[str]:
+    """Store each operation over the version before it. Returns the ids of those that were stored."""
+    rows = [_to_row(operation) for operation in sorted(changed, key=lambda operation: operation.id)]
+    return bulk.run(connection, _swap(connection.dialect.name), rows)
+
+
+def verdict_event(operation: Operation, verdict: Verdict, actor: str, reason: str | None) -> Json:
+    """The row that logs a verdict given from outside the operation's task. `operation` has been settled by it."""
+    return {
+        "at": operation.settled_at,
+        "actor": actor,
+        "action": RESOLVE,
+        "task_id": operation.task_id,
+        "operation_id": operation.id,
+        "attempt": operation.attempt,
+        "status": verdict.value,
+        "message": reason,
+        "content": operation.result.json,
+        "masked": operation.result.masked,
+    }
+
+
+@cache
+def _swap(dialect: str) -> TextClause:
+    changing = ", ".join(
+        f'"{column.name}" = excluded."{column.name}"' for column in operations.c if column.name != "id"
+    )
+    return text(f"""
+        {bulk.insert(dialect, operations)} ON CONFLICT (id) DO UPDATE SET {changing}
+        WHERE workflow_operations.version = excluded.version - 1 RETURNING id
+    """)
+
+
+def _with_their_workers(
+    connection: Connection, attempts: tuple[OpenAttempt, ...], now: Moment
+) -> tuple[OpenAttempt, ...]:
+    found = liveness.read_workers(connection, now, {each.worker for each in attempts}) if attempts else {}
+    return tuple(
+        each._replace(worker_gone=worker.gone, lapsed_lease=worker.lease if worker.is_silent else None)
+        if (worker := found.get(each.worker))
+        else each._replace(worker_gone=LONG_AGO)  # a worker's row is kept for a day after its death
+        for each in attempts
+    )
+
+
+def _to_row(operation: Operation) -> Json:
+    (key_likeness, tenant_likeness), result = operation.likeness or (None, None), operation.result
+    return {
+        "id": operation.id,
+        "version": operation.version,
+        "tenant": operation.tenant,
+        "tool": operation.tool,
+        "key": operation.key,
+        "key_likeness": key_likeness,
+        "tenant_likeness": tenant_likeness,
+        "effect": operation.policy.effect,
+        "digest": operation.digest,
+        "sensitive": operation.sensitive,
+        "status": operation.status,
+        "attempt": operation.attempt,
+        "task_id": operation.task_id,
+        "call_id": operation.call_id,
+        "abandoned": int(operation.abandoned),
+        "started_at": operation.started_at,
+        "quiet_at": operation.landing.ends_at,
+        "settled_at": operation.settled_at,
+        "settled_by": operation.settled_by,
+        "output_seq": result.output_seq,
+        "result": result.json,
+        "masked_result": result.masked,
+        # A success that no attempt can still speak about is never attempted or doubted again.
+        "attempts": dumps(_attempts(operation))
+        if operation.status is not SUCCEEDED or operation.open_attempts
+        else None,
+    }
+
+
+def _attempts(operation: Operation) -> Json:
+    return {
+        "policy": operation.policy[1:],
+        "open": [attempt[:3] for attempt in operation.open_attempts],
+        "landing_from": operation.landing.start,
+        "first": operation.first_attempt,
+        "first_start": operation.first_start,
+        "is_rerun": operation.is_rerun,
+        "reconcilable": operation.reconcilable,
+    }
+
+
+def _from_row(row: RowMapping) -> Operation:
+    plain = ("id", "tenant", "tool", "version", "attempt", "task_id", "call_id", "key", "digest", "sensitive")
+    fields: dict[str, Any] = {name: row[name] for name in (*plain, "started_at", "settled_at", "settled_by")}
+    attempts: Json = loads(row["attempts"] or "{}")
+    landing_from = Moment(*attempts.get("landing_from", LONG_AGO))
+    return Operation(
+        **fields,
+        status=OperationStatus(row["status"]),
+        likeness=None if row["key_likeness"] is None else (row["key_likeness"], row["tenant_likeness"]),
+        policy=Policy(Effect(row["effect"]), *attempts.get("policy", (0.0, 0.0, 0))),
+        open_attempts=tuple(OpenAttempt(*each) for each in attempts.get("open", ())),
+        landing=Timer(landing_from, row["quiet_at"] - landing_from.at if attempts else 0.0),
+        first_attempt=attempts.get("first", 0),
+        first_start=Moment(*attempts.get("first_start", LONG_AGO)),
+        is_rerun=attempts.get("is_rerun", False),
+        reconcilable=attempts.get("reconcilable", False),
+        abandoned=bool(row["abandoned"]),
+        result=Result(row["output_seq"], row["result"], row["masked_result"]),
+    )

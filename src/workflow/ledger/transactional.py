@@ -24,6 +24,9 @@ _LIMITS = text(
     " CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
 )
 _RULE = "A transactional tool cannot commit or roll back, or go on past its timeout"
+_ON_ERROR = "workflow_on_error"
+# With the writer, the listener and the readers, that makes nine connections at most.
+_POSTGRES_CONNECTIONS = 4
 
 
 class ToolTransaction:
@@ -98,7 +101,7 @@ class ToolTransaction:
         event.listen(connection, "before_cursor_execute", self._before_statement)
         event.listen(connection, "after_cursor_execute", self._after_statement)
         event.listen(connection, "begin", _refuse)
-        connection.info[ON_ERROR] = self._after_statement
+        connection.info[_ON_ERROR] = self._after_statement
 
     def _authorize(self, action: int, *_: object) -> int:
         return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION and not self._ours else sqlite3.SQLITE_OK
@@ -127,10 +130,22 @@ class ToolTransaction:
             self._database.sqlite_turn.release()
 
 
-ON_ERROR = "workflow_on_error"
+class ToolConnections:
+    def __init__(self, database: Database) -> None:
+        self.limit = 1 if database.is_sqlite else _POSTGRES_CONNECTIONS
+        self._database = database
+        self._engine: Engine | None = None
+
+    def transaction(self) -> ToolTransaction:
+        self._engine = self._engine or _tool_engine(self._database)
+        return ToolTransaction(self._database, self._engine)
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.dispose()
 
 
-def tool_engine(database: Database) -> Engine:
+def _tool_engine(database: Database) -> Engine:
     # The runtime bounds how many run at once. A tool that overran must not keep the next one from connecting.
     engine = database.writing_engine(max_overflow=-1, pool_pre_ping=True)
     event.listen(engine, "connect", _enforce_foreign_keys if database.is_sqlite else _begin_read_only)
@@ -149,7 +164,7 @@ def _begin_read_only(raw: Any, _: object) -> None:
 
 def _statement_failed(context: Any) -> None:
     if context.connection is not None and not context.connection.invalidated:
-        context.connection.info.get(ON_ERROR, lambda: None)()
+        context.connection.info.get(_ON_ERROR, lambda: None)()
 
 
 def _refuse(*_: object) -> None:

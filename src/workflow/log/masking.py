@@ -12,11 +12,11 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 from workflow.core.spreadsheet import folded_name
-from workflow.core.text import Json, dumps, loads, storable, too_deep
+from workflow.core.text import MASK, Json, dumps, loads, storable, too_deep
 from workflow.ledger import envelope
-from workflow.log.steps import CALLS, Kind, Step
+from workflow.log import steps
+from workflow.log.steps import S, Step, changed
 
-MASK = "***"
 # Shorter values turn up inside unrelated text.
 _MIN_VALUE_CHARS = 4
 # Up to this many, searching for each value is quicker than one pass in Python.
@@ -39,16 +39,17 @@ class Masker:
     def __bool__(self) -> bool:
         return bool(self._all)
 
-    def mask(self, step: Step) -> None:
+    def mask(self, step: S) -> S:
+        masked = None
         if step.content is not None:
             # The first pass learns the values, so that the second finds them in text that came before their field.
             self._content(step)
             shown = self._content(step)
             # A call's content is the model's own text. All other content is written from a parsed value.
-            hides_more = step.kind in CALLS and _repeats_a_key(step.content, step.value(), self._all)
-            step.masked = self._dumps(step, shown) if shown != step.value() or hides_more else None
-        step.message = step.message and self.text(step.message)
-        step.trace = step.trace and self.text(step.trace)
+            hides_more = isinstance(step, steps.CallMade) and _repeats_a_key(step.content, step.value(), self._all)
+            masked = self._dumps(step, shown) if shown != step.value() or hides_more else None
+        message, trace = step.message and self.text(step.message), step.trace and self.text(step.trace)
+        return changed(step, masked=masked, message=message, trace=trace)
 
     def learn(self, step: Step) -> None:
         if step.content is not None:
@@ -56,6 +57,8 @@ class Masker:
 
     def result(self, tool: str, data_json: str) -> str | None:
         """A tool's result as it may be shown, or None if nothing in it is hidden."""
+        if not self:
+            return None
         data = loads(data_json)
         self._fields(data, self._names(tool))
         shown = self._fields(data, self._names(tool))
@@ -70,23 +73,23 @@ class Masker:
 
     @staticmethod
     def _dumps(step: Step, shown: Any) -> str:
-        if step.kind is Kind.FUNCTION_CALL_OUTPUT and shown["ok"]:
+        if isinstance(step, steps.FunctionCallOutput) and shown["ok"]:
             replayed = shown.get("replayed", False)
             return envelope.success(dumps(shown["data"]), call_id=shown.get("call_id"), replayed=replayed)
         return dumps(shown)
 
     def _content(self, step: Step) -> Any:
-        value, names = step.value(), self._names(step.name)
-        if step.kind in CALLS:
+        value, names = step.value(), self._names(step.tool if isinstance(step, steps.CallStep) else None)
+        if isinstance(step, steps.CallMade):
             return self._fields(value, names) if isinstance(value, dict) or not names else MASK
-        if step.kind is Kind.FUNCTION_CALL_OUTPUT:
+        if isinstance(step, steps.FunctionCallOutput):
             error = {**value["error"], "message": self._fields(value["error"]["message"], names)}
             return {**value, "data": self._fields(value["data"], names), "error": error}
-        if step.kind in (Kind.RESPONSE, Kind.REQUEST_FAILED):
+        if isinstance(step, steps.RequestEnded):
             return {name: self._replied(name, part) for name, part in value.items()}
-        if step.kind in (Kind.SUBMITTED, Kind.VALIDATION, Kind.MISREPORT, Kind.COMPLETED):
+        if isinstance(step, steps.Submitted | steps.Validation | steps.Misreport | steps.Completed):
             return {name: self._submitted(name, part) for name, part in value.items()}
-        return value if step.kind is Kind.MCP_APPROVAL_RESPONSE else self._fields(value, names)
+        return value if isinstance(step, steps.McpApprovalResponse) else self._fields(value, names)
 
     def _replied(self, name: str, part: Any) -> Any:
         if name in ("output", "partial_output"):

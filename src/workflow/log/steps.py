@@ -1,82 +1,311 @@
-"""A step: one append-only row of a task's log."""
+"""The steps of a task's log, one class for each kind. `codec` turns them into rows and back.
 
-from dataclasses import dataclass, fields
+A field's default is what a stored step means when it lacks that field, so a default never changes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
+from workflow.core.codes import AttemptOutcome, BlockReason, Decision, NoReplyCause, ResumeCause, Verdict, WaitReason
 from workflow.core.text import Json, loads
+from workflow.ledger.policy import Effect, Policy
 
-PAYLOAD_VERSION = 1
-
-
-class Kind(StrEnum):
-    SUBMITTED = "submitted"
-    RESUMED = "resumed"
-    ISOLATED = "isolated"
-    CONVERSATION = "conversation"
-    REQUEST = "request"
-    RESPONSE_STARTED = "response_started"
-    RESPONSE = "response"
-    REQUEST_FAILED = "request_failed"
-    FUNCTION_CALL = "function_call"
-    MCP_APPROVAL_REQUEST = "mcp_approval_request"
-    MCP_APPROVAL_RESPONSE = "mcp_approval_response"
-    TOOL_PLANNED = "tool_planned"
-    TOOL_DENIED = "tool_denied"
-    TOOL_STARTED = "tool_started"
-    TOOL_FINISHED = "tool_finished"
-    RECONCILED = "reconciled"
-    FUNCTION_CALL_OUTPUT = "function_call_output"
-    VALIDATION = "validation"
-    MISREPORT = "misreport"
-    DECISION = "decision"
-    WAITING = "waiting"
-    BLOCKED = "blocked"
-    RELEASED = "released"
-    COMPLETED = "completed"
-    FAILED = "failed"
+T = TypeVar("T")
 
 
-CALLS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST)
-ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+def _step(kind: type[T]) -> type[T]:
+    # Neither a comparison nor a repr is generated: with this many classes, that would slow every command's start.
+    return dataclass(frozen=True, kw_only=True, eq=False, repr=False)(kind)
 
 
-@dataclass(slots=True)
+class Limits(NamedTuple):
+    """A task's allowance. An operator's retry grants it anew."""
+
+    max_turns: int
+    max_repairs: int
+    token_budget: int | None = None
+    deadline: float | None = None
+
+
+class OutputStatus(StrEnum):
+    OK = "ok"
+    REPLAYED = "replayed"
+    ERROR = "error"
+
+
+@_step
 class Step:
     """Erasing clears `content`, `masked`, `message` and `trace`, so no other field may hold anyone's words."""
 
-    kind: Kind
     seq: int = 0
     at: float = 0.0
     actor: str = ""
-    turn: int | None = None
-    attempt: int | None = None
-    call_id: str | None = None
-    operation_id: str | None = None
-    response_id: str | None = None
-    request_id: str | None = None
-    item_id: str | None = None
-    name: str | None = None  # of the agent, the model, the tool or the operator's action
-    status: str | None = None
-    code: str | None = None
-    sdk_version: str | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    facts: Json | None = None  # what the loop needs, beyond the columns
     content: str | None = None  # JSON text from a user, a model or a tool
     masked: str | None = None  # `content` as it may be shown, where that differs
-    message: str | None = None  # for people; already masked
-    trace: str | None = None  # for `show` alone; already masked
+    message: str | None = None  # for people; masked before it is stored
+    trace: str | None = None  # for `show` alone; masked before it is stored
+    traceparent: str | None = None  # the span that whoever carries the task on links to
     parsed: Any = None  # `content`, when its writer has it at hand; not stored
 
     def value(self) -> Any:
         """The content, or None if there is none or it was erased."""
         if self.parsed is None and self.content is not None:
-            self.parsed = loads(self.content)
+            vars(self)["parsed"] = loads(self.content)
         return self.parsed
 
-    def fact(self, name: str, default: Any = None) -> Any:
-        return self.facts.get(name, default) if self.facts else default
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.seq}>"
 
 
-STORED_FIELDS = [each.name for each in fields(Step) if each.name != "parsed"]
+S = TypeVar("S", bound=Step)
+
+
+def changed(step: S, **fields: Any) -> S:
+    """Like `dataclasses.replace`, at a fifth of its cost: every step that is written passes through here."""
+    copy = object.__new__(type(step))
+    vars(copy).update(vars(step), **fields)
+    return copy
+
+
+@_step
+class Submitted(Step):
+    agent: str
+    limits: Limits
+    tenant: str | None = None
+    parent: tuple[str, int] | None = None  # the id and last step of the task whose history this one continues
+    names_calls: bool = False  # envelopes carry their call_id
+    sensitive: Mapping[str, list[str]] | None = None  # field names, by tool
+    not_run: str | None = None  # what the model is told of each call that the parent left unanswered
+
+
+@_step
+class Resumed(Step):
+    cause: ResumeCause
+
+
+@_step
+class Isolated(Step):
+    """The task runs its next action alone in its process, so that a crash can be blamed on it."""
+
+
+@_step
+class ConversationOpened(Step):
+    id: str | None = None  # None if the server did not make one
+
+
+@_step
+class TurnStep(Step):
+    turn: int
+    attempt: int
+    operation_id: str | None = None  # of a request that lets an MCP server write
+
+
+@_step
+class RequestSent(TurnStep):
+    definition: str  # the hash of the part of the body that is the same on every turn
+    steps: tuple[int, int]  # the first and last step whose items it holds
+    model: str | None = None
+    sdk_version: str | None = None
+    history: str | None = None  # "chain" or "conversation"; None if it is kept here
+    fields: Json | None = None  # the body's fields that are particular to this request
+    background: bool = False
+
+
+@_step
+class ResponseStarted(TurnStep):
+    response_id: str | None = None
+    request_id: str | None = None
+
+
+@_step
+class RequestEnded(TurnStep):
+    response_id: str | None = None
+    request_id: str | None = None
+    code: str | None = None  # set if the task fails for it
+    api_code: str | None = None
+    in_doubt: bool = False  # a hosted write may have run
+    retry_at: float = 0.0
+
+
+@_step
+class ResponseReceived(RequestEnded):
+    status: str | None = None
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    unusable: bool = False
+
+
+@_step
+class RequestFailed(RequestEnded):
+    cause: NoReplyCause
+    http_status: int | None = None
+    rebuild: bool = False  # the next request holds the whole history
+
+
+@_step
+class CallStep(Step):
+    call_id: str
+    tool: str
+    operation_id: str | None = None
+
+
+@_step
+class CallMade(CallStep):
+    """Its content is the arguments."""
+
+    turn: int
+    response_id: str | None = None
+    item_id: str | None = None
+    status: str | None = None  # "malformed" if the arguments are not JSON, and so are stored as one JSON string
+    detached: bool = False
+    undeclared: bool = False  # the request offered no such tool
+
+
+@_step
+class FunctionCall(CallMade):
+    pass
+
+
+@_step
+class McpApprovalRequest(CallMade):
+    pass
+
+
+@_step
+class ToolPlanned(CallStep):
+    """Its content is the key. A call that has not started is planned again if a deploy changes its effect or key."""
+
+    effect: Effect
+    timeout: float
+    settle: float
+    max_attempts: int
+    window: float | None = None
+    digest: str | None = None
+    recorded_as: str | None = None  # the name of its operation, if that is not the tool's
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.effect, self.timeout, self.settle, self.max_attempts, self.window)
+
+
+@_step
+class ToolDenied(CallStep):
+    """`authorize` refused a rerun. The earlier attempt is still unknown."""
+
+
+@_step
+class ToolStarted(CallStep):
+    attempt: int
+    deadline: float
+
+
+@_step
+class ToolFinished(CallStep):
+    attempt: int
+    outcome: AttemptOutcome
+    code: str | None = None
+
+
+@_step
+class Reconciled(Step):
+    """With no call, it is about a request that could run a hosted write, and its content is the result found."""
+
+    verdict: Verdict
+    attempt: int
+    operation_id: str | None = None
+    call_id: str | None = None
+    tool: str | None = None
+    by: str | None = None
+    by_operator: bool = False
+    note: str | None = None  # what the model is told of a hosted write; the content goes in place of {result}
+
+
+@_step
+class CallAnswered(CallStep):
+    """Its content is what the model is sent."""
+
+
+@_step
+class FunctionCallOutput(CallAnswered):
+    status: OutputStatus
+    code: str | None = None
+    ends_task: bool = False
+
+
+@_step
+class McpApprovalResponse(CallAnswered):
+    status: str  # "approved" or "denied"
+
+
+@_step
+class Validation(Step):
+    turn: int
+    status: str  # "ok" or "rejected"
+    error_type: str | None = None
+    repair: str | None = None  # what the model is told; the content's problem goes in place of {problem}
+
+
+@_step
+class Misreport(Step):
+    turn: int
+    finding: str
+    call_id: str | None = None
+
+
+@_step
+class Decided(Step):
+    """An operator's decision. Its message is their reason."""
+
+    action: Decision
+    call_id: str | None = None
+    operation_id: str | None = None
+    lookalike: str | None = None  # the operation that the call was taken for
+    # What a cancellation found:
+    request: str | None = None  # "request_in_flight" or "idle"
+    calls: Mapping[str, str] | None = None
+
+
+@_step
+class Held(Step):
+    call_id: str | None = None
+    tool: str | None = None
+    operation_id: str | None = None
+
+
+@_step
+class Waiting(Held):
+    reason: WaitReason
+    until: float | None = None
+
+
+@_step
+class Blocked(Held):
+    reason: BlockReason
+    attempt: int | None = None  # the one whose outcome is unknown
+    lookalike: str | None = None
+
+
+@_step
+class Released(Step):
+    code: str | None = None  # why its run was stopped
+
+
+@_step
+class Completed(Step):
+    pass
+
+
+@_step
+class Failed(Step):
+    code: str
+
+
+@_step
+class Unreadable(Step):
+    """Stands for a row that this release cannot read. It is never stored."""
+
+    problem: str

@@ -1,12 +1,24 @@
 """What `decide` can ask for, and what it must be told beyond the steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from workflow.core.codes import BlockReason, WaitReason
+from workflow.core.codes import BlockReason, Verdict, WaitReason
 from workflow.ledger.operation import Operation
+from workflow.ledger.policy import Policy
 from workflow.log.steps import Step
 from workflow.loop.state import Call
+
+
+class ToolTerms(NamedTuple):
+    """A tool as it is deployed today."""
+
+    name: str
+    policy: Policy
+    has_reconciler: bool = False
+    may_need_approval: bool = False
+    exact_key: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +27,7 @@ class Write:
 
     steps: Sequence[Step]
     operation: Operation | None = None
+    verdict: Verdict | None = None  # to be logged for the operation's own task, which is not this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +37,21 @@ class Look:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Validate the arguments and derive the operation."""
+    """Check the arguments against today's tool, and derive the operation unless the call is bound to its own."""
 
     call: Call
+    tool: ToolTerms
+    keeps_operation: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
     call: Call
+    tool: ToolTerms
     operation: Operation | None  # the version to build on
+    policy: Policy
+    ask_approval: bool  # first ask the tool whether this call needs a person
+    unless_lookalike: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +59,14 @@ class Replay:
     """Answer from an operation that another call carried out."""
 
     call: Call
+    tool: ToolTerms
     operation: Operation
 
 
 @dataclass(frozen=True, slots=True)
 class Reconcile:
     call: Call
+    tool: ToolTerms
     operation: Operation
 
 
@@ -84,6 +105,8 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """Go on when a person decides, or when `operation` changes."""
+
     reason: BlockReason
     message: str
     call: Call | None = None
@@ -101,11 +124,23 @@ Action = CallAction | SendRequest | Fetch | Validate | Done
 
 @dataclass(slots=True)
 class Observed:
-    """What a driver knows that the task's steps cannot say. A resume starts with none of it."""
+    """What a task's steps cannot say. A resume starts with today's tools and nothing else."""
 
+    # By name, and by the name that each records its operations under.
+    tools: Mapping[str, ToolTerms]
+    paused_until: Mapping[str, float] = field(default_factory=dict)  # by tool
     running: set[str] = field(default_factory=set)  # call ids
     requesting: bool = False
-    operations: dict[str, Operation | None] = field(default_factory=dict)
-    # What today's code says stands in a call's way, such as a missing reconciler or an approval.
-    obstacles: dict[str, Wait | Block] = field(default_factory=dict)
     next_fetch_at: float = 0.0
+    # What `Look` found, by the id looked for.
+    operations: dict[str, Operation | None] = field(default_factory=dict)
+    lookalikes: dict[str, Operation | None] = field(default_factory=dict)
+    # What `Plan` found, by call id: why the arguments no longer fit the tool, or None if they do.
+    misfits: dict[str, str | None] = field(default_factory=dict)
+    just_planned: set[str] = field(default_factory=set)  # call ids whose operation nobody has tried to start yet
+    # What asking the tool found, by call id: why it needs approval.
+    needs_approval: dict[str, str] = field(default_factory=dict)
+
+    def tool_for(self, call: Call) -> ToolTerms | None:
+        recorded_as = call.plan and call.plan.recorded_as
+        return self.tools.get(call.tool) or self.tools.get(recorded_as or "")

@@ -1,125 +1,196 @@
-"""The steps that record how an attempt, a call or a reconciliation ended, with the operation's change."""
+"""The steps that record how an attempt, a call or a reconciliation began or ended, with the operation's change."""
 
-from dataclasses import dataclass
+from typing import Any
 
-from workflow.core.codes import CUT_OFF, AttemptOutcome, CallError, Verdict
+from workflow.core.clock import Moment
+from workflow.core.codes import AttemptOutcome, CallError, Verdict
 from workflow.core.errors import EndTask, ToolError
-from workflow.core.text import label
+from workflow.core.text import brief, dumps, label
 from workflow.ledger import envelope
-from workflow.ledger.operation import BY_RECONCILER, BY_ROLLBACK, BY_TOOL, Operation, OperationStatus
-from workflow.ledger.policy import Effect
-from workflow.log.steps import Kind, Step
-from workflow.loop.actions import Write
+from workflow.ledger.ending import AttemptEnd
+from workflow.ledger.operation import (
+    BY_RECONCILER,
+    BY_TOOL,
+    STARTED,
+    SUCCEEDED,
+    Confirm,
+    Objection,
+    Operation,
+    Refused,
+    Result,
+    RuleOut,
+    Start,
+    must,
+    transition,
+)
+from workflow.log import steps
+from workflow.log.steps import OutputStatus, Step
+from workflow.loop.actions import Attempt, Write
 from workflow.loop.state import Call, State
-from workflow.responses.replies import brief
+
+_SHOWN_KEY_CHARS = 200
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    outcome: AttemptOutcome
-    data: str | None = None  # JSON
-    error: ToolError | None = None
-    trace: str | None = None
+def of_call(call: Call) -> dict[str, Any]:
+    """The fields that every step of a call has."""
+    return {"call_id": call.call_id, "tool": call.tool, "operation_id": call.operation_id}
 
 
-def call_step(kind: Kind, call: Call, status: str | None = None) -> Step:
-    return Step(kind, call_id=call.call_id, operation_id=call.operation_id, name=call.tool, status=status)
+def key_text(call: Call) -> str | None:
+    """The masked key. A plain string is shown bare, so that `WHERE key = '42'` finds it."""
+    shown = call.plan.masked or call.plan.content if call.plan else None
+    return shown[1:-1] if shown and shown.startswith('"') and "\\" not in shown else shown
 
 
 def success_output(state: State, call: Call, data: str | None, *, replayed: bool = False) -> Step:
-    step = call_step(Kind.FUNCTION_CALL_OUTPUT, call, "replayed" if replayed else "ok")
     named = call.call_id if state.names_calls else None
-    step.content = envelope.success(data or envelope.unavailable("was erased"), call_id=named, replayed=replayed)
-    return step
+    content = envelope.success(data or envelope.unavailable("was erased"), call_id=named, replayed=replayed)
+    status = OutputStatus.REPLAYED if replayed else OutputStatus.OK
+    return steps.FunctionCallOutput(**of_call(call), status=status, content=content)
 
 
-def error_output(state: State, call: Call, error: ToolError) -> Step:
-    step = call_step(Kind.FUNCTION_CALL_OUTPUT, call, "error")
+def error_output(state: State, call: Call, error: ToolError, trace: str | None = None) -> Step:
     named = call.call_id if state.names_calls else None
-    step.code, step.message = label(error.code) or "ERROR", brief(error.message)
-    step.content = envelope.failure(error.code, error.message, error.retryable, call_id=named)
-    step.facts = {"ends_task": True} if isinstance(error, EndTask) else None
-    return step
+    return steps.FunctionCallOutput(
+        **of_call(call),
+        status=OutputStatus.ERROR,
+        code=label(error.code) or "ERROR",
+        message=brief(error.message),
+        content=envelope.failure(error.code, error.message, error.retryable, call_id=named),
+        ends_task=isinstance(error, EndTask),
+        trace=trace,
+    )
 
 
-def refusal(state: State, call: Call, code: CallError, message: str) -> Step:
-    return error_output(state, call, ToolError(code, message, code.retryable))
+def refusal(state: State, call: Call, code: CallError, message: str, trace: str | None = None) -> Write:
+    return Write([error_output(state, call, ToolError(code, message, code.retryable), trace)])
 
 
-def replay(state: State, call: Call, operation: Operation) -> Step:
-    if call.plan and call.plan.fact("digest") == operation.digest:
-        return success_output(state, call, operation.data, replayed=True)
+def replay(state: State, call: Call, operation: Operation, *, same_arguments: bool) -> Write:
+    if same_arguments:
+        return Write([success_output(state, call, operation.data, replayed=True)])
     message = "This operation was already carried out with other arguments. Nothing was run."
     return refusal(state, call, CallError.OPERATION_CONFLICT, message)
 
 
-def finished(state: State, call: Call, operation: Operation | None, result: Result, now: float) -> Write:
+def denial(state: State, call: Call, lookalike: Operation | None) -> Write:
+    message = "A person denied this call."
+    if lookalike:
+        done = "has been carried out" if lookalike.status is SUCCEEDED else "has been attempted"
+        message += f" It is the same as operation {lookalike.id}, with the key {_quoted(lookalike.key)}, which {done}."
+    return refusal(state, call, CallError.APPROVAL_DENIED, message)
+
+
+def lookalike_message(state: State, call: Call, other: Operation) -> str:
+    def spelled(key: str | None, tenant: str | None) -> str:
+        whose = "" if state.tenant == other.tenant else f" of tenant {dumps(tenant)}" if tenant else " of no tenant"
+        return f"{_quoted(key)}{whose}"
+
+    return (
+        f"The key {spelled(key_text(call), state.tenant)} looks like {spelled(other.key, other.tenant)}, for which "
+        f"{call.tool} is already {other.status}: operation {other.id} of task {other.task_id}."
+    )
+
+
+def _quoted(key: str | None) -> str:
+    if key is None:
+        return "(erased)"
+    return key[:_SHOWN_KEY_CHARS] if key.startswith(('"', "[", "{")) else f'"{key[:_SHOWN_KEY_CHARS]}"'
+
+
+def hosted_answer(call: Call, *, approve: bool) -> Write:
+    content = dumps({"type": "mcp_approval_response", "approval_request_id": call.call_id, "approve": approve})
+    status = "approved" if approve else "denied"
+    return Write([steps.McpApprovalResponse(**of_call(call), status=status, content=content)])
+
+
+def started(
+    state: State,
+    attempt: Attempt,
+    before: Operation | None,
+    worker: str,
+    token: str,
+    sensitive: str | None,
+    now: Moment,
+) -> tuple[steps.ToolStarted, Operation | None] | Refused:
+    """`before` is the operation as it is stored, or as it was derived if it is new. A read has none."""
+    call, policy, operation = attempt.call, attempt.policy, None
+    if call.operation_id:
+        if before is None:
+            raise RuntimeError(f"Call {call.call_id} has no operation to start")
+        # The database itself keeps a transactional tool from committing late, so nobody need wait for its code.
+        runs_in = worker if policy.effect.can_be_unknown else None
+        shown = (key_text(call), call.plan.digest if call.plan else None, sensitive)
+        start = Start(state.task_id, call.call_id, policy, runs_in, token, attempt.tool.has_reconciler, *shown)
+        if isinstance(opened := transition(before, start, now), Refused):
+            return opened
+        operation = opened
+    number = operation.attempt if operation else call.attempt + 1
+    return steps.ToolStarted(**of_call(call), attempt=number, deadline=round(now.at + policy.timeout, 3)), operation
+
+
+def finished(state: State, call: Call, operation: Operation | None, end: AttemptEnd, now: Moment) -> Write:
     """`operation` is the version under which the attempt ran, or None if there is nothing to change."""
-    outcome = result.outcome
-    step = call_step(Kind.TOOL_FINISHED, call, outcome)
-    step.attempt, step.trace = call.attempt, result.trace
-    steps = [step]
-    if outcome is AttemptOutcome.OK:
-        steps.append(success_output(state, call, result.data))
-    elif result.error:
-        step.code = label(result.error.code)
+    code = label(end.error.code) if end.error else None
+    written: list[Step] = [
+        steps.ToolFinished(**of_call(call), attempt=call.attempt, outcome=end.outcome, code=code, trace=end.trace)
+    ]
+    if end.outcome is AttemptOutcome.OK:
+        written.append(success_output(state, call, end.data))
+    elif end.error and not call.in_doubt:
         # An error speaks for its own attempt. If an earlier one may have run, the model is told nothing yet.
-        if not call.in_doubt:
-            steps.append(error_output(state, call, result.error))
+        written.append(error_output(state, call, end.error))
     if operation is None:
-        return Write(steps)
-    if call.policy and outcome not in (AttemptOutcome.TIMEOUT, AttemptOutcome.INTERRUPTED):
-        operation = operation.thread_ended(call.attempt, now + call.policy.settle)
-    if outcome is AttemptOutcome.OK:
-        return Write(steps, operation.succeeded(now, BY_TOOL, output_seq=state.seq + len(steps)))
-    return Write(steps, unsuccessful(call, operation, outcome, now))
+        return Write(written)
+    return Write(written, must(transition(operation, end.event(Result(state.seq + len(written))), now)))
 
 
-def unsuccessful(call: Call, operation: Operation, outcome: AttemptOutcome, now: float) -> Operation:
-    if outcome in CUT_OFF and operation.effect is Effect.TRANSACTIONAL:
-        # The tool's own commit needs the version that this replaces, so only one of the two can be stored.
-        return operation.failed(now, BY_ROLLBACK)
-    return operation.unknown() if outcome in CUT_OFF or call.in_doubt else operation.failed(now, BY_TOOL)
-
-
-def interrupted(state: State, call: Call, operation: Operation | None, now: float) -> Write:
+def interrupted(state: State, call: Call, operation: Operation | None, now: Moment) -> Write:
     """Closes an attempt whose worker lost the task."""
     if operation and operation.belongs_to(state.task_id, call.call_id):
-        if operation.status is OperationStatus.STARTED:
-            return finished(state, call, operation, Result(AttemptOutcome.INTERRUPTED), now)
-        if operation.status is OperationStatus.SUCCEEDED and operation.settled_by == BY_TOOL:
-            return finished(state, call, None, Result(AttemptOutcome.OK, operation.data), now)
-    return finished(state, call, None, Result(AttemptOutcome.INTERRUPTED), now)
+        if operation.status is STARTED:
+            return finished(state, call, operation, AttemptEnd(AttemptOutcome.INTERRUPTED), now)
+        # A transactional tool commits its operation's success before any step says so.
+        if operation.status is SUCCEEDED and operation.settled_by == BY_TOOL:
+            return finished(state, call, None, AttemptEnd(AttemptOutcome.OK, operation.data), now)
+    return finished(state, call, None, AttemptEnd(AttemptOutcome.INTERRUPTED), now)
 
 
-def verdict_step(call: Call, verdict: Verdict, by: str | None) -> Step:
-    step = call_step(Kind.RECONCILED, call, verdict)
-    step.attempt, step.facts = call.attempt, {"by": by}
-    return step
+def inconclusive(call: Call, operation: Operation, verdict: Verdict, trace: str | None = None) -> Write:
+    """A reconciler's answer that settles nothing."""
+    fields: dict[str, Any] = of_call(call) | {"attempt": operation.attempt, "by": BY_RECONCILER, "trace": trace}
+    return Write([steps.Reconciled(**fields, verdict=verdict)])
 
 
 def reconciled(
-    state: State, call: Call, operation: Operation, data: str | None, *, asked_at: float, now: float
+    state: State, call: Call, operation: Operation, found: Result | None, *, asked_at: Moment, now: Moment
 ) -> Write:
-    """A reconciler's answer: the result it found, or None for "not applied"."""
-    if data is not None:
-        steps = [verdict_step(call, Verdict.APPLIED, BY_RECONCILER), success_output(state, call, data)]
-        return Write(steps, operation.succeeded(now, BY_RECONCILER, output_seq=state.seq + len(steps)))
-    if not operation.is_quiet(asked_at):
-        return Write([verdict_step(call, Verdict.TOO_EARLY, BY_RECONCILER)])
-    return Write([verdict_step(call, Verdict.NOT_APPLIED, BY_RECONCILER)], operation.failed(now, BY_RECONCILER))
+    """A reconciler's answer: the result that it found, or None. `operation` was read just before it was asked."""
+    is_own, verdict = call.in_doubt, Verdict.APPLIED if found else Verdict.NOT_APPLIED
+    written: list[Step] = []
+    if is_own:
+        written.append(steps.Reconciled(**of_call(call), verdict=verdict, attempt=call.attempt, by=BY_RECONCILER))
+    if found and is_own:
+        written.append(success_output(state, call, found.json))
+        found = Result(state.seq + len(written))
+    event = Confirm(BY_RECONCILER, found) if found else RuleOut(BY_RECONCILER, operation.attempt, asked_at)
+    settled = transition(operation, event, now)
+    if isinstance(settled, Refused):
+        untrusted = settled.objection is Objection.NOT_RECONCILABLE
+        return inconclusive(call, operation, Verdict.UNTRUSTED if untrusted else Verdict.TOO_EARLY)
+    return Write(written, settled, None if is_own else verdict)
 
 
 def settled_elsewhere(state: State, call: Call, operation: Operation) -> Write:
     """An operator or a late result settled this call's unknown attempt."""
-    if operation.status is OperationStatus.SUCCEEDED and operation.belongs_to(state.task_id, call.call_id):
-        step = verdict_step(call, Verdict.APPLIED, operation.settled_by)
-        return Write([step, success_output(state, call, operation.data)])
+    fields: dict[str, Any] = of_call(call) | {"attempt": call.attempt}
+    if operation.status is SUCCEEDED and operation.belongs_to(state.task_id, call.call_id):
+        applied = steps.Reconciled(**fields, verdict=Verdict.APPLIED, by=operation.settled_by)
+        return Write([applied, success_output(state, call, operation.data)])
     # Another call can only have taken the operation over after this call's attempt was ruled out.
     verdict = operation.verdicts.get(call.attempt, Verdict.NOT_APPLIED)
-    step = verdict_step(call, verdict, "operator")
-    step.facts = {"by": "operator", "by_operator": True}
+    step = steps.Reconciled(**fields, verdict=verdict, by="operator", by_operator=True)
     if verdict is not Verdict.FAILED:
         return Write([step])
     message = "An operator confirmed that this operation did not take effect."
-    return Write([step, refusal(state, call, CallError.TOOL_EXECUTION_FAILED, message)])
+    return Write([step, *refusal(state, call, CallError.TOOL_EXECUTION_FAILED, message).steps])

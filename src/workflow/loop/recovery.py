@@ -1,23 +1,6 @@
-"""What follows an attempt that was cut off, and how long anything waits before it tries again."""
+"""How often anything is tried again, and how long it waits first."""
 
 import zlib
-from enum import Enum, auto
-
-from workflow.ledger.policy import Effect
-
-
-class Recovery(Enum):
-    RUN_AGAIN = auto()
-    RUN_AGAIN_INSIDE_WINDOW = auto()
-    UNKNOWN = auto()
-
-
-RECOVERY = {
-    Effect.READ: Recovery.RUN_AGAIN,
-    Effect.TRANSACTIONAL: Recovery.RUN_AGAIN,
-    Effect.IDEMPOTENT: Recovery.RUN_AGAIN_INSIDE_WINDOW,
-    Effect.WRITE: Recovery.UNKNOWN,
-}
 
 # With the waits between them, about eight seconds: enough for a blip, and short enough to wait for.
 MAX_REQUEST_FAILURES = 5

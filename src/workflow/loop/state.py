@@ -1,47 +1,77 @@
 """What a task's steps add up to."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from enum import Enum, auto
 
-from workflow.core.codes import Status
+from workflow.core.codes import Ending, Status, Verdict
 from workflow.core.text import Json
-from workflow.ledger.policy import Limits, Policy
-from workflow.log.steps import Step
+from workflow.log import steps
+from workflow.log.steps import Limits, Step
 from workflow.responses.history import History
 
 
-class Ending(NamedTuple):
-    code: str
-    message: str
+class Phase(Enum):
+    """Where a call stands."""
+
+    NEW = auto()  # its arguments have not been checked
+    PLANNED = auto()  # none of its attempts has had an effect, and the next may start
+    RUNNING = auto()  # an attempt has started, and has no recorded end
+    UNKNOWN = auto()  # an attempt may have had its effect; a rerun may follow, if the other side deduplicates it
+    RERUNNING = auto()  # that rerun has started
+    UNKNOWN_FOR_GOOD = auto()  # a rerun was refused, so only a verdict or a late result ends the doubt
+    ANSWERED = auto()
+
+
+class Consent(Enum):
+    """What a person has said of a call."""
+
+    NOT_ASKED = auto()
+    APPROVED = auto()
+    SEPARATE = auto()  # approved, although it looks like another operation
+    DENIED = auto()
 
 
 @dataclass(slots=True)
 class Call:
-    step: Step
+    step: steps.CallMade
     call_id: str
     tool: str
-    detached: bool = False
-    hosted: bool = False  # an MCP approval request: the server runs it
-    plan: Step | None = None
-    policy: Policy | None = None
+    phase: Phase = Phase.NEW
+    plan: steps.ToolPlanned | None = None
     operation_id: str | None = None
-    approved: bool | None = None
+    consent: Consent = Consent.NOT_ASKED
+    lookalike: str | None = None  # the operation that a person was shown beside it
     attempt: int = 0  # the latest
-    attempt_open: bool = False  # started, and not recorded as finished
-    in_doubt: bool = False  # some attempt may have had its effect
     failures: int = 0  # a crash is not one
-    first_attempt: int = 0  # names the idempotency key
-    first_started_at: float = 0.0
     not_before: float = 0.0
-    rerun_refused: bool = False
+    # The reconciler's latest answer that settled nothing, and which attempt it was about.
+    finding: Verdict | None = None
+    finding_attempt: int = 0
     unanswered_asks: int = 0
-    asked_too_early: bool = False
-    output: Step | None = None
+    output: steps.CallAnswered | None = None
 
     @property
     def arguments(self) -> str:
         """As the model sent them."""
         return (self.step.value() if self.step.status == "malformed" else self.step.content) or ""
+
+    @property
+    def detached(self) -> bool:
+        return self.step.detached
+
+    @property
+    def hosted(self) -> bool:
+        """Whether it is an MCP approval request, which the server runs."""
+        return isinstance(self.step, steps.McpApprovalRequest)
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase is Phase.RUNNING or self.phase is Phase.RERUNNING
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether an attempt that has ended may have had its effect."""
+        return self.phase in (Phase.UNKNOWN, Phase.RERUNNING, Phase.UNKNOWN_FOR_GOOD)
 
 
 @dataclass(slots=True)
@@ -62,7 +92,7 @@ class State:
     side_effects_closed: bool = False
 
     turn: int = 0  # usable responses so far
-    request: Step | None = None  # sent, and neither answered nor failed
+    request: steps.RequestSent | None = None  # sent, and neither answered nor failed
     response_id: str | None = None  # of that request, once seen
     request_attempt: int = 0
     request_failures: int = 0
@@ -71,7 +101,7 @@ class State:
     hosted_doubt: str | None = None  # the operation of a request that may have run a hosted write
     hosted_needs_approval: bool = False
     last_api_code: str | None = None
-    responses: list[Step] = field(default_factory=list)  # the usable ones
+    responses: list[steps.ResponseReceived] = field(default_factory=list)  # the usable ones
     input_tokens: int = 0
     output_tokens: int = 0
     tool_errors: int = 0
@@ -84,9 +114,22 @@ class State:
 
     answer_text: str | None = None  # not yet validated
     ending: Ending | None = None
-    halt: Step | None = None  # the step that parked, released or ended the task
+    halt: Step | None = None  # the step that held, released or ended the task
+    unreadable: str | None = None  # why the steps could not all be applied
     created_at: float = 0.0
 
     crashes: int = 0  # since the last progress
     isolated: bool = False
     crashes_alone: int = 0
+
+    @property
+    def code(self) -> str | None:
+        """Why the task failed, is held, or was released."""
+        halt = self.halt
+        if isinstance(halt, steps.Blocked | steps.Waiting):
+            return halt.reason
+        return halt.code if isinstance(halt, steps.Failed | steps.Released) else None
+
+    @property
+    def background_response(self) -> str | None:
+        return self.response_id if self.request and self.request.background else None

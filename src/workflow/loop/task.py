@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from shlex import quote
 from typing import Any
 
 from workflow.core.codes import FINISHED, BlockReason, Status
 from workflow.core.text import Json
-from workflow.log.steps import Kind
-from workflow.loop.state import Call, State
+from workflow.log import steps
+from workflow.loop.remedies import Need, one_command
+from workflow.loop.state import State
 from workflow.responses.replies import answer_parts
 
 
@@ -57,6 +57,7 @@ class TaskHold:
     arguments: Any
     command: str | None
     until: datetime | None
+    attempt: int | None  # the one whose outcome is unknown
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Task:
     def error(self) -> TaskError | None:
         """Why the task failed, or why its run was stopped while it is still resumable."""
         halt = self.state.halt
-        if halt and halt.kind in (Kind.FAILED, Kind.RELEASED) and halt.code:
+        if isinstance(halt, steps.Failed | steps.Released) and halt.code:
             return TaskError(halt.code, halt.message or "")
         return None
 
@@ -135,7 +136,7 @@ class Task:
     def tool_errors(self) -> list[ToolFailure]:
         failures = []
         for call in self.state.calls.values():
-            if call.output and call.output.status == "error":
+            if isinstance(call.output, steps.FunctionCallOutput) and call.output.status is steps.OutputStatus.ERROR:
                 erased = {"code": call.output.code, "message": "", "retryable": False}
                 error = (call.output.value() or {"error": erased})["error"]
                 failures.append(ToolFailure(call.call_id, call.tool, **error))
@@ -172,19 +173,20 @@ class Task:
         return self._hold() if self.status is Status.WAITING else None
 
     def _hold(self) -> TaskHold | None:
-        step = self.state.halt
-        if step is None:
+        step, need = self.state.halt, need_of(self.state)
+        if not isinstance(step, steps.Blocked | steps.Waiting):
             return None
-        call, until = self.state.calls.get(step.call_id or ""), step.fact("until")
+        call, until = self.state.calls.get(step.call_id or ""), step.until if isinstance(step, steps.Waiting) else None
         return TaskHold(
-            reason=step.code or "",
+            reason=step.reason.value,
             message=step.message or "",
             operation_id=step.operation_id,
             call_id=step.call_id,
-            tool=call.tool if call else step.name,
+            tool=call.tool if call else step.tool,
             arguments=call.step.value() if call else None,
-            command=_command(self.id, step.code, step.operation_id, call) if step.kind is Kind.BLOCKED else None,
+            command=one_command(need) if need else None,
             until=datetime.fromtimestamp(until, UTC) if until else None,
+            attempt=need.attempt if need else None,
         )
 
     def to_json(self) -> Json:
@@ -207,18 +209,21 @@ class Task:
 
 def _stored_answer(state: State) -> Any:
     halt = state.halt
-    return (halt.value() or {}).get("answer") if halt and halt.kind is Kind.COMPLETED else None
+    return (halt.value() or {}).get("answer") if isinstance(halt, steps.Completed) else None
 
 
 def _hold_json(hold: TaskHold | None) -> Json | None:
     return asdict(hold) | {"until": hold.until and hold.until.isoformat()} if hold else None
 
 
-def _command(task_id: str, reason: str | None, operation_id: str | None, call: Call | None) -> str:
-    task = f"-- {quote(task_id)}" if task_id.startswith("-") else quote(task_id)
-    if reason == BlockReason.OUTCOME_UNKNOWN:
-        return f"workflow resolve {operation_id} (--applied JSON | --not-applied | --failed)"
-    if reason == BlockReason.APPROVAL and call:
-        option = f"--call {quote(call.call_id)}"
-        return f"workflow approve {option} {task}" if task_id.startswith("-") else f"workflow approve {task} {option}"
-    return f"workflow retry {task}"
+def need_of(state: State) -> Need | None:
+    """What the task's last step says that it is blocked on."""
+    step = state.halt
+    if not isinstance(step, steps.Blocked):
+        return None
+    attempt, call = step.attempt, state.calls.get(step.call_id or "")
+    if attempt is None and step.reason is BlockReason.OUTCOME_UNKNOWN:
+        attempt = call.attempt if call else 1  # format version 1 did not store it
+    has_window = call and call.in_doubt and call.plan and call.plan.window
+    retry_helps = "to ask again" if call and call.finding else "inside its window" if has_window else None
+    return Need(step.reason, state.task_id, step.call_id, step.operation_id, attempt, retry_helps=retry_helps)

@@ -7,8 +7,7 @@ from typing import Any
 import httpx2
 from openai import AsyncOpenAI
 
-from workflow.core.text import Json, dumps
-from workflow.log.masking import MASK
+from workflow.core.text import MASK, Json, dumps
 
 # Anything shorter is no credential, and would be found inside ordinary words.
 _MIN_SECRET_CHARS = 6

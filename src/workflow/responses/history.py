@@ -90,22 +90,22 @@ class History:
         self.start = 0
         self.items = [(stamp, _untied(item)) for stamp, item in self.items if item.get("type") not in _OPAQUE]
 
-    def inherited(self) -> "History":
+    def inherited(self, not_run: str) -> "History":
         """The start of a follow-up task. Its stamps lie before the follow-up's own steps."""
         items = [item for _, item in self.items + sorted(self.outbox, key=lambda entry: entry[0])]
         withdrawn = {id(item) for item in self.pending_approvals()}
         # An approval is for its own task. Sent again here, it could run the hosted call a second time.
         items = [{**item, "approve": False} if id(item) in withdrawn else item for item in items]
-        return History([(1, item) for item in items + self._declined()], start=self.start, answered_seq=1)
+        return History([(1, item) for item in items + self._declined(not_run)], start=self.start, answered_seq=1)
 
-    def _declined(self) -> list[Json]:
+    def _declined(self, message: str) -> list[Json]:
         """Outputs for the calls of a response that came after its task was cancelled. None of them ran."""
         if self.unanswered or self.answered_seq <= 1:
             return []
         code, outputs = CallError.TOOL_EXECUTION_FAILED, list[Json]()
         for item in self.after(self.answered_seq - 1):
             if item.get("type") == "function_call":
-                output = envelope.failure(code, "The task was cancelled before this ran.", code.retryable, call_id=None)
+                output = envelope.failure(code, message, code.retryable, call_id=None)
                 outputs.append({"type": "function_call_output", "call_id": item.get("call_id"), "output": output})
             elif item.get("type") == "mcp_approval_request":
                 denial = {"type": "mcp_approval_response", "approval_request_id": item.get("id"), "approve": False}

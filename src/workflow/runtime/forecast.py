@@ -1,24 +1,32 @@
-"""Says where a task stopped and what a resume would do next, by asking `decide` and doing nothing."""
+"""Says what a resume would do next, by asking `decide` and doing nothing."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from math import ceil
 
-from workflow.core.codes import BlockReason, Resumed, Status
+from workflow.core.clock import Moment
+from workflow.core.codes import BlockReason, Decision, ResumeCause, Status
 from workflow.core.text import Json
 from workflow.definition.agent import Agent
 from workflow.ledger.operation import Operation
-from workflow.log.steps import Kind, Step
+from workflow.ledger.policy import Effect, Policy
+from workflow.log import steps
+from workflow.log.codec import Kind
+from workflow.log.steps import Step, changed
 from workflow.loop import actions
+from workflow.loop.actions import Action, Observed, ToolTerms
+from workflow.loop.calls import decide_call
 from workflow.loop.decide import decide
 from workflow.loop.fold import apply
-from workflow.loop.recovery import MAX_UNANSWERED_ASKS
+from workflow.loop.remedies import one_command
 from workflow.loop.state import State
-from workflow.loop.task import Task
-from workflow.runtime.driving.calls import tool_for
+from workflow.loop.task import need_of
 from workflow.store.tasks import Log
 
-_CallWork = actions.Plan | actions.Attempt | actions.Replay | actions.Reconcile
+Read = Callable[[str], Operation | None]
+
+# The blocks that a deploy or a worker's death can lift, with no person deciding anything.
+MAY_LIFT = (BlockReason.TOOL_CHANGED, BlockReason.OUTCOME_UNKNOWN, BlockReason.UNREADABLE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,87 +40,96 @@ class Forecast:
         return asdict(self)
 
 
-def is_unblocked_by(agent: Agent, state: State, look: Callable[[str], Operation | None], now: float) -> bool:
+class _Rehearsal:
+    """Answers what `decide` asks without user code, and applies what it writes to a state that is thrown away."""
+
+    def __init__(self, state: State, agent: Agent | None, read: Read, now: Moment) -> None:
+        self.observed = Observed(agent.terms if agent else _as_stored(state))
+        self._state, self._agent, self._read, self._now = state, agent, read, now
+
+    def pretend(self, step: Step) -> None:
+        apply(self._state, changed(step, seq=self._state.seq + 1, at=self._now.at))
+
+    def first_real_action(self, next_action: Callable[[], Action]) -> Action:
+        observed = self.observed
+        while True:
+            match action := next_action():
+                case actions.Look(operation_id):
+                    observed.operations[operation_id] = self._read(operation_id)
+                case actions.Plan(call, tool) if call.plan:
+                    observed.misfits[call.call_id] = self._misfit(tool.name, call.arguments)
+                case actions.Write(written, operation):
+                    for step in written:
+                        self.pretend(step)
+                    if operation:
+                        observed.operations[operation.id] = operation
+                    if any(isinstance(step, steps.CallAnswered) for step in written):
+                        next_action = self.next_for_task
+                case _:
+                    return action
+
+    def next_for_task(self) -> Action:
+        return decide(self._state, self._now, self.observed)
+
+    def _misfit(self, tool: str, arguments: str) -> str | None:
+        try:
+            if self._agent:
+                self._agent.tools[tool].parse(arguments)
+        except ValueError:
+            return "its parameters have changed."  # the error could quote a sensitive argument
+        return None
+
+
+def _as_stored(state: State) -> dict[str, ToolTerms]:
+    """With no app at hand, each tool is taken to be as it was, with a reconciler."""
+    unplanned = Policy(Effect.WRITE, 0.0, 0.0, 1)
+    calls = (call for call in state.open_calls.values() if not call.step.undeclared)
+    return {call.tool: ToolTerms(call.tool, call.plan.policy if call.plan else unplanned, True) for call in calls}
+
+
+def is_lifted(log: Log, agent: Agent, read: Read, now: Moment) -> bool:
     """Whether a blocked task now has what it lacked: its tool, a reconciler, or the end of an attempt that hung."""
+    state = log.state()
     halt = state.halt
-    call = state.open_calls.get(halt.call_id or "") if halt else None
-    if halt is None or call is None or (tool := agent.tools.get(call.tool)) is None:
+    if state.unreadable or not isinstance(halt, steps.Blocked) or halt.reason not in MAY_LIFT:
         return False
-    fits = call.policy is None or not isinstance(tool_for(tool, call), actions.Block)
-    if halt.code == BlockReason.OUTCOME_UNKNOWN:
-        if not fits or tool.reconcile is None or call.unanswered_asks >= MAX_UNANSWERED_ASKS:
-            return False
-        hung = look(call.operation_id or "") if call.asked_too_early else None
-        return hung is None or hung.is_quiet(now)
-    return halt.code == BlockReason.TOOL_CHANGED and fits
+    if (call := state.open_calls.get(halt.call_id or "")) is None:
+        return halt.reason is BlockReason.UNREADABLE
+    rehearsal, lacked_tool = _Rehearsal(state, agent, read, now), halt.reason is BlockReason.TOOL_CHANGED
+    action = rehearsal.first_real_action(
+        lambda: decide_call(state, call, now, rehearsal.observed, may_rerun=lacked_tool)
+    )
+    return not isinstance(action, actions.Block) or (lacked_tool and action.reason is not BlockReason.TOOL_CHANGED)
 
 
-def forecast(
-    log: Log, agent: Agent | None, look: Callable[[str], Operation | None], now: float, *, held: bool
-) -> Forecast:
+def forecast(log: Log, agent: Agent | None, read: Read, now: Moment, *, held: bool) -> Forecast:
     state, status = log.state(), Status(log.row.status)
-    last = next(step for step in reversed(log.steps) if step.kind not in (Kind.RESUMED, Kind.RELEASED, Kind.ISOLATED))
+    last = next(row for row in reversed(log.step_rows) if row.kind not in (Kind.RESUMED, Kind.RELEASED, Kind.ISOLATED))
     stopped_at = " ".join(filter(None, [f"step {last.seq}:", last.kind, last.name, last.code or last.status]))
-    blocked = Task.of(state, status).blocked
-    operation = look(log.row.operation_id) if log.row.operation_id else None
-    woken = operation is not None and operation.version != log.row.operation_version
     if held:
-        coming = "nothing: a live worker holds it"
-    elif blocked and not woken and not (agent and is_unblocked_by(agent, state, look, now)):
-        coming = f"stay blocked ({blocked.reason}) until: {blocked.command}"
-    else:
-        coming = _next(state, agent, look, now)
-    return Forecast(state.task_id, status, stopped_at, coming)
-
-
-def _next(state: State, agent: Agent | None, look: Callable[[str], Operation | None], now: float) -> str:
-    seen = actions.Observed()
+        return Forecast(state.task_id, status, stopped_at, "nothing: a live worker holds it")
+    rehearsal = _Rehearsal(state, agent, read, now)
+    watched = read(log.row.operation_id) if log.row.operation_id else None
     if state.status is Status.RUNNING:
-        _pretend(state, Step(Kind.RESUMED, status=Resumed.CRASH), now)
-    while True:
-        action = decide(state, now, seen)
-        if (
-            isinstance(action, actions.Attempt)
-            and (wanted := action.call.operation_id)
-            and wanted not in seen.operations
-        ):
-            action = actions.Look(wanted)
-        if isinstance(action, actions.Look):
-            seen.operations[action.operation_id] = look(action.operation_id)
-        elif isinstance(action, actions.Write):
-            for step in action.steps:
-                _pretend(state, step, now)
-            if action.operation:
-                seen.operations[action.operation.id] = action.operation
-        else:
-            return _describe(action, state, agent, now)
+        rehearsal.pretend(steps.Resumed(cause=ResumeCause.CRASH))
+    elif status is Status.BLOCKED and (need := need_of(state)) and _is_unchanged(watched, log):
+        if not (agent and is_lifted(log, agent, read, now)):
+            return Forecast(
+                state.task_id, status, stopped_at, f"stay blocked ({need.reason}) until: {one_command(need)}"
+            )
+        rehearsal.pretend(steps.Decided(action=Decision.RETRY))
+    action = rehearsal.first_real_action(rehearsal.next_for_task)
+    return Forecast(state.task_id, status, stopped_at, _describe(action, state, now.at, has_app=agent is not None))
 
 
-def _pretend(state: State, step: Step, now: float) -> None:
-    step.seq, step.at = state.seq + 1, now
-    apply(state, step)
+def _is_unchanged(watched: Operation | None, log: Log) -> bool:
+    return watched is None or watched.version == log.row.operation_version
 
 
-def _in_todays_code(action: _CallWork, agent: Agent) -> str | None:
-    """What happens instead, because of how the tool is declared now. It quotes no argument: one may be sensitive."""
-    call, tool = action.call, agent.tools.get(action.call.tool)
-    if tool is None:
-        if call.policy is None and call.step.fact("undeclared"):
-            return "tell the model that it called a tool that does not exist"
-        return f"block (tool_changed): the agent no longer has the tool {call.tool}"
-    if isinstance(action, actions.Reconcile) and tool.reconcile is None:
-        return f"block (outcome_unknown): {tool.name} may have taken effect, and has no reconciler"
-    if call.policy is not None and isinstance(tool_for(tool, call), actions.Block):
-        return f"block (tool_changed): the stored call no longer fits the effect or the parameters of {tool.name}"
-    if tool.approval and call.approved is None and not call.attempt and not isinstance(action, actions.Replay):
-        return f"check the call of {tool.name}, and block (approval) if it needs a person"
-    return None
-
-
-def _describe(action: actions.Action, state: State, agent: Agent | None, now: float) -> str:
-    if agent and isinstance(action, _CallWork) and (instead := _in_todays_code(action, agent)):
-        return instead
+def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str:
     match action:
+        case actions.Plan(call, ToolTerms(may_need_approval=True)) | actions.Attempt(call, ask_approval=True):
+            return f"check the call of {call.tool}, and block (approval) if it needs a person"
         case actions.Plan(call):
             return f"check the call of {call.tool}, and run it unless its operation is already done"
         case actions.Attempt(call) if call.in_doubt:
@@ -122,8 +139,7 @@ def _describe(action: actions.Action, state: State, agent: Agent | None, now: fl
         case actions.Replay(call):
             return f"answer the call of {call.tool} from its stored operation"
         case actions.Reconcile(call):
-            otherwise = "" if agent else ", or block if it has none"
-            return f"ask the reconciler whether {call.tool} took effect{otherwise}"
+            return f"ask the reconciler whether {call.tool} took effect{'' if has_app else ', or block if it has none'}"
         case actions.SendRequest():
             return f"send the request for turn {state.turn + 1}"
         case actions.Fetch(response_id, cancel):

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
@@ -13,19 +13,21 @@ from typing import TYPE_CHECKING, Any
 
 from workflow.core.errors import DefinitionError
 from workflow.core.text import Json, dumps
+from workflow.core.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
+from workflow.ledger.attempt import Attempts
 from workflow.ledger.policy import Effect
-from workflow.runtime.limits.breaker import Breaker
+from workflow.loop.actions import ToolTerms
+from workflow.runtime.deploys import Deploys
+from workflow.runtime.limits.breaker import Breakers
 from workflow.runtime.limits.gate import Gate
 from workflow.runtime.limits.pacing import Pacer
-from workflow.store import registry
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-    from workflow.ledger.attempt import RunningAttempt
     from workflow.responses.model import Model
 
 logger = logging.getLogger("workflow")
@@ -42,10 +44,7 @@ class PreparedAgent:
     definition: str
     sdk_version: str
     deps: Any
-
-
-def key_signatures(agent: Agent) -> dict[str, str | None]:
-    return {name: tool.key_signature for name, tool in agent.tools.items()}
+    terms: Mapping[str, ToolTerms]
 
 
 def sensitive_fields(agent: Agent) -> dict[str, list[str]]:
@@ -64,16 +63,17 @@ class Resources:
     ) -> None:
         self.store, self.agents = store, agents
         self.gate = Gate()
-        self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
-        # Side effects still running after their driver moved on. Closing waits a while for them.
-        self.stragglers: set[RunningAttempt] = set()
+        self.breakers, self.attempts = Breakers(), Attempts(store)
+        self.deploys = Deploys(store, agents, self._deps_of)
+        self.on_woken: Callable[[Sequence[str]], None] = lambda _: None
         self._pacers: defaultdict[str, Pacer] = defaultdict(lambda: Pacer(requests_per_minute, tokens_per_minute))
-        self._connections = asyncio.Semaphore(store.tool_connections)
+        self._connections = asyncio.Semaphore(self.attempts.connections.limit)
         self._caps: dict[Tool, list[asyncio.Semaphore]] = {}
-        self._ready: dict[str, PreparedAgent] = {}
+        self._prepared: dict[str, PreparedAgent] = {}
         self._preparing = asyncio.Lock()
         self._default_client: AsyncOpenAI | None = None
         self._lifespans: list[asyncio.Task[None]] = []
+        self._deps: dict[str, asyncio.Future[Any]] = {}
         self._closing = asyncio.Event()
 
     def caps(self, tool: Tool) -> list[asyncio.Semaphore]:
@@ -83,14 +83,17 @@ class Resources:
             self._caps[tool] = [*caps, self._connections] if tool.policy.effect is Effect.TRANSACTIONAL else caps
         return self._caps[tool]
 
-    async def ready(self, name: str) -> PreparedAgent:
-        if name not in self._ready:
+    async def prepared(self, name: str) -> PreparedAgent:
+        if name not in self._prepared:
             async with self._preparing:
-                if name not in self._ready:
-                    self._ready[name] = await self._prepare(self.agents[name])
-        return self._ready[name]
+                if name not in self._prepared:
+                    self._prepared[name] = await self._prepare(self.agents[name])
+        return self._prepared[name]
 
     async def close(self) -> None:
+        if self.attempts.stragglers:
+            await helper_threads.call(self.attempts.wait_for_stragglers)
+        self.attempts.connections.close()
         self._closing.set()
         if self._default_client:
             await self._default_client.close()
@@ -109,17 +112,20 @@ class Resources:
         model = Model(client, agent.secrets())
         body = dumps(agent.stored_fields())
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
-        keys = key_signatures(agent)
-        await self.store.write_async(lambda connection: registry.register(connection, agent.name, keys, digest, body))
-        deps = await self._enter_lifespan(agent.name, agent.lifespan) if agent.lifespan else None
+        await self.deploys.register(agent, digest, body)
+        deps = await self._deps_of(agent)
         return PreparedAgent(
-            agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps
+            agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps, agent.terms
         )
 
-    async def _enter_lifespan(self, name: str, lifespan: Callable[[], Any]) -> Any:
-        entered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        # One task enters and leaves it, as task groups and cancel scopes inside it require.
-        self._lifespans.append(asyncio.create_task(self._hold_lifespan(name, lifespan, entered)))
+    async def _deps_of(self, agent: Agent) -> Any:
+        if agent.lifespan is None:
+            return None
+        entered = self._deps.get(agent.name)
+        if entered is None or (entered.done() and entered.exception()):
+            entered = self._deps[agent.name] = asyncio.get_running_loop().create_future()
+            # One task enters and leaves it, as task groups and cancel scopes inside it require.
+            self._lifespans.append(asyncio.create_task(self._hold_lifespan(agent.name, agent.lifespan, entered)))
         return await asyncio.shield(entered)
 
     async def _hold_lifespan(self, name: str, lifespan: Callable[[], Any], entered: "asyncio.Future[Any]") -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -14,9 +14,10 @@ from workflow.core.errors import InputError, TaskConflict
 from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
 from workflow.log.masking import Masker
-from workflow.log.steps import Kind, Step
+from workflow.log.steps import Submitted, changed
+from workflow.loop import wording
 from workflow.runtime.resources import sensitive_fields
-from workflow.runtime.tracing.observer import remember_caller
+from workflow.runtime.tracing.observer import with_caller
 from workflow.store.appends import Append, Release
 from workflow.store.tasks import TaskRow
 
@@ -31,17 +32,15 @@ class Submission:
     id: str
     fingerprint: str
     row: Json
-    step: Step
+    step: Submitted
 
     def queued(self, worker: str, now: float) -> Append:
         """The write that stores the task for a worker to claim."""
-        step = self.step
-        step.seq, step.at, step.actor = 1, now, worker
-        remember_caller(step)
-        if masker := Masker(step.fact("sensitive", {})):
-            masker.mask(step)
+        step = with_caller(changed(self.step, seq=1, at=now, actor=worker))
+        if masker := Masker(step.sensitive or {}):
+            step = masker.mask(step)
         row = self.row | {"created_at": now}
-        return Append(self.id, 0, 0, [step], park=Release(Status.QUEUED, due_at=now), new_task=row)
+        return Append(self.id, 0, 0, [step], release=Release(Status.QUEUED, due_at=now), new_task=row)
 
     def check_same(self, stored: TaskRow) -> None:
         if stored.fingerprint != self.fingerprint:
@@ -84,15 +83,17 @@ def submission(
 
     compared = [agent.name, stored["input"], tenant, stored.get("context"), instructions, parent and parent[0]]
     fingerprint = hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:32]
-    facts = {
-        "limits": {name: limit for name, limit in asdict(agent.limits).items() if limit is not None},
-        "tenant": tenant,
-        "parent": parent,
-        "names_calls": agent.format and agent.format.has_reports,
-        "sensitive": sensitive_fields(agent),
-    }
-    step = Step(Kind.SUBMITTED, name=agent.name, content=content, parsed=stored)
-    step.facts = {name: value for name, value in facts.items() if value}
+    step = Submitted(
+        agent=agent.name,
+        limits=agent.limits,
+        tenant=tenant,
+        parent=parent,
+        names_calls=bool(agent.format and agent.format.has_reports),
+        sensitive=sensitive_fields(agent) or None,
+        not_run=wording.NOT_RUN if parent else None,
+        content=content,
+        parsed=stored,
+    )
     row = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
     return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)
 

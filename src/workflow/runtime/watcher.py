@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -24,7 +25,7 @@ logger = logging.getLogger("workflow")
 
 def is_at_rest(progress: Progress, now: float) -> bool:
     """Whether the task stays as it is until a person, or a run that is not ours, acts."""
-    if progress.worker or progress.due_at is not None or progress.operation_changed:
+    if progress.worker or progress.due_at is not None or progress.operation_has_news:
         return False
     owner_is_coming = progress.owner_due_at is not None and now < progress.owner_due_at + _UNCLAIMED_SECONDS
     return progress.status != Status.WAITING or not (progress.owner_worker or owner_is_coming)
@@ -78,15 +79,24 @@ class Watcher:
         return False
 
     async def sweep(self) -> None:
-        store = self._store
-        me = store.writer.id
+        """Make due the tasks of absent workers and those whose operation has news, and watch silent workers."""
+        store, writer, moment = self._store, self._store.writer, self._store.clock.moment
+        found = await store.read_async(
+            lambda db: claims.survey(db, writer.id, moment(), trusts_leases=writer.trusts_leases())
+        )
+        if not all(map(writer.is_watching, found.silent_workers)):
+            await asyncio.wrap_future(writer.watch(found.silent_workers))
+        if found.needs_sweep:
+            await store.write_async(
+                lambda db: claims.sweep(db, writer.id, moment(), trusts_leases=writer.trusts_leases())
+            )
 
-        def now() -> float:
-            # At time zero no lease has run out, and only a file lock shows a death.
-            return store.clock.now() if store.writer.trusts_leases() else 0.0
-
-        if await store.read_async(lambda connection: claims.needs_sweep(connection, me, now())):
-            await store.write_async(lambda connection: claims.sweep(connection, me, now()))
+    def hear_of(self, due: Sequence[str]) -> None:
+        """These tasks have just become due, so whoever waits for them here need not wait for the next poll."""
+        woken = set(due)
+        for future, task_id in self._waiting.items():
+            if task_id in woken and not future.done():
+                future.set_result(True)
 
     async def _watch(self) -> None:
         checked_at = time.monotonic()
@@ -117,10 +127,10 @@ class Watcher:
         waiting = dict(self._waiting)
         await self.sweep()
         ids = list(set(waiting.values()))
-        progress_of = await self._store.read_async(lambda connection: claims.progress_of(connection, ids))
+        found = await self._store.read_async(lambda connection: claims.progress_of(connection, ids))
         clock = self._store.clock
         for future, task_id in waiting.items():
-            progress = progress_of[task_id]
+            progress = found[task_id]
             due = progress.due_at is not None and clock.seconds_until(progress.due_at) == 0
             if not future.done() and (due or is_at_rest(progress, clock.now())):
                 future.set_result(due)

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 
 from workflow.core.codes import FINISHED, Status
 from workflow.core.text import Json
+from workflow.core.threads import helper_threads
 from workflow.database.listener import listening
-from workflow.log.steps import Step
+from workflow.log.steps import Submitted
 from workflow.loop.state import State
 from workflow.runtime.driving.driver import Driver
 from workflow.runtime.driving.journal import Lost
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, Run
+from workflow.runtime.unblocking import Unblocker
 from workflow.runtime.watcher import Watcher, is_at_rest
 from workflow.store import claims
 from workflow.store.appends import Release
 from workflow.store.claims import Claim
-from workflow.store.tasks import Log
+from workflow.store.tasks import Log, TaskRow
 
 T = TypeVar("T")
 
@@ -42,6 +44,7 @@ class Worker:
     def __init__(self, resources: Resources) -> None:
         self.resources, self.store = resources, resources.store
         self.watcher = Watcher(self.store)
+        resources.on_woken = self.watcher.hear_of
         self.stopping = False
         self._runs: set[Run] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -60,6 +63,11 @@ class Worker:
         finally:
             self._runs.discard(run)
 
+    async def unblock(self, rows: Sequence[TaskRow]) -> None:
+        """Queue those of these tasks that are blocked, and can now go on."""
+        if any(row.status == Status.BLOCKED for row in rows):
+            await helper_threads.call(Unblocker(self.store, self.resources.agents).queue, rows)
+
     def stop(self) -> None:
         self.stopping = True
         for run in list(self._runs):
@@ -70,22 +78,17 @@ class Worker:
         while self._tasks:
             await asyncio.wait(self._tasks)
         await self.watcher.close()
-        for attempt in list(self.resources.stragglers):
-            attempt.closing.set()
-            # Its success would otherwise die with the process, and leave a person to find out.
-            quiet_at = attempt.operation.quiet_at if attempt.operation else 0.0
-            await asyncio.to_thread(attempt.done.wait, max(quiet_at - self.store.clock.now(), 0.05))
         await self.resources.close()
 
-    async def start(self, run: Run, row: Json, submitted: Step) -> tuple[bool, State | None]:
+    async def start(self, run: Run, row: Json, submitted: Submitted) -> tuple[bool, State | None]:
         """Store a new task and carry it. Returns whether its id was free, and its state as `carry` does."""
-        driver = Driver.of_new_task(self.resources, await self.resources.ready(row["agent"]), run, row, submitted)
-        park = await asyncio.shield(self._spawn(self._drive(driver)))
+        driver = Driver.of_new_task(self.resources, await self.resources.prepared(row["agent"]), run, row, submitted)
+        release = await asyncio.shield(self._spawn(self._drive(driver)))
         if driver.token is None:
             return False, None
-        if _ends_carrying(park):
+        if _ends_carrying(release):
             return True, driver.state
-        due = await self.watcher.until_due(driver.task_id, run, park.due_at if park else None)
+        due = await self.watcher.until_due(driver.task_id, run, release.due_at if release else None)
         return True, await self.carry(run, driver.task_id) if due else None
 
     async def carry(self, run: Run, task_id: str) -> State | None:
@@ -100,11 +103,11 @@ class Worker:
         """Carry each task, `concurrency` at a time. Ids that a stopped run did not reach are not reported."""
         while True:
             hanging: list[str] = []
-            async with aclosing(self._carry_each(run, ids, concurrency)) as rests:
-                async for rest in rests:
-                    if not rest.final:
-                        hanging.append(rest.task_id)
-                    yield rest
+            async with aclosing(self._carry_each(run, ids, concurrency)) as results:
+                async for carried in results:
+                    if not carried.final:
+                        hanging.append(carried.task_id)
+                    yield carried
             # A later task of this run may have settled the operation that an earlier one hangs on.
             moved = set() if run.stopped or not hanging else await self._moved(hanging)
             if not moved:
@@ -118,7 +121,7 @@ class Worker:
         run: Run,
         agents: Sequence[str],
         concurrency: int,
-        on_rest: Callable[[State], Awaitable[None]],
+        on_end: Callable[[State], Awaitable[None]],
         *,
         until_idle: bool,
     ) -> None:
@@ -129,7 +132,7 @@ class Worker:
         async def drive(log: Log) -> None:
             driver = await self._driver(run, log)
             if _ends_carrying(await self._drive(driver)):
-                await on_rest(driver.state)
+                await on_end(driver.state)
 
         def ended(task: "asyncio.Task[None]") -> None:
             active.discard(task)
@@ -137,12 +140,19 @@ class Worker:
             if not task.cancelled() and (error := task.exception()):
                 failures.append(error)
 
-        async def claim(agent: str, limit: int) -> None:
-            now, me = store.clock.now(), store.writer.id
-            for log in await store.write_async(lambda connection: claims.claim_due(connection, agent, limit, me, now)):
+        def take(logs: list[Log]) -> None:
+            for log in logs:
                 active.add(task := self._spawn(drive(log)))
                 task.add_done_callback(ended)
 
+        async def claim(agent: str, limit: int) -> None:
+            now, me = store.clock.now(), store.writer.id
+            take(await store.write_async(lambda connection: claims.claim_due(connection, agent, limit, me, now)))
+
+        async def claim_lifted(limit: int) -> None:
+            take(await helper_threads.call(unblocker.claim, limit))
+
+        unblocker = Unblocker(store, self.resources.agents)
         run.on_stop.add(changed.set)
         swept_at = float("-inf")
         with listening(store.database, partial(_from_thread, asyncio.get_running_loop(), changed.set)):
@@ -151,10 +161,12 @@ class Worker:
                 if time.monotonic() - swept_at >= _POLL_SECONDS:
                     swept_at = time.monotonic()
                     await self.watcher.sweep()
-                pause = _POLL_SECONDS
+                if unblocker.has_more and len(active) < concurrency:
+                    await asyncio.shield(self._spawn(claim_lifted(concurrency - len(active))))
+                pause = 0.01 if unblocker.is_part_way else _POLL_SECONDS
                 if (free := concurrency - len(active)) > 0:
                     due, busy = await store.read_async(lambda connection: claims.outlook(connection, agents))
-                    if until_idle and not (due or busy or active):
+                    if until_idle and not (due or busy or active or unblocker.is_part_way):
                         break
                     if due:
                         agent = min(due, key=due.__getitem__)
@@ -194,10 +206,10 @@ class Worker:
             while unreported:
                 task = await ended.get()
                 unreported -= 1
-                rest = task.result()
+                carried = task.result()
                 if task is not feeder:
                     window.release()
-                    yield rest
+                    yield carried
         finally:
             feeder.cancel()
 
@@ -205,27 +217,27 @@ class Worker:
         """Starts with one of `slots` in hand."""
         store = self.store
         while True:
-            park = driver = None
+            release = driver = None
             try:
                 claim = Claim(task_id, store.writer.id, store.clock.now())
                 if not run.stopped and (log := await store.writer.submit_async(claims.claim_named, claim)):
                     driver = await self._driver(run, log)
-                    park = await self._drive(driver)
+                    release = await self._drive(driver)
             finally:
                 slots.release()
-            if park and driver and _ends_carrying(park):
-                return Carried(task_id, driver.state, final=park.operation_id is None)
+            if release and driver and _ends_carrying(release):
+                return Carried(task_id, driver.state, final=release.operation_id is None)
             driver = log = None  # a parked task keeps nothing in memory
-            if not await self.watcher.until_due(task_id, run, park.due_at if park else None):
+            if not await self.watcher.until_due(task_id, run, release.due_at if release else None):
                 return Carried(task_id, None, final=bool(run.stopped))
             await slots.acquire()
 
     async def _moved(self, ids: list[str]) -> set[str]:
-        progress_of = await self.store.read_async(lambda connection: claims.progress_of(connection, ids))
-        return {task_id for task_id in ids if not is_at_rest(progress_of[task_id], self.store.clock.now())}
+        found = await self.store.read_async(lambda connection: claims.progress_of(connection, ids))
+        return {task_id for task_id in ids if not is_at_rest(found[task_id], self.store.clock.now())}
 
     async def _driver(self, run: Run, log: Log) -> Driver:
-        return Driver.of_claim(self.resources, await self.resources.ready(log.row.agent), run, log)
+        return Driver.of_claim(self.resources, await self.resources.prepared(log.row.agent), run, log)
 
     async def _drive(self, driver: Driver) -> Release | None:
         """None if the task was lost."""
@@ -252,8 +264,12 @@ class Worker:
             self.watcher.give_back_strays()
 
 
-def _ends_carrying(park: Release | None) -> bool:
-    return park is not None and park.due_at is None and (park.status in FINISHED or park.status is Status.BLOCKED)
+def _ends_carrying(release: Release | None) -> bool:
+    return (
+        release is not None
+        and release.due_at is None
+        and (release.status in FINISHED or release.status is Status.BLOCKED)
+    )
 
 
 def _from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:

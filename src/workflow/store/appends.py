@@ -1,36 +1,31 @@
-"""The one write that advances tasks. However many tasks a commit serves, it takes at most four statements."""
+"""The one write that advances tasks. It takes the same few statements however many tasks a commit serves."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Table, TextClause, text
+from sqlalchemy import Connection, TextClause, text
 
 from workflow.core.codes import Status
 from workflow.core.text import Json, dumps
-from workflow.database import tables
-from workflow.ledger.operation import Operation
-from workflow.log.steps import PAYLOAD_VERSION, STORED_FIELDS, Step
-
-_OPERATION_COLUMNS = frozenset(tables.operations.c.keys())
-_stored_values = attrgetter(*STORED_FIELDS)
-
-
-class Stale(Exception):
-    """An operation changed after it was read, so nothing that was decided on that reading is stored."""
+from workflow.database import bulk, tables
+from workflow.ledger import lookalikes, waiters
+from workflow.ledger.operation import FAILED, Operation
+from workflow.ledger.storage import Stale, swap_operations
+from workflow.log.codec import encode
+from workflow.log.steps import Step
 
 
 class Appended(Enum):
     STORED = auto()
-    DECLINED = auto()  # stored, all but the start: its operation is not at the version before
+    DECLINED = auto()  # stored, all but the start: its operation is not at the version before, or has a lookalike
     FENCED = auto()  # nothing stored: the task has another driver, or for a new task, the id is taken
 
 
 class Release(NamedTuple):
-    """Gives the task up."""
+    """Gives the task up. With an operation, the task is woken when that is no longer at the version."""
 
     status: Status
     code: str | None = None
@@ -38,6 +33,14 @@ class Release(NamedTuple):
     operation_id: str | None = None
     operation_version: int | None = None
     finished_at: float | None = None
+
+
+class Opening(NamedTuple):
+    """An attempt's first step and the operation's version that it makes. They are stored together or left out."""
+
+    step: Step
+    operation: Operation
+    unless_lookalike: bool
 
 
 @dataclass(slots=True)
@@ -48,10 +51,11 @@ class Append:
     steps: Sequence[Step]
     tool_errors: int = 0
     operations: Sequence[Operation] = ()
-    # An attempt's first step and the operation's version that it makes. They are stored together or left out.
-    start: tuple[Step, Operation] | None = None
-    park: Release | None = None
+    start: Opening | None = None
+    release: Release | None = None
     new_task: Json = field(default_factory=dict)
+    events: Sequence[Json] = ()
+    woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
     def last_seq(self) -> int:
@@ -63,8 +67,10 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
         return [append_all(connection, [append])[0] for append in appends]
     sql = _statements(connection.dialect.name)
     ordered = sorted(appends, key=lambda append: append.task_id)
-    held = _run(connection, sql.advance_tasks, [_task_row(each) for each in ordered if not each.new_task])
-    held |= _run(connection, sql.insert_tasks, [_task_row(each) | each.new_task for each in ordered if each.new_task])
+    held = bulk.run(connection, sql.advance_tasks, [_task_row(each) for each in ordered if not each.new_task])
+    held |= bulk.run(
+        connection, sql.insert_tasks, [_task_row(each) | each.new_task for each in ordered if each.new_task]
+    )
     live = [append for append in ordered if append.task_id in held]
 
     declined = _store_operations(connection, live)
@@ -72,23 +78,18 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
         column = tables.tasks.c.last_seq
         connection.execute(tables.tasks.update().where(tables.tasks.c.id.in_(declined)).values(last_seq=column - 1))
 
-    rows = [_step_row(append.task_id, step) for append in live for step in append.steps]
-    rows += [_step_row(each.task_id, each.start[0]) for each in live if each.start and each.task_id not in declined]
+    rows = [encode(append.task_id, step) for append in live for step in append.steps]
+    rows += [encode(each.task_id, each.start.step) for each in live if each.start and each.task_id not in declined]
     if rows:
         connection.execute(sql.insert_steps, {"rows": dumps(rows)})
+    if events := [event for append in live for event in append.events]:
+        connection.execute(tables.events.insert(), events)
+    for append in live:
+        append.woken = _wake(connection, append)
     return [
         Appended.DECLINED if each.task_id in declined else Appended.STORED if each.task_id in held else Appended.FENCED
         for each in appends
     ]
-
-
-def swap_operations(connection: Connection, operations: Iterable[Operation]) -> set[str]:
-    """Store each operation over the version before it. Returns the ids of those that were stored."""
-    rows = [
-        {name: value for name, value in zip(each._fields, each, strict=True) if name in _OPERATION_COLUMNS}
-        for each in sorted(operations, key=lambda operation: operation.id)
-    ]
-    return _run(connection, _statements(connection.dialect.name).swap_operations, rows)
 
 
 def _store_operations(connection: Connection, appends: list[Append]) -> set[str]:
@@ -97,61 +98,44 @@ def _store_operations(connection: Connection, appends: list[Append]) -> set[str]
     wanted = {operation.id: operation for operation in changes}
     if len(wanted) < len(changes):
         raise Stale
-    starts = {append.task_id: append.start[1] for append in appends if append.start}
-    for operation in starts.values():
-        wanted.setdefault(operation.id, operation)
+    starts = {append.task_id: append.start for append in appends if append.start}
+    alike = lookalikes.among_starts(connection, [each.operation for each in starts.values() if each.unless_lookalike])
+    for start in starts.values():
+        if not (start.unless_lookalike and start.operation.id in alike):
+            wanted.setdefault(start.operation.id, start.operation)
     stored = swap_operations(connection, wanted.values())
     if any(operation.id not in stored for operation in changes):
         raise Stale
-    return {task_id for task_id, start in starts.items() if start.id not in stored or wanted[start.id] is not start}
+    return {
+        task_id
+        for task_id, (_, operation, _) in starts.items()
+        if operation.id not in stored or wanted[operation.id] is not operation
+    }
 
 
-def _run(connection: Connection, statement: TextClause, rows: list[Json]) -> set[str]:
-    return set(connection.execute(statement, {"rows": dumps(rows)}).scalars().all()) if rows else set()
+def _wake(connection: Connection, append: Append) -> list[str]:
+    """A plain success is left to the workers' sweep, so that the usual commit pays for no look-up."""
+    news = [each for each in append.operations if each.status is FAILED or each.abandoned or append.events]
+    woken = [task_id for operation in news for task_id in waiters.wake(connection, operation.id)]
+    if append.release and append.release.operation_id:
+        woken += waiters.wake_if_changed(connection, append.task_id, append.release.operation_id)
+    return woken
 
 
 def _task_row(append: Append) -> Json:
     row: Json = {"id": append.task_id, "token": append.token, "last_seq": append.last_seq}
     row["after_seq"], row["tool_errors"] = append.after_seq, append.tool_errors
-    return row | append.park._asdict() if append.park else row
-
-
-def _step_row(task_id: str, step: Step) -> Json:
-    row = {name: value for name, value in zip(STORED_FIELDS, _stored_values(step), strict=True) if value is not None}
-    row["task_id"], row["version"] = task_id, PAYLOAD_VERSION
-    if step.facts is not None:
-        row["facts"] = dumps(step.facts)
-    return row
+    return row | append.release._asdict() if append.release else row
 
 
 class _Statements(NamedTuple):
     insert_tasks: TextClause
     advance_tasks: TextClause
-    swap_operations: TextClause
     insert_steps: TextClause
 
 
 @cache
 def _statements(dialect: str) -> _Statements:
-    """Rows travel as one JSON array, so that a statement's text and its cost in Python do not grow with the group."""
-
-    def rows(types: dict[str, Any]) -> str:
-        if dialect == "sqlite":
-            columns = ", ".join(f"json_extract(value, '$.{name}') AS \"{name}\"" for name in types)
-            # Otherwise `value` is written out as text again for each column.
-            return f"(WITH e AS MATERIALIZED (SELECT value FROM json_each(:rows)) SELECT {columns} FROM e) AS r"
-        columns = ", ".join(f'"{name}" {kind}'.replace("DOUBLE", "float8") for name, kind in types.items())
-        return f"json_to_recordset(CAST(:rows AS json)) AS r({columns})"
-
-    def types_of(table: Table) -> dict[str, Any]:
-        return {column.name: column.type for column in table.c}
-
-    def insert(table: Table) -> str:
-        names = ", ".join(f'"{column.name}"' for column in table.c)
-        # SQLite needs a WHERE here to tell ON CONFLICT from a join's ON.
-        return f"INSERT INTO {table.name} ({names}) SELECT {names} FROM {rows(types_of(table))} WHERE true"
-
-    changing = ", ".join(f'"{name}" = excluded."{name}"' for name in sorted(_OPERATION_COLUMNS - {"id"}))
     advance = f"""
         UPDATE workflow_tasks SET
             last_seq = r.last_seq, tool_errors = r.tool_errors, code = r.code, due_at = r.due_at,
@@ -160,13 +144,9 @@ def _statements(dialect: str) -> _Statements:
             worker = CASE WHEN r.status IS NULL THEN workflow_tasks.worker END,
             token = CASE WHEN r.status IS NULL THEN r.token ELSE r.token + 1 END,
             finished_at = CASE WHEN r.status IS NULL THEN workflow_tasks.finished_at ELSE r.finished_at END
-        FROM {rows(types_of(tables.tasks) | {"after_seq": "INTEGER"})}
+        FROM {bulk.rows(dialect, bulk.types_of(tables.tasks) | {"after_seq": "INTEGER"})}
         WHERE workflow_tasks.id = r.id AND workflow_tasks.token = r.token AND workflow_tasks.last_seq = r.after_seq
         RETURNING workflow_tasks.id
     """
-    swap = f"""
-        {insert(tables.operations)} ON CONFLICT (id) DO UPDATE SET {changing}
-        WHERE workflow_operations.version = excluded.version - 1 RETURNING id
-    """
-    new = f"{insert(tables.tasks)} ON CONFLICT (id) DO NOTHING RETURNING id"
-    return _Statements(text(new), text(advance), text(swap), text(insert(tables.steps)))
+    new = f"{bulk.insert(dialect, tables.tasks)} ON CONFLICT (id) DO NOTHING RETURNING id"
+    return _Statements(text(new), text(advance), text(bulk.insert(dialect, tables.steps)))

@@ -3,8 +3,8 @@
 from sqlalchemy import Connection, select, text
 
 from workflow.core.text import dumps, loads
+from workflow.database.queue import notify
 from workflow.database.tables import batches
-from workflow.store import claims
 from workflow.store.appends import Append, Appended, append_all
 from workflow.store.tasks import TaskRow, read_rows
 
@@ -42,5 +42,5 @@ def related(connection: Connection, prefix: str, digest: str, rough_digest: str)
 def queue(connection: Connection, appends: list[Append]) -> dict[str, TaskRow]:
     """Store new tasks. Returns the rows of those whose id was taken."""
     outcomes = zip(appends, append_all(connection, appends), strict=True)
-    claims.notify(connection)
+    notify(connection)
     return read_rows(connection, [append.task_id for append, outcome in outcomes if outcome is Appended.FENCED])

@@ -13,13 +13,14 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 
+from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED
 from workflow.core.errors import DatabaseError
-from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, operations, steps, tasks
-from workflow.ledger.operation import OperationStatus, workers_of
+from workflow.ledger.operation import OperationStatus
+from workflow.ledger.storage import read_operation
 from workflow.store.decisions import Author
 from workflow.store.tasks import PAGE, TaskRow, read_rows
 
@@ -54,7 +55,7 @@ def erase(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Itera
     while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
         ids, began = [row.id for row in group], time.monotonic()
         if author is None:
-            judged = store.read(partial(_judge, ids=ids, gone=follow_ups_gone, now=store.clock.now(), lock=False))
+            judged = store.read(partial(_judge, ids=ids, gone=follow_ups_gone, now=store.clock.moment(), lock=False))
             follow_ups_gone |= {
                 row.id for row, each in zip(group, judged, strict=True) if row.parent_id and not each.reason
             }
@@ -68,11 +69,11 @@ def erase(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Itera
 
 
 def _erase(connection: Connection, ids: Sequence[str], author: Author) -> list[Erasure]:
-    judged = _judge(connection, ids, (), author.at, lock=True)
+    judged = _judge(connection, ids, (), author.now, lock=True)
     if new := [each.task_id for each in judged if each.outcome == "would_erase"]:
         # The triggers let content be cleared only once this is logged.
         connection.execute(events.insert(), [author.event(ERASE) | {"task_id": task_id} for task_id in new])
-        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.at))
+        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.now.at))
     # Those erased before are cleared again, since a frozen worker's result may have arrived since.
     cleared = [each.task_id for each in judged if not each.reason]
     words = {"message": None, "masked": None, "content": None}
@@ -88,9 +89,9 @@ def _owned_by(ids: Sequence[str]) -> list[ColumnElement[bool]]:
     return [operations.c.id.in_(named), operations.c.task_id.in_(ids)]
 
 
-def _judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: float, lock: bool) -> list[Erasure]:
+def _judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: Moment, lock: bool) -> list[Erasure]:
     """`gone` holds the follow-ups that a dry run has pretended to erase."""
-    columns = operations.c.id, operations.c.task_id, operations.c.status, operations.c.threads
+    columns = operations.c.id, operations.c.task_id, operations.c.status, operations.c.attempts
     owned = select(*columns).where(*_owned_by(ids)).order_by(operations.c.id)
     if lock:
         connection.execute(select(tasks.c.id).where(tasks.c.id.in_(ids)).order_by(tasks.c.id).with_for_update()).all()
@@ -116,7 +117,7 @@ def _judge(connection: Connection, ids: Sequence[str], gone: Collection[str], no
     return list(judged.values())
 
 
-def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, ...]]], now: float) -> dict[str, str]:
+def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, ...]]], now: Moment) -> dict[str, str]:
     """Why tasks cannot be erased yet, by their ids."""
     reasons = {}
     succeeded = {row.id: row.task_id for row in owned if row.status == OperationStatus.SUCCEEDED}
@@ -125,10 +126,9 @@ def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, 
         for operation_id, waiter in connection.execute(awaited, {"ids": ids[start : start + PAGE]}).all():
             reasons[succeeded[operation_id]] = f"Task {waiter} still needs the result of {operation_id}. Finish that."
     for row in owned:
-        workers = workers_of(row.threads)
         if row.status in (OperationStatus.STARTED, OperationStatus.UNKNOWN):
             reasons[row.task_id] = f"Its operation is not settled. Settle it with: workflow resolve {row.id}"
-        elif workers and liveness.live_workers(connection, now, workers):
+        elif row.attempts and (operation := read_operation(connection, row.id, now)) and operation.has_live_worker:
             reasons[row.task_id] = f"An attempt of {row.id} is still running, and may yet store a result. Wait for it."
     return reasons
 

@@ -1,71 +1,159 @@
-"""What each agent was last run with: its definition, and how its tools were keyed."""
+"""What each agent was last run with: its definition, and how its tools name their operations.
 
-from collections.abc import Mapping
+Operations belong to no agent, so a name means one tool in the whole log. A tool that is gone stays on record, so that
+removing it in one deploy and adding it under another name in the next is seen as well.
+"""
 
-from sqlalchemy import Connection, select, text
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from workflow.core.errors import DefinitionError
-from workflow.database.tables import events, keyed_tools
+from sqlalchemy import Connection, Row, bindparam, select, text
+
+from workflow.database.tables import events, keyed_tools, operations, steps, tasks
+from workflow.ledger.identity import WITHIN_A_TASK, Keying
 from workflow.store.decisions import Author
 
 ACCEPT = "accept"
-# How the signature of a tool with scope="task" ends. No other agent's task can meet its operations.
-_WITHIN_A_TASK = " per task"
 
 _ADD_DEFINITION = text("INSERT INTO workflow_definitions (hash, body) VALUES (:hash, :body) ON CONFLICT DO NOTHING")
-_ADD_KEY = text(
-    "INSERT INTO workflow_keyed_tools (agent, tool, signature) VALUES (:agent, :tool, :key) ON CONFLICT DO NOTHING"
-)
+_PUT_KEYING = text("""
+    INSERT INTO workflow_keyed_tools (agent, tool, signature, shape, source, accepted_at)
+    VALUES (:agent, :tool, :signature, :shape, :source, :accepted_at)
+    ON CONFLICT (agent, tool) DO UPDATE SET signature = excluded.signature, shape = excluded.shape,
+        source = excluded.source, accepted_at = COALESCE(excluded.accepted_at, workflow_keyed_tools.accepted_at)
+""")
+# Two apps that start together must not both find a name free.
+_ONE_AT_A_TIME = text(f"SELECT pg_advisory_xact_lock({int.from_bytes(b'registry')})")
+_IS_CALL = text("(workflow_steps.kind = 'function_call' OR workflow_steps.kind = 'mcp_approval_request')")
+_MADE_IT = (steps.c.task_id == operations.c.task_id) & (steps.c.call_id == operations.c.call_id) & _IS_CALL
+_CALLS = select(operations.c.id, operations.c.tenant, operations.c.task_id, operations.c.call_id, steps.c.content)
+_SET_LIKENESS = operations.update().where(operations.c.id == bindparam("operation_id"))
 
 
-def key_changes(connection: Connection, agent: str, keys: Mapping[str, str | None]) -> list[str]:
-    """How `keys`, each tool's key signature today, could make an old operation look new.
+class Deploy(NamedTuple):
+    """An agent's tools as they are today, each under the name of its operations."""
 
-    A tool that is gone stays on record, so that removing it in one deploy and adding it under another name in the
-    next is seen as well. Operations belong to no agent, so a tool that is new to this one is compared with its
-    namesakes in the others.
-    """
-    relevant = (keyed_tools.c.agent == agent) | keyed_tools.c.tool.in_(keys)
+    agent: str
+    keyings: Mapping[str, Keying | None]  # None for a tool whose calls never meet an old operation
+    shared: Collection[tuple[str, str]]  # each other agent of this process, with a name for which it has the same tool
+
+
+class StoredCall(NamedTuple):
+    """The call that last attempted an operation."""
+
+    operation_id: str
+    tenant: str | None
+    task_id: str
+    call_id: str
+    arguments: str | None  # None once erased
+
+
+def declared_changes(connection: Connection, deploy: Deploy) -> dict[str, str]:
+    """By name: how today's declarations could make an old operation look new, or pass for another tool's."""
+    relevant = (keyed_tools.c.agent == deploy.agent) | keyed_tools.c.tool.in_(deploy.keyings)
     rows = connection.execute(select(keyed_tools).where(relevant).order_by(keyed_tools.c.agent)).all()
-    stored = {row.tool: row.signature for row in rows if row.agent == agent}
-    changes = [
-        f"the key of {tool} changed from [{signature}] to [{keys[tool] or 'none'}]"
-        for tool, signature in sorted(stored.items())
-        if keys.get(tool, signature) != signature
-    ]
-    gone = sorted(stored.keys() - keys.keys())
-    new = sorted(tool for tool, signature in keys.items() if signature and tool not in stored)
-    if gone and new:
-        changes.append(f"{', '.join(gone)} may have been renamed to {', '.join(new)}")
-    for tool in new:
-        namesakes = {row.signature: row.agent for row in rows if row.tool == tool}
-        shared = [signature for signature in namesakes if not signature.endswith(_WITHIN_A_TASK)]
-        if shared and keys[tool] not in namesakes:
-            changes.append(
-                f"the key of {tool} is [{keys[tool]}], but was [{shared[0]}] in agent {namesakes[shared[0]]}"
-            )
+    own = {row.tool: row for row in rows if row.agent == deploy.agent}
+    new = ", ".join(sorted(name for name, keying in deploy.keyings.items() if keying and name not in own))
+    changes = {}
+    for name, row in sorted(own.items()):
+        if name in deploy.keyings:
+            if (today := keying.signature if (keying := deploy.keyings[name]) else "none") != row.signature:
+                changes[name] = f"the key of {name} changed from [{row.signature}] to [{today}]"
+        elif new:
+            changes[name] = f"{name} may have been renamed to {new}"
+        elif not row.signature.endswith(WITHIN_A_TASK) and has_operations(connection, name, 0.0):
+            changes[name] = f"{name} was dropped, and has operations that another tool could do again"
+    for name, keying in sorted(deploy.keyings.items()):
+        others = [row for row in rows if row.tool == name and row.agent != deploy.agent]
+        if keying and (clash := next(_clashes(deploy, name, keying, own.get(name), others), None)):
+            changes.setdefault(name, clash)
     return changes
 
 
-def register(connection: Connection, agent: str, keys: Mapping[str, str | None], digest: str, body: str) -> None:
-    if changes := key_changes(connection, agent, keys):
-        raise DefinitionError(
-            f"Agent {agent} is refused: {'; '.join(changes)}. Operations done before would look new, and could be "
-            "done again. Undo that, or if it is meant, run: workflow accept --app APP"
+def _clashes(
+    deploy: Deploy, name: str, keying: Keying, own: Row[Any] | None, others: Sequence[Row[Any]]
+) -> Iterator[str]:
+    """Only an agent that brings the name is compared. Once it has it, a deploy may reword its tool."""
+    shared = [row for row in others if not row.signature.endswith(WITHIN_A_TASK)]
+    if own is None and shared and all(row.signature != keying.signature for row in others):
+        yield f"the key of {name} is [{keying.signature}], but was [{shared[0].signature}] in agent {shared[0].agent}"
+    # Format version 1 recorded no shapes. Of the agents that it knew, the first to run again sets the shape.
+    compared = shared if own is None else [row for row in shared if row.shape] if own.shape is None else []
+    is_same = any(row.shape == keying.shape or (row.agent, name) in deploy.shared for row in compared)
+    if compared and not is_same and not keying.signature.endswith(WITHIN_A_TASK):
+        yield (
+            f"{name} is also a tool of agent {compared[0].agent}, with another description or other parameters, "
+            f'and would be given its results (to keep them apart, use @tool(operation="..."))'
         )
-    _add_keys(connection, agent, keys)
-    connection.execute(_ADD_DEFINITION, {"hash": digest, "body": body})
 
 
-def accept(connection: Connection, agent: str, keys: Mapping[str, str | None], author: Author) -> list[str]:
-    changes = key_changes(connection, agent, keys)
-    if changes:
-        connection.execute(keyed_tools.delete().where(keyed_tools.c.agent == agent))
-        _add_keys(connection, agent, keys)
-        connection.execute(events.insert().values(author.event(ACCEPT) | {"status": f"{agent}: {'; '.join(changes)}"}))
-    return changes
+def stored_source(connection: Connection, agent: str, name: str) -> tuple[str | None, float]:
+    """What the key's code was when it was last found sound, and when a change to it was last accepted."""
+    rows = connection.execute(select(keyed_tools).where(keyed_tools.c.tool == name)).all()
+    source = next((row.source for row in sorted(rows, key=lambda row: row.agent != agent)), None)
+    return source, max((row.accepted_at or 0.0 for row in rows), default=0.0)
 
 
-def _add_keys(connection: Connection, agent: str, keys: Mapping[str, str | None]) -> None:
-    if rows := [{"agent": agent, "tool": tool, "key": key} for tool, key in sorted(keys.items()) if key]:
-        connection.execute(_ADD_KEY, rows)
+def has_operations(connection: Connection, name: str, since: float) -> bool:
+    query = select(operations.c.id).where(operations.c.tool == name, operations.c.started_at >= since)
+    return connection.execute(query.limit(1)).first() is not None
+
+
+def sample_calls(
+    connection: Connection, agent: str, name: str, keying: Keying, since: float, size: int
+) -> list[StoredCall]:
+    """Calls whose operations today's tool must name as they were named then."""
+    query = _CALLS.join(steps, _MADE_IT).join(tasks, tasks.c.id == operations.c.task_id)
+    query = query.where(operations.c.tool == name, operations.c.started_at >= since, steps.c.content.is_not(None))
+    keyed_otherwise = select(keyed_tools.c.agent).where(
+        keyed_tools.c.tool == name, keyed_tools.c.signature != keying.signature
+    )
+    whose = (
+        tasks.c.agent == agent if keying.signature.endswith(WITHIN_A_TASK) else tasks.c.agent.not_in(keyed_otherwise)
+    )
+    return [StoredCall(*row) for row in connection.execute(query.where(whose).limit(size)).all()]
+
+
+def calls_without_likeness(connection: Connection, name: str, size: int) -> list[StoredCall]:
+    """Those of format version 1, until `set_likeness`."""
+    query = _CALLS.outerjoin(steps, _MADE_IT).where(operations.c.tool == name, operations.c.key_likeness.is_(None))
+    return [StoredCall(*row) for row in connection.execute(query.limit(size)).all()]
+
+
+def set_likeness(connection: Connection, found: Mapping[str, tuple[int, int]]) -> None:
+    """It is derived from the key, and so is no change to the operation."""
+    rows = [
+        {"operation_id": id, "key_likeness": key, "tenant_likeness": tenant}
+        for id, (key, tenant) in sorted(found.items())
+    ]
+    connection.execute(_SET_LIKENESS, rows)
+
+
+def register(connection: Connection, deploy: Deploy, digest: str, body: str) -> list[str]:
+    """Stores nothing if there are changes, which it returns."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(_ONE_AT_A_TIME)
+    if not (changes := declared_changes(connection, deploy)):
+        _put_keyings(connection, deploy, (), 0.0)
+        connection.execute(_ADD_DEFINITION, {"hash": digest, "body": body})
+    return list(changes.values())
+
+
+def accept(connection: Connection, deploy: Deploy, changes: Mapping[str, str], author: Author) -> None:
+    keyed = [name for name, keying in deploy.keyings.items() if keying]
+    connection.execute(
+        keyed_tools.delete().where(keyed_tools.c.agent == deploy.agent, keyed_tools.c.tool.not_in(keyed))
+    )
+    _put_keyings(connection, deploy, changes, author.now.at)
+    event = author.event(ACCEPT) | {"status": f"{deploy.agent}: {'; '.join(changes.values())}"}
+    connection.execute(events.insert().values(event))
+
+
+def _put_keyings(connection: Connection, deploy: Deploy, accepted: Collection[str], now: float) -> None:
+    rows = [
+        {"agent": deploy.agent, "tool": name, "accepted_at": now if name in accepted else None, **keying._asdict()}
+        for name, keying in sorted(deploy.keyings.items())
+        if keying
+    ]
+    if rows:
+        connection.execute(_PUT_KEYING, rows)

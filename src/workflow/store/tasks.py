@@ -1,15 +1,18 @@
 """Reads tasks and their steps."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, literal_column, select, tuple_
+from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.core.codes import Status
 from workflow.core.text import Json, loads
+from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
-from workflow.log.steps import STORED_FIELDS, Kind, Step
+from workflow.log.codec import StepRow, decode
+from workflow.log.steps import Step, Submitted
 from workflow.loop.fold import fold
 from workflow.loop.state import State
 
@@ -17,7 +20,7 @@ from workflow.loop.state import State
 PAGE = 200
 
 _OF_TASKS = steps.c.task_id.in_(bindparam("ids", expanding=True))
-_STEPS = select(steps.c.task_id, *(steps.c[name] for name in STORED_FIELDS)).where(_OF_TASKS)
+_STEPS = select(steps.c.task_id, *(steps.c[name] for name in StepRow._fields)).where(_OF_TASKS)
 _STEPS = _STEPS.order_by(steps.c.task_id, steps.c.seq)
 _ROWS = select(tasks).where(tasks.c.id.in_(bindparam("ids", expanding=True)))
 
@@ -52,6 +55,7 @@ class Log:
     """A task's row and steps, and the steps of the tasks that it follows up, the oldest first."""
 
     row: TaskRow
+    step_rows: list[StepRow]
     steps: list[Step]
     ancestors: list[tuple[str, list[Step]]]
 
@@ -95,8 +99,8 @@ class Selection:
 
 
 def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
-    pages = (connection.execute(_ROWS, {"ids": ids[start : start + PAGE]}).all() for start in range(0, len(ids), PAGE))
-    return {row.id: TaskRow(*row) for page in pages for row in page}
+    found = (connection.execute(_ROWS, {"ids": ids[start : start + PAGE]}).all() for start in range(0, len(ids), PAGE))
+    return {row.id: TaskRow(*row) for page in found for row in page}
 
 
 def lock_row(connection: Connection, task_id: str) -> TaskRow | None:
@@ -112,6 +116,22 @@ def select_page(
         last = (after.created_at, after.id)
         query = query.where(tuple_(*place) < last if newest_first else tuple_(*place) > last)
     query = query.order_by(*(column.desc() if newest_first else column for column in place))
+    return [TaskRow(*row) for row in connection.execute(query).all()]
+
+
+def pages(store: Store, selection: Selection, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
+    page: list[TaskRow] = []
+    while not page or len(page) == PAGE:
+        after = page[-1] if page else None
+        page = store.read(partial(select_page, selection=selection, after=after, newest_first=newest_first))
+        if not page:
+            return
+        yield page
+
+
+def blocked_rows(connection: Connection, agents: Collection[str], reasons: Collection[str]) -> list[TaskRow]:
+    is_blocked = tasks.c.status == literal_column("'blocked'")  # spelled out, so that the partial index is used
+    query = select(tasks).where(is_blocked, tasks.c.agent.in_(agents), tasks.c.code.in_([*map(str, reasons)]))
     return [TaskRow(*row) for row in connection.execute(query).all()]
 
 
@@ -131,7 +151,21 @@ def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
 def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
     """Each log ends where its row says, so the two agree although they are not read in one transaction."""
     found = _read_steps(connection, [row.id for row in rows], masked)
-    return [Log(row, found[row.id][: row.last_seq], _ancestors(connection, found[row.id], masked)) for row in rows]
+    logs = []
+    for row in rows:
+        stored = found[row.id][: row.last_seq]
+        decoded = [decode(each) for each in stored]
+        logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked)))
+    return logs
+
+
+def read_log(connection: Connection, task_id: str) -> Log:
+    return read_logs(connection, [read_rows(connection, [task_id])[task_id]])[0]
+
+
+def read_context(connection: Connection, task_id: str) -> Json:
+    submitted = connection.scalar(select(steps.c.content).where(steps.c.task_id == task_id, steps.c.seq == 1))
+    return loads(submitted or "{}").get("context") or {}
 
 
 def read_definition(connection: Connection, digest: str) -> Json:
@@ -141,27 +175,17 @@ def read_definition(connection: Connection, digest: str) -> Json:
 
 def _ancestors(connection: Connection, own: list[Step], masked: bool) -> list[tuple[str, list[Step]]]:
     chain = []
-    while own and (parent := own[0].fact("parent")):
-        parent_id, through_seq = parent
-        own = _read_steps(connection, [parent_id], masked)[parent_id][:through_seq]
+    while own and isinstance(own[0], Submitted) and own[0].parent:
+        parent_id, through_seq = own[0].parent
+        own = [decode(each) for each in _read_steps(connection, [parent_id], masked)[parent_id][:through_seq]]
         chain.append((parent_id, own))
     return chain[::-1]
 
 
-def _read_steps(connection: Connection, ids: list[str], masked: bool) -> dict[str, list[Step]]:
-    found: dict[str, list[Step]] = {task_id: [] for task_id in ids}
+def _read_steps(connection: Connection, ids: list[str], masked: bool) -> dict[str, list[StepRow]]:
+    found: dict[str, list[StepRow]] = {task_id: [] for task_id in ids}
     for start in range(0, len(ids), PAGE):
         for row in connection.execute(_STEPS, {"ids": ids[start : start + PAGE]}).all():
-            found[row[0]].append(_step(row, masked))
+            step = StepRow._make(row[1:])
+            found[row[0]].append(step._replace(content=step.masked) if masked and step.masked is not None else step)
     return found
-
-
-def _step(row: Row[Any], masked: bool) -> Step:
-    values: Sequence[Any] = row[1:]
-    step = Step(*values)
-    step.kind = Kind(step.kind)
-    if step.facts is not None:
-        step.facts = loads(str(step.facts))
-    if masked and step.masked is not None:
-        step.content = step.masked
-    return step

@@ -1,6 +1,6 @@
 """A clock that tests can set."""
 
-from workflow.core.clock import Clock
+from workflow.core.clock import Clock, Moment
 
 
 class SettableClock(Clock):
@@ -17,6 +17,10 @@ class SettableClock(Clock):
 
     def now(self) -> float:
         return super().now() + self._skipped
+
+    def moment(self) -> Moment:
+        """A jump of this clock is time that has really passed, so no other clock is asked."""
+        return Moment(self.now())
 
     def advance(self, seconds: float) -> None:
         self._skipped += seconds

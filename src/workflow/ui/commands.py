@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workflow.audit.overview import Need
-from workflow.core.codes import FINISHED, BlockReason
+from workflow.audit.overview import NeedCard
+from workflow.core.codes import FINISHED
 from workflow.core.commands import command_line
+from workflow.loop.remedies import Need, remedies
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,19 +16,15 @@ class Commands:
     def line(self, name: str, *options: str, id: str | None = None) -> str:
         return command_line(name, [*options, *self.db_option], [] if id is None else [id])
 
-    def choices(self, need: Need) -> list[tuple[str, str]]:
+    def choices(self, card: NeedCard) -> list[tuple[str, str]]:
         """What a person may decide, and the command for each."""
-        task, operation = need.task_id, need.operation_id
-        if need.reason is BlockReason.APPROVAL:
-            call = ("--call", need.call_id or "")
-            return [(f"To {name}", self.line(name, *call, id=task)) for name in ("approve", "deny")]
-        if need.reason is BlockReason.OUTCOME_UNKNOWN:
-            applied = ("If it happened", self.line("resolve", "--applied", "{}", id=operation))
-            again, failed = (self.line("resolve", verdict, id=operation) for verdict in ("--not-applied", "--failed"))
-            if need.task_status in FINISHED:
-                return [applied, ("If not", failed)]
-            return [applied, ("If not, try again", again), ("If not, give up", failed)]
-        give_up = ("To give up", self.line("cancel", id=task))
-        if need.reason is BlockReason.TOOL_CHANGED:
-            return [("Once it is restored", self.line("resume", "--app", "APP", id=task)), give_up]
-        return [("Once it is fixed", self.line("retry", id=task)), give_up]
+        need = Need(
+            card.reason, card.task_id, card.call_id, card.operation_id, card.attempt, card.task_status in FINISHED
+        )
+        return [
+            (
+                each.when.capitalize(),
+                self.line(each.command, *each.options, *("--app", "APP") * each.needs_app, id=each.id),
+            )
+            for each in remedies(need)
+        ]

@@ -123,7 +123,7 @@ class _Site:
             chosen=chosen,
             havings=_HAVING,
             windows=chart.WINDOWS,
-            stats=read_stats(connection, now),
+            stats=read_stats(connection, self._store.clock.moment()),
             needs=overview.read_needs(connection, _NEEDS_SHOWN),
             chart=chart.Chart(window, buckets),
             page=overview.read_task_page(connection, search, TASKS_A_PAGE, older_than=older, newer_than=newer),

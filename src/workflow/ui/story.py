@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from workflow.audit.timeline import Entry, Timeline
 from workflow.core.text import Json, dumps, loads
-from workflow.log.steps import Kind
+from workflow.log.codec import Kind
 from workflow.loop.state import Call
 
 T = TypeVar("T")
@@ -57,14 +57,14 @@ def calls(timeline: Timeline) -> list[CallStory]:
 
 
 def _without_ended_starts(entries: list[Entry]) -> list[Entry]:
-    ended = {entry.step.attempt for entry in entries if entry.step.kind is Kind.TOOL_FINISHED}
-    return [entry for entry in entries if entry.step.kind is not Kind.TOOL_STARTED or entry.step.attempt not in ended]
+    ended = {entry.step.attempt for entry in entries if entry.step.kind == Kind.TOOL_FINISHED}
+    return [entry for entry in entries if entry.step.kind != Kind.TOOL_STARTED or entry.step.attempt not in ended]
 
 
 def reports(timeline: Timeline) -> list[Report]:
     """What the model misreported, then what the delivered answer says."""
     known, found = timeline.task.state.calls, []
-    for step in (entry.step for entry in timeline.entries if entry.step.kind is Kind.MISREPORT):
+    for step in (entry.step for entry in timeline.entries if entry.step.kind == Kind.MISREPORT):
         said = None
         with suppress(ValueError):  # masking can leave text that is not JSON
             answer = loads((step.value() or {}).get("answer", "null"))

@@ -1,21 +1,21 @@
 """`workflow check` and `workflow accept`: an app's agents, and how they compare with what the log last ran."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from workflow.cli import hints, options
-from workflow.cli.lifetime import load_agents
+from workflow.cli.lifetime import load_agents, with_engine
 from workflow.cli.terminal import BAD_INPUT, counted, note, one_line, say, say_json
 from workflow.core.errors import DatabaseError, InputError
 from workflow.ledger.policy import Effect
 
 if TYPE_CHECKING:
-    from workflow.database.store import Store
     from workflow.definition.agent import Agent
     from workflow.definition.tool import Tool
+    from workflow.engine.asynchronous import AsyncEngine
 
 
 @click.command()
@@ -34,7 +34,7 @@ def check(app: str, agent: str | None, db: str | None, as_json: bool) -> None:
     with closing(Store(db)) as store:
         try:
             has_log, failure = revision_of(store.database) is not None, None
-            changes = _key_changes(store, agents) if has_log else {}
+            changes = with_engine(agents, db, _key_changes, set_up=False) if has_log else {}
         except DatabaseError as error:
             failure = error
     reports = [_report(each, changes.get(each.name, [])) for each in agents]
@@ -55,37 +55,30 @@ def check(app: str, agent: str | None, db: str | None, as_json: bool) -> None:
 @options.signed
 @options.everywhere
 def accept(app: str, agent: str | None, by: str | None, reason: str | None, db: str | None, as_json: bool) -> None:
-    """Let an agent run after a keyed tool was renamed or keyed anew.
+    """Let an agent run after a keyed tool was renamed, dropped or keyed anew.
 
     Operations done under the old name or key will look new, so a later call can do them again.
     """
-    from workflow.database.store import Store
-    from workflow.engine.deployed import Deployed
 
-    agents = load_agents(app, agent)
-    with Deployed(Store(db), {each.name: each for each in agents}, masked=True) as operator:
-        changed = list(_key_changes(operator.open(), agents))
+    async def work(engine: "AsyncEngine") -> None:
+        changed = list(await _key_changes(engine))
         if len(changed) > 1:
             raise InputError(f"The keys of several agents changed. Accept each with --agent: {', '.join(changed)}.")
         if not changed:
             note("No keyed tool has changed, so there is nothing to accept.")
             return
-        accepted = operator.accept(changed[0], by=by, reason=reason)
-    if as_json:
-        say_json({"agent": changed[0], "accepted": accepted})
-    else:
-        say(one_line(f"Accepted for {changed[0]}: {'; '.join(accepted)}."))
+        accepted = await engine.accept(changed[0], by=by, reason=reason)
+        if as_json:
+            say_json({"agent": changed[0], "accepted": accepted})
+        else:
+            say(one_line(f"Accepted for {changed[0]}: {'; '.join(accepted)}."))
+
+    with_engine(load_agents(app, agent), db, work, set_up=False)
 
 
-def _key_changes(store: "Store", agents: Sequence["Agent"]) -> dict[str, list[str]]:
-    from workflow.runtime.resources import key_signatures
-    from workflow.store.registry import key_changes
-
-    store.open()
-    found = store.read(
-        lambda connection: {agent.name: key_changes(connection, agent.name, key_signatures(agent)) for agent in agents}
-    )
-    return {name: changes for name, changes in found.items() if changes}
+async def _key_changes(engine: "AsyncEngine") -> dict[str, list[str]]:
+    found = {name: await engine.deploys.changes(agent) for name, agent in engine.agents.items()}
+    return {name: list(changes.values()) for name, changes in found.items() if changes}
 
 
 def _report(agent: "Agent", changes: list[str]) -> dict[str, Any]:
@@ -98,7 +91,7 @@ def _report(agent: "Agent", changes: list[str]) -> dict[str, Any]:
         "answer": getattr(agent.answer, "__name__", str(agent.answer)) if agent.answer else "text",
         "tools": [_tool_report(tool) for tool in agent.tools.values()],
         "hosted_tools": [hosted["type"] for hosted in agent.hosted_tools],
-        "problems": [f"{change}, so operations done before could be done again. {advice}" for change in changes],
+        "problems": [f"{change}. An operation could be done twice, or not at all. {advice}" for change in changes],
         "warnings": list(_warnings(agent)),
     }
 
@@ -107,7 +100,7 @@ def _tool_report(tool: "Tool") -> dict[str, Any]:
     return {
         "name": tool.name,
         "effect": tool.policy.effect.value,
-        "key": tool.key_signature,
+        "key": tool.keying and tool.keying.signature,
         "scope": tool.scope,
         "timeout": tool.policy.timeout,
         "reconciler": tool.reconcile is not None,
@@ -133,8 +126,8 @@ def _warnings(agent: "Agent") -> Iterator[str]:
             yield f"{name} is idempotent but cannot send ctx.idempotency_key. Give it a ctx: ToolContext parameter."
         if policy.effect is Effect.TRANSACTIONAL and not tool.takes_context:
             yield f"{name} is transactional but has no ctx.connection. Give it a ctx: ToolContext parameter."
-        if policy.window is not None and policy.window <= policy.timeout:
-            yield f"{name} can never be tried again inside its idempotency_window. Shorten its timeout."
+        if policy.window is not None and policy.window <= policy.reach:
+            yield f"{name} can never be tried again inside its idempotency_window. Shorten its timeout or settle."
         if not tool.description:
             yield f"{name} has no description for the model. Give it a docstring."
 

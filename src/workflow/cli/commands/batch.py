@@ -64,12 +64,10 @@ def batch(
     from workflow.batch.job import Job
     from workflow.cli.progress import showing_progress
     from workflow.definition.app import pick_agent
-    from workflow.engine.batching import run_job
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
         with showing_progress() as show:
-            summary = await run_job(
-                engine,
+            summary = await engine.run_job(
                 job,
                 continue_=continue_,
                 concurrency=concurrency,

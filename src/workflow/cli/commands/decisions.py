@@ -6,8 +6,8 @@ import click
 
 from workflow.cli import bulk, hints, options
 from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
-from workflow.core.codes import FINISHED, BlockReason, Status
-from workflow.core.errors import DecisionRefused, InputError, WorkflowError
+from workflow.core.codes import FINISHED, BlockReason, Decision, Status
+from workflow.core.errors import InputError, WorkflowError
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _approval = options.together(
     click.option("--call", type=options.Name(), metavar="CALL_ID", help="Refuse if another call is the one waiting."),
+    click.option("--yes", is_flag=True, help="Decide on whatever calls are waiting by then, without being asked."),
     bulk.ids_or_filters,
     options.signed,
     options.everywhere,
@@ -29,8 +30,9 @@ def approve(**given: Any) -> None:
     """Let the calls that tasks wait on run, by id or by filter.
 
     Each approval is for one call's exact arguments, which are printed. See them first with --dry-run.
+    Calls that the command does not name are listed, and need a yes.
     """
-    _answer_approvals("approve", "approved", **given)
+    _answer_approvals(Decision.APPROVE, "approved", **given)
 
 
 @click.command()
@@ -40,7 +42,7 @@ def deny(**given: Any) -> None:
 
     The model gets APPROVAL_DENIED and goes on.
     """
-    _answer_approvals("deny", "denied", **given)
+    _answer_approvals(Decision.DENY, "denied", **given)
 
 
 @click.command()
@@ -70,13 +72,13 @@ def cancel(
     """
     from workflow.cli.tasks import is_generating
     from workflow.engine.operator import Operator
-    from workflow.store.decisions import check_cancel
+    from workflow.loop.decisions import judge
 
     filters = bulk.selection("cancel", ids, chosen, [status for status in Status if status not in FINISHED])
     generating: list[str] = []
 
     def check(task: "Task") -> None:
-        check_cancel(task.id, task.status)
+        judge(task.state, task.status, Decision.CANCEL)
 
     def apply(id: str) -> None:
         task = operator.get(id) if dry_run else operator.cancel(id, by=by, reason=reason)
@@ -115,14 +117,13 @@ def retry(
     Filters choose failed tasks, unless --status or --code names blocked ones.
     """
     from workflow.engine.operator import Operator
-    from workflow.store.decisions import check_retry
-    from workflow.store.tasks import read_rows
+    from workflow.loop.decisions import judge
 
     names_a_block = chosen["code"] in list(BlockReason)
     filters = bulk.selection("retry", ids, chosen, [Status.BLOCKED if names_a_block else Status.FAILED])
 
     def check(task: "Task") -> None:
-        check_retry(operator.open().read(lambda connection: read_rows(connection, [task.id]))[task.id])
+        judge(task.state, task.status, Decision.RETRY)
 
     def apply(id: str) -> None:
         _print(operator, operator.get(id) if dry_run else operator.retry(id, by=by, reason=reason), as_json)
@@ -136,11 +137,12 @@ def retry(
 
 
 def _answer_approvals(
-    verb: str,
+    verb: Decision,
     past: str,
     *,
     ids: tuple[str, ...],
     call: str | None,
+    yes: bool,
     dry_run: bool,
     by: str | None,
     reason: str | None,
@@ -150,37 +152,43 @@ def _answer_approvals(
 ) -> None:
     from workflow.cli.tasks import as_object, call_text
     from workflow.engine.operator import Operator
+    from workflow.loop.decisions import judge
+    from workflow.loop.state import Consent
 
     if call and len(ids) != 1:
         raise InputError("--call names a call of one task. Give that task's id, and no other.")
     filters = bulk.selection(verb, ids, chosen, [Status.BLOCKED])
     # Noted when a task is chosen, so that a call that it asks for later is not decided unseen.
-    calls: dict[str, str] = {}
+    calls: dict[str, tuple[str, str]] = {}
+    unnamed = False  # whether some call could be another than the one that the person has in mind
     outcome = f"would be {past}" if dry_run else past
 
     def check(task: "Task") -> None:
-        hold = task.blocked
-        if not (hold and hold.reason == BlockReason.APPROVAL and hold.call_id):
-            raise DecisionRefused(
-                f"Task {task.id} is {task.status} and needs no approval. See: {hints.command('show', ids=[task.id])}"
-            )
-        named = task.state.open_calls.get(call or "")
-        if call not in (None, hold.call_id) and not (named and named.hosted and named.approved is None):
-            raise DecisionRefused(
-                f"Task {task.id} waits for approval of the call {hold.call_id}, not {call}. "
-                f"See: {hints.command('show', ids=[task.id])}"
-            )
-        calls[task.id] = call or hold.call_id
+        nonlocal unnamed
+        waiting = task.state.calls[judge(task.state, task.status, verb, call).call_id or ""]
+        calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.step.value())
+        decided_before = any(each.consent is not Consent.NOT_ASKED for each in task.state.calls.values())
+        unnamed = unnamed or not ids or (decided_before and not call)
+
+    def exact_command(id: str) -> str:
+        return hints.command(verb, "--call", calls[id][0], ids=[id])
 
     def apply(id: str) -> None:
-        decide = operator.approve if verb == "approve" else operator.deny
-        task = operator.get(id) if dry_run else decide(id, call=calls[id], by=by, reason=reason)
-        decided = task.state.calls.get(calls[id])
-        shown = call_text(decided.tool, decided.step.value()) if decided else ""
-        report(dumps(as_object(task)) if as_json else one_line(f"{id}  {outcome}  {shown}"))
+        decide = operator.approve if verb is Decision.APPROVE else operator.deny
+        task = decide(id, call=calls[id][0], by=by, reason=reason, dry_run=dry_run)
+        report(dumps(as_object(task)) if as_json else one_line(f"{id}  {outcome}  {calls[id][1]}"))
+        if dry_run and not as_json:
+            report(one_line(f"    to {verb} just this: {exact_command(id)}"))
 
     with Operator(db, masked=True) as operator:
-        done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
+        chosen_ids = bulk.targets(operator, ids, filters, check)
+        if unnamed and verb is Decision.APPROVE and not (yes or dry_run):
+            for id in chosen_ids:
+                note(one_line(f"{id}  {calls[id][1]}"))
+            bulk.confirm(
+                f"Approve {counted(len(chosen_ids), 'call')}?", f"name each call: {exact_command(chosen_ids[0])}"
+            )
+        done, code = bulk.decide_each(chosen_ids, apply)
     if len(ids) != 1:
         note(f"{counted(done, 'call')} {outcome}.")
     if done and not dry_run:

@@ -11,7 +11,8 @@ from workflow.cli import hints, options
 from workflow.cli.terminal import counted, note, one_line, say, say_json
 
 if TYPE_CHECKING:
-    from workflow.engine.operator import Filters, Operator
+    from workflow.engine.operator import Operator
+    from workflow.engine.records import Filters
     from workflow.loop.task import Task
 
 # Columns are fitted to this many rows at a time, so that memory stays flat.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from workflow.cli import bulk, options
+from workflow.cli.lifetime import warnings_as_notes
 from workflow.cli.terminal import counted, note, report
 from workflow.core.codes import FINISHED, Verdict
 from workflow.core.errors import InputError
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
 @click.option("--applied", metavar="JSON", help="It happened. The model gets this as the tool's result.")
 @click.option("--not-applied", is_flag=True, help="It did not happen, and may be tried again.")
 @click.option("--failed", is_flag=True, help="It did not happen. The model is told that it failed.")
+@click.option(
+    "--attempt",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The attempt that you looked for. Refused if there has been another since.",
+)
 @click.option(
     "--from",
     "file",
@@ -36,6 +43,7 @@ def resolve(
     applied: str | None,
     not_applied: bool,
     failed: bool,
+    attempt: int | None,
     file: Path | None,
     dry_run: bool,
     by: str | None,
@@ -53,7 +61,7 @@ def resolve(
 
     flags = {Verdict.APPLIED: applied is not None, Verdict.NOT_APPLIED: not_applied, Verdict.FAILED: failed}
     verdicts = [verdict for verdict, is_given in flags.items() if is_given]
-    if (operation_id is not None or verdicts) if file else (operation_id is None or len(verdicts) != 1):
+    if (operation_id is not None or verdicts or attempt) if file else (operation_id is None or len(verdicts) != 1):
         raise InputError("Give an operation's id and one of --applied JSON, --not-applied, --failed; or --from FILE.")
     to_go_on = False
 
@@ -63,8 +71,7 @@ def resolve(
             found = {"operation_id": each.operation_id, "outcome": each.verdict}
             report(dumps(found) if as_json else f"{each.operation_id}  would be resolved as {each.verdict}")
             return
-        verdict: dict[str, Any] = {each.verdict.value: each.result if each.verdict is Verdict.APPLIED else True}
-        task = operator.resolve(each.operation_id, by=by, reason=each.reason or reason, **verdict)
+        task = each.apply(operator, by=by, reason=reason)
         to_go_on = to_go_on or task.status not in FINISHED
         if as_json:
             found = {"operation_id": each.operation_id, "outcome": each.verdict}
@@ -72,9 +79,9 @@ def resolve(
         else:
             report(f"{each.operation_id}  resolved as {each.verdict}; task {task.id} is {task.status}")
 
-    with Operator(db, masked=True) as operator:
+    with warnings_as_notes(), Operator(db, masked=True) as operator:
         if file is None:
-            one = Resolution(operation_id or "", verdicts[0], _result(applied))
+            one = Resolution(operation_id or "", verdicts[0], _result(applied), attempt=attempt)
             check_one(one, operator)
             apply(one)
             code = 0

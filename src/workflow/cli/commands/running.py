@@ -1,9 +1,8 @@
 """`workflow run`, `worker` and `resume`."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import aclosing, closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,12 +13,13 @@ from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_l
 from workflow.core.codes import FINISHED, Status
 from workflow.core.errors import InputError, NotFound
 from workflow.core.text import dumps, loads
+from workflow.core.threads import helper_threads
 
 if TYPE_CHECKING:
     from workflow.cli.live import Live
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
-    from workflow.engine.operator import Filters
+    from workflow.engine.records import Filters
     from workflow.loop.task import Task
 
 
@@ -194,7 +194,7 @@ async def _find(engine: "AsyncEngine", id: str | None) -> "Task | None":
 async def _unknown(engine: "AsyncEngine", task: "Task") -> list[str]:
     from workflow.cli.tasks import unknown_of
 
-    return [] if task.status is Status.COMPLETED else await asyncio.to_thread(unknown_of, engine.operator, task)
+    return [] if task.status is Status.COMPLETED else await helper_threads.call(unknown_of, engine.operator, task)
 
 
 async def _say_what_is_left(engine: "AsyncEngine", filters: "Filters") -> bool:
@@ -242,11 +242,13 @@ def _conclude(task: "Task", unknown: Sequence[str], live: "Live", *, with_answer
 def _forecast(agents: list["Agent"], ids: Sequence[str], filters: "Filters", db: str | None, as_json: bool) -> None:
     from workflow.cli.tasks import tally
     from workflow.database.store import Store
-    from workflow.engine.deployed import Deployed
+    from workflow.engine.app import App
+    from workflow.engine.records import Records
 
     counts: Counter[Status] = Counter()
-    with Deployed(Store(db), {agent.name: agent for agent in agents}, masked=True) as operator:
-        for forecast in operator.forecast(ids or None, **filters):
+    with closing(Store(db)) as store:
+        app = App(Records(store, {agent.name: agent for agent in agents}, masked=True))
+        for forecast in app.forecast(ids or None, filters):
             counts[forecast.status] += 1
             coming = hints.completed(forecast.next)
             if as_json:

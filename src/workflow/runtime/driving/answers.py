@@ -1,14 +1,15 @@
 """Checks an answer: its type, then its reports against the log, then the user's validator."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from workflow.core.codes import Failure
-from workflow.core.text import Json, dumps, label
+from workflow.core.text import Json, brief, dumps, label
 from workflow.core.usercode import call_hook, trace_of
 from workflow.definition.answer import Checked, Rejected
-from workflow.log.steps import Kind, Step
+from workflow.log import steps
+from workflow.loop import wording
 from workflow.loop.task import Task
-from workflow.responses.replies import brief
 from workflow.runtime.driving.held_task import HeldTask
 
 # A validator may itself ask a model.
@@ -21,6 +22,8 @@ _MISREPORTS_WITH_THE_ANSWER = 10
 class _Answered:
     call_id: str
     tool: str
+    arguments: Any
+    operation_id: str | None
     envelope: Json
 
 
@@ -29,7 +32,11 @@ async def validate(held: HeldTask, text: str) -> None:
     try:
         if agent.format:
             calls = task.calls if agent.format.has_reports else []
-            answered = [_Answered(call.call_id, call.tool, call.envelope) for call in calls if call.envelope]
+            answered = [
+                _Answered(call.call_id, call.tool, call.arguments, call.operation_id, call.envelope)
+                for call in calls
+                if call.envelope
+            ]
             checked = agent.format.check(text, answered)
         else:
             checked = Checked(text, dumps(text), [])
@@ -47,28 +54,35 @@ async def validate(held: HeldTask, text: str) -> None:
             except Exception as error:
                 # A bug in the validator is nothing that the model could repair. A retry checks this answer again.
                 message = f"The validator raised {type(error).__name__}. See why: workflow show {task.id}"
-                held.stage(Step(Kind.FAILED, code=Failure.INVALID_ANSWER, message=message, trace=trace_of(error)))
+                held.stage(steps.Failed(code=Failure.INVALID_ANSWER, message=message, trace=trace_of(error)))
                 return
     held.stage(
-        Step(Kind.VALIDATION, turn=held.state.turn, status="ok"),
+        steps.Validation(turn=held.state.turn, status="ok"),
         *(
             _misreport(held, call_id, "corrected", text if place < _MISREPORTS_WITH_THE_ANSWER else None)
             for place, call_id in enumerate(checked.rewritten)
         ),
-        Step(Kind.COMPLETED, content=f'{{"answer":{checked.json}}}'),
+        steps.Completed(content=f'{{"answer":{checked.json}}}'),
     )
 
 
 def _reject(held: HeldTask, text: str, rejected: Rejected) -> None:
-    step = Step(Kind.VALIDATION, turn=held.state.turn, status="rejected", code=rejected.error_type)
-    step.message = brief(rejected.message)
-    step.content = dumps({"answer": text, "problem": step.message})
-    held.stage(step)
+    problem = brief(rejected.message)
+    held.stage(
+        steps.Validation(
+            turn=held.state.turn,
+            status="rejected",
+            error_type=rejected.error_type,
+            repair=wording.REPAIR,
+            message=problem,
+            content=dumps({"answer": text, "problem": problem}),
+        )
+    )
     if rejected.call_id and rejected.error_type.startswith("report_"):
         held.stage(_misreport(held, rejected.call_id, rejected.error_type, text))
 
 
-def _misreport(held: HeldTask, call_id: str, how: str, text: str | None) -> Step:
+def _misreport(held: HeldTask, call_id: str, how: str, text: str | None) -> steps.Misreport:
     """Lets an auditor lay the model's version beside the stored envelope with a plain join."""
     content = None if text is None else dumps({"answer": text})
-    return Step(Kind.MISREPORT, turn=held.state.turn, call_id=label(call_id), status=how, content=content)
+    return steps.Misreport(turn=held.state.turn, call_id=label(call_id), finding=how, content=content)

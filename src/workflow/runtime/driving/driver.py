@@ -4,13 +4,16 @@ Nothing leaves the process, and no user code runs, while a step is staged and no
 """
 
 import asyncio
-from typing import assert_never
+from typing import Any, assert_never
 
-from workflow.core.codes import Resumed, Status, WaitReason
-from workflow.core.text import Json
+from workflow.core.codes import BlockReason, ResumeCause, Status, WaitReason
+from workflow.core.text import Json, brief
 from workflow.ledger.operation import OperationStatus
+from workflow.ledger.storage import Stale
+from workflow.log import steps
 from workflow.log.masking import Masker
-from workflow.log.steps import Kind, Step
+from workflow.log.steps import Step
+from workflow.loop import outcomes
 from workflow.loop.actions import (
     Action,
     Attempt,
@@ -30,17 +33,17 @@ from workflow.loop.actions import (
 from workflow.loop.decide import decide
 from workflow.loop.recovery import CRASHES_BEFORE_ISOLATING_REQUESTS, CRASHES_BEFORE_ISOLATION
 from workflow.loop.state import State
-from workflow.responses.replies import brief
 from workflow.runtime.driving.answers import validate
-from workflow.runtime.driving.calls import Calls
-from workflow.runtime.driving.held_task import HeldTask, is_only_waking
+from workflow.runtime.driving.attempts import TaskAttempts
+from workflow.runtime.driving.held_task import HeldTask
+from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.driving.journal import Journal, Lost
 from workflow.runtime.driving.requester import Requester
 from workflow.runtime.resources import PreparedAgent, Resources, sensitive_fields
 from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
 from workflow.runtime.tracing.observer import Observer
-from workflow.store.appends import Release, Stale
-from workflow.store.tasks import Log, read_logs, read_rows
+from workflow.store.appends import Release
+from workflow.store.tasks import Log, read_log
 
 # Giving a task up and claiming it again costs two commits and a reload, which a shorter wait is not worth.
 _LONGEST_WAIT_IN_SLOT_SECONDS = 1.0
@@ -53,33 +56,40 @@ _NEW_WORK = (Plan, Attempt, Replay, Reconcile, SendRequest, Fetch)
 
 
 class Driver:
-    def __init__(self, resources: Resources, ready: PreparedAgent, run: Run, journal: Journal) -> None:
-        self._held = held = HeldTask(resources, ready, run, journal)
-        self._calls, self._requester = Calls(held), Requester(held)
+    def __init__(self, resources: Resources, prepared: PreparedAgent, run: Run, journal: Journal) -> None:
+        self._held = held = HeldTask(resources, prepared, run, journal)
+        self._hooks, self._requester = Hooks(held), Requester(held)
+        self._attempts = TaskAttempts(held, self._hooks)
         self._claimed_at: Step | None = journal.state.halt
         self._lost = False
         self._give_up_request_at: float | None = None
         self.task_id = journal.state.task_id
 
     @classmethod
-    def of_new_task(cls, resources: Resources, ready: PreparedAgent, run: Run, row: Json, submitted: Step) -> "Driver":
+    def of_new_task(
+        cls, resources: Resources, prepared: PreparedAgent, run: Run, row: Json, submitted: steps.Submitted
+    ) -> "Driver":
         """The task's row and first step commit together with its first request."""
-        masker = Masker(submitted.fact("sensitive", {}))
+        masker = Masker(submitted.sensitive or {})
         observer = Observer(row["id"], (), run.listener, resources.store.clock.now)
-        journal = Journal(resources.store, State(row["id"]), 1, masker, observer)
-        journal.stage([submitted])
-        journal.new_task = row | {"status": Status.RUNNING, "worker": journal.worker, "created_at": submitted.at}
-        return cls(resources, ready, run, journal)
+        journal = Journal(resources.store, State(row["id"]), 1, masker, observer, resources.on_woken)
+        journal.stage(Write([submitted]))
+        journal.new_task = row | {
+            "status": Status.RUNNING,
+            "worker": journal.worker,
+            "created_at": journal.state.created_at,
+        }
+        return cls(resources, prepared, run, journal)
 
     @classmethod
-    def of_claim(cls, resources: Resources, ready: PreparedAgent, run: Run, log: Log) -> "Driver":
+    def of_claim(cls, resources: Resources, prepared: PreparedAgent, run: Run, log: Log) -> "Driver":
         observer = Observer(log.row.id, log.steps, run.listener, resources.store.clock.now)
-        driver = cls(resources, ready, run, _journal(resources, ready, observer, log))
+        driver = cls(resources, prepared, run, _journal(resources, prepared, observer, log))
         state = driver.state
         if state.seq > 1:
             # A log that ends with no step that gave the task up was left by a worker that died.
             driver._held.stage(
-                Step(Kind.RESUMED, status=Resumed.CRASH if state.status is Status.RUNNING else Resumed.WAKE)
+                steps.Resumed(cause=ResumeCause.CRASH if state.status is Status.RUNNING else ResumeCause.WAKE)
             )
         return driver
 
@@ -109,8 +119,8 @@ class Driver:
                 await held.commit()  # the crash counts even if the next one comes at once
             while True:
                 try:
-                    if park := await self._act(decide(held.state, held.now(), held.observed)):
-                        return park
+                    if release := await self._act(decide(held.state, held.moment(), held.observed)):
+                        return release
                 except Stale:
                     await self._reload()
         except Lost:
@@ -134,24 +144,24 @@ class Driver:
         if held.state.crashes and self._must_isolate(action):
             await held.commit()
             await held.resources.gate.isolate(self.task_id)
-            held.stage(Step(Kind.ISOLATED))
+            held.stage(steps.Isolated())
             await held.commit()
             return None
         match action:
             case Join():
                 await self._join(None)
             case Write():
-                held.record(action)
+                held.write(action)
             case Look():
                 await held.look(action.operation_id)
             case Plan():
-                await self._calls.plan(action.call)
+                await self._hooks.plan(action)
             case Attempt():
-                await self._calls.attempt(action.call, action.operation)
+                await self._attempts.start(action)
             case Replay():
-                await self._calls.replay(action.call, action.operation)
+                await self._hooks.replay(action)
             case Reconcile():
-                await self._calls.reconcile(action.call, action.operation)
+                await self._hooks.reconcile(action)
             case SendRequest():
                 await self._requester.request()
             case Fetch():
@@ -163,8 +173,10 @@ class Driver:
             case Block():
                 return await self._block(action)
             case Done():
-                halt = held.state.halt or Step(Kind.FAILED)
-                return await self._park(Release(held.state.status, halt.code, finished_at=halt.at))
+                state = held.state
+                return await self._release(
+                    Release(state.status, state.code, finished_at=state.halt.at if state.halt else None)
+                )
             case _:
                 assert_never(action)
         return None
@@ -190,7 +202,7 @@ class Driver:
         left = None if wait.until is None else wait.until - held.now()
         brief_wait = left is not None and left <= _LONGEST_WAIT_IN_SLOT_SECONDS
         if not self._busy and (not brief_wait or wait.reason is WaitReason.BACKGROUND):
-            return await self._park_held(Kind.WAITING, wait, _WAITING_FOR[wait.reason])
+            return await self._release_held(wait)
         if wait.until is not None and not self._busy:
             left = held.store.clock.seconds_until(wait.until)
         await self._join(_OPERATION_POLL_SECONDS if left is None else left)
@@ -199,29 +211,24 @@ class Driver:
 
     async def _block(self, block: Block) -> Release | None:
         if not self._busy:
-            return await self._park_held(Kind.BLOCKED, block, block.message)
+            return await self._release_held(block)
         await self._join(None)
         return None
 
     def _look_again(self) -> None:
         self._held.observed.operations.clear()
-        self._held.observed.obstacles.clear()
+        self._held.observed.lookalikes.clear()
 
-    async def _park_held(self, kind: Kind, hold: Wait | Block, message: str) -> Release:
-        held, call, operation = self._held, hold.call, hold.operation
-        until = hold.until if isinstance(hold, Wait) else None
-        step = Step(kind, code=hold.reason, message=brief(message), facts={"until": until} if until else None)
-        step.call_id, step.name = (call.call_id, call.tool) if call else (None, operation.tool if operation else None)
-        step.operation_id = operation.id if operation else call.operation_id if call else None
-        before = self._claimed_at
-        unchanged = before and (before.kind, before.code, before.call_id) == (kind, step.code, step.call_id)
-        if unchanged and is_only_waking(held.journal.staged):
+    async def _release_held(self, hold: Wait | Block) -> Release:
+        held, step = self._held, _step_for(hold)
+        if held.journal.only_woke and _what_holds(self._claimed_at) == _what_holds(step):
             held.journal.discard_staged()  # polling must not grow the log
         else:
             held.stage(step)
-        watched = (operation.id, operation.version) if operation else (None, None)
-        status = Status.BLOCKED if kind is Kind.BLOCKED else Status.WAITING
-        return await self._park(Release(status, hold.reason, until, *watched))
+        watched = (hold.operation.id, hold.operation.version) if hold.operation else (None, None)
+        if isinstance(hold, Block):
+            return await self._release(Release(Status.BLOCKED, hold.reason, None, *watched))
+        return await self._release(Release(Status.WAITING, hold.reason, hold.until, *watched))
 
     async def _wind_down(self, stop: Stop, action: Action) -> Release | None:
         held, request = self._held, self.state.request
@@ -237,43 +244,43 @@ class Driver:
         if self._busy:
             await self._join(None)
             return None
-        held.stage(Step(Kind.RELEASED, code=stop.code, message=brief(stop.message)))
+        held.stage(steps.Released(code=stop.code, message=brief(stop.message)))
         due_at = action.until if isinstance(action, Wait) and action.operation is None else None
-        return await self._park(Release(Status.QUEUED, stop.code, due_at or self.state.created_at))
+        return await self._release(Release(Status.QUEUED, stop.code, due_at or self.state.created_at))
 
-    async def _park(self, park: Release) -> Release:
+    async def _release(self, release: Release) -> Release:
         state = self.state
         if state.status is Status.CANCELLED and state.halt:
-            park = Release(Status.CANCELLED, due_at=park.due_at, finished_at=state.halt.at)
-        await self._held.journal.commit(park=park)
+            release = Release(Status.CANCELLED, due_at=release.due_at, finished_at=state.halt.at)
+        await self._held.journal.commit(release=release)
         self._held.committed()
-        return park
+        return release
 
     async def _reload(self) -> None:
         """A commit was refused because an operation had changed. Start again from the log, keeping results in hand."""
         held = self._held
-        log = await held.store.read_async(
-            lambda connection: read_logs(connection, list(read_rows(connection, [self.task_id]).values()))[0]
-        )
+        log = await held.store.read_async(lambda connection: read_log(connection, self.task_id))
         if log.row.token != held.journal.token:
             raise Lost
         held.journal = _journal(held.resources, held.prepared, held.journal.observer, log)
         self._look_again()
-        for attempt in held.unlaunched:
-            held.observed.running.discard(attempt.context.call_id)
+        held.observed.misfits.clear()  # a plan may have been among the steps that were lost
+        for attempt, call in held.unlaunched.items():
+            held.observed.running.discard(call.call_id)
             attempt.never_launch()
         held.unlaunched.clear()
-        ended, held.unrecorded = held.unrecorded, []
+        ended, held.unrecorded = held.unrecorded, {}
         held.launched.update(ended)
         for attempt in ended:
-            current = await held.look(attempt.operation.id) if attempt.operation else None
-            if current and (current.status, current.attempt) != (OperationStatus.STARTED, attempt.context.attempt):
-                held.launched.discard(attempt)
+            started = attempt.operation
+            current = await held.look(started.id) if started else None
+            if started and current and (current.status, current.attempt) != (OperationStatus.STARTED, started.attempt):
+                del held.launched[attempt]
                 attempt.leave(recorded=False)
             else:
                 attempt.operation = current
         for attempt in ended:
-            self._calls.finish(attempt)
+            self._attempts.finish(attempt)
 
     def _leave_attempts(self) -> None:
         held = self._held
@@ -281,7 +288,7 @@ class Driver:
             attempt.never_launch()
         for attempt in [*held.launched, *held.unrecorded]:
             attempt.leave(recorded=False)
-        held.unlaunched, held.launched, held.unrecorded = [], set(), []
+        held.unlaunched, held.launched, held.unrecorded = {}, {}, {}
 
 
 _WAITING_FOR = {
@@ -293,10 +300,30 @@ _WAITING_FOR = {
 }
 
 
-def _journal(resources: Resources, ready: PreparedAgent, observer: Observer, log: Log) -> Journal:
-    state, today = log.state(), sensitive_fields(ready.agent)
+def _step_for(hold: Wait | Block) -> steps.Waiting | steps.Blocked:
+    call, operation = hold.call, hold.operation
+    about: dict[str, Any] = outcomes.of_call(call) if call else {"tool": operation and operation.tool}
+    if operation and not call:
+        about["operation_id"] = operation.id
+    if isinstance(hold, Wait):
+        return steps.Waiting(**about, reason=hold.reason, until=hold.until, message=_WAITING_FOR[hold.reason])
+    if operation and hold.reason is BlockReason.LOOKALIKE:
+        about["lookalike"] = operation.id
+    elif operation and hold.reason is BlockReason.OUTCOME_UNKNOWN:
+        about["attempt"] = operation.attempt
+    return steps.Blocked(**about, reason=hold.reason, message=brief(hold.message))
+
+
+def _what_holds(step: Step | None) -> tuple[object, ...]:
+    if isinstance(step, steps.Blocked):
+        return step.reason, step.call_id, step.attempt, step.lookalike
+    return (step.reason, step.call_id) if isinstance(step, steps.Waiting) else ()
+
+
+def _journal(resources: Resources, prepared: PreparedAgent, observer: Observer, log: Log) -> Journal:
+    state, today = log.state(), sensitive_fields(prepared.agent)
     masker = Masker({name: {*state.sensitive.get(name, ()), *today.get(name, ())} for name in state.sensitive | today})
     if masker:
-        for step in [step for _, steps in log.ancestors for step in steps] + log.steps:
+        for step in [step for _, earlier in log.ancestors for step in earlier] + log.steps:
             masker.learn(step)
-    return Journal(resources.store, state, log.row.token, masker, observer)
+    return Journal(resources.store, state, log.row.token, masker, observer, resources.on_woken)

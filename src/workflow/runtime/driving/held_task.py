@@ -2,32 +2,36 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import Any
 
-from workflow.core.codes import Resumed
+from workflow.ledger import lookalikes
 from workflow.ledger.attempt import RunningAttempt
-from workflow.ledger.operation import Operation
+from workflow.ledger.operation import FAILED, NEW, OpenAttempt, Operation
 from workflow.ledger.storage import read_operation
-from workflow.log.steps import Kind, Step
+from workflow.log.steps import Step
 from workflow.loop.actions import Observed, Write
-from workflow.loop.state import State
+from workflow.loop.state import Call, State
 from workflow.runtime.driving.journal import Journal
 from workflow.runtime.resources import PreparedAgent, Resources
 from workflow.runtime.runs import Run
+from workflow.store.appends import Opening
 
 
 class HeldTask:
     """Only the driver's own coroutine stages and commits. Whatever runs beside it posts to the inbox."""
 
-    def __init__(self, resources: Resources, ready: PreparedAgent, run: Run, journal: Journal) -> None:
-        self.resources, self.prepared, self.run, self.journal = resources, ready, run, journal
+    def __init__(self, resources: Resources, prepared: PreparedAgent, run: Run, journal: Journal) -> None:
+        self.resources, self.prepared, self.run, self.journal = resources, prepared, run, journal
         self.store = resources.store
-        self.now = resources.store.clock.now
-        self.observed = Observed()
-        self.unlaunched: list[RunningAttempt] = []  # their start is staged
-        self.launched: set[RunningAttempt] = set()
-        self.unrecorded: list[RunningAttempt] = []  # their end is staged
+        self.now, self.moment = resources.store.clock.now, resources.store.clock.moment
+        self.observed = Observed(prepared.terms, resources.breakers.paused_until if run.many else {})
+        self.new_operations: dict[str, Operation] = {}  # as each plan derived it, by id
+        # Attempts, each with its call.
+        self.unlaunched: dict[RunningAttempt, Call] = {}  # their start is staged
+        self.launched: dict[RunningAttempt, Call] = {}
+        self.unrecorded: dict[RunningAttempt, Call] = {}  # their end is staged
         self._inbox: deque[Callable[[], None]] = deque()
         self._woken: asyncio.Future[None] | None = None
 
@@ -35,17 +39,17 @@ class HeldTask:
     def state(self) -> State:
         return self.journal.state
 
-    def record(self, record: Write) -> None:
-        self.journal.stage(record.steps, record.operation)
-        if record.operation:
-            self.observed.operations.pop(record.operation.id, None)
+    def write(self, write: Write) -> None:
+        self.journal.stage(write)
+        if write.operation:
+            self.observed.operations.pop(write.operation.id, None)
 
     def stage(self, *steps: Step) -> None:
-        self.journal.stage(steps)
+        self.journal.stage(Write(steps))
 
-    async def commit(self, start: tuple[Step, Operation] | None = None) -> bool:
+    async def commit(self, start: Opening | None = None) -> bool:
         """Store what is staged, and only then launch the attempts that it starts."""
-        started = await self.journal.commit(start=start) if start or self.journal.staged else True
+        started = await self.journal.commit(start=start) if start or self.journal.has_staged else True
         self.committed()
         return started
 
@@ -53,27 +57,39 @@ class HeldTask:
         for attempt in self.unrecorded:
             attempt.leave(recorded=True)
         self.unrecorded.clear()
-        for attempt in self.unlaunched:
-            self.launch(attempt)
+        for attempt, call in self.unlaunched.items():
+            self.launch(attempt, call)
         self.unlaunched.clear()
 
-    def launch(self, attempt: RunningAttempt) -> None:
-        self.launched.add(attempt)
-        with self.journal.observer.attempt(attempt.context.call_id, attempt.context.operation_id):
+    def launch(self, attempt: RunningAttempt, call: Call) -> None:
+        self.launched[attempt] = call
+        with self.journal.observer.attempt(call.call_id, call.operation_id):
             attempt.launch()
 
     async def commit_news(self) -> None:
         """Like `commit`, but a task that only woke to look around leaves no step."""
-        if not is_only_waking(self.journal.staged):
+        if not self.journal.only_woke:
             await self.commit()
 
     async def look(self, operation_id: str) -> Operation | None:
+        """Reads the operation, and any lookalike that would keep it from starting."""
         await self.commit_news()
-        found = await self.store.read_async(lambda connection: read_operation(connection, operation_id, self.now()))
-        if found and self.journal.worker in found.workers:
-            found = found._replace(alive=True)  # whatever has become of our lease
-        self.observed.operations[operation_id] = found
+        found, lookalike = await self.store.read_async(lambda connection: self._read(connection, operation_id))
+        if found and (silent := [each.worker for each in found.open_attempts if each.lapsed_lease]):
+            await asyncio.wrap_future(self.store.writer.watch(silent))
+            found, lookalike = await self.store.read_async(lambda connection: self._read(connection, operation_id))
+        self.observed.operations[operation_id], self.observed.lookalikes[operation_id] = found, lookalike
         return found
+
+    def _read(self, connection: Any, operation_id: str) -> tuple[Operation | None, Operation | None]:
+        found, me = read_operation(connection, operation_id, self.moment()), self.journal.worker
+        if found:
+            # This process is alive, whatever has become of its lease.
+            attempts = (OpenAttempt(*each[:3]) if each.worker == me else each for each in found.open_attempts)
+            found = found._replace(open_attempts=tuple(attempts))
+        next_up = found or self.new_operations.get(operation_id)
+        alike = lookalikes.find(connection, [next_up]) if next_up and next_up.status in (NEW, FAILED) else {}
+        return found, read_operation(connection, alike[operation_id], self.moment()) if alike else None
 
     @asynccontextmanager
     async def user_code(self) -> AsyncIterator[None]:
@@ -107,7 +123,3 @@ class HeldTask:
                     timer.cancel()
         while self._inbox:
             self._inbox.popleft()()
-
-
-def is_only_waking(staged: Sequence[Step]) -> bool:
-    return len(staged) == 1 and staged[0].kind is Kind.RESUMED and staged[0].status == Resumed.WAKE

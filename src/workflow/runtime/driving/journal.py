@@ -1,16 +1,19 @@
 """One driver's writes. A step is applied as soon as it is known, and committed before anything depends on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from workflow.core.codes import ResumeCause
 from workflow.core.text import Json
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation
+from workflow.ledger.storage import verdict_event
 from workflow.log.masking import Masker
-from workflow.log.steps import Step
+from workflow.log.steps import Resumed, Step, changed
+from workflow.loop.actions import Write
 from workflow.loop.fold import apply
 from workflow.loop.state import State
 from workflow.runtime.tracing.observer import Observer
-from workflow.store.appends import Append, Appended, Release, append_all
+from workflow.store.appends import Append, Appended, Opening, Release, append_all
 
 
 class Lost(Exception):
@@ -18,60 +21,69 @@ class Lost(Exception):
 
 
 class Journal:
-    def __init__(self, store: Store, state: State, token: int, masker: Masker, observer: Observer) -> None:
+    def __init__(
+        self,
+        store: Store,
+        state: State,
+        token: int,
+        masker: Masker,
+        observer: Observer,
+        on_woken: Callable[[Sequence[str]], None],
+    ) -> None:
+        """`on_woken` hears of the other tasks that a commit has made due."""
         self.state, self.token, self.masker, self.observer = state, token, masker, observer
         self.new_task: Json = {}  # the row to insert with the first commit
         self.worker = store.writer.id
-        self._store = store
+        self._store, self._on_woken = store, on_woken
         self.stored_seq = state.seq
         self._steps: list[Step] = []
         self._operations: list[Operation] = []
+        self._events: list[Json] = []
 
     @property
-    def staged(self) -> Sequence[Step]:
-        return self._steps
+    def has_staged(self) -> bool:
+        return bool(self._steps or self._operations)
 
-    def stage(self, steps: Sequence[Step], operation: Operation | None = None) -> None:
-        for step in steps:
-            apply(self.state, self._stamped(step))
+    @property
+    def only_woke(self) -> bool:
+        """Whether all that is staged is that the task woke."""
+        first = self._steps[0] if len(self._steps) == 1 and not self._operations else None
+        return isinstance(first, Resumed) and first.cause is ResumeCause.WAKE
+
+    def stage(self, write: Write) -> None:
+        for step in write.steps:
+            step = self._stamped(step)
+            apply(self.state, step)
             self._steps.append(step)
-        if operation is not None:
-            self._operations.append(operation)
+        if write.operation is not None:
+            self._operations.append(write.operation)
+            if write.verdict:
+                reason = f"The reconciler was asked for task {self.state.task_id}."
+                self._events.append(verdict_event(write.operation, write.verdict, self.worker, reason))
 
     def discard_staged(self) -> None:
         """Only before the last commit: the state has seen them."""
         self._steps = []
 
-    async def commit(self, *, start: tuple[Step, Operation] | None = None, park: Release | None = None) -> bool:
+    async def commit(self, *, start: Opening | None = None, release: Release | None = None) -> bool:
         """False if all but `start` was stored. Raises Lost or Stale, with nothing stored."""
-        state, steps, operations = self.state, self._steps, self._operations
-        if start:
-            self._stamped(start[0])
-        self._steps, self._operations = [], []
-        self.observer.before_commit(steps)
-        append = Append(
-            state.task_id,
-            self.token,
-            self.stored_seq,
-            steps,
-            state.tool_errors,
-            operations,
-            start,
-            park,
-            self.new_task,
-        )
+        state, steps = self.state, self.observer.before_commit(self._steps)
+        start = start and start._replace(step=self._stamped(start.step))
+        append = Append(state.task_id, self.token, self.stored_seq, steps, state.tool_errors, self._operations, start)
+        append.release, append.new_task, append.events = release, self.new_task, self._events
+        self._steps, self._operations, self._events = [], [], []
         outcome = await self._store.writer.submit_async(append_all, append)
         if outcome is Appended.FENCED:
             raise Lost
         if start and outcome is Appended.STORED:
-            apply(state, start[0])
-            steps.append(start[0])
+            apply(state, start.step)
+            steps.append(start.step)
         self.new_task, self.stored_seq = {}, state.seq
         self.observer.stored(steps)
+        if append.woken:
+            self._on_woken(append.woken)
         return outcome is Appended.STORED
 
     def _stamped(self, step: Step) -> Step:
-        step.seq, step.at, step.actor = self.state.seq + 1, self._store.clock.now(), self.worker
-        if self.masker:
-            self.masker.mask(step)
-        return step
+        step = changed(step, seq=self.state.seq + 1, at=self._store.clock.now(), actor=self.worker)
+        return self.masker.mask(step) if self.masker else step

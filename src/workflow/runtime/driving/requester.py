@@ -7,13 +7,25 @@ from typing import Any, TypeVar
 
 from workflow.core.codes import Failure, NoReplyCause, Status
 from workflow.core.text import Json, label
-from workflow.ledger.operation import BY_RESPONSE, Operation, OperationStatus
-from workflow.ledger.policy import Effect
-from workflow.log.steps import Kind, Step
+from workflow.ledger.operation import (
+    BY_RESPONSE,
+    Confirm,
+    CutOff,
+    Decline,
+    Event,
+    Operation,
+    Result,
+    Start,
+    must,
+    transition,
+)
+from workflow.ledger.policy import Effect, Policy
+from workflow.log import steps
+from workflow.log.steps import changed
 from workflow.loop.actions import Write
 from workflow.loop.events import TextDelta
-from workflow.responses.replies import ModelReply, NoReply, step_for_no_reply, steps_for_reply
-from workflow.responses.requests import request_body, request_step
+from workflow.loop.turns import request_body, request_step, step_for_no_reply, steps_for_reply
+from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
 from workflow.runtime.runs import Stop
@@ -37,7 +49,8 @@ class Requester:
         self._admitted: float | None = None
         self._reserved_tokens = 0.0
         self._operation: Operation | None = None
-        self._background: Step | None = None  # names the response that this driver set going
+        self._background: steps.ResponseStarted | None = None  # names the response that this driver set going
+        self._background_seq = 0  # of that step, once it is staged
 
     async def request(self) -> None:
         held, agent = self._held, self._held.prepared.agent
@@ -55,12 +68,12 @@ class Requester:
             definition=held.prepared.definition,
             history_mode=agent.history,
             tool_choice=agent.first_tool_choice,
+            sdk_version=held.prepared.sdk_version,
         )
-        step.sdk_version = held.prepared.sdk_version
         if problem:
-            step.operation_id = None  # the request is never sent, so it can have no effect
+            step = changed(step, operation_id=None)  # the request is never sent, so it can have no effect
         self._operation = self._hosted_operation(step.operation_id) if step.operation_id else None
-        held.journal.stage([step], self._operation)
+        held.write(Write([step], self._operation))
         if problem:
             self._missed(replace(problem, may_have_run=False))
             return
@@ -84,10 +97,10 @@ class Requester:
     async def cancel_unstored(self) -> None:
         """After losing the task: a background response that the log does not name would be paid for in vain."""
         request = self._held.state.request
-        if self._activity and request and request.fact("background") and not self._held.state.response_id:
+        if self._activity and request and request.background and not self._held.state.response_id:
             await asyncio.wait([self._activity])
         started = self._background
-        if started and started.response_id and not 0 < started.seq <= self._held.journal.stored_seq:
+        if started and started.response_id and not 0 < self._background_seq <= self._held.journal.stored_seq:
             await self._model.cancel(started.response_id)
 
     def _begin(self, work: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
@@ -117,7 +130,7 @@ class Requester:
                 return None
         # The log is the truth. A conversation that holds anything else is left behind, and the new one gets it all.
         made = await self._model.new_conversation()
-        held.stage(Step(Kind.CONVERSATION, facts={"id": made if isinstance(made, str) else None}))
+        held.stage(steps.ConversationOpened(id=made if isinstance(made, str) else None))
         return made if isinstance(made, NoReply) else None
 
     async def _create(self, body: Json) -> ModelReply | NoReply:
@@ -131,16 +144,16 @@ class Requester:
         )
         if held.store.probe:
             held.store.probe("after the request")
-        self._background = None
+        self._background, self._background_seq = None, 0
         if isinstance(reply, ModelReply) and reply.pending and body.get("background"):
             self._background = self._started(reply.wire["id"], reply.request_id)
         return reply
 
-    def _started(self, response_id: str, request_id: str | None = None) -> Step:
-        state = self._held.state
-        step = Step(Kind.RESPONSE_STARTED, turn=state.turn + 1, attempt=state.request_attempt)
-        step.response_id, step.request_id = label(response_id), label(request_id)
-        return step
+    def _started(self, response_id: str, request_id: str | None = None) -> steps.ResponseStarted:
+        state, ids = self._held.state, (label(response_id), label(request_id))
+        return steps.ResponseStarted(
+            turn=state.turn + 1, attempt=state.request_attempt, response_id=ids[0], request_id=ids[1]
+        )
 
     def _replied(self, reply: ModelReply | NoReply) -> None:
         if isinstance(reply, NoReply):
@@ -149,6 +162,7 @@ class Requester:
         elif self._background:
             self._pacer.succeeded()
             self._held.stage(self._background)
+            self._background_seq = self._held.state.seq
             self._poll_later()
         else:
             self._answered(reply)
@@ -180,17 +194,14 @@ class Requester:
 
     def _answered(self, reply: ModelReply) -> None:
         held = self._held
-        steps = steps_for_reply(held.state, reply, held.now())
-        response = steps[0]
+        # After a deploy, a background response may answer a request that offered other tools.
+        is_ours = held.state.request and held.state.request.definition == held.prepared.definition
+        response, calls = steps_for_reply(held.state, reply, held.now(), held.prepared.agent.tools if is_ours else None)
         tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
         self._pacer.succeeded()
         self._pacer.used(self._reserved_tokens or tokens, tokens)
-        for step in steps[1:]:
-            if step.kind is Kind.FUNCTION_CALL and step.name not in held.prepared.agent.tools:
-                # Any other tool that is gone when its call is next is a deploy's doing, and not the model's.
-                step.facts = {**(step.facts or {}), "undeclared": True}
-        cancelled = held.state.status is Status.CANCELLED
-        held.record(Write(steps[:1] if cancelled else steps, self._hosted_outcome(response, server_is_done=True)))
+        written = [response] if held.state.status is Status.CANCELLED else [response, *calls]
+        held.write(Write(written, self._hosted_outcome(response, server_is_done=True)))
         held.run.spend(tokens)
 
     def _missed(self, miss: NoReply) -> None:
@@ -199,7 +210,7 @@ class Requester:
     def _record_miss(self, miss: NoReply) -> None:
         held = self._held
         step = step_for_no_reply(held.state, miss, held.now())
-        held.record(Write([step], self._hosted_outcome(step, server_is_done=False)))
+        held.write(Write([step], self._hosted_outcome(step, server_is_done=False)))
 
     def _judged(self, miss: NoReply) -> NoReply:
         """Tells a provider's trouble from a task's, and stops the run for one that does not pass."""
@@ -210,7 +221,7 @@ class Requester:
         elif miss.cause is NoReplyCause.TRANSIENT:
             lasted = pacer.failed(None if state.request_failures else state.task_id)
             never_reached = not (pacer.has_succeeded and miss.may_have_run)
-            polling = state.response_id is not None and state.request is not None and state.request.fact("background")
+            polling = state.background_response is not None
             if pacer.is_down or (run.many and never_reached) or polling:
                 hopeless = lasted > PROVIDER_OUTAGE_PATIENCE_SECONDS
                 wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
@@ -221,33 +232,18 @@ class Requester:
 
     def _hosted_operation(self, operation_id: str) -> Operation:
         """A request that lets an MCP server write is itself a side effect."""
-        held, now = self._held, self._held.now()
+        held, state = self._held, self._held.state
         servers = [tool["server_label"] for tool in held.prepared.agent.hosted_tools if tool["type"] == "mcp"]
-        return Operation(
-            id=operation_id,
-            version=1,
-            tenant=held.state.tenant,
-            tool=label(f"mcp:{','.join(servers)}") or "",
-            key=None,
-            effect=Effect.WRITE,
-            digest=None,
-            sensitive=None,
-            status=OperationStatus.STARTED,
-            attempt=1,
-            task_id=held.state.task_id,
-            call_id=None,
-            threads="",
-            started_at=now,
-            quiet_at=now + self._model.timeout_seconds + _HOSTED_SETTLE_SECONDS,
-        )
+        new = Operation(operation_id, state.tenant, label(f"mcp:{','.join(servers)}") or "")
+        policy = Policy(Effect.WRITE, self._model.timeout_seconds, _HOSTED_SETTLE_SECONDS, 1)
+        return must(transition(new, Start(state.task_id, None, policy), held.moment()))
 
-    def _hosted_outcome(self, step: Step, *, server_is_done: bool) -> Operation | None:
-        operation, now = self._operation, self._held.now()
-        self._operation = None
+    def _hosted_outcome(self, step: steps.RequestEnded, *, server_is_done: bool) -> Operation | None:
+        operation, self._operation = self._operation, None
         if operation is None or not operation.unsettled:
             return None
-        if step.fact("in_doubt"):
-            # A stream can outlast the client's timeout, which is for each read.
-            quiet_at = now if server_is_done else max(operation.quiet_at, now + _HOSTED_SETTLE_SECONDS)
-            return operation.unknown()._replace(quiet_at=quiet_at)
-        return operation.succeeded(now, BY_RESPONSE) if server_is_done else operation.failed(now, BY_RESPONSE)
+        event: Event = Confirm(BY_RESPONSE, Result()) if server_is_done else Decline(BY_RESPONSE)
+        if step.in_doubt:
+            # A stream can outlast the client's timeout, which is for each read. So `settle` counts from its end.
+            event = CutOff(ended=True, answered=server_is_done)
+        return must(transition(operation, event, self._held.moment()))

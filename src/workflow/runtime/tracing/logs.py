@@ -7,12 +7,15 @@ from contextvars import ContextVar
 
 from workflow.core.codes import CUT_OFF
 from workflow.core.text import dumps, printable
-from workflow.log.steps import Kind, Step
+from workflow.log import steps
+from workflow.log.codec import row_of
 
 _FIELDS = ("task_id", "call_id", "operation_id")
-_LEVELS = {
-    **dict.fromkeys((Kind.BLOCKED, Kind.FAILED, Kind.REQUEST_FAILED), logging.WARNING),
-    **dict.fromkeys((Kind.COMPLETED, Kind.RESUMED, Kind.RELEASED, Kind.RECONCILED, Kind.TOOL_FINISHED), logging.INFO),
+_LEVELS: dict[type, int] = {
+    **dict.fromkeys((steps.Blocked, steps.Failed, steps.RequestFailed), logging.WARNING),
+    **dict.fromkeys(
+        (steps.Completed, steps.Resumed, steps.Released, steps.Reconciled, steps.ToolFinished), logging.INFO
+    ),
 }
 
 _ids: ContextVar[tuple[str | None, str | None, str | None]] = ContextVar("workflow_ids", default=(None, None, None))
@@ -38,11 +41,13 @@ def logging_ids(task_id: str, call_id: str | None = None, operation_id: str | No
         _ids.reset(token)
 
 
-def log_step(task_id: str, step: Step) -> None:
-    level = logging.WARNING if step.status in CUT_OFF else _LEVELS.get(step.kind, logging.DEBUG)
+def log_step(task_id: str, step: steps.Step) -> None:
+    cut_off = isinstance(step, steps.ToolFinished) and step.outcome in CUT_OFF
+    level = logging.WARNING if cut_off else _LEVELS.get(type(step), logging.DEBUG)
     if _logger.isEnabledFor(level):
-        ids = dict(zip(_FIELDS, (task_id, step.call_id, step.operation_id), strict=True))
-        facts = {"name": step.name, "status": step.status, "code": step.code} | ids
+        row = row_of(step)
+        ids = dict(zip(_FIELDS, (task_id, row.call_id, row.operation_id), strict=True))
+        facts = {"name": row.name, "status": row.status, "code": row.code} | ids
         # Quoted, since a model chooses some of these.
         words = " ".join(f"{name}={printable(dumps(value))}" for name, value in facts.items() if value)
-        _logger.log(level, "%s %s", step.kind.value, words, extra=ids)
+        _logger.log(level, "%s %s", str(row.kind), words, extra=ids)

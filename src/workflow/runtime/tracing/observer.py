@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from workflow.core.text import loads
-from workflow.log.steps import Kind, Step
+from workflow.log import steps
+from workflow.log.codec import row_of
+from workflow.log.steps import S, Step
 from workflow.loop.events import Discarded, Event, StepStored
 from workflow.loop.state import State
 from workflow.runtime.tracing.logs import log_step, logging_ids
@@ -16,11 +18,12 @@ def _is_tracing() -> bool:
     return "opentelemetry.trace" in sys.modules
 
 
-def remember_caller(submitted: Step) -> None:
+def with_caller(submitted: S) -> S:
     if _is_tracing():
-        from workflow.runtime.tracing.spans import remember_current_span
+        from workflow.runtime.tracing.spans import with_current_span
 
-        remember_current_span(submitted)
+        return with_current_span(submitted)
+    return submitted
 
 
 class Observer:
@@ -46,12 +49,11 @@ class Observer:
         with logging_ids(self._task_id, call_id, operation_id), span:
             yield
 
-    def before_commit(self, steps: Sequence[Step]) -> None:
-        if self._spans and steps:
-            self._spans.before_commit(steps[0])
+    def before_commit(self, staged: list[Step]) -> list[Step]:
+        return [self._spans.before_commit(staged[0]), *staged[1:]] if self._spans and staged else staged
 
-    def stored(self, steps: Sequence[Step]) -> None:
-        for step in steps:
+    def stored(self, stored: Sequence[Step]) -> None:
+        for step in stored:
             log_step(self._task_id, step)
             if self._spans:
                 self._spans.stored(self._task_id, step)
@@ -60,8 +62,12 @@ class Observer:
 
 
 def _announce(step: Step, listener: Callable[[Event], None]) -> None:
-    shown = step.masked or step.content
-    listener(StepStored(step.seq, step.kind, step.name, step.status, step.code, step.call_id, shown and loads(shown)))
-    rejected = step.kind is Kind.VALIDATION and step.status != "ok"
-    if rejected or step.kind is Kind.REQUEST_FAILED or step.fact("unusable"):
+    row, shown = row_of(step), step.masked or step.content
+    listener(StepStored(row.seq, row.kind, row.name, row.status, row.code, row.call_id, shown and loads(shown)))
+    rejected = isinstance(step, steps.Validation) and step.status != "ok"
+    if (
+        rejected
+        or isinstance(step, steps.RequestFailed)
+        or (isinstance(step, steps.ResponseReceived) and step.unusable)
+    ):
         listener(Discarded(step.message or ""))

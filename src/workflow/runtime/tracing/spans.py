@@ -10,21 +10,24 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from workflow.core.codes import AttemptOutcome, Status
-from workflow.log.steps import Kind, Step
+from workflow.log import steps
+from workflow.log.codec import StepRow, row_of
+from workflow.log.steps import S, Step, changed
 from workflow.loop.state import State
 
 _tracer = trace.get_tracer("workflow")
 _propagator = TraceContextTextMapPropagator()
-_STARTS = (Kind.REQUEST, Kind.TOOL_STARTED)
-_ENDS = (Kind.RESPONSE, Kind.REQUEST_FAILED, Kind.TOOL_FINISHED)
+_STARTS = (steps.RequestSent, steps.ToolStarted)
+_ENDS = (steps.RequestEnded, steps.ToolFinished)
 
 
-def remember_current_span(step: Step) -> None:
+def with_current_span(step: S) -> S:
     """Whoever carries the task on, in any process, links to it."""
     if trace.get_current_span().get_span_context().trace_flags.sampled:
         carrier: dict[str, str] = {}
         _propagator.inject(carrier)
-        step.facts = {**(step.facts or {}), "traceparent": carrier["traceparent"]}
+        return changed(step, traceparent=carrier["traceparent"])
+    return step
 
 
 class Spans:
@@ -32,8 +35,8 @@ class Spans:
 
     def __init__(self, earlier: Sequence[Step], now: Callable[[], float]) -> None:
         self._now = now
-        self._before = next(filter(None, (step.fact("traceparent") for step in reversed(earlier))), None)
-        self._starts = {step.call_id: step for step in earlier if step.kind in _STARTS}
+        self._before = next(filter(None, (step.traceparent for step in reversed(earlier))), None)
+        self._starts = {row.call_id: row for row in (row_of(step) for step in earlier if isinstance(step, _STARTS))}
         self._open: dict[str | None, Span] = {}
         self._task: Span = trace.INVALID_SPAN
         self._remembered = False
@@ -50,34 +53,35 @@ class Spans:
             except BaseException as error:
                 _fail(self._task, type(error).__name__)
                 raise
-            status, halt = state().status, state().halt
-            _set(self._task, {"workflow.task.status": status.value, "workflow.task.code": halt and halt.code})
+            status, code = state().status, state().code
+            _set(self._task, {"workflow.task.status": status.value, "workflow.task.code": code})
             if status is Status.FAILED:
-                _fail(self._task, halt.code if halt else None)
+                _fail(self._task, code)
 
     @contextmanager
     def attempt(self, call_id: str | None) -> Iterator[None]:
         with _current(self._open.get(call_id, self._task), end=False):
             yield
 
-    def before_commit(self, first: Step) -> None:
-        if not self._remembered:
-            remember_current_span(first)
+    def before_commit(self, first: Step) -> Step:
+        return first if self._remembered else with_current_span(first)
 
     def stored(self, task_id: str, step: Step) -> None:
         self._remembered = True
-        if step.kind in _STARTS:
-            self._open[step.call_id] = self._start(task_id, step)
-        elif step.kind in _ENDS:
+        if isinstance(step, _STARTS):
+            row = row_of(step)
+            self._open[row.call_id] = self._start(task_id, row)
+        elif isinstance(step, _ENDS):
+            row = row_of(step)
             # An attempt that another driver began, such as one that crashed, is drawn from its stored start.
-            span = self._open.pop(step.call_id, None) or self._start(task_id, self._starts.get(step.call_id, step))
-            self._end(span, step)
+            span = self._open.pop(row.call_id, None) or self._start(task_id, self._starts.get(row.call_id, row))
+            self._end(span, step, row)
 
     def _links(self) -> list[Link]:
         before = trace.get_current_span(_propagator.extract({"traceparent": self._before})) if self._before else None
         return [Link(before.get_span_context())] if before else []
 
-    def _start(self, task_id: str, step: Step) -> Span:
+    def _start(self, task_id: str, step: StepRow) -> Span:
         operation, kind = ("execute_tool", SpanKind.INTERNAL) if step.call_id else ("chat", SpanKind.CLIENT)
         attributes: dict[str, Any] = {"gen_ai.operation.name": operation, "workflow.task.id": task_id}
         attributes |= {"workflow.attempt": step.attempt, "workflow.operation.id": step.operation_id}
@@ -91,16 +95,16 @@ class Spans:
             f"{operation} {step.name}", kind=kind, attributes=_present(attributes), start_time=self._local_ns(step)
         )
 
-    def _end(self, span: Span, step: Step) -> None:
-        _set(span, {"gen_ai.response.id": step.response_id, "workflow.outcome": step.status})
-        if step.kind is Kind.RESPONSE:
+    def _end(self, span: Span, step: steps.RequestEnded | steps.ToolFinished, row: StepRow) -> None:
+        _set(span, {"gen_ai.response.id": row.response_id, "workflow.outcome": row.status})
+        if isinstance(step, steps.ResponseReceived):
             usage = {"gen_ai.usage.input_tokens": step.input_tokens, "gen_ai.usage.output_tokens": step.output_tokens}
-            _set(span, {"gen_ai.response.model": step.name, **usage})
-        if step.fact("unusable") if step.kind is Kind.RESPONSE else step.status != AttemptOutcome.OK:
-            _fail(span, step.fact("api_code") or step.code or step.status)
-        span.end(self._local_ns(step))
+            _set(span, {"gen_ai.response.model": step.model, **usage})
+        if step.unusable if isinstance(step, steps.ResponseReceived) else row.status != AttemptOutcome.OK:
+            _fail(span, (isinstance(step, steps.RequestEnded) and step.api_code) or row.code or row.status)
+        span.end(self._local_ns(row))
 
-    def _local_ns(self, step: Step) -> int:
+    def _local_ns(self, step: StepRow) -> int:
         """Steps are timed by the database's clock, and the spans around ours by this host's."""
         return time.time_ns() - round((self._now() - step.at) * 1e9)
 

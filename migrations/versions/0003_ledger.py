@@ -1,0 +1,114 @@
+"""What the ledger must know of attempts in doubt, of workers' deaths, of lookalike keys and of deployed tools."""
+
+import json
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+ADDED = {
+    "workflow_operations": {
+        "attempts": sa.Text,
+        "abandoned": sa.SmallInteger,
+        "key_likeness": sa.BigInteger,
+        "tenant_likeness": sa.BigInteger,
+    },
+    "workflow_workers": {"lease": sa.Double, "renewed": sa.Text, "gone": sa.Text},
+    "workflow_keyed_tools": {"shape": sa.Text, "source": sa.Text, "accepted_at": sa.Double},
+}
+LEASE_SECONDS = 30.0
+BLOCKED = sa.text("status = 'blocked'")
+
+OPEN_OPERATIONS = """
+    SELECT o.id, o.task_id, o.call_id, o.attempt, o.status, o.threads, o.started_at, t.finished_at
+    FROM workflow_operations o LEFT JOIN workflow_tasks t ON t.id = o.task_id
+    WHERE o.status IN ('started', 'unknown') OR o.threads <> ''"""
+STEPS_OF_CALL = """
+    SELECT kind, attempt, at, facts FROM workflow_steps
+    WHERE task_id = :task_id AND call_id = :call_id AND kind IN ('tool_planned', 'tool_started') ORDER BY seq"""
+
+
+def earlier():
+    return op.get_context().script.get_revision("0002").module
+
+
+def views(sqlite):
+    """A call can now be planned more than once, and its last plan counts."""
+    last_plan = """AND p.kind = 'tool_planned' AND NOT EXISTS (
+        SELECT 1 FROM workflow_steps n
+        WHERE n.task_id = p.task_id AND n.seq > p.seq AND n.call_id = p.call_id AND n.kind = 'tool_planned')"""
+    before = earlier().views(sqlite)
+    return {name: before[name].replace("AND p.kind = 'tool_planned'", last_plan) for name in ("calls", "attempts")}
+
+
+def replace_views(queries):
+    for name, query in queries.items():
+        # Replaced in place where that is possible, so that what was granted on it stays.
+        if op.get_bind().dialect.name == "sqlite":
+            earlier().run(f"DROP VIEW workflow_audit_{name}")
+            earlier().run(f"CREATE VIEW workflow_audit_{name} AS {query}")
+        else:
+            earlier().run(f"CREATE OR REPLACE VIEW workflow_audit_{name} AS {query}")
+
+
+def attempts_of(connection, operation):
+    """Version 1 did not record whether the tool had a reconciler, or whether an attempt was a rerun."""
+    steps = connection.execute(sa.text(STEPS_OF_CALL), operation._asdict()).all()
+    plan = next((json.loads(step.facts) for step in steps if step.kind == "tool_planned"), {})
+    first = next((step for step in steps if step.kind == "tool_started"), None)
+    threads = [thread.split(":", 1) for thread in operation.threads.split()]
+    return {
+        "policy": [plan.get("timeout", 0.0), plan.get("settle", 0.0), plan.get("attempts", 1), plan.get("window")],
+        "open": [[int(name.partition(".")[0]), worker, name] for name, worker in threads],
+        "landing_from": [operation.started_at],
+        "first": first.attempt if first else 1,
+        "first_start": [first.at if first else operation.started_at],
+        "is_rerun": first is not None and first.attempt != operation.attempt,
+        "reconcilable": False,
+    }
+
+
+def upgrade():
+    connection = op.get_bind()
+    for table, columns in ADDED.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind))
+
+    update = sa.text(
+        "UPDATE workflow_operations SET attempts = :attempts, abandoned = :abandoned, version = version + :abandoned"
+        " WHERE id = :id"
+    )
+    for operation in connection.execute(sa.text(OPEN_OPERATIONS)).all():
+        abandoned = int(operation.finished_at is not None and operation.status == "unknown")
+        attempts = json.dumps(attempts_of(connection, operation))
+        connection.execute(update, {"id": operation.id, "attempts": attempts, "abandoned": abandoned})
+    op.execute("ALTER TABLE workflow_operations DROP COLUMN threads")
+
+    update = sa.text("UPDATE workflow_workers SET lease = :lease, renewed = :renewed WHERE id = :id")
+    for id, expires_at in connection.execute(sa.text("SELECT id, expires_at FROM workflow_workers")).all():
+        connection.execute(update, {"id": id, "lease": LEASE_SECONDS, "renewed": f"[{expires_at - LEASE_SECONDS}]"})
+
+    # A key function is now judged by what it returns, and no longer by its syntax.
+    for scope in "tenant", "task":
+        op.execute(
+            f"UPDATE workflow_keyed_tools SET signature = 'function per {scope}'"
+            f" WHERE signature LIKE 'function % per {scope}'"
+        )
+
+    op.create_index("workflow_operations_likeness", "workflow_operations", ["tool", "key_likeness", "tenant_likeness"])
+    where = {"sqlite_where": BLOCKED, "postgresql_where": BLOCKED}
+    op.create_index("workflow_tasks_blocked", "workflow_tasks", ["agent", "code"], **where)
+    replace_views(views(connection.dialect.name == "sqlite"))
+
+
+def downgrade():
+    before = earlier().views(op.get_bind().dialect.name == "sqlite")
+    replace_views({name: before[name] for name in ("calls", "attempts")})
+    op.drop_index("workflow_tasks_blocked")
+    op.drop_index("workflow_operations_likeness")
+    op.add_column("workflow_operations", sa.Column("threads", sa.Text, nullable=False, server_default=""))
+    for table, columns in ADDED.items():
+        for name in columns:
+            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")

@@ -1,0 +1,121 @@
+"""Pools of daemon threads, since a hung tool must not keep its process from exiting.
+
+The event loop's own pool is never used: users' tools can fill it.
+"""
+
+import asyncio
+import contextvars
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from typing import ParamSpec, TypeVar
+
+from workflow.core.errors import WorkflowError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30.0
+
+
+def start_thread(name: str, target: Callable[[], object]) -> Thread:
+    thread = Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise WorkflowError("This process cannot start a thread. Raise its limit on threads, or its memory.") from None
+    return thread
+
+
+class Threads:
+    def __init__(self, name: str, limit: float = float("inf")) -> None:
+        self._name, self._limit = name, limit
+        self.reset()
+
+    def reset(self) -> None:
+        self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._lock = Lock()
+        self._alive = 0
+        self._free = 0  # below zero while work queues
+
+    def reserve(self) -> bool:
+        """Set a thread aside for `run_reserved`, so that the work will not queue. False if none can be had."""
+        with self._lock:
+            try:
+                self._grow()
+            except WorkflowError:
+                return False
+            if self._free <= 0:
+                return False
+            self._free -= 1
+            return True
+
+    def give_back(self) -> None:
+        with self._lock:
+            self._free += 1
+
+    def run_reserved(self, work: Callable[[], object]) -> None:
+        self._work.put(partial(contextvars.copy_context().run, work))
+
+    def submit(self, work: Callable[[], T]) -> "Future[T]":
+        """If no more threads can be started, the work waits for one that is there."""
+        future: Future[T] = Future()
+        with self._lock:
+            try:
+                self._grow()
+            except WorkflowError:
+                if not self._alive:
+                    raise
+            self._free -= 1
+        self.run_reserved(partial(_fulfil, future, work))
+        return future
+
+    def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "asyncio.Future[T]":
+        return asyncio.wrap_future(self.submit(partial(function, *args, **kwargs)))
+
+    def close(self) -> None:
+        with self._lock:
+            for _ in range(self._alive):
+                self._work.put(None)
+            self._free, self._alive = self._free - self._alive, 0
+
+    def _grow(self) -> None:
+        if self._free <= 0 and self._alive < self._limit:
+            start_thread(self._name, self._serve)
+            self._alive, self._free = self._alive + 1, self._free + 1
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                work = self._work.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self._lock:
+                    # The last one stays, since it may not be possible to start another.
+                    if self._free > 0 and self._alive > 1:
+                        self._alive, self._free = self._alive - 1, self._free - 1
+                        return
+                continue
+            if work is None:
+                return
+            work()
+            del work
+            self.give_back()
+
+
+def _fulfil(future: "Future[T]", work: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+tool_threads = Threads("workflow-tool")
+# For users' hooks, and for whatever an engine must do without blocking its event loop.
+helper_threads = Threads("workflow-helper")
+if hasattr(os, "register_at_fork"):
+    for _pool in (tool_threads, helper_threads):
+        os.register_at_fork(after_in_child=_pool.reset)

@@ -1,0 +1,33 @@
+"""Statements whose rows travel as one JSON array, so that their text and their cost in Python do not grow with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Connection, Table, TextClause
+
+from workflow.core.text import Json, dumps
+
+
+def run(connection: Connection, statement: TextClause, given: list[Json]) -> set[str]:
+    """The ids that the statement returns."""
+    return set(connection.execute(statement, {"rows": dumps(given)}).scalars().all()) if given else set()
+
+
+def rows(dialect: str, types: Mapping[str, Any]) -> str:
+    """The array in the parameter `rows`, as a table named `r`."""
+    if dialect == "sqlite":
+        columns = ", ".join(f"json_extract(value, '$.{name}') AS \"{name}\"" for name in types)
+        # Otherwise `value` is written out as text again for each column.
+        return f"(WITH e AS MATERIALIZED (SELECT value FROM json_each(:rows)) SELECT {columns} FROM e) AS r"
+    columns = ", ".join(f'"{name}" {kind}'.replace("DOUBLE", "float8") for name, kind in types.items())
+    return f"json_to_recordset(CAST(:rows AS json)) AS r({columns})"
+
+
+def types_of(table: Table) -> dict[str, Any]:
+    return {column.name: column.type for column in table.c}
+
+
+def insert(dialect: str, table: Table) -> str:
+    names = ", ".join(f'"{column.name}"' for column in table.c)
+    # SQLite needs a WHERE here to tell ON CONFLICT from a join's ON.
+    return f"INSERT INTO {table.name} ({names}) SELECT {names} FROM {rows(dialect, types_of(table))} WHERE true"

@@ -1,0 +1,45 @@
+"""The loaded agents, and which of the log's tasks are theirs to carry on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from workflow.core.codes import FINISHED
+from workflow.core.errors import InputError
+from workflow.database import liveness
+from workflow.definition.agent import Agent
+from workflow.engine.records import Filters, Records
+from workflow.runtime.forecast import Forecast, forecast
+from workflow.store.tasks import PAGE, TaskRow, pages
+
+
+class App:
+    def __init__(self, records: Records) -> None:
+        self._records, self._agents = records, records.agents
+
+    def agent(self, agent: Agent | str) -> Agent:
+        name = agent.name if isinstance(agent, Agent) else agent
+        known = self._agents.get(name) if isinstance(name, str) else None
+        if known is None or (isinstance(agent, Agent) and agent is not known):
+            raise InputError(f"The agent {name} is not among those loaded ({', '.join(self._agents)}). Load its app.")
+        return known
+
+    def resumable(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[list[TaskRow]]:
+        """Pages of the named tasks, or of the loaded agents' unfinished ones."""
+        records = self._records
+        if ids is not None:
+            rows = list({row.id: row for row in records.rows([ids] if isinstance(ids, str) else list(ids))}.values())
+            for row in rows:
+                if self._agents and row.status not in FINISHED:
+                    self.agent(row.agent)
+            return (rows[start : start + PAGE] for start in range(0, len(rows), PAGE))
+        selection = records.selection(filters)
+        agents = [self.agent(name).name for name in selection.agents] if self._agents else selection.agents
+        return pages(records.open(), replace(selection, agents=agents or list(self._agents), unfinished=True))
+
+    def forecast(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[Forecast]:
+        records, store = self._records, self._records.open()
+        live = store.read(lambda connection: liveness.live_workers(connection, store.clock.moment()))
+        for page in self.resumable(ids, filters):
+            for log in records.logs(page):
+                agent = self._agents.get(log.row.agent)
+                yield forecast(log, agent, records.operation, store.clock.moment(), held=log.row.worker in live)

@@ -1,0 +1,54 @@
+"""Finds operations whose key and tenant are another spelling of a new one's. `identity.likeness` says which are."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from sqlalchemy import Connection, TextClause, text
+
+from workflow.core.text import dumps
+from workflow.database import bulk
+from workflow.ledger.operation import Operation
+
+_COLUMNS = {"id": "TEXT", "tool": "TEXT", "key_likeness": "BIGINT", "tenant_likeness": "BIGINT"}
+# Two spellings share no row that could be locked. The array is locked in its order.
+_LOCK = text("SELECT pg_advisory_xact_lock(likeness) FROM unnest(CAST(:likenesses AS bigint[])) AS likeness")
+
+
+def find(connection: Connection, operations: Sequence[Operation]) -> dict[str, str]:
+    """For each of these that has one, the id of a stored lookalike that has succeeded or is unsettled."""
+    rows = [
+        dict(zip(_COLUMNS, (each.id, each.tool, *each.likeness), strict=True))
+        for each in operations
+        if each.likeness and each.likeness[0]
+    ]
+    found = connection.execute(_query(connection.dialect.name), {"rows": dumps(rows)}).all() if rows else ()
+    return {operation_id: other for operation_id, other in found if other}
+
+
+def among_starts(connection: Connection, starts: Sequence[Operation]) -> set[str]:
+    """Which of these may not start in this transaction. Of two spellings that start together, the first goes on."""
+    keyed = [(each, *each.likeness) for each in starts if each.likeness and each.likeness[0]]
+    if keyed and connection.dialect.name == "postgresql":
+        connection.execute(_LOCK, {"likenesses": sorted({key for _, key, _ in keyed})}).all()
+    held_back = set(find(connection, starts))
+    going: dict[int, list[tuple[str, int]]] = {}
+    for operation, key, tenant in keyed:
+        others = going.setdefault(key, [])
+        if any(id != operation.id and (tenant == theirs or not (tenant and theirs)) for id, theirs in others):
+            held_back.add(operation.id)
+        elif operation.id not in held_back:
+            others.append((operation.id, tenant))
+    return held_back
+
+
+@cache
+def _query(dialect: str) -> TextClause:
+    """Written as two look-ups, so that a key that thousands of tenants use costs no more than any other."""
+    same_key = """
+        SELECT o.id FROM workflow_operations o
+        WHERE o.tool = r.tool AND o.key_likeness = r.key_likeness AND o.id <> r.id AND o.status <> 'failed'"""
+    return text(f"""
+        SELECT r.id, CASE WHEN r.tenant_likeness = 0 THEN ({same_key} LIMIT 1)
+            ELSE ({same_key} AND o.tenant_likeness IN (0, r.tenant_likeness) LIMIT 1) END
+        FROM {bulk.rows(dialect, _COLUMNS)}
+    """)

@@ -1,0 +1,150 @@
+"""Changes that reach an operation from outside its task: an operator's verdict, and an attempt's late end."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from workflow.core.clock import Moment
+from workflow.core.codes import Verdict
+from workflow.core.errors import DecisionRefused, NotFound
+from workflow.database.store import Store
+from workflow.database.tables import events
+from workflow.ledger import waiters
+from workflow.ledger.operation import (
+    FAILED,
+    LONG_AGO,
+    Confirm,
+    LateEnd,
+    Objection,
+    Operation,
+    Refused,
+    Result,
+    RuleOut,
+    transition,
+)
+from workflow.ledger.policy import Effect
+from workflow.ledger.storage import LATE_SUCCESS, lock_operation, read_operation, store_operation, verdict_event
+
+CONTRADICTION = "contradiction"
+_WATCH_POLL_SECONDS = 0.5
+
+_CHECK_AGAIN = "Check again whether it happened, then repeat this command with --attempt {attempt}."
+_ADVICE = {
+    Objection.TRANSACTIONAL: "Run: workflow resume",
+    Objection.OTHER_ATTEMPT: _CHECK_AGAIN,
+    Objection.ATTEMPT_UNNAMED: _CHECK_AGAIN,
+    Objection.RUNNING: "Wait for it, or stop that worker.",
+    Objection.MAY_STILL_LAND: "After that, check again whether it happened, then repeat this command.",
+}
+
+logger = logging.getLogger("workflow")
+
+
+class Finding(NamedTuple):
+    """What an operator says of an attempt."""
+
+    operation_id: str
+    verdict: Verdict
+    attempt: int | None
+    result: str | None  # JSON, if it was applied
+    by: str
+    reason: str | None
+
+
+def resolve(
+    store: Store, finding: Finding, mask: Callable[[Operation, str], str | None], *, dry_run: bool
+) -> Operation:
+    """The operation as the finding leaves it. Raises DecisionRefused."""
+    looked_at = store.clock.moment()
+
+    def read(connection: Connection) -> Operation:
+        return _found(read_operation(connection, finding.operation_id, store.clock.moment()), finding)
+
+    def judged(operation: Operation) -> Operation:
+        by, result = f"operator:{finding.by}", finding.result
+        event: Confirm | RuleOut = RuleOut(by, finding.attempt, looked_at)
+        if finding.verdict is Verdict.APPLIED:
+            event = Confirm(by, Result(json=result, masked=result and mask(operation, result)), finding.attempt)
+        settled = transition(operation, event, store.clock.moment())
+        if isinstance(settled, Refused):
+            raise DecisionRefused(_explained(operation, settled))
+        return settled
+
+    def write(connection: Connection) -> Operation:
+        settled = judged(_found(lock_operation(connection, finding.operation_id, store.clock.moment()), finding))
+        store_operation(connection, settled)
+        connection.execute(events.insert().values(verdict_event(settled, finding.verdict, finding.by, finding.reason)))
+        waiters.wake(connection, settled.id)
+        return settled
+
+    operation = store.read(read)
+    # Whatever else is wrong with the finding is said at once, and not after the wait for a silent worker.
+    if_silent_is_dead = [
+        each._replace(worker_gone=LONG_AGO) if each.lapsed_lease else each for each in operation.open_attempts
+    ]
+    expected = judged(operation._replace(open_attempts=tuple(if_silent_is_dead)))
+    if dry_run:
+        return expected
+    if finding.verdict is not Verdict.APPLIED:
+        _watch_silent_workers(store, operation, read)
+    return store.write(write).result()
+
+
+def _watch_silent_workers(store: Store, operation: Operation, read: Callable[[Connection], Operation]) -> None:
+    """Returns once each has shown a sign of life, or has been silent for a whole lease."""
+    told = False
+    while silent := {each.worker: each.lapsed_lease for each in operation.open_attempts if each.lapsed_lease}:
+        if not told:
+            told = True
+            logger.warning(
+                "The worker that ran %s is silent. Watching it for up to %g s, to be sure that it is dead.",
+                *(operation.id, max(silent.values())),
+            )
+        store.writer.watch(silent).result()
+        pause = max(min(silent.values()) / 32, _WATCH_POLL_SECONDS)
+        time.sleep(store.clock.seconds_until(store.clock.now() + pause))
+        operation = store.read(read)
+
+
+def _found(operation: Operation | None, finding: Finding) -> Operation:
+    if operation is None:
+        raise NotFound(f"There is no operation {finding.operation_id}. See: workflow list --unknown")
+    return operation
+
+
+def _explained(operation: Operation, refused: Refused) -> str:
+    if refused.objection is Objection.NOT_NOW:
+        settled = f"has already {operation.status} (settled by {operation.settled_by})"
+        return f"Operation {operation.id} {settled}. See: workflow show {operation.id}"
+    return f"{refused.message} {_ADVICE[refused.objection].format(attempt=operation.attempt)}"
+
+
+def record_late_end(connection: Connection, started: Operation, result: Result | None, now: Moment) -> None:
+    """The one write that needs no hold on a task. `started` is the operation as the attempt's start left it."""
+    attempt, operation = started.open_attempts[-1], lock_operation(connection, started.id, now)
+    ended = operation and transition(operation, LateEnd(attempt.token, result), now)
+    if operation is None or ended is None or isinstance(ended, Refused):
+        return  # the attempt's own finish was stored after all, or its start never was
+    store_operation(connection, ended)
+    if result is not None:
+        event = {"at": now.at, "actor": attempt.worker, "action": LATE_SUCCESS, "task_id": started.task_id}
+        event |= {
+            "operation_id": started.id,
+            "attempt": attempt.number,
+            "content": result.json,
+            "masked": result.masked,
+        }
+        event["status"] = CONTRADICTION if _is_contradicted(operation, started) else Verdict.APPLIED.value
+        connection.execute(events.insert().values(event))
+    waiters.wake(connection, started.id)
+
+
+def _is_contradicted(operation: Operation, succeeded: Operation) -> bool:
+    """Whether an attempt's late success goes against what the log had taken for settled."""
+    same_key = operation.policy.effect is Effect.IDEMPOTENT and operation.belongs_to(
+        succeeded.task_id, succeeded.call_id
+    )
+    return operation.status is FAILED or (succeeded.attempt != operation.attempt and not same_key)

@@ -1,0 +1,190 @@
+"""The one mapping between steps and rows of `workflow_steps`.
+
+A field goes in the column of its name. One that has no column goes in the JSON object `facts`, unless it has its
+default.
+"""
+
+from collections.abc import Callable
+from dataclasses import MISSING, fields
+from enum import Enum, StrEnum
+from typing import Any, NamedTuple
+
+from workflow.core.codes import Verdict
+from workflow.core.text import Json, dumps, loads
+from workflow.log import steps
+from workflow.log.steps import Limits, Step, changed
+
+PAYLOAD_VERSION = 1
+
+
+class Kind(StrEnum):
+    SUBMITTED = "submitted"
+    RESUMED = "resumed"
+    ISOLATED = "isolated"
+    CONVERSATION = "conversation"
+    REQUEST = "request"
+    RESPONSE_STARTED = "response_started"
+    RESPONSE = "response"
+    REQUEST_FAILED = "request_failed"
+    FUNCTION_CALL = "function_call"
+    MCP_APPROVAL_REQUEST = "mcp_approval_request"
+    MCP_APPROVAL_RESPONSE = "mcp_approval_response"
+    TOOL_PLANNED = "tool_planned"
+    TOOL_DENIED = "tool_denied"
+    TOOL_STARTED = "tool_started"
+    TOOL_FINISHED = "tool_finished"
+    RECONCILED = "reconciled"
+    FUNCTION_CALL_OUTPUT = "function_call_output"
+    VALIDATION = "validation"
+    MISREPORT = "misreport"
+    DECISION = "decision"
+    WAITING = "waiting"
+    BLOCKED = "blocked"
+    RELEASED = "released"
+    COMPLETED = "completed"
+    FAILED = "failed"
+
+
+# Each kind's class, and the fields that are stored under another name. `tool` is always stored as `name`.
+_CLASSES: dict[str, tuple[type[Step], dict[str, str]]] = {
+    Kind.SUBMITTED: (steps.Submitted, {"agent": "name"}),
+    Kind.RESUMED: (steps.Resumed, {"cause": "status"}),
+    Kind.ISOLATED: (steps.Isolated, {}),
+    Kind.CONVERSATION: (steps.ConversationOpened, {}),
+    Kind.REQUEST: (steps.RequestSent, {"model": "name"}),
+    Kind.RESPONSE_STARTED: (steps.ResponseStarted, {}),
+    Kind.RESPONSE: (steps.ResponseReceived, {"model": "name"}),
+    Kind.REQUEST_FAILED: (steps.RequestFailed, {"cause": "status"}),
+    Kind.FUNCTION_CALL: (steps.FunctionCall, {}),
+    Kind.MCP_APPROVAL_REQUEST: (steps.McpApprovalRequest, {}),
+    Kind.MCP_APPROVAL_RESPONSE: (steps.McpApprovalResponse, {}),
+    Kind.TOOL_PLANNED: (steps.ToolPlanned, {"effect": "status", "max_attempts": "attempts"}),
+    Kind.TOOL_DENIED: (steps.ToolDenied, {}),
+    Kind.TOOL_STARTED: (steps.ToolStarted, {}),
+    Kind.TOOL_FINISHED: (steps.ToolFinished, {"outcome": "status"}),
+    Kind.RECONCILED: (steps.Reconciled, {"verdict": "status"}),
+    Kind.FUNCTION_CALL_OUTPUT: (steps.FunctionCallOutput, {}),
+    Kind.VALIDATION: (steps.Validation, {"error_type": "code"}),
+    Kind.MISREPORT: (steps.Misreport, {"finding": "status"}),
+    Kind.DECISION: (steps.Decided, {"action": "name", "request": "model"}),
+    Kind.WAITING: (steps.Waiting, {"reason": "code"}),
+    Kind.BLOCKED: (steps.Blocked, {"reason": "code"}),
+    Kind.RELEASED: (steps.Released, {}),
+    Kind.COMPLETED: (steps.Completed, {}),
+    Kind.FAILED: (steps.Failed, {}),
+}
+_KINDS = {kind_class: kind for kind, (kind_class, _) in _CLASSES.items()}
+
+
+class StepRow(NamedTuple):
+    """A step as it is stored, for whatever treats all kinds alike."""
+
+    kind: str
+    seq: int
+    at: float
+    actor: str
+    version: int = PAYLOAD_VERSION
+    turn: int | None = None
+    attempt: int | None = None
+    call_id: str | None = None
+    operation_id: str | None = None
+    response_id: str | None = None
+    request_id: str | None = None
+    item_id: str | None = None
+    name: str | None = None  # of the agent, the model, the tool or the operator's action
+    status: str | None = None
+    code: str | None = None
+    sdk_version: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    facts: str | None = None
+    content: str | None = None
+    masked: str | None = None
+    message: str | None = None
+    trace: str | None = None
+
+    def value(self) -> Any:
+        return None if self.content is None else loads(self.content)
+
+
+class _Layout(NamedTuple):
+    columns: list[tuple[str, str]]  # each field, and its column
+    facts: list[tuple[str, str, Any]]  # each field, its key and its default
+    readers: dict[str, Callable[[Any], Any]]  # for the fields whose type JSON lacks
+
+
+def encode(task_id: str, step: Step) -> Json:
+    """The row's values, less the nulls."""
+    values, layout = vars(step), _LAYOUTS[type(step)]
+    row = {column: value for name, column in layout.columns if (value := values[name]) is not None}
+    row["task_id"], row["kind"], row["version"] = task_id, _KINDS[type(step)], PAYLOAD_VERSION
+    if facts := {key: value for name, key, default in layout.facts if (value := values[name]) != default}:
+        if isinstance(limits := facts.get("limits"), Limits):
+            facts["limits"] = {name: limit for name, limit in limits._asdict().items() if limit is not None}
+        row["facts"] = dumps(facts)
+    return row
+
+
+def row_of(step: Step) -> StepRow:
+    row = encode("", step)
+    del row["task_id"]
+    return StepRow(**row)
+
+
+def decode(row: StepRow) -> Step:
+    """A row that this release cannot read gives an `Unreadable`, so that it holds up its own task and no other."""
+    if row.version > PAYLOAD_VERSION:
+        problem = f"has version {row.version}, from a newer release"
+    elif row.kind not in _CLASSES:
+        problem = "is of a kind that this release does not know"
+    else:
+        try:
+            return _with_wording_of_version_1(_decode(row, _CLASSES[row.kind][0]))
+        except (ValueError, TypeError):
+            problem = "holds values that this release cannot read"
+    return steps.Unreadable(seq=row.seq, at=row.at, actor=row.actor, problem=problem)
+
+
+def _decode(row: StepRow, kind_class: type[Step]) -> Step:
+    layout = _LAYOUTS[kind_class]
+    values = {name: value for name, column in layout.columns if (value := getattr(row, column)) is not None}
+    if row.facts is not None:
+        facts = {**loads(row.facts)}
+        values |= {name: facts[key] for name, key, _ in layout.facts if facts.get(key) is not None}
+    for name, read in layout.readers.items():
+        if name in values:
+            values[name] = read(values[name])
+    return kind_class(**values)
+
+
+def _layout(kind_class: type[Step]) -> _Layout:
+    renamed, layout = {"tool": "name"} | _CLASSES[_KINDS[kind_class]][1], _Layout([], [], {})
+    for each in fields(kind_class):
+        stored = renamed.get(each.name, each.name)
+        if stored in StepRow._fields:
+            layout.columns.append((each.name, stored))
+        elif stored != "parsed":
+            layout.facts.append((each.name, stored, None if each.default is MISSING else each.default))
+        if isinstance(each.type, type) and issubclass(each.type, Enum):
+            layout.readers[each.name] = each.type
+        elif each.type is Limits:
+            layout.readers[each.name] = lambda limits: Limits(**limits)
+    return layout
+
+
+_LAYOUTS = {kind_class: _layout(kind_class) for kind_class in _KINDS}
+
+
+def _with_wording_of_version_1(step: Step) -> Step:
+    """Format version 1 did not store these sentences, which it sent to the model. They must never be reworded."""
+    match step:
+        case steps.Validation(status="rejected", repair=None):
+            repair = "Your answer was rejected: {problem}\nAnswer again, corrected. Start no new side effect."
+            return changed(step, repair=repair)
+        case steps.Submitted(parent=[_, _], not_run=None):
+            return changed(step, not_run="The task was cancelled before this ran.")
+        case steps.Reconciled(call_id=None, note=None) if step.verdict is not Verdict.NOT_APPLIED:
+            happened = "were carried out, with this result: {result}" if step.verdict is Verdict.APPLIED else "failed"
+            note = f"A reply was lost. An operator reports that the MCP calls in it {happened}. Do not make them again."
+            return changed(step, note=note)
+    return step

@@ -1,0 +1,192 @@
+"""The next action for one call. With `ledger/operation.py`, this is all that decides whether a tool is entered.
+
+- A call in doubt gets no output and no new attempt, unless the other side deduplicates that attempt.
+- A call whose operation another call has started waits for it, and then replays it or makes the next attempt.
+- A call that has not started takes today's options. One in doubt takes the more cautious of the stored and today's.
+"""
+
+from workflow.core.clock import Moment
+from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
+from workflow.ledger.operation import FAILED, SUCCEEDED, Operation, Redeclare, must, transition
+from workflow.ledger.policy import Policy
+from workflow.loop import outcomes
+from workflow.loop.actions import (
+    Attempt,
+    Block,
+    CallAction,
+    Look,
+    Observed,
+    Plan,
+    Reconcile,
+    Replay,
+    ToolTerms,
+    Wait,
+    Write,
+)
+from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
+from workflow.loop.state import Call, Consent, Phase, State
+
+_OVERRUN_POLL_SECONDS = 2.0
+# How often a task looks, in one lease, whether its silent worker has been found dead.
+_LOOKS_IN_A_LEASE = 8
+
+
+def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, may_rerun: bool = True) -> CallAction:
+    if call.hosted:
+        return _for_hosted_call(state, call)
+    if call.phase is Phase.NEW:
+        return _for_new_call(state, call, observed)
+    if (operation_id := call.operation_id) and operation_id not in observed.operations:  # noqa: SIM102
+        if _must_look(state, call, observed):
+            return Look(operation_id)
+    operation = observed.operations.get(operation_id or "")
+    if call.is_running:
+        return outcomes.interrupted(state, call, operation, now)
+    if not call.in_doubt:
+        return _for_planned_call(state, call, operation, now, observed)
+    if operation is None:
+        return Block(BlockReason.UNREADABLE, f"The log has lost the row of operation {operation_id}.", call)
+    if operation.unsettled and operation.belongs_to(state.task_id, call.call_id):
+        return _for_doubt(call, operation, now, observed, may_rerun=may_rerun and call.phase is Phase.UNKNOWN)
+    return outcomes.settled_elsewhere(state, call, operation)
+
+
+def _must_look(state: State, call: Call, observed: Observed) -> bool:
+    """A call that has just been planned need not: storing its start either creates the operation or is declined."""
+    tool = observed.tool_for(call)
+    just_planned = call.call_id in observed.just_planned
+    # Nobody is asked to approve a mere replay.
+    return not just_planned or state.side_effects_closed or tool is None or _may_need_approval(call, tool)
+
+
+def _for_new_call(state: State, call: Call, observed: Observed) -> CallAction:
+    tool = observed.tool_for(call)
+    if call.step.undeclared and (tool is None or tool.name != call.tool):
+        offered = list(dict.fromkeys(each.name for each in observed.tools.values()))
+        return outcomes.refusal(state, call, CallError.UNKNOWN_TOOL, f"There is no such tool. Use one of: {offered}")
+    return Plan(call, tool) if tool else _tool_is_gone(call, None)
+
+
+def _for_planned_call(
+    state: State, call: Call, operation: Operation | None, now: Moment, observed: Observed
+) -> CallAction:
+    if call.consent is Consent.DENIED:
+        if call.lookalike and call.lookalike not in observed.operations:
+            return Look(call.lookalike)
+        return outcomes.denial(state, call, observed.operations.get(call.lookalike or ""))
+    succeeded = operation is not None and operation.status is SUCCEEDED
+    if operation and succeeded and operation.belongs_to(state.task_id, call.call_id):
+        return outcomes.settled_elsewhere(state, call, operation)
+    tool = _todays_tool(call, operation, observed)
+    if operation and operation.unsettled and not state.side_effects_closed:
+        # Its own task will settle it, unless that task has ended.
+        if operation.abandoned:
+            return _for_doubt(call, operation, now, observed, may_rerun=False)
+        return Wait(WaitReason.OPERATION, None, call, operation)
+    if not isinstance(tool, ToolTerms):
+        return tool
+    if operation and succeeded:
+        return Replay(call, tool, operation)
+    if call.operation_id and state.side_effects_closed:
+        message = "No new side effect starts once an answer has been rejected."
+        return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
+    if call.failures >= tool.policy.max_attempts:
+        return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
+    unless_lookalike = not tool.exact_key and call.consent is not Consent.SEPARATE
+    if unless_lookalike and (other := observed.lookalikes.get(call.operation_id or "")) and other.status is not FAILED:
+        return Block(BlockReason.LOOKALIKE, outcomes.lookalike_message(state, call, other), call, other)
+    ask_approval = _may_need_approval(call, tool)
+    if ask_approval and (why := observed.needs_approval.get(call.call_id)):
+        return Block(BlockReason.APPROVAL, why, call)
+    attempt = Attempt(call, tool, operation, _policy_of_next_attempt(call, tool), ask_approval, unless_lookalike)
+    return _when_due(attempt, now, observed)
+
+
+def _for_doubt(call: Call, operation: Operation, now: Moment, observed: Observed, *, may_rerun: bool) -> CallAction:
+    """The operation's latest attempt may have had its effect."""
+
+    def unknown(why: str) -> Block:
+        return Block(BlockReason.OUTCOME_UNKNOWN, why, call, operation)
+
+    deployed = observed.tool_for(call)
+    if deployed is None:
+        return _tool_is_gone(call, operation)
+    if operation.policy.cautious(deployed.policy) != operation.policy:
+        return Write([], must(transition(operation, Redeclare(deployed.policy), now)))
+    may_rerun = may_rerun and call.failures < operation.policy.max_attempts
+    may_rerun = may_rerun and operation.is_deduplicated(now.plus(max(0.0, call.not_before - now.at)))
+    if not (may_rerun or deployed.has_reconciler):
+        whose = "" if call.in_doubt else f" in task {operation.task_id}, which has ended"
+        return unknown(f"{call.tool} was cut off{whose}, so nobody knows whether it took effect. It has no reconciler.")
+    tool = _todays_tool(call, operation, observed)
+    if not isinstance(tool, ToolTerms):
+        return tool
+    if may_rerun:
+        return _when_due(Attempt(call, tool, operation, operation.policy, False, False), now, observed)
+
+    finding = call.finding if call.finding_attempt == operation.attempt else None
+    if finding is Verdict.UNTRUSTED:
+        return unknown("The reconciler found nothing, but this attempt started before the tool had a reconciler.")
+    if finding is Verdict.NO_ANSWER and call.unanswered_asks >= MAX_UNANSWERED_ASKS:
+        return unknown("The reconciler keeps failing.")
+    if finding is Verdict.NO_ANSWER and now.at < call.not_before:
+        return Wait(WaitReason.BACKOFF, call.not_before, call, operation)
+    if finding is not Verdict.TOO_EARLY or operation.is_quiet(now):
+        return Reconcile(call, tool, operation)
+    left = operation.seconds_until_quiet(now)
+    if leases := [each.lapsed_lease for each in operation.open_attempts if each.lapsed_lease]:
+        left = min(leases) / _LOOKS_IN_A_LEASE
+    elif left <= -OVERRUN_PATIENCE_SECONDS:
+        return unknown("The attempt is still running, long past its timeout.")
+    return Wait(WaitReason.SETTLE, now.at + (left if left > 0 else _OVERRUN_POLL_SECONDS), call, operation)
+
+
+def _todays_tool(call: Call, operation: Operation | None, observed: Observed) -> ToolTerms | Plan | Block:
+    """The tool, once it is known to fit the stored call."""
+    tool, watched = observed.tool_for(call), operation if operation and operation.unsettled else None
+    if tool is None or call.plan is None:
+        return _tool_is_gone(call, watched)
+    stored, today = call.plan.effect, tool.policy.effect
+    if call.attempt and stored is not today and not (stored.can_be_unknown and today.can_be_unknown):
+        message = f"The call was stored with the effect {stored}, but {call.tool} is now {today}. Restore that."
+        return Block(BlockReason.TOOL_CHANGED, message, call, watched)
+    if call.call_id not in observed.misfits:
+        return Plan(call, tool, keeps_operation=operation is not None)
+    if misfit := observed.misfits[call.call_id]:
+        return Block(
+            BlockReason.TOOL_CHANGED, f"The stored arguments no longer fit {call.tool}: {misfit}", call, watched
+        )
+    return tool
+
+
+def _tool_is_gone(call: Call, operation: Operation | None) -> Block:
+    return Block(
+        BlockReason.TOOL_CHANGED, f"The agent no longer has the tool {call.tool}. Restore it.", call, operation
+    )
+
+
+def _policy_of_next_attempt(call: Call, tool: ToolTerms) -> Policy:
+    """A call that has started keeps its effect. Declared in two ways, it is not trusted to be idempotent."""
+    if call.plan is None or call.plan.effect is tool.policy.effect:
+        return tool.policy
+    return tool.policy._replace(effect=call.plan.effect, window=None)
+
+
+def _may_need_approval(call: Call, tool: ToolTerms) -> bool:
+    return tool.may_need_approval and call.consent is Consent.NOT_ASKED and not call.attempt
+
+
+def _when_due(attempt: Attempt, now: Moment, observed: Observed) -> Attempt | Wait:
+    call = attempt.call
+    if now.at < call.not_before:
+        return Wait(WaitReason.BACKOFF, call.not_before, call)
+    # A pause is judged by calls' first tries, so the retries of a few bad rows do not wait for it.
+    if not call.failures and now.at < (until := observed.paused_until.get(attempt.tool.name, 0.0)):
+        return Wait(WaitReason.TOOL_PAUSED, until, call)
+    return attempt
+
+
+def _for_hosted_call(state: State, call: Call) -> Write | Block:
+    if call.consent is Consent.NOT_ASKED and not state.side_effects_closed:
+        return Block(BlockReason.APPROVAL, f"The MCP call {call.tool} needs approval.", call)
+    return outcomes.hosted_answer(call, approve=call.consent is Consent.APPROVED)

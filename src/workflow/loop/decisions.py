@@ -1,0 +1,63 @@
+"""Operators' decisions on a task: whether each may be made, and the step that records it."""
+
+from workflow.core.codes import FINISHED, BlockReason, Decision, Status
+from workflow.core.errors import DecisionRefused
+from workflow.log import steps
+from workflow.loop.state import Call, Consent, Phase, State
+
+# The blocks that `approve` and `deny` answer.
+ASKS_CONSENT = (BlockReason.APPROVAL, BlockReason.LOOKALIKE)
+
+_PHASE_WORDS = {Phase.RUNNING: "running", Phase.RERUNNING: "running"}
+_PHASE_WORDS |= {Phase.UNKNOWN: "unknown", Phase.UNKNOWN_FOR_GOOD: "unknown"}
+
+
+def judge(state: State, status: Status, decision: Decision, call_id: str | None = None) -> steps.Decided:
+    """`status` is the task row's, which alone knows whether the task has been woken. Raises DecisionRefused."""
+    halt = state.halt if status is Status.BLOCKED and isinstance(state.halt, steps.Blocked) else None
+    if decision is Decision.CANCEL:
+        return _cancel(state, status)
+    if decision is Decision.RETRY:
+        _check_retry(state, status, halt)
+        return steps.Decided(action=decision)
+    task = f"Task {state.task_id}"
+    if halt is None or halt.reason not in ASKS_CONSENT:
+        raise DecisionRefused(f"{task} is {status} and needs no approval. See: workflow show {state.task_id}")
+    call = state.open_calls.get(call_id or halt.call_id or "")
+    if call is None or not (call.call_id == halt.call_id or (call.hosted and call.consent is Consent.NOT_ASKED)):
+        raise DecisionRefused(
+            f"{task} waits for approval of the call {halt.call_id}, not {call_id}. See: workflow show {state.task_id}"
+        )
+    lookalike = halt.lookalike if call.call_id == halt.call_id else None
+    return steps.Decided(action=decision, call_id=call.call_id, operation_id=call.operation_id, lookalike=lookalike)
+
+
+def operations_of(state: State) -> list[str]:
+    """The operations that the task has started, and for which it has no outcome."""
+    ids = [call.operation_id for call in state.open_calls.values() if call.attempt]
+    ids += [state.hosted_doubt, state.request.operation_id if state.request else None]
+    return sorted(set(filter(None, ids)))
+
+
+def _check_retry(state: State, status: Status, halt: steps.Blocked | None) -> None:
+    task = f"Task {state.task_id}"
+    if not state.submission and not state.unreadable:
+        raise DecisionRefused(f"{task} was erased, so there is nothing to continue. Submit a new task.")
+    if halt and halt.reason in ASKS_CONSENT:
+        raise DecisionRefused(f"{task} needs approval, not a retry. Use: workflow approve, or: workflow deny")
+    if status not in (Status.FAILED, Status.BLOCKED):
+        raise DecisionRefused(f"{task} is {status}. Only a failed or blocked task can be retried.")
+
+
+def _cancel(state: State, status: Status) -> steps.Decided:
+    if status in FINISHED:
+        raise DecisionRefused(f"Task {state.task_id} is already {status}, so there is nothing to cancel.")
+    return steps.Decided(
+        action=Decision.CANCEL,
+        request="request_in_flight" if state.request else "idle",
+        calls={call.call_id: _in_a_word(call) for call in state.open_calls.values()},
+    )
+
+
+def _in_a_word(call: Call) -> str:
+    return _PHASE_WORDS.get(call.phase) or ("failed" if call.attempt else "not_started")

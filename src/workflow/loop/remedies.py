@@ -1,0 +1,72 @@
+"""The one table of what a person can do about each kind of block. Tasks, commands and the page all print from it."""
+
+from typing import NamedTuple
+
+from workflow.core.codes import BlockReason
+from workflow.core.commands import command_line
+
+
+class Remedy(NamedTuple):
+    when: str
+    command: str
+    options: tuple[str, ...]
+    id: str  # of the task or the operation
+
+    @property
+    def needs_app(self) -> bool:
+        return self.command == "resume"
+
+
+class Need(NamedTuple):
+    """A blocked task, or an unknown outcome that an ended task left behind."""
+
+    reason: BlockReason
+    task_id: str
+    call_id: str | None = None
+    operation_id: str | None = None
+    attempt: int | None = None
+    task_has_ended: bool = False
+    retry_helps: str | None = None  # when a retry could settle an unknown outcome
+
+
+def remedies(need: Need) -> list[Remedy]:
+    def on_task(when: str, command: str, *options: str) -> Remedy:
+        return Remedy(when, command, options, need.task_id)
+
+    def resolve(when: str, *verdict: str) -> Remedy:
+        return Remedy(when, "resolve", (*verdict, *_attempt(need)), need.operation_id or "")
+
+    call, give_up = ("--call", need.call_id or ""), on_task("to give up", "cancel")
+    applied = resolve("if it happened", "--applied", "{}")
+    if need.task_has_ended:
+        return [applied, resolve("if not", "--failed")]
+    return {
+        BlockReason.OUTCOME_UNKNOWN: [
+            *([on_task(need.retry_helps, "retry")] if need.retry_helps else []),
+            applied,
+            resolve("if not, try again", "--not-applied"),
+            resolve("if not, give up", "--failed"),
+        ],
+        BlockReason.APPROVAL: [on_task("to approve", "approve", *call), on_task("to deny", "deny", *call)],
+        BlockReason.LOOKALIKE: [
+            on_task("if it is another operation", "approve", *call),
+            on_task("if it is the same", "deny", *call),
+        ],
+        BlockReason.TOOL_CHANGED: [on_task("once it is restored", "resume"), give_up],
+        BlockReason.UNREADABLE: [on_task("with a release that reads it", "resume"), give_up],
+        BlockReason.CRASH_LOOP: [on_task("once it is fixed", "retry"), give_up],
+    }[need.reason]
+
+
+def one_command(need: Need) -> str:
+    """For places with room for one line."""
+    if need.reason is BlockReason.OUTCOME_UNKNOWN:
+        resolve = command_line("resolve", _attempt(need), [need.operation_id or ""])
+        return f"{resolve} (--applied JSON | --not-applied | --failed)"
+    first = remedies(need)[0]
+    # A retry makes any worker look at the task again, and needs no app.
+    return command_line("retry" if first.needs_app else first.command, first.options, [first.id])
+
+
+def _attempt(need: Need) -> tuple[str, ...]:
+    return ("--attempt", str(need.attempt)) if need.attempt else ()

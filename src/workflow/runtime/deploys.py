@@ -1,0 +1,114 @@
+"""Whether today's tools still name old operations as they were named. If not, each could be done again.
+
+A key is judged by what it gives for stored calls, so a change is seen wherever it was made: in a key function, in a
+helper that it calls, or in a parameter's validator.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any
+
+from workflow.core.errors import DefinitionError
+from workflow.core.usercode import call_hook
+from workflow.database.store import Store
+from workflow.definition.agent import Agent
+from workflow.definition.context import ToolContext
+from workflow.definition.tool import Tool
+from workflow.ledger.identity import NO_LIKENESS, Identity, Keying
+from workflow.store import registry
+from workflow.store.decisions import Author
+from workflow.store.registry import Deploy, StoredCall
+from workflow.store.tasks import PAGE, read_context
+
+# Stored calls that each key is tried on: at every start, and when its own code has changed.
+CALLS_TRIED = 50
+CALLS_TRIED_AFTER_A_CHANGE = 2000
+
+
+class Deploys:
+    def __init__(self, store: Store, agents: Mapping[str, Agent], deps_of: Callable[[Agent], Awaitable[Any]]) -> None:
+        self._store, self._agents, self._deps_of = store, agents, deps_of
+
+    async def changes(self, agent: Agent) -> dict[str, str]:
+        """What keeps the agent from running, by the name of the operations that it concerns. Changes nothing."""
+        found = await self._store.read_async(partial(registry.declared_changes, deploy=self._deploy(agent)))
+        for tool in agent.tools.values():
+            if tool.keying and tool.has_key and tool.operation not in found:  # noqa: SIM102
+                if change := await self._try_key(agent, tool, tool.keying):
+                    found[tool.operation] = change
+        return found
+
+    async def register(self, agent: Agent, digest: str, body: str) -> None:
+        register = partial(registry.register, deploy=self._deploy(agent), digest=digest, body=body)
+        if changes := list((await self.changes(agent)).values()) or await self._store.write_async(register):
+            raise DefinitionError(
+                f"Agent {agent.name} is refused: {'; '.join(changes)}. An operation could be done twice, or not at "
+                "all. Undo that, or if it is meant, run: workflow accept --app APP"
+            )
+        for tool in agent.tools.values():
+            if tool.has_key:
+                await self._derive_likeness(agent, tool)
+
+    async def accept(self, agent: Agent, author: Author) -> list[str]:
+        if changes := await self.changes(agent):
+            await self._store.write_async(
+                partial(registry.accept, deploy=self._deploy(agent), changes=changes, author=author)
+            )
+        return list(changes.values())
+
+    def _deploy(self, agent: Agent) -> Deploy:
+        tools = agent.tools.values()
+        shared = {
+            (other.name, tool.operation)
+            for other in self._agents.values()
+            for tool in tools
+            if tool in other.tools.values()
+        }
+        # Of an old and a new name for one tool, either stands for both.
+        keyings = {tool.operation: tool.keying for tool in sorted(tools, key=lambda tool: tool.keying is not None)}
+        return Deploy(agent.name, keyings, shared)
+
+    async def _try_key(self, agent: Agent, tool: Tool, keying: Keying) -> str | None:
+        store, name = self._store, tool.operation
+        source, since = await store.read_async(lambda connection: registry.stored_source(connection, agent.name, name))
+        is_rewritten = source != keying.source
+        size = CALLS_TRIED_AFTER_A_CHANGE if is_rewritten else CALLS_TRIED
+        calls = await store.read_async(lambda db: registry.sample_calls(db, agent.name, name, keying, since, size))
+        is_confirmed = False
+        for call in calls:
+            if identity := await self._identify(agent, tool, call):
+                if identity.operation_id != call.operation_id:
+                    return f"the key of {name} changed: it no longer gives what it gave in task {call.task_id}"
+                is_confirmed = True
+        if (
+            is_rewritten
+            and not is_confirmed
+            and await store.read_async(lambda db: registry.has_operations(db, name, since))
+        ):
+            return f"the key of {name} may have changed, and no stored call is left that it could be tried on"
+        return None
+
+    async def _derive_likeness(self, agent: Agent, tool: Tool) -> None:
+        """Operations of format version 1 were stored without one."""
+        read = partial(registry.calls_without_likeness, name=tool.operation, size=PAGE)
+        while calls := await self._store.read_async(read):
+            identities = {call.operation_id: await self._identify(agent, tool, call) for call in calls}
+            found = {id: identity.likeness if identity else NO_LIKENESS for id, identity in identities.items()}
+            await self._store.write_async(partial(registry.set_likeness, found=found))
+
+    async def _identify(self, agent: Agent, tool: Tool, call: StoredCall) -> Identity | None:
+        """None if the call was erased, no longer fits the tool, or makes its key function raise."""
+        key, context = None, None
+        if call.arguments is None:
+            return None
+        if tool.key_function:
+            given = await self._store.read_async(lambda connection: read_context(connection, call.task_id))
+            deadline, deps = self._store.clock.now() + tool.hook_seconds, await self._deps_of(agent)
+            context = ToolContext(call.task_id, call.call_id, None, None, 1, deadline, call.tenant, given, deps)
+        try:
+            arguments = tool.parse(call.arguments)
+            if tool.key_function:
+                key = await call_hook(tool.hook_seconds, tool.key_function, context, **arguments)
+            return tool.identify(arguments, tenant=call.tenant, task_id=call.task_id, call_id=call.call_id, key=key)
+        except Exception:
+            return None

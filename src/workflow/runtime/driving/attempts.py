@@ -1,0 +1,155 @@
+"""Starts a task's attempts, and records their ends."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from workflow.core.clock import Timer
+from workflow.core.codes import TOOL_PAUSED
+from workflow.core.errors import DatabaseError, InputError
+from workflow.core.text import dumps
+from workflow.core.threads import tool_threads
+from workflow.definition.context import ToolContext
+from workflow.definition.tool import Tool
+from workflow.ledger.attempt import RunningAttempt, Work
+from workflow.ledger.operation import Refused
+from workflow.loop import outcomes
+from workflow.loop.actions import Attempt
+from workflow.loop.decide import decide
+from workflow.runtime.driving.held_task import HeldTask
+from workflow.runtime.driving.hooks import Hooks
+from workflow.runtime.runs import Stop
+from workflow.store.appends import Opening
+
+_NO_THREAD_SECONDS = 0.05
+
+
+class TaskAttempts:
+    def __init__(self, held: HeldTask, hooks: Hooks) -> None:
+        self._held, self._hooks = held, hooks
+
+    async def start(self, attempt: Attempt) -> None:
+        """Returns without starting it if anything stands in its way. `decide` then says what comes next."""
+        held, call, tool = self._held, attempt.call, self._held.prepared.agent.tools[attempt.tool.name]
+        arguments, started = self._hooks.arguments(tool, call), False
+        release, waited = await self._take_permits(tool)
+        try:
+            if not await self._hooks.is_authorized(tool, call, arguments):
+                return
+            if attempt.ask_approval and (why := await self._hooks.why_approval(tool, call, arguments)):
+                held.observed.needs_approval[call.call_id] = why
+                return
+            # Time has passed: the run may have stopped, or the window or the deadline may have closed.
+            if (waited or tool.authorize or attempt.ask_approval) and not self._is_still_next(attempt):
+                return
+            started = await self._start(attempt, tool, arguments, release)
+        finally:
+            if not started:
+                release()
+
+    def finish(self, running: RunningAttempt) -> None:
+        """Stage an attempt's end."""
+        held, end = self._held, running.reported
+        if running not in held.launched or end is None:
+            return
+        state = held.state
+        call = held.unrecorded[running] = state.calls[held.launched.pop(running).call_id]
+        held.observed.running.discard(call.call_id)
+        breakers, first = held.resources.breakers, not call.failures
+        if held.run.many and breakers.ended(running.name, state.task_id, end.outcome, held.now(), first_attempt=first):
+            message = f"The tool {running.name} keeps timing out or raising. See why: workflow show {state.task_id}"
+            held.run.stop(Stop(TOOL_PAUSED, message))
+        # A transactional tool has committed its operation's success itself.
+        operation = None if running.is_transactional and end.data is not None else running.operation
+        held.observed.operations.pop(call.operation_id or "", None)
+        held.write(outcomes.finished(state, call, operation, end, held.moment()))
+
+    async def _start(
+        self, attempt: Attempt, tool: Tool, arguments: dict[str, Any], release: Callable[[], None]
+    ) -> bool:
+        held, call, now = self._held, attempt.call, self._held.moment()
+        before = attempt.operation or held.new_operations.get(call.operation_id or "")
+        sensitive = dumps(sorted(tool.sensitive)) if tool.sensitive else None
+        opened = outcomes.started(
+            held.state, attempt, before, held.journal.worker, secrets.token_hex(4), sensitive, now
+        )
+        if isinstance(opened, Refused):
+            return False
+        # The thread comes first. Once the start is stored, a tool that never ran would be unknown.
+        if not (tool.is_async or tool_threads.reserve()):
+            await held.commit_news()
+            await held.next_news(_NO_THREAD_SECONDS)
+            return False
+        step, operation = opened
+        key = operation.idempotency_key if operation else None
+        context = self._hooks.context(held.state, call, step.attempt, key, attempt.policy.timeout)
+        mask = partial(held.journal.masker.result, tool.name)
+        work = Work(tool.name, partial(_enter, tool, context, arguments), tool.is_async, mask)
+
+        def on_end(ended: RunningAttempt) -> None:
+            release()
+            held.post(lambda: self.finish(ended))
+
+        running = RunningAttempt(held.resources.attempts, work, Timer(now, attempt.policy.timeout), operation, on_end)
+        held.observed.just_planned.discard(call.call_id)
+        if held.run.many and not call.failures:
+            held.resources.breakers.started(tool.name, context.task_id, now.at)
+        if operation is None:
+            held.stage(step)
+            held.unlaunched[running] = call  # reads that are next together start with one commit
+        elif await self._commit_start(running, Opening(step, operation, attempt.unless_lookalike)):
+            held.launch(running, call)
+        else:
+            held.observed.operations.pop(operation.id, None)
+            return False
+        held.observed.running.add(call.call_id)
+        return True
+
+    async def _commit_start(self, running: RunningAttempt, opening: Opening) -> bool:
+        """If we die inside the tool, this row is the only sign that money may have moved."""
+        stored = False
+        try:
+            stored = await self._held.commit(opening)
+        except (DatabaseError, InputError):  # the latter from a closed engine
+            running.abandon()
+            raise
+        finally:
+            if not stored:
+                running.discard()
+        return stored
+
+    async def _take_permits(self, tool: Tool) -> tuple[Callable[[], None], bool]:
+        """What an attempt needs before its start is written. Returns how to give it back, and whether we waited."""
+        held = self._held
+        task_id, gate, caps = held.state.task_id, held.resources.gate, held.resources.caps(tool)
+        waited = not gate.is_open_to(task_id) or any(cap.locked() for cap in caps)
+        if waited:
+            await held.commit()
+        await gate.enter(task_id)
+        taken: list[Callable[[], None]] = [lambda: gate.leave(task_id)]
+
+        def release() -> None:
+            while taken:
+                taken.pop()()
+
+        try:
+            for cap in caps:
+                await cap.acquire()
+                taken.append(cap.release)
+        except BaseException:
+            release()
+            raise
+        return release, waited
+
+    def _is_still_next(self, attempt: Attempt) -> bool:
+        held = self._held
+        action = decide(held.state, held.moment(), held.observed)
+        return isinstance(action, Attempt) and action.call is attempt.call and not held.run.stopped
+
+
+def _enter(tool: Tool, context: ToolContext, arguments: dict[str, Any], connection: Any) -> Any:
+    if not tool.takes_context:
+        return tool.function(**arguments)
+    return tool.function(context if connection is None else replace(context, connection=connection), **arguments)

@@ -1,0 +1,185 @@
+"""Everything that is asked of a tool beside running it: its key, its authorizer, its approval rule, its reconciler."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workflow.core.codes import CallError, Verdict
+from workflow.core.text import dumps
+from workflow.core.usercode import call_hook, trace_of
+from workflow.definition.context import Applied, NotApplied, ToolContext
+from workflow.definition.tool import Tool
+from workflow.ledger.identity import Identity
+from workflow.ledger.operation import Operation, Result
+from workflow.ledger.policy import Effect
+from workflow.ledger.results import finished_result_json
+from workflow.log import steps
+from workflow.loop import outcomes
+from workflow.loop.actions import Plan, Reconcile, Replay
+from workflow.loop.state import Call, State
+from workflow.runtime.driving.held_task import HeldTask
+from workflow.runtime.tracing.logs import logging_ids
+from workflow.store.tasks import read_log
+
+
+class Hooks:
+    def __init__(self, held: HeldTask) -> None:
+        self._held, self._tools = held, held.prepared.agent.tools
+        self._parsed: dict[str, dict[str, Any]] = {}
+
+    def arguments(self, tool: Tool, call: Call) -> dict[str, Any]:
+        """Each use gets values of its own, since user code may change them."""
+        return self._parsed.pop(call.call_id, None) or tool.parse(call.arguments)
+
+    def context(self, state: State, call: Call, attempt: int, key: str | None, timeout: float) -> ToolContext:
+        given, held = dict(state.submission.get("context") or {}), self._held
+        ids = (state.task_id, call.call_id, call.operation_id, key)
+        return ToolContext(*ids, attempt, held.now() + timeout, state.tenant, given, held.prepared.deps)
+
+    async def plan(self, plan: Plan) -> None:
+        held, call, tool = self._held, plan.call, self._tools[plan.tool.name]
+        try:
+            arguments = tool.parse(call.arguments)
+            if not call.attempt:
+                await self._derive_operation(plan, tool, arguments)
+        except ValueError as error:
+            if call.plan is None:
+                self._refuse(call, CallError.INVALID_ARGUMENTS, str(error))
+            held.observed.misfits[call.call_id] = str(error)
+        except _KeyFailed as failure:
+            self._refuse(call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.", str(failure))
+        else:
+            held.observed.misfits[call.call_id] = None
+            if not tool.key_function:
+                self._parsed[call.call_id] = arguments
+
+    async def _derive_operation(self, plan: Plan, tool: Tool, arguments: dict[str, Any]) -> None:
+        held, call, policy = self._held, plan.call, tool.policy
+        fields = outcomes.of_call(call) | policy._asdict()
+        if policy.effect is Effect.READ:
+            fields["operation_id"] = None
+        elif plan.keeps_operation and (stored := call.plan):
+            fields |= {"digest": tool.digest(arguments), "content": stored.content, "recorded_as": stored.recorded_as}
+        else:
+            identity = await self._identify(tool, call, arguments)
+            new = Operation(identity.operation_id, held.state.tenant, tool.operation, identity.likeness)
+            held.new_operations[new.id] = new
+            # What was seen of it before says nothing of its lookalikes, which only its likeness can find.
+            held.observed.operations.pop(new.id, None)
+            held.observed.just_planned.add(call.call_id)
+            fields |= {"operation_id": new.id, "digest": identity.digest}
+            fields["content"] = None if identity.key is None else dumps(identity.key)
+            fields["recorded_as"] = None if tool.operation == call.tool else tool.operation
+        step, before = steps.ToolPlanned(**fields), call.plan
+        if before is None or _identity_of(before) != _identity_of(step):
+            held.stage(step)
+
+    async def _identify(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> Identity:
+        state, key = self._held.state, None
+        if tool.key_function:
+            async with self._held.user_code():
+                try:
+                    key = await self._ask(tool, tool.key_function, call, arguments)
+                except Exception as error:
+                    raise _KeyFailed(trace_of(error)) from error
+        return tool.identify(arguments, tenant=state.tenant, task_id=state.task_id, call_id=call.call_id, key=key)
+
+    async def replay(self, replay: Replay) -> None:
+        call, tool = replay.call, self._tools[replay.tool.name]
+        arguments = self.arguments(tool, call)
+        same = tool.has_digest(arguments, replay.operation.digest)
+        if await self.is_authorized(tool, call, arguments):
+            self._held.write(outcomes.replay(self._held.state, call, replay.operation, same_arguments=same))
+
+    async def reconcile(self, reconcile: Reconcile) -> None:
+        held, call, tool = self._held, reconcile.call, self._tools[reconcile.tool.name]
+        owner = held.state
+        if not call.in_doubt:
+            # The reconciler is asked about the call that made the attempt, with that call's arguments and context.
+            task_id = reconcile.operation.task_id
+            owner = (await held.store.read_async(lambda connection: read_log(connection, task_id))).state()
+        async with held.user_code():
+            # Read now, since whether an answer counts depends on how things stood when the question was put.
+            operation = await held.look(reconcile.operation.id)
+            if operation is None or operation.version != reconcile.operation.version:
+                return
+            asked_at = held.moment()
+            try:
+                found = await self._ask_reconciler(tool, owner, operation)
+            except Exception as error:
+                held.write(outcomes.inconclusive(call, operation, Verdict.NO_ANSWER, trace_of(error)))
+                return
+        held.write(outcomes.reconciled(held.state, call, operation, found, asked_at=asked_at, now=held.moment()))
+
+    async def _ask_reconciler(self, tool: Tool, owner: State, operation: Operation) -> Result | None:
+        call, probe = owner.calls[operation.call_id or ""], self._held.store.probe
+        context = self.context(owner, call, operation.attempt, operation.idempotency_key, tool.hook_seconds)
+        if probe:
+            probe(f"before the reconciler of {tool.name}")
+        with logging_ids(owner.task_id, call.call_id, operation.id):
+            answer = await call_hook(tool.hook_seconds, tool.reconcile or _none, context, **tool.parse(call.arguments))
+        if probe:
+            probe(f"after the reconciler of {tool.name}")
+        if isinstance(answer, NotApplied):
+            return None
+        if not isinstance(answer, Applied):
+            raise TypeError(f"A reconciler returns Applied or NotApplied, not {type(answer).__name__}")
+        data = finished_result_json(answer.result)[0]
+        return Result(json=data, masked=self._held.journal.masker.result(tool.name, data))
+
+    async def why_approval(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> str | None:
+        """None if this call needs no person."""
+        if callable(tool.approval):
+            await self._held.commit()
+            try:
+                if await self._ask(tool, tool.approval, call, arguments) is False:
+                    return None
+            except Exception as error:  # when the rule cannot say, a person does
+                return f"{call.tool} needs approval, because its approval function raised {type(error).__name__}."
+        return f"{call.tool} needs approval."
+
+    async def is_authorized(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> bool:
+        """If it is not, the refusal is staged."""
+        if tool.authorize is None:
+            return True
+        held, message, trace = self._held, "This call is not allowed.", None
+        async with held.user_code():
+            try:
+                allowed = await self._ask(tool, tool.authorize, call, arguments)
+                if allowed is True:
+                    return True
+                if allowed:  # such as (False, "why"), which is truthy
+                    raise TypeError(f"authorize returns True or False, not {type(allowed).__name__}")
+            except Exception as error:
+                message, trace = "It could not be checked whether this call is allowed.", trace_of(error)
+        if call.in_doubt:
+            # A denial speaks for this attempt only. The earlier one is still unknown.
+            held.stage(steps.ToolDenied(**outcomes.of_call(call), trace=trace))
+        else:
+            self._refuse(call, CallError.NOT_AUTHORIZED, message, trace)
+        return False
+
+    async def _ask(self, tool: Tool, function: Callable[..., Any], call: Call, arguments: dict[str, Any]) -> Any:
+        """Calls a hook with the context that the next attempt would have."""
+        state, operation = self._held.state, self._held.observed.operations.get(call.operation_id or "")
+        number = (operation.attempt if operation else call.attempt) + 1
+        key = call.operation_id and f"{call.operation_id}-{number}"
+        if operation and operation.belongs_to(state.task_id, call.call_id):
+            key = operation.idempotency_key
+        with logging_ids(state.task_id, call.call_id, call.operation_id):
+            context = self.context(state, call, number, key, tool.hook_seconds)
+            return await call_hook(tool.hook_seconds, function, context, **arguments)
+
+    def _refuse(self, call: Call, code: CallError, message: str, trace: str | None = None) -> None:
+        self._held.write(outcomes.refusal(self._held.state, call, code, message, trace))
+
+
+class _KeyFailed(Exception):
+    pass
+
+
+def _identity_of(plan: steps.ToolPlanned) -> tuple[object, ...]:
+    return plan.effect, plan.operation_id, plan.digest
+
+
+def _none(*_: object, **__: object) -> None:
+    raise RuntimeError("The tool has no reconciler")
