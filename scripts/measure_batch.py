@@ -41,7 +41,7 @@ def kills(shops: Shops, rows: int) -> bool:
         runs = list(kill_batch_repeatedly(shop, rows, kills=20, seed=1))
         orders, refunded = [f"{n:07}" for n in range(rows)], shop.refunded()
         answers = [each["answer"] for each in records(shop.folder / "out.jsonl")]
-        reconciled = column(shop.database, "SELECT count(*) FROM workflow_audit_steps WHERE kind = 'reconciled'")[0]
+        reconciled = column(shop.url, "SELECT count(*) FROM workflow_audit_steps WHERE kind = 'reconciled'")[0]
     codes = [code for code, _, _ in runs]
     print("  each run ended at (submitted/refunded):", *(f"{submitted}/{done}" for _, submitted, done in runs))
     print(f"  {codes.count(-signal.SIGKILL)} kills, then exit {codes[-1]}; the reconciler was asked {reconciled} times")
@@ -104,8 +104,8 @@ def _peak_mb(pid: int) -> float:
 
 
 def _connections(shop: Refunds, pid: int) -> int:
-    if shop.database.startswith("postgres"):
-        return column(shop.database, _CONNECTIONS)[0]
+    if shop.url.startswith("postgres"):
+        return column(shop.url, _CONNECTIONS)[0]
     try:
         return sum(os.readlink(link).endswith("/workflow.db") for link in Path(f"/proc/{pid}/fd").iterdir())
     except OSError:  # a descriptor closed while they were being listed
@@ -116,7 +116,7 @@ def _connections(shop: Refunds, pid: int) -> int:
 def _shop(postgres: Postgres | None) -> Iterator[Refunds]:
     with tempfile.TemporaryDirectory() as folder:
         url = postgres.create_database() if postgres else f"sqlite:///{folder}/workflow.db"
-        with Refunds(folder, url) as shop:
+        with Refunds(url, folder) as shop:
             yield shop
 
 

@@ -1,19 +1,48 @@
-"""Databases and a clean environment for every test. Under pytest-xdist each process has a server of its own."""
+"""Databases, rigs and a clean environment for every test."""
 
 import gc
 import os
+import shutil
 import socket
 import sys
 import uuid
+from unittest.mock import patch
 
 import psycopg
 import pytest
 
 from tests.support import missing
+from tests.support.chat import Chat
+from tests.support.history import history, own_history  # noqa: F401
+from tests.support.log import Log
 from tests.support.postgres import Postgres, Server, find_binaries
+from tests.support.refunds import Refunds
+from tests.support.rig import Rig
+from workflow.testing import SettableClock
 
 # The everyday run has these on SQLite alone, to stay short. The layers under them run on both.
-_SLOW_ON_POSTGRES = ("tests/cli/", "tests/examples/", "tests/proof/test_crash_matrix.py", "tests/ui/test_browser.py")
+_SLOW_ON_POSTGRES = (
+    "tests/audit/test_masking.py",
+    "tests/audit/test_show.py",
+    "tests/batch/",
+    "tests/cli/",
+    "tests/engine/test_answers.py",
+    "tests/examples/",
+    "tests/monitoring/",
+    "tests/proof/test_crash_matrix.py",
+    "tests/proof/test_sigkill.py",
+    "tests/responses/",
+    "tests/runtime/test_closing.py",
+    "tests/runtime/test_dying.py",
+    "tests/runtime/test_effects.py",
+    "tests/runtime/test_forecast.py",
+    "tests/runtime/test_guards.py",
+    "tests/runtime/test_ordering.py",
+    "tests/runtime/test_rules.py",
+    "tests/ui/test_browser.py",
+    "tests/ui/test_extremes.py",
+)
+_THROWAWAY = pytest.StashKey[Postgres]()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +60,22 @@ def pytest_configure(config):
     # The tests start hundreds of processes, and each would compile the SDK again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # modules and test items live to the end, so no collection need look at them
+
+
+def pytest_configure_node(node):
+    """Start one Postgres for all of pytest-xdist's processes."""
+    config = node.config
+    if _THROWAWAY not in config.stash:
+        if os.environ.get("WORKFLOW_TEST_POSTGRES_URL") or find_binaries() is None:
+            return
+        config.stash[_THROWAWAY] = server = Postgres()
+        config.add_cleanup(server.close)
+        server.start()
+    node.workerinput["postgres"] = config.stash[_THROWAWAY].url
 
 
 def pytest_xdist_auto_num_workers():
@@ -62,6 +107,13 @@ def clean_environment(closed_port):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _restored_environment():
+    """A rig and `monkeypatch` each put back what they found, which may be the other's value."""
+    with patch.dict(os.environ):
+        yield
+
+
 def _throwaway():
     if find_binaries() is None:
         missing("Postgres (initdb and pg_ctl)")
@@ -69,9 +121,9 @@ def _throwaway():
 
 
 @pytest.fixture(scope="session")
-def postgres():
+def postgres(pytestconfig):
     """The shared server: the one at WORKFLOW_TEST_POSTGRES_URL, or a throwaway. Tests must not stop it."""
-    if url := os.environ.get("WORKFLOW_TEST_POSTGRES_URL"):
+    if url := os.environ.get("WORKFLOW_TEST_POSTGRES_URL") or getattr(pytestconfig, "workerinput", {}).get("postgres"):
         yield Server(url)
     else:
         with _throwaway() as server:
@@ -128,3 +180,58 @@ def sqlite_url(tmp_path):
 def database(request):
     """The URL of a new, empty database of each kind. On Postgres it is a schema, chosen by the URL's options."""
     return request.getfixturevalue("sqlite_url" if request.param == "sqlite" else "_schema_url")
+
+
+@pytest.fixture(scope="session")
+def _empty_log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("empty") / "workflow.db"
+    log = Log(f"sqlite:///{path}")
+    log.output("db", "upgrade")
+    log.query("SELECT 1 FROM workflow_tasks")  # the last connection to close folds the WAL in
+    return path
+
+
+@pytest.fixture
+def sqlite_log_url(sqlite_url, _empty_log):
+    """`sqlite_url` with its tables. To copy them is far cheaper than to migrate."""
+    shutil.copy(_empty_log, sqlite_url.removeprefix("sqlite:///"))
+    return sqlite_url
+
+
+@pytest.fixture
+def log_url(request, database):
+    """`database`, for a test that is not about setting it up. On Postgres the first engine makes the tables."""
+    return request.getfixturevalue("sqlite_log_url") if database.startswith("sqlite") else database
+
+
+@pytest.fixture
+def rig(log_url):
+    """On each database."""
+    with Rig(log_url) as rig:
+        yield rig
+
+
+@pytest.fixture
+def sqlite_rig(sqlite_log_url):
+    """For what does not depend on the database."""
+    with Rig(sqlite_log_url) as rig:
+        yield rig
+
+
+@pytest.fixture
+def chat(sqlite_log_url):
+    with Rig(sqlite_log_url, clock=SettableClock(skip_waits=True)) as rig:
+        yield Chat(rig)
+
+
+@pytest.fixture
+def stored(log_url):
+    """A `chat` on each database."""
+    with Rig(log_url, clock=SettableClock(skip_waits=True)) as rig:
+        yield Chat(rig)
+
+
+@pytest.fixture
+def shop(sqlite_log_url, tmp_path):
+    with Refunds(sqlite_log_url, tmp_path) as shop:
+        yield shop

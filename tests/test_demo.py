@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.desk import invoke
+from tests.support.log import invoke
 from tests.support.sql import column
 from workflow.examples.payments import Payments
 

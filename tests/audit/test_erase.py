@@ -87,7 +87,7 @@ def test_an_erased_refund_is_never_repeated(own_history):
         assert other["error"]["code"] == "OPERATION_CONFLICT"
         assert (shop.effects, shop.engine.verify()) == ([], [])
     logged = "SELECT action, actor, reason FROM workflow_audit_decisions WHERE task_id = 'refund'"
-    assert own_history.rows(logged) == [("erase", "dpo", "Request 12")]
+    assert own_history.query(logged) == [("erase", "dpo", "Request 12")]
 
 
 def test_a_refusal_or_a_dry_run_changes_nothing(own_history):
@@ -109,7 +109,7 @@ def test_a_refusal_or_a_dry_run_changes_nothing(own_history):
     assert tables(own_history.url) == before
 
     assert own_history.workflow("erase", "--tenant", "acme").exit_code == 1
-    erased = {id for (id,) in own_history.rows("SELECT task_id FROM workflow_audit_tasks WHERE erased_at IS NOT NULL")}
+    erased = {id for (id,) in own_history.query("SELECT task_id FROM workflow_audit_tasks WHERE erased_at IS NOT NULL")}
     assert erased == {each["task_id"] for each in planned if each["outcome"] == "would_erase"}
     assert (len(erased), "other-tenant" in erased) == (18, False)
 

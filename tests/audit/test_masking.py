@@ -4,7 +4,8 @@ import logging
 import pytest
 from pydantic import BaseModel, ValidationError
 
-from tests.support.history import CARD, TOKEN, History, shop_at
+from tests.support.history import CARD, TOKEN, shop_at
+from tests.support.log import Log
 from workflow import Agent, Engine, ToolError, tool
 from workflow.audit.reports import EXPORTS, REPORTS
 from workflow.testing import Fault, Reply, ScriptedServer, call, raw_call, reasoning, refuse, say
@@ -13,9 +14,9 @@ from workflow.testing import Fault, Reply, ScriptedServer, call, raw_call, reaso
 def everything_shown(log):
     commands = [("export", view) for view in EXPORTS] + [("audit", name) for name in REPORTS]
     commands += [("list",), ("list", "--json")]
-    for (id,) in log.rows("SELECT task_id FROM workflow_audit_tasks"):
+    for (id,) in log.query("SELECT task_id FROM workflow_audit_tasks"):
         commands += [("show", id, "--full"), ("show", id, "--json")]
-    for id, turn in log.rows("SELECT DISTINCT task_id, turn FROM workflow_audit_responses"):
+    for id, turn in log.query("SELECT DISTINCT task_id, turn FROM workflow_audit_responses"):
         commands.append(("show", id, "--request", str(turn)))
     return {command: log.output(*command) for command in commands}
 
@@ -65,7 +66,7 @@ def test_a_value_is_hidden_wherever_the_task_repeats_it(sqlite_url, path):
         agent = Agent("a", tools=[pay], client=server.client())
         with Engine([agent], sqlite_url) as engine:
             engine.run(agent, "Pay", id="t")
-    shown = everything_shown(History(sqlite_url, []))
+    shown = everything_shown(Log(sqlite_url))
     assert "***" in shown["export", "steps"]
     assert [command for command, text in shown.items() if CARD in text or TOKEN in text] == []
 
@@ -84,7 +85,7 @@ def test_a_resumed_task_and_a_follow_up_still_hide_earlier_values(sqlite_url):
         with Engine([agent], sqlite_url) as engine:
             engine.resume()
             assert engine.run(agent, "Which card?", id="next", follows="t").answer == f"It was {CARD}"
-    assert [command for command, text in everything_shown(History(sqlite_url, [])).items() if CARD in text] == []
+    assert [command for command, text in everything_shown(Log(sqlite_url)).items() if CARD in text] == []
 
 
 def test_pydantics_shortened_quote_of_a_value_is_hidden(sqlite_url):
@@ -104,7 +105,7 @@ def test_pydantics_shortened_quote_of_a_value_is_hidden(sqlite_url):
         agent = Agent("a", tools=[check], client=server.client())
         with Engine([agent], sqlite_url) as engine:
             engine.run(agent, "Pay", id="t")
-    shown = everything_shown(History(sqlite_url, []))
+    shown = everything_shown(Log(sqlite_url))
     assert "type=int_parsing" in shown["show", "t", "--full"]
     assert [command for command, text in shown.items() if card[:8] in text or card[-8:] in text] == []
 
@@ -119,7 +120,7 @@ def test_a_batch_column_is_hidden_although_its_header_is_respelled(sqlite_url, t
     with Engine([agent], sqlite_url) as engine:
         preview = engine.batch(agent, path, template="Charge {cardNumber}", dry_run=True)
         engine.batch(agent, path, template="Charge {cardNumber}", submit_only=True)
-    steps = History(sqlite_url, []).output("export")
+    steps = Log(sqlite_url).output("export")
     assert (preview.first_inputs, CARD in steps, TOKEN in steps) == ({"t": "Charge ***"}, False, False)
 
 

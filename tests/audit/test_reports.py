@@ -95,8 +95,8 @@ def test_the_printed_sql_runs_as_it_stands(history, name):
     filters = ("--since", "2001-01-01T02:00+02:00", "--tenant", "acme")
     sql = history.output("audit", name, "--sql", *filters)
     assert "'2001-01-01 00:00:00.000'" in sql
-    assert len(history.rows(sql)) == len(history.objects("audit", name, *filters)) > 0
-    assert history.rows(history.output("audit", name, "--sql", "--tenant", "O'Hara")) == []
+    assert len(history.query(sql)) == len(history.objects("audit", name, *filters)) > 0
+    assert history.query(history.output("audit", name, "--sql", "--tenant", "O'Hara")) == []
 
 
 def test_filters_keep_exactly_what_matches(history):

@@ -2,11 +2,10 @@ import json
 import shlex
 
 import pytest
-from click.testing import CliRunner
 
-from tests.support.history import CARD, TOKEN, History, only_on
+from tests.support.history import CARD, TOKEN, only_on
+from tests.support.log import Log, invoke
 from workflow import Agent, Engine, tool
-from workflow.cli.main import main
 from workflow.testing import Fault, ScriptedServer, SettableClock, call, reasoning, say
 
 
@@ -18,7 +17,7 @@ def lookup(order: str) -> dict:
 
 @pytest.mark.parametrize("kind", ["task", "operation", "call", "response", "request"])
 def test_any_id_finds_its_task(history, kind):
-    id = history.rows(f"SELECT {kind}_id FROM workflow_steps WHERE task_id = 'declined' AND {kind}_id <> ''")[0][0]
+    id = history.query(f"SELECT {kind}_id FROM workflow_steps WHERE task_id = 'declined' AND {kind}_id <> ''")[0][0]
     shown = history.output("show", id)
     assert shown.startswith("Task declined: completed")
     assert ("\n>" in shown) == (kind != "task")
@@ -30,7 +29,7 @@ def test_an_operation_that_never_started_finds_its_task(history):
 
 
 def test_every_task_shows_every_step(history):
-    for id, steps in history.rows("SELECT task_id, count(*) FROM workflow_audit_steps GROUP BY task_id"):
+    for id, steps in history.query("SELECT task_id, count(*) FROM workflow_audit_steps GROUP BY task_id"):
         assert len(history.objects("show", id)[0]["steps"]) == steps
         assert f"\n {steps:>4} " in history.output("show", id)
 
@@ -41,7 +40,7 @@ def test_show_gives_the_traceback_and_a_command_that_can_be_pasted(own_history):
         command = own_history.output("show", id).partition(label)[2].splitlines()[0]
         assert "--db" in command
         if id == "awaiting":
-            assert CliRunner().invoke(main, shlex.split(command)[1:]).exit_code == 0
+            assert invoke(*shlex.split(command)[1:], exits=None).exit_code == 0
     assert own_history.objects("show", "awaiting")[0]["status"] == "queued"
 
 
@@ -72,8 +71,8 @@ def test_a_rebuilt_request_is_what_the_server_received(database, mode, delivery)
         with Engine([agent], database, clock=SettableClock(skip_waits=True)) as engine:
             engine.run(agent, "Look", id="1")
             assert engine.run(agent, "Thanks", id="2", follows="1").status == "completed"
-    log = History(database, server.requests)
-    sent = log.rows("SELECT task_id, turn, attempt FROM workflow_audit_responses ORDER BY 1, 2, 3")
+    log = Log(database)
+    sent = log.query("SELECT task_id, turn, attempt FROM workflow_audit_responses ORDER BY 1, 2, 3")
     rebuilt = [log.objects("show", id, "--request", str(turn), "--attempt", str(n))[0] for id, turn, n in sent]
     assert rebuilt == server.requests
     assert len(rebuilt) == 5
@@ -97,7 +96,7 @@ def test_a_call_with_no_output_is_pointed_at(database):
         agent = Agent("a", tools=[lookup], client=server.client())
         with Engine([agent], database) as engine:
             engine.run(agent, [{"role": "user", "content": "Hi"}, *given], id="t")
-    shown = History(database, []).output("show", "t")
+    shown = Log(database).output("show", "t")
     (line,) = (line for line in shown.splitlines() if line.startswith("> call_lost"))
     assert line.endswith("MISSING")
     assert "The call call_lost was sent with no output" in shown
@@ -115,7 +114,7 @@ def test_a_call_that_the_server_lost_is_shown_with_its_chain(database):
         with Engine([agent], database, clock=SettableClock(skip_waits=True)) as engine:
             calls = engine.run(agent, "Look", id="t").calls
     first, second = (response["id"] for response in server.generations)
-    log = History(database, [])
+    log = Log(database)
     mismatch = log.objects("show", "t")[0]["mismatches"][0]
     chain = [(link["response_id"], link["follows"]) for link in mismatch["chain"]]
     assert chain == [(first, None), (second, first), (None, second)]

@@ -11,7 +11,8 @@ import pytest
 from sqlalchemy import inspect, make_url, text
 from sqlalchemy.exc import DBAPIError
 
-from tests.support.history import History, manual_sql, only_on, template
+from tests.support.history import manual_sql, only_on, template
+from tests.support.log import Log
 from tests.support.sql import connect, query
 from tests.support.waiting import eventually
 from workflow import Agent, Engine, tool
@@ -51,7 +52,7 @@ def test_a_view_has_the_same_rows_on_both_databases(request, view):
 
 
 def test_a_call_shows_what_was_asked_and_what_came_back(history):
-    rows = history.rows("""
+    rows = history.query("""
         SELECT task_id, ok, replayed, error_code, arguments FROM workflow_audit_calls
         WHERE tool = 'refund' AND task_id IN ('refund', 'replay', 'conflict', 'unknown') ORDER BY task_id""")
     assert [(*row[:4], json.loads(row[4])["cents"]) for row in rows] == [
@@ -63,7 +64,7 @@ def test_a_call_shows_what_was_asked_and_what_came_back(history):
 
 
 def test_each_attempt_and_each_request_has_one_row(history):
-    assert history.rows("""
+    assert history.query("""
         SELECT task_id, tool, attempt, outcome FROM workflow_audit_attempts
         WHERE task_id IN ('effects', 'late', 'not-applied') ORDER BY 1, 2, 3""") == [
         ("effects", "charge", 1, "exception"),
@@ -75,12 +76,12 @@ def test_each_attempt_and_each_request_has_one_row(history):
         ("not-applied", "refund", 2, "ok"),
     ]
     flaky = "SELECT turn, attempt, status FROM workflow_audit_responses WHERE task_id = 'flaky' ORDER BY attempt"
-    assert history.rows(flaky) == [(1, 1, "transient"), (1, 2, "completed")]
+    assert history.query(flaky) == [(1, 1, "transient"), (1, 2, "completed")]
     assert history.value("SELECT count(*) FROM workflow_audit_responses") == len(history.requests)
 
 
 def test_an_operation_shows_its_result_whoever_settled_it(history):
-    rows = history.rows("SELECT key, settled_by, result FROM workflow_audit_operations WHERE result IS NOT NULL")
+    rows = history.query("SELECT key, settled_by, result FROM workflow_audit_operations WHERE result IS NOT NULL")
     results = {key: (by, json.loads(result)) for key, by, result in rows}
     assert results["9"] == ("tool", {"charged": "9"})
     assert results["7"] == ("reconciler", {"parcel": "p7"})
@@ -89,7 +90,7 @@ def test_an_operation_shows_its_result_whoever_settled_it(history):
 
 
 def test_every_payload_is_json_and_holds_no_traceback(history):
-    payloads = [payload for (payload,) in history.rows("SELECT payload FROM workflow_audit_steps")]
+    payloads = [payload for (payload,) in history.query("SELECT payload FROM workflow_audit_steps")]
     assert {json.loads(payload)["version"] for payload in payloads} == {1}
     assert not any("Reset while paying" in payload for payload in payloads)
 
@@ -127,7 +128,7 @@ def test_the_manuals_role_reads_the_views_and_nothing_else(own_history):
     role = f"auditor_{uuid.uuid4().hex[:8]}"
     (grants,) = manual_sql("A read-only role")
     query(own_history.url, re.sub(r"\bauditor\b", role, grants))
-    auditor = History(make_url(own_history.url).set(username=role, password="change-me").render_as_string(False), [])
+    auditor = Log(make_url(own_history.url).set(username=role, password="change-me").render_as_string(False))
     try:
         for command in [("export", view) for view in EXPORTS] + [("audit", name) for name in REPORTS]:
             assert auditor.objects(*command) == own_history.objects(*command)
@@ -157,12 +158,12 @@ def test_sqlite_finds_any_id_without_a_scan(history):
     }
     for key, views in look_ups.items():
         for view in views.split():
-            plan = history.rows(f"EXPLAIN QUERY PLAN SELECT * FROM workflow_audit_{view} WHERE {key} = 'x'")
+            plan = history.query(f"EXPLAIN QUERY PLAN SELECT * FROM workflow_audit_{view} WHERE {key} = 'x'")
             assert not [row for row in plan if re.match("SCAN (?!workflow_audit)", row[-1])], (view, key)
 
 
 def test_the_manuals_ten_questions_get_true_answers(history):
-    answers = [history.rows(sql) for sql in manual_sql("Ten questions")]
+    answers = [history.query(sql) for sql in manual_sql("Ten questions")]
     asked, ran, twice, allowed, unknown, truth, by_hand, tokens, request, failed = answers
     assert sorted((row[0], json.loads(row[1])["order"]) for row in asked) == [("lookup", "42"), ("refund", "42")]
     assert [row[:3] for row in ran] == [("acme", "succeeded", 1), ("globex", "succeeded", 1)]

@@ -27,7 +27,7 @@ def test_a_file_without_ids_is_not_questioned_after_a_kill_in_mid_submission(sho
     path.write_text("input\n" + "".join(f"Refund {n}\n" for n in range(500)))
     child = shop.start(KILLED_WHILE_SUBMITTING, program=["-c"], PYTHONPATH=str(pytestconfig.rootpath))
     assert child.wait() == -signal.SIGKILL
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         stored = len(engine.ids())
         summary = engine.batch(support, path, submit_only=True)
     assert 0 < stored < 500
@@ -39,7 +39,7 @@ def test_a_batch_killed_just_after_a_refund_is_finished_by_a_rerun(shop):
     path, output = write_rows(shop.folder / "in.jsonl", orders), shop.folder / "out.jsonl"
     assert shop.start("batch", path, "--output", output, "--concurrency", 1).wait() == -signal.SIGKILL
     assert not output.exists()
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         assert engine.batch(support, path, output=output).already_done == 2
     assert [each["answer"] for each in records(output)] == orders
     assert shop.refunded() == sorted(orders)
@@ -49,7 +49,7 @@ def test_a_batch_killed_just_after_a_refund_is_finished_by_a_rerun(shop):
 @pytest.mark.timeout(300)
 def test_a_batch_killed_at_random_moments_ends_with_every_refund_once(tmp_path, database):
     orders = [f"{n:07}" for n in range(400)]
-    with Refunds(tmp_path, database) as shop:
+    with Refunds(database, tmp_path) as shop:
         codes = [code for code, _, _ in kill_batch_repeatedly(shop, len(orders), kills=5, seed=3)]
     assert codes.count(-signal.SIGKILL) >= 3  # a quick run can end before its kill
     assert codes[-1] == 0, shop.errors.read_text()

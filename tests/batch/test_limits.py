@@ -25,12 +25,12 @@ def costing(tokens, item):
 
 
 def request_times(shop):
-    return column(shop.database, "SELECT at FROM workflow_steps WHERE kind = 'request' ORDER BY at")
+    return column(shop.url, "SELECT at FROM workflow_steps WHERE kind = 'request' ORDER BY at")
 
 
 def test_requests_per_minute_spaces_out_all_tasks(shop, rows):
     shop.server.script = [say("ok")]
-    with Engine([support], shop.database, requests_per_minute=600) as engine:
+    with Engine([support], shop.url, requests_per_minute=600) as engine:
         assert engine.batch(support, rows(9)).counts == {"completed": 9}
     times = request_times(shop)
     assert times[-1] - times[0] >= 0.7
@@ -38,7 +38,7 @@ def test_requests_per_minute_spaces_out_all_tasks(shop, rows):
 
 def test_tokens_per_minute_follows_what_responses_really_used(shop, rows):
     shop.server.script = [costing(20_000, say("ok"))]
-    with Engine([support], shop.database, tokens_per_minute=6_000_000) as engine:
+    with Engine([support], shop.url, tokens_per_minute=6_000_000) as engine:
         assert engine.batch(support, rows(5), concurrency=1).counts == {"completed": 5}
     times = request_times(shop)
     assert times[-1] - times[0] >= 0.7
@@ -47,7 +47,7 @@ def test_tokens_per_minute_follows_what_responses_really_used(shop, rows):
 def test_one_429_holds_back_the_other_tasks(shop, rows):
     shop.server.script = [say("ok")]
     shop.server.inject(Fault.http(429, "rate_limit_exceeded", retry_after=1.2))  # long enough to give up its slot
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         assert engine.batch(support, rows(3), concurrency=1).counts == {"completed": 3}
     first, second, *_ = request_times(shop)
     assert second - first >= 1.1
@@ -56,7 +56,7 @@ def test_one_429_holds_back_the_other_tasks(shop, rows):
 def test_429s_do_not_use_up_a_tasks_attempts(shop, rows):
     shop.server.script = [say("ok")]
     shop.server.inject(*[Fault.http(429, "rate_limit_exceeded", retry_after=0.01)] * 6)
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         assert engine.batch(support, rows(1)).counts == {"completed": 1}
     assert len(shop.server.requests) == 7
 
@@ -75,7 +75,7 @@ def test_429s_do_not_use_up_a_tasks_attempts(shop, rows):
 def test_a_fault_that_would_hit_every_row_stops_the_run_and_fails_none(shop, rows, tmp_path, fault, most_requests):
     shop.server.script = lambda turn: model(turn) if len(shop.server.requests) <= 10 else fault
     path, output = rows(30), tmp_path / "out.jsonl"
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         stopped = engine.batch(support, path, output=output, concurrency=4)
         assert stopped.stop.code == "MODEL_UNAVAILABLE"
         assert len(shop.server.requests) <= 10 + most_requests
@@ -89,7 +89,7 @@ def test_a_fault_that_would_hit_every_row_stops_the_run_and_fails_none(shop, row
 
 def test_a_short_outage_is_waited_out(shop, rows):
     shop.server.inject(*[Fault.http(503)] * 4)
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         summary = engine.batch(support, rows(4))
     assert (summary.counts, summary.stop) == ({"completed": 4}, None)
 
@@ -97,7 +97,7 @@ def test_a_short_outage_is_waited_out(shop, rows):
 @slow
 def test_one_row_that_always_breaks_the_provider_fails_alone(shop, rows):
     shop.server.script = lambda turn: Fault.http(500) if turn.input == "Refund 0" else model(turn)
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         summary = engine.batch(support, rows(10), concurrency=2)
     assert (summary.counts, list(summary.failures)) == ({"completed": 9, "failed": 1}, ["MODEL_UNAVAILABLE"])
 
@@ -155,13 +155,13 @@ def test_a_tool_that_keeps_failing_stops_the_run_before_it_blocks_every_row(shop
         return {"refunded": order_id}
 
     agent, path = Agent(name="support", tools=[refund]), rows(30)
-    with Engine([agent], shop.database, clock=SettableClock(skip_waits=concurrency == 1)) as engine:
+    with Engine([agent], shop.url, clock=SettableClock(skip_waits=concurrency == 1)) as engine:
         stopped = engine.batch(agent, path, concurrency=concurrency)
     assert stopped.stop.code == "TOOL_PAUSED"
     # Five to notice, those in flight by then, and three trials.
     assert stopped.counts["blocked"] <= len(entered) <= 5 + concurrency - 1 + 3
     lost, broken = len(entered), False
-    with Engine([agent], shop.database, clock=SettableClock(skip_waits=concurrency == 1)) as engine:
+    with Engine([agent], shop.url, clock=SettableClock(skip_waits=concurrency == 1)) as engine:
         assert engine.batch(agent, path, concurrency=concurrency).counts == {"completed": 30 - lost, "blocked": lost}
     assert len(entered) == len(set(entered)) == 30
 
@@ -179,7 +179,7 @@ def test_a_tool_that_recovers_or_only_refuses_does_not_stop_the_run(shop, rows, 
 
     shop.server.script = lambda turn: say("ok") if turn.outputs else model(turn)
     agent = Agent(name="support", tools=[refund])
-    with Engine([agent], shop.database, clock=SettableClock(skip_waits=True)) as engine:
+    with Engine([agent], shop.url, clock=SettableClock(skip_waits=True)) as engine:
         summary = engine.batch(agent, rows(12), concurrency=1)
     assert (summary.stop, summary.counts["blocked"], summary.counts["completed"]) == (None, blocked, 12 - blocked)
 
@@ -194,21 +194,21 @@ def test_a_tools_concurrency_is_capped_across_tasks(shop, rows):
         inside += 1
         most = max(most, inside)
         # Stays until every task has its call, so that without a cap all would be here together.
-        while len(column(shop.database, "SELECT seq FROM workflow_steps WHERE kind = 'function_call'")) < 8 or most < 2:
+        while len(column(shop.url, "SELECT seq FROM workflow_steps WHERE kind = 'function_call'")) < 8 or most < 2:
             await asyncio.sleep(0.02)
         await asyncio.sleep(0.02)
         inside -= 1
         return {"refunded": order_id}
 
     agent = Agent(name="support", tools=[refund])
-    with Engine([agent], shop.database) as engine:
+    with Engine([agent], shop.url) as engine:
         assert engine.batch(agent, rows(8)).counts == {"completed": 8}
     assert most == 2
 
 
 def test_a_runs_token_budget_stops_it_with_every_paid_response_kept(shop, rows):
     shop.server.script = lambda turn: costing(100, model(turn))
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         stopped = engine.batch(support, rows(12), concurrency=2, token_budget=500)
         assert (stopped.stop.code, stopped.failures) == ("TOKEN_LIMIT", {})
         assert 500 <= stopped.tokens <= 600
@@ -219,7 +219,7 @@ def test_a_runs_token_budget_stops_it_with_every_paid_response_kept(shop, rows):
 def test_a_tasks_token_budget_fails_that_task_before_its_next_effect(shop, rows):
     shop.server.script = lambda turn: costing(1000 if turn.input == "Refund 1" else 10, model(turn))
     agent = Agent(name="support", tools=support.tools.values(), token_budget=500)
-    with Engine([agent], shop.database) as engine:
+    with Engine([agent], shop.url) as engine:
         summary = engine.batch(agent, rows(3))
     assert (summary.failures["TOKEN_LIMIT"].first_id, summary.counts["completed"]) == ("r1", 2)
     assert shop.refunded() == ["0", "2"]
@@ -235,7 +235,7 @@ def test_a_deadline_counts_from_a_tasks_first_request_and_not_from_its_submissio
 
     shop.server.script = script
     agent = Agent(name="support", tools=support.tools.values(), deadline=600)
-    with Engine([agent], shop.database, clock=clock) as engine:
+    with Engine([agent], shop.url, clock=clock) as engine:
         summary = engine.batch(agent, rows(2), concurrency=1)
     assert (summary.failures["DEADLINE_EXCEEDED"].first_id, summary.counts["completed"]) == ("r0", 1)
     assert shop.refunded() == ["1"]

@@ -13,7 +13,7 @@ TEMPLATE = "Refund {order}"
 
 @pytest.fixture
 def engine(shop):
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         yield engine
 
 
@@ -122,7 +122,7 @@ def test_ids_used_for_other_input_are_reported_by_line_and_nothing_is_stored(sho
     with pytest.raises(InputError, match="line 3: the id '2' belongs to a task with another input"):
         engine.batch(support, sheet("id,input", "1,Refund a", "2,Refund b"))
     assert engine.ids() == ["2"]
-    assert column(shop.database, "SELECT digest FROM workflow_batches") == []
+    assert column(shop.url, "SELECT digest FROM workflow_batches") == []
 
 
 def test_a_row_that_no_task_could_hold_is_reported_by_line(engine, sheet):
@@ -143,7 +143,7 @@ def test_failed_and_blocked_rows_are_grouped_and_are_in_the_output_masked(shop, 
     )
     agent, output = Agent(name="billing", tools=[charge]), tmp_path / "out.csv"
     path = sheet("id,input", "1,Refuse", "2,held", "3,4111-1111", "4,Refuse")
-    with Engine([agent], shop.database) as engine:
+    with Engine([agent], shop.url) as engine:
         summary = engine.batch(agent, path, output=output)
         rows = list(csv.DictReader(output.read_text(encoding="utf-8-sig").splitlines()))
         assert "4111-1111" not in output.read_text()

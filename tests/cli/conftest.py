@@ -2,35 +2,25 @@ import sys
 
 import pytest
 
-from tests.support.desk import Desk, model
-from workflow.testing import ScriptedServer
+from tests.support.desk import Desk
 
 
 @pytest.fixture
-def _open_desk(tmp_path, monkeypatch):
-    desks = []
-
-    def open_desk(url):
-        desks.append(Desk(tmp_path, url, server))
-        return desks[-1]
-
-    with ScriptedServer(model) as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "path", [*sys.path])
-        yield open_desk
-        for desk in desks:
-            desk.close()
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    return tmp_path
 
 
 @pytest.fixture
-def desk(database, _open_desk):
-    """On each database."""
-    return _open_desk(database)
+def desk(database, _folder):
+    """On each database, with no log yet."""
+    with Desk(database, _folder) as desk:
+        yield desk
 
 
 @pytest.fixture
-def sqlite_desk(sqlite_url, _open_desk):
+def sqlite_desk(sqlite_url, _folder):
     """For what does not depend on the database."""
-    return _open_desk(sqlite_url)
+    with Desk(sqlite_url, _folder) as desk:
+        yield desk

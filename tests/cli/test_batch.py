@@ -8,25 +8,25 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
+from tests.support.log import invoke
 from tests.support.refunds import APP, Refunds, records, write_rows
 from tests.support.sql import column
 from workflow.cli import progress
-from workflow.cli.main import main
 from workflow.testing import Fault
 
 
 @pytest.fixture
 def shop(tmp_path, sqlite_url, monkeypatch):
+    """With no log yet."""
     monkeypatch.chdir(tmp_path)
-    with Refunds(tmp_path, sqlite_url) as refunds:
-        write_rows("in.jsonl", ["a", "b"])
-        yield refunds
+    write_rows("in.jsonl", ["a", "b"])
+    with Refunds(sqlite_url, tmp_path) as shop:
+        yield shop
 
 
 def batch(shop, *arguments, **env):
-    return CliRunner().invoke(main, ["batch", *arguments], env=shop.env | env, catch_exceptions=False)
+    return invoke("batch", *arguments, env=env, exits=None)
 
 
 def test_a_rerun_says_how_many_rows_were_already_done(shop):
@@ -48,10 +48,10 @@ def test_json_prints_each_task_in_order_and_nothing_else(shop):
 
 def test_failures_exit_1_grouped_by_code_with_the_next_command(shop):
     Path("in.csv").write_text("id,input\n1,Refund a\n2,Refuse\n3,Refuse\n")
-    result = batch(shop, "in.csv", "--db", shop.database)
+    result = batch(shop, "in.csv", "--db", shop.url)
     assert result.exit_code == 1
     assert "2  MODEL_REFUSED (first: 2)" in result.stdout
-    assert f"workflow list --status failed --db {shop.database}" in result.stdout
+    assert f"workflow list --status failed --db {shop.url}" in result.stdout
 
 
 def test_an_exhausted_quota_exits_3_with_its_cause_and_the_same_command_finishes(shop):
@@ -100,14 +100,14 @@ def test_a_dry_run_counts_what_the_log_has(shop):
     write_rows("in.jsonl", ["a", "b", "c"])
     shown = json.loads(batch(shop, "in.jsonl", "--dry-run", "--json").stdout)
     assert (shown["rows"], shown["new"], shown["already_done"]) == (3, 1, 2)
-    assert len(column(shop.database, "SELECT id FROM workflow_tasks")) == 2
+    assert len(column(shop.url, "SELECT id FROM workflow_tasks")) == 2
 
 
 def test_a_missing_key_is_found_before_anything_is_stored(shop):
     result = batch(shop, "in.jsonl", OPENAI_API_KEY=None)
     assert result.exit_code == 2
     assert "OPENAI_API_KEY is not set" in result.stderr
-    assert column(shop.database, "SELECT id FROM workflow_tasks UNION SELECT digest FROM workflow_batches") == []
+    assert column(shop.url, "SELECT id FROM workflow_tasks UNION SELECT digest FROM workflow_batches") == []
 
 
 def test_submitting_and_collecting_need_no_key(shop):
@@ -115,7 +115,7 @@ def test_submitting_and_collecting_need_no_key(shop):
     assert submitted.exit_code == 0
     assert "2 queued" in submitted.stdout
     assert "Next: workflow worker" in submitted.stdout
-    assert CliRunner().invoke(main, ["worker", "--until-idle"], env=shop.env).exit_code == 0
+    invoke("worker", "--until-idle")
     assert batch(shop, "in.jsonl", "--output", "out.jsonl", OPENAI_API_KEY=None).exit_code == 0
     assert [each["answer"] for each in records("out.jsonl")] == ["a", "b"]
 

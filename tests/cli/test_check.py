@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.desk import RECONCILER, copied, error_of, invoke
+from tests.support.desk import RECONCILER
+from tests.support.log import copied, error_of, invoke
 from tests.support.sql import query
 
 CARELESS = """
@@ -21,7 +22,7 @@ def test_check_reports_tools_and_creates_nothing(sqlite_desk):
 def test_warnings_name_what_is_missing_and_do_not_fail_the_check(sqlite_desk, monkeypatch):
     sqlite_desk.write_app(RECONCILER + CARELESS)
     monkeypatch.delenv("OPENAI_API_KEY")
-    support, careless = sqlite_desk.json("check")
+    support, careless = sqlite_desk.objects("check")
     assert [(tool["name"], tool["reconciler"]) for tool in support["tools"]] == [("refund", True), ("wire", False)]
     assert [warning.split()[0] for warning in support["warnings"]] == ["OPENAI_API_KEY", "wire"]
     for cause in ("ctx.idempotency_key", "idempotency_window", "docstring"):
@@ -37,7 +38,7 @@ def test_a_changed_key_is_refused_until_it_is_accepted(desk):
     assert "workflow accept" in error_of(desk("run", "refund 1", exits=2))
     assert desk.effects == ["1"] and len(desk.statuses()) == 1
     assert "Accepted for support" in invoke(*copied(problem, "run:"), "--by", "lead").stdout
-    assert query(desk.db, "SELECT action, actor FROM workflow_events") == [("accept", "lead")]
+    assert query(desk.url, "SELECT action, actor FROM workflow_events") == [("accept", "lead")]
     desk("check")
     desk("run", "refund 2")
 
@@ -48,8 +49,8 @@ def test_changes_to_several_agents_are_accepted_one_at_a_time(sqlite_desk):
     desk("worker", "--until-idle")
     desk.write_app(second, key=("order_id", "cents"))
     assert "--agent: support, sales" in error_of(desk("accept", exits=2))
-    assert desk.json("accept", "--agent", "sales")[0]["agent"] == "sales"
-    assert [bool(agent["problems"]) for agent in desk.json("check", exits=2)] == [True, False]
+    assert desk.objects("accept", "--agent", "sales")[0]["agent"] == "sales"
+    assert [bool(agent["problems"]) for agent in desk.objects("check", exits=2)] == [True, False]
 
 
 @pytest.mark.parametrize("command", [["check"], ["accept"], ["run", "hi"], ["worker"], ["resume"]], ids=str)

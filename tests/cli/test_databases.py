@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import inspect, make_url
 
-from tests.support.desk import copied, error_of, invoke
+from tests.support.log import copied, error_of, invoke
 from tests.support.sql import connect, query
 from workflow.database.schema import REVISION
 
@@ -26,21 +26,21 @@ SET_UP = [["run", "hi"], ["worker", "--until-idle"]]
 
 
 def is_sqlite(desk):
-    return desk.db.startswith("sqlite")
+    return desk.url.startswith("sqlite")
 
 
 def test_upgrade_creates_the_log_and_may_be_repeated(desk):
-    assert desk.json("db", "status", exits=2)[0]["revision"] is None
+    assert desk.objects("db", "status", exits=2)[0]["revision"] is None
     assert "Created the log" in desk("db", "upgrade").stdout
-    assert desk.json("db", "upgrade")[0]["previous_revision"] == REVISION
-    assert desk.json("db", "status")[0]["current"] is True
+    assert desk.objects("db", "upgrade")[0]["previous_revision"] == REVISION
+    assert desk.objects("db", "status")[0]["current"] is True
 
 
 def test_commands_that_run_nothing_new_create_nothing(desk):
     for words in CREATE_NOTHING:
         assert "There is no log" in error_of(desk(*words, exits=2))
     assert not list(desk.folder.glob("*.db*"))
-    with connect(desk.db) as connection:
+    with connect(desk.url) as connection:
         assert inspect(connection).get_table_names() == []
 
 
@@ -55,19 +55,19 @@ def test_only_upgrade_creates_the_default_file(sqlite_desk, monkeypatch):
 
 
 def test_a_url_in_the_environment_counts_as_given(desk, monkeypatch):
-    monkeypatch.setenv("WORKFLOW_DATABASE_URL", desk.db.replace("postgresql://", "postgres://"))
+    monkeypatch.setenv("WORKFLOW_DATABASE_URL", desk.url.replace("postgresql://", "postgres://"))
     invoke("run", "hi", "--id", "t", "--app", desk.app)
     assert desk.statuses() == {"t": "completed"}
 
 
 def test_another_releases_schema_names_the_command_to_run(desk):
     desk("db", "upgrade")
-    query(desk.db, "UPDATE workflow_alembic_version SET version_num = '0000'")
+    query(desk.url, "UPDATE workflow_alembic_version SET version_num = '0000'")
     for words in [*SET_UP, *CREATE_NOTHING]:
         advice = copied(error_of(desk(*words, exits=2)), "Run:")
         assert advice[:3] == ["db", "upgrade", "--db"]
-        assert make_url(advice[3]) == make_url(desk.db)._replace(password=None)
-    query(desk.db, "UPDATE workflow_alembic_version SET version_num = '9999'")
+        assert make_url(advice[3]) == make_url(desk.url)._replace(password=None)
+    query(desk.url, "UPDATE workflow_alembic_version SET version_num = '9999'")
     for words in [*SET_UP, *CREATE_NOTHING, ["db", "upgrade"]]:
         assert "Upgrade the package" in error_of(desk(*words, exits=2))
     assert "9999" in desk("check", exits=2).stderr
@@ -105,9 +105,9 @@ def test_a_corrupt_file_is_reported_and_left_as_it_is(sqlite_desk):
 def read_only(desk):
     """File modes mean nothing to root, but SQLite will not write a file whose format is from the future."""
     if not is_sqlite(desk):
-        url, desk.db = desk.db, f"{desk.db}%20-cdefault_transaction_read_only%3Don"
+        url, desk.url = desk.url, f"{desk.url}%20-cdefault_transaction_read_only%3Don"
         yield
-        desk.db = url
+        desk.url = url
         return
 
     def set_write_version(version):
@@ -115,7 +115,7 @@ def read_only(desk):
             file.seek(18)
             file.write(bytes([version]))
 
-    query(desk.db, "PRAGMA wal_checkpoint(TRUNCATE)")
+    query(desk.url, "PRAGMA wal_checkpoint(TRUNCATE)")
     set_write_version(3)
     yield
     set_write_version(2)
@@ -124,7 +124,7 @@ def read_only(desk):
 def test_a_read_only_database_can_be_listed_and_runs_nothing(desk):
     desk.submit("refund 1")
     with read_only(desk):
-        assert len(desk.json("list")) == len(desk.json("resume", "--dry-run")) == 1
+        assert len(desk.objects("list")) == len(desk.objects("resume", "--dry-run")) == 1
         for words in [["run", "refund 2"], ["worker"], ["resume"], ["cancel", "refund-1"]]:
             assert "readonly" in error_of(desk(*words, exits=2)).replace("-", "")
     assert not desk.server.requests
@@ -143,16 +143,16 @@ def test_a_disk_that_fills_inside_a_refund_exits_3_and_the_refund_is_not_repeate
     else:
         words = ("run", "refund 1", "--id", "t")
         query(
-            desk.db,
+            desk.url,
             "CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS "
             "$$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$;"
             "CREATE TRIGGER no_space BEFORE UPDATE ON workflow_operations FOR EACH ROW EXECUTE FUNCTION no_space()",
         )
         stderr = desk(*words, exits=3).stderr
-        query(desk.db, "DROP TRIGGER no_space ON workflow_operations")
+        query(desk.url, "DROP TRIGGER no_space ON workflow_operations")
     assert "Traceback" not in stderr and stderr.count("Error: Cannot use the database") == 1
     # With no id, a resume passes over a task whose worker still counts as alive.
-    assert desk.json("resume", exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
+    assert desk.objects("resume", exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
     assert len(desk.effects) == 1
 
 

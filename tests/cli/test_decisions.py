@@ -6,7 +6,7 @@ import shlex
 import pytest
 from openpyxl import Workbook
 
-from tests.support.desk import copied, error_of, invoke
+from tests.support.log import copied, error_of, invoke
 from tests.support.sql import query
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, Engine, Operator, load_app
@@ -22,12 +22,12 @@ def test_applied_gives_the_model_the_result_and_is_logged_with_who_and_why(desk)
     (operation,) = desk.unknown("lost")
     words = ("resolve", operation, "--applied", '{"id": "re_1"}', "--by", "oncall", "--reason", "seen in the ledger")
     assert "would be" in desk(*words, "--dry-run").stdout
-    assert desk.json(*words)[0]["id"] == "refund-lost"
+    assert desk.objects(*words)[0]["id"] == "refund-lost"
     assert len(desk.server.requests) == 1
     assert "already succeeded" in error_of(desk("resolve", operation, "--failed", exits=2))
     desk("resume")
     assert (told(desk)["data"], desk.effects) == ({"id": "re_1"}, ["lost"])
-    logged = query(desk.db, "SELECT actor, message FROM workflow_events WHERE action = 'resolve'")
+    logged = query(desk.url, "SELECT actor, message FROM workflow_events WHERE action = 'resolve'")
     assert logged == [("oncall", "seen in the ledger")]
 
 
@@ -42,7 +42,7 @@ def test_the_printed_commands_allow_another_attempt_or_report_a_failure(desk, la
 
 def test_a_resolution_that_is_early_or_unclear_is_refused(sqlite_desk):
     desk = sqlite_desk
-    operation = desk.json("run", "refund down", "--id", "t", exits=3)[0]["blocked"]["operation_id"]
+    operation = desk.objects("run", "refund down", "--id", "t", exits=3)[0]["blocked"]["operation_id"]
     for words, cause in [
         ([operation, "--not-applied"], "may still reach the other side"),
         ([operation, "--not-applied", "--dry-run"], "may still reach the other side"),
@@ -55,7 +55,7 @@ def test_a_resolution_that_is_early_or_unclear_is_refused(sqlite_desk):
         (["--from", "absent.csv"], "Cannot read absent.csv"),
     ]:
         assert cause in error_of(desk("resolve", *words, exits=2))
-    assert len(desk.json("list", "--unknown")) == 1
+    assert len(desk.objects("list", "--unknown")) == 1
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_resolution_that_is_early_or_unclear_is_refused(sqlite_desk):
 )
 def test_a_file_of_resolutions_is_applied_and_may_be_given_twice(desk, name, text):
     (desk.folder / name).write_bytes((text % tuple(desk.unknown("lost", "down"))).encode())
-    assert len(desk.json("resolve", "--from", name, "--dry-run")) == len(desk.json("list", "--unknown")) == 2
+    assert len(desk.objects("resolve", "--from", name, "--dry-run")) == len(desk.objects("list", "--unknown")) == 2
     assert "2 operations resolved, 0 already" in desk("resolve", "--from", name).stderr
     assert "0 operations resolved, 2 already" in desk("resolve", "--from", name).stderr
     (desk.folder / "up").touch()
@@ -101,7 +101,7 @@ def test_a_worksheet_from_the_audit_is_read_however_a_spreadsheet_saved_it(sqlit
         book.active.append(row)
     book.save("d.xlsx")
     for name in ("a.csv", "b.CSV", "c.tsv", "d.xlsx"):
-        read = {row["operation_id"]: row["outcome"] for row in desk.json("resolve", "--from", name, "--dry-run")}
+        read = {row["operation_id"]: row["outcome"] for row in desk.objects("resolve", "--from", name, "--dry-run")}
         assert read == dict(zip(operations, ["applied", "not_applied"], strict=True))
     desk("resolve", "--from", "d.xlsx")
     desk("resume", "refund-lost")
@@ -123,7 +123,7 @@ def test_a_file_with_any_bad_row_changes_nothing(desk):
     (desk.folder / "found.jsonl").write_text("\n".join([*map(json.dumps, rows), twice, "{"]))
     lines = desk("resolve", "--from", "found.jsonl", exits=2).stderr.splitlines()
     assert [line.split(":")[0].strip() for line in lines[1:]] == [f"line {number}" for number in range(2, 10)]
-    assert len(desk.json("list", "--unknown")) == 2
+    assert len(desk.objects("list", "--unknown")) == 2
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_an_old_file_cannot_say_that_a_later_attempt_was_not_applied(sqlite_desk
 
 
 def test_approve_is_for_the_call_that_waits_and_runs_nothing_itself(desk):
-    call_id = desk.json("run", "wire 1", "--id", "t", exits=3)[0]["blocked"]["call_id"]
+    call_id = desk.objects("run", "wire 1", "--id", "t", exits=3)[0]["blocked"]["call_id"]
     assert call_id in error_of(desk("approve", "t", "--call", "call_other", exits=2))
     assert 'approved  wire {"order_id":"1"' in desk("approve", "t", "--call", call_id, "--by", "lead").stdout
     assert "needs no approval" in error_of(desk("deny", "t", exits=2))
@@ -159,10 +159,10 @@ def test_approve_is_for_the_call_that_waits_and_runs_nothing_itself(desk):
 def test_deny_tells_the_model_and_is_signed_with_the_login_name(desk, monkeypatch):
     monkeypatch.setenv("LOGNAME", "night-shift")
     desk("run", "wire 1", "--id", "t", exits=3)
-    assert desk.json("deny", "t", "--reason", "too much")[0]["status"] == "queued"
+    assert desk.objects("deny", "t", "--reason", "too much")[0]["status"] == "queued"
     desk("resume")
     assert (told(desk)["error"]["code"], desk.effects) == ("APPROVAL_DENIED", [])
-    logged = query(desk.db, "SELECT name, actor, message FROM workflow_steps WHERE kind = 'decision'")
+    logged = query(desk.url, "SELECT name, actor, message FROM workflow_steps WHERE kind = 'decision'")
     assert logged == [("deny", "night-shift", "too much")]
 
 
@@ -175,7 +175,7 @@ def test_approvals_in_bulk_take_only_the_matching_tasks_that_wait_for_one(desk):
     assert 'wire-2  would be approved  wire {"order_id":"2"' in desk("approve", "--tenant", "acme", "--dry-run").stdout
     assert set(desk.statuses().values()) == {"blocked"}
     assert "2 calls approved" in desk("approve", "--tenant", "acme").stderr
-    assert [task["id"] for task in desk.json("deny", "--code", "approval")] == ["wire-3", "wire-4"]
+    assert [task["id"] for task in desk.objects("deny", "--code", "approval")] == ["wire-3", "wire-4"]
     desk("resume", exits=3)
     assert sorted(desk.effects) == ["lost", "wire 1", "wire 2"]
 
@@ -186,7 +186,7 @@ def test_a_call_that_a_task_asks_for_after_it_was_chosen_is_not_approved(sqlite_
     desk("run", "go", "--id", "t", exits=3)
 
     def overtaken(operator, id, **decision):
-        with Engine(load_app(str(desk.app)), desk.db) as colleague:
+        with Engine(load_app(str(desk.app)), desk.url) as colleague:
             approve(colleague, id)
             colleague.resume()
         return approve(operator, id, **decision)
@@ -202,7 +202,7 @@ def test_of_two_operators_at_once_one_is_refused(desk):
     processes = {name: desk.start(name, "t") for name in ("approve", "deny")}
     codes = {process.wait(): name for name, process in processes.items()}
     assert codes.keys() == {0, 2}
-    assert query(desk.db, "SELECT name FROM workflow_steps WHERE kind = 'decision'") == [(codes[0],)]
+    assert query(desk.url, "SELECT name FROM workflow_steps WHERE kind = 'decision'") == [(codes[0],)]
 
 
 @pytest.mark.parametrize("command", ["cancel", "retry", "approve", "deny"])
@@ -223,9 +223,9 @@ def test_cancel_by_id_is_all_or_nothing_and_by_filter_passes_over_finished_tasks
     desk.submit("c")
     assert "already completed" in error_of(desk("cancel", "a", "done", exits=2))
     assert "no task absent" in error_of(desk("cancel", "a", "absent", exits=2))
-    assert [task["id"] for task in desk.json("cancel", "--tenant", "acme", "--dry-run")] == ["a", "b"]
+    assert [task["id"] for task in desk.objects("cancel", "--tenant", "acme", "--dry-run")] == ["a", "b"]
     assert "cancelled" not in desk.statuses().values()
-    assert [task["status"] for task in desk.json("cancel", "--tenant", "acme")] == ["cancelled"] * 2
+    assert [task["status"] for task in desk.objects("cancel", "--tenant", "acme")] == ["cancelled"] * 2
     assert desk.statuses() == {"done": "completed", "a": "cancelled", "b": "cancelled", "c": "queued"}
     assert "cancelled" in desk("run", "a", "--id", "a", "--tenant", "acme", exits=1).stderr
 
@@ -235,10 +235,10 @@ def test_retry_by_filter_takes_failed_tasks_and_leaves_blocked_ones(desk):
     desk("resume", exits=1)
     assert "needs approval" in error_of(desk("retry", "refuse-1", "wire-3", exits=2))
     assert "Passed over 1 task" in desk("retry", "--status", "blocked").stderr
-    assert desk.json("retry", "--code", "TURN_LIMIT") == []
-    assert len(desk.json("retry", "--code", "MODEL_REFUSED", "--dry-run")) == 2
+    assert desk.objects("retry", "--code", "TURN_LIMIT") == []
+    assert len(desk.objects("retry", "--code", "MODEL_REFUSED", "--dry-run")) == 2
     assert desk.statuses()["refuse-1"] == "failed"
-    assert len(desk.json("retry", "--tenant", "acme")) == 2
+    assert len(desk.objects("retry", "--tenant", "acme")) == 2
     desk.server.script = [say("yes")]
     desk("resume", exits=3)
     assert desk.statuses() == {"refuse-1": "completed", "refuse-2": "completed", "wire-3": "blocked"}
@@ -261,7 +261,7 @@ def generating(desk):
     desk.write_app(delivery="background")
     desk.submit("t")
     desk.server.hold()
-    with Engine(load_app(str(desk.app)), desk.db) as engine:
+    with Engine(load_app(str(desk.app)), desk.url) as engine:
         for event in engine.stream("support", "t", id="t"):
             if getattr(event, "kind", None) == "response_started":
                 break
@@ -293,7 +293,7 @@ def test_applied_false_is_not_taken_for_a_success(sqlite_desk):
     assert "--not-applied" in error_of(desk("resolve", operation, "--applied", "false", exits=2))
     (file := desk.folder / "found.csv").write_text(f"operation_id,outcome,result\n{operation},applied,false\n")
     assert "line 2" in desk("resolve", "--from", file, exits=2).stderr
-    with Operator(desk.db) as operator, pytest.raises(DecisionRefused):
+    with Operator(desk.url) as operator, pytest.raises(DecisionRefused):
         operator.resolve(operation, applied=False)
     assert desk.task("refund-down")["unknown_operations"] == [operation]
 
@@ -308,6 +308,6 @@ def test_an_exported_row_cannot_rule_out_an_attempt_that_was_made_after_the_expo
         "from workflow import NotApplied\nrefund.reconciler(lambda ctx, **_: ctx.attempt > 1 or NotApplied())"
     )
     desk("resume", exits=3)
-    query(desk.db, "UPDATE workflow_operations SET quiet_at = 0")
+    query(desk.url, "UPDATE workflow_operations SET quiet_at = 0")
     assert "out of date" in desk("resolve", "--from", file, exits=2).stderr
     assert copied(desk("list").stdout, "to ask again")[:2] == ["retry", "refund-lost"]

@@ -3,12 +3,13 @@ import os
 import pytest
 from sqlalchemy import make_url
 
-from tests.support.desk import SECOND_AGENT, copied, invoke
+from tests.support.desk import SECOND_AGENT
+from tests.support.log import copied, invoke
 from workflow.testing import SettableClock
 
 
 def ids(desk, *words):
-    return [task["id"] for task in desk.json("list", *words)]
+    return [task["id"] for task in desk.objects("list", *words)]
 
 
 def test_filters_and_limit(desk):
@@ -51,7 +52,7 @@ def test_commands_carry_the_database_but_never_its_password(sqlite_desk, postgre
     password = url.password or "hunter2/#?"
     in_query = url.update_query_dict({"password": password})
     for given in (url.set(password=password), in_query):
-        sqlite_desk.db = given.render_as_string(hide_password=False)
+        sqlite_desk.url = given.render_as_string(hide_password=False)
         results = [sqlite_desk("run", "wire 1", "--id", "t", exits=3), sqlite_desk("list", "--json")]
         results.append(sqlite_desk("cancel", "absent", exits=2))
         for result in results:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.desk import invoke
+from tests.support.log import invoke
 from workflow import Operator
 
 ROOT = Path(__file__).parents[2]
@@ -26,7 +26,7 @@ def test_help_imports_nothing_heavy():
 
 def test_list_imports_no_sdk(sqlite_desk):
     sqlite_desk("run", "refund lost", exits=3)
-    packages = imported_by("list", "--db", sqlite_desk.db)
+    packages = imported_by("list", "--db", sqlite_desk.url)
     assert "sqlalchemy" in packages and not packages & {"openai", "alembic"}
 
 
@@ -85,6 +85,6 @@ def test_a_batch_s_json_to_a_full_disk_still_gets_its_summary(sqlite_desk, tmp_p
 
 def test_batch_show_and_list_give_the_same_command_to_copy(sqlite_desk, tmp_path):
     (rows := tmp_path / "rows.csv").write_text("id,input\na,wire 1\n")
-    (task,) = sqlite_desk.json("batch", rows, "--app", sqlite_desk.app, exits=3)
+    (task,) = sqlite_desk.objects("batch", rows, "--app", sqlite_desk.app, exits=3)
     assert task == sqlite_desk.task("a") and "--db" in task["blocked"]["command"]
-    assert sqlite_desk.json("show", "a")[0]["blocked"] == task["blocked"]
+    assert sqlite_desk.objects("show", "a")[0]["blocked"] == task["blocked"]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.desk import RECONCILER, SECOND_AGENT, copied, error_of, invoke
+from tests.support.desk import RECONCILER, SECOND_AGENT
+from tests.support.log import copied, error_of, invoke
 from workflow.cli import results
 from workflow.testing import Fault
 
@@ -17,7 +18,7 @@ RUNNERS = [["resume"], ["worker", "--until-idle"]]
 @pytest.mark.parametrize("command", RUNNERS, ids=lambda words: words[0])
 def test_the_exit_code_is_0_then_3_for_a_block_then_1_for_a_failure(desk, command):
     desk.submit("refund 1", "refund 2")
-    assert [task["status"] for task in desk.json(*command)] == ["completed"] * 2
+    assert [task["status"] for task in desk.objects(*command)] == ["completed"] * 2
     desk.submit("wire 3")
     assert "workflow approve wire-3" in desk(*command, exits=3).stdout
     desk(*command, exits=3)
@@ -33,14 +34,14 @@ def test_an_exhausted_quota_stops_the_run_with_every_task_resumable(sqlite_desk,
     desk.server.inject(Fault.http(429, "insufficient_quota", "Out of \x1b[2J credit"))
     result = desk(*command, "--concurrency", "1", exits=3)
     assert "Stopped early" in result.stderr and "\x1b" not in result.stderr
-    assert len(desk.json(*command)) == 3
+    assert len(desk.objects(*command)) == 3
 
 
 def test_ids_and_filters_choose_the_tasks(desk):
     desk.submit("a", "b")
     desk.submit("c", tenant="acme")
-    assert [task["id"] for task in desk.json("resume", "--tenant", "acme")] == ["c"]
-    assert [task["id"] for task in desk.json("resume", "a", "a")] == ["a"]
+    assert [task["id"] for task in desk.objects("resume", "--tenant", "acme")] == ["c"]
+    assert [task["id"] for task in desk.objects("resume", "a", "a")] == ["a"]
     assert "no task absent" in error_of(desk("resume", "b", "absent", exits=2))
     assert "not both" in error_of(desk("resume", "b", "--tenant", "acme", exits=2))
     assert "workflow retry" in error_of(desk("resume", "--status", "failed", exits=2))
@@ -62,11 +63,11 @@ def test_a_dry_run_needs_no_app_or_key_and_changes_nothing(desk, monkeypatch):
     desk.submit("refund 2")
     before = desk.steps()
     monkeypatch.delenv("OPENAI_API_KEY")
-    result = invoke("resume", "--dry-run", "--json", "--db", desk.db)
+    result = invoke("resume", "--dry-run", "--json", "--db", desk.url)
     blocked, queued = map(json.loads, result.stdout.splitlines())
     assert "outcome_unknown" in blocked["stopped_at"] and operation in blocked["next"] and "--db" in blocked["next"]
     assert queued["next"] == "send the request for turn 1"
-    assert "--app" in error_of(invoke("resume", "--db", desk.db, exits=2))
+    assert "--app" in error_of(invoke("resume", "--db", desk.url, exits=2))
     assert (desk.steps(), desk.effects) == (before, ["lost"])
 
 
@@ -76,7 +77,7 @@ def test_a_new_reconciler_unblocks_a_task_whose_arguments_are_masked(sqlite_desk
     desk.unknown("lost")
     desk.write_app(RECONCILER, sensitive=("cents",))
     assert "next: ask the reconciler" in desk("resume", "--dry-run").stdout
-    assert desk.json("resume")[0]["status"] == "completed"
+    assert desk.objects("resume")[0]["status"] == "completed"
     assert desk.effects == ["lost"]
 
 
@@ -93,7 +94,7 @@ def test_a_task_whose_tool_is_gone_says_how_to_go_on(sqlite_desk):
 
 def test_the_script_resumes_through_the_public_api(desk, monkeypatch, capsys):
     desk.submit("refund 1", "wire 2")
-    monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(desk.app), "--db", desk.db])
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(desk.app), "--db", desk.url])
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # these would outlive the test
     capsys.readouterr()
     with pytest.raises(SystemExit) as exit:

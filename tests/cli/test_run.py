@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.support.desk import SECOND_AGENT, copied, error_of, invoke
+from tests.support.desk import SECOND_AGENT
+from tests.support.log import copied, error_of, invoke
 from tests.support.sql import column
 from workflow.testing import Fault, call, say
 
@@ -17,11 +18,11 @@ def test_stdout_is_the_answer_alone_whatever_the_app_prints(desk):
 
 def test_json_is_one_task_object_and_a_rerun_does_nothing_again(desk):
     words = ("run", "refund 42", "--id", "t", "--tenant", "acme", "--context", '{"user": "u1"}')
-    (task,) = desk.json(*words, "--metadata", '{"try": 1}')
+    (task,) = desk.objects(*words, "--metadata", '{"try": 1}')
     assert task.keys() >= {"id", "status", "answer", "error", "tool_errors", "usage", "blocked"}
     assert (task["id"], task["status"], task["answer"], task["tenant"]) == ("t", "completed", "done", "acme")
     assert json.loads(desk.server.requests[1]["input"][-1]["output"])["data"]["context"] == {"user": "u1"}
-    assert desk.json(*words, "--metadata", '{"try": 2}') == [task]
+    assert desk.objects(*words, "--metadata", '{"try": 2}') == [task]
     assert (desk.effects, len(desk.server.requests)) == (["42"], 2)
 
 
@@ -76,7 +77,7 @@ def test_bad_options_get_one_line_and_store_no_task(sqlite_desk, words, cause):
 def test_an_app_with_several_agents_needs_one_named(sqlite_desk):
     sqlite_desk.write_app(SECOND_AGENT)
     assert "--agent: support, sales" in error_of(sqlite_desk("run", "hi", exits=2))
-    assert sqlite_desk.json("run", "hi", "--agent", "sales")[0]["agent"] == "sales"
+    assert sqlite_desk.objects("run", "hi", "--agent", "sales")[0]["agent"] == "sales"
 
 
 def test_live_text_marks_a_discarded_attempt_and_stays_out_of_stdout(sqlite_desk):
@@ -108,4 +109,4 @@ def test_control_characters_are_spelled_out_and_json_keeps_their_meaning(desk):
         assert "退款" in raw and not set(raw) & set("\x1b\x07\r\x9b\u202e\x00")
     assert len(outputs[1].stdout.splitlines()) == 2
     assert json.loads(outputs[2].stdout)["answer"] == text
-    assert column(desk.db, "SELECT status FROM workflow_tasks") == ["completed"]
+    assert column(desk.url, "SELECT status FROM workflow_tasks") == ["completed"]

@@ -23,7 +23,7 @@ def stop_politely(desk, words, number):
     line_with(process, "Stopping once")
 
     def lease_end():
-        return max(column(desk.db, "SELECT expires_at FROM workflow_workers WHERE host IS NOT NULL"))
+        return max(column(desk.url, "SELECT expires_at FROM workflow_workers WHERE host IS NOT NULL"))
 
     at_the_signal = lease_end()
     eventually(lambda: lease_end() > at_the_signal)
@@ -31,7 +31,7 @@ def stop_politely(desk, words, number):
     (desk.folder / "go").touch()
     stderr = process.communicate()[1]
     assert process.returncode == 3 and "Traceback" not in stderr, stderr
-    assert column(desk.db, "SELECT status FROM workflow_operations") == ["succeeded"]
+    assert column(desk.url, "SELECT status FROM workflow_operations") == ["succeeded"]
     assert len(desk.server.requests) == 1
     desk("resume")
     assert desk.effects == ["slow", "2"]
@@ -62,7 +62,7 @@ def test_a_second_signal_exits_at_once_and_the_task_can_be_found_by_the_id_that_
     line_with(process, "Stopping once")
     process.send_signal(signal.SIGINT)
     assert process.wait() == 3
-    assert desk.json("resume", id, exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
+    assert desk.objects("resume", id, exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
     assert desk.effects == ["slow"]
 
 
@@ -79,7 +79,7 @@ def test_a_standing_worker_picks_up_new_tasks_and_exits_0_when_stopped_idle(desk
 @slow
 def test_a_task_cancelled_inside_its_refund_shows_the_unknown_until_the_tool_reports_back(desk):
     process = desk.start_inside_a_refund("run", "refund slow", "--id", "t")
-    assert len(desk.json("cancel", "t")[0]["unknown_operations"]) == 1
+    assert len(desk.objects("cancel", "t")[0]["unknown_operations"]) == 1
     (desk.folder / "go").touch()
     assert process.wait() == 1
     assert desk.task("t")["unknown_operations"] == []
@@ -110,7 +110,7 @@ def test_a_terminal_that_closes_lets_the_running_tool_finish(sqlite_desk):
     process.send_signal(signal.SIGHUP)
     (desk.folder / "go").touch()
     assert process.wait() == 3
-    assert column(desk.db, "SELECT status FROM workflow_operations") == ["succeeded"]
+    assert column(desk.url, "SELECT status FROM workflow_operations") == ["succeeded"]
 
 
 @slow
@@ -134,4 +134,4 @@ def test_sigterm_lets_the_scripts_running_tool_finish(sqlite_desk):
     line_with(process, "Stopping once")
     (desk.folder / "go").touch()
     assert process.wait() == 3
-    assert column(desk.db, "SELECT status FROM workflow_operations") == ["succeeded"]
+    assert column(desk.url, "SELECT status FROM workflow_operations") == ["succeeded"]

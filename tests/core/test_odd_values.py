@@ -35,7 +35,7 @@ def nested(depth):
     return value
 
 
-def results_of(rig, values):
+def results_of(chat, values):
     """What the model is given when a side effect returns each value."""
     runs = []
 
@@ -45,17 +45,17 @@ def results_of(rig, values):
         runs.append(index)
         return values[index]
 
-    task = rig.run([[call("give", index=index) for index in range(len(values))], say("done")], tools=[give])
-    envelopes = [json.loads(item["output"]) for item in rig.sent("function_call_output")]
+    task = chat.run([[call("give", index=index) for index in range(len(values))], say("done")], tools=[give])
+    envelopes = [json.loads(item["output"]) for item in chat.sent("function_call_output")]
     assert (task.answer, runs) == ("done", list(range(len(values))))
-    assert [each.envelope for each in rig.engine.get("t").calls] == envelopes
-    assert rig.column("SELECT status FROM workflow_audit_operations") == ["succeeded"] * len(values)
-    assert_views_hold_json(rig)
+    assert [each.envelope for each in chat.engine.get("t").calls] == envelopes
+    assert chat.column("SELECT status FROM workflow_audit_operations") == ["succeeded"] * len(values)
+    assert_views_hold_json(chat)
     return [envelope["data"] for envelope in envelopes]
 
 
-def assert_views_hold_json(rig):
-    for payload in rig.column("SELECT payload FROM workflow_audit_steps"):
+def assert_views_hold_json(chat):
+    for payload in chat.column("SELECT payload FROM workflow_audit_steps"):
         assert json.loads(payload)["version"] == 1
 
 

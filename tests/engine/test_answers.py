@@ -31,8 +31,8 @@ ERROR = {"code": "ORDER_NOT_FOUND", "message": "No such order", "retryable": Fal
 BAD = {"call_id": "bad", "status": "error", "data": None, "error": ERROR}
 
 
-def verdicts(rig):
-    return rig.column("SELECT error_type FROM workflow_audit_validations ORDER BY turn")
+def verdicts(chat):
+    return chat.column("SELECT error_type FROM workflow_audit_validations ORDER BY turn")
 
 
 def test_each_stage_rejects_in_turn_and_every_rejected_answer_is_kept(stored):
@@ -52,16 +52,16 @@ def test_each_stage_rejects_in_turn_and_every_rejected_answer_is_kept(stored):
 
 
 @pytest.mark.parametrize("repairs", [0, 2])
-def test_repair_is_bounded(rig, repairs):
-    task = rig.run([say("never json")], answer=Quote, max_repairs=repairs)
-    assert (task.error.code, task.answer, len(rig.server.requests)) == ("INVALID_ANSWER", None, repairs + 1)
+def test_repair_is_bounded(chat, repairs):
+    task = chat.run([say("never json")], answer=Quote, max_repairs=repairs)
+    assert (task.error.code, task.answer, len(chat.server.requests)) == ("INVALID_ANSWER", None, repairs + 1)
 
 
-def test_repair_may_read_but_starts_no_side_effect_even_after_a_retry(rig):
+def test_repair_may_read_but_starts_no_side_effect_even_after_a_retry(chat):
     more = [call("refund", order="1"), call("lookup", order="1")]
-    rig.run([say("bad"), more, say("bad"), more, say(QUOTE)], answer=Quote, max_repairs=1)
-    task = rig.retry()
-    assert (task.status, rig.refunds, rig.lookups) == ("completed", [], ["1", "1"])
+    chat.run([say("bad"), more, say("bad"), more, say(QUOTE)], answer=Quote, max_repairs=1)
+    task = chat.retry()
+    assert (task.status, chat.refunds, chat.lookups) == ("completed", [], ["1", "1"])
     assert [failure.code for failure in task.tool_errors] == ["SIDE_EFFECTS_CLOSED"] * 2
 
 
@@ -76,64 +76,64 @@ LIES = {
 
 
 @pytest.mark.parametrize(("reports", "error_type"), LIES.values(), ids=LIES)
-def test_a_report_that_differs_from_the_log_is_repaired_before_the_validator_sees_it(rig, reports, error_type):
+def test_a_report_that_differs_from_the_log_is_repaired_before_the_validator_sees_it(chat, reports, error_type):
     seen = []
     script = [LOOKUPS, say({"reports": reports}), say({"reports": [GOOD, BAD]})]
-    task = rig.run(script, answer=Resolution, validator=lambda answer, task: seen.append(answer))
+    task = chat.run(script, answer=Resolution, validator=lambda answer, task: seen.append(answer))
     assert seen == [task.answer] == [Resolution(reports=[GOOD, BAD])]
-    assert verdicts(rig) == [error_type, None]
-    assert rig.column("SELECT finding FROM workflow_audit_misreports") == [error_type]
+    assert verdicts(chat) == [error_type, None]
+    assert chat.column("SELECT finding FROM workflow_audit_misreports") == [error_type]
 
 
-def test_the_delivered_reports_hold_the_stored_data_and_message(rig):
+def test_the_delivered_reports_hold_the_stored_data_and_message(chat):
     retold = [GOOD | {"data": {"order": "1", "status": "lost"}}, BAD | {"error": ERROR | {"message": "All is well"}}]
-    task = rig.run([LOOKUPS, say({"reports": retold})], answer=Resolution)
+    task = chat.run([LOOKUPS, say({"reports": retold})], answer=Resolution)
     assert task.to_json()["answer"] == {"reports": [GOOD, BAD]}
-    assert [json.loads(item["output"])["call_id"] for item in rig.sent("function_call_output")] == ["good", "bad"]
-    [(call_id, answer)] = query(rig.url, "SELECT call_id, answer FROM workflow_audit_misreports")
+    assert [json.loads(item["output"])["call_id"] for item in chat.sent("function_call_output")] == ["good", "bad"]
+    [(call_id, answer)] = query(chat.url, "SELECT call_id, answer FROM workflow_audit_misreports")
     assert call_id == "bad" and "All is well" in answer
 
 
-def test_many_retold_errors_do_not_each_store_the_answer(rig):
+def test_many_retold_errors_do_not_each_store_the_answer(chat):
     def retell(turn):
         return say({"reports": [BAD | {"call_id": id, "error": ERROR | {"message": "Gone"}} for id in turn.output_ids]})
 
-    rig.run([[call("lookup", order="missing")] * 30, retell], answer=Resolution)
-    assert query(rig.url, "SELECT COUNT(*), COUNT(answer) FROM workflow_audit_misreports") == [(30, 10)]
+    chat.run([[call("lookup", order="missing")] * 30, retell], answer=Resolution)
+    assert query(chat.url, "SELECT COUNT(*), COUNT(answer) FROM workflow_audit_misreports") == [(30, 10)]
 
 
-def test_tool_errors_come_from_the_log_whatever_the_model_says(rig):
-    task = rig.run([LOOKUPS, say("Everything worked")])
+def test_tool_errors_come_from_the_log_whatever_the_model_says(chat):
+    task = chat.run([LOOKUPS, say("Everything worked")])
     assert [(each.call_id, each.tool, each.code) for each in task.tool_errors] == [("bad", "lookup", ERROR["code"])]
 
 
-def test_an_async_validator_sees_the_calls_and_can_refuse_with_false(rig):
+def test_an_async_validator_sees_the_calls_and_can_refuse_with_false(chat):
     async def check(answer, task):
         return answer == f"{task.calls[0].arguments['order']} is {task.calls[0].envelope['data']['status']}"
 
-    assert rig.run([LOOKUPS, say("1 is lost"), say("1 is ready")], validator=check).answer == "1 is ready"
+    assert chat.run([LOOKUPS, say("1 is lost"), say("1 is ready")], validator=check).answer == "1 is ready"
 
 
-def test_a_bug_in_the_validator_is_not_sent_to_the_model_and_a_retry_checks_the_same_answer(rig):
+def test_a_bug_in_the_validator_is_not_sent_to_the_model_and_a_retry_checks_the_same_answer(chat):
     table = {}
-    task = rig.run([say("done")], validator=lambda answer, task: table["private detail"])
+    task = chat.run([say("done")], validator=lambda answer, task: table["private detail"])
     assert task.error.code == "INVALID_ANSWER" and "KeyError" in task.error.message
     assert "private detail" not in task.error.message
     table["private detail"] = True
-    assert (rig.retry().answer, len(rig.server.requests)) == ("done", 1)
+    assert (chat.retry().answer, len(chat.server.requests)) == ("done", 1)
 
 
-def test_a_replayed_operation_can_be_reported_during_repair(rig):
+def test_a_replayed_operation_can_be_reported_during_repair(chat):
     @tool(key="order")
     def ship(order: str) -> dict:
         """Ship an order."""
-        rig.refunds.append(order)
+        chat.refunds.append(order)
         return GOOD["data"]
 
     def report(turn):
         return say({"reports": [GOOD | {"call_id": turn.output_ids[-1]}]})
 
-    task = rig.run(
+    task = chat.run(
         [call("ship", order="1"), say("bad"), call("ship", order="1"), report], tools=[ship], answer=Resolution
     )
-    assert (task.status, task.calls[1].envelope["replayed"], rig.refunds) == ("completed", True, ["1"])
+    assert (task.status, task.calls[1].envelope["replayed"], chat.refunds) == ("completed", True, ["1"])

@@ -9,20 +9,20 @@ from workflow import AsyncEngine, InputError, tool
 from workflow.testing import raw_call, say
 
 
-def test_a_set_in_the_context_is_the_same_submission_in_any_order(rig):
+def test_a_set_in_the_context_is_the_same_submission_in_any_order(chat):
     @dataclass
     class User:
         roles: set
 
     one, other = {0, 8}, {8, 0}
     assert list(one) != list(other)  # as a set of strings differs between processes
-    rig.start([say("done")])
+    chat.start([say("done")])
     for ids in (one, other):
-        task = rig.again(id="t", context={"allowed": ids, "users": [User(ids)], "path": [2, 1]})
+        task = chat.again(id="t", context={"allowed": ids, "users": [User(ids)], "path": [2, 1]})
         assert task.context == {"allowed": [0, 8], "users": [{"roles": [0, 8]}], "path": [2, 1]}
 
 
-def test_a_blocking_lifespan_ends_on_the_thread_where_it_began(rig):
+def test_a_blocking_lifespan_ends_on_the_thread_where_it_began(chat):
     closed = []
 
     @contextmanager
@@ -31,24 +31,24 @@ def test_a_blocking_lifespan_ends_on_the_thread_where_it_began(rig):
         yield
         closed.append(connection.close())
 
-    rig.run([say("done")], lifespan=lifespan)
-    rig.engine.close()
+    chat.run([say("done")], lifespan=lifespan)
+    chat.engine.close()
     assert closed
 
 
-def test_a_lifespan_that_fails_to_end_is_a_warning(rig, caplog):
+def test_a_lifespan_that_fails_to_end_is_a_warning(chat, caplog):
     @contextmanager
     def lifespan():
         yield
         raise OSError("the pool is gone")
 
-    rig.run([say("done")], lifespan=lifespan)
-    rig.engine.close()
+    chat.run([say("done")], lifespan=lifespan)
+    chat.engine.close()
     assert "the pool is gone" in caplog.text
 
 
-def test_an_async_engine_refuses_a_second_event_loop(rig):
-    engine = AsyncEngine([rig.define([say("done")])], rig.url)
+def test_an_async_engine_refuses_a_second_event_loop(chat):
+    engine = AsyncEngine([chat.define([say("done")])], chat.url)
     with asyncio.Runner() as first:
         first.run(engine.run("support", "Help", id="t"))
         try:
@@ -59,7 +59,7 @@ def test_an_async_engine_refuses_a_second_event_loop(rig):
             first.run(engine.close())
 
 
-def test_blank_arguments_do_only_for_a_tool_with_no_parameters(rig):
+def test_blank_arguments_do_only_for_a_tool_with_no_parameters(chat):
     @tool(effect="read")
     def today() -> str:
         return "Monday"
@@ -67,5 +67,5 @@ def test_blank_arguments_do_only_for_a_tool_with_no_parameters(rig):
     @tool(scope="call")
     def purge(only: str | None = None) -> None: ...
 
-    task = rig.run([raw_call("today", "", "a"), raw_call("purge", "", "b"), say("done")], tools=[today, purge])
+    task = chat.run([raw_call("today", "", "a"), raw_call("purge", "", "b"), say("done")], tools=[today, purge])
     assert [call.envelope["error"]["code"] for call in task.calls] == [None, "INVALID_ARGUMENTS"]

@@ -27,7 +27,7 @@ def test_a_tool_loop_stores_each_step_in_order(stored):
     assert stored.engine.get("t") == task
 
 
-def test_parallel_calls_are_each_answered_under_their_own_id_in_the_models_order(rig):
+def test_parallel_calls_are_each_answered_under_their_own_id_in_the_models_order(chat):
     calls = [
         raw_call("lookup", '{"order":"1"}', "a"),
         raw_call("lookup", '{"order":"missing"}', "b"),
@@ -36,17 +36,17 @@ def test_parallel_calls_are_each_answered_under_their_own_id_in_the_models_order
         raw_call("refund", '{"order":"1","extra":1}', "e"),
         raw_call("refund", '{"order":"2"}', "f"),
     ]
-    task = rig.run([calls, say("done")])
-    outputs = [(item["call_id"], json.loads(item["output"])) for item in rig.sent("function_call_output")]
+    task = chat.run([calls, say("done")])
+    outputs = [(item["call_id"], json.loads(item["output"])) for item in chat.sent("function_call_output")]
     codes = [None, "ORDER_NOT_FOUND", "UNKNOWN_TOOL", "INVALID_ARGUMENTS", "INVALID_ARGUMENTS", None]
     assert [(id, output["error"]["code"]) for id, output in outputs] == list(zip("abcdef", codes, strict=True))
     error = {"code": "ORDER_NOT_FOUND", "message": "No such order", "retryable": False}
     assert outputs[1][1] == {"ok": False, "data": None, "error": error}
     assert [failure.call_id for failure in task.tool_errors] == list("bcde")
-    assert (task.status, rig.refunds) == ("completed", ["2"])
+    assert (task.status, chat.refunds) == ("completed", ["2"])
 
 
-def test_reads_of_one_turn_run_at_the_same_time(rig):
+def test_reads_of_one_turn_run_at_the_same_time(chat):
     together = threading.Barrier(3)
 
     @tool(effect="read", max_attempts=1)
@@ -54,7 +54,7 @@ def test_reads_of_one_turn_run_at_the_same_time(rig):
         """Wait for the others."""
         return together.wait(30) >= 0
 
-    task = rig.run([[call("meet")] * 3, say("done")], tools=[meet])
+    task = chat.run([[call("meet")] * 3, say("done")], tools=[meet])
     assert [each.envelope["data"] for each in task.calls] == [True] * 3
 
 
@@ -76,60 +76,65 @@ UNUSABLE = {
 
 
 @pytest.mark.parametrize(("entry", "code", "words"), UNUSABLE.values(), ids=UNUSABLE)
-def test_an_unusable_response_is_stored_runs_nothing_and_is_left_out_of_a_retry(rig, entry, code, words):
-    task = rig.run([entry])
-    assert (task.status, task.error.code, task.answer, rig.refunds) == ("failed", code, None, [])
+def test_an_unusable_response_is_stored_runs_nothing_and_is_left_out_of_a_retry(chat, entry, code, words):
+    task = chat.run([entry])
+    assert (task.status, task.error.code, task.answer, chat.refunds) == ("failed", code, None, [])
     assert words in task.error.message
-    assert rig.attempts("response_id") == [rig.server.generations[0]["id"]]
-    rig.server.script = [say("better")]
-    assert rig.retry().answer == "better"
-    assert rig.server.requests[1] == rig.server.requests[0]
+    assert chat.attempts("response_id") == [chat.server.generations[0]["id"]]
+    chat.server.script = [say("better")]
+    assert chat.retry().answer == "better"
+    assert chat.server.requests[1] == chat.server.requests[0]
 
 
-def test_a_call_id_from_an_earlier_turn_runs_nothing(rig):
-    task = rig.run([raw_call("refund", '{"order":"1"}', "x"), [REFUND, raw_call("refund", '{"order":"2"}', "x")]])
-    assert (task.error.code, rig.refunds) == ("DUPLICATE_CALL_ID", ["1"])
+def test_a_call_id_from_an_earlier_turn_runs_nothing(chat):
+    task = chat.run([raw_call("refund", '{"order":"1"}', "x"), [REFUND, raw_call("refund", '{"order":"2"}', "x")]])
+    assert (task.error.code, chat.refunds) == ("DUPLICATE_CALL_ID", ["1"])
 
 
-def test_text_beside_a_call_and_commentary_are_not_the_answer(rig):
+def test_text_beside_a_call_and_commentary_are_not_the_answer(chat):
     last = [say("Thinking", phase="commentary"), say("Done", phase="final_answer"), say("Bye", phase="commentary")]
-    assert rig.run([[say("On it"), REFUND], last]).answer == "Done"
+    assert chat.run([[say("On it"), REFUND], last]).answer == "Done"
 
 
-def test_first_tool_choice_is_sent_on_the_first_turn_only(rig):
-    rig.run([REFUND, say("done")], first_tool_choice="refund", request_options={"temperature": 0})
-    assert [body.get("tool_choice") for body in rig.server.requests] == [{"type": "function", "name": "refund"}, None]
-    assert [body["temperature"] for body in rig.server.requests] == [0, 0]
+def test_first_tool_choice_is_sent_on_the_first_turn_only(chat):
+    chat.run([REFUND, say("done")], first_tool_choice="refund", request_options={"temperature": 0})
+    assert [body.get("tool_choice") for body in chat.server.requests] == [{"type": "function", "name": "refund"}, None]
+    assert [body["temperature"] for body in chat.server.requests] == [0, 0]
 
 
-def test_the_turn_limit_starts_no_effect_that_the_model_could_not_hear_of(rig):
-    task = rig.run([call("refund", order="1"), call("refund", order="2"), say("done")], max_turns=2)
-    assert (task.error.code, rig.refunds, len(rig.server.requests)) == ("TURN_LIMIT", ["1"], 2)
-    assert (rig.retry().answer, rig.refunds) == ("done", ["1", "2"])
+def test_the_turn_limit_starts_no_effect_that_the_model_could_not_hear_of(chat):
+    task = chat.run([call("refund", order="1"), call("refund", order="2"), say("done")], max_turns=2)
+    assert (task.error.code, chat.refunds, len(chat.server.requests)) == ("TURN_LIMIT", ["1"], 2)
+    assert (chat.retry().answer, chat.refunds) == ("done", ["1", "2"])
 
 
-def test_an_answer_on_the_last_turn_counts(rig):
-    assert rig.run([REFUND, say("done")], max_turns=2).answer == "done"
+def test_an_answer_on_the_last_turn_counts(chat):
+    assert chat.run([REFUND, say("done")], max_turns=2).answer == "done"
 
 
-def test_the_token_budget_and_the_deadline_end_a_task(rig):
+def test_the_token_budget_and_the_deadline_end_a_task(chat):
     costly = Reply(REFUND, usage={"input_tokens": 90, "output_tokens": 10})
-    assert rig.run([costly], token_budget=100, deadline=1000).error.code == "TOKEN_LIMIT"
-    rig.server.script = lambda turn: rig.clock.advance(1001) or Reply(REFUND, fields={"usage": None})
-    assert (rig.again().error.code, rig.refunds) == ("DEADLINE_EXCEEDED", [])
+    assert chat.run([costly], token_budget=100, deadline=1000).error.code == "TOKEN_LIMIT"
+    chat.server.script = lambda turn: chat.clock.advance(1001) or Reply(REFUND, fields={"usage": None})
+    assert (chat.again().error.code, chat.refunds) == ("DEADLINE_EXCEEDED", [])
 
 
-def test_a_tool_can_end_the_task_with_its_own_code(rig):
+def test_a_tool_can_end_the_task_with_its_own_code(chat):
     @tool(effect="read")
     def screen() -> None:
         """Check for fraud."""
         raise EndTask("FRAUD", "Stop here")
 
-    task = rig.run([[call("screen"), REFUND]], tools=[screen, *rig.tools])
-    assert (task.error.code, task.error.message, rig.refunds, len(rig.server.requests)) == ("FRAUD", "Stop here", [], 1)
+    task = chat.run([[call("screen"), REFUND]], tools=[screen, *chat.tools])
+    assert (task.error.code, task.error.message, chat.refunds, len(chat.server.requests)) == (
+        "FRAUD",
+        "Stop here",
+        [],
+        1,
+    )
 
 
-def test_a_tools_exception_and_a_denial_reach_the_model_as_codes_alone(rig):
+def test_a_tools_exception_and_a_denial_reach_the_model_as_codes_alone(chat):
     @tool(effect="read", max_attempts=2)
     def broken() -> None:
         """Fail."""
@@ -139,45 +144,45 @@ def test_a_tools_exception_and_a_denial_reach_the_model_as_codes_alone(rig):
     def guarded() -> None:
         """Never allowed."""
 
-    task = rig.run([[call("broken"), call("guarded")], say("sorry")], tools=[broken, guarded])
+    task = chat.run([[call("broken"), call("guarded")], say("sorry")], tools=[broken, guarded])
     found = [(failure.code, failure.retryable) for failure in task.tool_errors]
     assert found == [("TOOL_EXECUTION_FAILED", True), ("NOT_AUTHORIZED", False)]
-    assert "private detail" not in json.dumps(rig.server.requests)
+    assert "private detail" not in json.dumps(chat.server.requests)
 
 
-def test_the_same_id_is_the_same_task_and_other_input_is_refused(rig):
-    task = rig.run([REFUND, say("done")])
-    assert rig.again(id="t", metadata={"not": "compared"}) == task
+def test_the_same_id_is_the_same_task_and_other_input_is_refused(chat):
+    task = chat.run([REFUND, say("done")])
+    assert chat.again(id="t", metadata={"not": "compared"}) == task
     for other in ({"input": "Other"}, {"tenant": "acme"}, {"context": {"user": 1}}, {"instructions": "New"}):
         with pytest.raises(TaskConflict, match="workflow show t"):
-            rig.again(id="t", **other)
-    assert (rig.refunds, len(rig.server.requests)) == (["42"], 2)
+            chat.again(id="t", **other)
+    assert (chat.refunds, len(chat.server.requests)) == (["42"], 2)
 
 
-def test_bad_submissions_are_refused_with_nothing_stored(rig):
-    rig.start([say("done")])
+def test_bad_submissions_are_refused_with_nothing_stored(chat):
+    chat.start([say("done")])
     loop = {}
     loop["self"] = loop
     bad = [{"input": each} for each in ("", " ", None, 5, [], ["text"], {"role": "user"})]
     bad += [{"id": "a\x00"}, {"id": "x" * 300}, {"context": [1]}, {"context": loop}, {"context": {"x": object()}}]
     for options in [*bad, {"colour": "red"}]:
         with pytest.raises(InputError):
-            rig.again(**options)
-    assert (rig.engine.list(), rig.server.requests) == ([], [])
+            chat.again(**options)
+    assert (chat.engine.list(), chat.server.requests) == ([], [])
 
 
 @pytest.mark.parametrize("key", ["", " \n", "“sk-private”"])
-def test_a_missing_or_mangled_key_is_named_and_nothing_is_stored(rig, key):
-    os.environ["OPENAI_API_KEY"] = key  # the rig restores it
+def test_a_missing_or_mangled_key_is_named_and_nothing_is_stored(chat, key):
+    os.environ["OPENAI_API_KEY"] = key  # the chat restores it
     with pytest.raises(InputError, match="OPENAI_API_KEY") as refusal:
-        rig.run([say("done")])
-    assert rig.engine.list() == [] and "private" not in str(refusal.value)
+        chat.run([say("done")])
+    assert chat.engine.list() == [] and "private" not in str(refusal.value)
 
 
-def test_a_key_read_from_a_file_with_its_line_end_works(rig):
-    rig.server.api_key = os.environ["OPENAI_API_KEY"]
+def test_a_key_read_from_a_file_with_its_line_end_works(chat):
+    chat.server.api_key = os.environ["OPENAI_API_KEY"]
     os.environ["OPENAI_API_KEY"] += "\r\n"
-    assert rig.run([say("done")]).answer == "done"
+    assert chat.run([say("done")]).answer == "done"
 
 
 def test_storage_is_linear_in_the_conversation(stored):

@@ -10,9 +10,9 @@ from workflow.store import claims
 from workflow.testing import say
 
 
-def test_slips_are_refused_and_never_widen_a_selection_or_a_limit(rig):
-    task = rig.run([say("done")])
-    engine = rig.engine
+def test_slips_are_refused_and_never_widen_a_selection_or_a_limit(chat):
+    task = chat.run([say("done")])
+    engine = chat.engine
     for filters in ({"tenant": 42}, {"agent": ""}, {"code": " "}, {"agent": object()}, {"older_than": "7d"}):
         for select in (engine.ids, engine.resume):
             with pytest.raises(InputError, match=f"The filter {min(filters)} must be"):
@@ -42,12 +42,12 @@ def test_a_failed_heartbeat_is_a_warning_and_a_closed_writer_is_a_closed_engine(
         writer.submit(full_disk, None)
 
 
-def test_a_failed_check_of_held_tasks_is_a_warning(rig, monkeypatch, caplog):
+def test_a_failed_check_of_held_tasks_is_a_warning(chat, monkeypatch, caplog):
     def slow(answer, task):
         eventually(lambda: "this worker holds: disk full" in caplog.text)
 
     monkeypatch.setattr(claims, "held_tokens", full_disk)
-    assert rig.run([say("done")], validator=slow).status == "completed"
+    assert chat.run([say("done")], validator=slow).status == "completed"
 
 
 def full_disk(*_):

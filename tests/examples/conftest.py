@@ -1,12 +1,10 @@
 import pytest
 
-from workflow.testing import ScriptedServer
+from tests.support.rig import Rig
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(sqlite_url):
     """The examples have no client of their own, so they find the model through the environment."""
-    with ScriptedServer() as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    with Rig(sqlite_url) as rig:
+        yield rig.server

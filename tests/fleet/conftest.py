@@ -57,13 +57,6 @@ def redis_url(tmp_path):
 
 
 @pytest.fixture
-def open_shop(tmp_path, monkeypatch):
+def open_shop(tmp_path):
     with ExitStack() as stack:
-
-        def open_shop(database):
-            shop = stack.enter_context(Refunds(tmp_path, database))
-            for name, value in shop.env.items():
-                monkeypatch.setenv(name, value)
-            return shop
-
-        yield open_shop
+        yield lambda url: stack.enter_context(Refunds(url, tmp_path))

@@ -33,12 +33,10 @@ def test_four_workers_one_killed_and_one_frozen_make_each_shared_refund_once(ope
     orders[5], orders[30] = "SIGSTOP-1", "SIGKILL-1"
     rows = [order for order in orders for _ in range(2)] + orders[::-1]
     path, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
-    with Engine([support], shop.database) as engine:
+    with Engine([support], shop.url) as engine:
         started = [shop.start("worker", "--concurrency", 4, "--lease", 2, REFUND_TIMEOUT="2") for _ in range(4)]
         workers = {process.pid: process for process in started}
-        eventually(
-            lambda: len(column(shop.database, "SELECT id FROM workflow_workers WHERE host IS NOT NULL")) == 4, 100
-        )
+        eventually(lambda: len(column(shop.url, "SELECT id FROM workflow_workers WHERE host IS NOT NULL")) == 4, 100)
         engine.batch(support, path, submit_only=True)
         eventually(lambda: engine.counts() == {"completed": len(rows)}, 100)
 
@@ -80,7 +78,7 @@ def test_a_batch_and_a_worker_share_the_rows(open_shop, request, url, tmp_path):
     shop = open_shop(request.getfixturevalue(url))
     orders = [str(n) for n in range(15)]
     hold = shop.server.hold(4)  # two each
-    with working([support], shop.database, concurrency=2), Engine([support], shop.database) as engine:
+    with working([support], shop.url, concurrency=2), Engine([support], shop.url) as engine:
         with ThreadPoolExecutor(1) as thread:
             batch = thread.submit(engine.batch, support, write_rows(tmp_path / "in.jsonl", orders * 2), concurrency=2)
             try:

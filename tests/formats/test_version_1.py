@@ -7,12 +7,11 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from click.testing import CliRunner
 
 from tests.formats.v1 import app
+from tests.support.log import invoke
 from tests.support.sql import query
 from workflow import Engine, Operator, Status, TaskConflict
-from workflow.cli.main import main
 from workflow.testing import ScriptedServer
 
 FOLDER = Path(app.__file__).parent
@@ -52,7 +51,7 @@ def restored(database, tmp_path, monkeypatch):
             connection.execute(dump)
     shutil.copy(FOLDER / f"{kind}-ledger.txt", app.LEDGER)
     assert effects() == DONE_BEFORE
-    upgrade = CliRunner().invoke(main, ["db", "upgrade", "--db", database])
+    upgrade = invoke("db", "upgrade", "--db", database, exits=None)
     assert upgrade.exit_code == 0, upgrade.output
     return database
 

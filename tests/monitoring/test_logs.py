@@ -15,25 +15,25 @@ def test_records_carry_the_ids_and_no_content(stored, caplog):
     assert "private" not in caplog.text
 
 
-def test_only_trouble_is_a_warning(rig, caplog):
+def test_only_trouble_is_a_warning(chat, caplog):
     @tool(scope="call")
     def pay() -> None:
         raise RuntimeError("private")
 
-    rig.tools.append(pay)
-    rig.run([call("refund", order="42"), call("pay")])
+    chat.tools.append(pay)
+    chat.run([call("refund", order="42"), call("pay")])
     assert [record.message.split()[0] for record in caplog.records] == ["tool_finished", "blocked"]
     assert "private" not in caplog.text
 
 
-def test_a_model_cannot_forge_a_line(rig, caplog):
+def test_a_model_cannot_forge_a_line(chat, caplog):
     caplog.set_level(logging.DEBUG, "workflow")
-    rig.run([raw_call("x\n\x1b[2J\x9b", "{}"), say("done")])
+    chat.run([raw_call("x\n\x1b[2J\x9b", "{}"), say("done")])
     assert any("[2J" in record.message for record in caplog.records)
     assert all(record.message.isprintable() for record in caplog.records)
 
 
-def test_the_filter_gives_ids_to_what_tools_and_their_hooks_log(rig, caplog):
+def test_the_filter_gives_ids_to_what_tools_and_their_hooks_log(chat, caplog):
     log = logging.getLogger("shop")
     caplog.handler.addFilter(add_log_ids)
 
@@ -46,7 +46,7 @@ def test_the_filter_gives_ids_to_what_tools_and_their_hooks_log(rig, caplog):
         log.warning("awaited")
 
     try:
-        task = rig.run([Reply(call("blocking"), call("awaited")), say("done")], tools=[blocking, awaited])
+        task = chat.run([Reply(call("blocking"), call("awaited")), say("done")], tools=[blocking, awaited])
         log.warning("outside")
     finally:
         caplog.handler.removeFilter(add_log_ids)

@@ -65,7 +65,7 @@ def test_a_task_has_a_span_for_each_attempt_of_the_model_and_of_a_tool(stored, s
     assert last.attributes["gen_ai.response.id"] == stored.attempts("response_id")[-1]
 
 
-def test_a_tools_own_spans_nest_under_its_attempt(rig, spans):
+def test_a_tools_own_spans_nest_under_its_attempt(chat, spans):
     @tool(effect="read")
     def blocking() -> None:
         tracer.start_span("inner blocking").end()
@@ -74,33 +74,33 @@ def test_a_tools_own_spans_nest_under_its_attempt(rig, spans):
     async def awaited() -> None:
         tracer.start_span("inner awaited").end()
 
-    rig.run([Reply(call("blocking"), call("awaited")), say("done")], tools=[blocking, awaited])
+    chat.run([Reply(call("blocking"), call("awaited")), say("done")], tools=[blocking, awaited])
     for name in ("blocking", "awaited"):
         assert spans(f"inner {name}")[0].parent == spans(f"execute_tool {name}")[0].context
 
 
-def test_spans_hold_codes_and_no_content(rig, spans):
+def test_spans_hold_codes_and_no_content(chat, spans):
     @tool(effect="read", max_attempts=1)
     def broken(word: str) -> None:
         raise RuntimeError("private exception")
 
-    rig.tools.append(broken)
+    chat.tools.append(broken)
     calls = Reply(call("broken", word="private"), call("lookup", order="missing"), call("refund", order="private"))
-    rig.start([calls, refuse("private refusal")], instructions="private instructions")
-    rig.again("private input", context={"user": "private"})
+    chat.start([calls, refuse("private refusal")], instructions="private instructions")
+    chat.again("private input", context={"user": "private"})
     errors = {span.attributes.get("error.type") for span in spans()}
     assert errors == {None, "exception", "ORDER_NOT_FOUND", "MODEL_REFUSED"}
     assert "private" not in "".join(span.to_json() for span in spans())
 
 
-def test_a_submitted_task_links_to_its_submitter_and_then_to_its_earlier_run(rig, spans):
+def test_a_submitted_task_links_to_its_submitter_and_then_to_its_earlier_run(chat, spans):
     @tool(scope="call", approval=True)
     def pay() -> None:
         pass
 
-    engine = rig.start([call("pay"), say("done")], tools=[pay])
+    engine = chat.start([call("pay"), say("done")], tools=[pay])
     with tracer.start_as_current_span("submitter") as submitter:
-        engine.submit(rig.agent, "Pay", id="t")
+        engine.submit(chat.agent, "Pay", id="t")
     engine.resume()
     engine.approve("t")
     engine.resume()
@@ -110,8 +110,8 @@ def test_a_submitted_task_links_to_its_submitter_and_then_to_its_earlier_run(rig
     assert [link.context.span_id for link in second.links] == [first.context.span_id]
 
 
-def test_a_background_response_is_one_span_however_often_it_is_polled(rig, spans):
-    rig.run([Reply(say("done"), delay=0.1)], delivery="background")
+def test_a_background_response_is_one_span_however_often_it_is_polled(chat, spans):
+    chat.run([Reply(say("done"), delay=0.1)], delivery="background")
     assert [span.attributes["workflow.outcome"] for span in spans("chat")] == ["completed"]
 
 
@@ -132,10 +132,10 @@ Engine([Agent("support", tools=[refund])], sys.argv[1]).run("support", "Help", i
 """
 
 
-def test_a_resume_links_to_the_killed_run_and_shows_the_attempt_that_was_cut_off(rig, spans, tmp_path):
-    engine = rig.start([call("refund", order="42"), say("done")])
-    environment = os.environ | rig.server.env | {"TMPDIR": str(tmp_path)}
-    killed = subprocess.run([sys.executable, "-c", KILLED, rig.url], env=environment, capture_output=True, text=True)
+def test_a_resume_links_to_the_killed_run_and_shows_the_attempt_that_was_cut_off(chat, spans, tmp_path):
+    engine = chat.start([call("refund", order="42"), say("done")])
+    environment = os.environ | chat.server.env | {"TMPDIR": str(tmp_path)}
+    killed = subprocess.run([sys.executable, "-c", KILLED, chat.url], env=environment, capture_output=True, text=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     engine.resume()
     (resumed,), (cut_off,) = spans("invoke_agent"), spans("execute_tool refund")

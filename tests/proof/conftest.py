@@ -4,8 +4,8 @@ pytest.register_assert_rewrite("tests.proof.logs", "tests.proof.simulation")
 
 
 @pytest.fixture
-def log(database):
-    from tests.proof.logs import Log  # after the call above, which makes its assertions show their values
+def log(log_url):
+    from tests.proof.logs import ReusedLog  # after the call above, so that its assertions show their values
 
-    with Log(database) as log:
+    with ReusedLog(log_url) as log:
         yield log

@@ -6,14 +6,15 @@ from collections import Counter
 from sqlalchemy import create_engine, text
 
 from tests.proof.world import POSTINGS
+from tests.support.log import Log
 from workflow import Engine
 
 
-class Log:
+class ReusedLog(Log):
     """One database, emptied between runs, since that is much cheaper than setting up another."""
 
     def __init__(self, url):
-        self.url = url
+        super().__init__(url)
         with Engine([], url):
             pass
         self._sql = create_engine(url.replace("postgresql://", "postgresql+psycopg://", 1), max_overflow=-1)
@@ -26,6 +27,7 @@ class Log:
         self._sql.dispose()
 
     def query(self, statement, **parameters):
+        """On a pooled connection, since a simulation asks thousands of times."""
         with self._sql.begin() as connection:
             result = connection.execute(text(statement), parameters)
             return result.all() if result.returns_rows else None

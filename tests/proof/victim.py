@@ -1,11 +1,11 @@
 """A real process that runs one task and is killed at a chosen moment."""
 
-import multiprocessing
 import os
 import pickle
 import signal
 
 from tests.proof.world import Ledger, tools
+from tests.support.forking import fork
 from workflow import Agent, Engine
 from workflow.testing import Point, SettableClock
 
@@ -15,12 +15,7 @@ INSIDE = "inside the tool"
 
 
 def start(*arguments):
-    # Forked from a process that has done the imports, which would otherwise cost seconds each time.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["workflow.engine.blocking", "workflow.responses.model", "psycopg"])
-    process = context.Process(target=_run, args=arguments, daemon=True)
-    process.start()
-    return process
+    return fork(_run, *arguments, daemon=True)
 
 
 def _run(database, environment, ledger_file, effect, moment):

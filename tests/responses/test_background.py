@@ -8,19 +8,19 @@ from workflow.testing import Fault, Hold, Reply, call, say
 LOOP = [call("refund", order="42"), say("done")]
 
 
-def parked(rig, **hold_options):
+def parked(chat, **hold_options):
     """A task whose first response is still being made, and whose engine has gone."""
-    rig.clock.skip_waits = False
-    first = rig.start(LOOP, delivery="background")
-    hold = rig.server.hold(**hold_options)
+    chat.clock.skip_waits = False
+    first = chat.start(LOOP, delivery="background")
+    hold = chat.server.hold(**hold_options)
     with ThreadPoolExecutor() as pool:
-        pool.submit(rig.again, id="t")
+        pool.submit(chat.again, id="t")
         try:
             eventually(lambda: first.list(status="waiting"))
         finally:
             first.stop()
-    rig.clock.skip_waits = True
-    rig.restart()
+    chat.clock.skip_waits = True
+    chat.restart()
     return hold
 
 
@@ -33,12 +33,12 @@ def test_another_engine_picks_the_response_up_by_its_id(stored):
     assert all(body["store"] and body["background"] for body in stored.server.requests)
 
 
-def test_polling_holds_no_slot(rig):
+def test_polling_holds_no_slot(chat):
     hold = Hold(3)
-    engine = rig.start([Reply(say("done"), hold=hold)], delivery="background")
+    engine = chat.start([Reply(say("done"), hold=hold)], delivery="background")
     for _ in range(3):
-        engine.submit(rig.agent, "Hi")
-    rig.clock.skip_waits = False
+        engine.submit(chat.agent, "Hi")
+    chat.clock.skip_waits = False
     with ThreadPoolExecutor() as pool:
         tasks = pool.submit(engine.resume, concurrency=1)
         try:
@@ -48,53 +48,53 @@ def test_polling_holds_no_slot(rig):
     assert [task.answer for task in tasks.result()] == ["done"] * 3
 
 
-def test_faults_while_polling_cost_no_second_response_and_no_rows(rig):
-    rig.run([say("done")], delivery="background")
-    rig.server.inject(Fault.http(500), Fault.drop(), Fault.html(), Fault.http(404), Fault.http(404), on="retrieve")
-    assert rig.again(id="troubled").answer == "done"
-    assert len(rig.server.requests) == 2
-    counts = rig.column("SELECT COUNT(*) FROM workflow_audit_steps GROUP BY task_id")
+def test_faults_while_polling_cost_no_second_response_and_no_rows(chat):
+    chat.run([say("done")], delivery="background")
+    chat.server.inject(Fault.http(500), Fault.drop(), Fault.html(), Fault.http(404), Fault.http(404), on="retrieve")
+    assert chat.again(id="troubled").answer == "done"
+    assert len(chat.server.requests) == 2
+    counts = chat.column("SELECT COUNT(*) FROM workflow_audit_steps GROUP BY task_id")
     assert counts[0] == counts[1]
 
 
-def test_an_expired_response_is_asked_for_again(rig):
-    parked(rig).release()
-    rig.server.forget()
-    rig.clock.advance(60)
-    assert (rig.engine.wait("t").answer, rig.refunds) == ("done", ["42"])
-    assert rig.attempts() == ["transient", "completed", "completed"]
+def test_an_expired_response_is_asked_for_again(chat):
+    parked(chat).release()
+    chat.server.forget()
+    chat.clock.advance(60)
+    assert (chat.engine.wait("t").answer, chat.refunds) == ("done", ["42"])
+    assert chat.attempts() == ["transient", "completed", "completed"]
 
 
-def test_a_server_that_keeps_no_response_is_not_paid_without_end(rig):
+def test_a_server_that_keeps_no_response_is_not_paid_without_end(chat):
     def never_readable(turn):
-        rig.clock.advance(60)
-        rig.server.inject(Fault.http(404, None, "Not found"), on="retrieve")
-        return say("done") if len(rig.server.requests) < 10 else Fault.http(400)
+        chat.clock.advance(60)
+        chat.server.inject(Fault.http(404, None, "Not found"), on="retrieve")
+        return say("done") if len(chat.server.requests) < 10 else Fault.http(400)
 
-    task = rig.run(never_readable, delivery="background")
-    assert (task.error.code, task.error.message, len(rig.server.requests)) == ("MODEL_UNAVAILABLE", "Not found", 5)
+    task = chat.run(never_readable, delivery="background")
+    assert (task.error.code, task.error.message, len(chat.server.requests)) == ("MODEL_UNAVAILABLE", "Not found", 5)
 
 
 @pytest.mark.parametrize(("beats_cancel", "status"), [(False, "cancelled"), (True, "completed")])
-def test_cancel_reaches_the_server_and_records_what_really_happened(rig, beats_cancel, status):
-    parked(rig, beats_cancel=beats_cancel)
-    task = rig.engine.cancel("t", by="operator")
-    assert (task.status, rig.attempts(), rig.refunds) == ("cancelled", [status], [])
+def test_cancel_reaches_the_server_and_records_what_really_happened(chat, beats_cancel, status):
+    parked(chat, beats_cancel=beats_cancel)
+    task = chat.engine.cancel("t", by="operator")
+    assert (task.status, chat.attempts(), chat.refunds) == ("cancelled", [status], [])
     assert (task.usage.total_tokens > 0) is beats_cancel
-    assert rig.engine.resume() == []
+    assert chat.engine.resume() == []
 
 
-def test_a_follow_up_declines_the_calls_of_a_response_that_beat_its_cancellation(rig):
-    parked(rig, beats_cancel=True)
-    rig.engine.cancel("t", by="operator")
-    assert (rig.again("And now?", follows="t").answer, rig.refunds) == ("done", [])
-    assert "cancelled before this ran" in rig.sent("function_call_output")[0]["output"]
+def test_a_follow_up_declines_the_calls_of_a_response_that_beat_its_cancellation(chat):
+    parked(chat, beats_cancel=True)
+    chat.engine.cancel("t", by="operator")
+    assert (chat.again("And now?", follows="t").answer, chat.refunds) == ("done", [])
+    assert "cancelled before this ran" in chat.sent("function_call_output")[0]["output"]
 
 
-def test_a_response_whose_id_comes_after_the_cancellation_is_cancelled_too(rig):
+def test_a_response_whose_id_comes_after_the_cancellation_is_cancelled_too(chat):
     def cancelled_meanwhile(turn):
-        rig.engine.cancel("t", by="operator")
+        chat.engine.cancel("t", by="operator")
         return Reply(say("late"), hold=Hold())
 
-    assert rig.run(cancelled_meanwhile, delivery="background").status == "cancelled"
-    assert rig.server.http_requests[-1].path.endswith(f"{rig.server.generations[0]['id']}/cancel")
+    assert chat.run(cancelled_meanwhile, delivery="background").status == "cancelled"
+    assert chat.server.http_requests[-1].path.endswith(f"{chat.server.generations[0]['id']}/cancel")

@@ -18,15 +18,15 @@ SCRIPT = [*TURNS, recount]
 WHOLE = "1 question, refunded 1 2"
 
 
-def after_first_refund(rig, action):
+def after_first_refund(chat, action):
     """Tools that do `action` once, just before the second request."""
 
     @tool(name="refund", scope="call")
     def refund_then_act(order: str) -> dict:
         """Refund an order."""
-        if not rig.refunds:
+        if not chat.refunds:
             action()
-        rig.refunds.append(order)
+        chat.refunds.append(order)
         return {"refunded": order}
 
     return [refund_then_act]
@@ -34,68 +34,68 @@ def after_first_refund(rig, action):
 
 @pytest.mark.parametrize("delivery", DELIVERIES)
 @pytest.mark.parametrize("history", HISTORIES)
-def test_every_pairing_survives_a_lost_reply(rig, history, delivery):
-    tools = after_first_refund(rig, lambda: rig.server.inject(Fault.lost_reply()))
-    task = rig.run(SCRIPT, Fault.lost_reply(), tools=tools, history=history, delivery=delivery)
-    assert (task.answer, rig.refunds, rig.server.rejections) == (WHOLE, ["1", "2"], [])
+def test_every_pairing_survives_a_lost_reply(chat, history, delivery):
+    tools = after_first_refund(chat, lambda: chat.server.inject(Fault.lost_reply()))
+    task = chat.run(SCRIPT, Fault.lost_reply(), tools=tools, history=history, delivery=delivery)
+    assert (task.answer, chat.refunds, chat.server.rejections) == (WHOLE, ["1", "2"], [])
 
 
 @pytest.mark.parametrize("history", HISTORIES[1:])
-def test_server_history_sends_only_new_items_but_always_the_instructions_and_tools(rig, history):
-    assert rig.run(SCRIPT, history=history, instructions="Be brief").answer == WHOLE
-    bodies = rig.server.requests
+def test_server_history_sends_only_new_items_but_always_the_instructions_and_tools(chat, history):
+    assert chat.run(SCRIPT, history=history, instructions="Be brief").answer == WHOLE
+    bodies = chat.server.requests
     assert [[item.get("type") for item in body["input"]] for body in bodies[1:]] == [["function_call_output"]] * 2
     assert all(body["instructions"] == "Be brief" and len(body["tools"]) == 2 for body in bodies)
     if history == "chain":
-        assert [body.get("previous_response_id") for body in bodies[1:]] == rig.attempts("response_id")[:2]
+        assert [body.get("previous_response_id") for body in bodies[1:]] == chat.attempts("response_id")[:2]
     else:
-        assert [body["conversation"] for body in bodies] == [*rig.server.conversations] * 3
+        assert [body["conversation"] for body in bodies] == [*chat.server.conversations] * 3
 
 
 @pytest.mark.parametrize("delivery", DELIVERIES)
 @pytest.mark.parametrize("history", HISTORIES[1:])
-def test_expired_history_is_rebuilt_from_the_log(rig, history, delivery):
-    task = rig.run(SCRIPT, tools=after_first_refund(rig, rig.server.forget), history=history, delivery=delivery)
-    assert (task.answer, rig.refunds) == (WHOLE, ["1", "2"])
-    assert [len(body["input"]) for body in rig.server.requests[-2:]] == [4, 1]
+def test_expired_history_is_rebuilt_from_the_log(chat, history, delivery):
+    task = chat.run(SCRIPT, tools=after_first_refund(chat, chat.server.forget), history=history, delivery=delivery)
+    assert (task.answer, chat.refunds) == (WHOLE, ["1", "2"])
+    assert [len(body["input"]) for body in chat.server.requests[-2:]] == [4, 1]
 
 
-def test_a_parent_that_is_unreadable_for_a_moment_is_tried_again_before_rebuilding(rig):
-    tools = after_first_refund(rig, lambda: rig.server.inject(Fault.http(400, "previous_response_not_found")))
-    assert rig.run(SCRIPT, tools=tools, history="chain").answer == WHOLE
-    assert [len(body["input"]) for body in rig.server.requests] == [1] * 4
+def test_a_parent_that_is_unreadable_for_a_moment_is_tried_again_before_rebuilding(chat):
+    tools = after_first_refund(chat, lambda: chat.server.inject(Fault.http(400, "previous_response_not_found")))
+    assert chat.run(SCRIPT, tools=tools, history="chain").answer == WHOLE
+    assert [len(body["input"]) for body in chat.server.requests] == [1] * 4
 
 
 @pytest.mark.parametrize("saved", [False, True])
-def test_a_conversation_is_kept_after_a_cut_stream_only_if_it_did_not_grow(rig, saved):
-    tools = after_first_refund(rig, lambda: rig.server.inject(Fault.cut_stream(saved=saved)))
-    task = rig.run(SCRIPT, tools=tools, history="conversation", delivery="stream")
-    assert (task.answer, rig.refunds, rig.server.rejections) == (WHOLE, ["1", "2"], [])
-    assert len(rig.server.conversations) == 1 + saved
+def test_a_conversation_is_kept_after_a_cut_stream_only_if_it_did_not_grow(chat, saved):
+    tools = after_first_refund(chat, lambda: chat.server.inject(Fault.cut_stream(saved=saved)))
+    task = chat.run(SCRIPT, tools=tools, history="conversation", delivery="stream")
+    assert (task.answer, chat.refunds, chat.server.rejections) == (WHOLE, ["1", "2"], [])
+    assert len(chat.server.conversations) == 1 + saved
 
 
 @pytest.mark.parametrize("change", ["call lost", "call added"])
-def test_a_conversation_that_diverged_is_replaced(rig, change):
+def test_a_conversation_that_diverged_is_replaced(chat, change):
     def tamper():
-        [items] = rig.server.conversations.values()
+        [items] = chat.server.conversations.values()
         items.pop() if change == "call lost" else items.append(raw_call("refund", "{}", "other") | {"id": "fc_other"})
 
-    task = rig.run(SCRIPT, tools=after_first_refund(rig, tamper), history="conversation")
-    assert (task.answer, rig.refunds, len(rig.server.conversations)) == (WHOLE, ["1", "2"], 2)
+    task = chat.run(SCRIPT, tools=after_first_refund(chat, tamper), history="conversation")
+    assert (task.answer, chat.refunds, len(chat.server.conversations)) == (WHOLE, ["1", "2"], 2)
 
 
-def test_faults_in_making_and_reading_a_conversation_are_survived(rig):
-    rig.server.inject(Fault.http(500), on="create_conversation")
-    rig.server.inject(Fault.drop(), on="list_items")
-    assert rig.run(SCRIPT, Fault.http(500), history="conversation").answer == WHOLE
-    assert rig.attempts() == [*["transient"] * 2, *["completed"] * 3]
+def test_faults_in_making_and_reading_a_conversation_are_survived(chat):
+    chat.server.inject(Fault.http(500), on="create_conversation")
+    chat.server.inject(Fault.drop(), on="list_items")
+    assert chat.run(SCRIPT, Fault.http(500), history="conversation").answer == WHOLE
+    assert chat.attempts() == [*["transient"] * 2, *["completed"] * 3]
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_a_history_that_is_refused_even_when_rebuilt_fails_the_task(rig, history):
-    task = rig.run([TURNS[0], Fault.http(400, None, "No tool output found for function call x.")], history=history)
-    assert (task.error.code, rig.refunds) == ("REQUEST_REJECTED", ["1"])
-    assert len(rig.server.requests) == (2 if history == "local" else 3)
+def test_a_history_that_is_refused_even_when_rebuilt_fails_the_task(chat, history):
+    task = chat.run([TURNS[0], Fault.http(400, None, "No tool output found for function call x.")], history=history)
+    assert (task.error.code, chat.refunds) == ("REQUEST_REJECTED", ["1"])
+    assert len(chat.server.requests) == (2 if history == "local" else 3)
 
 
 def test_unknown_items_and_fields_are_replayed_unchanged_and_output_only_fields_are_not(stored):
@@ -109,32 +109,32 @@ def test_unknown_items_and_fields_are_replayed_unchanged_and_output_only_fields_
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_history_before_a_compaction_is_not_sent_again(rig, history):
+def test_history_before_a_compaction_is_not_sent_again(chat, history):
     script = [call("lookup", order="1"), [compaction(), *TURNS[1]], say("done")]
-    task = rig.run(script, tools=[rig.tools[0], *after_first_refund(rig, rig.server.forget)], history=history)
-    assert (task.answer, rig.lookups, rig.refunds) == ("done", ["1"], ["2"])
-    kinds = [item.get("type") for item in rig.server.requests[-1]["input"]]
+    task = chat.run(script, tools=[chat.tools[0], *after_first_refund(chat, chat.server.forget)], history=history)
+    assert (task.answer, chat.lookups, chat.refunds) == ("done", ["1"], ["2"])
+    kinds = [item.get("type") for item in chat.server.requests[-1]["input"]]
     assert kinds == ["compaction", "reasoning", "function_call", "function_call_output"]
 
 
-def test_a_compaction_never_parts_a_call_from_its_output(rig):
-    task = rig.run([[call("refund", order="1"), compaction()], say("done")])
-    assert (task.answer, rig.server.rejections) == ("done", [])
+def test_a_compaction_never_parts_a_call_from_its_output(chat):
+    task = chat.run([[call("refund", order="1"), compaction()], say("done")])
+    assert (task.answer, chat.server.rejections) == ("done", [])
 
 
-def test_compaction_asked_for_in_request_options_keeps_a_long_task_inside_the_window(rig):
-    rig.server.context_limit = 900
+def test_compaction_asked_for_in_request_options_keeps_a_long_task_inside_the_window(chat):
+    chat.server.context_limit = 900
     options = {"context_management": [{"type": "compaction", "compact_threshold": 400}]}
-    assert rig.run([*[call("lookup", order="x" * 200)] * 10, say("done")], request_options=options).answer == "done"
+    assert chat.run([*[call("lookup", order="x" * 200)] * 10, say("done")], request_options=options).answer == "done"
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_after_a_context_overflow_a_retry_goes_on_with_every_result(rig, history):
-    tools = after_first_refund(rig, lambda: setattr(rig.server, "context_limit", 10))
-    task = rig.run(SCRIPT, tools=tools, history=history)
+def test_after_a_context_overflow_a_retry_goes_on_with_every_result(chat, history):
+    tools = after_first_refund(chat, lambda: setattr(chat.server, "context_limit", 10))
+    task = chat.run(SCRIPT, tools=tools, history=history)
     assert task.error.code == "REQUEST_REJECTED" and "context window" in task.error.message
     assert "A retry keeps every tool result" in task.error.message
-    assert (rig.retry().answer, rig.refunds) == (WHOLE, ["1", "2"])
+    assert (chat.retry().answer, chat.refunds) == (WHOLE, ["1", "2"])
 
 
 @pytest.mark.parametrize(
@@ -144,34 +144,34 @@ def test_after_a_context_overflow_a_retry_goes_on_with_every_result(rig, history
         (Reply(error="context_length_exceeded"), "background"),
     ],
 )
-def test_an_overflow_after_the_http_200_has_the_same_way_on(rig, overflow, delivery):
-    task = rig.run(lambda turn: say("done") if turn.body.get("truncation") == "auto" else overflow, delivery=delivery)
+def test_an_overflow_after_the_http_200_has_the_same_way_on(chat, overflow, delivery):
+    task = chat.run(lambda turn: say("done") if turn.body.get("truncation") == "auto" else overflow, delivery=delivery)
     assert "A retry keeps" in task.error.message
-    assert rig.retry().answer == "done"
+    assert chat.retry().answer == "done"
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_after_rejected_encrypted_items_a_retry_goes_on_without_them(rig, history):
+def test_after_rejected_encrypted_items_a_retry_goes_on_without_them(chat, history):
     def another_organization(turn):
         sealed = any("encrypted_content" in item for item in turn.items)
         return Fault.http(400, "invalid_encrypted_content", "Could not be verified.") if sealed else recount(turn)
 
     found = [reasoning(), web_search("rules", ["https://example.com/rules"]), reasoning(), say("Hm", "commentary")]
-    task = rig.run([[*found, *TURNS[0]], [compaction(), *TURNS[1]], another_organization], history=history)
+    task = chat.run([[*found, *TURNS[0]], [compaction(), *TURNS[1]], another_organization], history=history)
     assert task.error.message.startswith("Could not be verified. A retry keeps")
-    assert (rig.retry().answer, rig.refunds, rig.server.rejections) == (WHOLE, ["1", "2"], [])
-    assert "rules" in str(rig.server.requests[-1]["input"])
+    assert (chat.retry().answer, chat.refunds, chat.server.rejections) == (WHOLE, ["1", "2"], [])
+    assert "rules" in str(chat.server.requests[-1]["input"])
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_a_follow_up_continues_the_history_under_its_own_instructions(rig, history):
-    rig.run(SCRIPT, history=history, instructions="Be brief")
-    second = rig.again("And now?", id="second", follows="t", instructions="Be kind")
-    third = rig.again("Really?", follows="second")
-    branch = rig.again("Or else?", follows="t")
+def test_a_follow_up_continues_the_history_under_its_own_instructions(chat, history):
+    chat.run(SCRIPT, history=history, instructions="Be brief")
+    second = chat.again("And now?", id="second", follows="t", instructions="Be kind")
+    third = chat.again("Really?", follows="second")
+    branch = chat.again("Or else?", follows="t")
     assert [task.answer for task in (second, third, branch)] == [WHOLE.replace("1", n, 1) for n in "232"]
-    assert [body["instructions"] for body in rig.server.requests[3:]] == ["Be kind", "Be brief", "Be brief"]
-    assert (rig.refunds, second.calls, rig.server.rejections) == (["1", "2"], [], [])
+    assert [body["instructions"] for body in chat.server.requests[3:]] == ["Be kind", "Be brief", "Be brief"]
+    assert (chat.refunds, second.calls, chat.server.rejections) == (["1", "2"], [], [])
 
 
 def test_a_follow_up_stores_no_copy_of_its_parent_and_is_one_task_by_id(stored):
@@ -181,53 +181,55 @@ def test_a_follow_up_stores_no_copy_of_its_parent_and_is_one_task_by_id(stored):
     assert (stored.everything_stored().count("The first question"), len(stored.server.requests)) == (1, 4)
 
 
-def test_a_follow_up_that_drops_a_compaction_gets_the_history_behind_it(rig):
-    rig.run([TURNS[0], [compaction(), *TURNS[1]], recount])
-    rig.server.inject(Fault.http(400, "invalid_encrypted_content"))
-    rig.again("More", id="next", follows="t")
-    assert rig.server.requests[-1]["input"][0]["type"] == "compaction"
-    assert rig.retry("next").answer == "2 question, refunded 1 2"
+def test_a_follow_up_that_drops_a_compaction_gets_the_history_behind_it(chat):
+    chat.run([TURNS[0], [compaction(), *TURNS[1]], recount])
+    chat.server.inject(Fault.http(400, "invalid_encrypted_content"))
+    chat.again("More", id="next", follows="t")
+    assert chat.server.requests[-1]["input"][0]["type"] == "compaction"
+    assert chat.retry("next").answer == "2 question, refunded 1 2"
 
 
-def test_a_follow_up_may_not_reuse_its_parents_call_id(rig):
+def test_a_follow_up_may_not_reuse_its_parents_call_id(chat):
     same = raw_call("refund", '{"order":"1"}', "x")
-    rig.run([same, say("done"), same])
-    assert (rig.again("More", follows="t").error.code, rig.refunds) == ("DUPLICATE_CALL_ID", ["1"])
+    chat.run([same, say("done"), same])
+    assert (chat.again("More", follows="t").error.code, chat.refunds) == ("DUPLICATE_CALL_ID", ["1"])
 
 
-def test_only_a_finished_task_of_the_same_tenant_can_be_followed(rig):
-    rig.run([say("done")])
-    rig.engine.submit(rig.agent, "Later", id="queued")
+def test_only_a_finished_task_of_the_same_tenant_can_be_followed(chat):
+    chat.run([say("done")])
+    chat.engine.submit(chat.agent, "Later", id="queued")
     with pytest.raises(InputError, match="another tenant"):
-        rig.again(follows="t", tenant="other")
+        chat.again(follows="t", tenant="other")
     with pytest.raises(InputError, match="Finish it"):
-        rig.again(follows="queued")
+        chat.again(follows="queued")
     with pytest.raises(NotFound):
-        rig.again(follows="nothing")
-    assert len(rig.engine.list()) == 2
+        chat.again(follows="nothing")
+    assert len(chat.engine.list()) == 2
 
 
-def test_a_model_that_forgets_a_keyed_effect_after_an_overflow_gets_its_stored_result(rig):
+def test_a_model_that_forgets_a_keyed_effect_after_an_overflow_gets_its_stored_result(chat):
     @tool(key="order")
     def refund(order: str) -> dict:
         """Refund an order."""
-        rig.refunds.append(order)
-        rig.server.context_limit = 10
+        chat.refunds.append(order)
+        chat.server.context_limit = 10
         return {"refunded": order}
 
-    assert rig.run([TURNS[0], TURNS[0], say("done")], tools=[refund]).status == "failed"
-    task = rig.retry()
-    assert (task.answer, task.calls[1].envelope["replayed"], rig.refunds) == ("done", True, ["1"])
-    assert [body.get("truncation") for body in rig.server.requests] == [None, None, "auto", "auto"]
+    assert chat.run([TURNS[0], TURNS[0], say("done")], tools=[refund]).status == "failed"
+    task = chat.retry()
+    assert (task.answer, task.calls[1].envelope["replayed"], chat.refunds) == ("done", True, ["1"])
+    assert [body.get("truncation") for body in chat.server.requests] == [None, None, "auto", "auto"]
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_a_long_tasks_requests_can_be_rebuilt_from_the_log(rig, history):
+def test_a_long_tasks_requests_can_be_rebuilt_from_the_log(chat, history):
     """Through a compaction, both ways on, and a follow-up with instructions of its own."""
-    rig.run([TURNS[0], [compaction(), *TURNS[1]], say("done"), call("lookup", order="1"), say("done")], history=history)
-    rig.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
-    rig.again("More", id="next", follows="t", instructions="Be kind")
-    rig.retry("next")
-    assert (rig.retry("next").answer, rig.refunds) == ("done", ["1", "2"])
+    chat.run(
+        [TURNS[0], [compaction(), *TURNS[1]], say("done"), call("lookup", order="1"), say("done")], history=history
+    )
+    chat.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
+    chat.again("More", id="next", follows="t", instructions="Be kind")
+    chat.retry("next")
+    assert (chat.retry("next").answer, chat.refunds) == ("done", ["1", "2"])
     sent = [("t", 1, 1), ("t", 2, 1), ("t", 3, 1), ("next", 1, 1), ("next", 1, 2), ("next", 1, 3), ("next", 2, 1)]
-    assert [rig.engine.request_body(id, turn, attempt=attempt) for id, turn, attempt in sent] == rig.server.requests
+    assert [chat.engine.request_body(id, turn, attempt=attempt) for id, turn, attempt in sent] == chat.server.requests

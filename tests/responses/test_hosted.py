@@ -16,7 +16,7 @@ CITATION = {"type": "file_citation", "file_id": "file_1", "filename": "rules.md"
 
 
 @pytest.mark.parametrize("delivery", ["plain", "stream"])
-def test_what_hosted_tools_found_is_stored_replayed_and_given_to_the_validator(rig, delivery):
+def test_what_hosted_tools_found_is_stored_replayed_and_given_to_the_validator(chat, delivery):
     def cited(answer, task):
         if not {each.get("file_id") for each in task.citations} & {PASSAGE["file_id"]}:
             raise InvalidAnswer(f"Cite one of {len(task.retrieved)} sources")
@@ -24,16 +24,16 @@ def test_what_hosted_tools_found_is_stored_replayed_and_given_to_the_validator(r
     found = [file_search("returns", [PASSAGE]), web_search("law", ["https://example.com"]), code_interpreter("1", "1")]
     annotations = [CITATION, {"type": "novel_citation", "shelf": 3}]
     script = [[*found, say("Thirty days")], say("Thirty days", annotations=annotations)]
-    rig.run(script, tools=HOSTED, validator=cited, delivery=delivery)
-    task = rig.engine.get("t")
+    chat.run(script, tools=HOSTED, validator=cited, delivery=delivery)
+    task = chat.engine.get("t")
     assert (task.citations, task.retrieved) == (annotations, [PASSAGE, {"type": "url", "url": "https://example.com"}])
     assert task.items[2]["outputs"] == [{"type": "logs", "logs": "1"}]
-    *replayed, repair = rig.server.requests[1]["input"][1:]
-    assert replayed == rig.server.generations[0]["output"] and "Cite one of 2 sources" in repair["content"]
+    *replayed, repair = chat.server.requests[1]["input"][1:]
+    assert replayed == chat.server.generations[0]["output"] and "Cite one of 2 sources" in repair["content"]
 
 
-def test_a_search_that_found_nothing_retrieves_and_cites_nothing(rig):
-    task = rig.run([[file_search("returns"), say("No idea")]], tools=HOSTED)
+def test_a_search_that_found_nothing_retrieves_and_cites_nothing(chat):
+    task = chat.run([[file_search("returns"), say("No idea")]], tools=HOSTED)
     assert (task.retrieved, task.citations, task.items[0]["results"]) == ([], [], [])
 
 
@@ -56,8 +56,8 @@ def test_a_file_is_sent_on_every_turn_and_stored_once(stored, tmp_path):
     assert stored.everything_stored().count(encoded) == 1
 
 
-def test_files_that_cannot_be_sent_are_refused_with_nothing_stored(rig, tmp_path):
-    rig.start([say("done")])
+def test_files_that_cannot_be_sent_are_refused_with_nothing_stored(chat, tmp_path):
+    chat.start([say("done")])
     (tmp_path / "empty.txt").touch()
     with (tmp_path / "half.bin").open("wb") as half:
         half.truncate(25_000_001)
@@ -72,16 +72,16 @@ def test_files_that_cannot_be_sent_are_refused_with_nothing_stored(rig, tmp_path
     ]
     for files, words in cases:
         with pytest.raises(InputError, match=words):
-            rig.again(files=files)
-    assert rig.engine.list() == []
+            chat.again(files=files)
+    assert chat.engine.list() == []
 
 
-def test_a_files_type_follows_its_extension_in_any_case_unless_it_is_compressed(rig, tmp_path):
+def test_a_files_type_follows_its_extension_in_any_case_unless_it_is_compressed(chat, tmp_path):
     files = [tmp_path / name for name in ("SCAN.JPG", "scan.png.gz", "notes")]
     for file in files:
         file.write_bytes(b"abc")
-    rig.start([say("done")]).run(rig.agent, [{"role": "developer", "content": "Read"}], files=files)
-    given, attached = rig.server.requests[0]["input"]
+    chat.start([say("done")]).run(chat.agent, [{"role": "developer", "content": "Read"}], files=files)
+    given, attached = chat.server.requests[0]["input"]
     assert given == {"role": "developer", "content": "Read"}
     assert [part.get("image_url") or part["file_data"] for part in attached["content"]] == [
         "data:image/jpeg;base64,YWJj",
@@ -89,7 +89,7 @@ def test_a_files_type_follows_its_extension_in_any_case_unless_it_is_compressed(
     ]
 
 
-def test_citations_are_those_of_the_answer_and_not_of_commentary_beside_it(rig):
+def test_citations_are_those_of_the_answer_and_not_of_commentary_beside_it(chat):
     aside = say("Also", "commentary", [CITATION | {"file_id": "other"}])
-    task = rig.run([[aside, say("Thirty days", "final_answer", [CITATION]), aside]], tools=HOSTED)
+    task = chat.run([[aside, say("Thirty days", "final_answer", [CITATION]), aside]], tools=HOSTED)
     assert (task.answer, task.citations) == ("Thirty days", [CITATION])

@@ -8,7 +8,7 @@ import pytest
 
 
 @pytest.fixture
-def run(rig, monkeypatch):
+def run(chat, monkeypatch):
     replies = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -23,7 +23,7 @@ def run(rig, monkeypatch):
 
     def run(*given, **options):
         replies.extend(given)
-        return rig.run([], **options)
+        return chat.run([], **options)
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -49,14 +49,14 @@ def end(*output, status="completed", **fields):
     return {"type": f"response.{status}", "response": response(*output, status=status, **fields)}
 
 
-def test_output_rebuilt_from_events_keeps_the_models_order(rig, run):
+def test_output_rebuilt_from_events_keeps_the_models_order(chat, run):
     task = run([refund("done", 1), refund("done", 0), end()], [end(message("done"))], delivery="stream")
-    assert (task.answer, rig.refunds) == ("done", ["0", "1"])
+    assert (task.answer, chat.refunds) == ("done", ["0", "1"])
 
 
-def test_output_is_not_rebuilt_from_a_part_of_its_items(rig, run):
+def test_output_is_not_rebuilt_from_a_part_of_its_items(chat, run):
     task = run([refund("done", 0), refund("added", 1), end()], [end(message("done"))], delivery="stream")
-    assert (task.answer, rig.refunds, rig.attempts()) == ("done", [], ["transient", "completed"])
+    assert (task.answer, chat.refunds, chat.attempts()) == ("done", [], ["transient", "completed"])
 
 
 def test_a_message_that_was_cut_short_is_no_answer(run):
@@ -74,9 +74,9 @@ def test_a_refusal_under_detail_is_told_in_the_servers_words(run):
     assert run((400, {"detail": "No such field"})).error.message == "No such field"
 
 
-def test_a_token_in_an_mcp_path_reaches_no_row_when_quoted_alone(rig, run):
+def test_a_token_in_an_mcp_path_reaches_no_row_when_quoted_alone(chat, run):
     token, slug = "k3y0fthisserver12345", "customer-support-service"
     desk = {"type": "mcp", "server_label": "desk", "server_url": f"https://mcp.example.com/{slug}/{token}/mcp"}
     failed = {"type": "mcp_call", "id": "m", "error": {"message": f"Cannot POST /{slug}/{token}/mcp"}}
     assert run(response(failed, message(slug)), tools=[desk]).answer == slug
-    assert token not in rig.everything_stored()
+    assert token not in chat.everything_stored()

@@ -22,63 +22,63 @@ UNUSABLE = [
 
 
 @pytest.fixture
-def host(rig, monkeypatch):
+def host(chat, monkeypatch):
     for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
-    return rig.server.url.split("/")[2]
+    return chat.server.url.split("/")[2]
 
 
 @pytest.mark.parametrize(("name", "value"), UNUSABLE)
-def test_an_unusable_setting_is_named_and_no_task_is_stored(rig, host, monkeypatch, name, value):
+def test_an_unusable_setting_is_named_and_no_task_is_stored(chat, host, monkeypatch, name, value):
     monkeypatch.setenv(name, value.format(host=host))
     with pytest.raises(InputError, match=name) as refusal:
-        rig.run([say("done")])
+        chat.run([say("done")])
     assert "hunter22" not in str(refusal.value)
-    assert rig.column("SELECT id FROM workflow_tasks") == []
+    assert chat.column("SELECT id FROM workflow_tasks") == []
 
 
-def test_a_given_client_with_no_scheme_is_refused_too(rig, host):
+def test_a_given_client_with_no_scheme_is_refused_too(chat, host):
     with pytest.raises(InputError, match="base_url"):
-        rig.run([say("done")], client=rig.client(base_url=f"{host}/v1"))
+        chat.run([say("done")], client=chat.client(base_url=f"{host}/v1"))
 
 
-def test_settings_from_a_file_with_windows_line_ends_work(rig, host, monkeypatch):
+def test_settings_from_a_file_with_windows_line_ends_work(chat, host, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f" http://{host}/v1/\r")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "proj_1\r")
-    assert rig.run([say("done")]).answer == "done"
-    assert rig.server.http_requests[0].headers["openai-project"] == "proj_1"
+    assert chat.run([say("done")]).answer == "done"
+    assert chat.server.http_requests[0].headers["openai-project"] == "proj_1"
 
 
-def test_a_login_in_the_base_url_is_sent_and_never_stored(rig, host, monkeypatch):
+def test_a_login_in_the_base_url_is_sent_and_never_stored(chat, host, monkeypatch):
     login = b64encode(b"me:hunter@22").decode()
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://me:hunter%4022@{host}/v1")
-    task = rig.run([say("done")], Fault.http(400, None, f"Bad {login}"))
-    assert rig.server.http_requests[0].headers["authorization"] == f"Basic {login}"
+    task = chat.run([say("done")], Fault.http(400, None, f"Bad {login}"))
+    assert chat.server.http_requests[0].headers["authorization"] == f"Basic {login}"
     assert task.error.message == "Bad ***"
 
 
-def test_a_socks_proxy_that_is_not_used_does_no_harm(rig, host, monkeypatch, closed_port):
+def test_a_socks_proxy_that_is_not_used_does_no_harm(chat, host, monkeypatch, closed_port):
     monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{closed_port}")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    assert rig.run([say("done")]).answer == "done"
+    assert chat.run([say("done")]).answer == "done"
 
 
 @pytest.mark.parametrize(("status", "advice"), [(404, "base URL"), (405, "base URL"), (407, "proxy")])
-def test_a_wrong_address_or_proxy_login_fails_no_task(rig, status, advice):
-    task = rig.run([say("done")], Fault.html(status))
+def test_a_wrong_address_or_proxy_login_fails_no_task(chat, status, advice):
+    task = chat.run([say("done")], Fault.html(status))
     assert (task.status, task.error.code) == ("queued", "MODEL_UNAVAILABLE") and advice in task.error.message
-    assert [task.answer for task in rig.engine.resume()] == ["done"]
+    assert [task.answer for task in chat.engine.resume()] == ["done"]
 
 
-def test_an_error_under_http_200_is_told_in_the_servers_words(rig):
-    task = rig.run([say("done")], Fault.http(200, "model_not_found", "No such model"))
-    assert (task.status, task.error.message, len(rig.server.requests)) == ("queued", "No such model", 1)
+def test_an_error_under_http_200_is_told_in_the_servers_words(chat):
+    task = chat.run([say("done")], Fault.http(200, "model_not_found", "No such model"))
+    assert (task.status, task.error.message, len(chat.server.requests)) == ("queued", "No such model", 1)
 
 
-def test_a_tunnel_that_the_proxy_refuses_leaves_no_hosted_write_in_doubt(rig, host, monkeypatch):
+def test_a_tunnel_that_the_proxy_refuses_leaves_no_hosted_write_in_doubt(chat, host, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", f"http://{host}")
     monkeypatch.setenv("OPENAI_BASE_URL", f"https://{host}/v1")
     desk = {"type": "mcp", "server_label": "desk", "server_url": f"https://{host}", "require_approval": "never"}
-    task = rig.run([say("done")], tools=[desk])
+    task = chat.run([say("done")], tools=[desk])
     assert task.status == "failed" and "Proxy" in task.error.message

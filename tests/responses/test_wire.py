@@ -77,7 +77,7 @@ HOSTED = [
 @pytest.mark.parametrize(
     ("history", "delivery"), [("local", "plain"), ("chain", "stream"), ("conversation", "background")]
 )
-def test_every_request_fits_the_sdks_types(rig, tmp_path, history, delivery):
+def test_every_request_fits_the_sdks_types(chat, tmp_path, history, delivery):
     files = [tmp_path / "a.pdf", tmp_path / "b.png"]
     for file in files:
         file.write_bytes(b"content")
@@ -89,17 +89,17 @@ def test_every_request_fits_the_sdks_types(rig, tmp_path, history, delivery):
         [compaction(), say("not json")],
         say({"text": "done"}),
     ]
-    options = {"tools": [*rig.tools, ponder, *HOSTED], "first_tool_choice": "lookup", "instructions": "Be brief"}
-    rig.start(script, answer=Summary, history=history, delivery=delivery, **options)
-    rig.again(id="t", files=files)
-    rig.engine.approve("t", by="operator")
-    assert rig.engine.wait("t").answer == Summary(text="done")
-    rig.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
-    rig.again(id="next", follows="t")
-    rig.retry("next")
-    assert rig.retry("next").status == "completed"
-    for body in rig.server.requests:
+    options = {"tools": [*chat.tools, ponder, *HOSTED], "first_tool_choice": "lookup", "instructions": "Be brief"}
+    chat.start(script, answer=Summary, history=history, delivery=delivery, **options)
+    chat.again(id="t", files=files)
+    chat.engine.approve("t", by="operator")
+    assert chat.engine.wait("t").answer == Summary(text="done")
+    chat.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
+    chat.again(id="next", follows="t")
+    chat.retry("next")
+    assert chat.retry("next").status == "completed"
+    for body in chat.server.requests:
         assert [item for item in body["input"] if not fits({"input": [item]}, ResponseCreateParams)] == []
         assert fits(body, ResponseCreateParams)
-    posts = [request for request in rig.server.http_requests if request.method == "POST"]
+    posts = [request for request in chat.server.http_requests if request.method == "POST"]
     assert {request.headers["content-type"] for request in posts} == {"application/json"}

@@ -5,16 +5,10 @@ import asyncio
 import pytest
 
 from tests.support import doomed
-from tests.support.clerk import PATIENCE, Rig, codes, model, turns
+from tests.support.rig import PATIENCE, codes, turns
 from workflow.core.clock import Clock
 from workflow.runtime.limits.gate import Gate
 from workflow.testing import call
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 @pytest.fixture
@@ -24,7 +18,7 @@ def engine(rig, tmp_path):
 
 @pytest.fixture
 def survives(rig, tmp_path):
-    return lambda host=None: doomed.resume_in_a_process(rig.url, tmp_path, model().env, host)
+    return lambda host=None: doomed.resume_in_a_process(rig.url, tmp_path, rig.server.env, host)
 
 
 def test_a_write_whose_process_died_here_is_blocked_at_once_and_not_run_again(engine, survives, tmp_path):

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from tests.support.clerk import BRIEF, LEASE, PATIENCE, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, drop, drop_after, pay_after, pay_and_drop, pay_before
+from tests.support.rig import BRIEF, LEASE, PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import Applied, EndTask, NotApplied, ToolContext, ToolError, tool
 from workflow.testing import call

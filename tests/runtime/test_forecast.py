@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.clerk import data, turns
 from tests.support.payments import REFUND, Payments, pay_and_drop, pay_before
+from tests.support.rig import data, turns
 from workflow import tool
 from workflow.testing import call
 

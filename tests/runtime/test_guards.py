@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.clerk import codes, turns
 from tests.support.payments import REFUND, Payments, drop
+from tests.support.rig import codes, turns
 from workflow import DecisionRefused
 
 

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 
-from tests.support.clerk import PATIENCE, Rig, codes, data, model, turns
 from tests.support.payments import REFUND, Payments, pay_after
+from tests.support.rig import PATIENCE, Rig, codes, data, turns
 from tests.support.sql import column
 from tests.support.waiting import eventually
 from workflow import AsyncEngine, DefinitionError, InputError, ToolContext, tool
@@ -18,9 +18,8 @@ from workflow.testing import call
 
 
 @pytest.fixture
-def rig(sqlite_url):
-    with Rig(sqlite_url) as rig:
-        yield rig
+def rig(sqlite_rig):
+    return sqlite_rig
 
 
 @tool(effect="read")
@@ -98,7 +97,7 @@ def test_a_lifespan_is_left_only_after_the_running_tools_are_recorded(rig):
 
 def test_cancelling_run_lets_its_tool_finish_and_starts_no_other(database):
     async def main():
-        async with model().client() as client:
+        async with rig.server.client() as client:
             async with AsyncEngine([rig.agent(payments.tool(), client=client)], database) as engine:
                 reply = [REFUND, call("refund", order_id="43", cents=1)]
                 running = asyncio.create_task(engine.run("clerk", turns(reply), id="t"))

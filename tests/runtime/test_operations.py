@@ -2,20 +2,14 @@
 
 import pytest
 
-from tests.support.clerk import PATIENCE, Rig, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, pay_after, pay_and_drop
+from tests.support.rig import PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import ToolContext, tool
 from workflow.testing import call, raw_call
 
 SMALLER = call("refund", order_id="42", cents=100)
 OTHER = call("refund", order_id="43", cents=500)
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_a_key_names_one_operation_in_every_turn_and_task_of_a_tenant(rig):

@@ -3,8 +3,8 @@
 import asyncio
 from threading import Barrier
 
-from tests.support.clerk import PATIENCE, codes, data
 from tests.support.payments import REFUND, Payments, pay_and_drop
+from tests.support.rig import PATIENCE, codes, data
 from workflow import ToolContext, tool
 from workflow.loop.decide import MAX_RUNNING_CALLS
 from workflow.testing import call

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.clerk import BRIEF, LEASE, PATIENCE, Rig, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, drop, drop_after, pay_after, pay_and_drop, pay_before
+from tests.support.rig import BRIEF, LEASE, PATIENCE, Rig, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, DefinitionError, InvalidAnswer, NotApplied, ToolContext, tool
 from workflow.core.usercode import threads
@@ -11,12 +11,6 @@ from workflow.ledger.envelope import MAX_RESULT_CHARS
 from workflow.testing import call, say
 
 OTHER = call("refund", order_id="43", cents=500)
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_a_start_is_committed_before_its_tool_is_entered_and_only_when_it_is_next(rig):

@@ -6,19 +6,13 @@ import pytest
 from sqlalchemy.exc import ProgrammingError
 
 from tests.support import doomed
-from tests.support.clerk import BRIEF, LEASE, PATIENCE, Rig, codes, model, turns
 from tests.support.payments import REFUND, Payments, drop, pay, pay_after
+from tests.support.rig import BRIEF, LEASE, PATIENCE, Rig, codes, turns
 from tests.support.waiting import eventually
 from workflow import DatabaseError, DecisionRefused
 from workflow.core.clock import Clock
 from workflow.ledger import attempt as attempts
 from workflow.testing import call
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_a_worker_whose_lease_has_lapsed_still_knows_that_its_own_thread_is_alive(rig):
@@ -121,6 +115,6 @@ def test_a_start_that_was_never_stored_does_not_end_the_attempt_that_takes_its_n
 def test_a_crash_loop_does_not_hold_up_a_task_that_shares_its_rolled_back_operation(rig, tmp_path):
     engine = rig.engine(*doomed.agent(tmp_path).tools.values(), clock=Clock())
     engine.submit("clerk", turns(call("poison_row", name="row", kills=99)), id="poison")
-    assert any(doomed.resume_in_a_process(rig.url, tmp_path, model().env) for _ in range(5))
+    assert any(doomed.resume_in_a_process(rig.url, tmp_path, rig.server.env) for _ in range(5))
     assert engine.get("poison").blocked.reason == "crash_loop"
     assert codes(engine.run("clerk", turns(call("poison_row", name="row", kills=0)))) == ["ok"]

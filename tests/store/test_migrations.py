@@ -8,7 +8,8 @@ from alembic.script import ScriptDirectory
 from pytest_alembic import tests as checks
 from sqlalchemy import inspect
 
-from tests.support.history import History, shop_at
+from tests.support.history import shop_at
+from tests.support.log import Log
 from tests.support.sql import column, connect, query
 from workflow.database import schema
 
@@ -51,7 +52,7 @@ def test_the_stated_revision_is_the_newest():
 
 def test_the_users_own_tables_are_left_alone(database):
     query(database, "CREATE TABLE alembic_version AS SELECT 'theirs' AS version_num")
-    History(database, []).output("db", "upgrade")
+    Log(database).output("db", "upgrade")
     downgrade(database, "base")
     with connect(database) as connection:
         assert sorted(inspect(connection).get_table_names()) == ["alembic_version", "workflow_alembic_version"]
@@ -62,16 +63,16 @@ def test_an_old_database_is_refused_until_upgraded_and_keeps_its_log(database):
     with shop_at(database) as shop:
         shop.run("refund")
     downgrade(database, "0001")
-    log = History(database, [])
+    log = Log(database)
     refused = log.workflow("verify")
     assert (refused.exit_code, "at revision 0001" in refused.stderr) == (2, True)
     assert "workflow db upgrade" in refused.stderr
     assert "from revision 0001" in log.output("db", "upgrade")
-    assert log.rows("SELECT key, status FROM workflow_audit_operations") == [("42", "succeeded")]
+    assert log.query("SELECT key, status FROM workflow_audit_operations") == [("42", "succeeded")]
 
 
 def test_a_newer_database_is_refused_and_left_as_it_is(database):
-    log = History(database, [])
+    log = Log(database)
     log.output("db", "upgrade")
     query(database, "UPDATE workflow_alembic_version SET version_num = '0999'")
     for arguments in ("db", "upgrade"), ("db", "status"), ("list",):
@@ -82,7 +83,7 @@ def test_a_newer_database_is_refused_and_left_as_it_is(database):
 
 def test_a_migration_that_fails_leaves_nothing_behind(database):
     query(database, "CREATE TABLE workflow_audit_calls (mine INTEGER)")
-    assert History(database, []).workflow("db", "upgrade").exit_code == 2
+    assert Log(database).workflow("db", "upgrade").exit_code == 2
     with connect(database) as connection:
         assert inspect(connection).get_table_names() == ["workflow_audit_calls"]
 

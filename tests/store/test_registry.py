@@ -2,15 +2,9 @@
 
 import pytest
 
-from tests.support.clerk import Rig, codes, turns
 from tests.support.payments import REFUND, Payments
+from tests.support.rig import codes, turns
 from workflow import DefinitionError
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_an_accepted_change_is_logged_and_going_back_needs_accepting_too(rig):

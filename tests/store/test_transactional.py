@@ -7,7 +7,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
-from tests.support.clerk import PATIENCE, Rig, codes, data, turns
+from tests.support.rig import PATIENCE, Rig, codes, data, turns
 from workflow import DecisionRefused, ToolContext, ToolError, tool
 from workflow.testing import call
 
@@ -26,10 +26,9 @@ class Credit(Base):
 
 
 @pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        rig.query("CREATE TABLE credits (attempt INTEGER NOT NULL)")
-        yield rig
+def rig(rig):
+    rig.query("CREATE TABLE credits (attempt INTEGER NOT NULL)")
+    return rig
 
 
 def insert(ctx):

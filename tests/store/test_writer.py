@@ -8,8 +8,8 @@ from threading import Event
 import pytest
 from sqlalchemy.exc import OperationalError
 
-from tests.support.clerk import PATIENCE, Rig, codes, turns
 from tests.support.payments import REFUND, Payments, pay_before
+from tests.support.rig import PATIENCE, Rig, codes, turns
 from tests.support.waiting import eventually
 from workflow import DatabaseError, tool
 from workflow.core.clock import Clock
@@ -18,12 +18,6 @@ from workflow.database.tables import definitions
 from workflow.testing import call
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-
-
-@pytest.fixture
-def rig(database):
-    with Rig(database) as rig:
-        yield rig
 
 
 def test_pending_writes_share_a_commit_and_a_bad_one_fails_alone(rig):

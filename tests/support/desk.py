@@ -1,18 +1,11 @@
 """An operator's desk: a small app, a scripted model, and the `workflow` command, in this process or in a real one."""
 
-import json
-import shlex
 import subprocess
-import sys
 import uuid
-from pathlib import Path
 
-from click.testing import CliRunner
-
-from tests.support.sql import query
+from tests.support.rig import Rig
 from tests.support.waiting import eventually
 from workflow import Engine, load_app
-from workflow.cli.main import main
 from workflow.testing import call, refuse, say
 
 # The order's id says how the refund behaves. Effects are lines in a file that the engine knows nothing of.
@@ -72,10 +65,9 @@ def model(turn):
     return say("done") if turn.outputs else call(name, order_id=order_id, cents=98765)
 
 
-class Desk:
-    def __init__(self, folder, db, server):
-        self.folder, self.db, self.server = Path(folder), db, server
-        self.processes = []
+class Desk(Rig):
+    def __init__(self, url, folder):
+        super().__init__(url, model, folder=folder)
         self.write_app()
 
     def write_app(self, more="", *, key="order_id", sensitive=(), delivery="plain"):
@@ -83,43 +75,35 @@ class Desk:
         self.app = self.folder / f"app_{uuid.uuid4().hex[:8]}.py"
         self.app.write_text(APP.format(more=more, key=key, sensitive=sensitive, delivery=delivery))
 
-    def __call__(self, *words, exits=0):
-        return invoke(*self._words(words), exits=exits)
+    def workflow(self, *words, exits=0):
+        return super().workflow(*self._words(words), exits=exits)
 
-    def json(self, *words, exits=0):
-        return [json.loads(line) for line in self(*words, "--json", exits=exits).stdout.splitlines()]
+    __call__ = workflow
 
     def task(self, id):
-        return next(task for task in self.json("list") if task["id"] == id)
+        return next(task for task in self.objects("list") if task["id"] == id)
 
     def statuses(self):
-        return dict(query(self.db, "SELECT id, status FROM workflow_tasks"))
+        return dict(self.query("SELECT id, status FROM workflow_tasks"))
 
     def submit(self, *inputs, agent="support", **options):
         """Each task's id is its input, with hyphens for spaces."""
-        with Engine(load_app(str(self.app)), self.db, clock=options.pop("clock", None)) as engine:
+        with Engine(load_app(str(self.app)), self.url, clock=options.pop("clock", None)) as engine:
             for input in inputs:
                 engine.submit(agent, input, id=input.replace(" ", "-"), **options)
 
     def unknown(self, *orders):
         """The operation ids of refunds whose outcome is unknown, and whose deadlines are long past."""
         self.submit(*(f"refund {order}" for order in orders))
-        blocked = {task["id"]: task["blocked"] for task in self.json("resume", exits=3)}
-        query(self.db, "UPDATE workflow_operations SET quiet_at = 0")
+        blocked = {task["id"]: task["blocked"] for task in self.objects("resume", exits=3)}
+        self.query("UPDATE workflow_operations SET quiet_at = 0")
         return [blocked[f"refund-{order}"]["operation_id"] for order in orders]
 
     def steps(self):
-        return query(self.db, "SELECT * FROM workflow_steps ORDER BY task_id, seq")
+        return self.query("SELECT * FROM workflow_steps ORDER BY task_id, seq")
 
-    @property
-    def effects(self):
-        path = self.folder / "effects"
-        return path.read_text().splitlines() if path.exists() else []
-
-    def start(self, *words, program=("-m", "workflow"), **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        self.processes.append(subprocess.Popen([sys.executable, *program, *self._words(words)], **pipes))
-        return self.processes[-1]
+    def start(self, *words, **options):
+        return self.spawn(*self._words(words), **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options)
 
     def start_inside_a_refund(self, *words, **options):
         process = self.start(*words, **options)
@@ -127,32 +111,8 @@ class Desk:
         assert self.effects, process.communicate()
         return process
 
-    def close(self):
-        for process in self.processes:
-            with process:
-                process.kill()
-
     def _words(self, words):
         """Adds `--db`, and `--app` where it is needed, unless they are given."""
         words = [str(word) for word in words]
         app = ["--app", str(self.app)] if words[0] in ("check", "accept", "run", "worker", "resume") else []
-        return [*words, *([] if "--app" in words else app), *([] if "--db" in words else ["--db", self.db])]
-
-
-def invoke(*words, exits=0):
-    result = CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
-    assert result.exit_code == exits, result.output
-    return result
-
-
-def error_of(result):
-    """The one line that a refusal prints."""
-    lines = [line for line in result.stderr.splitlines() if line != "the app is loading"]
-    assert result.stdout == "" and len(lines) == 1 and lines[0].startswith("Error: "), result.stdout + result.stderr
-    return lines[0]
-
-
-def copied(text, label):
-    """The words of the command that is printed after `label`, as a shell would split them."""
-    line = next(line for line in text.splitlines() if label in line)
-    return shlex.split(line.partition(label)[2].partition("workflow ")[2])
+        return [*words, *([] if "--app" in words else app), *([] if "--db" in words else ["--db", self.url])]

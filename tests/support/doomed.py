@@ -1,15 +1,12 @@
-"""Worker processes whose tools kill them. They are forked from a warm parent, so each starts in milliseconds."""
+"""Worker processes whose tools kill them."""
 
-import multiprocessing
 import os
 import signal
 import socket
 from pathlib import Path
 
+from tests.support.forking import exit_code
 from workflow import Agent, Engine, tool
-
-_PRELOADED = ["openai.resources.responses", "workflow.engine.blocking", "workflow.responses.model", "psycopg"]
-_PRELOADED += ["alembic.command", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"]
 
 
 def agent(folder, **options):
@@ -54,13 +51,7 @@ def _resume(url, folder, environment, host):
 
 def resume_in_a_process(url, folder, environment, host=None):
     """Whether the process survived."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
     # A killed worker's lock folder then goes with the test's own.
-    process = context.Process(target=_resume, args=(url, folder, environment | {"TMPDIR": str(folder)}, host))
-    process.start()
-    process.join(100)
-    code = process.exitcode
-    process.kill()
+    code = exit_code(_resume, url, folder, environment | {"TMPDIR": str(folder)}, host)
     assert code in (0, -signal.SIGKILL), f"the worker hung or failed: {code}"
     return code == 0

@@ -1,31 +1,24 @@
 """A log with a task for each way that things go, made once on each database by the real engine."""
 
-import json
 import re
 import shutil
-import ssl
-import threading
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
-from openai import DefaultAsyncHttpxClient
 from pydantic import BaseModel
 
-from tests.support.sql import column, query
+from tests.support.log import Log
+from tests.support.rig import Rig
+from tests.support.sharing import once
 from tests.support.waiting import eventually
-from workflow import Agent, Applied, Engine, ToolContext, ToolError, ToolReport, tool
-from workflow.cli.main import main
-from workflow.testing import Fault, Reply, ScriptedServer, SettableClock, call, mcp_call, raw_call, refuse, say
+from workflow import Agent, Applied, ToolContext, ToolError, ToolReport, tool
+from workflow.testing import Fault, Reply, SettableClock, call, mcp_call, raw_call, refuse, say
 
 CARD, TOKEN = "4111-2222-3333-4444", "tok_live_9f8e7d6c"
 ODD = '=1+1 \x1b[2J\x1b]0;x\x07\x9b\r\u202e \x00 \ud83d 退款 "q", \\ \'; --\nend'
 MCP = {"type": "mcp", "server_label": "crm", "server_url": "https://crm.example/mcp", "require_approval": "never"}
-
-_tls = cache(ssl.create_default_context)
 
 
 class Resolution(BaseModel):
@@ -75,8 +68,8 @@ def _model(turn):
 class Shop:
     """`effects` counts side effects outside the engine."""
 
-    def __init__(self, server):
-        self.server, self.effects, self.may_finish = server, [], threading.Event()
+    def __init__(self, rig):
+        self.server, self.clock, self.effects, self.slow_tool = rig.server, rig.clock, [], rig.latch()
 
         @tool(effect="read")
         def lookup(order: str) -> dict:
@@ -99,7 +92,7 @@ class Shop:
         def slow(order: str) -> dict:
             """Outlive the task."""
             self.engine.cancel("late", by="ops", reason="Too slow")
-            self.may_finish.wait(60)
+            self.slow_tool.hold()
             return {"finished": "eventually"}
 
         @tool(key="order")
@@ -133,12 +126,13 @@ class Shop:
             """Ask around."""
             return "fine"
 
-        client = server.client(http_client=DefaultAsyncHttpxClient(verify=_tls()))
+        client = rig.client()
         self.agents = [
             Agent("support", tools=[lookup, refund, slow, ship, close, note, charge, survey], client=client),
             Agent("reporter", tools=[lookup], answer=Resolution, client=client, history="chain", delivery="stream"),
             Agent("crm", tools=[MCP], client=client),
         ]
+        self.engine = rig.open(*self.agents)
 
     def run(self, id, input=None, agent="support", **options):
         return self.engine.run(agent, input or id, id=id, **{"tenant": "acme", **options})
@@ -146,14 +140,8 @@ class Shop:
 
 @contextmanager
 def shop_at(url):
-    with ScriptedServer(_model) as server:
-        shop = Shop(server)
-        shop.clock = SettableClock(skip_waits=True)
-        with Engine(shop.agents, url, clock=shop.clock) as shop.engine:
-            try:
-                yield shop
-            finally:
-                shop.may_finish.set()
+    with Rig(url, _model, clock=SettableClock(skip_waits=True)) as rig:
+        yield Shop(rig)
 
 
 def fill(shop, url):
@@ -163,8 +151,8 @@ def fill(shop, url):
     shop.run("other-tenant", "refund", tenant="globex")
     for id in ("conflict", "declined", "unknown", "waiter", "reconciled", "awaiting", "effects", "refused", "late"):
         shop.run(id)
-    shop.may_finish.set()
-    eventually(lambda: column(url, "SELECT task_id FROM workflow_audit_late_results"))
+    shop.slow_tool.open()
+    eventually(lambda: Log(url).column("SELECT task_id FROM workflow_audit_late_results"))
     shop.run("odd", f"odd {ODD}")
     shop.run("follow-up", "Thanks", follows="replay")
     for id in ("reworded", "lied"):
@@ -189,44 +177,36 @@ def fill(shop, url):
     engine.submit("support", "Later", id="queued", tenant="acme")
 
 
-@dataclass
-class History:
-    url: str
-    requests: list  # as the server received them
-
-    def workflow(self, *arguments):
-        return CliRunner().invoke(main, [*arguments, "--db", self.url], catch_exceptions=False)
-
-    def output(self, *arguments):
-        result = self.workflow(*arguments)
-        assert result.exit_code == 0, result.output
-        return result.stdout
-
-    def objects(self, *arguments):
-        return [json.loads(line) for line in self.output(*arguments, "--json").splitlines()]
-
-    def rows(self, statement, **parameters):
-        return [tuple(row) for row in query(self.url, statement, **parameters)]
-
-    def value(self, statement, **parameters):
-        ((value,),) = self.rows(statement, **parameters)
-        return value
+class History(Log):
+    def __init__(self, url, requests):
+        super().__init__(url)
+        self.requests = requests  # as the server received them
 
 
-_made = {}
+def _copy(request, kind, folder):
+    """The original is made once for all processes, and is only ever copied: Postgres needs it idle."""
+    postgres = request.getfixturevalue("postgres") if kind == "postgres" else None
+
+    def make(shared):
+        url = postgres.create_database() if postgres else f"sqlite:///{shared}/workflow.db"
+        with shop_at(url) as shop:
+            fill(shop, url)
+        Log(url).query("SELECT 1 FROM workflow_tasks")  # the last connection to close folds the WAL in
+        return url, shop.server.requests
+
+    url, requests = once(request, f"history-{kind}", make)
+    if postgres:
+        return History(postgres.create_database(url), requests)
+    return History(f"sqlite:///{shutil.copy(url.removeprefix('sqlite:///'), folder)}", requests)
+
+
+_shared = {}
 
 
 def template(request, kind):
-    if kind not in _made:
-        if kind == "sqlite":
-            url = f"sqlite:///{request.getfixturevalue('tmp_path_factory').mktemp('history')}/workflow.db"
-        else:
-            url = request.getfixturevalue("postgres").create_database()
-        with shop_at(url) as shop:
-            fill(shop, url)
-        query(url, "SELECT 1 FROM workflow_tasks")  # the last connection to close folds the WAL in
-        _made[kind] = History(url, shop.server.requests)
-    return _made[kind]
+    if kind not in _shared:
+        _shared[kind] = _copy(request, kind, request.getfixturevalue("tmp_path_factory").mktemp("history"))
+    return _shared[kind]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -237,15 +217,10 @@ def history(request):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def own_history(request, tmp_path):
-    original = template(request, request.param)
-    if request.param == "sqlite":
-        path = shutil.copy(original.url.removeprefix("sqlite:///"), tmp_path)
-        yield History(f"sqlite:///{path}", original.requests)
-    else:
-        server = request.getfixturevalue("postgres")
-        url = server.create_database(original.url)
-        yield History(url, original.requests)
-        server.drop_database(url)
+    history = _copy(request, request.param, tmp_path)
+    if request.param == "postgres":
+        request.addfinalizer(partial(request.getfixturevalue("postgres").drop_database, history.url))
+    return history
 
 
 def only_on(kind, fixture="history"):

@@ -1,12 +1,9 @@
 """Runs a page's examples in a process of their own, since some set up logging or tracing for good."""
 
-import multiprocessing
 import os
 import runpy
 
-# Forked from a parent that has these, a page starts in milliseconds.
-_PRELOADED = ["openai.resources.responses", "workflow.engine.blocking", "workflow.responses.model", "psycopg"]
-_PRELOADED += ["alembic.command", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite", "pytest"]
+from tests.support.forking import exit_code
 
 
 def _run(script, environment):
@@ -20,12 +17,6 @@ def _run(script, environment):
 
 def run_script(script, environment):
     """What it printed."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    process = context.Process(target=_run, args=(script, os.environ | environment))
-    process.start()
-    process.join(100)
-    code = process.exitcode
-    process.kill()
+    code = exit_code(_run, script, os.environ | environment)
     assert code == 0, script.with_suffix(".err").read_text(encoding="utf-8")
     return script.with_suffix(".out").read_text(encoding="utf-8")

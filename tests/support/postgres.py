@@ -122,7 +122,7 @@ class Postgres(Server):
         with (self.folder / "data" / "postgresql.conf").open("a") as settings:
             settings.write(
                 f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n"
-                f"fsync = {'on' if self.fsync else 'off'}\n"
+                f"fsync = {'on' if self.fsync else 'off'}\nmax_connections = 300\n"
             )
 
     def _run(self, program, *arguments):

@@ -1,17 +1,14 @@
 """Runs the real command on `refunds_app`, against a model that refunds the last word of its input."""
 
 import json
-import os
 import random
 import subprocess
-import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.sql import column
+from tests.support.rig import Rig
 from workflow import Engine
-from workflow.testing import ScriptedServer, call, refuse, say
+from workflow.testing import call, refuse, say
 
 APP = str(Path(__file__).with_name("refunds_app.py"))
 
@@ -35,41 +32,28 @@ def records(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-class Refunds(ExitStack):
-    """Leaving it kills the processes that it started. Their stderr is in `errors`."""
+class Refunds(Rig):
+    """The stderr of the processes that it starts is in `errors`."""
 
-    def __init__(self, folder, database):
-        super().__init__()
-        self.folder, self.database = Path(folder), database
-        self.ledger, self.errors = self.folder / "refunds.txt", self.folder / "stderr.txt"
+    def __init__(self, url, folder):
+        super().__init__(url, model, folder=folder)
+        self.ledger, self.errors = self.folder / "effects", self.folder / "stderr.txt"
         self.ledger.touch()
-        self.server = self.enter_context(ScriptedServer(model))
-        self.env = self.server.env | {
-            "REFUNDS": str(self.ledger),
-            "WORKFLOW_APP": APP,
-            "WORKFLOW_DATABASE_URL": database,
-        }
 
-    def start(self, *arguments, program=("-m", "workflow"), **env):
+    @property
+    def env(self):
+        return super().env | {"REFUNDS": str(self.ledger), "WORKFLOW_APP": APP, "WORKFLOW_DATABASE_URL": self.url}
+
+    def start(self, *words, program=("-m", "workflow"), **env):
         with self.errors.open("a") as errors:
-            process = subprocess.Popen(
-                [sys.executable, *program, *map(str, arguments)],
-                env=os.environ | self.env | env,
-                cwd=self.folder,
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
-            )
-        self.callback(process.wait)
-        self.callback(process.kill)
-        return process
+            return self.spawn(*words, program=program, env=env, stdout=subprocess.DEVNULL, stderr=errors)
 
     def refunded(self):
-        return sorted(line.split()[0] for line in self.ledger.read_text().splitlines())
+        return sorted(line.split()[0] for line in self.effects)
 
     def process_of(self, order):
         """The id of the process that refunded the order, if one has."""
-        lines = (line.split() for line in self.ledger.read_text().splitlines())
-        return next((int(line[2]) for line in lines if line[0] == order), None)
+        return next((int(line[2]) for line in map(str.split, self.effects) if line[0] == order), None)
 
 
 def kill_batch_repeatedly(shop, rows, kills, seed):
@@ -83,11 +67,11 @@ def kill_batch_repeatedly(shop, rows, kills, seed):
     (shop.folder / "in.csv").write_text("order\n" + "".join(f"{n:07}\n" for n in range(rows)))
     command = ["batch", "in.csv", "--template", "Refund {order}", "--output", "out.jsonl"]
     chance, early = random.Random(seed), 1 + kills // 10
-    with Engine([], shop.database):
+    with Engine([], shop.url):
         pass  # the tables, so that they can be watched from the start
 
     def submitted():
-        return column(shop.database, "SELECT count(*) FROM workflow_tasks")[0]
+        return shop.value("SELECT count(*) FROM workflow_tasks")
 
     def refunded():
         return shop.ledger.read_bytes().count(b"\n")

@@ -1,110 +1,189 @@
-"""One agent, its engine and a scripted server, with tools whose effects are counted outside the engine."""
+"""The rig that tests stand on: a log, a scripted model, and the engines and processes that use them.
 
+    with Rig(database) as rig:
+        task = rig.engine(refund).run("clerk", turns(call("refund", order_id="42")))
+
+Unless it is given a script, the model makes whichever calls a task's input lists. Effects are counted outside the
+log: by `payments.Payments` in this process, and as the lines of a file (`Rig.effects`) in others.
+"""
+
+import json
 import os
-import shutil
-import ssl
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cached_property
+from pathlib import Path
+from threading import Event
 from unittest.mock import patch
 
-import pytest
 from openai import DefaultAsyncHttpxClient
 
-from tests.support.sql import column, query
-from workflow import Agent, Engine, ToolError, tool
-from workflow.testing import ScriptedServer, SettableClock
+from tests.support.log import Log
+from workflow import Agent, Engine
+from workflow.testing import ScriptedServer, SettableClock, say
 
-# Loading the certificates anew for each client would cost more than most tests.
-_tls = cache(ssl.create_default_context)
+PATIENCE = 60
+# Skipped waits never outlast it, so a worker loses its tasks only when a test means it to.
+LEASE = 3600
+# Real seconds, for a tool that is meant to time out.
+BRIEF = 0.2
 
 
-class Rig:
-    def __init__(self, url, stack):
-        self.url, self._stack = url, stack
-        self.server = stack.enter_context(ScriptedServer())
-        stack.enter_context(patch.dict(os.environ, self.server.env))  # so that agents use the default client
-        self.clock = SettableClock(skip_waits=True)
-        self.refunds, self.lookups = [], []
+class StoppedClock(SettableClock):
+    """Moves only by skips, so that whether a deadline has passed does not depend on the machine's load."""
 
-        @tool(effect="read")
-        def lookup(order: str) -> dict:
-            """Find an order."""
-            self.lookups.append(order)
-            if order == "missing":
-                raise ToolError("ORDER_NOT_FOUND", "No such order")
-            return {"order": order, "status": "ready"}
+    def __init__(self, moment=None):
+        super().__init__(skip_waits=True)
+        self._moment = moment or time.time()
 
-        # Nothing deduplicates it, so a second execution shows.
-        @tool(scope="call")
-        def refund(order: str) -> dict:
-            """Refund an order."""
-            self.refunds.append(order)
-            return {"refunded": order}
+    def now(self):
+        return self._moment
 
-        self.tools = [lookup, refund]
+    def advance(self, seconds):
+        self._moment += seconds
+
+
+class Latch:
+    """Holds a tool, as a slow service would, until the test opens it."""
+
+    def __init__(self):
+        self.reached, self._opened = Event(), Event()
+
+    def hold(self):
+        self.reached.set()
+        assert self._opened.wait(PATIENCE * 2), "the latch was never opened"
+
+    def wait(self):
+        assert self.reached.wait(PATIENCE), "nothing reached the latch"
+
+    def open(self):
+        self._opened.set()
+
+
+def turns(*replies):
+    """A task's input: the model's replies, each an item or a list of items. After them it says "done"."""
+    return json.dumps(replies)
+
+
+def _follow_the_input(turn):
+    replies = json.loads(turn.input)
+    return replies[turn.number] if turn.number < len(replies) else say("done")
+
+
+_open_rigs = []
+
+
+def model():
+    """The server of the rig that was opened last, for code that has no rig at hand."""
+    return _open_rigs[-1].server
+
+
+def codes(task):
+    """What the model was told of each call: "ok", "replayed", an error's code, or None for nothing."""
+    envelopes = [call.envelope for call in task.calls]
+    return [each and (each["error"]["code"] or ("replayed" if each.get("replayed") else "ok")) for each in envelopes]
+
+
+def data(task):
+    return [call.envelope["data"] for call in task.calls]
+
+
+class Rig(Log):
+    """While it is open, the environment points at its model. Leaving it ends whatever it started."""
+
+    def __init__(self, url, script=_follow_the_input, *, clock=None, folder=None):
+        super().__init__(url)
+        self.server, self.clock = ScriptedServer(script), clock or StoppedClock()
+        self.folder = folder and Path(folder)
+        self._started, self._latches = ExitStack(), []
+
+    def __enter__(self):
+        self._started.enter_context(self.server)
+        self._started.enter_context(patch.dict(os.environ, self.env))
+        self._threads = self._started.enter_context(ThreadPoolExecutor(16))
+        _open_rigs.append(self)
+        self._started.callback(_open_rigs.remove, self)
+        return self
+
+    def __exit__(self, *_):
+        for latch in self._latches:
+            latch.open()
+        self._started.close()
+
+    @property
+    def env(self):
+        return self.server.env
 
     def client(self, **options):
-        return self.server.client(http_client=DefaultAsyncHttpxClient(verify=_tls()), **options)
+        # The SDK's own transport would try to close itself on whichever loop collects it.
+        return self.server.client(http_client=DefaultAsyncHttpxClient(), **options)
 
-    def define(self, script, **options):
-        self.server.script = script
-        self.agent = Agent("support", **{"tools": self.tools, **options})
-        return self.agent
+    @cached_property
+    def _client(self):
+        return self.client()
 
-    def start(self, script, **options):
-        self.define(script, **options)
-        return self.restart()
+    def agent(self, *tools, name="clerk", **options):
+        return Agent(name, tools=tools, **{"client": self._client} | options)
 
-    def restart(self):
-        self.engine = self._stack.enter_context(Engine([self.agent], self.url, clock=self.clock))
-        return self.engine
+    def open(self, *agents, **options):
+        return self._started.enter_context(Engine(agents, self.url, **{"clock": self.clock, "lease": LEASE} | options))
 
-    def run(self, script, *faults, **options):
-        self.start(script, **options)
-        self.server.inject(*faults)
-        return self.again(id="t")
+    def engine(self, *tools, **options):
+        return self.open(self.agent(*tools), **options)
 
-    def again(self, input="Help", **options):
-        return self.engine.run(self.agent, input, **options)
+    def later(self):
+        """A clock by which the leases of the engines on `clock` have run out: they are frozen or dead."""
+        return StoppedClock(self.clock.now() + 2 * LEASE)
 
-    def retry(self, id="t"):
-        self.engine.retry(id, by="operator")
-        return self.engine.wait(id)
+    def successor(self, *tools):
+        return self.engine(*tools, clock=self.later())
 
-    def attempts(self, field="status", id="t"):
-        return self.column(
-            f"SELECT {field} FROM workflow_audit_responses WHERE task_id = :id ORDER BY turn, attempt", id=id
-        )
+    def run(self, tools, *replies, **options):
+        return self.engine(*tools).run("clerk", turns(*replies), **options)
 
-    def column(self, statement, **parameters):
-        return column(self.url, statement, **parameters)
+    def latch(self):
+        self._latches.append(Latch())
+        return self._latches[-1]
 
-    def sent(self, kind, request=-1):
-        return [item for item in self.server.requests[request]["input"] if item.get("type") == kind]
+    def meanwhile(self, function, *args, **kwargs):
+        return self._threads.submit(function, *args, **kwargs)
 
-    def everything_stored(self):
-        tables = ("tasks", "steps", "operations", "events", "workers", "definitions", "keyed_tools")
-        rows = [row for table in tables for row in query(self.url, f"SELECT * FROM workflow_{table}")]
-        return "\n".join(str(value) for row in rows for value in row if value is not None)
+    def run_until(self, latch, engine, *replies, **options):
+        """Start the task "held", and return its future once the latch holds it."""
+        running = self.meanwhile(engine.run, "clerk", turns(*replies), id="held", **options)
+        latch.wait()
+        return running
 
+    def spawn(self, *words, program=("-m", "workflow"), env=None, **options):
+        """Start the command, or another Python `program`, in a real process."""
+        command = [sys.executable, *program, *map(str, words)]
+        process = subprocess.Popen(command, env=os.environ | (env or {}), cwd=self.folder, text=True, **options)
+        self._started.enter_context(process)
+        self._started.callback(process.kill)
+        return process
 
-@pytest.fixture(scope="session")
-def empty_log(tmp_path_factory):
-    path = tmp_path_factory.mktemp("empty") / "workflow.db"
-    with Engine([], f"sqlite:///{path}"):
-        pass
-    query(f"sqlite:///{path}", "SELECT 1 FROM workflow_tasks")  # the last connection to close folds the WAL in
-    return path
+    @property
+    def effects(self):
+        """The lines that tools have added to the file "effects" in the rig's folder."""
+        path = self.folder / "effects"
+        return path.read_text().splitlines() if path.exists() else []
 
+    @property
+    def requests(self):
+        return list(self.server.requests)
 
-@pytest.fixture
-def rig(empty_log, tmp_path):
-    with ExitStack() as stack:
-        yield Rig(f"sqlite:///{shutil.copy(empty_log, tmp_path)}", stack)
+    def operations(self):
+        return self.query("SELECT status, attempts, settled_by FROM workflow_audit_operations ORDER BY key")
 
+    def outcomes(self):
+        return self.column("SELECT outcome FROM workflow_audit_attempts ORDER BY task_id, attempt")
 
-@pytest.fixture
-def stored(database):
-    """A rig on each database."""
-    with ExitStack() as stack:
-        yield Rig(database, stack)
+    def verdicts(self):
+        return self.column("SELECT status FROM workflow_audit_steps WHERE kind = 'reconciled' ORDER BY task_id, seq")
+
+    def contradictions(self):
+        """For each late success, whether it went against what had been settled."""
+        return self.column("SELECT contradicts FROM workflow_audit_late_results ORDER BY attempt")

@@ -1,10 +1,9 @@
 import pytest
 
-from tests.support.history import history, own_history  # noqa: F401
 from tests.ui.serving import serving
 
 
 @pytest.fixture
-def site(history):  # noqa: F811
+def site(history):
     with serving(history.url) as site:
         yield site

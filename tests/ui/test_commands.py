@@ -10,11 +10,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from click.testing import CliRunner
 
 from tests.support.history import only_on
+from tests.support.log import invoke
 from tests.ui.serving import Site
-from workflow.cli.main import main
 
 
 def test_stats_gives_every_figure_for_alerts(history):
@@ -34,7 +33,7 @@ def test_stats_gives_every_figure_for_alerts(history):
 
 def test_neither_command_makes_a_log(sqlite_url, tmp_path):
     for command in ("stats", "ui"):
-        result = CliRunner().invoke(main, [command, "--db", sqlite_url])
+        result = invoke(command, "--db", sqlite_url, exits=None)
         assert result.exit_code == 2 and "There is no log" in result.stderr
     assert not list(tmp_path.iterdir())
 
@@ -48,7 +47,7 @@ def test_a_busy_port_is_refused(history):
 
 def test_a_missing_extra_is_installed_from_the_projects_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    result = CliRunner().invoke(main, ["ui"])
+    result = invoke("ui", exits=None)
     assert result.exit_code == 2
     assert shlex.split(result.stderr)[-1] == f"{Path(__file__).parents[2]}[ui]"
 

@@ -5,12 +5,11 @@ import shlex
 from datetime import datetime, timedelta
 
 import pytest
-from click.testing import CliRunner
 
 from tests.support.history import CARD, TOKEN, only_on
+from tests.support.log import invoke
 from tests.ui.serving import serving
 from workflow import Operator
-from workflow.cli.main import main
 from workflow.ui import chart, pages
 
 
@@ -65,7 +64,7 @@ def test_copied_commands_settle_what_they_stand_beside(own_history):
     with serving(own_history.url) as site:
         for line in site.get("/").commands:
             if "--applied" in line or line.startswith("workflow approve"):
-                result = CliRunner().invoke(main, shlex.split(line)[1:])
+                result = invoke(*shlex.split(line)[1:], exits=None)
                 assert result.exit_code == 0, result.output
         assert site.get("/").section("needs").startswith("Nothing is blocked No worker is running.")
 
@@ -209,7 +208,7 @@ def test_a_lost_file_is_reported_and_not_made_anew(own_history, tmp_path):
 @pytest.mark.slow
 def test_a_lost_server_is_reported_at_once_and_found_again(own_postgres):
     url = own_postgres.create_database().replace("postgres@", "postgres:hunter2@")
-    CliRunner().invoke(main, ["db", "upgrade", "--db", url])
+    invoke("db", "upgrade", "--db", url, exits=None)
     with serving(url) as site:
         own_postgres.stop()
         reply = site.ask("/")

@@ -1,1 +1,0 @@
-from tests.support.history import history, own_history  # noqa: F401
