@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+import tempfile
 import uuid
 from unittest.mock import patch
 
@@ -60,6 +61,20 @@ def pytest_configure(config):
     # The tests start hundreds of processes, and each would compile the SDK again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    _keep_temporary_files_in_memory(config)
+
+
+def _keep_temporary_files_in_memory(config, memory="/dev/shm"):
+    """SQLite syncs each commit, which on a disk is a third of a test. Set TMPDIR to keep the files after a run."""
+    if "TMPDIR" in os.environ or not os.access(memory, os.W_OK):
+        return
+    # A container's is often small, or forbids the programs that the packaging tests install.
+    if shutil.disk_usage(memory).free < 2**32 or os.statvfs(memory).f_flag & os.ST_NOEXEC:
+        return
+    folder = tempfile.mkdtemp(prefix="workflow-", dir=memory)
+    os.chmod(folder, 0o711)  # Postgres and PgBouncer may run under another account
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
 
 
 def pytest_collection_finish():

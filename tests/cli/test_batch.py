@@ -160,6 +160,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_still_writes_the_output(shop):
     assert [each["status"] for each in records("out.jsonl")] == ["queued", "queued"]
 
 
+@pytest.mark.slow
 def test_the_script_runs_a_file(shop):
     script = Path(__file__).parents[2] / "scripts" / "run_batch.py"
     assert shop.start(APP, "in.jsonl", "--output", "out.jsonl", program=[script]).wait() == 0

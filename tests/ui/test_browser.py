@@ -43,6 +43,7 @@ def until_shown(page, selector, text):
     eventually(lambda: page.clock.run_for(2000) or text in page.text_content(selector))
 
 
+@pytest.mark.slow
 def test_it_follows_new_work_and_keeps_the_readers_place_and_typing(page, own_history):
     page.goto("/")
     page.locator("details:not([open]) summary .badge").first.click()
