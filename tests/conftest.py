@@ -42,6 +42,7 @@ _SLOW_ON_POSTGRES = (
     "tests/runtime/test_rules.py",
     "tests/ui/test_browser.py",
     "tests/ui/test_extremes.py",
+    "tests/ui/test_pages.py",
 )
 _THROWAWAY = pytest.StashKey[Postgres]()
 
@@ -94,7 +95,7 @@ def pytest_configure_node(node):
 
 
 def pytest_xdist_auto_num_workers():
-    return os.cpu_count() + 1  # a quarter of the tests' time is spent waiting
+    return os.cpu_count() + 2  # much of the tests' time is spent waiting
 
 
 @pytest.fixture(scope="session")
