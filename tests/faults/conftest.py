@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.clerk import Rig
+from tests.support.rig import Rig
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])

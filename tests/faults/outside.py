@@ -9,7 +9,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from tests.support.clerk import model
+from tests.support.rig import model
 from tests.support.payments import drop
 from tests.support.waiting import eventually
 from workflow import Applied, Engine, NotApplied

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.faults.outside import shell
-from tests.support.clerk import turns
+from tests.support.rig import turns
 from tests.support.payments import REFUND, Payments
 from workflow.testing import call
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from tests.support.clerk import turns
+from tests.support.rig import turns
 from tests.support.payments import Payments, decline
 from workflow import ToolError, ToolReport, tool
 from workflow.testing import raw_call, say

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.clerk import codes, turns
+from tests.support.rig import codes, turns
 from tests.support.payments import REFUND, Payments
 from workflow import InvalidAnswer
 from workflow.testing import call, say

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.faults.outside import on_the_real_clock
-from tests.support.clerk import PATIENCE, codes, model, turns
+from tests.support.rig import PATIENCE, codes, model, turns
 from tests.support.payments import Payments, pay_after
 from tests.support.waiting import eventually
 from workflow import AsyncEngine, tool

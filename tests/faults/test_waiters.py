@@ -3,7 +3,7 @@
 import pytest
 
 from tests.faults.outside import on_the_real_clock
-from tests.support.clerk import PATIENCE, codes, data, turns
+from tests.support.rig import PATIENCE, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, drop, pay_and_drop
 from tests.support.waiting import eventually
 
