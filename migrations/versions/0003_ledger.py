@@ -36,9 +36,12 @@ def earlier():
 
 def views(sqlite):
     """A call can now be planned more than once, and its last plan counts."""
-    last_plan = """AND p.kind = 'tool_planned' AND NOT EXISTS (
-        SELECT 1 FROM workflow_steps n
-        WHERE n.task_id = p.task_id AND n.seq > p.seq AND n.call_id = p.call_id AND n.kind = 'tool_planned')"""
+    later = "FROM workflow_steps n WHERE n.task_id = p.task_id AND n.seq > p.seq AND n.call_id = p.call_id"
+    is_last = f"NOT EXISTS (SELECT 1 {later} AND n.kind = 'tool_planned')"
+    if sqlite:  # it has no hash join, and would read the rest of the task for each call
+        kinds = "('tool_planned', 'tool_started', 'function_call_output')"
+        is_last = f"(SELECT n.kind {later} AND n.kind IN {kinds} ORDER BY n.seq LIMIT 1) IS NOT 'tool_planned'"
+    last_plan = f"AND p.kind = 'tool_planned' AND {is_last}"
     before = earlier().views(sqlite)
     return {name: before[name].replace("AND p.kind = 'tool_planned'", last_plan) for name in ("calls", "attempts")}
 

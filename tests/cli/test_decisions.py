@@ -143,7 +143,7 @@ def test_an_old_file_cannot_say_that_a_later_attempt_was_not_applied(sqlite_desk
     desk("resolve", "--from", "found.csv")
     assert desk.unknown("down") == [operation]
     assert "attempted again since" in desk("resolve", "--from", "found.csv", exits=2).stderr
-    desk("resolve", operation, "--not-applied")
+    desk("resolve", operation, "--not-applied", "--attempt", "2")
 
 
 def test_approve_is_for_the_call_that_waits_and_runs_nothing_itself(desk):
@@ -174,7 +174,7 @@ def test_approvals_in_bulk_take_only_the_matching_tasks_that_wait_for_one(desk):
     assert "one task" in error_of(desk("approve", "wire-1", "wire-2", "--call", "call_1", exits=2))
     assert 'wire-2  would be approved  wire {"order_id":"2"' in desk("approve", "--tenant", "acme", "--dry-run").stdout
     assert set(desk.statuses().values()) == {"blocked"}
-    assert "2 calls approved" in desk("approve", "--tenant", "acme").stderr
+    assert "2 calls approved" in desk("approve", "--tenant", "acme", "--yes").stderr
     assert [task["id"] for task in desk.objects("deny", "--code", "approval")] == ["wire-3", "wire-4"]
     desk("resume", exits=3)
     assert sorted(desk.effects) == ["lost", "wire 1", "wire 2"]
@@ -192,7 +192,7 @@ def test_a_call_that_a_task_asks_for_after_it_was_chosen_is_not_approved(sqlite_
         return approve(operator, id, **decision)
 
     monkeypatch.setattr(Operator, "approve", overtaken)
-    assert "waits for approval of the call" in desk("approve", "--code", "approval", exits=2).stderr
+    assert "waits for approval of the call" in desk("approve", "--code", "approval", "--yes", exits=2).stderr
     assert (desk.statuses(), desk.effects) == ({"t": "blocked"}, ["wire 1"])
 
 
@@ -300,14 +300,16 @@ def test_applied_false_is_not_taken_for_a_success(sqlite_desk):
 
 def test_an_exported_row_cannot_rule_out_an_attempt_that_was_made_after_the_export(sqlite_desk):
     desk = sqlite_desk
-    desk.unknown("lost")
+    reconciler = "from workflow import NotApplied\nrefund.reconciler(lambda ctx, **_: {})"
+    desk.write_app(reconciler.format("None"))
+    desk.submit("refund lost")
+    desk("resume", exits=3)
     header, row = desk("audit", "unsettled", "--csv").stdout.splitlines()
     (file := desk.folder / "found.csv").write_text(f"{header},outcome\n{row},not_applied\n")
+    query(desk.url, "UPDATE workflow_operations SET quiet_at = 0")
     desk("resolve", "--from", file, "--dry-run")
-    desk.write_app(
-        "from workflow import NotApplied\nrefund.reconciler(lambda ctx, **_: ctx.attempt > 1 or NotApplied())"
-    )
+    desk.write_app(reconciler.format("ctx.attempt > 1 or NotApplied()"))
+    desk(*copied(desk("list").stdout, "to ask again"))
     desk("resume", exits=3)
     query(desk.url, "UPDATE workflow_operations SET quiet_at = 0")
-    assert "out of date" in desk("resolve", "--from", file, exits=2).stderr
-    assert copied(desk("list").stdout, "to ask again")[:2] == ["retry", "refund-lost"]
+    assert "is at attempt 2" in desk("resolve", "--from", file, exits=2).stderr

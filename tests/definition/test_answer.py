@@ -24,7 +24,7 @@ class Resolution(BaseModel):
 
 def call(call_id, tool="lookup", data=None, error=None):
     envelope = {"ok": not error, "data": data, "error": error or BLANK}
-    return SimpleNamespace(call_id=call_id, tool=tool, envelope=envelope)
+    return SimpleNamespace(call_id=call_id, tool=tool, arguments={}, operation_id=None, envelope=envelope)
 
 
 def ok(call_id, **changes):
@@ -76,7 +76,7 @@ def test_an_untrue_answer_is_rejected(answer, error_type, call_id):
     assert (caught.value.error_type, caught.value.call_id) == (error_type, call_id)
 
 
-def test_a_failure_made_good_by_the_same_tool_need_not_be_reported():
+def test_a_failure_made_good_by_the_same_read_need_not_be_reported():
     assert check(Resolution, {"reports": []}, CALLS[::-1]).value.reports == []
     with pytest.raises(Rejected, match="leaves out"):
         check(Resolution, {"reports": []}, [call("b", error=GONE), call("c", tool="other")])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from tests.support.rig import model
 from tests.support.payments import drop
+from tests.support.rig import model
 from tests.support.waiting import eventually
-from workflow import Applied, Engine, NotApplied
+from workflow import Applied, NotApplied
 from workflow.cli.main import main
 
 _STUCK_APP = """
@@ -37,8 +37,7 @@ def shell(rig, command):
 
 
 def on_the_real_clock(rig, *tools, **options):
-    # The rig closes it after opening the latches, which the tools may still be holding.
-    return rig._engines.enter_context(Engine([rig.agent(*tools)], rig.url, **options))
+    return rig.open(rig.agent(*tools), **{"clock": None, "lease": 30} | options)
 
 
 @contextmanager

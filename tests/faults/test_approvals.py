@@ -3,8 +3,8 @@
 import pytest
 
 from tests.faults.outside import shell
-from tests.support.rig import turns
 from tests.support.payments import REFUND, Payments
+from tests.support.rig import turns
 from workflow.testing import call
 
 ONCE = [("42", 500)]

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from tests.faults.outside import LateRequest, on_the_real_clock, stuck_worker
-from tests.support.rig import PATIENCE, Rig, codes, data, turns
 from tests.support.payments import REFUND, Payments, pay_after, pay_and_drop
+from tests.support.rig import PATIENCE, Rig, codes, data, turns
 from tests.support.sql import query
 from tests.support.waiting import eventually
 

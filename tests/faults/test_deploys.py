@@ -7,8 +7,8 @@ import pytest
 from pydantic import AfterValidator
 
 from tests.faults.outside import LateRequest
-from tests.support.rig import codes, data, turns
 from tests.support.payments import REFUND, Payments, drop, pay_and_drop
+from tests.support.rig import codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DefinitionError, tool
 from workflow.testing import call

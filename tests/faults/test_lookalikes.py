@@ -5,8 +5,8 @@ from threading import Barrier
 import pytest
 
 from tests.formats.test_version_1 import DONE_BEFORE, effects, engine, restored, server  # noqa: F401
-from tests.support.rig import PATIENCE, codes, turns
 from tests.support.payments import Payments, decline, pay_and_drop
+from tests.support.rig import PATIENCE, codes, turns
 from workflow import tool
 from workflow.testing import call
 

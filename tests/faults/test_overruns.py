@@ -9,8 +9,8 @@ from threading import Timer
 import pytest
 
 from tests.faults.outside import LateRequest, on_the_real_clock, shell, stuck_worker
-from tests.support.rig import BRIEF, PATIENCE, Rig, codes, data, turns
 from tests.support.payments import REFUND, Payments, pay_after
+from tests.support.rig import BRIEF, PATIENCE, Rig, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, Operator
 

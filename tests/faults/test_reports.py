@@ -5,8 +5,8 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from tests.support.rig import turns
 from tests.support.payments import Payments, decline
+from tests.support.rig import turns
 from workflow import ToolError, ToolReport, tool
 from workflow.testing import raw_call, say
 

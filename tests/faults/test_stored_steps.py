@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.rig import codes, turns
 from tests.support.payments import REFUND, Payments
+from tests.support.rig import codes, turns
 from workflow import InvalidAnswer
 from workflow.testing import call, say
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.faults.outside import on_the_real_clock
-from tests.support.rig import PATIENCE, codes, model, turns
 from tests.support.payments import Payments, pay_after
+from tests.support.rig import PATIENCE, codes, model, turns
 from tests.support.waiting import eventually
 from workflow import AsyncEngine, tool
 from workflow.testing import call

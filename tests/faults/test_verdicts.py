@@ -5,8 +5,8 @@ import time
 import pytest
 
 from tests.faults.outside import on_the_real_clock, shell
-from tests.support.rig import codes, data, turns
 from tests.support.payments import REFUND, Payments, drop, pay_and_drop
+from tests.support.rig import codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, NotApplied
 

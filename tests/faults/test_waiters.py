@@ -3,8 +3,8 @@
 import pytest
 
 from tests.faults.outside import on_the_real_clock
-from tests.support.rig import PATIENCE, codes, data, turns
 from tests.support.payments import REFUND, Payments, decline, drop, pay_and_drop
+from tests.support.rig import PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 
 ONCE = [("42", 500)]

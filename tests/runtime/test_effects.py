@@ -133,8 +133,8 @@ def test_a_retry_gives_an_idempotent_tool_new_attempts_under_the_same_key_inside
     assert (payments.refunds, engine.verify()) == ([("42", 500)], [])
 
 
-@pytest.mark.parametrize(("elapsed", "attempts", "status"), [(39, 2, "completed"), (41, 1, "blocked")])
-def test_an_idempotent_tool_runs_again_only_if_that_attempt_ends_inside_the_window(rig, elapsed, attempts, status):
+@pytest.mark.parametrize(("elapsed", "attempts", "status"), [(29, 2, "completed"), (31, 1, "blocked")])
+def test_an_idempotent_tool_runs_again_only_if_that_attempt_lands_inside_the_window(rig, elapsed, attempts, status):
     payments = Payments(lambda service: (rig.clock.advance(elapsed), pay_and_drop(service)))
     task = rig.run([payments.idempotent_tool(timeout=60, idempotency_window=100)], REFUND)
     assert (task.status, len(payments.attempts)) == (status, attempts)

@@ -15,7 +15,7 @@ def coming(engine):
 @pytest.mark.parametrize(
     ("declared", "expected", "status"),
     [
-        ({}, "block (outcome_unknown): refund may have taken effect", "blocked"),
+        ({}, "block (outcome_unknown): refund was cut off", "blocked"),
         ({"reconciler": True}, "ask the reconciler whether refund took effect", "completed"),
         ({"effect": "idempotent", "idempotency_window": 86_400}, "run refund again under the same", "completed"),
     ],

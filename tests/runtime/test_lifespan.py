@@ -152,7 +152,11 @@ def test_a_closed_engine_leaves_no_thread_connection_lease_or_lock(database, tmp
         pass
 
     def threads():
-        return {each for each in threading.enumerate() if each.name.startswith(("workflow-writer", "workflow-reader"))}
+        return {
+            each
+            for each in threading.enumerate()
+            if each.name.startswith(("workflow-writer", "workflow-reader", "workflow-presence"))
+        }
 
     def connections():
         if database.startswith("sqlite"):
@@ -170,6 +174,6 @@ def test_a_closed_engine_leaves_no_thread_connection_lease_or_lock(database, tmp
         engine.work(until_idle=True)
         assert threads() - before and connections() and os.listdir(locks)
     eventually(lambda: threads() <= before and not connections())
-    assert (os.listdir(locks), column(database, "SELECT id FROM workflow_workers")) == ([], [])
+    assert (os.listdir(locks), column(database, "SELECT id FROM workflow_workers WHERE gone IS NULL")) == ([], [])
     with pytest.raises(InputError, match="closed"):
         engine.run("clerk", turns())

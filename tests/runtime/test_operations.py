@@ -20,7 +20,9 @@ def test_a_key_names_one_operation_in_every_turn_and_task_of_a_tenant(rig):
     assert (codes(first), codes(second)) == (["ok", "replayed", "replayed"], ["replayed", "ok"])
     assert data(first) == [{"refunded": 500}] * 3
     assert payments.refunds == [("42", 500), ("43", 500)]
-    assert [codes(engine.run("clerk", turns(REFUND), tenant=tenant)) for tenant in ("globex", None)] == [["ok"]] * 2
+    assert [codes(engine.run("clerk", turns(REFUND), tenant=tenant)) for tenant in ("globex", "initech")] == [
+        ["ok"]
+    ] * 2
     assert len(payments.refunds) == 4
 
 

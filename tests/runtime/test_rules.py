@@ -6,7 +6,7 @@ from tests.support.payments import REFUND, Payments, decline, drop, drop_after, 
 from tests.support.rig import BRIEF, LEASE, PATIENCE, Rig, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, DefinitionError, InvalidAnswer, NotApplied, ToolContext, tool
-from workflow.core.usercode import threads
+from workflow.core.threads import helper_threads
 from workflow.ledger.envelope import MAX_RESULT_CHARS
 from workflow.testing import call, say
 
@@ -190,7 +190,7 @@ def test_a_success_in_hand_outranks_a_not_applied_that_came_while_the_lease_had_
         monkeypatch.undo()
         starved.append(work)
 
-    monkeypatch.setattr(threads, "start", starve_the_next_thread)
+    monkeypatch.setattr(helper_threads, "submit", starve_the_next_thread)
     latch.open()
     task = held.result(PATIENCE)
     starved.pop()()

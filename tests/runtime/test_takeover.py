@@ -68,7 +68,8 @@ def test_the_end_of_an_attempt_is_stored_when_a_database_that_was_given_up_on_is
         engine.run("clerk", turns(REFUND), id="t")
     eventually(lambda: len(refused) > 2)
     away.clear()
-    eventually(lambda: rig.query("SELECT status, threads FROM workflow_operations") == [(status, "")])
+    ended = """SELECT status FROM workflow_operations WHERE attempts IS NULL OR attempts LIKE '%"open":[]%'"""
+    eventually(lambda: rig.column(ended) == [status])
     assert (codes(engine.wait("t")), payments.refunds) == (["ok"], [("42", 500)])
 
 
@@ -108,7 +109,7 @@ def test_a_start_that_was_never_stored_does_not_end_the_attempt_that_takes_its_n
     assert abandoned.done.wait(PATIENCE)
     rig.clock.advance(100)
     with pytest.raises(DecisionRefused, match="still running"):
-        engine.resolve(abandoned.context.operation_id, not_applied=True)
+        engine.resolve(abandoned.operation.id, not_applied=True)
 
 
 @pytest.mark.slow

@@ -131,7 +131,7 @@ def test_a_cancelled_task_stays_cancelled_and_its_unknown_stays_resolvable(rig):
     with Operator(rig.url) as operator:
         operator.cancel("t")
         assert rig.operations() == [("unknown", 1, None)]
-        assert engine.run("clerk", turns(REFUND), id="later").waiting.operation_id == operation_id
+        assert engine.run("clerk", turns(REFUND), id="later").blocked.operation_id == operation_id
         with pytest.raises(DecisionRefused, match="cancelled"):
             operator.retry("t")
         assert operator.resolve(operation_id, applied="seen").status == "cancelled"

@@ -23,7 +23,14 @@ def test_stats_gives_every_figure_for_alerts(history):
     del stats["queue_depth"], stats["oldest_waiting_task"], stats["oldest_waiting_seconds"]
     assert stats == {
         "tasks": {"queued": 1, "running": 0, "waiting": 1, "blocked": 3, "completed": 17, "failed": 1, "cancelled": 2},
-        "blocked": {"outcome_unknown": 2, "approval": 1, "tool_changed": 0, "crash_loop": 0},
+        "blocked": {
+            "outcome_unknown": 2,
+            "approval": 1,
+            "lookalike": 0,
+            "tool_changed": 0,
+            "crash_loop": 0,
+            "unreadable": 0,
+        },
         "unknown_operations": 3,
         "live_workers": 0,
         "abandoned": 0,

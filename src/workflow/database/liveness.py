@@ -26,6 +26,7 @@ _MIN_GAP_SECONDS = 1.0
 class WorkerState(NamedTuple):
     commits: int
     lease: float
+    lock_path: str
     gone: Moment | None  # by then it had died
     is_silent: bool  # its lease has run out, and it is not known to be gone
 
@@ -41,7 +42,7 @@ def read_workers(connection: Connection, now: Moment, among: Collection[str] | N
     for row in connection.execute(select(workers).where(workers.c.host.is_not(None), chosen)).all():
         gone = Moment(*loads(row.gone)) if row.gone else presence.died_here(row.host, row.lock_path)
         lease = Timer(Moment(*loads(row.renewed)), row.lease)
-        found[row.id] = WorkerState(row.commits, row.lease, gone, gone is None and lease.left(now) <= 0)
+        found[row.id] = WorkerState(row.commits, row.lease, row.lock_path, gone, gone is None and lease.left(now) <= 0)
     return found
 
 
@@ -61,6 +62,7 @@ def tidy(connection: Connection, now: Moment) -> None:
     for worker_id, worker in read_workers(connection, now).items():
         if worker.gone:
             record_gone(connection, worker_id, worker.commits, worker.gone)
+            presence.remove_lock(worker.lock_path)
     over = workers.c.gone.is_not(None) | workers.c.host.is_(None)
     for row in connection.execute(select(workers).where(over, workers.c.expires_at < now.at - _FORGET_SECONDS)).all():
         if now.least_since(Moment(*loads(row.gone or row.renewed))) >= _FORGET_SECONDS:

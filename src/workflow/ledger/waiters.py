@@ -1,19 +1,25 @@
 """Wakes the tasks that wait on an operation.
 
 A task that waits for its turn at another call's operation is woken only when that could change what it does. After a
-failure only one is woken, since only one can make the next attempt.
+failure only one is woken, since only one can make the next attempt. A lookalike's block is lifted only by a
+failure.
 """
 
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select, true
 
-from workflow.core.codes import WaitReason
+from workflow.core.codes import BlockReason, WaitReason
 from workflow.database.queue import notify, requeue
 from workflow.database.tables import operations, tasks
 from workflow.ledger.operation import FAILED, SUCCEEDED
 
 _CHANGED = operations.c.version != tasks.c.operation_version
-_IN_LINE = func.coalesce(tasks.c.code, "") == WaitReason.OPERATION.value
-_FOR_ALL = _CHANGED & (~_IN_LINE | (operations.c.status == SUCCEEDED.value) | (operations.c.abandoned == 1))
+_CODE: ColumnElement[str] = func.coalesce(tasks.c.code, "")
+_IN_LINE = WaitReason.OPERATION.value == _CODE
+_FOR_ALL = _CHANGED & case(
+    (_IN_LINE, (operations.c.status == SUCCEEDED.value) | (operations.c.abandoned == 1)),
+    (BlockReason.LOOKALIKE.value == _CODE, operations.c.status == FAILED.value),
+    else_=true(),
+)
 _FOR_ONE = _IN_LINE & (operations.c.status == FAILED.value)
 # Whether the task, joined to the operation that it waits on, is about to be woken.
 HAS_NEWS = _FOR_ALL | _FOR_ONE

@@ -140,7 +140,7 @@ def decode(row: StepRow) -> Step:
     else:
         try:
             return _with_wording_of_version_1(_decode(row, _CLASSES[row.kind][0]))
-        except (ValueError, TypeError):
+        except (LookupError, TypeError, ValueError):
             problem = "holds values that this release cannot read"
     return steps.Unreadable(seq=row.seq, at=row.at, actor=row.actor, problem=problem)
 
@@ -178,9 +178,9 @@ _LAYOUTS = {kind_class: _layout(kind_class) for kind_class in _KINDS}
 def _with_wording_of_version_1(step: Step) -> Step:
     """Format version 1 did not store these sentences, which it sent to the model. They must never be reworded."""
     match step:
-        case steps.Validation(status="rejected", repair=None):
-            repair = "Your answer was rejected: {problem}\nAnswer again, corrected. Start no new side effect."
-            return changed(step, repair=repair)
+        case steps.Validation(status="rejected") if (said := step.value()) and "repair" not in said:
+            repair = f"Your answer was rejected: {said['problem']}\nAnswer again, corrected. Start no new side effect."
+            return changed(step, parsed=said | {"repair": repair})
         case steps.Submitted(parent=[_, _], not_run=None):
             return changed(step, not_run="The task was cancelled before this ran.")
         case steps.Reconciled(call_id=None, note=None) if step.verdict is not Verdict.NOT_APPLIED:

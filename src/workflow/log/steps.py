@@ -243,10 +243,11 @@ class McpApprovalResponse(CallAnswered):
 
 @_step
 class Validation(Step):
+    """A rejection's content has the `answer`, the `problem`, and the `repair` that the model is sent."""
+
     turn: int
     status: str  # "ok" or "rejected"
     error_type: str | None = None
-    repair: str | None = None  # what the model is told; the content's problem goes in place of {problem}
 
 
 @_step

@@ -230,12 +230,11 @@ def _output(state: State, step: steps.CallAnswered) -> None:
 def _validation(state: State, step: steps.Validation) -> None:
     state.answer_text = None
     _progress(state)
-    if step.repair is None:
+    if step.status == "ok":
         return
     state.side_effects_closed = True
     state.repairs += 1
-    problem = str((step.value() or {}).get("problem"))
-    state.history.add(step.seq, {"role": "user", "content": step.repair.replace("{problem}", problem)})
+    state.history.add(step.seq, {"role": "user", "content": (step.value() or {}).get("repair")})
     if state.repairs > state.limits.max_repairs:
         state.ending = Ending(Failure.INVALID_ANSWER, step.message or "")
 

@@ -8,7 +8,7 @@ from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, Decision, ResumeCause, Status
 from workflow.core.text import Json
 from workflow.definition.agent import Agent
-from workflow.ledger.operation import Operation
+from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.policy import Effect, Policy
 from workflow.log import steps
 from workflow.log.codec import Kind
@@ -123,6 +123,8 @@ def forecast(log: Log, agent: Agent | None, read: Read, now: Moment, *, held: bo
 
 
 def _is_unchanged(watched: Operation | None, log: Log) -> bool:
+    if watched and log.row.code == BlockReason.LOOKALIKE:
+        return watched.status is not FAILED
     return watched is None or watched.version == log.row.operation_version
 
 

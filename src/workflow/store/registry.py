@@ -95,7 +95,7 @@ def stored_source(connection: Connection, agent: str, name: str) -> tuple[str | 
 
 
 def has_operations(connection: Connection, name: str, since: float) -> bool:
-    query = select(operations.c.id).where(operations.c.tool == name, operations.c.started_at >= since)
+    query = select(operations.c.id).where(operations.c.tool == name, operations.c.started_at > since)
     return connection.execute(query.limit(1)).first() is not None
 
 
@@ -104,7 +104,7 @@ def sample_calls(
 ) -> list[StoredCall]:
     """Calls whose operations today's tool must name as they were named then."""
     query = _CALLS.join(steps, _MADE_IT).join(tasks, tasks.c.id == operations.c.task_id)
-    query = query.where(operations.c.tool == name, operations.c.started_at >= since, steps.c.content.is_not(None))
+    query = query.where(operations.c.tool == name, operations.c.started_at > since, steps.c.content.is_not(None))
     keyed_otherwise = select(keyed_tools.c.agent).where(
         keyed_tools.c.tool == name, keyed_tools.c.signature != keying.signature
     )

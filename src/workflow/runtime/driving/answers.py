@@ -73,9 +73,8 @@ def _reject(held: HeldTask, text: str, rejected: Rejected) -> None:
             turn=held.state.turn,
             status="rejected",
             error_type=rejected.error_type,
-            repair=wording.REPAIR,
             message=problem,
-            content=dumps({"answer": text, "problem": problem}),
+            content=dumps({"answer": text, "problem": problem, "repair": wording.REPAIR.format(problem=problem)}),
         )
     )
     if rejected.call_id and rejected.error_type.startswith("report_"):

@@ -254,7 +254,7 @@ class Driver:
             release = Release(Status.CANCELLED, due_at=release.due_at, finished_at=state.halt.at)
         await self._held.journal.commit(release=release)
         self._held.committed()
-        return release
+        return Release(Status.QUEUED, due_at=state.created_at) if self._held.journal.was_woken else release
 
     async def _reload(self) -> None:
         """A commit was refused because an operation had changed. Start again from the log, keeping results in hand."""

@@ -36,6 +36,7 @@ class Journal:
         self.worker = store.writer.id
         self._store, self._on_woken = store, on_woken
         self.stored_seq = state.seq
+        self.was_woken = False  # by the very commit that released it
         self._steps: list[Step] = []
         self._operations: list[Operation] = []
         self._events: list[Json] = []
@@ -81,6 +82,7 @@ class Journal:
         self.new_task, self.stored_seq = {}, state.seq
         self.observer.stored(steps)
         if append.woken:
+            self.was_woken = state.task_id in append.woken
             self._on_woken(append.woken)
         return outcome is Appended.STORED
 
