@@ -12,10 +12,10 @@ import pytest
 import workflow
 from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
 from workflow.audit.queries import AuditFilters
+from workflow.core.defaults import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.asynchronous import EngineOptions, TaskOptions
-from workflow.engine.operator import Filters
-from workflow.ledger.policy import DEFAULT_LEASE_SECONDS
+from workflow.engine.records import Filters
 from workflow.loop import task
 
 PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")
@@ -35,12 +35,13 @@ LIMITS = {
     "A tool's result": "ledger.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
     "The code or message of a tool's error": "ledger.envelope.MAX_ERROR_CHARS",
     "A stored traceback": "core.usercode._MAX_TRACE_CHARS",
-    "A stored message from the API": "responses.replies.MAX_MESSAGE_CHARS",
+    "A stored message from the API": "core.text.MAX_MESSAGE_CHARS",
     "Calls in one response": "responses.replies.MAX_CALLS_PER_RESPONSE",
     "Calls of one task at once": "loop.decide.MAX_RUNNING_CALLS",
-    "A hook's time": "runtime.driving.calls._MIN_HOOK_SECONDS",
+    "A hook's time": "definition.tool.MIN_HOOK_SECONDS",
     "A validator's time": "runtime.driving.answers._VALIDATOR_SECONDS",
     "A reconciler that cannot tell": "loop.recovery.MAX_UNANSWERED_ASKS",
+    "Stored calls that a key is tried on": "runtime.deploys.CALLS_TRIED runtime.deploys.CALLS_TRIED_AFTER_A_CHANGE",
     "Failures of one request": "loop.recovery.MAX_REQUEST_FAILURES",
     "A provider that is down": "runtime.limits.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
     "Nothing but HTTP 429": "runtime.limits.pacing.THROTTLE_PATIENCE_SECONDS",

@@ -15,7 +15,7 @@ ENUMS = {
     "Verdicts on an unknown outcome": codes.Verdict,
     "Requests with no response": codes.NoReplyCause,
     "Decisions on a task": codes.Decision,
-    "Resumed tasks": codes.Resumed,
+    "Resumed tasks": codes.ResumeCause,
 }
 
 
