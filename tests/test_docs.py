@@ -5,9 +5,11 @@ A page's Python blocks are joined into one script. A comment after a `print(...)
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -22,7 +24,7 @@ from workflow.testing import Reply, ScriptedServer, call, say
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
+    for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md")))
 }
 FENCED = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
 
@@ -162,6 +164,26 @@ def test_the_links_resolve(name):
 def test_the_readme_links_to_every_page():
     linked = {path for path, _ in links("README.md")}
     assert [name for name in PAGES if (ROOT / name).resolve() not in linked and name != "README.md"] == []
+
+
+def test_the_rules_of_an_operation_are_those_of_the_code():
+    script = runpy.run_path(str(ROOT / "scripts" / "generate_operation_rules.py"))
+    assert PAGES["docs/guarantees.md"] == script["page"](), "Run scripts/generate_operation_rules.py"
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["importlinter"][
+        "contracts"
+    ]
+    [layers] = [contract["layers"] for contract in contracts if contract["type"] == "layers"]
+    table = PAGES["docs/architecture.md"].split("## Packages")[1].split("\n## ")[0]
+    assert [row.replace("`, `", " | ") for row in re.findall(r"(?m)^\| `(.+?)` \|", table)] == layers
+
+
+def test_the_source_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", PAGES["docs/architecture.md"])
+    source = ROOT / "src" / "workflow"
+    assert [name for name in named if not ((ROOT / name).exists() or any(source.rglob(name)))] == []
 
 
 @pytest.mark.slow
