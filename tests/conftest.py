@@ -1,5 +1,6 @@
 """Databases, rigs and a clean environment for every test."""
 
+import atexit
 import gc
 import os
 import shutil
@@ -74,7 +75,7 @@ def _keep_temporary_files_in_memory(config, memory="/dev/shm"):
         return
     folder = tempfile.mkdtemp(prefix="workflow-", dir=memory)
     os.chmod(folder, 0o711)  # Postgres and PgBouncer may run under another account
-    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # after multiprocessing has removed its own
     os.environ["TMPDIR"] = tempfile.tempdir = folder
 
 

@@ -187,7 +187,7 @@ def test_a_call_that_a_task_asks_for_after_it_was_chosen_is_not_approved(sqlite_
 
     def overtaken(operator, id, **decision):
         with Engine(load_app(str(desk.app)), desk.url) as colleague:
-            approve(colleague, id)
+            colleague.approve(id)
             colleague.resume()
         return approve(operator, id, **decision)
 

@@ -87,6 +87,15 @@ def test_a_tool_with_exact_keys_has_no_lookalikes(rig):
     assert (codes(task), len(payments.refunds)) == (["ok", "ok"], 2)
 
 
+def test_saying_that_a_call_is_another_operation_is_not_the_approval_that_its_tool_asks_for(rig):
+    payments = Payments()
+    clerk = rig.engine(payments.tool(approval=lambda ctx, order_id, cents: order_id.islower()))
+    clerk.run("clerk", turns(refund("A123")))
+    assert clerk.run("clerk", turns(refund("a123")), id="t").blocked.reason == "lookalike"
+    assert (clerk.wait(clerk.approve("t").id).blocked.reason, len(payments.refunds)) == ("approval", 1)
+    assert (codes(clerk.wait(clerk.approve("t").id)), len(payments.refunds)) == (["ok"], 2)
+
+
 def test_other_tenants_other_keys_and_failed_operations_are_not_lookalikes(rig):
     payments = Payments(decline)
     clerk = rig.engine(payments.tool())

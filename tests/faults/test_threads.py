@@ -1,8 +1,8 @@
 """A process that is short of threads."""
 
 import asyncio
-import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,7 +19,7 @@ from workflow.testing import call
 def test_writes_wait_while_no_thread_can_be_started(rig, monkeypatch, runner):
     def start(thread):
         # The model's server shares this process, but stands for another machine.
-        if not short.is_set() or sys._getframe(1).f_globals["__name__"] == "socketserver":
+        if not short.is_set() or any("testing/server" in frame.filename for frame in traceback.extract_stack()):
             return really_start(thread)
         refused.append(thread)
         raise RuntimeError("can't start new thread")

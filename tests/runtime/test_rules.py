@@ -249,7 +249,7 @@ def test_a_tool_that_has_stopped_deduplicating_is_not_run_again(rig):
     rig.run_until(latch, rig.engine(payments.idempotent_tool()), REFUND)
     successor = rig.successor(payments.tool())
     task = successor.resume()[0]
-    assert (task.status, task.blocked.reason) == ("blocked", "tool_changed")
+    assert (task.status, task.blocked.reason) == ("blocked", "outcome_unknown")
     successor.resolve(task.blocked.operation_id, applied="seen")
     assert (data(successor.wait("held")), payments.refunds) == (["seen"], [("42", 500)])
 

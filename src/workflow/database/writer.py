@@ -254,7 +254,11 @@ class Writer:
                 with self._connection.begin():
                     mine, now = workers.c.id == self.id, self._clock.moment()
                     # An attempt whose end could not be stored needs to know when its worker went.
-                    leaving = workers.update().values(gone=dumps(now)) if self._presence else workers.delete()
+                    leaving = (
+                        workers.update().values(gone=dumps(now), expires_at=now.at)
+                        if self._presence
+                        else workers.delete()
+                    )
                     self._connection.execute(leaving.where(mine))
                     liveness.tidy(self._connection, now)
                 self._has_row = False

@@ -218,7 +218,7 @@ class Objection(Enum):
     OTHER_ATTEMPT = "is at attempt {attempt}, and what was found about another attempt says nothing about this one"
     ATTEMPT_UNNAMED = "was resolved before, and has been attempted again since"
     RUNNING = "is still running in a live worker"
-    MAY_STILL_LAND = "may still reach the other side, for up to {seconds} s"
+    MAY_STILL_LAND = "may still reach the other side. In {seconds} s, check again whether it happened"
     NOT_RECONCILABLE = "was attempted while its tool had no reconciler, so the reconciler might not find it"
     ALREADY_ENDED = "has no such open attempt"
 

@@ -37,7 +37,7 @@ _ADVICE = {
     Objection.OTHER_ATTEMPT: _CHECK_AGAIN,
     Objection.ATTEMPT_UNNAMED: _CHECK_AGAIN,
     Objection.RUNNING: "Wait for it, or stop that worker.",
-    Objection.MAY_STILL_LAND: "After that, check again whether it happened, then repeat this command.",
+    Objection.MAY_STILL_LAND: "Then, if it has not happened, repeat this command.",
 }
 
 logger = logging.getLogger("workflow")
@@ -58,17 +58,16 @@ def resolve(
     store: Store, finding: Finding, mask: Callable[[Operation, str], str | None], *, dry_run: bool
 ) -> Operation:
     """The operation as the finding leaves it. Raises DecisionRefused."""
-    looked_at = store.clock.moment()
 
     def read(connection: Connection) -> Operation:
         return _found(read_operation(connection, finding.operation_id, store.clock.moment()), finding)
 
     def judged(operation: Operation) -> Operation:
-        by, result = f"operator:{finding.by}", finding.result
-        event: Confirm | RuleOut = RuleOut(by, finding.attempt, looked_at)
+        by, result, now = f"operator:{finding.by}", finding.result, store.clock.moment()
+        event: Confirm | RuleOut = RuleOut(by, finding.attempt, now)
         if finding.verdict is Verdict.APPLIED:
             event = Confirm(by, Result(json=result, masked=result and mask(operation, result)), finding.attempt)
-        settled = transition(operation, event, store.clock.moment())
+        settled = transition(operation, event, now)
         if isinstance(settled, Refused):
             raise DecisionRefused(_explained(operation, settled))
         return settled

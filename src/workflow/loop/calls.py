@@ -71,9 +71,9 @@ def _for_planned_call(
     state: State, call: Call, operation: Operation | None, now: Moment, observed: Observed
 ) -> CallAction:
     if call.consent is Consent.DENIED:
-        if call.lookalike and call.lookalike not in observed.operations:
-            return Look(call.lookalike)
-        return outcomes.denial(state, call, observed.operations.get(call.lookalike or ""))
+        if call.same_as and call.same_as not in observed.operations:
+            return Look(call.same_as)
+        return outcomes.denial(state, call, observed.operations.get(call.same_as or ""))
     succeeded = operation is not None and operation.status is SUCCEEDED
     if operation and succeeded and operation.belongs_to(state.task_id, call.call_id):
         return outcomes.settled_elsewhere(state, call, operation)
@@ -92,7 +92,7 @@ def _for_planned_call(
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
     if call.failures >= tool.policy.max_attempts:
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
-    unless_lookalike = not tool.exact_key and call.consent is not Consent.SEPARATE
+    unless_lookalike = not (tool.exact_key or call.separate)
     if unless_lookalike and (other := observed.lookalikes.get(call.operation_id or "")) and other.status is not FAILED:
         return Block(BlockReason.LOOKALIKE, outcomes.lookalike_message(state, call, other), call, other)
     ask_approval = _may_need_approval(call, tool)

@@ -246,8 +246,12 @@ def _decided(state: State, step: steps.Decided) -> None:
         _retry(state)
     elif step.call_id is not None:
         call = state.calls[step.call_id]
-        approved = Consent.SEPARATE if step.lookalike else Consent.APPROVED
-        call.consent, call.lookalike = approved if step.action is Decision.APPROVE else Consent.DENIED, step.lookalike
+        if step.action is Decision.DENY:
+            call.consent, call.same_as = Consent.DENIED, step.lookalike
+        elif step.lookalike:
+            call.separate = True  # which says nothing of whether the tool's own rule needs an approval
+        else:
+            call.consent = Consent.APPROVED
 
 
 def _retry(state: State) -> None:

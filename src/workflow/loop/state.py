@@ -27,7 +27,6 @@ class Consent(Enum):
 
     NOT_ASKED = auto()
     APPROVED = auto()
-    SEPARATE = auto()  # approved, although it looks like another operation
     DENIED = auto()
 
 
@@ -40,7 +39,8 @@ class Call:
     plan: steps.ToolPlanned | None = None
     operation_id: str | None = None
     consent: Consent = Consent.NOT_ASKED
-    lookalike: str | None = None  # the operation that a person was shown beside it
+    separate: bool = False  # a person has said that it is not the operation that it looks like
+    same_as: str | None = None  # the operation that it was denied for looking like
     attempt: int = 0  # the latest
     failures: int = 0  # a crash is not one
     not_before: float = 0.0

@@ -28,6 +28,7 @@ CALLS_TRIED_AFTER_A_CHANGE = 2000
 class Deploys:
     def __init__(self, store: Store, agents: Mapping[str, Agent], deps_of: Callable[[Agent], Awaitable[Any]]) -> None:
         self._store, self._agents, self._deps_of = store, agents, deps_of
+        self.accepted_at: dict[str, float] = {}  # when each key last changed, by the name of its operations
 
     async def changes(self, agent: Agent) -> dict[str, str]:
         """What keeps the agent from running, by the name of the operations that it concerns. Changes nothing."""
@@ -71,6 +72,7 @@ class Deploys:
     async def _try_key(self, agent: Agent, tool: Tool, keying: Keying) -> str | None:
         store, name = self._store, tool.operation
         source, since = await store.read_async(lambda connection: registry.stored_source(connection, agent.name, name))
+        self.accepted_at[name] = since
         is_rewritten = source != keying.source
         size = CALLS_TRIED_AFTER_A_CHANGE if is_rewritten else CALLS_TRIED
         calls = await store.read_async(lambda db: registry.sample_calls(db, agent.name, name, keying, since, size))

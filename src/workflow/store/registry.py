@@ -14,6 +14,7 @@ from workflow.ledger.identity import WITHIN_A_TASK, Keying
 from workflow.store.decisions import Author
 
 ACCEPT = "accept"
+_LATEST_TASKS = 1000
 
 _ADD_DEFINITION = text("INSERT INTO workflow_definitions (hash, body) VALUES (:hash, :body) ON CONFLICT DO NOTHING")
 _PUT_KEYING = text("""
@@ -111,7 +112,15 @@ def sample_calls(
     whose = (
         tasks.c.agent == agent if keying.signature.endswith(WITHIN_A_TASK) else tasks.c.agent.not_in(keyed_otherwise)
     )
-    return [StoredCall(*row) for row in connection.execute(query.where(whose).limit(size)).all()]
+    # Keys change their form over time, so the latest tasks' calls come first.
+    latest = select(tasks.c.id).order_by(tasks.c.created_at.desc()).limit(_LATEST_TASKS).correlate(None)
+    named = (
+        select(steps.c.operation_id).where(steps.c.task_id.in_(latest), steps.c.kind == "tool_planned").correlate(None)
+    )
+    query = query.where(whose).limit(size)
+    recent = query.where(operations.c.id.in_(named)).order_by(operations.c.started_at.desc())
+    rows = [*connection.execute(recent).all()[: size // 2], *connection.execute(query).all()]
+    return list(dict.fromkeys(StoredCall(*row) for row in rows))[:size]
 
 
 def calls_without_likeness(connection: Connection, name: str, size: int) -> list[StoredCall]:

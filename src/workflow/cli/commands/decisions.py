@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _approval = options.together(
     click.option("--call", type=options.Name(), metavar="CALL_ID", help="Refuse if another call is the one waiting."),
-    click.option("--yes", is_flag=True, help="Decide on whatever calls are waiting by then, without being asked."),
     bulk.ids_or_filters,
     options.signed,
     options.everywhere,
@@ -25,6 +24,7 @@ _approval = options.together(
 
 
 @click.command()
+@click.option("--yes", is_flag=True, help="Approve whatever calls are waiting by then, without being asked.")
 @_approval
 def approve(**given: Any) -> None:
     """Let the calls that tasks wait on run, by id or by filter.
@@ -42,7 +42,7 @@ def deny(**given: Any) -> None:
 
     The model gets APPROVAL_DENIED and goes on.
     """
-    _answer_approvals(Decision.DENY, "denied", **given)
+    _answer_approvals(Decision.DENY, "denied", yes=True, **given)
 
 
 @click.command()
@@ -167,7 +167,9 @@ def _answer_approvals(
         nonlocal unnamed
         waiting = task.state.calls[judge(task.state, task.status, verb, call).call_id or ""]
         calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.step.value())
-        decided_before = any(each.consent is not Consent.NOT_ASKED for each in task.state.calls.values())
+        decided_before = any(
+            each.separate or each.consent is not Consent.NOT_ASKED for each in task.state.calls.values()
+        )
         unnamed = unnamed or not ids or (decided_before and not call)
 
     def exact_command(id: str) -> str:
@@ -182,7 +184,7 @@ def _answer_approvals(
 
     with Operator(db, masked=True) as operator:
         chosen_ids = bulk.targets(operator, ids, filters, check)
-        if unnamed and verb is Decision.APPROVE and not (yes or dry_run):
+        if unnamed and not (yes or dry_run):
             for id in chosen_ids:
                 note(one_line(f"{id}  {calls[id][1]}"))
             bulk.confirm(

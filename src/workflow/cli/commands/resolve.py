@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     type=click.Path(path_type=Path),
     metavar="FILE",
     help="JSON Lines, .csv or .xlsx, with operation_id, outcome (applied, not_applied or failed), result and reason. "
-    "An optional attempts column, as `audit unsettled` gives it, guards against rows that are out of date.",
+    "The attempts column, as `audit unsettled` gives it, is each row's --attempt.",
 )
 @bulk.dry_run
 @options.signed

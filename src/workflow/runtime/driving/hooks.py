@@ -1,6 +1,7 @@
 """Everything that is asked of a tool beside running it: its key, its authorizer, its approval rule, its reconciler."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from workflow.core.codes import CallError, Verdict
@@ -61,6 +62,7 @@ class Hooks:
             fields |= {"digest": tool.digest(arguments), "content": stored.content, "recorded_as": stored.recorded_as}
         else:
             identity = await self._identify(tool, call, arguments)
+            identity = self._as_planned(tool, call.plan, identity)
             new = Operation(identity.operation_id, held.state.tenant, tool.operation, identity.likeness)
             held.new_operations[new.id] = new
             # What was seen of it before says nothing of its lookalikes, which only its likeness can find.
@@ -72,6 +74,13 @@ class Hooks:
         step, before = steps.ToolPlanned(**fields), call.plan
         if before is None or _identity_of(before) != _identity_of(step):
             held.stage(step)
+
+    def _as_planned(self, tool: Tool, plan: steps.ToolPlanned | None, today: Identity) -> Identity:
+        """A key function may give another value later. Unless that change was accepted, the call keeps its key."""
+        accepted_at = self._held.resources.deploys.accepted_at.get(tool.operation, 0.0)
+        if tool.key_function and plan and plan.operation_id and plan.at > accepted_at:
+            return replace(today, operation_id=plan.operation_id, key=plan.value())
+        return today
 
     async def _identify(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> Identity:
         state, key = self._held.state, None
