@@ -5,7 +5,7 @@ failure only one is woken, since only one can make the next attempt. A lookalike
 failure.
 """
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select, true
+from sqlalchemy import Connection, bindparam, case, func, select, true
 
 from workflow.core.codes import BlockReason, WaitReason
 from workflow.database.queue import notify, requeue
@@ -13,11 +13,10 @@ from workflow.database.tables import operations, tasks
 from workflow.ledger.operation import FAILED, SUCCEEDED
 
 _CHANGED = operations.c.version != tasks.c.operation_version
-_CODE: ColumnElement[str] = func.coalesce(tasks.c.code, "")
-_IN_LINE = WaitReason.OPERATION.value == _CODE
+_IN_LINE = func.coalesce(tasks.c.code, "") == WaitReason.OPERATION.value
 _FOR_ALL = _CHANGED & case(
     (_IN_LINE, (operations.c.status == SUCCEEDED.value) | (operations.c.abandoned == 1)),
-    (BlockReason.LOOKALIKE.value == _CODE, operations.c.status == FAILED.value),
+    (tasks.c.code == BlockReason.LOOKALIKE.value, operations.c.status == FAILED.value),
     else_=true(),
 )
 _FOR_ONE = _IN_LINE & (operations.c.status == FAILED.value)
