@@ -55,4 +55,6 @@ def test_tasks_that_share_a_key_whose_tool_keeps_declining_are_each_claimed_a_fe
     latch.open()
     running.result(PATIENCE)
     assert [codes(task) for task in engine.get_many(ids)] == [["DECLINED"]] * count
-    assert sum(rig.column("SELECT token FROM workflow_tasks")) <= 5 * count
+    # A task's token rises with each claim, each release, and each waking between two claims.
+    claims = [(token + 1) // 3 for token in rig.column("SELECT token FROM workflow_tasks")]
+    assert sum(claims) <= 3 * count
