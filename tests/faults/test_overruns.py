@@ -1,5 +1,6 @@
 """An attempt that outlives its timeout is over only `settle` after it ends, or after its worker is known to be dead."""
 
+import signal
 import sqlite3
 import tempfile
 import time
@@ -10,7 +11,7 @@ import pytest
 
 from tests.faults.outside import LateRequest, on_the_real_clock, shell, stuck_worker
 from tests.support.payments import REFUND, Payments, pay_after
-from tests.support.rig import BRIEF, PATIENCE, Rig, codes, data, turns
+from tests.support.rig import BRIEF, Rig, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, Operator
 
@@ -42,27 +43,17 @@ def overrun(rig, **options):
 
 
 @pytest.mark.slow
-def test_a_request_sent_just_before_a_worker_stops_on_sigterm_gets_its_settle(rig, tmp_path):
-    payments, request = Payments(), LateRequest(rig.clock.now, lag=1.9)
-    engine = rig.engine(payments.tool(reconciler=request.find, timeout=1, settle=2))
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_request_sent_just_before_an_overrunning_worker_ends_gets_its_settle(rig, tmp_path, ending):
+    # On the real clock, since it is the worker's own clock that says when it died.
+    payments, request, options = Payments(), LateRequest(time.time, lag=2), {"timeout": BRIEF, "settle": 3}
+    engine = on_the_real_clock(rig, payments.tool(reconciler=request.find, **options))
     engine.submit("clerk", turns(REFUND), id="t")
-    with stuck_worker(rig, tmp_path, timeout=1, settle=2) as worker:
-        eventually(lambda: rig.outcomes() == ["timeout"])
-        worker.terminate()
-        worker.wait(PATIENCE)
-    rig.clock.set(time.time())
-    request.send()
-    assert (data(engine.wait("t")), payments.attempts) == ([{"found": 500}], [])
-
-
-@pytest.mark.slow
-def test_a_request_sent_just_before_an_overrunning_worker_is_killed_gets_its_settle(rig, tmp_path):
-    payments, request = Payments(), LateRequest(rig.clock.now, lag=9)
-    engine = rig.engine(payments.tool(reconciler=request.find))
-    engine.submit("clerk", turns(REFUND), id="t")
-    with stuck_worker(rig, tmp_path):
-        rig.clock.set(time.time() + 100)
+    with stuck_worker(rig, tmp_path, **options) as worker:
+        eventually(lambda: time.time() > rig.value("SELECT quiet_at FROM workflow_operations"))
         request.send()
+        worker.send_signal(ending)
+        worker.wait()
     assert (data(engine.wait("t")), payments.attempts) == ([{"found": 500}], [])
 
 
