@@ -1,0 +1,82 @@
+"""The walks. The product of all faults is too large for one, so each switches on those that bear on one another.
+
+Every walk has attempts that succeed, decline, raise before or after their effect, time out and run
+on, or land late. No fault is rationed, but for the clock's one step: each may happen wherever it can, any number of
+times.
+"""
+
+from dataclasses import dataclass
+
+from workflow.ledger.policy import Effect, Policy
+from workflow.loop.actions import ToolTerms
+
+TICK = 30.0
+
+
+def ticks(seconds: float) -> int:
+    return round(seconds / TICK)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    tools: tuple[ToolTerms | None, ...]  # by release; a task may be claimed by any of them, at any time
+    tasks: int = 2
+    attempts: int = 3  # that may go wrong; a later one succeeds at once
+    crashes: bool = True
+    frozen: int = 0  # how many drivers may be frozen at once, just before a commit
+    frozen_readings: bool = False  # or between reading the operation and deciding on it
+    lapses: bool = False  # a live worker goes silent, loses its tasks and may be taken for dead
+    outages: bool = False  # an attempt's start or end is not stored, or is stored with its reply lost
+    operator: bool = False  # who resolves, repeats a command, or gives one late with --attempt
+    cancels: bool = False
+    reconciler_fails: bool = False
+    clock_steps: bool = False  # once, by two ticks either way
+    two_hosts: bool = False
+    # What the guarantees do not survive:
+    late_unnamed_verdicts: bool = False  # about an earlier attempt, without --attempt
+    compare_and_set: bool = True
+    fencing: bool = True
+
+    @property
+    def can_be_unknown(self) -> bool:
+        return self.tools[0].policy.effect.can_be_unknown
+
+
+def tool(effect: Effect, *, timeout: int = 1, window: int = 0, tries: int = 2, reconciler: bool = False) -> ToolTerms:
+    return ToolTerms("pay", Policy(effect, timeout * TICK, TICK, tries, window * TICK or None), reconciler)
+
+
+WRITE = tool(Effect.WRITE)
+RECONCILED = tool(Effect.WRITE, reconciler=True)
+IDEMPOTENT = tool(Effect.IDEMPOTENT, window=3, tries=3)
+IDEMPOTENT_RECONCILED = tool(Effect.IDEMPOTENT, window=3, reconciler=True)
+TRANSACTIONAL = tool(Effect.TRANSACTIONAL)
+LONG_WINDOW = tool(Effect.IDEMPOTENT, window=4, tries=3)
+LONG_TIMEOUT = tool(Effect.IDEMPOTENT, timeout=2, window=3, reconciler=True)
+
+_PEOPLE = {"operator": True, "cancels": True}
+
+SCENARIOS = {
+    "small": Scenario((RECONCILED,), attempts=2, **_PEOPLE),
+    "write": Scenario((WRITE,), **_PEOPLE),
+    "write-frozen": Scenario((WRITE,), attempts=2, frozen=1, operator=True),
+    "write-lapsed": Scenario((WRITE,), tasks=1, attempts=2, lapses=True, operator=True),
+    "reconciled": Scenario((RECONCILED,), **_PEOPLE),
+    "reconciled-frozen": Scenario((RECONCILED,), attempts=2, frozen=1, cancels=True),
+    "reconciled-lapsed": Scenario((RECONCILED,), attempts=2, lapses=True),
+    "frozen-and-lapsed": Scenario((RECONCILED,), attempts=1, frozen=2, lapses=True, **_PEOPLE),
+    "frozen-readings": Scenario((RECONCILED,), attempts=1, frozen=1, frozen_readings=True, **_PEOPLE),
+    "idempotent": Scenario((IDEMPOTENT,), attempts=2, **_PEOPLE),
+    "idempotent-alone": Scenario((IDEMPOTENT,), tasks=1, **_PEOPLE),
+    "idempotent-frozen": Scenario((IDEMPOTENT,), tasks=1, attempts=2, frozen=1, operator=True),
+    "idempotent-lapsed": Scenario((IDEMPOTENT,), tasks=1, attempts=2, lapses=True, operator=True),
+    "transactional": Scenario((TRANSACTIONAL,), frozen=2, frozen_readings=True, lapses=True, outages=True, **_PEOPLE),
+    "outages": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=2, outages=True),
+    "reconciler-fails": Scenario((RECONCILED,), attempts=1, reconciler_fails=True, outages=True, **_PEOPLE),
+    "adds-reconciler": Scenario((WRITE, RECONCILED), attempts=2, **_PEOPLE),
+    "shortens-window": Scenario((LONG_WINDOW, IDEMPOTENT), tasks=1, attempts=2, operator=True),
+    "lengthens-timeout": Scenario((IDEMPOTENT_RECONCILED, LONG_TIMEOUT), tasks=1),
+    "drops-tool": Scenario((RECONCILED, None), attempts=2, operator=True),
+    "clock-one-host": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True),
+    "clock-two-hosts": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True, two_hosts=True),
+}

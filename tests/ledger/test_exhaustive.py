@@ -1,0 +1,49 @@
+"""The walks of scripts/exhaustive."""
+
+from dataclasses import replace
+
+import pytest
+
+from scripts.exhaustive.moves import Model
+from scripts.exhaustive.scenarios import SCENARIOS
+from scripts.exhaustive.search import STUCK, Move, Violation, explore
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "small" else pytest.mark.slow) for name in SCENARIOS]
+)
+def test_every_interleaving_keeps_the_guarantees(name):
+    assert explore(Model(SCENARIOS[name])).states > 1000
+
+
+@pytest.mark.xfail(raises=Violation, strict=True, reason="--attempt is required only after an earlier verdict")
+def test_a_late_verdict_that_names_no_attempt_is_not_taken_for_a_later_attempts():
+    explore(Model(replace(SCENARIOS["small"], late_unnamed_verdicts=True)))
+
+
+class Counter:
+    """Goes up by one or doubles, as far as 12."""
+
+    start = 1
+
+    def __init__(self, bad=None, ends=(12,)):
+        self.broken_promise, self.is_end = lambda number: "Bad" if number == bad else None, ends.__contains__
+
+    def moves(self, number):
+        moves = [Move("add", number + 1, helps=number != 11), Move("double", number * 2)]
+        return [move for move in moves if move.state <= 12]
+
+
+def test_the_walk_reaches_every_state_once():
+    assert explore(Counter(ends=(11, 12))) == (12, 17)
+
+
+def test_a_trace_is_a_shortest_one():
+    with pytest.raises(Violation, match=r"Bad, after:\n   1\. add\n") as caught:
+        explore(Counter(bad=10))
+    assert caught.value.trace == ["add", "double", "add", "double"]
+
+
+def test_an_end_that_only_a_fault_leads_to_does_not_count():
+    with pytest.raises(Violation, match=STUCK):
+        explore(Counter())
