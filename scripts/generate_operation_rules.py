@@ -22,7 +22,7 @@ GUARDS = {
     "REAL_ATTEMPT": "The attempt that is named, if any, has been made.",
     "NOT_UNDER_WAY": "The attempt has been cut off, or no live worker is running it.",
     "THIS_ATTEMPT": "The attempt that is named, if any, is the latest.",
-    "NAMED_IF_AGAIN": "An attempt is named, if the operation was resolved before.",
+    "NAMED_IF_AGAIN": "An attempt is named, if there has been more than one.",
     "NOT_RUNNING": "The code of every attempt has stopped, or its worker is gone.",
     "LANDED": "Whoever looked did so after the last moment at which a request could land.",
     "FINDABLE": "If a reconciler looked, every attempt in doubt started while the tool had one.",

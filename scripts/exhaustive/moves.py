@@ -138,8 +138,7 @@ def verdicts(model: Model, world: World) -> Iterator[Move]:
     for earlier in range(1, operation.attempt):
         said = f"looked before attempt {earlier + 1}, and now says"
         commands.append((said, Verdict.NOT_APPLIED, earlier))
-        if model.scenario.late_unnamed_verdicts:
-            commands.append((said, Verdict.NOT_APPLIED, None))
+        commands.append((said, Verdict.NOT_APPLIED, None))
     for reading, (said, verdict, named) in product(model.readings(world), commands):
         if row := model.rules.resolved(reading, verdict, named):
             label = f"the operator {said} {verdict}" + (f" --attempt {named}" if named else "")

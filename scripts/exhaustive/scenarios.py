@@ -33,7 +33,6 @@ class Scenario:
     clock_steps: bool = False  # once, by two ticks either way
     two_hosts: bool = False
     # What the guarantees do not survive:
-    late_unnamed_verdicts: bool = False  # about an earlier attempt, without --attempt
     compare_and_set: bool = True
     fencing: bool = True
 

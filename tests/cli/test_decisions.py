@@ -175,7 +175,7 @@ def test_approvals_in_bulk_take_only_the_matching_tasks_that_wait_for_one(desk):
     assert 'wire-2  would be approved  wire {"order_id":"2"' in desk("approve", "--tenant", "acme", "--dry-run").stdout
     assert set(desk.statuses().values()) == {"blocked"}
     assert "2 calls approved" in desk("approve", "--tenant", "acme", "--yes").stderr
-    assert [task["id"] for task in desk.objects("deny", "--code", "approval")] == ["wire-3", "wire-4"]
+    assert [task["id"] for task in desk.objects("deny", "--code", "approval", "--yes")] == ["wire-3", "wire-4"]
     desk("resume", exits=3)
     assert sorted(desk.effects) == ["lost", "wire 1", "wire 2"]
 

@@ -1,7 +1,5 @@
 """The walks of scripts/exhaustive."""
 
-from dataclasses import replace
-
 import pytest
 
 from scripts.exhaustive.moves import Model
@@ -14,11 +12,6 @@ from scripts.exhaustive.search import STUCK, Move, Violation, explore
 )
 def test_every_interleaving_keeps_the_guarantees(name):
     assert explore(Model(SCENARIOS[name])).states > 1000
-
-
-@pytest.mark.xfail(raises=Violation, strict=True, reason="--attempt is required only after an earlier verdict")
-def test_a_late_verdict_that_names_no_attempt_is_not_taken_for_a_later_attempts():
-    explore(Model(replace(SCENARIOS["small"], late_unnamed_verdicts=True)))
 
 
 class Counter:

@@ -88,7 +88,7 @@ def test_whatever_has_no_example_is_refused(status):
 
 
 def test_must_raises_the_refusal():
-    with pytest.raises(RuntimeError, match="may still reach the other side, for up to 40 s"):
+    with pytest.raises(RuntimeError, match=r"may still reach the other side. In 40 s"):
         after(operation(UNKNOWN), rule_out(30), 30)
 
 

@@ -232,7 +232,7 @@ def test_a_lookalike_blocks_unless_it_failed_or_was_approved_as_separate():
 
 
 def test_no_side_effect_starts_after_a_rejected_answer():
-    log = [steps.Validation(turn=1, status="rejected", repair="Again."), *planned()]
+    log = [steps.Validation(turn=1, status="rejected"), *planned()]
     assert next_action(log).steps[0].code == CallError.SIDE_EFFECTS_CLOSED
     assert isinstance(next_action(log, operation(SUCCEEDED, task_id="u")), actions.Replay)
 

@@ -13,6 +13,7 @@ from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
 from workflow.definition.tool import Tool
+from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect
 from workflow.log.steps import Limits
 from workflow.loop.actions import ToolTerms
@@ -185,12 +186,12 @@ def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[s
         else:
             name = getattr(entry, "__name__", f"a {type(entry).__name__}")
             raise DefinitionError(f"{name} in tools is not a tool. Put @tool(...) on a function, or give a dict.")
-    keyings: dict[str, tuple[str, str | None] | None] = {}
+    keyings: dict[str, Keying | None] = {}
     for tool in (each for each in tools.values() if each.policy.effect is not Effect.READ):
-        keying = tool.keying and (tool.keying.signature, tool.keying.source)
-        if keyings.setdefault(tool.operation, keying) != keying:
+        if keyings.setdefault(tool.operation, tool.keying) != tool.keying:
             raise DefinitionError(
-                f"two tools record operations as {tool.operation!r}, with different keys. Make them agree."
+                f"two tools record operations as {tool.operation!r}, so one would be given the other's results. "
+                "Only two names for one tool, with the same key, description and parameters, may share an operation=."
             )
     return MappingProxyType(tools), tuple(hosted)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType, SimpleNamespace
 from typing import Annotated, Any, get_args, get_type_hints
 
-from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from workflow.core.errors import DefinitionError
@@ -110,6 +110,7 @@ class Parameters:
             raise DefinitionError(f"Pydantic refuses the parameters ({cause}). Correct their annotations.") from None
         self.schema = Schema(model)
         self._model = model
+        self._parts: dict[tuple[str, ...], type[BaseModel]] = {}
         self.optional = frozenset(self.names) - set(self.schema.root.get("required", ()))
         properties = self.schema.wire["properties"]
         for name in self.names:
@@ -120,6 +121,19 @@ class Parameters:
                 properties[name] = ({"anyOf": [node]} if "$ref" in node else node) | {"description": descriptions[name]}
             if name in self.optional:
                 properties[name] = nullable(properties[name])
+
+    def parse_only(self, text: str, names: tuple[str, ...]) -> dict[str, Any]:
+        """Some parameters of a stored call, whose others may no longer fit."""
+        given, properties = decode(text), self.schema.root["properties"]
+        present = {
+            name: conform(self.schema, properties[name], given[name]) for name in names if given.get(name) is not None
+        }
+        if names not in self._parts:
+            declared = {self.slots[name]: self._model.model_fields[self.slots[name]] for name in names}
+            fields: dict[str, Any] = {slot: (field.annotation, field) for slot, field in declared.items()}
+            self._parts[names] = create_model("Arguments", **fields)
+        values = self._parts[names].model_validate_json(dumps(present))
+        return {name: getattr(values, self.slots[name]) for name in names}
 
     def defaults(self) -> dict[str, Any]:
         by_slot = model_defaults(self._model)

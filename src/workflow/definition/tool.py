@@ -179,6 +179,10 @@ class Tool:
         """Validated values by parameter name. A ValueError's message is meant for the model."""
         return self._parameters.parse(arguments)
 
+    def parse_key(self, arguments: str) -> dict[str, Any]:
+        """As much of a stored call as its key needs."""
+        return self._parameters.parse_only(arguments, self._key_names) if self._key_names else self.parse(arguments)
+
     def identify(
         self, arguments: Mapping[str, Any], *, tenant: str | None, task_id: str, call_id: str, key: Any = None
     ) -> Identity:

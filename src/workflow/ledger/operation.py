@@ -216,7 +216,7 @@ class Objection(Enum):
     OUTSIDE_WINDOW = "would not be deduplicated by the other side"
     TRANSACTIONAL = "is transactional, so the log knows how it ended"
     OTHER_ATTEMPT = "is at attempt {attempt}, and what was found about another attempt says nothing about this one"
-    ATTEMPT_UNNAMED = "was resolved before, and has been attempted again since"
+    ATTEMPT_UNNAMED = "has been attempted again since its first attempt, so a verdict must say which one it is about"
     RUNNING = "is still running in a live worker"
     MAY_STILL_LAND = "may still reach the other side. In {seconds} s, check again whether it happened"
     NOT_RECONCILABLE = "was attempted while its tool had no reconciler, so the reconciler might not find it"
@@ -252,7 +252,7 @@ OUTSIDE_THE_LOG = Guard(Objection.TRANSACTIONAL, lambda op, *_: op.policy.effect
 REAL_ATTEMPT = Guard(Objection.OTHER_ATTEMPT, lambda op, found, _: (found.attempt or 0) <= op.attempt)
 NOT_UNDER_WAY = Guard(Objection.RUNNING, lambda op, *_: op.status is UNKNOWN or not op.has_live_worker)
 THIS_ATTEMPT = Guard(Objection.OTHER_ATTEMPT, lambda op, found, _: found.attempt in (None, op.attempt))
-NAMED_IF_AGAIN = Guard(Objection.ATTEMPT_UNNAMED, lambda op, found, _: found.attempt is not None or not op.verdicts)
+NAMED_IF_AGAIN = Guard(Objection.ATTEMPT_UNNAMED, lambda op, found, _: found.attempt is not None or op.attempt == 1)
 NOT_RUNNING = Guard(Objection.RUNNING, lambda op, *_: not op.is_running)
 LANDED = Guard(Objection.MAY_STILL_LAND, lambda op, found, _: op.seconds_until_quiet(found.looked_at) <= 0)
 FINDABLE = Guard(Objection.NOT_RECONCILABLE, lambda op, found, _: op.reconcilable or found.by != BY_RECONCILER)

@@ -86,9 +86,10 @@ def lookalike_message(state: State, call: Call, other: Operation) -> str:
         whose = "" if state.tenant == other.tenant else f" of tenant {dumps(tenant)}" if tenant else " of no tenant"
         return f"{_quoted(key)}{whose}"
 
+    more = " Other tenants may have used it too." if other.tenant and not state.tenant else ""
     return (
         f"The key {spelled(key_text(call), state.tenant)} looks like {spelled(other.key, other.tenant)}, for which "
-        f"{call.tool} is already {other.status}: operation {other.id} of task {other.task_id}."
+        f"{call.tool} has already been run: operation {other.id} of task {other.task_id}.{more}"
     )
 
 

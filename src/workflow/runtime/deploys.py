@@ -14,8 +14,9 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
-from workflow.ledger.identity import NO_LIKENESS, Identity, Keying
+from workflow.ledger.identity import NO_LIKENESS, WITHIN_A_TASK, Identity, Keying
 from workflow.store import registry
+from workflow.store.appends import Registered
 from workflow.store.decisions import Author
 from workflow.store.registry import Deploy, StoredCall
 from workflow.store.tasks import PAGE, read_context
@@ -28,10 +29,10 @@ CALLS_TRIED_AFTER_A_CHANGE = 2000
 class Deploys:
     def __init__(self, store: Store, agents: Mapping[str, Agent], deps_of: Callable[[Agent], Awaitable[Any]]) -> None:
         self._store, self._agents, self._deps_of = store, agents, deps_of
-        self.accepted_at: dict[str, float] = {}  # when each key last changed, by the name of its operations
+        self.registered: dict[tuple[str, str], Registered] = {}  # by agent, and the name of the operations
 
     async def changes(self, agent: Agent) -> dict[str, str]:
-        """What keeps the agent from running, by the name of the operations that it concerns. Changes nothing."""
+        """What keeps the agent from running, by what it concerns. Changes nothing."""
         found = await self._store.read_async(partial(registry.declared_changes, deploy=self._deploy(agent)))
         for tool in agent.tools.values():
             if tool.keying and tool.has_key and tool.operation not in found:  # noqa: SIM102
@@ -46,6 +47,7 @@ class Deploys:
                 f"Agent {agent.name} is refused: {'; '.join(changes)}. An operation could be done twice, or not at "
                 "all. Undo that, or if it is meant, run: workflow accept --app APP"
             )
+        await self._note_registration(agent)
         for tool in agent.tools.values():
             if tool.has_key:
                 await self._derive_likeness(agent, tool)
@@ -55,7 +57,12 @@ class Deploys:
             await self._store.write_async(
                 partial(registry.accept, deploy=self._deploy(agent), changes=changes, author=author)
             )
+            await self._note_registration(agent)
         return list(changes.values())
+
+    async def _note_registration(self, agent: Agent) -> None:
+        for each in await self._store.read_async(partial(registry.registered, agent=agent.name)):
+            self.registered[agent.name, each.tool] = each
 
     def _deploy(self, agent: Agent) -> Deploy:
         tools = agent.tools.values()
@@ -72,10 +79,14 @@ class Deploys:
     async def _try_key(self, agent: Agent, tool: Tool, keying: Keying) -> str | None:
         store, name = self._store, tool.operation
         source, since = await store.read_async(lambda connection: registry.stored_source(connection, agent.name, name))
-        self.accepted_at[name] = since
         is_rewritten = source != keying.source
         size = CALLS_TRIED_AFTER_A_CHANGE if is_rewritten else CALLS_TRIED
-        calls = await store.read_async(lambda db: registry.sample_calls(db, agent.name, name, keying, since, size))
+        # Another agent's key function had that agent's `deps`, and may rightly have given something else.
+        own_only = keying.signature.endswith(WITHIN_A_TASK) or bool(
+            tool.key_function and agent.lifespan and not is_rewritten
+        )
+        sample = partial(registry.sample_calls, name=name, keying=keying, since=since, size=size)
+        calls = await store.read_async(partial(sample, agent=agent.name if own_only else None))
         is_confirmed = False
         for call in calls:
             if identity := await self._identify(agent, tool, call):
@@ -108,7 +119,7 @@ class Deploys:
             deadline, deps = self._store.clock.now() + tool.hook_seconds, await self._deps_of(agent)
             context = ToolContext(call.task_id, call.call_id, None, None, 1, deadline, call.tenant, given, deps)
         try:
-            arguments = tool.parse(call.arguments)
+            arguments = tool.parse_key(call.arguments)
             if tool.key_function:
                 key = await call_hook(tool.hook_seconds, tool.key_function, context, **arguments)
             return tool.identify(arguments, tenant=call.tenant, task_id=call.task_id, call_id=call.call_id, key=key)

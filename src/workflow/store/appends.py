@@ -1,6 +1,6 @@
 """The one write that advances tasks. It takes the same few statements however many tasks a commit serves."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, TextClause, text
 
 from workflow.core.codes import Status
+from workflow.core.errors import DefinitionError
 from workflow.core.text import Json, dumps
 from workflow.database import bulk, tables
 from workflow.ledger import lookalikes, waiters
@@ -16,6 +17,8 @@ from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.storage import Stale, swap_operations
 from workflow.log.codec import encode
 from workflow.log.steps import Step
+
+_ACCEPTED_AT = text("SELECT accepted_at FROM workflow_keyed_tools WHERE agent = :agent AND tool = :tool")
 
 
 class Appended(Enum):
@@ -43,6 +46,14 @@ class Opening(NamedTuple):
     unless_lookalike: bool
 
 
+class Registered(NamedTuple):
+    """A keyed tool's row, as it was when this process started."""
+
+    agent: str
+    tool: str
+    accepted_at: float | None
+
+
 @dataclass(slots=True)
 class Append:
     task_id: str
@@ -55,6 +66,7 @@ class Append:
     release: Release | None = None
     new_task: Json = field(default_factory=dict)
     events: Sequence[Json] = ()
+    keyed_by: Collection[Registered] = ()  # the tools whose keys gave the operations that it plans
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
@@ -73,6 +85,8 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
     )
     live = [append for append in ordered if append.task_id in held]
 
+    for registered in {each for append in live for each in append.keyed_by}:
+        _refuse_if_superseded(connection, registered)
     declined = _store_operations(connection, live)
     if declined:
         column = tables.tasks.c.last_seq
@@ -90,6 +104,16 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
         Appended.DECLINED if each.task_id in declined else Appended.STORED if each.task_id in held else Appended.FENCED
         for each in appends
     ]
+
+
+def _refuse_if_superseded(connection: Connection, registered: Registered) -> None:
+    """Old and new workers would give one operation two ids, and each would carry it out."""
+    row = connection.execute(_ACCEPTED_AT, {"agent": registered.agent, "tool": registered.tool}).first()
+    if row is None or row.accepted_at != registered.accepted_at:
+        raise DefinitionError(
+            f"A change to {registered.tool} of agent {registered.agent} was accepted after this process started. "
+            "Its tasks are left to the others. Start it again with today's code."
+        )
 
 
 def _store_operations(connection: Connection, appends: list[Append]) -> set[str]:

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, select, text
 
 from workflow.database.tables import events, keyed_tools, operations, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
+from workflow.store.appends import Registered
 from workflow.store.decisions import Author
 
 ACCEPT = "accept"
@@ -50,7 +51,10 @@ class StoredCall(NamedTuple):
 
 
 def declared_changes(connection: Connection, deploy: Deploy) -> dict[str, str]:
-    """By name: how today's declarations could make an old operation look new, or pass for another tool's."""
+    """How today's declarations could make an old operation look new, or pass for another tool's.
+
+    A change to a key is listed under the name of its operations.
+    """
     relevant = (keyed_tools.c.agent == deploy.agent) | keyed_tools.c.tool.in_(deploy.keyings)
     rows = connection.execute(select(keyed_tools).where(relevant).order_by(keyed_tools.c.agent)).all()
     own = {row.tool: row for row in rows if row.agent == deploy.agent}
@@ -67,7 +71,7 @@ def declared_changes(connection: Connection, deploy: Deploy) -> dict[str, str]:
     for name, keying in sorted(deploy.keyings.items()):
         others = [row for row in rows if row.tool == name and row.agent != deploy.agent]
         if keying and (clash := next(_clashes(deploy, name, keying, own.get(name), others), None)):
-            changes.setdefault(name, clash)
+            changes[f"{name} in another agent"] = clash
     return changes
 
 
@@ -91,8 +95,13 @@ def _clashes(
 def stored_source(connection: Connection, agent: str, name: str) -> tuple[str | None, float]:
     """What the key's code was when it was last found sound, and when a change to it was last accepted."""
     rows = connection.execute(select(keyed_tools).where(keyed_tools.c.tool == name)).all()
-    source = next((row.source for row in sorted(rows, key=lambda row: row.agent != agent)), None)
-    return source, max((row.accepted_at or 0.0 for row in rows), default=0.0)
+    first = min(rows, key=lambda row: (row.agent != agent, -(row.accepted_at or 0.0)), default=None)
+    return (first.source, first.accepted_at or 0.0) if first else (None, 0.0)
+
+
+def registered(connection: Connection, agent: str) -> list[Registered]:
+    columns = (keyed_tools.c.agent, keyed_tools.c.tool, keyed_tools.c.accepted_at)
+    return [Registered(*row) for row in connection.execute(select(*columns).where(keyed_tools.c.agent == agent)).all()]
 
 
 def has_operations(connection: Connection, name: str, since: float) -> bool:
@@ -101,17 +110,15 @@ def has_operations(connection: Connection, name: str, since: float) -> bool:
 
 
 def sample_calls(
-    connection: Connection, agent: str, name: str, keying: Keying, since: float, size: int
+    connection: Connection, agent: str | None, name: str, keying: Keying, since: float, size: int
 ) -> list[StoredCall]:
-    """Calls whose operations today's tool must name as they were named then."""
+    """Calls whose operations today's tool must name as they were named then: one agent's, or any's."""
     query = _CALLS.join(steps, _MADE_IT).join(tasks, tasks.c.id == operations.c.task_id)
     query = query.where(operations.c.tool == name, operations.c.started_at > since, steps.c.content.is_not(None))
     keyed_otherwise = select(keyed_tools.c.agent).where(
         keyed_tools.c.tool == name, keyed_tools.c.signature != keying.signature
     )
-    whose = (
-        tasks.c.agent == agent if keying.signature.endswith(WITHIN_A_TASK) else tasks.c.agent.not_in(keyed_otherwise)
-    )
+    whose = tasks.c.agent == agent if agent else tasks.c.agent.not_in(keyed_otherwise)
     # Keys change their form over time, so the latest tasks' calls come first.
     latest = select(tasks.c.id).order_by(tasks.c.created_at.desc()).limit(_LATEST_TASKS).correlate(None)
     named = (

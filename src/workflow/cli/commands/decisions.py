@@ -7,7 +7,7 @@ import click
 from workflow.cli import bulk, hints, options
 from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
 from workflow.core.codes import FINISHED, BlockReason, Decision, Status
-from workflow.core.errors import InputError, WorkflowError
+from workflow.core.errors import DecisionRefused, InputError, WorkflowError
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _approval = options.together(
     click.option("--call", type=options.Name(), metavar="CALL_ID", help="Refuse if another call is the one waiting."),
+    click.option("--yes", is_flag=True, help="Decide on whatever calls are waiting by then, without being asked."),
     bulk.ids_or_filters,
     options.signed,
     options.everywhere,
@@ -24,7 +25,6 @@ _approval = options.together(
 
 
 @click.command()
-@click.option("--yes", is_flag=True, help="Approve whatever calls are waiting by then, without being asked.")
 @_approval
 def approve(**given: Any) -> None:
     """Let the calls that tasks wait on run, by id or by filter.
@@ -40,9 +40,9 @@ def approve(**given: Any) -> None:
 def deny(**given: Any) -> None:
     """Refuse the calls that tasks wait on, by id or by filter.
 
-    The model gets APPROVAL_DENIED and goes on.
+    The model gets APPROVAL_DENIED and goes on. Calls that the command does not name are listed, and need a yes.
     """
-    _answer_approvals(Decision.DENY, "denied", yes=True, **given)
+    _answer_approvals(Decision.DENY, "denied", **given)
 
 
 @click.command()
@@ -165,8 +165,12 @@ def _answer_approvals(
 
     def check(task: "Task") -> None:
         nonlocal unnamed
-        waiting = task.state.calls[judge(task.state, task.status, verb, call).call_id or ""]
-        calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.step.value())
+        decided = judge(task.state, task.status, verb, call)
+        if decided.lookalike and not ids and chosen["code"] != BlockReason.LOOKALIKE:
+            raise DecisionRefused(f"Task {task.id} is a lookalike. Decide on it by its id, or with --code lookalike.")
+        waiting = task.state.calls[decided.call_id or ""]
+        why = f"  {task.blocked.message}" if decided.lookalike and task.blocked else ""
+        calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.step.value()) + why
         decided_before = any(
             each.separate or each.consent is not Consent.NOT_ASKED for each in task.state.calls.values()
         )
@@ -188,7 +192,8 @@ def _answer_approvals(
             for id in chosen_ids:
                 note(one_line(f"{id}  {calls[id][1]}"))
             bulk.confirm(
-                f"Approve {counted(len(chosen_ids), 'call')}?", f"name each call: {exact_command(chosen_ids[0])}"
+                f"{verb.capitalize()} {counted(len(chosen_ids), 'call')}?",
+                f"name each call: {exact_command(chosen_ids[0])}",
             )
         done, code = bulk.decide_each(chosen_ids, apply)
     if len(ids) != 1:

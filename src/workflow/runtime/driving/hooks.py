@@ -58,11 +58,13 @@ class Hooks:
         fields = outcomes.of_call(call) | policy._asdict()
         if policy.effect is Effect.READ:
             fields["operation_id"] = None
-        elif plan.keeps_operation and (stored := call.plan):
+        elif plan.keeps_operation and (stored := call.plan) and _is_recorded_as(stored, tool):
             fields |= {"digest": tool.digest(arguments), "content": stored.content, "recorded_as": stored.recorded_as}
         else:
             identity = await self._identify(tool, call, arguments)
-            identity = self._as_planned(tool, call.plan, identity)
+            if registered := held.resources.deploys.registered.get((held.state.agent, tool.operation)):
+                held.journal.keyed_by.add(registered)
+                identity = _as_planned(tool, call.plan, identity, registered.accepted_at or 0.0)
             new = Operation(identity.operation_id, held.state.tenant, tool.operation, identity.likeness)
             held.new_operations[new.id] = new
             # What was seen of it before says nothing of its lookalikes, which only its likeness can find.
@@ -74,13 +76,6 @@ class Hooks:
         step, before = steps.ToolPlanned(**fields), call.plan
         if before is None or _identity_of(before) != _identity_of(step):
             held.stage(step)
-
-    def _as_planned(self, tool: Tool, plan: steps.ToolPlanned | None, today: Identity) -> Identity:
-        """A key function may give another value later. Unless that change was accepted, the call keeps its key."""
-        accepted_at = self._held.resources.deploys.accepted_at.get(tool.operation, 0.0)
-        if tool.key_function and plan and plan.operation_id and plan.at > accepted_at:
-            return replace(today, operation_id=plan.operation_id, key=plan.value())
-        return today
 
     async def _identify(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> Identity:
         state, key = self._held.state, None
@@ -184,6 +179,18 @@ class Hooks:
 
 class _KeyFailed(Exception):
     pass
+
+
+def _as_planned(tool: Tool, plan: steps.ToolPlanned | None, today: Identity, accepted_at: float) -> Identity:
+    """A key function may give another value later. Unless a change to the tool was accepted, the call keeps its key."""
+    if not (tool.key_function and plan and plan.operation_id):
+        return today
+    is_changed = plan.at <= accepted_at or not _is_recorded_as(plan, tool)
+    return today if is_changed else replace(today, operation_id=plan.operation_id, key=plan.value())
+
+
+def _is_recorded_as(plan: steps.ToolPlanned, tool: Tool) -> bool:
+    return (plan.recorded_as or plan.tool) == tool.operation
 
 
 def _identity_of(plan: steps.ToolPlanned) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from workflow.loop.actions import Write
 from workflow.loop.fold import apply
 from workflow.loop.state import State
 from workflow.runtime.tracing.observer import Observer
-from workflow.store.appends import Append, Appended, Opening, Release, append_all
+from workflow.store.appends import Append, Appended, Opening, Registered, Release, append_all
 
 
 class Lost(Exception):
@@ -33,6 +33,7 @@ class Journal:
         """`on_woken` hears of the other tasks that a commit has made due."""
         self.state, self.token, self.masker, self.observer = state, token, masker, observer
         self.new_task: Json = {}  # the row to insert with the first commit
+        self.keyed_by: set[Registered] = set()  # checked with the next commit
         self.worker = store.writer.id
         self._store, self._on_woken = store, on_woken
         self.stored_seq = state.seq
@@ -72,6 +73,7 @@ class Journal:
         start = start and start._replace(step=self._stamped(start.step))
         append = Append(state.task_id, self.token, self.stored_seq, steps, state.tool_errors, self._operations, start)
         append.release, append.new_task, append.events = release, self.new_task, self._events
+        append.keyed_by, self.keyed_by = self.keyed_by, set()
         self._steps, self._operations, self._events = [], [], []
         outcome = await self._store.writer.submit_async(append_all, append)
         if outcome is Appended.FENCED:
