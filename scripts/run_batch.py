@@ -8,7 +8,7 @@ import signal
 import sys
 
 from workflow import Engine, Status, WorkflowError, load_app
-from workflow.ledger.policy import DEFAULT_CONCURRENCY
+from workflow.core.defaults import DEFAULT_CONCURRENCY
 
 
 def main() -> int:
