@@ -1,16 +1,31 @@
 """Statements whose rows travel as one JSON array, so that their text and their cost in Python do not grow with them."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Table, TextClause
+from pydantic_core import to_json
+from sqlalchemy import Connection, Table, TextClause, text
 
-from workflow.core.text import Json, dumps
+from workflow.core.text import Json
 
 
 def run(connection: Connection, statement: TextClause, given: list[Json]) -> set[str]:
     """The ids that the statement returns."""
-    return set(connection.execute(statement, {"rows": dumps(given)}).scalars().all()) if given else set()
+    return set(connection.execute(statement, _parameters(given)).scalars().all()) if given else set()
+
+
+def add(connection: Connection, table: Table, given: list[Json]) -> None:
+    connection.execute(_plain_insert(connection.dialect.name, table), _parameters(given))
+
+
+def _parameters(given: list[Json]) -> dict[str, str]:
+    return {"rows": to_json(given).decode()}
+
+
+@cache
+def _plain_insert(dialect: str, table: Table) -> TextClause:
+    return text(insert(dialect, table))
 
 
 def rows(dialect: str, types: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, TextClause, text
 
 from workflow.core.codes import Status
 from workflow.core.errors import DefinitionError
-from workflow.core.text import Json, dumps
+from workflow.core.text import Json
 from workflow.database import bulk, tables
 from workflow.ledger import lookalikes, waiters
 from workflow.ledger.operation import FAILED, Operation
@@ -95,7 +95,7 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
     rows = [encode(append.task_id, step) for append in live for step in append.steps]
     rows += [encode(each.task_id, each.start.step) for each in live if each.start and each.task_id not in declined]
     if rows:
-        connection.execute(sql.insert_steps, {"rows": dumps(rows)})
+        bulk.add(connection, tables.steps, rows)
     if events := [event for append in live for event in append.events]:
         connection.execute(tables.events.insert(), events)
     for append in live:
@@ -155,7 +155,6 @@ def _task_row(append: Append) -> Json:
 class _Statements(NamedTuple):
     insert_tasks: TextClause
     advance_tasks: TextClause
-    insert_steps: TextClause
 
 
 @cache
@@ -173,4 +172,4 @@ def _statements(dialect: str) -> _Statements:
         RETURNING workflow_tasks.id
     """
     new = f"{bulk.insert(dialect, tables.tasks)} ON CONFLICT (id) DO NOTHING RETURNING id"
-    return _Statements(text(new), text(advance), text(bulk.insert(dialect, tables.steps)))
+    return _Statements(text(new), text(advance))
