@@ -1,6 +1,8 @@
 """What the ledger must know of attempts in doubt, of workers' deaths, of lookalike keys and of deployed tools."""
 
 import json
+import re
+import secrets
 
 import sqlalchemy as sa
 from alembic import op
@@ -73,6 +75,113 @@ def attempts_of(connection, operation):
     }
 
 
+EVIDENCE = {
+    "workflow_tasks": {"salt": sa.Text, "prune_id": sa.Integer},
+    "workflow_steps": {"origin": sa.Text, "first_shown": sa.Text},
+    "workflow_events": {"origin": sa.Text, "first_shown": sa.Text},
+}
+WORDS = ("message", "masked", "content", "trace", "first_shown")
+
+
+def allowed_changes(table, columns, same):
+    """The conditions on which a row of an append-only table may be updated, and may be deleted."""
+    words = [name for name in WORDS if name in columns]
+
+    def logged(action, condition):
+        return f"EXISTS (SELECT 1 FROM workflow_events e WHERE {condition} AND e.action = '{action}')"
+
+    emptied = {name: f"NEW.{name} IS NULL" for name in words}
+    erased = [*emptied.values(), logged("erase", "e.task_id = OLD.task_id")]
+    masked_again = [f"NEW.content {same} OLD.content", "NEW.first_shown <> COALESCE(OLD.first_shown, '')"]
+    copy_erased = [
+        *(is_null for name, is_null in emptied.items() if name != "content"),
+        "OLD.status = 'replayed'",
+        "replace(NEW.content, 'result_unavailable', '') <> NEW.content",
+        logged("erase_copy", "e.task_id = OLD.task_id AND e.operation_id = OLD.operation_id"),
+    ]
+    cases = [erased, masked_again, *([copy_erased] if table == "workflow_steps" else [])]
+    kept = " AND ".join(f"NEW.{name} {same} OLD.{name}" for name in sorted(columns) if name not in words)
+    either = " OR ".join(f"({' AND '.join(case)})" for case in cases)
+    pruned = logged("prune", "e.id = (SELECT t.prune_id FROM workflow_tasks t WHERE t.id = OLD.task_id)")
+    return f"COALESCE({kept} AND ({either}), false)", pruned
+
+
+def sqlite_guards(table, columns):
+    may_update, may_delete = allowed_changes(table, columns, "IS")
+    refuse = f"BEGIN SELECT RAISE(ABORT, '{earlier().REFUSAL}'); END"
+    yield f"CREATE TRIGGER {table}_no_update BEFORE UPDATE ON {table} WHEN NOT {may_update} {refuse}"
+    yield f"CREATE TRIGGER {table}_no_delete BEFORE DELETE ON {table} WHEN NOT {may_delete} {refuse}"
+    yield list(earlier().sqlite_triggers(table, (), ()))[-1]
+
+
+def postgres_guard_body(table, columns):
+    may_update, may_delete = allowed_changes(table, columns, "IS NOT DISTINCT FROM")
+    return f"""
+        BEGIN
+            IF TG_OP = 'UPDATE' THEN
+                IF {may_update} THEN RETURN NEW; END IF;
+            ELSIF TG_OP = 'DELETE' THEN
+                IF {may_delete} THEN RETURN OLD; END IF;
+            END IF;
+            RAISE EXCEPTION '{earlier().REFUSAL}';
+        END """
+
+
+def postgres_guards(table, columns):
+    yield (
+        f"CREATE FUNCTION {table}_guard() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT"
+        f" AS $${postgres_guard_body(table, columns)}$$"
+    )
+    for change, each in ("update", "ROW"), ("delete", "ROW"), ("truncate", "STATEMENT"):
+        when = f"BEFORE {change.upper()} ON {table} FOR EACH {each}"
+        yield f"CREATE TRIGGER {table}_no_{change} {when} EXECUTE FUNCTION {table}_guard()"
+
+
+def drop_guards(table, sqlite):
+    if not sqlite:
+        earlier().run(f"DROP FUNCTION IF EXISTS {table}_guard CASCADE")
+        return
+    for change in "update", "delete", "replace":
+        earlier().run(f"DROP TRIGGER IF EXISTS {table}_no_{change}")
+
+
+def upgrade_evidence():
+    """Salts, masks that are added later, prunings, and where a decision came from. It guards every column so far."""
+    connection = op.get_bind()
+    sqlite = connection.dialect.name == "sqlite"
+    for table, columns in EVIDENCE.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind))
+    salts = op.create_table(
+        "workflow_salts", sa.Column("tool", sa.Text, primary_key=True), sa.Column("salt", sa.Text, nullable=False)
+    )
+    op.execute(salts.insert().values(tool="*", salt=secrets.token_hex(16)))
+    decisions = earlier().views(sqlite)["decisions"]
+    replace_views({"decisions": re.sub(r"\s+FROM workflow_(steps|events) WHERE", r", origin\g<0>", decisions)})
+    for table in earlier().APPEND_ONLY:
+        drop_guards(table, sqlite)
+        columns = [column["name"] for column in sa.inspect(connection).get_columns(table)]
+        for statement in (sqlite_guards if sqlite else postgres_guards)(table, columns):
+            earlier().run(statement)
+
+
+def downgrade_evidence():
+    sqlite = op.get_bind().dialect.name == "sqlite"
+    salted = "SELECT o.tool FROM workflow_operations o JOIN workflow_salts s ON s.tool = o.tool LIMIT 1"
+    if tool := op.get_bind().scalar(sa.text(salted)):
+        raise RuntimeError(f"The operations of {tool} have salted ids, so an earlier release would repeat them.")
+    for table, columns in earlier().APPEND_ONLY.items():
+        drop_guards(table, sqlite)
+        for statement in (earlier().sqlite_triggers if sqlite else earlier().postgres_triggers)(table, *columns):
+            earlier().run(statement)
+    earlier().run("DROP VIEW workflow_audit_decisions")
+    earlier().run(f"CREATE VIEW workflow_audit_decisions AS {earlier().views(sqlite)['decisions']}")
+    op.drop_table("workflow_salts")
+    for table, columns in EVIDENCE.items():
+        for name in columns:
+            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+
+
 def upgrade():
     connection = op.get_bind()
     for table, columns in ADDED.items():
@@ -104,9 +213,11 @@ def upgrade():
     where = {"sqlite_where": BLOCKED, "postgresql_where": BLOCKED}
     op.create_index("workflow_tasks_blocked", "workflow_tasks", ["agent", "code"], **where)
     replace_views(views(connection.dialect.name == "sqlite"))
+    upgrade_evidence()  # last, so that the guards cover every column
 
 
 def downgrade():
+    downgrade_evidence()
     before = earlier().views(op.get_bind().dialect.name == "sqlite")
     replace_views({name: before[name] for name in ("calls", "attempts")})
     op.drop_index("workflow_tasks_blocked")

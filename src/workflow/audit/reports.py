@@ -69,7 +69,7 @@ REPORTS = {
     "decisions": Query(
         "What operators decided, and why.",
         """
-        SELECT v.at, v.actor, v.action, v.verdict, v.task_id, v.call_id, v.operation_id, v.reason
+        SELECT v.at, v.actor, v.action, v.verdict, v.task_id, v.call_id, v.operation_id, v.reason, v.origin
         FROM workflow_audit_decisions v
         WHERE true{filters}
         ORDER BY v.at, v.task_id""",

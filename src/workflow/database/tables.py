@@ -32,6 +32,8 @@ tasks = Table(
     *_required(tool_errors=Integer, created_at=Double),
     *_optional(tenant=Text, parent_id=Text, code=Text, worker=Text, due_at=Double),
     *_optional(operation_id=Text, operation_version=Integer, finished_at=Double, erased_at=Double),
+    # `salt` keeps sensitive values from being guessed from the task's hashes. `prune_id` is the event that pruned it.
+    *_optional(salt=Text, prune_id=Integer),
     Index("workflow_tasks_created", "created_at", "id"),
     _partial_index("workflow_tasks_due", "agent", "due_at"),
     _partial_index("workflow_tasks_held", "worker"),
@@ -50,6 +52,7 @@ steps = Table(
     *_optional(item_id=Text, name=Text, status=Text, code=Text, sdk_version=Text),
     *_optional(input_tokens=Integer, output_tokens=Integer, facts=Text),
     *_optional(message=Text, masked=Text, content=Text, trace=Text),
+    *_optional(origin=Text, first_shown=Text),  # for the second, see `store/remasking.py`
     _partial_index(
         "workflow_steps_call_id", "call_id", "task_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"
     ),
@@ -82,6 +85,7 @@ events = Table(
     Column("id", Integer, primary_key=True),
     *_required(at=Double, actor=Text, action=Text),
     *_optional(task_id=Text, operation_id=Text, attempt=Integer, status=Text, message=Text, masked=Text, content=Text),
+    *_optional(origin=Text, first_shown=Text),
     Index("workflow_events_operation", "operation_id"),
     Index("workflow_events_task", "task_id"),
 )
@@ -94,6 +98,9 @@ workers = Table(
     *_required(commits=BigInteger, expires_at=Double),
     *_optional(host=Text, lock_path=Text, lease=Double, renewed=Text, gone=Text),
 )
+
+# The secret in the ids of a tool's operations, if they have one. It never changes. The row "*" holds the log's own.
+salts = Table("workflow_salts", metadata, Column("tool", Text, primary_key=True), *_required(salt=Text))
 
 definitions = Table("workflow_definitions", metadata, Column("hash", Text, primary_key=True), *_required(body=Text))
 

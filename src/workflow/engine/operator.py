@@ -153,7 +153,9 @@ class Operator:
                 f"Operation {operation_id} would count as done, with false as its result. "
                 "If it did not happen, say --not-applied or --failed. If it did, give a result such as {}."
             )
-        finding = verdicts.Finding(label(operation_id) or "", said[0], attempt, result, author.by, author.reason)
+        finding = verdicts.Finding(
+            label(operation_id) or "", said[0], attempt, result, author.by, author.reason, author.origin
+        )
         return self.get(verdicts.resolve(self.open(), finding, _masked, dry_run=dry_run).task_id)
 
     def audit(self, name: str, **filters: Unpack[AuditFilters]) -> builtins.list[Json]:

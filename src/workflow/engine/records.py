@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypedDict
 from workflow.core.codes import Status
 from workflow.core.errors import InputError, NotFound
 from workflow.core.text import dumps, is_name, label, storable
+from workflow.database.origin import origin
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import read_operation
@@ -75,7 +76,7 @@ class Records:
                 by = getpass.getuser()
         if by is None or not is_name(by):
             raise InputError("A decision is logged with who made it. Give a name with --by, or by= in Python.")
-        return Author(by, storable(reason) if reason else None, self.open().clock.moment())
+        return Author(by, storable(reason) if reason else None, self.open().clock.moment(), origin(self.store.database))
 
     def selection(self, filters: Filters) -> Selection:
         if unknown := filters.keys() - Filters.__annotations__.keys():

@@ -52,6 +52,7 @@ class Finding(NamedTuple):
     result: str | None  # JSON, if it was applied
     by: str
     reason: str | None
+    origin: str | None = None
 
 
 def resolve(
@@ -75,7 +76,8 @@ def resolve(
     def write(connection: Connection) -> Operation:
         settled = judged(_found(lock_operation(connection, finding.operation_id, store.clock.moment()), finding))
         store_operation(connection, settled)
-        connection.execute(events.insert().values(verdict_event(settled, finding.verdict, finding.by, finding.reason)))
+        event = verdict_event(settled, finding.verdict, finding.by, finding.reason)
+        connection.execute(events.insert().values(event | {"origin": finding.origin}))
         waiters.wake(connection, settled.id)
         return settled
 

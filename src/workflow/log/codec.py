@@ -102,6 +102,7 @@ class StepRow(NamedTuple):
     masked: str | None = None
     message: str | None = None
     trace: str | None = None
+    origin: str | None = None
 
     def value(self) -> Any:
         return None if self.content is None else loads(self.content)

@@ -78,6 +78,7 @@ class Submitted(Step):
     parent: tuple[str, int] | None = None  # the id and last step of the task whose history this one continues
     names_calls: bool = False  # envelopes carry their call_id
     sensitive: Mapping[str, list[str]] | None = None  # field names, by tool
+    mask: list[str] | None = None  # regular expressions
     not_run: str | None = None  # what the model is told of each call that the parent left unanswered
 
 
@@ -265,6 +266,7 @@ class Decided(Step):
     call_id: str | None = None
     operation_id: str | None = None
     lookalike: str | None = None  # the operation that the call was taken for
+    origin: str | None = None  # the login, host and database role that it was made from
     # What a cancellation found:
     request: str | None = None  # "request_in_flight" or "idle"
     calls: Mapping[str, str] | None = None

@@ -24,9 +24,10 @@ class Author:
     by: str
     reason: str | None
     now: Moment
+    origin: str | None = None  # the login, host and database role, whoever `by` says that it is
 
     def event(self, action: str) -> Json:
-        return {"at": self.now.at, "actor": self.by, "action": action, "message": self.reason}
+        return {"at": self.now.at, "actor": self.by, "action": action, "message": self.reason, "origin": self.origin}
 
 
 def decide_on_task(
@@ -46,7 +47,9 @@ def decide_on_task(
         raise DecisionRefused(f"Task {task_id} has moved on. See: workflow show {task_id}")
     state = read_logs(connection, [row])[0].state()
     step = judge(state, Status(row.status), decision, call_id)
-    step = changed(step, seq=row.last_seq + 1, at=author.now.at, actor=author.by, message=author.reason)
+    step = changed(
+        step, seq=row.last_seq + 1, at=author.now.at, actor=author.by, message=author.reason, origin=author.origin
+    )
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
         # A background response goes on being paid for, so the task stays due until a worker has cancelled that too.

@@ -43,6 +43,8 @@ class TaskRow(NamedTuple):
     operation_version: int | None
     finished_at: float | None
     erased_at: float | None
+    salt: str | None
+    prune_id: int | None
 
     @property
     def is_over(self) -> bool:
