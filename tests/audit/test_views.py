@@ -40,7 +40,10 @@ def test_the_reference_lists_exactly_the_real_views_and_columns(history):
 def test_a_view_has_the_same_rows_on_both_databases(request, view):
     def steady(name, value):
         """Ids, workers and times differ between the two runs, so only their types are compared."""
-        if name in ("at", "seconds", "actor", "worker", "payload", "seq", "input_tokens") or name.endswith("_at"):
+        if name in ("seconds", "actor", "origin", "worker", "payload", "seq", "input_tokens") or name[-3:] in (
+            "at",
+            "_at",
+        ):
             return type(value).__name__
         return re.sub(r"(call_t|fc_t|resp_|req_|op_)\w+", r"\1", repr(value))
 
