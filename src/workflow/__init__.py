@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
     from workflow.engine.blocking import Engine as Engine
     from workflow.engine.operator import Operator as Operator
+    from workflow.ledger.attachments import File as File
+    from workflow.ledger.attachments import Image as Image
     from workflow.loop.events import Discarded as Discarded
     from workflow.loop.events import Finished as Finished
     from workflow.loop.events import StepStored as StepStored
@@ -42,6 +44,7 @@ _NAMES = {
     "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "TaskConflict ToolError WorkflowError",
     "loop.events": "Discarded Finished StepStored TextDelta",
+    "ledger.attachments": "File Image",
     "loop.task": "Task",
     "definition.agent": "Agent",
     "definition.app": "load_app",

@@ -85,9 +85,7 @@ def test_odd_results_reach_the_model_exactly(stored):
 
 
 def test_a_result_that_cannot_be_stored_leaves_its_operation_succeeded(stored):
-    loop = []
-    loop.append(loop)
-    for data in results_of(stored, [object(), loop, b"\xff\xfe", 10**5000, nested(200), nested(5000), "x" * 10**7]):
+    for data in results_of(stored, [object(), b"\xff\xfe", 10**5000, nested(200), nested(5000), "x" * 10**7]):
         assert "succeeded and must not be repeated" in data["result_unavailable"]
 
 

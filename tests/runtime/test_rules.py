@@ -209,11 +209,10 @@ def test_a_late_failure_changes_no_outcome(rig):
 
 
 def test_a_result_that_cannot_be_stored_leaves_the_operation_succeeded(rig):
-    circular, deep, sent = [], [], []
-    circular.append(circular)
+    deep, sent = [], []
     for _ in range(5000):
         deep = [deep]
-    results = [object(), circular, deep, b"\xff", 10**5000, "x" * (MAX_RESULT_CHARS + 1)]
+    results = [object(), type, deep, b"\xff", 10**5000, "x" * (MAX_RESULT_CHARS + 1)]
 
     @tool(key="number")
     def send(number: int) -> object:

@@ -5,21 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
+
+from typing_extensions import TypeForm, TypeVar
 
 from workflow.core.errors import DefinitionError
 from workflow.core.text import MAX_NAME_CHARS, is_name
 from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
+from workflow.definition.binding import awaits_instance
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
 from workflow.definition.tool import Tool
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect
 from workflow.log.steps import Limits
 from workflow.loop.actions import ToolTerms
+from workflow.loop.task import Answer
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
+
+Declared = TypeVar("Declared", default=str)
 
 DEFAULT_MODEL = "gpt-6-astra"
 # Room for a long errand, and an end to a model that goes in circles.
@@ -42,17 +48,17 @@ _NOT_OPTIONS = {
 }
 
 
-class Agent:
+class Agent(Generic[Answer]):
     """`token_budget` and `deadline` (in seconds) are for each task. Without `answer`, the answer is text."""
 
     def __init__(
-        self,
+        self: Agent[Declared],
         name: str,
         *,
         model: str | None = None,
         instructions: str | None = None,
         tools: Iterable[Tool | Mapping[str, Any]] = (),
-        answer: Any = None,
+        answer: TypeForm[Declared] | None = None,
         validator: Callable[..., Any] | None = None,
         first_tool_choice: str | Tool | Mapping[str, Any] | None = None,
         max_turns: int = DEFAULT_MAX_TURNS,
@@ -68,7 +74,7 @@ class Agent:
         self.name = name
         self.model = model
         self.instructions = instructions
-        self.answer = None if answer is str else answer
+        self.answer: Any = None if answer is str else answer
         self.validator = validator
         self.client = client
         self.lifespan = lifespan
@@ -179,6 +185,8 @@ def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[s
     hosted = []
     for entry in declared:
         if isinstance(entry, Tool):
+            if awaits_instance(entry.function):
+                raise DefinitionError(f"{entry.function.__qualname__} is a method. Give the tool of an instance.")
             if tools.setdefault(entry.name, entry) is not entry:
                 raise DefinitionError(f"two different tools are named {entry.name!r}. Rename one with @tool(name=...).")
         elif isinstance(entry, Mapping):

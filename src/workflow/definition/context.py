@@ -5,32 +5,37 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
+
+from typing_extensions import TypeVar
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+Deps = TypeVar("Deps", default=Any, covariant=True)
+
 
 @dataclass(frozen=True, slots=True)
-class ToolContext:
+class ToolContext(Generic[Deps]):
     """One attempt's facts. The model never sees or sets them. `deadline` is in Unix seconds."""
 
     task_id: str
     call_id: str
-    operation_id: str | None
-    idempotency_key: str | None
+    # `Any` stands for None here. Whether these are None follows from the tool's effect, so no tool need check.
+    operation_id: str | Any
+    idempotency_key: str | Any
     attempt: int
     deadline: float
     tenant: str | None
     context: Mapping[str, Any]
     # Out of the repr, because credentials live here and contexts end up in log lines.
-    deps: Any = field(repr=False)
-    connection: Connection | None = field(default=None, repr=False)
+    deps: Deps = field(repr=False)
+    connection: Connection | Any = field(default=None, repr=False)
 
     @classmethod
     def for_test(cls, **overrides: Any) -> ToolContext:
         """A context for calling a tool directly in a unit test."""
-        plain = cls(
+        plain: ToolContext = ToolContext(
             task_id="task_test",
             call_id="call_test",
             operation_id="op_test",

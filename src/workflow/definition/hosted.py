@@ -36,6 +36,8 @@ def check_hosted(declared: Mapping[str, Any]) -> Hosted:
         raise DefinitionError(f"the API does not run a tool of type {kind!r}. Write it as a function with @tool.")
     if kind in _REQUIRED and not hosted.get(_REQUIRED[kind]):
         raise DefinitionError(f"the {kind} tool has no {_REQUIRED[kind]}. Add it.")
+    if kind == "mcp" and not any(hosted.get(name) for name in ("server_url", "connector_id", "tunnel_id")):
+        raise DefinitionError("the mcp tool names no server. Add server_url, connector_id or tunnel_id.")
     if not isinstance(hosted.get("headers") or {}, dict):
         raise DefinitionError(f"the headers of the {kind} tool are not a dict. Give names and values.")
     if hosted.get("server_url") is not None:

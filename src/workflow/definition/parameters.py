@@ -5,13 +5,14 @@ import re
 import sys
 from collections.abc import Callable
 from types import FrameType, SimpleNamespace
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from workflow.core.errors import DefinitionError
 from workflow.core.text import dumps
+from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
@@ -42,7 +43,7 @@ def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
 
 def _namespaces(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The names that postponed annotations may use, with the locals of the functions around the definition."""
-    function = inspect.unwrap(getattr(function, "func", function))
+    function = innermost(function)
     if not inspect.isroutine(function):
         function = type(function).__call__
     module = getattr(function, "__globals__", {})
@@ -71,6 +72,10 @@ def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], 
         ) from None
 
 
+def _is_context(annotation: Any) -> bool:
+    return any((get_origin(each) or each) is ToolContext for each in (annotation, *get_args(annotation)))
+
+
 def _field(parameter: inspect.Parameter, annotation: Any) -> tuple[Any, Any]:
     if isinstance(parameter.default, FieldInfo):
         annotation = Annotated[annotation, parameter.default]
@@ -84,12 +89,12 @@ class Parameters:
         self.takes_context = False
         namespaces = _namespaces(function)
         fields: dict[str, Any] = {}
-        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        for position, parameter in enumerate(open_parameters(function)):
             name = parameter.name
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise DefinitionError(f"{parameter} has no schema. Name each parameter.")
             annotation = _annotation(parameter, namespaces)
-            if annotation is ToolContext or ToolContext in get_args(annotation):
+            if _is_context(annotation):
                 if position or parameter.kind is parameter.KEYWORD_ONLY:
                     raise DefinitionError(f"{name!r} takes the ToolContext. Make it the first, positional parameter.")
                 self.takes_context = True

@@ -1,14 +1,19 @@
 """`@tool`: a function, with its author's promise about what calling it twice would do."""
 
+import copy
 import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
+from weakref import WeakValueDictionary
+
+from typing_extensions import ParamSpec, TypeVar
 
 from workflow.core.errors import DefinitionError
 from workflow.core.text import MASK
 from workflow.definition import options
+from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
 from workflow.definition.key_signature import keying_of
 from workflow.definition.parameters import Parameters, split_docstring
 from workflow.ledger.identity import NO_LIKENESS, Identity, Keying, earlier_forms, fingerprint, for_auditors, likeness
@@ -29,6 +34,11 @@ _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 Hook = Callable[..., Any]
 Reconciler = TypeVar("Reconciler", bound=Hook)
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any, covariant=True)
+Rest = ParamSpec("Rest")
+Instance = TypeVar("Instance")
+T = TypeVar("T")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -51,15 +61,20 @@ class ToolOptions(TypedDict, total=False):
     concurrency: int | None
 
 
-class Tool:
+class Tool(Generic[P, R]):
     """A function that a model may call. Calling it directly runs the bare function, with no guarantees."""
 
-    def __init__(self, function: Hook, **declared: Unpack[ToolOptions]) -> None:
+    def __init__(self, function: Callable[P, R], **declared: Unpack[ToolOptions]) -> None:
         if not callable(function) or isinstance(function, Tool | type):
             raise DefinitionError('@tool goes on a function, once, and takes options by keyword: @tool(name="...").')
         name = declared.get("name")
         self.name: str = getattr(function, "__name__", "") if name is None else name
-        self.function = function
+        self.function: Callable[..., R] = bound(function, NO_INSTANCE)
+        if awaits_instance(self.function):
+            declared = cast(ToolOptions, {option: bound(value, NO_INSTANCE) for option, value in declared.items()})
+            # By the instance's id, which stays its own for as long as its tool holds it.
+            self._of_instance = WeakValueDictionary[int, Tool]()
+            self._kept: list[Tool] = []
         self.reconcile: Hook | None = None
         with options.defining(f"Tool {self.name!r}"):
             for option in declared:
@@ -67,11 +82,11 @@ class Tool:
             if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
                 raise DefinitionError("a name is 1 to 64 ASCII letters, digits, '_' or '-'. Set name= to such a name.")
             self.is_async = _is_async(function)
-            docstring, descriptions = split_docstring(inspect.getdoc(getattr(function, "func", function)) or "")
+            docstring, descriptions = split_docstring(_docstring(function))
             self.description = declared.get("description") or docstring
             if not isinstance(self.description, str):
                 raise DefinitionError("description is not text. Give a str, or write a docstring.")
-            self._parameters = Parameters(function, descriptions)
+            self._parameters = Parameters(self.function, descriptions)
             self.takes_context = self._parameters.takes_context
             self.policy = _policy(declared, self.is_async)
             self.hook_seconds = max(self.policy.timeout, MIN_HOOK_SECONDS)
@@ -154,8 +169,27 @@ class Tool:
             for node in (*schema.reachable(schema.root), *unaliased)
         )
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        function = getattr(self.function, "__func__") if awaits_instance(self.function) else self.function  # noqa: B009
+        return function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[Instance, Rest], T]", instance: Instance, owner: type, /
+    ) -> "Tool[Rest, T]": ...
+    @overload
+    def __get__(self, instance: object, owner: type, /) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        """A method is a tool of each instance, and so are those of its hooks that take `self`."""
+        if instance is None or not awaits_instance(self.function):
+            return self
+        if (own := self._of_instance.get(id(instance))) is None:
+            own = self._of_instance[id(instance)] = copy.copy(self)
+            hooks = {name: bound(value, instance) for name, value in vars(self).items() if awaits_instance(value)}
+            vars(own).update(hooks, __wrapped__=hooks["function"])
+        return own
 
     def __repr__(self) -> str:
         return f"<Tool {self.name} ({self.policy.effect})>"
@@ -169,10 +203,13 @@ class Tool:
         with options.defining(f"Tool {self.name!r}"):
             if self.policy.effect in (Effect.READ, Effect.TRANSACTIONAL):
                 raise DefinitionError(f"a {self.policy.effect} tool's outcome is never unknown. Remove the reconciler.")
-            if self.reconcile not in (None, function):
+            hook = bound(function, NO_INSTANCE) if awaits_instance(self.function) else function
+            if self.reconcile not in (None, hook):
                 raise DefinitionError("it has a reconciler already. Keep one of them.")
-            self._check_hook("the reconciler", function)
-        self.reconcile = function
+            self._check_hook("the reconciler", hook)
+        self.reconcile = hook
+        if hasattr(self, "_of_instance"):
+            self._kept.append(self)  # or an instance's tool would be made anew, without it
         return function
 
     def parse(self, arguments: str) -> dict[str, Any]:
@@ -230,8 +267,13 @@ def _require_key(parts: Sequence[Any], source: str) -> None:
         raise ValueError(f"{source} must not be null: it tells this operation from others")
 
 
+def _docstring(function: Hook) -> str:
+    is_partials = inspect.getdoc(function) == inspect.getdoc(functools.partial)
+    return inspect.getdoc(innermost(function) if is_partials else getattr(function, "func", function)) or ""
+
+
 def _is_async(function: Hook) -> bool:
-    inner = inspect.unwrap(function)
+    inner = innermost(function)
     forms = (function, type(function).__call__)
     if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in (*forms, inner)):
         raise DefinitionError("a generator does nothing until it is read. Return the result in place of yielding it.")
@@ -261,9 +303,9 @@ def _policy(declared: ToolOptions, is_async: bool) -> Policy:
 
 
 @overload
-def tool(function: Hook, /, **declared: Unpack[ToolOptions]) -> Tool: ...
+def tool(function: Callable[Rest, T], /, **declared: Unpack[ToolOptions]) -> Tool[Rest, T]: ...
 @overload
-def tool(**declared: Unpack[ToolOptions]) -> Callable[[Hook], Tool]: ...
+def tool(**declared: Unpack[ToolOptions]) -> Callable[[Callable[Rest, T]], Tool[Rest, T]]: ...
 def tool(function: Hook | None = None, /, **declared: Unpack[ToolOptions]) -> Tool | Callable[[Hook], Tool]:
     """Declare a tool. The docstring is its description, and the signature its schema. Times are seconds.
 

@@ -1,6 +1,7 @@
 """`AsyncEngine`: runs tasks on the caller's event loop."""
 
 import asyncio
+import inspect
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -26,7 +27,7 @@ from workflow.engine.operator import Operator, operator_over
 from workflow.engine.records import Filters, Records
 from workflow.loop.events import Event, Finished
 from workflow.loop.state import State
-from workflow.loop.task import Task
+from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop, check_positive
@@ -149,7 +150,7 @@ class AsyncEngine:
         await self._open()
         return await self.deploys.accept(known, self._records.author(by, reason))
 
-    async def run(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:
+    async def run(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Run a task until it finishes or needs a person. With the same id and submission, it is the same task."""
         return await self._run(Run(many=False), await self._submission(agent, input, options))
 
@@ -166,7 +167,7 @@ class AsyncEngine:
         finally:
             running.cancel()
 
-    async def submit(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> Task:
+    async def submit(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Store a task for a worker or a resume to run."""
         new = await self._submission(agent, input, options)
         writer = self.store.writer
@@ -304,8 +305,14 @@ class AsyncEngine:
         await self.prepare()
 
         async def on_end(state: State) -> None:
-            if on_task:
-                on_task(await self._result(state.task_id, state))
+            if on_task is None:
+                return
+            task = await self._result(state.task_id, state)
+            try:
+                if inspect.isawaitable(told := on_task(task)):
+                    await told
+            except Exception:
+                logger.exception("on_task raised for task %s. Its outcome is stored, and the work goes on.", task.id)
 
         while True:
             async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:

@@ -1,13 +1,13 @@
 """Puts local files into a task's input."""
 
 import base64
-import mimetypes
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from workflow.core.errors import InputError
 from workflow.core.text import Json
+from workflow.ledger.attachments import media_type
 from workflow.runtime.submission import Input
 
 # The API's limit for one request.
@@ -46,9 +46,7 @@ def _read(path: str | os.PathLike[str], room: int) -> bytes:
 
 
 def _part(path: Path, content: bytes) -> Json:
-    kind, compression = mimetypes.guess_type(path, strict=False)
-    if kind is None or compression:  # the guess for a.png.gz is of what it would be once unpacked
-        kind = "application/octet-stream"
+    kind = media_type(path)
     url = f"data:{kind};base64,{base64.b64encode(content).decode()}"
     if kind in _IMAGES:
         return {"type": "input_image", "image_url": url, "detail": "auto"}

@@ -159,7 +159,7 @@ class RunningAttempt:
 
     def _returned(self, value: object) -> AttemptEnd:
         self._probe("after the tool")
-        data, trace = finished_result_json(value)
+        data, trace = finished_result_json(value, self.name)
         return AttemptEnd(AttemptOutcome.OK, data, trace=trace)
 
     def _probe(self, point: str) -> None:

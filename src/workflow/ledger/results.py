@@ -1,55 +1,189 @@
-"""A tool's result as JSON."""
+"""A tool's result as JSON. The call has succeeded, so a part with no JSON form costs only that part."""
 
 import asyncio
-import json
+import dataclasses
+import logging
+import math
+import secrets
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from types import CoroutineType, GeneratorType
+from typing import Any
 
-from pydantic import TypeAdapter
+import sqlalchemy
 from pydantic_core import to_jsonable_python
+from sqlalchemy.engine import Row
 
-from workflow.core.text import dumps, too_deep
+from workflow.core.text import MAX_DEPTH, dumps, loads
 from workflow.core.usercode import trace_of
-from workflow.ledger import envelope
+from workflow.ledger import attachments, envelope
 
-_ANYTHING = TypeAdapter(object)
-_NOT_JSON = envelope.unavailable("cannot be written as JSON")
+logger = logging.getLogger("workflow")
+
+_NAMED_LOSSES = 10
+# Python refuses to write out or read back an integer of over 4,300 digits.
+_TOO_LARGE_AN_INTEGER = 10**4300
+_NOT_LOADED = object()
+
+Place = tuple[str | int, ...]
 
 
 def result_json(value: object) -> tuple[str, str | None]:
-    """A result in Pydantic's JSON form, or a stand-in and the reason for it. The call has succeeded either way."""
-    try:
-        try:
-            value = to_jsonable_python(value)
-        except UnicodeEncodeError:  # Pydantic's JSON mode refuses a lone surrogate in a key, which JSON can hold
-            value = _ANYTHING.dump_python(value, by_alias=True)
-        # Reading it back turns NaN and the infinities into null, which Pydantic does not do inside a model.
-        plain = json.loads(json.dumps(value, default=to_jsonable_python), parse_constant=lambda _: None)
-        text = dumps(plain)
-    except Exception as error:
-        return _NOT_JSON, trace_of(error)
-    if len(text) > envelope.MAX_RESULT_CHARS:
-        return envelope.unavailable("is too large"), f"The result has {len(text)} characters."
-    if too_deep(plain, text):
-        return envelope.unavailable("is nested too deeply"), "The result is nested too deeply."
-    return text, None
+    """A result in Pydantic's JSON form, and a sentence on the parts that had to be left out, if any."""
+    conversion = _Conversion()
+    return conversion.text(value), conversion.report()
 
 
-def finished_result_json(value: object) -> tuple[str, str | None]:
+def finished_result_json(value: object, tool: str) -> tuple[str, str | None]:
     """As `result_json`, but raises for a value that shows the work has failed, or has not been waited for."""
-    data, trace = result_json(value)
-    if trace and data == _NOT_JSON:
-        parts: list[object] = []
-        with suppress(Exception):
-            to_jsonable_python(value, fallback=parts.append)
-        for part in parts:
-            if isinstance(part, CoroutineType):
-                part.close()
-        if any(isinstance(part, CoroutineType | Future | asyncio.Future) for part in parts):
-            raise TypeError("The result holds a coroutine or a future that was not waited for. Await it.")
-        if isinstance(value, BaseException):
-            raise TypeError(f"A {type(value).__name__} was returned. Raise it.") from value
-        if isinstance(value, GeneratorType | map):
-            raise TypeError(f"The result is lazy, and stopped part way. Return a list.\n{trace}")
-    return data, trace
+    if isinstance(value, BaseException):
+        raise TypeError(f"A {type(value).__name__} was returned. Raise it.") from value
+    conversion = _Conversion()
+    text = conversion.text(value)
+    if conversion.unawaited:
+        raise TypeError("The result holds a coroutine or a future that was not waited for. Await it.")
+    if conversion.error and isinstance(value, GeneratorType | map):
+        raise TypeError(f"The result is lazy, and stopped part way. Return a list.\n{trace_of(conversion.error)}")
+    if report := conversion.report():
+        logger.warning("The tool %s succeeded. %s", tool, report)
+    return text, report
+
+
+class _TooDeep(Exception):
+    pass
+
+
+class _Conversion:
+    """One pass, since a result may hold an iterator."""
+
+    def __init__(self) -> None:
+        self.unawaited = False
+        self.error: Exception | None = None  # what reading the result itself raised
+        self._losses: list[tuple[Place, str]] = []
+        self._within: set[int] = set()
+        self._set_aside: dict[str, object] = {}  # what Pydantic met inside a model and does not know, by stand-in
+
+    def text(self, value: object) -> str:
+        plain = self._plain(value, ())
+        text = dumps(plain)
+        if len(text) > envelope.MAX_RESULT_CHARS and isinstance(plain, dict):
+            excess = len(text) - envelope.MAX_RESULT_CHARS
+            sizes = sorted(((len(dumps(part)), name) for name, part in plain.items()), reverse=True)
+            for size, name in sizes[:_NAMED_LOSSES]:
+                if excess > 0:
+                    plain[name] = self._lost((name,), "is too large")
+                    excess -= size - len(dumps(plain[name]))
+            text = dumps(plain)
+        return text if len(text) <= envelope.MAX_RESULT_CHARS else dumps(self._lost((), "is too large"))
+
+    def report(self) -> str | None:
+        if not self._losses:
+            return None
+        named = "; ".join(f"{_spelled(place)} {why}" for place, why in self._losses[:_NAMED_LOSSES])
+        more = len(self._losses) - _NAMED_LOSSES
+        return f"Left out: {named}{f'; and {more:,} more' if more > 0 else ''}."
+
+    def _lost(self, place: Place, why: str) -> Any:
+        self._losses.append((place, why))
+        return {"unavailable": f"This value {why}."} if place else loads(envelope.unavailable(why))
+
+    def _plain(self, value: Any, place: Place) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self._plain(self._set_aside.pop(value), place) if value in self._set_aside else value
+        if kind is float:
+            return value if math.isfinite(value) else None
+        if kind is int:
+            return value if abs(value) < _TOO_LARGE_AN_INTEGER else self._lost(place, "has too many digits")
+        if value is None or kind is bool:
+            return value
+        if id(value) in self._within:
+            return self._lost(place, "contains itself")
+        self._within.add(id(value))
+        try:
+            return self._converted(value, place)
+        except (_TooDeep, RecursionError):
+            if len(place) > 1 or (place and isinstance(place[0], int)):
+                raise
+            return self._lost(place, "is nested too deeply")
+        except Exception as error:
+            self.error = self.error if place else error
+            # Neither its repr nor its attributes are used: a client's or a response's can hold a key.
+            return self._lost(place, f"cannot be written as JSON ({kind.__name__})")
+        finally:
+            self._within.discard(id(value))
+
+    def _converted(self, value: Any, place: Place) -> Any:
+        if isinstance(value, CoroutineType | Future | asyncio.Future):
+            self.unawaited = True
+            return value.close() if isinstance(value, CoroutineType) else None
+        if value is _NOT_LOADED:
+            return self._lost(place, "was not loaded from the database")
+        if isinstance(value, attachments.Attachment):
+            part = value.part()
+            return {attachments.KEY: part} if part else self._lost(place, "is empty, or not a PNG, JPEG, GIF or WebP")
+        if type(value) in (dict, list, tuple) or isinstance(value, Iterator):
+            if len(place) >= MAX_DEPTH:
+                raise _TooDeep
+            if not isinstance(value, dict):
+                return [self._plain(each, (*place, at)) for at, each in enumerate(value)]
+            named = ((self._name(key, place), each) for key, each in value.items())
+            return {name: self._plain(each, (*place, name)) for name, each in named}
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__pydantic_serializer__"):
+            return self._plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, place)
+        with suppress(ValueError):
+            form = to_jsonable_python(value, fallback=lambda part: self._stand_in(part, value))
+            if form is not value:
+                return self._plain(form, place)
+        return self._plain(_own_form(value), place)
+
+    def _stand_in(self, part: object, whole: object) -> str:
+        if part is whole:
+            raise ValueError("Pydantic does not know it")
+        self._set_aside[stand_in := secrets.token_hex(16)] = part
+        return stand_in
+
+    def _name(self, key: object, place: Place) -> str:
+        if type(key) is str and key not in self._set_aside:
+            # Data from outside must not pass for an attachment, which the API would fetch.
+            return f"${key}" if key.endswith(attachments.KEY) else key
+        with suppress(ValueError, TypeError):
+            if type(key) is not str:
+                return self._name(str(next(iter(to_jsonable_python({key: None})))), place)
+        plain = self._plain(key, (*place, "key"))
+        return self._name(plain, place) if isinstance(plain, str) else dumps(plain)
+
+
+def _own_form(value: Any) -> Any:
+    """Of something that Pydantic could not convert as a whole. Raises if it has none."""
+    if isinstance(value, float):
+        return float(value)
+    if serializer := getattr(type(value), "__pydantic_serializer__", None):  # it knows which fields are excluded
+        return serializer.to_python(value, by_alias=True, warnings=False)
+    if isinstance(value, Row):
+        return value._asdict()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    if hasattr(type(value), "to_dict"):  # Stripe's objects, pandas, and many generated clients
+        return value.to_dict()
+    if hasattr(type(value), "tolist"):  # NumPy, whose times would become bare counts of nanoseconds
+        is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m")
+        return (value.astype(str) if is_time else value).tolist()
+    return _columns(sqlalchemy.inspect(value))
+
+
+def _columns(state: Any) -> dict[str, Any]:
+    """What an ORM object holds already. Its session may be closed, and a commit leaves it only its primary key."""
+    keys = (state.mapper.get_property_by_column(column).key for column in state.mapper.primary_key)
+    known = dict(zip(keys, state.identity or (), strict=False)) | dict(state.dict)
+    return {column.key: known.get(column.key, _NOT_LOADED) for column in state.mapper.column_attrs}
+
+
+def _spelled(place: Place) -> str:
+    """A key that is not a field's name may be someone's data, which a log line must not hold."""
+    return "result" + "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step}" if step.isidentifier() else "[...]" for step in place
+    )

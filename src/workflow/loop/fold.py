@@ -18,6 +18,7 @@ from workflow.core.codes import (
     Status,
     Verdict,
 )
+from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.recovery import backoff_seconds
@@ -221,7 +222,8 @@ def _output(state: State, step: steps.CallAnswered) -> None:
     if not isinstance(step, steps.FunctionCallOutput):
         state.history.add(call.step.seq, dict(step.value() or {}))
         return
-    state.history.add(call.step.seq, {"type": "function_call_output", "call_id": call.call_id, "output": step.content})
+    output = output_of(step.content)
+    state.history.add(call.step.seq, {"type": "function_call_output", "call_id": call.call_id, "output": output})
     state.tool_errors += step.status is OutputStatus.ERROR
     if step.ends_task:
         state.ending = Ending(step.code or "", step.message or "")

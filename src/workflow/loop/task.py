@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from workflow.core.codes import FINISHED, BlockReason, Status
 from workflow.core.text import Json
@@ -12,6 +14,8 @@ from workflow.log import steps
 from workflow.loop.remedies import Need, one_command
 from workflow.loop.state import State
 from workflow.responses.replies import answer_parts
+
+Answer = TypeVar("Answer", default=Any, covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +65,10 @@ class TaskHold:
 
 
 @dataclass(frozen=True)
-class Task:
+class Task(Generic[Answer]):
     id: str
     status: Status
-    answer: Any  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
+    answer: Answer | None  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
     state: State = field(repr=False, compare=False)
 
     @classmethod

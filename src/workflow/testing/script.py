@@ -290,6 +290,6 @@ def _jsonable(value: Any) -> Any:
 
 def _parsed(output: Any) -> Any:
     try:
-        return json.loads(output)
-    except (TypeError, ValueError):
+        return json.loads(output[0]["text"] if isinstance(output, list) else output)  # images and files follow it
+    except (LookupError, TypeError, ValueError):
         return output

@@ -127,7 +127,7 @@ class Hooks:
             return None
         if not isinstance(answer, Applied):
             raise TypeError(f"A reconciler returns Applied or NotApplied, not {type(answer).__name__}")
-        data = finished_result_json(answer.result)[0]
+        data = finished_result_json(answer.result, tool.name)[0]
         return Result(json=data, masked=self._held.journal.masker.result(tool.name, data))
 
     async def why_approval(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> str | None:

@@ -1,0 +1,117 @@
+"""Images and files in a tool's result.
+
+Each is stored where it stands in the result, as `{KEY: part}`, so that a replay, a late result and a reconciler's
+finding carry it like any other value. It is taken out only on its way to the model.
+"""
+
+import base64
+import mimetypes
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from workflow.core.errors import InputError
+from workflow.core.text import Json, dumps, loads
+
+KEY = "$attachment"
+
+Source = bytes | bytearray | memoryview | str | os.PathLike[str]
+
+# The kinds that the API takes, by their first bytes.
+_IMAGES = {"png": rb"\x89PNG\r\n", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8[79]a", "webp": rb"(?s)RIFF.{4}WEBP"}
+
+
+class Attachment:
+    """Content that cannot be sent is no error here: the tool may already have had its effect."""
+
+    def __init__(self, source: Source | None, url: str | None, file_id: str | None) -> None:
+        if [source, url, file_id].count(None) != 2:
+            raise InputError(f"{type(self).__name__} takes exactly one of: bytes or a path, url= and file_id=.")
+        # Read now, since a temporary file is gone by the time that the result is stored.
+        self._content = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else bytes(source or b"")
+        self._url, self._file_id = url, file_id
+
+    def part(self) -> Json | None:
+        """As the API takes it, or None if the API would refuse it."""
+        raise NotImplementedError
+
+    def _data_url(self, kind: str) -> str:
+        return f"data:{kind};base64,{base64.b64encode(self._content).decode()}"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        return {"type": "is-instance", "cls": cls}
+
+
+class Image(Attachment):
+    """A PNG, JPEG, GIF or WebP picture for the model to look at."""
+
+    def __init__(
+        self,
+        source: Source | None = None,
+        *,
+        url: str | None = None,
+        file_id: str | None = None,
+        detail: Literal["auto", "low", "high", "original"] = "auto",
+    ) -> None:
+        super().__init__(source, url, file_id)
+        self._detail = detail
+
+    def part(self) -> Json | None:
+        part = {"type": "input_image", "detail": str(self._detail)}
+        if self._file_id:
+            return part | {"file_id": str(self._file_id)}
+        kind = next((kind for kind, start in _IMAGES.items() if re.match(start, self._content)), None)
+        url = self._data_url(f"image/{kind}") if kind else self._url
+        return part | {"image_url": str(url)} if url else None
+
+
+class File(Attachment):
+    """A document for the model to read. The extension of its `name` gives its type."""
+
+    def __init__(
+        self,
+        source: Source | None = None,
+        *,
+        name: str | None = None,
+        url: str | None = None,
+        file_id: str | None = None,
+    ) -> None:
+        super().__init__(source, url, file_id)
+        unnamed = "file.pdf" if self._content.startswith(b"%PDF") else "file"
+        self._name = str(name or (Path(source).name if isinstance(source, str | os.PathLike) else unnamed))
+
+    def part(self) -> Json | None:
+        if self._file_id:
+            return {"type": "input_file", "file_id": str(self._file_id)}
+        if self._url:
+            return {"type": "input_file", "file_url": str(self._url)}
+        data = self._data_url(media_type(self._name))
+        return {"type": "input_file", "filename": self._name, "file_data": data} if self._content else None
+
+
+def media_type(name: str | Path) -> str:
+    kind, compression = mimetypes.guess_type(name, strict=False)
+    # The guess for a.png.gz is of what it would be once unpacked.
+    return "application/octet-stream" if kind is None or compression else kind
+
+
+def output_of(envelope: str | None) -> str | list[Json] | None:
+    """A call's output: its envelope, followed by any attachments, whose places in it then hold their numbers."""
+    if envelope is None or f'{{"{KEY}":{{' not in envelope:
+        return envelope
+    parts: list[Json] = []
+
+    def numbered(value: Any) -> Any:
+        if isinstance(value, list):
+            return [numbered(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        if isinstance(value.get(KEY), dict):
+            parts.append(value[KEY])
+            return {"attachment": len(parts)}
+        return {name: numbered(each) for name, each in value.items()}
+
+    text = dumps(numbered(loads(envelope)))
+    return [{"type": "input_text", "text": text}, *parts]
