@@ -182,6 +182,45 @@ def downgrade_evidence():
             op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
 
 
+MONEY = {"cached_tokens": sa.Integer, "reasoning_tokens": sa.Integer, "cost": sa.Double}
+
+
+def views_with_money(sqlite):
+    """A task's cost is unknown if that of any response that was paid for is."""
+    cost = """(SELECT sum(s.cost) FROM workflow_steps s
+        WHERE s.task_id = workflow_tasks.id AND s.kind = 'response' AND (s.input_tokens > 0 OR s.status = 'completed')
+        GROUP BY s.task_id HAVING count(s.cost) = count(*))"""
+    before = earlier().views(sqlite)
+    return {
+        "tasks": before["tasks"].replace("FROM workflow_tasks", f", batch, {cost} AS cost FROM workflow_tasks"),
+        "responses": before["responses"].replace(
+            "AS seconds", "AS seconds, r.cached_tokens, r.reasoning_tokens, r.cost"
+        ),
+    }
+
+
+def add_money(sqlite):
+    for name, kind in MONEY.items():
+        op.add_column("workflow_steps", sa.Column(name, kind))
+    op.add_column("workflow_tasks", sa.Column("batch", sa.Text))
+    op.add_column("workflow_tasks", sa.Column("priority", sa.Integer))
+    in_batch = sa.text("batch IS NOT NULL")
+    where = {"sqlite_where": in_batch, "postgresql_where": in_batch}
+    op.create_index("workflow_tasks_batch", "workflow_tasks", ["batch", "created_at", "id"], **where)
+    replace_views(views_with_money(sqlite))
+
+
+def drop_money(sqlite):
+    for name in views_with_money(sqlite):
+        earlier().run(f"DROP VIEW workflow_audit_{name}")
+        earlier().run(f"CREATE VIEW workflow_audit_{name} AS {earlier().views(sqlite)[name]}")
+    op.drop_index("workflow_tasks_batch")
+    for name in MONEY:
+        op.execute(f"ALTER TABLE workflow_steps DROP COLUMN {name}")
+    for name in "batch", "priority":
+        op.execute(f"ALTER TABLE workflow_tasks DROP COLUMN {name}")
+
+
 def upgrade():
     connection = op.get_bind()
     for table, columns in ADDED.items():
@@ -213,11 +252,13 @@ def upgrade():
     where = {"sqlite_where": BLOCKED, "postgresql_where": BLOCKED}
     op.create_index("workflow_tasks_blocked", "workflow_tasks", ["agent", "code"], **where)
     replace_views(views(connection.dialect.name == "sqlite"))
+    add_money(connection.dialect.name == "sqlite")
     upgrade_evidence()  # last, so that the guards cover every column
 
 
 def downgrade():
     downgrade_evidence()
+    drop_money(op.get_bind().dialect.name == "sqlite")
     before = earlier().views(op.get_bind().dialect.name == "sqlite")
     replace_views({name: before[name] for name in ("calls", "attempts")})
     op.drop_index("workflow_tasks_blocked")

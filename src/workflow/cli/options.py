@@ -112,6 +112,7 @@ filters = together(
         help=f"One of {', '.join(Status)}. May be repeated.",
     ),
     click.option("--tenant", type=Name(), metavar="NAME", help="Only this tenant's tasks."),
+    click.option("--batch", type=Name(), metavar="NAME", help="Only this batch's tasks."),
     click.option(
         "--code",
         "--error-code",

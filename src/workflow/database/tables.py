@@ -34,7 +34,9 @@ tasks = Table(
     *_optional(operation_id=Text, operation_version=Integer, finished_at=Double, erased_at=Double),
     # `salt` keeps sensitive values from being guessed from the task's hashes. `prune_id` is the event that pruned it.
     *_optional(salt=Text, prune_id=Integer),
+    *_optional(batch=Text, priority=Integer),
     Index("workflow_tasks_created", "created_at", "id"),
+    _partial_index("workflow_tasks_batch", "batch", "created_at", "id", where="batch IS NOT NULL"),
     _partial_index("workflow_tasks_due", "agent", "due_at"),
     _partial_index("workflow_tasks_held", "worker"),
     _partial_index("workflow_tasks_on_operation", "operation_id"),
@@ -52,6 +54,7 @@ steps = Table(
     *_optional(item_id=Text, name=Text, status=Text, code=Text, sdk_version=Text),
     *_optional(input_tokens=Integer, output_tokens=Integer, facts=Text),
     *_optional(message=Text, masked=Text, content=Text, trace=Text),
+    *_optional(cached_tokens=Integer, reasoning_tokens=Integer, cost=Double),
     *_optional(origin=Text, first_shown=Text),  # for the second, see `store/remasking.py`
     _partial_index(
         "workflow_steps_call_id", "call_id", "task_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"

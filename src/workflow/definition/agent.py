@@ -49,7 +49,7 @@ _NOT_OPTIONS = {
 
 
 class Agent(Generic[Answer]):
-    """`token_budget` and `deadline` (in seconds) are for each task. Without `answer`, the answer is text."""
+    """`token_budget`, `cost_budget` and `deadline` (seconds) are for each task. The default `answer` is text."""
 
     def __init__(
         self: Agent[Declared],
@@ -64,6 +64,8 @@ class Agent(Generic[Answer]):
         max_turns: int = DEFAULT_MAX_TURNS,
         max_repairs: int = DEFAULT_MAX_REPAIRS,
         token_budget: int | None = None,
+        cost_budget: float | None = None,
+        prices: Mapping[str, float] | None = None,
         deadline: float | None = None,
         request_options: Mapping[str, Any] | None = None,
         client: AsyncOpenAI | None = None,
@@ -85,13 +87,15 @@ class Agent(Generic[Answer]):
             self.max_turns = options.count("max_turns", max_turns)
             self.max_repairs = options.count("max_repairs", max_repairs, lowest=0)
             self.token_budget = None if token_budget is None else options.count("token_budget", token_budget)
+            self.cost_budget = None if cost_budget is None else options.dollars("cost_budget", cost_budget)
+            self.prices = None if prices is None else _prices(prices)
             self.deadline = None if deadline is None else options.seconds("deadline", deadline)
             self.tools, self.hosted_tools = _sort_tools(tools)
             self.first_tool_choice = self._tool_choice(first_tool_choice)
             self.request_options = _request_options(request_options)
             with options.defining("answer"):
                 self.format = None if self.answer is None else AnswerFormat(self.answer)
-        self.limits = Limits(self.max_turns, self.max_repairs, self.token_budget, self.deadline)
+        self.limits = Limits(self.max_turns, self.max_repairs, self.token_budget, self.deadline, self.cost_budget)
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
@@ -202,6 +206,15 @@ def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[s
                 "Only two names for one tool, with the same key, description and parameters, may share an operation=."
             )
     return MappingProxyType(tools), tuple(hosted)
+
+
+def _prices(declared: object) -> dict[str, float]:
+    if not isinstance(declared, Mapping) or set(declared) - {"cached_input"} != {"input", "output"}:
+        raise DefinitionError(
+            'prices is not usable. Give {"input": ..., "output": ...}, and "cached_input" if that costs less, '
+            "in dollars for a million tokens."
+        )
+    return {name: options.dollars(f"prices[{name!r}]", price, zero=True) for name, price in declared.items()}
 
 
 def _request_options(declared: Mapping[str, Any] | None) -> dict[str, Any]:

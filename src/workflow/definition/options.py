@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from workflow.core.errors import DefinitionError
@@ -27,6 +28,13 @@ def seconds(option: str, value: object, *, zero: bool = False) -> float:
             return float(value)
     lowest = "0 or more" if zero else "above 0"
     raise DefinitionError(f"{option} is {value!r}. Give a number of seconds, {lowest} and at most {MAX_SECONDS:,}.")
+
+
+def dollars(option: str, value: object, *, zero: bool = False) -> float:
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):  # noqa: SIM102
+        if 0 < float(value) < 1e12 or (zero and value == 0):
+            return float(value)
+    raise DefinitionError(f"{option} is {value!r}. Give a number of US dollars, {'0 or more' if zero else 'above 0'}.")
 
 
 def count(option: str, value: object, *, lowest: int = 1) -> int:

@@ -27,6 +27,7 @@ class Filters(TypedDict, total=False):
     status: str | Iterable[str] | None
     agent: str | None
     tenant: str | None
+    batch: str | None
     code: str | None  # a failure's code, or the reason for a block or a wait
     older_than: float | timedelta | None  # seconds since the task was submitted
     newer_than: float | timedelta | None
@@ -81,7 +82,7 @@ class Records:
     def selection(self, filters: Filters) -> Selection:
         if unknown := filters.keys() - Filters.__annotations__.keys():
             raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(Filters.__annotations__)}.")
-        for name in ("agent", "tenant", "code"):
+        for name in ("agent", "tenant", "batch", "code"):
             # Dropping such a filter would choose every task.
             if (value := filters.get(name)) is not None and not (isinstance(value, str) and value.strip()):
                 raise InputError(f"The filter {name} must be text that is not empty. Give a name, or leave it out.")
@@ -101,6 +102,7 @@ class Records:
             statuses=statuses,
             agents=[agent] if agent else (),
             tenant=label(filters.get("tenant")),
+            batch=label(filters.get("batch")),
             code=label(filters.get("code")),
             created_before=since(filters.get("older_than")),
             created_after=since(filters.get("newer_than")),

@@ -102,6 +102,9 @@ class StepRow(NamedTuple):
     masked: str | None = None
     message: str | None = None
     trace: str | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost: float | None = None
     origin: str | None = None
 
     def value(self) -> Any:

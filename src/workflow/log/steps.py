@@ -28,6 +28,7 @@ class Limits(NamedTuple):
     max_repairs: int
     token_budget: int | None = None
     deadline: float | None = None
+    cost_budget: float | None = None
 
 
 class OutputStatus(StrEnum):
@@ -76,6 +77,9 @@ class Submitted(Step):
     limits: Limits
     tenant: str | None = None
     parent: tuple[str, int] | None = None  # the id and last step of the task whose history this one continues
+    batch: str | None = None
+    priority: int = 0
+    not_before: float | None = None
     names_calls: bool = False  # envelopes carry their call_id
     sensitive: Mapping[str, list[str]] | None = None  # field names, by tool
     mask: list[str] | None = None  # regular expressions
@@ -137,7 +141,14 @@ class ResponseReceived(RequestEnded):
     model: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cached_tokens: int | None = None  # of the input tokens
+    reasoning_tokens: int | None = None  # of the output tokens
+    cost: float | None = None  # US dollars, at the prices of its time
     unusable: bool = False
+
+    @property
+    def lacks_price(self) -> bool:
+        return self.cost is None and (bool(self.input_tokens) or self.status == "completed")
 
 
 @_step

@@ -7,6 +7,7 @@ Invariants:
 
 from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Status, Verdict, WaitReason
+from workflow.core.money import dollars
 from workflow.ledger.operation import STARTED, CutOff, must, transition
 from workflow.ledger.policy import Effect
 from workflow.log import steps
@@ -86,6 +87,12 @@ def _limit_reached(state: State, now: float) -> Ending | None:
     tokens = state.input_tokens + state.output_tokens - state.tokens_before
     if limits.token_budget is not None and tokens >= limits.token_budget:
         return Ending(Failure.TOKEN_LIMIT, f"Used {tokens} tokens of a budget of {limits.token_budget}. {_RENEWED}")
+    if limits.cost_budget is not None:
+        if state.unpriced > state.unpriced_before:
+            return Ending(Failure.COST_LIMIT, "A response has no known price, so cost_budget cannot be kept.")
+        if (cost := state.cost - state.cost_before) >= limits.cost_budget:
+            spent = f"Spent {dollars(cost)} of a budget of {dollars(limits.cost_budget)}."
+            return Ending(Failure.COST_LIMIT, f"{spent} {_RENEWED}")
     if limits.deadline is not None and state.started_at is not None and now >= state.started_at + limits.deadline:
         return Ending(Failure.DEADLINE_EXCEEDED, f"Not finished within {limits.deadline:g} seconds. {_RENEWED}")
     return None

@@ -81,7 +81,7 @@ def _progress(state: State) -> None:
 def _submitted(state: State, step: steps.Submitted) -> None:
     state.agent, state.tenant, state.created_at = step.agent, step.tenant, step.at
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
-    state.submission = step.value() or {}
+    state.submission, state.batch = step.value() or {}, step.batch
     given = state.submission.get("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         state.history.add(step.seq, item)
@@ -134,6 +134,11 @@ def _response(state: State, step: steps.ResponseReceived) -> None:
     _progress(state)
     state.input_tokens += step.input_tokens or 0
     state.output_tokens += step.output_tokens or 0
+    state.cached_tokens += step.cached_tokens or 0
+    state.reasoning_tokens += step.reasoning_tokens or 0
+    state.cost += step.cost or 0.0
+    state.priced += step.cost is not None
+    state.unpriced += step.lacks_price
     if step.unusable:
         state.request_failures += 1
         return
@@ -263,6 +268,7 @@ def _retry(state: State) -> None:
         state.history.truncate = True
     state.ending = state.started_at = None
     state.turns_before, state.tokens_before = state.turn, state.input_tokens + state.output_tokens
+    state.cost_before, state.unpriced_before = state.cost, state.unpriced
     state.repairs = state.request_failures = 0
     state.rebuilt_history = False
     _progress(state)

@@ -81,6 +81,7 @@ class State:
     status: Status = Status.QUEUED
     agent: str = ""
     tenant: str | None = None
+    batch: str | None = None
     submission: Json = field(default_factory=dict)
     limits: Limits = field(default=Limits(0, 0))
     names_calls: bool = False  # envelopes carry their call_id
@@ -104,11 +105,18 @@ class State:
     responses: list[steps.ResponseReceived] = field(default_factory=list)  # the usable ones
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float = 0.0  # of the responses that have a price
+    priced: int = 0
+    unpriced: int = 0  # responses that were paid for, and have none
     tool_errors: int = 0
 
     # Where the present allowance began: at the start, or at the last retry.
     turns_before: int = 0
     tokens_before: int = 0
+    cost_before: float = 0.0
+    unpriced_before: int = 0
     started_at: float | None = None
     repairs: int = 0
 

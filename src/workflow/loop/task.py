@@ -9,6 +9,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.money import COST_DIGITS
 from workflow.core.text import Json
 from workflow.log import steps
 from workflow.loop.remedies import Need, one_command
@@ -38,6 +39,8 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
+    cached_tokens: int = 0  # of the input tokens
+    reasoning_tokens: int = 0  # of the output tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +123,17 @@ class Task(Generic[Answer]):
     @property
     def usage(self) -> Usage:
         state = self.state
-        return Usage(state.input_tokens, state.output_tokens, state.input_tokens + state.output_tokens)
+        total = state.input_tokens + state.output_tokens
+        return Usage(state.input_tokens, state.output_tokens, total, state.cached_tokens, state.reasoning_tokens)
+
+    @property
+    def cost(self) -> float | None:
+        """In US dollars. None before the first response, and if any response has no known price."""
+        return round(self.state.cost, COST_DIGITS) if self.state.priced and not self.state.unpriced else None
+
+    @property
+    def batch(self) -> str | None:
+        return self.state.batch
 
     @cached_property
     def calls(self) -> list[CallRecord]:
@@ -204,6 +217,8 @@ class Task(Generic[Answer]):
             "error": error and asdict(error),
             "tool_errors": [asdict(failure) for failure in self.tool_errors],
             "usage": asdict(self.usage),
+            "cost": self.cost,
+            "batch": self.batch,
             "blocked": _hold_json(self.blocked),
             "waiting": _hold_json(self.waiting),
             "created_at": self.created_at.isoformat(),

@@ -61,14 +61,16 @@ def _approval_forced(state: State) -> bool:
 
 
 def steps_for_reply(
-    state: State, reply: ModelReply, now: float, offered: Container[str] | None
+    state: State, reply: ModelReply, now: float, offered: Container[str] | None, cost: float | None = None
 ) -> tuple[steps.ResponseReceived, list[steps.CallMade]]:
     """`offered` has the names of the request's tools, if they are known."""
     wire, asked = reply.to_store(), calls_in(reply.wire)
     fields = _of_request(state, reply.request_id)
     fields |= {"response_id": label(wire.get("id")), "model": label(wire.get("model")), "status": label(wire["status"])}
     fields |= {"input_tokens": reply.tokens("input_tokens"), "output_tokens": reply.tokens("output_tokens")}
-    fields |= {"content": dumps(wire), "parsed": wire}
+    fields["cached_tokens"] = reply.tokens("input_tokens_details", "cached_tokens")
+    fields["reasoning_tokens"] = reply.tokens("output_tokens_details", "reasoning_tokens")
+    fields |= {"content": dumps(wire), "parsed": wire, "cost": cost}
     fault = find_fault(
         wire,
         may_be_empty=bool(state.open_calls or state.history.outbox),

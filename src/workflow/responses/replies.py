@@ -34,8 +34,10 @@ class ModelReply:
     def to_store(self) -> Json:
         return {name: value for name, value in self.wire.items() if name not in _ECHOES}
 
-    def tokens(self, name: str) -> int | None:
-        count = field_of(self.wire.get("usage"), name)
+    def tokens(self, *path: str) -> int | None:
+        count = self.wire.get("usage")
+        for name in path:
+            count = field_of(count, name)
         return count if type(count) is int and 0 <= count <= _MAX_TOKENS else None
 
 

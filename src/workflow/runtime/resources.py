@@ -20,6 +20,7 @@ from workflow.definition.tool import Tool
 from workflow.ledger.attempt import Attempts
 from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
+from workflow.responses.prices import Prices
 from workflow.runtime.deploys import Deploys
 from workflow.runtime.limits.breaker import Breakers
 from workflow.runtime.limits.gate import Gate
@@ -45,6 +46,14 @@ class PreparedAgent:
     sdk_version: str
     deps: Any
     terms: Mapping[str, ToolTerms]
+    prices: Prices
+
+    def require_price(self, budget: str, now: float) -> None:
+        if not self.prices.knows(self.fields["model"], now):
+            raise DefinitionError(
+                f"{budget} cannot be kept, since no price is known for the model {self.fields['model']}. Give agent "
+                f'{self.agent.name} prices={{"input": ..., "output": ...}}, in dollars for a million tokens.'
+            )
 
 
 def sensitive_fields(agent: Agent) -> dict[str, list[str]]:
@@ -114,9 +123,12 @@ class Resources:
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
         await self.deploys.register(agent, digest, body)
         deps = await self._deps_of(agent)
-        return PreparedAgent(
-            agent, model, self._pacers[model.provider], agent.request_fields(), digest, SDK_VERSION, deps, agent.terms
-        )
+        pacer, prices = self._pacers[model.provider], Prices(model.provider, agent.prices)
+        fields = agent.request_fields()
+        prepared = PreparedAgent(agent, model, pacer, fields, digest, SDK_VERSION, deps, agent.terms, prices)
+        if agent.cost_budget is not None:
+            prepared.require_price("cost_budget", self.store.clock.now())
+        return prepared
 
     async def _deps_of(self, agent: Agent) -> Any:
         if agent.lifespan is None:

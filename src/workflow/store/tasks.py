@@ -45,6 +45,8 @@ class TaskRow(NamedTuple):
     erased_at: float | None
     salt: str | None
     prune_id: int | None
+    batch: str | None
+    priority: int | None
 
     @property
     def is_over(self) -> bool:
@@ -78,6 +80,7 @@ class Selection:
     code: str | None = None  # of the failure, or the reason for a block or a wait
     created_before: float | None = None
     created_after: float | None = None
+    batch: str | None = None
     unfinished: bool = False
 
     def conditions(self) -> list[ColumnElement[bool]]:
@@ -88,6 +91,8 @@ class Selection:
             found.append(tasks.c.agent.in_(self.agents))
         if self.tenant is not None:
             found.append(tasks.c.tenant == self.tenant)
+        if self.batch is not None:
+            found.append(tasks.c.batch == self.batch)
         if self.code is not None:
             found.append(tasks.c.code == self.code)
         if self.created_before is not None:

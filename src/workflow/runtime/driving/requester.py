@@ -196,7 +196,8 @@ class Requester:
         held = self._held
         # After a deploy, a background response may answer a request that offered other tools.
         is_ours = held.state.request and held.state.request.definition == held.prepared.definition
-        response, calls = steps_for_reply(held.state, reply, held.now(), held.prepared.agent.tools if is_ours else None)
+        offered, now = held.prepared.agent.tools if is_ours else None, held.now()
+        response, calls = steps_for_reply(held.state, reply, now, offered, held.prepared.prices.cost(reply, now))
         tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
         self._pacer.succeeded()
         self._pacer.used(self._reserved_tokens or tokens, tokens)

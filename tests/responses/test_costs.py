@@ -1,0 +1,131 @@
+"""What responses cost, and budgets in dollars."""
+
+import subprocess
+import sys
+import time
+
+import genai_prices
+import pytest
+
+from tests.support.rig import turns
+from workflow import Agent, DefinitionError, tool
+from workflow.core.money import dollars
+from workflow.responses.prices import Prices
+from workflow.responses.replies import ModelReply
+from workflow.testing import Reply, call, say
+
+OWN = {"input": 2.0, "cached_input": 0.5, "output": 10.0}
+USAGE = {
+    "input_tokens": 1000,
+    "output_tokens": 100,
+    "input_tokens_details": {"cached_tokens": 400},
+    "output_tokens_details": {"reasoning_tokens": 30},
+}
+EACH = 0.0024  # 600 * 2 + 400 * 0.5 + 100 * 10, in millionths
+
+
+@tool(effect="read")
+def look() -> str:
+    """Look."""
+    return "seen"
+
+
+def two_turns(**second):
+    return [Reply(call("look"), usage=USAGE), Reply(say("done"), usage=USAGE, **second)]
+
+
+def test_a_cost_is_stored_as_it_was_and_is_the_same_in_the_task_and_the_views(rig):
+    rig.server.script = two_turns()
+    task = rig.open(rig.agent(look, prices=OWN)).run("clerk", "go", id="t")
+    assert (task.cost, task.usage.cached_tokens, task.usage.reasoning_tokens) == (2 * EACH, 800, 60)
+
+    dearer = rig.open(rig.agent(look, prices={"input": 99, "output": 99}))
+    assert dearer.get("t").to_json()["cost"] == 2 * EACH
+    assert dearer.submit("clerk", "later", id="u").cost is None
+    assert rig.column("SELECT cost FROM workflow_audit_tasks ORDER BY task_id") == [pytest.approx(2 * EACH), None]
+    rows = rig.query("SELECT cached_tokens, reasoning_tokens, cost FROM workflow_audit_responses")
+    assert [tuple(row) for row in rows] == [(400, 30, EACH)] * 2
+    with pytest.raises(Exception, match="append-only"):
+        dearer.erase("t")
+        rig.query("UPDATE workflow_steps SET cost = 0 WHERE task_id = 't'")
+
+
+@pytest.mark.parametrize("fields", [{"model": "my-own-model"}, {"usage": None}])
+def test_one_response_with_no_price_leaves_the_whole_cost_unknown(rig, fields):
+    rig.server.script = two_turns(fields=fields)
+    task = rig.open(rig.agent(look, model="gpt-5")).run("clerk", "go")
+    assert (task.status, task.cost) == ("completed", None)
+    assert rig.column("SELECT cost FROM workflow_audit_tasks") == [None]
+    first, second = rig.column("SELECT cost FROM workflow_audit_responses ORDER BY turn")
+    assert first > 0 and second is None
+
+
+@pytest.mark.parametrize("model", ["gpt-6-astra", "gpt-5-mini-2025-08-07", "gpt-4o", "o3"])
+@pytest.mark.parametrize("tier", [None, "default", "flex", "priority"])
+@pytest.mark.parametrize("sent", [1000, 272_000, 272_001])
+def test_published_prices_agree_with_the_library(model, tier, sent):
+    usage = {"input_tokens": sent, "output_tokens": 77, "input_tokens_details": {"cached_tokens": 300}}
+    usage["input_tokens_details"]["cache_write_tokens"] = 200
+    reply = ModelReply({"model": model, "service_tier": tier, "usage": usage, "output": [{"type": "web_search_call"}]})
+    counts = {"cache_read_tokens": 300, "cache_write_tokens": 200, "web_searches": 1}
+    theirs = genai_prices.calc_price(
+        genai_prices.Usage(input_tokens=sent, output_tokens=77, **counts),
+        model,
+        provider_id="openai",
+        price_context=tier and {"service_tier": tier},
+    )
+    ours = Prices("https://api.openai.com/v1/", None).cost(reply, time.time())
+    assert ours == pytest.approx(float(theirs.total_price))
+
+
+def test_a_model_that_anyone_can_host_has_no_price_at_an_unknown_address():
+    local, now = Prices("http://localhost:8080/v1/", None), time.time()
+    assert local.knows("gpt-5", now)
+    assert not local.knows("gpt-oss-20b", now) and not local.knows("llama-3.3-70b", now)
+
+
+def test_a_task_stops_at_its_cost_budget_and_a_retry_grants_as_much_again(sqlite_rig):
+    sqlite_rig.server.script = lambda turn: Reply(call("look") if turn.number < 3 else say("done"), usage=USAGE)
+    engine = sqlite_rig.open(sqlite_rig.agent(look, prices=OWN, cost_budget=0.004))
+    task = engine.run("clerk", "go")
+    assert (task.error.code, task.cost) == ("COST_LIMIT", 2 * EACH)
+    assert "Spent $0.0048 of a budget of $0.004" in task.error.message
+    engine.retry(task.id)
+    assert engine.wait(task.id).status == "completed"
+
+
+def test_a_cost_budget_is_refused_or_stops_the_task_where_no_price_is_known(sqlite_rig):
+    engine = sqlite_rig.open(sqlite_rig.agent(model="my-own-model", cost_budget=1))
+    with pytest.raises(DefinitionError, match="no price is known for the model my-own-model"):
+        engine.run("clerk", turns())
+    assert not sqlite_rig.requests
+
+    sqlite_rig.server.script = [Reply(call("look"), fields={"model": "my-own-model"})]
+    task = sqlite_rig.open(sqlite_rig.agent(look, model="gpt-5", cost_budget=1)).run("clerk", "go")
+    assert (task.error.code, len(sqlite_rig.requests)) == ("COST_LIMIT", 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prices": {"input": 1}},
+        {"prices": OWN | {"cached": 1}},
+        {"prices": OWN | {"input": -1}},
+        {"prices": OWN | {"input": "1"}},
+        {"cost_budget": 0},
+        {"cost_budget": float("nan")},
+    ],
+)
+def test_bad_prices_and_budgets_are_refused(options):
+    with pytest.raises(DefinitionError, match="dollars"):
+        Agent("clerk", **options)
+
+
+def test_small_amounts_are_not_shown_as_nothing():
+    assert [*map(dollars, [0, 1e-9, 0.0048, 0.5, 1234.567])] == ["$0.00", "$0.000001", "$0.0048", "$0.50", "$1,234.57"]
+
+
+@pytest.mark.slow
+def test_the_price_list_is_not_loaded_until_something_is_priced():
+    code = "import sys, workflow.engine.blocking; sys.exit('genai_prices' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
