@@ -113,13 +113,14 @@ def closed_port():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def clean_environment(closed_port):
-    """No test, and no fixture of any scope, can reach the developer's own database or spend their key."""
+def clean_environment(closed_port, tmp_path_factory):
+    """No test, and no fixture of any scope, can reach the developer's database or home folder, or spend their key."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("OPENAI_", "WORKFLOW_")) and not name.startswith("WORKFLOW_TEST_"):
                 patch.delenv(name)
         patch.delenv("SSL_CERT_FILE", raising=False)  # each client would load it, which costs more than most tests
+        patch.setenv("WORKFLOW_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         patch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{closed_port}/v1")
         yield
 

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import uuid
 
 import sqlalchemy as sa
 from alembic import op
@@ -221,7 +222,29 @@ def drop_money(sqlite):
         op.execute(f"ALTER TABLE workflow_tasks DROP COLUMN {name}")
 
 
+def add_identity():
+    op.add_column("workflow_workers", sa.Column("previous_commits", sa.BigInteger))
+    op.add_column("workflow_workers", sa.Column("timeline", sa.Integer))
+    optional = {"home": sa.Text, "timeline": sa.Integer, "vouched_timeline": sa.Integer}
+    optional |= {"evidence": sa.Text, "noticed_at": sa.Double, "careful_since": sa.Text}
+    identity = op.create_table(
+        "workflow_identity",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("epoch", sa.BigInteger, nullable=False),
+        sa.Column("forgotten_through", sa.Double, nullable=False),
+        *(sa.Column(name, kind) for name, kind in optional.items()),
+    )
+    op.bulk_insert(identity, [{"id": f"log_{uuid.uuid4().hex}", "epoch": 0, "forgotten_through": 0.0}])
+
+
+def drop_identity():
+    op.drop_table("workflow_identity")
+    for name in "previous_commits", "timeline":
+        op.execute(f"ALTER TABLE workflow_workers DROP COLUMN {name}")
+
+
 def upgrade():
+    add_identity()
     connection = op.get_bind()
     for table, columns in ADDED.items():
         for name, kind in columns.items():
@@ -257,6 +280,7 @@ def upgrade():
 
 
 def downgrade():
+    drop_identity()
     downgrade_evidence()
     drop_money(op.get_bind().dialect.name == "sqlite")
     before = earlier().views(op.get_bind().dialect.name == "sqlite")

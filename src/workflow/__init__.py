@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from workflow.core.errors import EndTask as EndTask
     from workflow.core.errors import InputError as InputError
     from workflow.core.errors import InvalidAnswer as InvalidAnswer
+    from workflow.core.errors import LogRewound as LogRewound
     from workflow.core.errors import NotFound as NotFound
     from workflow.core.errors import TaskConflict as TaskConflict
     from workflow.core.errors import ToolError as ToolError
@@ -42,6 +43,7 @@ _NAMES = {
     "batch.summary": "BatchProgress BatchSummary",
     "core.codes": "Status",
     "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
+    "LogRewound "
     "TaskConflict ToolError WorkflowError",
     "loop.events": "Discarded Finished StepStored TextDelta",
     "ledger.attachments": "File Image",

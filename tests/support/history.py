@@ -191,6 +191,7 @@ def _copy(request, kind, folder):
         url = postgres.create_database() if postgres else f"sqlite:///{shared}/workflow.db"
         with shop_at(url) as shop:
             fill(shop, url)
+        Log(url).query("UPDATE workflow_identity SET home = NULL")  # so that each copy passes for the original
         Log(url).query("SELECT 1 FROM workflow_tasks")  # the last connection to close folds the WAL in
         return url, shop.server.requests
 

@@ -11,7 +11,7 @@ import click
 
 from workflow.cli import hints
 from workflow.cli.terminal import BAD_INPUT, UNFINISHED, abandon, has_lost_results, note
-from workflow.core.errors import WorkflowError
+from workflow.core.errors import LogRewound, WorkflowError
 
 # Each command's module, in the order of `--help`.
 _COMMANDS = {
@@ -72,7 +72,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except WorkflowError as error:
             note(f"Error: {hints.completed(str(error))}")
-            ctx.exit(BAD_INPUT)
+            ctx.exit(UNFINISHED if isinstance(error, LogRewound) else BAD_INPUT)
         except click.exceptions.Exit as exit:
             ctx.exit(exit.exit_code or (UNFINISHED if has_lost_results() else 0))
         except KeyboardInterrupt:

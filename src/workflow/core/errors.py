@@ -43,6 +43,12 @@ class DatabaseError(WorkflowError):
     code = "DATABASE_ERROR"
 
 
+class LogRewound(WorkflowError):
+    """The log may have forgotten side effects, and runs no task until an operator has recovered it."""
+
+    code = "LOG_REWOUND"
+
+
 class ToolError(Exception):
     """Raised by a tool to say: this attempt did nothing. The model gets all three values unchanged."""
 

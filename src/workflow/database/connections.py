@@ -42,6 +42,9 @@ class Database:
         self.is_default = given is None
         self.url = _parse(DEFAULT_URL if given is None else given)
         self.is_sqlite = self.url.drivername == "sqlite"
+        self.is_relative = self.is_sqlite and not os.path.isabs(
+            os.path.expanduser(make_url(given or DEFAULT_URL).database or "")
+        )
         self.readers = self.engine(pool_size=READ_CONNECTIONS, pool_timeout=None, isolation_level="AUTOCOMMIT")
         # SQLite has one writer. Threads queue here, because its own busy handler sleeps and is not fair.
         self.sqlite_turn = Lock()

@@ -15,7 +15,7 @@ from sqlalchemy import Connection, select
 from workflow.core.clock import Moment, Timer
 from workflow.core.text import dumps, loads
 from workflow.database import presence
-from workflow.database.tables import workers
+from workflow.database.tables import identity, workers
 
 # A row stays while its writer might come back to ask whether a commit went through.
 _FORGET_SECONDS = 24 * 3600.0
@@ -68,6 +68,9 @@ def tidy(connection: Connection, now: Moment) -> None:
         if now.least_since(Moment(*loads(row.gone or row.renewed))) >= _FORGET_SECONDS:
             unlocked = select(workers.c.id).where(workers.c.id == row.id).with_for_update(skip_locked=True)
             connection.execute(workers.delete().where(workers.c.id.in_(unlocked)))
+            # So that a witness of its commits does not take the missing row for a restore.
+            earlier = identity.c.forgotten_through < row.expires_at
+            connection.execute(identity.update().where(earlier).values(forgotten_through=row.expires_at))
             presence.remove_lock(row.lock_path or "")
 
 

@@ -1,5 +1,7 @@
 """Checks the database's revision, and runs the migrations."""
 
+import logging
+from collections.abc import Collection
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING
@@ -8,6 +10,7 @@ from sqlalchemy import Connection, inspect, text
 
 from workflow.core.errors import DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
+from workflow.database.continuity import creation
 from workflow.database.tables import VERSION_TABLE
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ REVISION = "0003"
 
 _ADVISORY_LOCK = int.from_bytes(b"workflow")
 _alembic_is_global = Lock()
+
+logger = logging.getLogger("workflow")
 
 
 def revision_of(database: Database) -> str | None:
@@ -31,11 +36,13 @@ def revision_of(database: Database) -> str | None:
             return _stored_revision(connection)
 
 
-def ensure_current(database: Database, *, set_up: bool) -> None:
+def ensure_current(database: Database, *, set_up: bool, apps: Collection[str] = ()) -> None:
     found = revision_of(database)
     # A rerun from another directory must not start a blank log and repeat everything.
     if found is None and set_up and not database.is_default:
-        upgrade(database)
+        creation.refuse_second_file(database, apps)
+        if upgrade(database) is None:
+            logger.warning("Created a new log in %s.", database)
     elif found is None:
         raise DatabaseError(
             f"There is no log in {database}. If yours is elsewhere, name it with --db or {URL_VARIABLE}. "
@@ -62,6 +69,8 @@ def upgrade(database: Database) -> str | None:
             found = _stored_revision(connection)
             if found is not None:
                 _refuse_newer(database, found)
+            elif not database.is_sqlite:
+                creation.refuse_second_schema(connection, database)
             command.upgrade(alembic_config(connection), "head")
             return found
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from threading import Lock
 from typing import TypeVar
@@ -15,6 +15,8 @@ from workflow.core.errors import InputError
 from workflow.core.threads import Threads
 from workflow.database import schema
 from workflow.database.connections import READ_CONNECTIONS, Database
+from workflow.database.continuity import creation
+from workflow.database.continuity.evidence import Continuity, read_continuity
 from workflow.database.writer import Probe, Writer, run_each
 
 T = TypeVar("T")
@@ -29,17 +31,18 @@ class Store:
         *,
         runs_tasks: bool = False,
         set_up: bool = False,
+        apps: Collection[str] = (),
         lease_seconds: float = DEFAULT_LEASE_SECONDS,
         clock: Clock | None = None,
         probe: Probe | None = None,
     ) -> None:
-        """`set_up` creates the log in an empty database, if its URL was given."""
+        """`set_up` creates the log in an empty database, if its URL was given and `apps` have none elsewhere."""
         self.database = Database(url)
         self.is_open = self._closed = False
         self.clock = clock or Clock()
         self.probe = probe
         self.lease_seconds = lease_seconds
-        self._runs_tasks, self._set_up = runs_tasks, set_up
+        self._runs_tasks, self._set_up, self._apps = runs_tasks, set_up, apps
         self._writer: Writer | None = None
         self._lock = Lock()
         self._users = 1
@@ -52,7 +55,8 @@ class Store:
             if self.is_open:
                 return
             try:
-                schema.ensure_current(self.database, set_up=self._set_up)
+                schema.ensure_current(self.database, set_up=self._set_up, apps=self._apps)
+                creation.note_use(self.database, self._apps)
                 if not self.database.is_sqlite:
                     self.read(self._read_clock)
             except BaseException:
@@ -77,6 +81,9 @@ class Store:
 
     def read(self, query: Callable[[Connection], T]) -> T:
         return self.database.read(query)
+
+    def continuity(self) -> Continuity:
+        return self.read(lambda connection: read_continuity(connection, self.database, self.clock.moment()))
 
     def read_async(self, query: Callable[[Connection], T]) -> "asyncio.Future[T]":
         return self._reading.call(self.database.read, query)

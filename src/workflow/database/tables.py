@@ -100,6 +100,18 @@ workers = Table(
     Column("id", Text, primary_key=True),
     *_required(commits=BigInteger, expires_at=Double),
     *_optional(host=Text, lock_path=Text, lease=Double, renewed=Text, gone=Text),
+    # As its latest transaction found them. See `continuity/lookout.py`.
+    *_optional(previous_commits=BigInteger, timeline=Integer),
+)
+
+# One row. See `continuity/evidence.py`.
+identity = Table(
+    "workflow_identity",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(epoch=BigInteger, forgotten_through=Double),
+    *_optional(home=Text, timeline=Integer, vouched_timeline=Integer),
+    *_optional(evidence=Text, noticed_at=Double, careful_since=Text),
 )
 
 # The secret in the ids of a tool's operations, if they have one. It never changes. The row "*" holds the log's own.

@@ -29,6 +29,8 @@ from workflow.core.text import dumps
 from workflow.core.threads import start_thread
 from workflow.database import liveness
 from workflow.database.connections import Database, will_pass
+from workflow.database.continuity import lookout
+from workflow.database.continuity.evidence import TIMELINE
 from workflow.database.presence import Presence
 from workflow.database.tables import workers
 
@@ -43,26 +45,31 @@ Probe = Callable[[str], None]
 MAX_GROUP = 512
 
 _RENEW = """
-    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path, lease, renewed)
-    VALUES (:id, :commits, :expires_at, :host, :lock_path, :lease, :renewed)
+    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path, lease, renewed, timeline)
+    VALUES (:id, :commits, :expires_at, :host, :lock_path, :lease, :renewed, {})
     ON CONFLICT (id) DO UPDATE
-    SET commits = excluded.commits, expires_at = excluded.expires_at, renewed = excluded.renewed, gone = NULL
+    SET commits = excluded.commits, expires_at = excluded.expires_at, renewed = excluded.renewed, gone = NULL,
+        previous_commits = workflow_workers.commits, timeline = excluded.timeline
     WHERE workflow_workers.commits < excluded.commits
-    RETURNING {}
+    RETURNING {}, {}
 """
-_RENEW_SQLITE = text(_RENEW.format("NULL"))
+_RENEW_SQLITE = text(_RENEW.format("0", lookout.SQLITE_READINGS, "NULL"))
 # A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
 # The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
 # believe. JIT is off because the cost of a disabled plan would set it off.
 _RENEW_POSTGRES = text(
-    _RENEW.format("""
+    _RENEW.format(
+        TIMELINE,
+        lookout.POSTGRES_READINGS,
+        """
         CAST(extract(epoch FROM clock_timestamp()) AS float8),
         set_config('idle_in_transaction_session_timeout', :lease_ms, true),
         set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
         set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
         set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
-    """)
+    """,
+    )
 )
 # A reading of the database's clock that took longer than this says too little.
 _CLOCK_READING_SECONDS = 0.25
@@ -104,6 +111,7 @@ class Writer:
         self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
         self._presence = Presence(clock) if runs_tasks else None
         self._watch = liveness.Watch()
+        self.lookout = lookout.Lookout(database, self.id, runs_tasks=runs_tasks)
         self._engine = database.writing_engine()
         self._connection: Connection | None = None
         self._renew: TextClause = _RENEW_SQLITE if database.is_sqlite else _RENEW_POSTGRES
@@ -175,6 +183,9 @@ class Writer:
         began = time.monotonic()
         try:
             self._commit(group)
+            while self.lookout.is_waiting:
+                time.sleep(_WATCH_SECONDS)
+                self._commit(group)
         except Exception as error:
             if not group:
                 logger.warning("Could not renew this worker's lease: %s", error)
@@ -200,7 +211,9 @@ class Writer:
                         return  # the try before did commit, and the jobs hold its results
                     if self._watch:
                         self._watch.look(connection, self._clock.moment())
-                    for handler, jobs in by_handler.items():
+                    for job in group:
+                        job.error = self.lookout.refusal
+                    for handler, jobs in by_handler.items() if self.lookout.allows_work else ():
                         for job, result in zip(jobs, handler(connection, [job.item for job in jobs]), strict=True):
                             job.result = result
                     if probe:
@@ -214,6 +227,7 @@ class Writer:
                 raise
 
         self._database.patiently(attempt)
+        self.lookout.committed(self._commits, has_jobs=bool(group))
         self.has_written, self._has_row = self.has_written or bool(group), True
 
     def _renew_lease(self, connection: Connection) -> bool:
@@ -226,14 +240,18 @@ class Writer:
             "renewed": dumps(now),
             "host": presence and presence.host,
             "lock_path": presence and presence.path,
+            "seen_writer": self.lookout.seen_writer(),
             "lease_ms": str(round(self._lease_seconds * 1000)),
         }
         asked_at = time.monotonic()
         row = connection.execute(self._renew, values).first()
         answered_at = time.monotonic()
         self._note_renewal()
-        if row and row[0] is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
-            self._clock.read_database(row[0], asked_at, answered_at)
+        if row:
+            *readings, its_time = row[: lookout.READINGS + 1]
+            if its_time is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
+                self._clock.read_database(its_time, asked_at, answered_at)
+            self.lookout.check(connection, readings, now)
         return row is not None
 
     def _note_renewal(self) -> None:
@@ -254,16 +272,13 @@ class Writer:
                 with self._connection.begin():
                     mine, now = workers.c.id == self.id, self._clock.moment()
                     # An attempt whose end could not be stored needs to know when its worker went.
-                    leaving = (
-                        workers.update().values(gone=dumps(now), expires_at=now.at)
-                        if self._presence
-                        else workers.delete()
-                    )
+                    leaving = workers.update().values(gone=dumps(now), expires_at=now.at)
                     self._connection.execute(leaving.where(mine))
                     liveness.tidy(self._connection, now)
                 self._has_row = False
         self._disconnect()
         self._engine.dispose()
+        self.lookout.close()
         if self._presence:
             self._presence.leave(as_dead=self._has_row)
 

@@ -1,6 +1,8 @@
 """The loaded agents, and which of the log's tasks are theirs to carry on."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from workflow.core.codes import FINISHED
@@ -10,6 +12,13 @@ from workflow.definition.agent import Agent
 from workflow.engine.records import Filters, Records
 from workflow.runtime.forecast import Forecast, forecast
 from workflow.store.tasks import PAGE, TaskRow, pages
+
+
+def app_names(agents: Iterable[Agent]) -> set[str]:
+    """What a host knows an app by: an agent's name, with a file that holds one of its tools."""
+    functions = ((agent.name, inspect.unwrap(tool.function)) for agent in agents for tool in agent.tools.values())
+    codes = ((name, getattr(getattr(function, "func", function), "__code__", None)) for name, function in functions)
+    return {f"{name} {os.path.realpath(code.co_filename)}" for name, code in codes if code}
 
 
 class App:

@@ -21,7 +21,7 @@ from workflow.database.store import Store
 from workflow.database.writer import Probe
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching
-from workflow.engine.app import App
+from workflow.engine.app import App, app_names
 from workflow.engine.files import with_files
 from workflow.engine.operator import Operator, operator_over
 from workflow.engine.records import Filters, Records
@@ -89,6 +89,7 @@ class AsyncEngine:
             database,
             runs_tasks=True,
             set_up=options.get("set_up", True),
+            apps=app_names(self.agents.values()),
             lease_seconds=lease,
             clock=options.get("clock"),
             probe=options.get("probe"),

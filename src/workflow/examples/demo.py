@@ -14,7 +14,9 @@ from unittest.mock import patch
 from sqlalchemy import inspect, text
 
 from workflow import Engine, InputError, Operator, Task, WorkflowError
+from workflow.database import schema
 from workflow.database.connections import URL_VARIABLE, Database
+from workflow.database.continuity.witness import FOLDER_VARIABLE
 from workflow.examples import documents, orders
 from workflow.examples.payments import Order, Payments
 from workflow.log.codec import StepRow
@@ -100,6 +102,8 @@ def staged(url: str) -> Iterator[Demo]:
     """Nothing is ever deleted: each run adds two tasks to the log, and has a new order and payment service."""
     database = Database(url)
     number = _begin_run(database)
+    schema.upgrade(database)
+    database.readers.dispose()
     order = Order(order_id=f"A{122 + number}", item="kettle", cents=4200)
     payments = Payments(Path(tempfile.mkdtemp(prefix="workflow-demo-"), "payments.db"))
     payments.add_order(order)
@@ -110,6 +114,8 @@ def staged(url: str) -> Iterator[Demo]:
             "PAYMENTS_FILE": str(payments.path),
             "PAYMENTS_REPLY_DELAY": "0",
             "no_proxy": "*",
+            # The demo's log must not pass for the one that the example app is used with.
+            FOLDER_VARIABLE: str(payments.path.parent),
         }
         with patch.dict(os.environ, settings):
             yield Demo(str(database) if database.is_sqlite else url, number, order, payments, server)

@@ -81,6 +81,7 @@ class Watcher:
     async def sweep(self) -> None:
         """Make due the tasks of absent workers and those whose operation has news, and watch silent workers."""
         store, writer, moment = self._store, self._store.writer, self._store.clock.moment
+        await self.refuse_if_rewound(only_if_unsure=True)
         found = await store.read_async(
             lambda db: claims.survey(db, writer.id, moment(), trusts_leases=writer.trusts_leases())
         )
@@ -90,6 +91,11 @@ class Watcher:
             await store.write_async(
                 lambda db: claims.sweep(db, writer.id, moment(), trusts_leases=writer.trusts_leases())
             )
+
+    async def refuse_if_rewound(self, *, only_if_unsure: bool = False) -> None:
+        """Any write finds out. A process that only waits would otherwise wait for ever."""
+        if not (only_if_unsure and self._store.writer.lookout.is_sure):
+            await self._store.write_async(lambda _: None)
 
     def hear_of(self, due: Sequence[str]) -> None:
         """These tasks have just become due, so whoever waits for them here need not wait for the next poll."""

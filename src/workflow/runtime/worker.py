@@ -57,8 +57,10 @@ class Worker:
             run.stop(ASKED_TO_STOP)
         try:
             yield run
-        except BaseException:
+        except BaseException as error:
             run.stop(ASKED_TO_STOP)
+            if isinstance(error, LookupError):  # a task that was there is gone
+                await self.watcher.refuse_if_rewound()
             raise
         finally:
             self._runs.discard(run)

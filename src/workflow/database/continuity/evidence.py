@@ -1,0 +1,126 @@
+"""What shows that a log has been rewound: that it may lack commits which it once had.
+
+An operator's recovery begins a new epoch. It answers for whatever was lost in the epochs before.
+"""
+
+import os
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select, text
+
+from workflow.core.clock import Moment
+from workflow.core.errors import DatabaseError
+from workflow.core.text import loads
+from workflow.database import liveness
+from workflow.database.connections import Database
+from workflow.database.continuity.witness import Mark, Witness
+from workflow.database.tables import identity, workers
+
+# Postgres begins a new timeline whenever a standby is promoted, or a recovery stops at a point in time.
+TIMELINE = "CAST(CAST('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8) AS bit(32)) AS int)"
+# A dump is restored into new tables, and a template is copied into a new database.
+_HOME = text(f"""
+    SELECT concat_ws('/', system_identifier, d.oid, CAST(CAST('workflow_identity' AS regclass) AS oid)),
+        CASE WHEN NOT pg_is_in_recovery() THEN {TIMELINE} END
+    FROM pg_control_system(), pg_database d WHERE d.datname = current_database()
+""")
+
+COPIED = "It is a copy: another file, or a dump that was restored."
+UNVOUCHED = "Postgres was promoted or recovered to a point in time, and no earlier worker or witness vouches for it."
+
+
+class LogIdentity(NamedTuple):
+    id: str
+    epoch: int
+    forgotten_through: float  # the rows of writers that were last seen before then may have been deleted
+    home: str | None  # the file or the tables that it was first written in
+    timeline: int | None
+    vouched_timeline: int | None
+    evidence: str | None  # set while it is rewound
+    noticed_at: float | None
+    careful_since: str | None  # a moment, in JSON
+
+
+class Whereabouts(NamedTuple):
+    """Where the log is found to be now."""
+
+    home: str
+    timeline: int | None  # 0 for SQLite, and None on a standby
+    place: str  # what the witness knows it by; a failover does not change it
+
+
+class Continuity(NamedTuple):
+    rewound: str | None  # the evidence
+    careful_since: Moment | None
+
+
+def read_identity(connection: Connection) -> LogIdentity:
+    row = connection.execute(select(*(identity.c[name] for name in LogIdentity._fields))).first()
+    if row is None:
+        raise DatabaseError("The log has lost its identity. If it is being restored, wait, then run: workflow recover")
+    return LogIdentity(*row)
+
+
+def read_whereabouts(connection: Connection, database: Database) -> Whereabouts:
+    if database.path:
+        # Not the device's number, which changes from one boot or container to the next.
+        return Whereabouts(str(database.path.stat().st_ino), 0, os.path.realpath(database.path))
+    home, timeline = connection.execute(_HOME).one()
+    return Whereabouts(home, timeline, home)
+
+
+def read_continuity(connection: Connection, database: Database, now: Moment) -> Continuity:
+    """What a writer would find. Changes nothing, and must not be called inside a snapshot."""
+    log, here = read_identity(connection), read_whereabouts(connection, database)
+    evidence = log.evidence
+    if evidence is None and here.timeline is not None:  # a standby may lag
+        seen = Witness(log.id, here.place).read()
+        evidence = copy_or_loss(connection, log, here, seen)
+        if evidence is None and log.timeline not in (None, here.timeline):
+            awaited = yet_to_vouch(connection, here.timeline, now)
+            if awaited and not any(worker.is_live for worker in awaited.values()):
+                evidence = silence_of(min(awaited))
+            elif not (awaited or log.vouched_timeline == here.timeline or witness_vouches(connection, log, seen)):
+                evidence = UNVOUCHED
+    return Continuity(evidence, careful_since(log))
+
+
+def careful_since(log: LogIdentity) -> Moment | None:
+    return Moment(*loads(log.careful_since)) if log.careful_since else None
+
+
+def copy_or_loss(connection: Connection, log: LogIdentity, here: Whereabouts, seen: Mark | None) -> str | None:
+    if seen and lacks(log, seen, connection.scalar(select(workers.c.commits).where(workers.c.id == seen.writer))):
+        return loss_of(seen, "this host's witness")
+    return COPIED if log.home not in (None, here.home) else None
+
+
+def lacks(log: LogIdentity, mark: Mark, stored_commits: int | None) -> bool:
+    if mark.epoch != log.epoch:
+        return mark.epoch > log.epoch
+    return mark.at > log.forgotten_through if stored_commits is None else stored_commits < mark.commits
+
+
+def loss_of(mark: Mark, seen_by: str) -> str:
+    return f"It lacks a commit that {seen_by} saw at {datetime.fromtimestamp(mark.at, UTC):%Y-%m-%d %H:%M:%S} UTC."
+
+
+def silence_of(worker_id: str) -> str:
+    return f"Postgres was promoted or recovered to a point in time, and worker {worker_id} has not vouched for it."
+
+
+def yet_to_vouch(connection: Connection, timeline: int, now: Moment) -> dict[str, liveness.WorkerState]:
+    """The workers that may have made commits which the new timeline lacks. The witness speaks for the dead here."""
+    moved = set(connection.scalars(select(workers.c.id).where(workers.c.timeline == timeline)))
+    found = liveness.read_workers(connection, now)
+    return {id: worker for id, worker in found.items() if id not in moved and worker.gone is None}
+
+
+def witness_vouches(connection: Connection, log: LogIdentity, seen: Mark | None) -> bool:
+    """Only for a log whose last work was done from this host. Of other hosts' commits it knows nothing."""
+    if seen is None or (seen.epoch, seen.timeline) != (log.epoch, log.timeline):
+        return False
+    hosts = select(workers.c.id).where(workers.c.timeline == log.timeline, workers.c.host.is_not(None))
+    last = connection.scalar(hosts.order_by(workers.c.expires_at.desc()).limit(1))
+    return last is not None and last.rsplit(":", 2)[0] == seen.writer.rsplit(":", 2)[0]

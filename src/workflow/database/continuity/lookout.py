@@ -1,0 +1,139 @@
+"""A writer's check, at the start of each transaction, that the log still has what it had.
+
+The statement that renews the lease returns all that is needed, so the usual transaction runs no other. A rewind is
+therefore seen by the very transaction that would have started the next side effect.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection
+
+from workflow.core.clock import Moment
+from workflow.core.errors import LogRewound
+from workflow.database.connections import Database
+from workflow.database.continuity import evidence
+from workflow.database.continuity.evidence import LogIdentity
+from workflow.database.continuity.witness import Mark, Witness
+from workflow.database.tables import identity
+
+# For the RETURNING clause of the renewal, in the order that `Lookout.check` takes them.
+_READINGS = """
+    previous_commits, (SELECT w.commits FROM workflow_workers w WHERE w.id = :seen_writer), timeline,
+    (SELECT {} || ' ' || (i.evidence IS NULL) || (i.careful_since IS NULL) FROM workflow_identity i)"""
+READINGS = 4
+SQLITE_READINGS, POSTGRES_READINGS = _READINGS.format("i.epoch"), _READINGS.format("i.tableoid || ' ' || i.epoch")
+
+
+def rewound(database: Database, why: str) -> LogRewound:
+    return LogRewound(
+        f"The log in {database} has been rewound, and may have forgotten side effects, so it starts none "
+        f"(LOG_REWOUND). {why} Run: workflow recover"
+    )
+
+
+class Lookout:
+    def __init__(self, database: Database, writer_id: str, *, runs_tasks: bool) -> None:
+        self.refusal: LogRewound | None = None  # why this writer's tasks may not go on
+        self.is_waiting = False  # for other workers to vouch for a new timeline
+        self.careful: tuple[int, Moment] | None = None  # the epoch, and since when
+        self._database, self._writer_id, self._runs_tasks = database, writer_id, runs_tasks
+        self._witness: Witness | None = None
+        self._own: Mark | None = None  # the latest commit that is known to have been stored
+        self._seen: Mark | None = None
+        self._epoch = self._timeline = 0
+        self._at = 0.0
+        self._sound: tuple[object, ...] = ()  # the readings at the last full check, if it found nothing
+        self._waiting_since: float | None = None
+        self._worked_in_epoch: int | None = None
+        self._is_outdated = False
+
+    @property
+    def allows_work(self) -> bool:
+        return self.refusal is None and not self.is_waiting
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether its latest transaction found all well."""
+        return self._own is not None and self.refusal is None
+
+    def seen_writer(self) -> str | None:
+        """Call it before the renewal, whose snapshot then holds whatever the witness has seen."""
+        self._seen = self._witness.read() if self._witness else None
+        return self._seen.writer if self._seen else None
+
+    def check(self, connection: Connection, readings: Sequence[Any], now: Moment) -> None:
+        own_commits, seen_commits, *state = readings
+        own, seen, self._at = self._own, self._seen, now.at
+        is_whole = own is not None and (own_commits or 0) >= own.commits
+        is_whole = is_whole and (seen is None or (seen_commits or 0) >= seen.commits)
+        if not (is_whole and self._sound == (connection, *state)):
+            self._sound = ()
+            if self._check_fully(connection, own_commits, now):
+                self._sound = (connection, *state)
+
+    def committed(self, commits: int, *, has_jobs: bool) -> None:
+        self._own = Mark(self._writer_id, commits, self._at, self._epoch, self._timeline)
+        if has_jobs and self.allows_work:
+            self._worked_in_epoch = self._epoch
+        if self._witness:
+            self._witness.write(self._own)
+
+    def close(self) -> None:
+        if self._witness:
+            self._witness.close()
+
+    def _check_fully(self, connection: Connection, own_commits: int | None, now: Moment) -> bool:
+        log, here = evidence.read_identity(connection), evidence.read_whereabouts(connection, self._database)
+        self.close()
+        self._witness = Witness(log.id, here.place)
+        self._witness.open()
+        own, seen, why = self._own, self._witness.read(), log.evidence
+        if why is None and own and evidence.lacks(log, own, own_commits):
+            why = evidence.loss_of(own, f"worker {self._writer_id}")
+        why = why or evidence.copy_or_loss(connection, log, here, seen)
+        self._epoch, self._timeline, self.is_waiting = log.epoch, here.timeline or 0, False
+        if why is None and log.home is None:
+            connection.execute(identity.update().values(home=here.home, timeline=here.timeline))
+        elif why is None and log.timeline != here.timeline:
+            why = self._cross_timelines(connection, log, seen, now)
+        if not self.is_waiting:
+            self._waiting_since = None
+        if why and log.evidence is None:
+            unmarked = identity.update().where(identity.c.evidence.is_(None), identity.c.epoch == log.epoch)
+            connection.execute(unmarked.values(evidence=why, noticed_at=now.at))
+        since = evidence.careful_since(log)
+        self.careful = (log.epoch, since) if since else None
+        self._judge(log, why)
+        return why is None and (log.home, log.timeline) == here[:2]
+
+    def _judge(self, log: LogIdentity, why: str | None) -> None:
+        if not self._runs_tasks:
+            return
+        # What its drivers hold in memory may come from commits that are lost, so it never works again.
+        self._is_outdated |= self._worked_in_epoch is not None and (bool(why) or self._worked_in_epoch != log.epoch)
+        self.refusal = rewound(self._database, why) if why else None
+        if self._is_outdated and not why:
+            self.refusal = LogRewound(
+                f"The log in {self._database} was recovered while this process was using it (LOG_REWOUND). "
+                "Start the process again."
+            )
+
+    def _cross_timelines(self, connection: Connection, log: LogIdentity, seen: Mark | None, now: Moment) -> str | None:
+        """One worker's commits say nothing of another's, so no work is done until each has found its own."""
+        timeline, own = self._timeline, self._own
+        was_there = self._runs_tasks and own is not None and own.timeline == log.timeline
+        vouches = was_there or evidence.witness_vouches(connection, log, seen)
+        awaited = evidence.yet_to_vouch(connection, timeline, now)
+        if vouches:
+            connection.execute(identity.update().values(vouched_timeline=timeline))
+        if awaited:
+            self._waiting_since = self._waiting_since or time.monotonic()
+            self.is_waiting = time.monotonic() - self._waiting_since < max(each.lease for each in awaited.values())
+            return None if self.is_waiting else evidence.silence_of(min(awaited))
+        # Read again, since a worker's word commits together with its renewal.
+        if evidence.read_identity(connection).vouched_timeline != timeline:
+            return evidence.UNVOUCHED
+        connection.execute(identity.update().values(timeline=timeline))
+        return None
