@@ -58,7 +58,8 @@ class Agent(Generic[Answer]):
         model: str | None = None,
         instructions: str | None = None,
         tools: Iterable[Tool | Mapping[str, Any]] = (),
-        answer: TypeForm[Declared] | None = None,
+        # With `| None`, mypy would not read `answer=A | B` as a type.
+        answer: TypeForm[Declared] = None,  # type: ignore[assignment]  # noqa: RUF013
         validator: Callable[..., Any] | None = None,
         first_tool_choice: str | Tool | Mapping[str, Any] | None = None,
         max_turns: int = DEFAULT_MAX_TURNS,

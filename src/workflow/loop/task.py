@@ -43,13 +43,14 @@ class Usage:
     reasoning_tokens: int = 0  # of the output tokens
 
 
+# Here and in `Task`, `| Any` stands for a None that the status rules out, so that callers need not check for it too.
 @dataclass(frozen=True, slots=True)
 class CallRecord:
     call_id: str
     tool: str
     arguments: Any  # as parsed JSON; the raw text if it was not JSON
     operation_id: str | None
-    envelope: Json | None  # None until the call has its output
+    envelope: Json | Any  # None until the call has its output
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +72,7 @@ class TaskHold:
 class Task(Generic[Answer]):
     id: str
     status: Status
-    answer: Answer | None  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
+    answer: Answer | Any  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
     state: State = field(repr=False, compare=False)
 
     @classmethod
