@@ -46,7 +46,7 @@ LIMITS = {
     "A provider that is down": "runtime.limits.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
     "Nothing but HTTP 429": "runtime.limits.pacing.THROTTLE_PATIENCE_SECONDS",
     "`Retry-After`": "responses.failures.MAX_RETRY_AFTER_SECONDS",
-    "A database that is away": "database.connections.DATABASE_OUTAGE_PATIENCE_SECONDS",
+    "A database that is away": "database.outages.DATABASE_OUTAGE_PATIENCE_SECONDS",
     "Tasks of one run that wait on timers": "runtime.worker.MAX_PARKED",
     "A batch's line or cell": "batch.cells.MAX_ROW_CHARS",
     "A batch's JSON": "batch.json_lines.MAX_ROW_DEPTH",

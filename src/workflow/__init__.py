@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from workflow.core.errors import TaskConflict as TaskConflict
     from workflow.core.errors import ToolError as ToolError
     from workflow.core.errors import WorkflowError as WorkflowError
+    from workflow.database.sharing import outside_the_log as outside_the_log
     from workflow.definition.agent import Agent as Agent
     from workflow.definition.app import load_app as load_app
     from workflow.definition.context import Applied as Applied
@@ -45,6 +46,7 @@ _NAMES = {
     "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "LogRewound "
     "TaskConflict ToolError WorkflowError",
+    "database.sharing": "outside_the_log",
     "loop.events": "Discarded Finished StepStored TextDelta",
     "ledger.attachments": "File Image",
     "loop.task": "Task",

@@ -1,4 +1,5 @@
 import json
+import resource
 import sqlite3
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -132,28 +133,23 @@ def test_a_read_only_database_can_be_listed_and_runs_nothing(desk):
     assert desk.effects == ["1"]
 
 
-@pytest.mark.parametrize("database", [pytest.param("sqlite", marks=pytest.mark.slow), "postgres"], indirect=True)
-def test_a_disk_that_fills_inside_a_refund_exits_3_and_the_refund_is_not_repeated(desk):
+@pytest.mark.slow
+def test_a_disk_that_fills_inside_a_refund_is_waited_for_and_the_result_is_kept(desk):
     desk("db", "upgrade")
-    if is_sqlite(desk):
-        words = ("run", "refund fills-the-disk", "--id", "t")
-        process = desk.start(*words)
-        stderr = process.communicate()[1]
-        assert process.returncode == 3, stderr
-    else:
-        words = ("run", "refund 1", "--id", "t")
+    if not is_sqlite(desk):
         query(
             desk.url,
             "CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS "
             "$$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$;"
             "CREATE TRIGGER no_space BEFORE UPDATE ON workflow_operations FOR EACH ROW EXECUTE FUNCTION no_space()",
         )
-        stderr = desk(*words, exits=3).stderr
+    process = desk.start("run", "refund fills-the-disk" if is_sqlite(desk) else "refund 1")
+    assert any("Waiting for the database" in line for line in process.stderr)
+    if is_sqlite(desk):
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    else:
         query(desk.url, "DROP TRIGGER no_space ON workflow_operations")
-    assert "Traceback" not in stderr and stderr.count("Error: Cannot use the database") == 1
-    # With no id, a resume passes over a task whose worker still counts as alive.
-    assert desk.objects("resume", exits=3)[0]["blocked"]["reason"] == "outcome_unknown"
-    assert len(desk.effects) == 1
+    assert (process.communicate()[0], process.returncode, len(desk.effects)) == ("done\n", 0, 1)
 
 
 @pytest.mark.slow

@@ -15,4 +15,4 @@ def test_a_wait_for_the_database_is_said_once_and_without_its_password(own_postg
             own_postgres.start()
         assert submitted.result().status == "queued"
     (warning,) = caplog.messages
-    assert warning.startswith("Waiting up to 300 s for the database postgresql://") and "hunter2" not in warning
+    assert warning.startswith("Waiting for the database postgresql://") and "hunter2" not in warning

@@ -33,7 +33,7 @@ def refund(ctx: ToolContext, order_id: str, cents: int) -> dict:
     if order_id.startswith("lost"):
         raise ConnectionError("after the effect")
     if order_id == "fills-the-disk":
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
     while order_id.startswith("slow") and not (here / "go").exists():
         time.sleep(0.01)
     return {{"refunded": order_id, "context": dict(ctx.context)}}

@@ -46,19 +46,9 @@ def db_option() -> tuple[str, ...]:
 
 
 def _without_password(given: str) -> tuple[str, ...]:
-    from workflow.database.connections import Database
+    from workflow.database import urls
 
     try:
-        database = Database(given)
+        return "--db", urls.for_commands(urls.parse(given))
     except InputError:
         return ()
-    if database.is_sqlite:
-        return "--db", str(database)
-    url = database.url
-    # The rest of the query stays, since it can choose the host or the schema.
-    query = {name: value for name, value in url.query.items() if name in given and not _is_secret(name)}
-    return "--db", url._replace(password=None).set(drivername="postgresql", query=query).render_as_string()
-
-
-def _is_secret(parameter: str) -> bool:
-    return parameter.lower().endswith(("password", "secret", "_key"))

@@ -1,5 +1,6 @@
 """Postgres's word that there is new work. It is only a hint: behind PgBouncer none arrives, and workers poll."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from workflow.core.errors import WorkflowError
 from workflow.core.threads import start_thread
 from workflow.database.connections import Database
+from workflow.database.outages import SILENCE_SECONDS, silence_limited
 from workflow.database.queue import CHANNEL
 
 _STOP_CHECK_SECONDS = 0.2
@@ -37,9 +39,13 @@ def _listen(database: Database, on_hint: Callable[[], object], stopped: Event) -
     while not stopped.is_set():
         with suppress(DBAPIError, psycopg.Error), engine.connect() as connection:
             try:
-                connection.execute(text(f"LISTEN {CHANNEL}"))
                 raw: Any = connection.connection.driver_connection
+                asked_at = float("-inf")
                 while not stopped.is_set():
+                    if time.monotonic() - asked_at >= SILENCE_SECONDS:  # again, to learn that the server still hears us
+                        with silence_limited():
+                            connection.execute(text(f"LISTEN {CHANNEL}"))
+                        asked_at = time.monotonic()
                     if list(raw.notifies(timeout=_STOP_CHECK_SECONDS, stop_after=1)):
                         on_hint()
             finally:

@@ -6,11 +6,13 @@ from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, inspect, text
+from sqlalchemy import Connection, text
 
 from workflow.core.errors import DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
 from workflow.database.continuity import creation
+from workflow.database.outages import silence_limited
+from workflow.database.sharing import check_nothing_dropped, names_in
 from workflow.database.tables import VERSION_TABLE
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ def revision_of(database: Database) -> str | None:
             return None
         if database.is_sqlite:
             return database.read(_stored_revision)
-        with database.readers.connect() as connection:
+        with silence_limited(), database.readers.connect() as connection:
             return _stored_revision(connection)
 
 
@@ -63,7 +65,7 @@ def upgrade(database: Database) -> str | None:
     engine = database.writing_engine()
 
     def migrate() -> str | None:
-        with _alembic_is_global, engine.begin() as connection:
+        with _alembic_is_global, database.write_turn(), engine.begin() as connection:
             if not database.is_sqlite:
                 _lock_postgres(connection, database)
             found = _stored_revision(connection)
@@ -100,9 +102,12 @@ def _lock_postgres(connection: Connection, database: Database) -> None:
 
 
 def _stored_revision(connection: Connection) -> str | None:
-    if not inspect(connection).has_table(VERSION_TABLE):
-        return None
-    found: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    names = names_in(connection)
+    found: str | None = None
+    if VERSION_TABLE in names:
+        found = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    if found in (None, REVISION):
+        check_nothing_dropped(names, has_revision=found is not None)
     return found
 
 

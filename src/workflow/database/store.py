@@ -49,6 +49,7 @@ class Store:
         self._reading = Threads("workflow-reader", READ_CONNECTIONS)
 
     def open(self) -> None:
+        self.database.check_process()
         with self._lock:
             if self._closed:
                 raise InputError("This engine is closed. Open a new one.")
@@ -57,10 +58,12 @@ class Store:
             try:
                 schema.ensure_current(self.database, set_up=self._set_up, apps=self._apps)
                 creation.note_use(self.database, self._apps)
-                if not self.database.is_sqlite:
+                if file := self.database.file:
+                    self.read(lambda _: file.hold())
+                else:
                     self.read(self._read_clock)
             except BaseException:
-                self.database.readers.dispose()
+                self.database.close()
                 raise
             if self._runs_tasks:
                 self._reading.submit(lambda: None)  # it may not be possible to start a thread once tools have theirs
@@ -68,6 +71,7 @@ class Store:
 
     @property
     def writer(self) -> Writer:
+        self.database.check_process()
         if self._writer is None:
             with self._lock:
                 self._writer = self._writer or Writer(
@@ -101,7 +105,7 @@ class Store:
             self._users += 1
 
     def close(self) -> None:
-        if not self._closed:
+        if not (self._closed or self.database.is_inherited):
             self.is_open, self._closed = False, True
             self.release()
 
@@ -113,7 +117,7 @@ class Store:
         if self._writer:
             self._writer.close()
         self._reading.close()
-        self.database.readers.dispose()
+        self.database.close()
 
     def _read_clock(self, connection: Connection) -> None:
         asked_at = time.monotonic()

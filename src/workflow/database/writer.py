@@ -24,14 +24,16 @@ from sqlalchemy import Connection, TextClause, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.core.clock import Clock
-from workflow.core.errors import DatabaseError, InputError
+from workflow.core.errors import InputError
 from workflow.core.text import dumps
 from workflow.core.threads import start_thread
 from workflow.database import liveness
-from workflow.database.connections import Database, will_pass
+from workflow.database.connections import Database
 from workflow.database.continuity import lookout
 from workflow.database.continuity.evidence import TIMELINE
+from workflow.database.outages import DatabaseAway, silence_limited
 from workflow.database.presence import Presence
+from workflow.database.sqlite_file import FileDisplaced
 from workflow.database.tables import workers
 
 T = TypeVar("T")
@@ -76,6 +78,8 @@ _CLOCK_READING_SECONDS = 0.25
 # After an outage every lease may have run out. The workers get this long to renew theirs.
 _AFTER_OUTAGE_SECONDS = 2.0
 _WATCH_SECONDS = 0.25
+# A lease that cannot be given up runs out by itself.
+_LEAVING_SECONDS = 5.0
 
 logger = logging.getLogger("workflow")
 
@@ -180,18 +184,16 @@ class Writer:
         self._leave()
 
     def _settle(self, group: list[_Job]) -> None:
-        began = time.monotonic()
         try:
             self._commit(group)
             while self.lookout.is_waiting:
                 time.sleep(_WATCH_SECONDS)
                 self._commit(group)
         except Exception as error:
-            if not group:
+            if not (group or self._closed):
                 logger.warning("Could not renew this worker's lease: %s", error)
-            gave_up_on_outage = self._outage_seen_at >= began and isinstance(error, DatabaseError)
             for job in group:
-                if len(group) == 1 or gave_up_on_outage:
+                if len(group) == 1 or isinstance(error, DatabaseAway | FileDisplaced):
                     job.error = error
                 else:
                     self._settle([job])  # one bad member fails alone
@@ -205,8 +207,8 @@ class Writer:
 
         def attempt() -> None:
             try:
-                connection = self._connection = self._connection or self._engine.connect()
-                with self._database.write_turn(), connection.begin():
+                with self._database.write_turn(), self._connect().begin() as transaction:
+                    connection = transaction.connection
                     if not self._renew_lease(connection):
                         return  # the try before did commit, and the jobs hold its results
                     if self._watch:
@@ -221,12 +223,13 @@ class Writer:
                 if probe:
                     probe("after commit")
             except DBAPIError as error:
-                if will_pass(error):
+                if self._database.writes.will_pass(error):
                     self._outage_seen_at = time.monotonic()
                 self._disconnect()
                 raise
 
-        self._database.patiently(attempt)
+        with self._database.plain_errors():
+            self._database.writes.outlast(attempt, is_wanted=lambda: bool(group) or not self._closed)
         self.lookout.committed(self._commits, has_jobs=bool(group))
         self.has_written, self._has_row = self.has_written or bool(group), True
 
@@ -260,6 +263,10 @@ class Writer:
         if self._renewed_at - before > self._lease_seconds / 2:
             self._stalled_at = self._renewed_at
 
+    def _connect(self) -> Connection:
+        self._connection = self._connection or self._engine.connect()
+        return self._connection
+
     def _disconnect(self) -> None:
         if self._connection is not None:
             self._connection.invalidate()
@@ -267,9 +274,9 @@ class Writer:
             self._connection = None
 
     def _leave(self) -> None:
-        with suppress(Exception):
+        with suppress(Exception), silence_limited(_LEAVING_SECONDS):
             if self._connection is not None:
-                with self._connection.begin():
+                with self._database.write_turn(), self._connection.begin():
                     mine, now = workers.c.id == self.id, self._clock.moment()
                     # An attempt whose end could not be stored needs to know when its worker went.
                     leaving = workers.update().values(gone=dumps(now), expires_at=now.at)

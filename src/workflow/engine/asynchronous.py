@@ -107,13 +107,17 @@ class AsyncEngine:
         await self._open()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
+            self.stop()
         await self.close()
 
     async def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
+        if self.store.database.is_inherited:
+            return
         try:
-            self.stop()
+            self._worker.stop()
             await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
             await self._worker.close()
         finally:
@@ -127,6 +131,7 @@ class AsyncEngine:
 
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
+        self.store.database.hurry()
         self._worker.stop()
 
     get = _threaded(Operator.get)
@@ -333,6 +338,7 @@ class AsyncEngine:
                     await stopped.wait()
 
     async def _open(self) -> None:
+        self.store.database.check_process()
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise InputError("This engine belongs to another event loop. Open one in each asyncio.run, or use Engine.")

@@ -109,7 +109,9 @@ class Engine:
         self.open()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self.stop()
         self.close()
 
     def close(self) -> None:

@@ -49,6 +49,8 @@ class Operator:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self._records.store.database.hurry()
         self.close()
 
     def open(self) -> Store:

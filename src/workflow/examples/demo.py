@@ -103,7 +103,7 @@ def staged(url: str) -> Iterator[Demo]:
     database = Database(url)
     number = _begin_run(database)
     schema.upgrade(database)
-    database.readers.dispose()
+    database.close()
     order = Order(order_id=f"A{122 + number}", item="kettle", cents=4200)
     payments = Payments(Path(tempfile.mkdtemp(prefix="workflow-demo-"), "payments.db"))
     payments.add_order(order)
@@ -133,12 +133,12 @@ def _begin_run(database: Database) -> int:
                     f"The demo did not make {database}, so it leaves it alone. "
                     "Name a new file or an empty database: workflow demo --db sqlite:///another-demo.db"
                 )
-            with writer.begin() as connection:
+            with database.write_turn(), writer.begin() as connection:
                 connection.execute(text(f"CREATE TABLE IF NOT EXISTS {_RUNS_TABLE} (number INTEGER PRIMARY KEY)"))
                 add = f"INSERT INTO {_RUNS_TABLE} SELECT count(*) + 1 FROM {_RUNS_TABLE} RETURNING number"
                 return int(connection.scalar(text(add)))
     finally:
-        database.readers.dispose()
+        database.close()
         writer.dispose()
 
 

@@ -17,6 +17,7 @@ from workflow.core.codes import AttemptOutcome
 from workflow.core.errors import DatabaseError, ToolError
 from workflow.core.threads import helper_threads, tool_threads
 from workflow.core.usercode import trace_of
+from workflow.database.outages import DatabaseAway
 from workflow.database.store import Store
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import Operation, Result, Succeed, must, transition
@@ -46,11 +47,13 @@ class Attempts:
         self.stragglers: set[RunningAttempt] = set()
 
     def wait_for_stragglers(self) -> None:
-        """For a while, since a success would otherwise die with the process."""
+        """For a while, since a success would otherwise die with the process. For one that has ended, until stored."""
         for attempt in list(self.stragglers):
             attempt.closing.set()
             left = attempt.operation.landing.left(self.store.clock.moment()) if attempt.operation else 0.0
             attempt.done.wait(max(left, 0.05))
+            if attempt.has_ended:
+                attempt.done.wait()
 
 
 class RunningAttempt:
@@ -79,6 +82,10 @@ class RunningAttempt:
         self._lock = Lock()
         self._end: AttemptEnd | None = None
         self._owes_late_record = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self._end is not None
 
     def launch(self) -> None:
         self._timer = self._loop.call_later(self._seconds_left(), self._time_out)
@@ -204,9 +211,17 @@ class RunningAttempt:
 
     def _await_late_record(self, operation_id: str, stored: Future[None], write: Callable[[], Future[None]]) -> None:
         # Until it is stored, the attempt counts as running for as long as this process lives.
-        while isinstance(stored.exception(), DatabaseError) and not self.closing.wait(_STORE_AGAIN_SECONDS):
+        has_result = self._end is not None and self._end.data is not None
+        while isinstance(error := stored.exception(), DatabaseError):
+            if has_result and isinstance(error, DatabaseAway) and not self._store.database.writes.is_hurried:
+                logger.warning("Still holding the result of operation %s, until the database is back.", operation_id)
+            elif self.closing.wait(_STORE_AGAIN_SECONDS):
+                break
             stored = write()
-        if error := stored.exception():
+        if error and has_result:
+            advice = f"Record that with: workflow resolve {operation_id} --applied RESULT_JSON"
+            logger.error("Operation %s succeeded, but the log may not say so. %s\n%s", operation_id, advice, error)
+        elif error:
             logger.error("The late end of operation %s could not be stored: %s", operation_id, error)
         self._attempts.stragglers.discard(self)
         self._store.release()

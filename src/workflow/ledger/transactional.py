@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -10,6 +10,8 @@ from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.exc import InvalidRequestError
 
 from workflow.database.connections import Database
+from workflow.database.outages import SILENCE_SECONDS, silence_limited
+from workflow.database.sqlite_file import FileDisplaced
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import store_operation
 
@@ -36,14 +38,16 @@ class ToolTransaction:
         self._database, self._engine = database, engine
         self._statement = Lock()  # held while one runs, so that none can slip in behind a rollback and autocommit
         self._sqlite: sqlite3.Connection | None = None
-        self._revoked = self._ours = self._holds_turn = self._in_statement = False
+        self._revoked = self._ours = self._in_statement = False
+        self._turn = ExitStack()
 
     def run(self, timeout: float, work: Callable[[Connection], tuple[T, Operation | None]]) -> T:
         """`work` returns its result, and the operation to commit with its writes, or None to roll them back."""
-        if self._database.is_sqlite:
-            self._holds_turn = self._database.sqlite_turn.acquire()
+        self._turn.enter_context(self._database.write_turn())
         try:
-            with self._engine.connect() as connection:
+            with silence_limited():
+                connection = self._engine.connect()
+            with connection, silence_limited(timeout + SILENCE_SECONDS):
                 return self._transact(connection, timeout, work)
         finally:
             with self._statement:
@@ -125,9 +129,9 @@ class ToolTransaction:
             _refuse()
 
     def _end_turn(self) -> None:
-        if self._holds_turn:
-            self._holds_turn = False
-            self._database.sqlite_turn.release()
+        # What was committed stays so. The writer finds a displaced file too, before anything else can start.
+        with suppress(FileDisplaced):
+            self._turn.close()
 
 
 class ToolConnections:

@@ -136,7 +136,7 @@ def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, 
 def _scrub_sqlite(database: Database) -> None:
     """The old pages stay in the file until a checkpoint, and in the write-ahead log until that is cut to nothing."""
     give_up_at = time.monotonic() + _CHECKPOINT_PATIENCE_SECONDS
-    while database.read(_checkpoint_is_blocked):
+    while database.read(partial(_checkpoint_is_blocked, database)):
         if time.monotonic() > give_up_at:
             raise DatabaseError(
                 f"The tasks are erased, but a long query on {database} keeps their old bytes in its files. "
@@ -145,9 +145,10 @@ def _scrub_sqlite(database: Database) -> None:
         time.sleep(_CHECKPOINT_PAUSE_SECONDS)
 
 
-def _checkpoint_is_blocked(connection: Connection) -> bool:
-    # Truncating holds writers off while it waits for readers, so it is tried only when none is far behind.
-    _, logged, copied = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()
-    if logged - copied > _PAGES_BEHIND:
-        return True
-    return bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0])
+def _checkpoint_is_blocked(database: Database, connection: Connection) -> bool:
+    with database.write_turn():
+        # Truncating holds writers off while it waits for readers, so it is tried only when none is far behind.
+        _, logged, copied = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()
+        if logged - copied > _PAGES_BEHIND:
+            return True
+        return bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0])

@@ -22,7 +22,7 @@ def upgrade(db: str | None, as_json: bool) -> None:
     try:
         before = schema.upgrade(database)
     finally:
-        database.readers.dispose()
+        database.close()
     if as_json:
         say_json({"database": str(database), "previous_revision": before, "revision": schema.REVISION})
     elif before is None:
@@ -50,6 +50,6 @@ def status(db: str | None, as_json: bool) -> None:
             say_json({"database": str(database), "revision": found, "needed": needed, "current": found == needed})
         schema.ensure_current(database, set_up=False)
     finally:
-        database.readers.dispose()
+        database.close()
     if not as_json:
         say(f"{database} is up to date, at revision {found}.")
