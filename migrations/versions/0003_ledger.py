@@ -243,6 +243,64 @@ def drop_identity():
         op.execute(f"ALTER TABLE workflow_workers DROP COLUMN {name}")
 
 
+WAITS = {
+    "workflow_tasks": {"wake_at": sa.Double, "caller_id": sa.Text, "role": sa.Text},
+    "workflow_operations": {"watched": sa.SmallInteger, "undo_id": sa.Text},
+}
+WAIT_INDEXES = {
+    "workflow_tasks_wake": ("workflow_tasks", "wake_at", "wake_at IS NOT NULL"),
+    "workflow_tasks_called": ("workflow_tasks", "caller_id", "caller_id IS NOT NULL"),
+    "workflow_operations_changed": ("workflow_operations", "watched", "watched = 2"),
+}
+
+
+def views_before_waits(sqlite):
+    return {"tasks": views_with_money(sqlite)["tasks"], "operations": earlier().views(sqlite)["operations"]}
+
+
+def views_with_waits(sqlite):
+    wake_at = "CAST(to_timestamp(wake_at) AT TIME ZONE 'UTC' AS timestamp(3))"
+    if sqlite:
+        wake_at = "strftime('%Y-%m-%d %H:%M:%f', wake_at, 'unixepoch')"
+    total_cost = """(
+        SELECT sum(s.cost) FROM workflow_steps s WHERE s.task_id = workflow_tasks.id
+            AND (s.kind = 'response' OR s.kind = 'child_ended')
+        GROUP BY s.task_id HAVING count(s.cost) = count(*))"""
+    undone_by = "(SELECT u.id FROM workflow_operations u WHERE u.id = o.undo_id AND u.status = 'succeeded')"
+    added = {
+        "tasks": f"CASE WHEN status = 'waiting' THEN code END AS waiting_reason, {wake_at} AS wake_at, "
+        f"caller_id, role, {total_cost} AS total_cost",
+        "operations": f"{undone_by} AS undone_by",
+    }
+    parts = {name: query.rpartition(f"FROM workflow_{name}") for name, query in views_before_waits(sqlite).items()}
+    return {name: f"{head}, {added[name]} {source}{tail}" for name, (head, source, tail) in parts.items()}
+
+
+def add_waits(sqlite):
+    """Long timers, operations that tasks wait on, undos, and tasks that other tasks start."""
+    for table, columns in WAITS.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind))
+    op.execute("UPDATE workflow_operations SET watched = 2 WHERE id IN (SELECT operation_id FROM workflow_tasks)")
+    for name, (table, column, where) in WAIT_INDEXES.items():
+        op.create_index(name, table, [column], sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+    replace_views(views_with_waits(sqlite))
+
+
+def drop_waits(sqlite):
+    undone = "SELECT id FROM workflow_operations WHERE undo_id IS NOT NULL OR status = 'pending' LIMIT 1"
+    if operation := op.get_bind().scalar(sa.text(undone)):
+        raise RuntimeError(f"Operation {operation} is pending or has an undo, which an earlier release would misread.")
+    for name, query in views_before_waits(sqlite).items():
+        earlier().run(f"DROP VIEW workflow_audit_{name}")
+        earlier().run(f"CREATE VIEW workflow_audit_{name} AS {query}")
+    for name in WAIT_INDEXES:
+        op.drop_index(name)
+    for table, columns in WAITS.items():
+        for name in columns:
+            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+
+
 def upgrade():
     add_identity()
     connection = op.get_bind()
@@ -276,12 +334,14 @@ def upgrade():
     op.create_index("workflow_tasks_blocked", "workflow_tasks", ["agent", "code"], **where)
     replace_views(views(connection.dialect.name == "sqlite"))
     add_money(connection.dialect.name == "sqlite")
+    add_waits(connection.dialect.name == "sqlite")
     upgrade_evidence()  # last, so that the guards cover every column
 
 
 def downgrade():
     drop_identity()
     downgrade_evidence()
+    drop_waits(op.get_bind().dialect.name == "sqlite")
     drop_money(op.get_bind().dialect.name == "sqlite")
     before = earlier().views(op.get_bind().dialect.name == "sqlite")
     replace_views({name: before[name] for name in ("calls", "attempts")})

@@ -35,10 +35,14 @@ tasks = Table(
     # `salt` keeps sensitive values from being guessed from the task's hashes. `prune_id` is the event that pruned it.
     *_optional(salt=Text, prune_id=Integer),
     *_optional(batch=Text, priority=Integer),
+    # A wait too long for a run to sit through ends at `wake_at`. A task that another one started names it, and why.
+    *_optional(wake_at=Double, caller_id=Text, role=Text),
     Index("workflow_tasks_created", "created_at", "id"),
     _partial_index("workflow_tasks_batch", "batch", "created_at", "id", where="batch IS NOT NULL"),
     _partial_index("workflow_tasks_due", "agent", "due_at"),
     _partial_index("workflow_tasks_held", "worker"),
+    _partial_index("workflow_tasks_wake", "wake_at"),
+    _partial_index("workflow_tasks_called", "caller_id"),
     _partial_index("workflow_tasks_on_operation", "operation_id"),
     _partial_index("workflow_tasks_follow_ups", "parent_id"),
     _partial_index("workflow_tasks_blocked", "agent", "code", where="status = 'blocked'"),
@@ -78,6 +82,8 @@ operations = Table(
     *_optional(settled_at=Double, settled_by=Text, output_seq=Integer, result=Text, masked_result=Text),
     # `attempts` is JSON: what must be known of the attempts that may yet take effect. See `ledger/storage.py`.
     *_optional(attempts=Text, abandoned=SmallInteger, key_likeness=BigInteger, tenant_likeness=BigInteger),
+    *_optional(watched=SmallInteger, undo_id=Text),  # for the first, see `ledger/waiters.py`
+    _partial_index("workflow_operations_changed", "watched", where="watched = 2"),
     Index("workflow_operations_likeness", "tool", "key_likeness", "tenant_likeness"),
 )
 

@@ -47,6 +47,9 @@ class TaskRow(NamedTuple):
     prune_id: int | None
     batch: str | None
     priority: int | None
+    wake_at: float | None
+    caller_id: str | None
+    role: str | None
 
     @property
     def is_over(self) -> bool:
