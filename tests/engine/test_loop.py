@@ -80,15 +80,11 @@ def test_an_unusable_response_is_stored_runs_nothing_and_is_left_out_of_a_retry(
     task = chat.run([entry])
     assert (task.status, task.error.code, task.answer, chat.refunds) == ("failed", code, None, [])
     assert words in task.error.message
-    assert chat.attempts("response_id") == [chat.server.generations[0]["id"]]
+    assert chat.attempts("response_id") == [each["id"] for each in chat.server.generations]
+    assert len(chat.server.generations) == (3 if code == "EMPTY_ANSWER" else 1)
     chat.server.script = [say("better")]
     assert chat.retry().answer == "better"
     assert chat.server.requests[1] == chat.server.requests[0]
-
-
-def test_a_call_id_from_an_earlier_turn_runs_nothing(chat):
-    task = chat.run([raw_call("refund", '{"order":"1"}', "x"), [REFUND, raw_call("refund", '{"order":"2"}', "x")]])
-    assert (task.error.code, chat.refunds) == ("DUPLICATE_CALL_ID", ["1"])
 
 
 def test_text_beside_a_call_and_commentary_are_not_the_answer(chat):

@@ -80,7 +80,12 @@ def test_a_response_that_failed_on_the_server_is_asked_for_again(chat):
 
 def test_a_permanent_refusal_fails_at_once_in_the_apis_words(chat):
     chat.start(LOOP)
-    for status, message in ((400, "Bad field"), (403, "Not here"), (422, "No"), (429, "Request too large for it")):
+    for status, message in (
+        (400, "Bad field"),
+        (403, "Flagged"),
+        (422, "No"),
+        (429, "Request too large for it"),
+    ):
         chat.server.inject(Fault.http(status, None, message))
         task = chat.again()
         assert (task.status, task.error.code, task.error.message) == ("failed", "REQUEST_REJECTED", message)

@@ -1,7 +1,7 @@
 import pytest
 
 from workflow import InputError, NotFound, tool
-from workflow.testing import Fault, Reply, call, compaction, raw_call, reasoning, say, web_search
+from workflow.testing import Fault, call, compaction, raw_call, reasoning, say, web_search
 
 HISTORIES = ["local", "chain", "conversation"]
 DELIVERIES = ["plain", "stream", "background"]
@@ -95,7 +95,7 @@ def test_faults_in_making_and_reading_a_conversation_are_survived(chat):
 def test_a_history_that_is_refused_even_when_rebuilt_fails_the_task(chat, history):
     task = chat.run([TURNS[0], Fault.http(400, None, "No tool output found for function call x.")], history=history)
     assert (task.error.code, chat.refunds) == ("REQUEST_REJECTED", ["1"])
-    assert len(chat.server.requests) == (2 if history == "local" else 3)
+    assert len(chat.server.requests) == (3 if history == "local" else 4)
 
 
 def test_unknown_items_and_fields_are_replayed_unchanged_and_output_only_fields_are_not(stored):
@@ -129,37 +129,14 @@ def test_compaction_asked_for_in_request_options_keeps_a_long_task_inside_the_wi
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-def test_after_a_context_overflow_a_retry_goes_on_with_every_result(chat, history):
-    tools = after_first_refund(chat, lambda: setattr(chat.server, "context_limit", 10))
-    task = chat.run(SCRIPT, tools=tools, history=history)
-    assert task.error.code == "REQUEST_REJECTED" and "context window" in task.error.message
-    assert "A retry keeps every tool result" in task.error.message
-    assert (chat.retry().answer, chat.refunds) == (WHOLE, ["1", "2"])
-
-
-@pytest.mark.parametrize(
-    ("overflow", "delivery"),
-    [
-        (Fault.stream_error("context_length_exceeded", reply=say("x")), "stream"),
-        (Reply(error="context_length_exceeded"), "background"),
-    ],
-)
-def test_an_overflow_after_the_http_200_has_the_same_way_on(chat, overflow, delivery):
-    task = chat.run(lambda turn: say("done") if turn.body.get("truncation") == "auto" else overflow, delivery=delivery)
-    assert "A retry keeps" in task.error.message
-    assert chat.retry().answer == "done"
-
-
-@pytest.mark.parametrize("history", HISTORIES)
-def test_after_rejected_encrypted_items_a_retry_goes_on_without_them(chat, history):
+def test_rejected_encrypted_items_are_left_out(chat, history):
     def another_organization(turn):
         sealed = any("encrypted_content" in item for item in turn.items)
         return Fault.http(400, "invalid_encrypted_content", "Could not be verified.") if sealed else recount(turn)
 
     found = [reasoning(), web_search("rules", ["https://example.com/rules"]), reasoning(), say("Hm", "commentary")]
     task = chat.run([[*found, *TURNS[0]], [compaction(), *TURNS[1]], another_organization], history=history)
-    assert task.error.message.startswith("Could not be verified. A retry keeps")
-    assert (chat.retry().answer, chat.refunds, chat.server.rejections) == (WHOLE, ["1", "2"], [])
+    assert (task.answer, chat.refunds, chat.server.rejections) == (WHOLE, ["1", "2"], [])
     assert "rules" in str(chat.server.requests[-1]["input"])
 
 
@@ -184,15 +161,14 @@ def test_a_follow_up_stores_no_copy_of_its_parent_and_is_one_task_by_id(stored):
 def test_a_follow_up_that_drops_a_compaction_gets_the_history_behind_it(chat):
     chat.run([TURNS[0], [compaction(), *TURNS[1]], recount])
     chat.server.inject(Fault.http(400, "invalid_encrypted_content"))
-    chat.again("More", id="next", follows="t")
-    assert chat.server.requests[-1]["input"][0]["type"] == "compaction"
-    assert chat.retry("next").answer == "2 question, refunded 1 2"
+    assert chat.again("More", follows="t").answer == "2 question, refunded 1 2"
+    assert chat.server.requests[-2]["input"][0]["type"] == "compaction"
 
 
-def test_a_follow_up_may_not_reuse_its_parents_call_id(chat):
+def test_a_follow_up_may_reuse_its_parents_call_id(chat):
     same = raw_call("refund", '{"order":"1"}', "x")
-    chat.run([same, say("done"), same])
-    assert (chat.again("More", follows="t").error.code, chat.refunds) == ("DUPLICATE_CALL_ID", ["1"])
+    chat.run([same, say("done"), same, say("done")])
+    assert (chat.again("More", follows="t").answer, chat.refunds) == ("done", ["1", "1"])
 
 
 def test_only_a_finished_task_of_the_same_tenant_can_be_followed(chat):
@@ -207,29 +183,14 @@ def test_only_a_finished_task_of_the_same_tenant_can_be_followed(chat):
     assert len(chat.engine.list()) == 2
 
 
-def test_a_model_that_forgets_a_keyed_effect_after_an_overflow_gets_its_stored_result(chat):
-    @tool(key="order")
-    def refund(order: str) -> dict:
-        """Refund an order."""
-        chat.refunds.append(order)
-        chat.server.context_limit = 10
-        return {"refunded": order}
-
-    assert chat.run([TURNS[0], TURNS[0], say("done")], tools=[refund]).status == "failed"
-    task = chat.retry()
-    assert (task.answer, task.calls[1].envelope["replayed"], chat.refunds) == ("done", True, ["1"])
-    assert [body.get("truncation") for body in chat.server.requests] == [None, None, "auto", "auto"]
-
-
 @pytest.mark.parametrize("history", HISTORIES)
 def test_a_long_tasks_requests_can_be_rebuilt_from_the_log(chat, history):
-    """Through a compaction, both ways on, and a follow-up with instructions of its own."""
+    """Through a compaction, two repairs, and a follow-up with instructions of its own."""
     chat.run(
         [TURNS[0], [compaction(), *TURNS[1]], say("done"), call("lookup", order="1"), say("done")], history=history
     )
-    chat.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
-    chat.again("More", id="next", follows="t", instructions="Be kind")
-    chat.retry("next")
-    assert (chat.retry("next").answer, chat.refunds) == ("done", ["1", "2"])
+    chat.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, param="include"))
+    task = chat.again("More", id="next", follows="t", instructions="Be kind")
+    assert (task.answer, chat.refunds) == ("done", ["1", "2"])
     sent = [("t", 1, 1), ("t", 2, 1), ("t", 3, 1), ("next", 1, 1), ("next", 1, 2), ("next", 1, 3), ("next", 2, 1)]
     assert [chat.engine.request_body(id, turn, attempt=attempt) for id, turn, attempt in sent] == chat.server.requests

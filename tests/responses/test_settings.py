@@ -16,7 +16,7 @@ UNUSABLE = [
     ("OPENAI_ORG_ID", "“org-1”"),
     ("ALL_PROXY", "socks5://me:hunter22@{host}"),
     ("ALL_PROXY", "socks://{host}"),
-    ("HTTPS_PROXY", "http://me:hunter22#@{host}"),
+    ("HTTP_PROXY", "http://me:hunter22#@{host}"),
     ("SSL_CERT_FILE", "absent.pem"),
 ]
 

@@ -95,9 +95,7 @@ def test_every_request_fits_the_sdks_types(chat, tmp_path, history, delivery):
     chat.engine.approve("t", by="operator")
     assert chat.engine.wait("t").answer == Summary(text="done")
     chat.server.inject(Fault.http(400, "invalid_encrypted_content"), Fault.http(400, "context_length_exceeded"))
-    chat.again(id="next", follows="t")
-    chat.retry("next")
-    assert chat.retry("next").status == "completed"
+    assert chat.again(id="next", follows="t").status == "completed"
     for body in chat.server.requests:
         assert [item for item in body["input"] if not fits({"input": [item]}, ResponseCreateParams)] == []
         assert fits(body, ResponseCreateParams)

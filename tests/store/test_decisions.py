@@ -157,7 +157,7 @@ def test_a_task_that_is_cancelled_while_it_is_being_authorized_starts_nothing(ri
 
 
 def test_a_retry_goes_on_from_the_last_good_step_with_every_result(rig):
-    payments = Payments(lambda service: (service(), rig.server.inject(Fault.http(400))))
+    payments = Payments(lambda service: (service(), rig.server.inject(Fault.http(400, param="model"))))
     engine = rig.engine(payments.tool(key=None, scope="call"))
     assert engine.run("clerk", turns(REFUND), id="t").error.code == "REQUEST_REJECTED"
     assert sorted(race(rig, *[lambda engine: engine.retry("t")] * 2)) == [False, True]

@@ -11,6 +11,14 @@ from workflow.responses.replies import parts
 
 # These have steps of their own, or nothing to read.
 _UNTOLD_ITEMS = ("function_call", "mcp_approval_request", "reasoning")
+_REPAIRS = {
+    "include": "no longer asks for encrypted reasoning",
+    "unchain": "sends the whole history from now on",
+    "ids": "drops duplicates, and ids that the server may no longer know",
+    "reasoning": "drops reasoning and compaction items",
+    "results": "shortens old or huge results",
+    "oldest": "leaves out the oldest turns, and lists their side effects",
+}
 
 
 def summary(step: Step, before: Step | None) -> str:
@@ -44,6 +52,8 @@ def _words(step: Step, before: Step | None) -> list[object]:
         case steps.RequestFailed():
             http = step.http_status and f"HTTP {step.http_status}"
             return [step.cause, step.request_id, http, step.api_code, step.code, step.message]
+        case steps.Repaired():
+            return [f"turn {step.turn}:", _REPAIRS.get(step.change, step.change)]
         case steps.CallMade():
             return [call, step.detached and "(detached)", step.status, step.content]
         case steps.ToolPlanned():
@@ -58,6 +68,7 @@ def _words(step: Step, before: Step | None) -> list[object]:
             return [f"the answer misreported {step.call_id}:", step.finding, step.content]
         case steps.Decided():
             calls = [f"({call_id} was {phase})" for call_id, phase in (step.calls or {}).items()]
+            calls += [f"(without the result of {call_id})" for call_id in step.without or ()]
             return [step.action, step.call_id, f"by {step.actor}", step.message and dumps(step.message), *calls]
         case steps.Waiting(until=until) if until:
             return [call, step.reason, step.message, f"Until {datetime.fromtimestamp(until, UTC):%H:%M:%S}."]

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     RESPONSE_STARTED = "response_started"
     RESPONSE = "response"
     REQUEST_FAILED = "request_failed"
+    REPAIR = "repair"
     FUNCTION_CALL = "function_call"
     MCP_APPROVAL_REQUEST = "mcp_approval_request"
     MCP_APPROVAL_RESPONSE = "mcp_approval_response"
@@ -55,6 +56,7 @@ _CLASSES: dict[str, tuple[type[Step], dict[str, str]]] = {
     Kind.RESPONSE_STARTED: (steps.ResponseStarted, {}),
     Kind.RESPONSE: (steps.ResponseReceived, {"model": "name"}),
     Kind.REQUEST_FAILED: (steps.RequestFailed, {"cause": "status"}),
+    Kind.REPAIR: (steps.Repaired, {"change": "status"}),
     Kind.FUNCTION_CALL: (steps.FunctionCall, {}),
     Kind.MCP_APPROVAL_REQUEST: (steps.McpApprovalRequest, {}),
     Kind.MCP_APPROVAL_RESPONSE: (steps.McpApprovalResponse, {}),

@@ -3,7 +3,7 @@
 A field's default is what a stored step means when it lacks that field, so a default never changes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
@@ -84,6 +84,7 @@ class Submitted(Step):
     sensitive: Mapping[str, list[str]] | None = None  # field names, by tool
     mask: list[str] | None = None  # regular expressions
     not_run: str | None = None  # what the model is told of each call that the parent left unanswered
+    left_open: Mapping[str, str] | None = None  # the envelope for each of those that has a step in the parent
 
 
 @_step
@@ -156,6 +157,18 @@ class RequestFailed(RequestEnded):
     cause: NoReplyCause
     http_status: int | None = None
     rebuild: bool = False  # the next request holds the whole history
+    timed_out: bool = False
+
+
+@_step
+class Repaired(Step):
+    """A change to the requests that follow. It is dropped again if its turn fails. See `responses/repairs.py`."""
+
+    turn: int
+    change: str
+    kept: Sequence[Sequence[int]] | None = None
+    before: int = 0
+    note: str = ""
 
 
 @_step
@@ -173,6 +186,7 @@ class CallMade(CallStep):
     response_id: str | None = None
     item_id: str | None = None
     status: str | None = None  # "malformed" if the arguments are not JSON, and so are stored as one JSON string
+    wire_id: str | None = None  # the server's call_id, if an earlier call of the task had the same
     detached: bool = False
     undeclared: bool = False  # the request offered no such tool
 
@@ -278,6 +292,9 @@ class Decided(Step):
     operation_id: str | None = None
     lookalike: str | None = None  # the operation that the call was taken for
     origin: str | None = None  # the login, host and database role that it was made from
+    without: Sequence[str] | None = None  # the calls whose results a retry withholds
+    note: str = ""  # what the model is told in their place
+    by_code: bool = True  # in format version 1, a retry repaired the request according to the last error's code
     # What a cancellation found:
     request: str | None = None  # "request_in_flight" or "idle"
     calls: Mapping[str, str] | None = None

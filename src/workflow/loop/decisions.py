@@ -19,7 +19,7 @@ def judge(state: State, status: Status, decision: Decision, call_id: str | None 
         return _cancel(state, status)
     if decision is Decision.RETRY:
         _check_retry(state, status, halt)
-        return steps.Decided(action=decision)
+        return steps.Decided(action=decision, by_code=False)
     task = f"Task {state.task_id}"
     if halt is None or halt.reason not in ASKS_CONSENT:
         raise DecisionRefused(f"{task} is {status} and needs no approval. See: workflow show {state.task_id}")

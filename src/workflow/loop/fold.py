@@ -18,11 +18,13 @@ from workflow.core.codes import (
     Status,
     Verdict,
 )
+from workflow.core.text import Json
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.recovery import backoff_seconds
 from workflow.loop.state import Call, Consent, Phase, State
+from workflow.responses.repairs import Change, Output, Repair, untied_as_in_version_1
 from workflow.responses.replies import answer_text
 
 # What applying a step raises if it does not fit the steps before it.
@@ -43,8 +45,7 @@ _KEEPS_ISOLATION = (steps.ToolPlanned, steps.ToolStarted, steps.RequestSent, ste
 def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> State:
     state = State(task_id)
     if parent and stored and isinstance(first := stored[0], steps.Submitted):
-        state.history = parent.history.inherited(first.not_run or "")
-        state.inherited_call_ids = parent.inherited_call_ids | parent.calls.keys()
+        state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
         # The parent's input goes out again, and with it whatever led to a hosted write that may have run.
         lost = parent.hosted_doubt or (parent.request and parent.request.operation_id)
         state.hosted_needs_approval = parent.hosted_needs_approval or bool(lost)
@@ -68,6 +69,21 @@ def apply(state: State, step: Step) -> None:
         handler(state, step)
     if kind not in _KEEPS_ISOLATION:
         state.isolated = kind is steps.Isolated
+
+
+def _closing(parent: State, first: steps.Submitted) -> list[Json]:
+    """Outputs for the calls that a follow-up's parent left open."""
+    return [
+        {"type": "mcp_approval_response", "approval_request_id": call.call_id, "approve": False}
+        if call.hosted
+        else _output_item(call, (first.left_open or {}).get(call.call_id))
+        for call in parent.open_calls.values()
+    ]
+
+
+def _output_item(call: Call, envelope: str | None) -> Output:
+    item = {"type": "function_call_output", "call_id": call.step.wire_id or call.call_id, "output": output_of(envelope)}
+    return Output(item, call.call_id, call.tool, envelope or "", is_effect=call.operation_id is not None)
 
 
 def _unreadable(state: State, step: Step, problem: str) -> None:
@@ -117,12 +133,20 @@ def _request_ended(state: State, step: steps.RequestEnded) -> None:
         state.hosted_doubt = step.operation_id
     if step.code:
         state.ending = Ending(step.code, step.message or "")
+        state.history.on_trial = []
+
+
+def _repaired(state: State, step: steps.Repaired) -> None:
+    state.history.on_trial.append(Repair(Change(step.change), step.kept or (), step.before, step.note))
+    if step.change != Change.INCLUDE:
+        state.history.forget_server()
 
 
 def _request_failed(state: State, step: steps.RequestFailed) -> None:
     _request_ended(state, step)
     if step.cause in (NoReplyCause.TRANSIENT, NoReplyCause.DIVERGED):
         state.request_failures += 1
+    state.request_timeouts += step.timed_out
     if step.rebuild:
         state.history.forget_server()
         state.rebuilt_history = True
@@ -143,7 +167,7 @@ def _response(state: State, step: steps.ResponseReceived) -> None:
         state.request_failures += 1
         return
     state.turn += 1
-    state.request_attempt = state.request_failures = 0
+    state.request_attempt = state.request_failures = state.request_timeouts = 0
     state.rebuilt_history = False
     state.responses.append(step)
     output = (step.value() or {}).get("output", [])
@@ -227,8 +251,7 @@ def _output(state: State, step: steps.CallAnswered) -> None:
     if not isinstance(step, steps.FunctionCallOutput):
         state.history.add(call.step.seq, dict(step.value() or {}))
         return
-    output = output_of(step.content)
-    state.history.add(call.step.seq, {"type": "function_call_output", "call_id": call.call_id, "output": output})
+    state.history.add(call.step.seq, _output_item(call, step.content))
     state.tool_errors += step.status is OutputStatus.ERROR
     if step.ends_task:
         state.ending = Ending(step.code or "", step.message or "")
@@ -250,7 +273,7 @@ def _decided(state: State, step: steps.Decided) -> None:
     state.halt = step
     state.status = Status.CANCELLED if step.action is Decision.CANCEL else Status.QUEUED
     if step.action is Decision.RETRY:
-        _retry(state)
+        _retry(state, step)
     elif step.call_id is not None:
         call = state.calls[step.call_id]
         if step.action is Decision.DENY:
@@ -261,15 +284,19 @@ def _decided(state: State, step: steps.Decided) -> None:
             call.consent = Consent.APPROVED
 
 
-def _retry(state: State) -> None:
-    if state.last_api_code == "invalid_encrypted_content":
-        state.history.drop_encrypted()
-    elif state.last_api_code == "context_length_exceeded":
-        state.history.truncate = True
+def _retry(state: State, step: steps.Decided) -> None:
+    history = state.history
+    for call_id in step.without or ():
+        history.withhold(call_id, step.note)
+    if step.by_code and state.last_api_code == "invalid_encrypted_content":
+        history.forget_server()
+        history.items, history.start = untied_as_in_version_1(history.items), 0
+    elif step.by_code and state.last_api_code == "context_length_exceeded":
+        history.truncate = True
     state.ending = state.started_at = None
     state.turns_before, state.tokens_before = state.turn, state.input_tokens + state.output_tokens
     state.cost_before, state.unpriced_before = state.cost, state.unpriced
-    state.repairs = state.request_failures = 0
+    state.repairs = state.request_failures = state.request_timeouts = 0
     state.rebuilt_history = False
     _progress(state)
     for call in state.open_calls.values():
@@ -286,6 +313,7 @@ _HANDLERS: dict[type[Step], Callable[[State, Any], None]] = {
     steps.ResponseStarted: _response_started,
     steps.ResponseReceived: _response,
     steps.RequestFailed: _request_failed,
+    steps.Repaired: _repaired,
     steps.FunctionCall: _call,
     steps.McpApprovalRequest: _call,
     steps.McpApprovalResponse: _output,

@@ -4,6 +4,10 @@ import zlib
 
 # With the waits between them, about eight seconds: enough for a blip, and short enough to wait for.
 MAX_REQUEST_FAILURES = 5
+# A request that timed out was probably paid for, and will probably be as slow again.
+MAX_TIMEOUTS = 2
+# A model that has said nothing three times is not going to answer.
+MAX_BLANK_REPLIES = 3
 # A reconciler that cannot answer three times running needs a person.
 MAX_UNANSWERED_ASKS = 3
 # How long past its deadline and settle a stuck thread may keep its task waiting before a person is told.

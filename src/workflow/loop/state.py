@@ -89,7 +89,6 @@ class State:
     history: History = field(default_factory=History)
     calls: dict[str, Call] = field(default_factory=dict)
     open_calls: dict[str, Call] = field(default_factory=dict)
-    inherited_call_ids: frozenset[str] = frozenset()
     side_effects_closed: bool = False
 
     turn: int = 0  # usable responses so far
@@ -97,6 +96,7 @@ class State:
     response_id: str | None = None  # of that request, once seen
     request_attempt: int = 0
     request_failures: int = 0
+    request_timeouts: int = 0
     request_not_before: float = 0.0
     rebuilt_history: bool = False  # in this turn
     hosted_doubt: str | None = None  # the operation of a request that may have run a hosted write

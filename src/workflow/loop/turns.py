@@ -2,17 +2,23 @@
 
 import hashlib
 from collections.abc import Container
-from typing import Any
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, TypeVar
 
 from workflow.core.codes import Failure, NoReplyCause
+from workflow.core.commands import command_line
 from workflow.core.text import Json, brief, dumps, label, loads, storable, too_deep
 from workflow.log import steps
-from workflow.loop.recovery import MAX_REQUEST_FAILURES, backoff_seconds
+from workflow.log.steps import Step, changed
+from workflow.loop import wording
+from workflow.loop.recovery import MAX_BLANK_REPLIES, MAX_REQUEST_FAILURES, MAX_TIMEOUTS, backoff_seconds
 from workflow.loop.state import State
 from workflow.responses import requests
+from workflow.responses.complaints import Complaint, complaint_of
+from workflow.responses.repairs import MAX_REPAIRS, Change, Output, Repair, is_from_model, next_repair
 from workflow.responses.replies import (
     TRANSIENT_API_CODES,
-    WAYS_ON,
     ModelReply,
     NoReply,
     call_id_of,
@@ -21,7 +27,11 @@ from workflow.responses.replies import (
     find_fault,
 )
 
+_Ended = TypeVar("_Ended", bound=steps.RequestEnded)
+
 _FIRST_BACKOFF_SECONDS = 0.5
+_NOTES = {Change.RESULTS: wording.SHORTENED, Change.OLDEST: wording.LEFT_OUT}
+_IGNORED_CHAIN = "The server did not confirm previous_response_id, so the model may not have seen the history."
 
 
 def request_step(
@@ -61,9 +71,14 @@ def _approval_forced(state: State) -> bool:
 
 
 def steps_for_reply(
-    state: State, reply: ModelReply, now: float, offered: Container[str] | None, cost: float | None = None
-) -> tuple[steps.ResponseReceived, list[steps.CallMade]]:
-    """`offered` has the names of the request's tools, if they are known."""
+    state: State,
+    reply: ModelReply,
+    now: float,
+    offered: Container[str] | None,
+    cost: float | None = None,
+    fixed: Container[str] = (),
+) -> tuple[steps.ResponseReceived, list[Step]]:
+    """The response, and its calls or a repair. `offered` has the names of the request's tools, if they are known."""
     wire, asked = reply.to_store(), calls_in(reply.wire)
     fields = _of_request(state, reply.request_id)
     fields |= {"response_id": label(wire.get("id")), "model": label(wire.get("model")), "status": label(wire["status"])}
@@ -71,21 +86,73 @@ def steps_for_reply(
     fields["cached_tokens"] = reply.tokens("input_tokens_details", "cached_tokens")
     fields["reasoning_tokens"] = reply.tokens("output_tokens_details", "reasoning_tokens")
     fields |= {"content": dumps(wire), "parsed": wire, "cost": cost}
-    fault = find_fault(
-        wire,
-        may_be_empty=bool(state.open_calls or state.history.outbox),
-        is_used=lambda call_id: call_id in state.calls or call_id in state.inherited_call_ids,
-    )
-    if fault is None:
+    # Some servers number their calls afresh in each response, so an id is free again once its call is answered.
+    taken = {call.step.wire_id or call.call_id for call in state.calls.values() if call.hosted or not call.output}
+    fault = find_fault(wire, may_be_empty=bool(state.open_calls or state.history.outbox), is_used=taken.__contains__)
+    is_chained = state.request and "previous_response_id" in (state.request.fields or {})
+    ignored_chain = is_chained and wire["status"] == "completed" and not wire.get("previous_response_id")
+    if fault is None and not ignored_chain:
         response = steps.ResponseReceived(**fields)
-        return response, [_call_step(response, item, offered) for item in asked]
-    api_code = label(field_of(wire.get("error"), "code"))
-    fields |= {"api_code": api_code, "in_doubt": fields["operation_id"] is not None}
-    if api_code in TRANSIENT_API_CODES and state.request_failures + 1 < MAX_REQUEST_FAILURES:
-        fields["retry_at"] = now + _backoff(state)
-    else:
-        fields["code"] = fault.code
-    return steps.ResponseReceived(**fields, unusable=True, message=_explained(fault.message, api_code)), []
+        names = {*state.calls, *map(call_id_of, asked)} if asked else set()
+        return response, [_call_step(response, item, offered, _free_id(state, item, names)) for item in asked]
+    error = wire.get("error")
+    api_code = label(field_of(error, "code"))
+    fields |= {"api_code": api_code, "in_doubt": fields["operation_id"] is not None, "unusable": True}
+    if fault is None or ignored_chain:
+        return steps.ResponseReceived(**fields, message=_IGNORED_CHAIN), [repair_step(state, Repair(Change.UNCHAIN))]
+    is_blank = fault.code is Failure.EMPTY_ANSWER
+    tries = MAX_BLANK_REPLIES if is_blank else MAX_REQUEST_FAILURES if api_code in TRANSIENT_API_CODES else 1
+    response = steps.ResponseReceived(**fields, message=brief(fault.message))
+    if state.request_failures + 1 < tries:
+        return changed(response, retry_at=now + _backoff(state)), []
+    if wire["status"] == "cancelled" and seconds_left(state, now) <= 0:
+        return response, []  # the task fails for its deadline
+    response = changed(response, code=fault.code)
+    if not error:
+        return response, []
+    miss = NoReply(NoReplyCause.REJECTED, response.message or "", api_code, param=label(field_of(error, "param")))
+    return _mended(state, response, miss, fixed)
+
+
+def seconds_left(state: State, now: float) -> float:
+    """Until the task's deadline."""
+    if state.limits.deadline is None or state.started_at is None:
+        return float("inf")
+    return state.started_at + state.limits.deadline - now
+
+
+def steps_for_no_reply(
+    state: State, miss: NoReply, now: float, fixed: Container[str]
+) -> tuple[steps.RequestFailed, list[Step]]:
+    """The failure, and a repair if one may help. `fixed` has the names of the fields that every request has."""
+    step = step_for_no_reply(state, miss, now)
+    if step.cause is not NoReplyCause.REJECTED:
+        return step, []
+    return _mended(state, step, replace(miss, message=brief(miss.message)), fixed)
+
+
+def repair_step(state: State, repair: Repair) -> steps.Repaired:
+    change, kept, before, note = repair
+    return steps.Repaired(turn=state.turn + 1, change=change.value, kept=kept or None, before=before, note=note)
+
+
+def _mended(state: State, step: _Ended, miss: NoReply, fixed: Container[str]) -> tuple[_Ended, list[Step]]:
+    """`step` would fail the task."""
+    history, complaint = state.history, complaint_of(miss, fixed)
+    repair = None
+    if complaint is Complaint.INCLUDE and not history.has(Change.INCLUDE):
+        repair = Repair(Change.INCLUDE)
+    elif len(history.on_trial) < MAX_REPAIRS and history.answered_seq:
+        repair = next_repair(complaint, *history.repaired(), history.answered_seq, _NOTES)
+    if repair:
+        return changed(step, code=None), [repair_step(state, repair)]
+    # A follow-up's model has seen none of what its parent was left holding.
+    last = takewhile(lambda item: not is_from_model(item), reversed(history.after(0)))
+    unseen = [item.call_id for item in last if isinstance(item, Output)][::-1]
+    if unseen and complaint in (Complaint.FILTERED, Complaint.UNCLEAR):
+        retry = command_line("retry", [word for id in unseen for word in ("--without", id)], [state.task_id])
+        return changed(step, message=f"{step.message} If a tool's result is at fault, withhold it: {retry}"), []
+    return step, []
 
 
 def step_for_no_reply(state: State, miss: NoReply, now: float) -> steps.RequestFailed:
@@ -95,7 +162,9 @@ def step_for_no_reply(state: State, miss: NoReply, now: float) -> steps.RequestF
         cause = NoReplyCause.REJECTED
     if cause is NoReplyCause.REJECTED:
         fields["code"] = Failure.REQUEST_REJECTED
-    elif cause is NoReplyCause.TRANSIENT and state.request_failures + 1 >= MAX_REQUEST_FAILURES:
+    elif (miss.timed_out and state.request_timeouts + 1 >= MAX_TIMEOUTS) or (
+        cause is NoReplyCause.TRANSIENT and state.request_failures + 1 >= MAX_REQUEST_FAILURES
+    ):
         fields["code"] = Failure.MODEL_UNAVAILABLE
     elif cause is NoReplyCause.TRANSIENT:
         fields["retry_at"] = now + max(_backoff(state), miss.retry_after or 0.0)
@@ -108,7 +177,8 @@ def step_for_no_reply(state: State, miss: NoReply, now: float) -> steps.RequestF
     return steps.RequestFailed(
         **fields,
         cause=cause,
-        message=_explained(miss.message, miss.api_code),
+        message=brief(miss.message),
+        timed_out=miss.timed_out,
         content=dumps({"partial_output": miss.partial}) if miss.partial else None,
         api_code=label(miss.api_code) or None,
         http_status=miss.http_status,
@@ -130,12 +200,22 @@ def _backoff(state: State) -> float:
     return backoff_seconds(state.request_failures + 1, state.task_id, _FIRST_BACKOFF_SECONDS)
 
 
-def _explained(message: str, api_code: str | None) -> str:
-    return f"{brief(message)} {WAYS_ON.get(api_code or '', '')}".strip()
+def _free_id(state: State, item: Json, names: set[str]) -> str:
+    """The call's name in the log, where no two of a task's calls may share one."""
+    name = str(call_id_of(item))
+    if name in state.calls:
+        while name in names:
+            name = f"{name}@{state.turn + 1}"
+        names.add(name)
+    return name
 
 
-def _call_step(response: steps.ResponseReceived, item: Json, offered: Container[str] | None) -> steps.CallMade:
-    hosted, arguments, parsed = item["type"] != "function_call", item["arguments"], None
+def _call_step(
+    response: steps.ResponseReceived, item: Json, offered: Container[str] | None, call_id: str
+) -> steps.CallMade:
+    hosted, parsed = item["type"] != "function_call", None
+    # Some servers send no text at all for a call with no arguments.
+    arguments = item["arguments"] if item["arguments"].strip() else "{}"
     try:
         parsed = loads(arguments)
         whole = not too_deep(parsed, arguments)
@@ -143,7 +223,8 @@ def _call_step(response: steps.ResponseReceived, item: Json, offered: Container[
         whole = False
     return (steps.McpApprovalRequest if hosted else steps.FunctionCall)(
         turn=response.turn,
-        call_id=call_id_of(item),
+        call_id=call_id,
+        wire_id=None if call_id == call_id_of(item) else call_id_of(item),
         response_id=response.response_id,
         item_id=label(item.get("id")),
         tool=label(f"{item.get('server_label')}.{item['name']}" if hosted else item["name"]) or "",

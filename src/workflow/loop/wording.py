@@ -5,3 +5,6 @@ NOT_RUN = "The task was cancelled before this ran."
 _LOST = "A reply was lost. An operator reports that the MCP calls in it {}. Do not make them again."
 HOSTED_APPLIED = _LOST.format("were carried out, with this result: {result}")
 HOSTED_FAILED = _LOST.format("failed")
+SHORTENED = "This was shortened to fit the request. The call ended as shown here, so do not repeat a side effect."
+WITHHELD = "An operator withheld this. The call ended as shown here, so do not repeat a side effect."
+LEFT_OUT = "[Earlier turns were left out to fit the request. Their side effects, which must not be repeated, were:]"

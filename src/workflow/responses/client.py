@@ -8,12 +8,13 @@ import httpx2
 import openai
 
 from workflow.core.errors import InputError
+from workflow.responses.transport import KeptAliveTransport
 
 _OPENAI_URL = "https://api.openai.com/v1"
 
 
 def default_client() -> openai.AsyncOpenAI:
-    """The SDK's aiohttp transport halves the CPU of a request, and its cost does not grow with open connections."""
+    """aiohttp halves the CPU of a request, and its cost does not grow with open connections."""
     key = _header("OPENAI_API_KEY")
     if not key:
         raise InputError("OPENAI_API_KEY is not set. Set it (to any text for a local server), or give Agent(client=).")
@@ -45,13 +46,19 @@ def _header(variable: str) -> str | None:
 
 
 def _transport(url: httpx2.URL) -> httpx2.AsyncClient:
-    proxies = getproxies()
-    # aiohttp would speak HTTP to a SOCKS proxy.
-    if proxy_bypass(url.netloc.decode()) or not proxies.get(url.scheme, proxies.get("all", "")).startswith("socks"):
-        try:
-            return openai.DefaultAioHttpClient(auth=(url.username, url.password) if url.userinfo else None)
-        except OSError:
-            raise InputError("SSL_CERT_FILE names no readable file of certificates. Correct it or unset it.") from None
-        except (ValueError, httpx2.InvalidURL):
-            pass
+    proxies = {} if proxy_bypass(url.netloc.decode()) else getproxies()
+    given = proxies.get(url.scheme, proxies.get("all"))
+    proxy = _http_proxy(given) if given else None
+    try:
+        transport = KeptAliveTransport(proxy)
+    except OSError:
+        raise InputError("SSL_CERT_FILE names no readable file of certificates. Correct it or unset it.") from None
+    login = (url.username, url.password) if url.userinfo else None
+    return openai.DefaultAsyncHttpxClient(transport=transport, auth=login)
+
+
+def _http_proxy(given: str) -> str:
+    """aiohttp would speak HTTP to a SOCKS proxy."""
+    with suppress(InputError):
+        return str(web_address(given if "://" in given else f"http://{given}", "The proxy"))
     raise InputError("HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not an HTTP proxy. Give http://HOST:PORT, or unset it.")

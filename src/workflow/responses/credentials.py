@@ -1,11 +1,11 @@
 """Takes credentials out of what a server sends back. An MCP server's error can quote them, and a model repeat it."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
+from contextlib import suppress
 from typing import Any
+from urllib.parse import quote_plus
 
 import httpx2
-from openai import AsyncOpenAI
 
 from workflow.core.text import MASK, Json, dumps
 
@@ -17,32 +17,26 @@ _MIN_TOKEN_CHARS = 20
 _STRUCTURE = ("type", "id", "call_id", "approval_request_id", "server_label", "name", "status", "encrypted_content")
 # What is about to run must run as it was asked for.
 _CALLS = ("function_call", "mcp_approval_request")
-_CREDENTIAL_HEADERS = ("authorization", "api-key")
-
-# By asyncio task, since a provider may give each of many concurrent requests a token of its own.
-_sent_headers: ContextVar[httpx2.Headers | None] = ContextVar("sent_headers", default=None)
+# Any other header or query parameter may be a gateway's key.
+_HARMLESS = ("accept", "content-", "user-agent", "host", "connection", "x-stainless-", "api-version", "include")
 
 
-def watched(client: AsyncOpenAI) -> AsyncOpenAI:
-    """A copy that never retries, and whose credentials `sent_credentials` can tell.
-
-    A token from a provider is known to its request alone, and the SDK strips it from the request in its errors.
-    """
-    copy = client.with_options(max_retries=0)
-    prepare = copy._prepare_request
-
-    async def note_headers(request: httpx2.Request) -> None:
-        await prepare(request)
-        _sent_headers.set(request.headers)
-
-    copy._prepare_request = note_headers  # type: ignore[method-assign]
-    return copy
+def credentials_in(request: httpx2.Request) -> list[str]:
+    """A token from a provider is known to its request alone."""
+    pairs = [*request.headers.multi_items(), *request.url.params.multi_items(), ("", request.url.password)]
+    values = [value.strip() for name, value in pairs if not name.startswith(_HARMLESS)]
+    tokens = {value.rpartition(" ")[2] for value in values}  # less a scheme, such as Bearer
+    return sorted(tokens | {quote_plus(token) for token in tokens}, key=len, reverse=True)
 
 
-def sent_credentials() -> list[str]:
-    """Those of the latest request that the current asyncio task sent through a watched client."""
-    headers = _sent_headers.get() or httpx2.Headers()
-    return [headers.get(name, "").strip().rpartition(" ")[2] for name in _CREDENTIAL_HEADERS]
+def request_behind(error: Exception) -> httpx2.Request | None:
+    """The SDK strips credentials from the request in its own errors. The HTTP library's, behind them, has it whole."""
+    for each in (error.__context__, error):
+        with suppress(AttributeError, RuntimeError):  # it has none, or none yet
+            request: httpx2.Request = each.request  # type: ignore[union-attr]
+            if request.url.host:
+                return request
+    return None
 
 
 def text_without(text: str, secrets: Sequence[str]) -> str:

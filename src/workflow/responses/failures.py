@@ -1,6 +1,7 @@
 """Sorts the ways in which a request fails by what should happen next."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,8 @@ import httpx2
 import openai
 
 from workflow.core.codes import NoReplyCause
+from workflow.core.text import label
+from workflow.responses.complaints import SIZE_WORDS
 from workflow.responses.replies import TRANSIENT_API_CODES, NoReply, field_of
 
 # Every task would meet these, and only a person can mend them.
@@ -23,7 +26,22 @@ _ACCOUNT_CODES = (
     "organization_usage_limit_exceeded",
     "invalid_api_key",
     "model_not_found",
+    "DeploymentNotFound",
+    "account_deactivated",
+    "access_terminated",
+    "billing_not_active",
+    "billing_hard_limit_reached",
+    "unsupported_country_region_territory",
 )
+# Other servers say the same with a 400 or a 404, and no code.
+_ACCOUNT_WORDS = re.compile(
+    r"(incorrect|invalid) api.key|api key not valid|invalid model|(the )?(requested )?model( \S+)? "
+    r"(was not found|not found|does not exist)",
+    re.IGNORECASE,
+)
+# A 403 is about who asks, unless it speaks of what was asked.
+_CONTENT_WORDS = re.compile("moderation|flagged|content|prompt|input", re.IGNORECASE)
+_THROTTLE_CODES = ("rate_limit_exceeded", "too_many_requests", "no_capacity", "slow_down", "429")
 # The API gives these no code.
 _DIVERGED_WORDS = ("No tool output found", "No tool call found", "Conversation with id", "Duplicate item found")
 _BEFORE_SENDING = (
@@ -34,6 +52,8 @@ _BEFORE_SENDING = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
 )
+_READ_TIMEOUTS = (httpx2.ReadTimeout, aiohttp.SocketTimeoutError, TimeoutError)
+_TOO_SLOW = 'If the model needs longer, use delivery="background", or raise the timeout of the client.'
 # A longer wait is an outage in all but name.
 MAX_RETRY_AFTER_SECONDS = 600.0
 
@@ -41,30 +61,47 @@ MAX_RETRY_AFTER_SECONDS = 600.0
 def classify(error: Exception) -> NoReply:
     if isinstance(error, openai.APIStatusError):
         return _refused(error)
+    cause = error.__cause__ if isinstance(error, openai.APIConnectionError) else error
+    if cause and isinstance(cause.__cause__, aiohttp.ClientError):
+        cause = cause.__cause__  # the SDK's aiohttp transport reports every broken connection as a ConnectTimeout
+    # The cause's own text can quote a header, and so a key.
+    name = type(cause or error).__name__
     if isinstance(error, openai.APIConnectionError):
-        # The cause's own text can quote a header, and so a key.
-        cause = error.__cause__
-        if cause and isinstance(cause.__cause__, aiohttp.ClientError):
-            cause = cause.__cause__  # the SDK reports every broken aiohttp connection as a ConnectTimeout
-        message = f"No response from {error.request.url.host}: {type(cause or error).__name__}."
-        return NoReply(NoReplyCause.TRANSIENT, message, may_have_run=not isinstance(cause, _BEFORE_SENDING))
-    if isinstance(error, openai.APIError):
-        return stream_error(error.body if isinstance(error.body, dict) else {"message": error.message})
-    return NoReply(NoReplyCause.TRANSIENT, f"The reply could not be read: {type(error).__name__}.")
+        message = f"No response from {error.request.url.host}: {name}."
+    else:
+        message = f"The reply could not be read: {name}."
+    if isinstance(cause, _BEFORE_SENDING):
+        return NoReply(NoReplyCause.TRANSIENT, message, may_have_run=False)
+    timed_out = isinstance(cause, _READ_TIMEOUTS)
+    return NoReply(NoReplyCause.TRANSIENT, f"{message} {_TOO_SLOW}" if timed_out else message, timed_out=timed_out)
+
+
+def unprepared(error: Exception) -> NoReply:
+    """The client raised before it sent anything, as when its token provider fails. Its text may hold a secret."""
+    message = f"The client could not make a request: {type(error).__name__}. Check its key or token provider."
+    return NoReply(NoReplyCause.UNAVAILABLE, message, may_have_run=False)
 
 
 def stream_error(body: Mapping[str, Any]) -> NoReply:
     """An error that came after the HTTP 200."""
     code, message = _code(body), str(body.get("message") or "The server reported an error.")
-    if code in _ACCOUNT_CODES:
+    if code in _ACCOUNT_CODES or _ACCOUNT_WORDS.match(message):
         cause = NoReplyCause.UNAVAILABLE
-    elif code == "rate_limit_exceeded":
+    elif _is_too_large_for_the_limit(message) or (code is None and SIZE_WORDS.search(message.lower())):
+        cause = NoReplyCause.REJECTED
+    elif code in _THROTTLE_CODES or body.get("type") in _THROTTLE_CODES:
         cause = NoReplyCause.THROTTLED
     elif code == "previous_response_not_found":
         cause = NoReplyCause.DIVERGED
+    elif code in TRANSIENT_API_CODES or (code is None and body.get("type") != "invalid_request_error"):
+        cause = NoReplyCause.TRANSIENT
     else:
-        cause = NoReplyCause.TRANSIENT if code is None or code in TRANSIENT_API_CODES else NoReplyCause.REJECTED
-    return NoReply(cause, message, code)
+        cause = NoReplyCause.REJECTED
+    return NoReply(cause, message, code, param=label(body.get("param")))
+
+
+def _is_too_large_for_the_limit(message: str) -> bool:
+    return "request too large" in message.lower()
 
 
 def _code(body: object) -> str | None:
@@ -85,11 +122,15 @@ def _refused(error: openai.APIStatusError) -> NoReply:
     message = str(told or f"The server answered HTTP {status}. {advice or ''}".strip())
     wait = _retry_after(error.response.headers)
     may_have_run = status in (408, 409) or status >= 500
-    if status == 401 or advice or code in _ACCOUNT_CODES:
+    should_retry = error.response.headers.get("x-should-retry")
+    is_forbidden = status == 403 and told and not _CONTENT_WORDS.search(message)
+    if status in (401, 402) or is_forbidden or advice or code in _ACCOUNT_CODES or _ACCOUNT_WORDS.match(message):
         cause, wait = NoReplyCause.UNAVAILABLE, None
-    elif status == 429:
-        cause = NoReplyCause.REJECTED if "request too large" in message.lower() else NoReplyCause.THROTTLED
-    elif may_have_run or code == "conversation_locked":
+    elif status == 429 and _is_too_large_for_the_limit(message):
+        cause = NoReplyCause.REJECTED
+    elif status == 429 or code in _THROTTLE_CODES:
+        cause = NoReplyCause.UNAVAILABLE if should_retry == "false" else NoReplyCause.THROTTLED
+    elif should_retry == "true" or ((may_have_run or code == "conversation_locked") and should_retry != "false"):
         cause = NoReplyCause.TRANSIENT
     elif code == "previous_response_not_found" or message.startswith(_DIVERGED_WORDS):
         cause = NoReplyCause.DIVERGED
@@ -102,8 +143,10 @@ def _refused(error: openai.APIStatusError) -> NoReply:
             None,
         )
     # A hosted tool's output can break a limit on tokens in mid-request, when that tool has already run.
-    over_tokens = code == "context_length_exceeded" or (status == 429 and "token" in message.lower())
-    return NoReply(cause, message, code, status, error.request_id, wait, may_have_run or over_tokens)
+    over_tokens = "token" in message.lower() if status == 429 else SIZE_WORDS.search(f"{code} {message}".lower())
+    may_have_run = may_have_run or should_retry == "true" or bool(over_tokens)
+    param = label(field_of(error.body, "param"))
+    return NoReply(cause, message, code, status, error.request_id, wait, may_have_run, param=param)
 
 
 def _misdirected(request: httpx2.Request, status: int) -> str | None:

@@ -1,14 +1,13 @@
 """The conversation as the API takes it back, rebuilt from the log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from workflow.core.codes import CallError
-from workflow.core.text import Json, dumps
+from workflow.core.text import Json
 from workflow.ledger import envelope
-
-_OPAQUE = ("reasoning", "compaction")
-_HOSTED_READS = ("file_search_call", "web_search_call", "code_interpreter_call")
+from workflow.responses.repairs import INHERITED, Change, Entry, Output, Repair, repaired
 
 
 def replayable(item: Json) -> Json:
@@ -26,10 +25,9 @@ def replayable(item: Json) -> Json:
 
 @dataclass(slots=True)
 class History:
-    # Each item is stamped with the step that put it before the server: its first request, or its response.
-    items: list[tuple[int, Json]] = field(default_factory=list)
+    items: list[Entry] = field(default_factory=list)
     # What the next request adds, with the step that sets its place.
-    outbox: list[tuple[int, Json]] = field(default_factory=list)
+    outbox: list[Entry] = field(default_factory=list)
     start: int = 0  # a compaction item here stands for everything before it
     answered_seq: int = 0  # the last usable response
     # What the server is known to hold, up to answered_seq:
@@ -37,7 +35,10 @@ class History:
     conversation: str | None = None
     conversation_is_empty: bool = True
     conversation_in_doubt: bool = False
-    truncate: bool = False
+    # Repairs count only once the API accepts a request with them, so that those that did not help do no harm.
+    on_trial: list[Repair] = field(default_factory=list)
+    changes: frozenset[Change] = frozenset()  # of the repairs that were accepted
+    truncate: bool = False  # only in format version 1
 
     def add(self, place: int, item: Json) -> None:
         self.outbox.append((place, item))
@@ -49,6 +50,10 @@ class History:
 
     def receive(self, seq: int, output: list[Json], *, calls_open: bool) -> None:
         self.answered_seq = seq
+        if self.on_trial:
+            self.items, self.start = self.repaired()
+            self.changes |= {repair.change for repair in self.on_trial}
+            self.on_trial = []
         end = len(output)
         while end and output[end - 1].get("type") == "reasoning":
             end -= 1  # the API refuses reasoning that nothing follows
@@ -65,8 +70,28 @@ class History:
         """Whether there is anything that the model has not yet responded to."""
         return bool(self.outbox) or (bool(self.items) and self.items[-1][0] > self.answered_seq)
 
+    def repaired(self) -> tuple[list[Entry], int]:
+        """The items as the next request has them, and the place of the first that it sends."""
+        items, start = self.items, self.start
+        for repair in self.on_trial:
+            items, start = repaired(items, start, repair)
+        return items, start
+
+    def has(self, change: Change) -> bool:
+        return change in self.changes or any(repair.change is change for repair in self.on_trial)
+
     def after(self, seq: int) -> list[Json]:
-        return [item for stamp, item in self.items[self.start :] if stamp > seq]
+        items, start = self.repaired()
+        return [item for stamp, item in items[start:] if stamp > seq]
+
+    def outputs(self) -> dict[str, Output]:
+        """By call. Of calls with one id in a chain of follow-ups, this has the latest."""
+        return {item.call_id: item for _, item in self.items + self.outbox if isinstance(item, Output)}
+
+    def withhold(self, call_id: str, note: str) -> None:
+        self.forget_server()
+        if output := self.outputs().get(call_id):
+            output["output"] = output.envelope = output.cut(0, note)["output"]
 
     def last_answered_id(self) -> Any:
         return next((item.get("id") for stamp, item in reversed(self.items) if stamp <= self.answered_seq), None)
@@ -84,26 +109,25 @@ class History:
         self.previous_response_id = self.conversation = None
         self.conversation_is_empty, self.conversation_in_doubt = True, False
 
-    def drop_encrypted(self) -> None:
-        """Leave out reasoning and compaction, and the ids that tie other items to them."""
-        self.forget_server()
-        self.start = 0
-        self.items = [(stamp, _untied(item)) for stamp, item in self.items if item.get("type") not in _OPAQUE]
-
-    def inherited(self, not_run: str) -> "History":
-        """The start of a follow-up task. Its stamps lie before the follow-up's own steps."""
+    def inherited(self, not_run: str, closing: Sequence[Json]) -> "History":
+        """The start of a follow-up task. `closing` answers the calls that its parent left open."""
         items = [item for _, item in self.items + sorted(self.outbox, key=lambda entry: entry[0])]
         withdrawn = {id(item) for item in self.pending_approvals()}
         # An approval is for its own task. Sent again here, it could run the hosted call a second time.
         items = [{**item, "approve": False} if id(item) in withdrawn else item for item in items]
-        return History([(1, item) for item in items + self._declined(not_run)], start=self.start, answered_seq=1)
+        items += closing
+        items += self._declined(not_run, {item.get("call_id") or item["approval_request_id"] for item in closing})
+        entries = [(INHERITED, item) for item in items]
+        return History(entries, start=self.start, answered_seq=INHERITED, changes=self.changes)
 
-    def _declined(self, message: str) -> list[Json]:
+    def _declined(self, message: str, closed: set[str]) -> list[Json]:
         """Outputs for the calls of a response that came after its task was cancelled. None of them ran."""
         if self.unanswered or self.answered_seq <= 1:
             return []
         code, outputs = CallError.TOOL_EXECUTION_FAILED, list[Json]()
         for item in self.after(self.answered_seq - 1):
+            if str(item.get("call_id") or item.get("id")) in closed:
+                continue
             if item.get("type") == "function_call":
                 output = envelope.failure(code, message, code.retryable, call_id=None)
                 outputs.append({"type": "function_call_output", "call_id": item.get("call_id"), "output": output})
@@ -111,19 +135,3 @@ class History:
                 denial = {"type": "mcp_approval_response", "approval_request_id": item.get("id"), "approve": False}
                 outputs.append(denial)
         return outputs
-
-
-def _untied(item: Json) -> Json:
-    kind = item.get("type")
-    if kind in _HOSTED_READS:
-        # The API takes these only with their id, so what they found goes as text.
-        return {"type": "message", "role": "assistant", "content": dumps(_without_id(item))}
-    if kind == "message" and item.get("role") == "assistant" and isinstance(item.get("content"), list):
-        # With no id it must take the form of an input message.
-        text = "".join(str(part.get("text") or "") for part in item["content"] if isinstance(part, dict))
-        return {name: item[name] for name in ("type", "role", "phase") if item.get(name)} | {"content": text}
-    return _without_id(item) if kind in ("message", "function_call") else item
-
-
-def _without_id(item: Json) -> Json:
-    return {name: value for name, value in item.items() if name != "id"}

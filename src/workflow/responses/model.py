@@ -1,71 +1,97 @@
 """Calls to one provider. Each is one HTTP attempt, and its failure is a value."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import httpx2
 import openai
-from openai import AsyncOpenAI, AsyncStream, RequestOptions
+from openai import AsyncOpenAI, RequestOptions
 
 from workflow.core.codes import NoReplyCause
 from workflow.core.text import MAX_DEPTH, Json, dumps, is_name, loads, too_deep
 from workflow.responses.client import web_address
-from workflow.responses.credentials import items_without, sent_credentials, text_without, value_without, watched
-from workflow.responses.failures import classify, stream_error
+from workflow.responses.credentials import credentials_in, items_without, request_behind, text_without, value_without
+from workflow.responses.failures import classify, stream_error, unprepared
+from workflow.responses.reading import MAX_REPLY_BYTES, EventReader, TooLarge, chunks_of
 from workflow.responses.replies import ModelReply, NoReply, field_of
+from workflow.responses.requests import ENCRYPTED_REASONING
 from workflow.responses.streams import Gathering
 
 SDK_VERSION = openai.__version__
 
 _DEFAULT_TIMEOUT_SECONDS = 600.0
+_TOO_LARGE = NoReply(NoReplyCause.REJECTED, f"The reply is over {MAX_REPLY_BYTES:,} bytes.", from_server=False)
+_TOO_DEEP = NoReply(NoReplyCause.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", from_server=False)
+# What a response says of itself. The rest echoes the request, whose options can hold a key.
+_OWN_FIELDS = ("id", "status", "model", "output", "usage", "previous_response_id")
+
+
+class _Read(NamedTuple):
+    value: Any
+    text: str
+    response: httpx2.Response
+
+
+class _WatchedBody:
+    """Tells whether sending began, which an error from the client's own code does not."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content, self.was_read = content, False
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self.was_read = True
+        yield self._content
 
 
 class Model:
     """Posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it."""
 
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
-        self._client = watched(client)
+        self._client = client
         self._secrets = secrets
+        # The models that have refused to include encrypted reasoning, so that later tasks need not ask.
+        self.without_reasoning: set[str] = set()
         # Left to each request, joining the URL and copying the options' defaults take a tenth of a task's CPU.
-        self._responses_url = str(client._prepare_url("/responses"))
+        # Only the SDK knows how to take an Azure deployment out of the path again.
+        has_deployment = "/deployments/" in client.base_url.path
+        self._responses_url = "/responses" if has_deployment else f"{client.base_url}responses"
         self._options: RequestOptions = {"headers": {}, "params": {}, "max_retries": 0, "timeout": client.timeout}
         # As the SDK's own `responses` methods do: the API key, never an admin key.
         self._options["security"] = {"bearer_auth": True}
         self.provider = str(web_address(client.base_url, "The client's base_url"))
+        is_azure = isinstance(client, openai.AsyncAzureOpenAI) or client.base_url.host.endswith(".azure.com")
+        self.span_provider = "azure.ai.openai" if is_azure else "openai"
         timeout = client.timeout if isinstance(client.timeout, int | float | None) else client.timeout.read
         self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
-        # The client's own timeout is for each read. With aiohttp, it does not cover an upload that stalls.
+        # The client's own timeout is for each read. It covers neither an upload that stalls nor keep-alives.
         self._patience_seconds = timeout and 2 * timeout
 
     async def create(
         self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]
     ) -> ModelReply | NoReply:
-        if body.get("stream"):
-            reply = await self._stream(body, Gathering(on_id, on_text))
-        else:
-            reply = self._reply(await self._call(self._responses_url, body))
-        if isinstance(reply, ModelReply) and isinstance(error := reply.wire.get("error"), dict):
-            miss = replace(stream_error(error), request_id=reply.request_id, partial=reply.wire["output"])
-            if miss.cause is NoReplyCause.UNAVAILABLE:
-                return miss  # the account's fault, which must not fail one task after another
-        return reply
+        gathering = Gathering(on_id, on_text) if body.get("stream") else None
+        return self._reply(await self._call(self._responses_url, body, gathering))
 
-    async def fetch(self, response_id: str) -> ModelReply | NoReply:
-        return self._reply(await self._call(f"/responses/{quote(response_id, safe='')}"))
+    async def fetch(self, response_id: str, include: Sequence[str] = ()) -> ModelReply | NoReply:
+        """`include` is the request's. What hosted tools found is left out unless it is asked for again."""
+        wanted = [name for name in include if name != ENCRYPTED_REASONING]
+        options: RequestOptions = {**self._options, "params": {"include": wanted} if wanted else {}}
+        return self._reply(await self._call(f"/responses/{quote(response_id, safe='')}", options=options))
 
-    async def cancel(self, response_id: str) -> ModelReply | NoReply:
+    async def cancel(self, response_id: str, include: Sequence[str] = ()) -> ModelReply | NoReply:
         """The response as it really ended: completion may have won the race."""
         reply = self._reply(await self._call(f"/responses/{quote(response_id, safe='')}/cancel", {}))
-        return reply if isinstance(reply, ModelReply) else await self.fetch(response_id)
+        is_settled = isinstance(reply, ModelReply) and reply.wire["status"] != "completed"
+        return reply if is_settled else await self.fetch(response_id, include)
 
     async def new_conversation(self) -> str | NoReply:
         found = await self._call("/conversations", {})
         if isinstance(found, NoReply):
             return found
-        conversation = field_of(found[0], "id")
+        conversation = field_of(found.value, "id")
         return (
             str(conversation) if is_name(conversation) else NoReply(NoReplyCause.TRANSIENT, "A conversation had no id.")
         )
@@ -73,86 +99,111 @@ class Model:
     async def conversation_ends_with(self, conversation: str, item_id: object) -> bool:
         """An `item_id` of None asks whether it is empty. False too if the items cannot be read."""
         found = await self._call(f"/conversations/{quote(conversation, safe='')}/items?order=desc&limit=1")
-        items = None if isinstance(found, NoReply) else field_of(found[0], "data")
+        items = None if isinstance(found, NoReply) else field_of(found.value, "data")
         expected = [] if item_id is None else [item_id]
         return isinstance(items, list) and [field_of(item, "id") for item in items[:1]] == expected
 
-    async def _call(self, path: str, body: Json | None = None) -> tuple[Any, str, str | None] | NoReply:
-        """The reply's JSON, its text and its request id. A body makes it a POST."""
+    async def _call(
+        self,
+        path: str,
+        body: Json | None = None,
+        gathering: Gathering | None = None,
+        options: RequestOptions | None = None,
+    ) -> _Read | NoReply:
+        """A body makes it a POST."""
+        response = watched = None
+        patience, options = asyncio.timeout(self._patience_seconds), options or self._options
+        content = None if body is None else dumps(body).encode()
+        if body and content and any(tool.get("type") == "mcp" for tool in body.get("tools", ())):
+            watched, options = _WatchedBody(content), {**options, "headers": {"Content-Length": str(len(content))}}
         try:
-            async with asyncio.timeout(self._patience_seconds):
-                if body is None:
-                    response = await self._client.get(path, cast_to=httpx2.Response, options=self._options)
-                else:
-                    content = dumps(body).encode()
-                    response = await self._client.post(
-                        path, cast_to=httpx2.Response, content=content, options=self._options
-                    )
-            text = response.content.decode(errors="replace")
-            return loads(text), text, response.headers.get("x-request-id")
+            async with patience:
+                response = await self._open(path, watched or content, options)
+                try:
+                    # A gateway answers a request for a stream with its error as plain JSON.
+                    if gathering is None or "json" in response.headers.get("content-type", ""):
+                        text = b"".join([chunk async for chunk in chunks_of(response)]).decode(errors="replace")
+                        return _Read(loads(text), text, response)
+                    await self._gather(response, gathering, patience)
+                finally:
+                    await response.aclose()
+            miss = NoReply(NoReplyCause.TRANSIENT, "The stream ended before the response did.")
+        except TooLarge:
+            return replace(_TOO_LARGE, request_id=response.headers.get("x-request-id") if response else None)
         except Exception as error:
-            return self._scrubbed(classify(error))
+            request = response.request if response else request_behind(error)
+            is_ours = request is not None and request.url.host == self._client.base_url.host
+            began = is_ours or patience.expired() or (watched is not None and watched.was_read)
+            miss = self._scrubbed(classify(error) if response or began else unprepared(error), request)
+        return miss if response is None or gathering is None else self._gathered(gathering, response, miss)
 
-    async def _stream(self, body: Json, gathering: Gathering) -> ModelReply | NoReply:
-        request_id = None
-        miss = NoReply(NoReplyCause.TRANSIENT, "The stream ended before the response did.")
-        try:
-            async with asyncio.timeout(self._patience_seconds):
-                stream = await self._client.post(
-                    self._responses_url,
-                    cast_to=object,
-                    content=dumps(body).encode(),
-                    options=self._options,
-                    stream=True,
-                    stream_cls=AsyncStream[object],
-                )
-            request_id = stream.response.headers.get("x-request-id")
-            async with stream:
-                async for event in stream:
-                    gathering.take(event)
-        except Exception as error:
-            miss = classify(error)
-        if gathering.response is not None:
-            text = _as_json(gathering.response)
-            return self._reply((gathering.response if text else None, text, request_id))
+    async def _open(self, path: str, content: bytes | _WatchedBody | None, options: RequestOptions) -> httpx2.Response:
+        """The reply, with its body still to be read."""
+        unread: Any = {"cast_to": httpx2.Response, "options": options, "stream": True}
+        response: httpx2.Response = await (
+            self._client.get(path, **unread) if content is None else self._client.post(path, content=content, **unread)
+        )
+        return response
+
+    async def _gather(self, response: httpx2.Response, gathering: Gathering, patience: asyncio.Timeout) -> None:
+        reader, loop = EventReader(), asyncio.get_running_loop()
+        async for chunk in chunks_of(response):
+            moved = False
+            for data in reader.feed(chunk):
+                if data == "[DONE]":
+                    return
+                gathering.take(event := loads(data))
+                moved = moved or str(field_of(event, "type")).startswith("response.")
+            if moved and self._patience_seconds and not patience.expired():
+                patience.reschedule(loop.time() + self._patience_seconds)
+
+    def _gathered(self, gathering: Gathering, response: httpx2.Response, miss: NoReply) -> _Read | NoReply:
+        """`miss` is why the stream ended, for when it has no response and no error of its own."""
+        if (outcome := gathering.outcome()) is not None:
+            text = _as_json(outcome)
+            return _Read(outcome if text else None, text, response)
         if gathering.error:
-            miss = stream_error(gathering.error)
+            miss = self._scrubbed(stream_error(gathering.error), response.request)
         partial = gathering.partial()
         text = _as_json(partial)
         kept = items_without(partial, self._secrets) if text and not too_deep(partial, text) else None
-        return self._scrubbed(replace(miss, request_id=miss.request_id or request_id, partial=kept))
+        return replace(miss, request_id=response.headers.get("x-request-id"), partial=kept)
 
-    def _reply(self, found: tuple[Any, str, str | None] | NoReply) -> ModelReply | NoReply:
+    def _reply(self, found: _Read | NoReply) -> ModelReply | NoReply:
         if isinstance(found, NoReply):
             return found
-        wire, text, request_id = found
-        output = field_of(wire, "output") or []
+        wire, request, request_id = found.value, found.response.request, found.response.headers.get("x-request-id")
+        output, error = field_of(wire, "output") or [], field_of(wire, "error")
         is_response = is_name(field_of(wire, "id")) and isinstance(wire.get("status"), str) and isinstance(output, list)
         if not is_response or not all(isinstance(item, dict) for item in output):
             miss = NoReply(NoReplyCause.TRANSIENT, "The reply is not a response with an id, a status and output.")
-            error = field_of(wire, "error")  # gateways send their errors under HTTP 200
-            miss = stream_error(error) if isinstance(error, dict) else miss
-            return self._scrubbed(replace(miss, request_id=request_id))
-        if too_deep(wire, text):
-            return NoReply(
-                NoReplyCause.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", request_id=request_id
-            )
+            miss = stream_error(error) if isinstance(error, dict) else miss  # gateways send these under HTTP 200
+            return self._scrubbed(replace(miss, request_id=request_id), request)
+        if too_deep(wire, found.text):
+            return replace(_TOO_DEEP, request_id=request_id)
+        if self._secrets:
+            wire |= {name: value_without(part, self._secrets) for name, part in wire.items() if name not in _OWN_FIELDS}
         wire["output"] = items_without(output, self._secrets)
-        if wire.get("error"):
-            wire["error"] = value_without(wire["error"], self._credentials())
+        if error:
+            wire["error"] = value_without(error, self._credentials(request))
+        if isinstance(error, dict):
+            miss = stream_error(wire["error"])
+            if miss.cause in (NoReplyCause.UNAVAILABLE, NoReplyCause.THROTTLED):
+                # The account's trouble must not fail one task after another.
+                return replace(miss, request_id=request_id, partial=wire["output"], response_ended=True)
         return ModelReply(wire, request_id)
 
-    def _scrubbed(self, miss: NoReply) -> NoReply:
-        return replace(miss, message=text_without(miss.message, self._credentials()))
+    def _scrubbed(self, miss: NoReply, request: httpx2.Request | None) -> NoReply:
+        return replace(miss, message=text_without(miss.message, self._credentials(request)))
 
-    def _credentials(self) -> list[str]:
+    def _credentials(self, request: httpx2.Request | None) -> list[str]:
         """Read each time, since a client can renew its key."""
-        return [*self._secrets, self._client.api_key, *sent_credentials()]
+        return [*self._secrets, *(credentials_in(request) if request else ()), self._client.api_key]
 
 
 def _as_json(value: object) -> str:
-    """Empty if the SDK's lenient parser let through something that JSON cannot hold."""
+    """Empty if it is nested too deeply to be written."""
     try:
         return dumps(value)
-    except (ValueError, RecursionError):
+    except RecursionError:
         return ""

@@ -11,13 +11,9 @@ from workflow.core.text import Json, is_name
 MAX_CALLS_PER_RESPONSE = 1000
 _MAX_TOKENS = 2**31 - 1
 
-TRANSIENT_API_CODES = ("server_error", "server_is_overloaded", "rate_limit_exceeded", "vector_store_timeout")
+TRANSIENT_API_CODES = ("server_error", "server_is_overloaded", "vector_store_timeout")
 # The definition holds these once, and the echo of `tools` can hold credentials.
 _ECHOES = ("tools", "instructions")
-WAYS_ON = {
-    "context_length_exceeded": "A retry keeps every tool result and lets the server drop the oldest items.",
-    "invalid_encrypted_content": "A retry keeps every tool result and leaves the encrypted items out.",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +47,10 @@ class NoReply:
     retry_after: float | None = None
     may_have_run: bool = True
     partial: list[Json] | None = None
+    param: str | None = None  # the field that the server blames
+    from_server: bool = True  # False if it is the engine that refuses the reply
+    response_ended: bool = False  # a response was made and failed, so polling it again is no use
+    timed_out: bool = False  # after the request was sent, so it was probably paid for
 
 
 def parts(item: Json) -> list[Json]:
@@ -68,7 +68,10 @@ def answer_parts(output: list[Json]) -> list[Json]:
 
 def answer_text(output: list[Json]) -> str | None:
     text = "".join(part["text"] for part in answer_parts(output) if isinstance(part.get("text"), str))
-    return text if text.strip() else None
+    if text.strip():
+        return text
+    has_image = any(item.get("type") == "image_generation_call" and item.get("result") for item in output)
+    return "" if has_image else None
 
 
 def field_of(holder: Any, name: str) -> Any:
@@ -85,7 +88,7 @@ def call_id_of(item: Json) -> Any:
 
 
 def find_fault(wire: Json, *, may_be_empty: bool, is_used: Callable[[str], bool]) -> Ending | None:
-    """Why the response cannot be acted on, if it cannot. `is_used` says whether an earlier call had that id."""
+    """Why the response cannot be acted on, if it cannot. `is_used` says whether an id is not free for a new call."""
     status, asked = wire.get("status"), calls_in(wire)
     if status == "incomplete":
         reason = field_of(wire.get("incomplete_details"), "reason")

@@ -3,13 +3,16 @@
 from workflow.core.text import Json
 from workflow.log.steps import RequestSent
 from workflow.responses.history import History
+from workflow.responses.repairs import Change
+
+ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
 def own_fields(history: History, history_mode: str, tool_choice: object) -> tuple[Json, int]:
     """The fields that are particular to the next request, and the first step whose items the server lacks."""
     fields: Json = {}
     server_has_history = False
-    if history_mode == "chain" and history.previous_response_id:
+    if history_mode == "chain" and history.previous_response_id and not history.has(Change.UNCHAIN):
         fields["previous_response_id"], server_has_history = history.previous_response_id, True
     elif history_mode == "conversation":
         fields["conversation"], server_has_history = history.conversation, not history.conversation_is_empty
@@ -24,6 +27,9 @@ def body(
     fixed: Json, request: RequestSent, history: History, instructions: str | None, *, approval_forced: bool
 ) -> Json:
     whole = {**fixed, **(request.fields or {}), "input": history.after(request.steps[0] - 1)}
+    if history.has(Change.INCLUDE):
+        include = [name for name in whole.pop("include", ()) if name != ENCRYPTED_REASONING]
+        whole |= {"include": include} if include else {}
     if instructions is not None:
         whole["instructions"] = instructions
     if approval_forced and "tools" in whole:

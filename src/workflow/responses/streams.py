@@ -30,8 +30,8 @@ class Gathering:
                 # Some servers leave it out of the last event. It is whole only if each item was finished.
                 is_whole = not (self._open and kind == "response.completed")
                 self.response = {**self.response, "output": self._finished()} if is_whole else None
-        elif kind == "error":
-            self.error = event
+        elif kind == "error" or isinstance(field_of(event, "error"), dict):
+            self.error = event["error"] if isinstance(event.get("error"), dict) else event
         elif kind == "response.output_item.added" and isinstance(item, dict):
             self._open[event.get("output_index")] = (item, [])
         elif kind == "response.output_item.done" and isinstance(item, dict):
@@ -42,6 +42,12 @@ class Gathering:
                 opened[1].append(delta)
             if kind == "response.output_text.delta":
                 self._on_text(delta)
+
+    def outcome(self) -> Any:
+        """The terminal event's response. Azure can fail one with no error, and send that in an event of its own."""
+        if self.error and field_of(self.response, "status") == "failed" and not self.response.get("error"):
+            return {**self.response, "error": self.error}
+        return self.response
 
     def partial(self) -> list[Json]:
         """What had arrived, for the audit trail alone."""

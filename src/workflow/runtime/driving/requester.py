@@ -1,7 +1,9 @@
 """Carries out a task's requests to the model."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -24,7 +26,15 @@ from workflow.log import steps
 from workflow.log.steps import changed
 from workflow.loop.actions import Write
 from workflow.loop.events import TextDelta
-from workflow.loop.turns import request_body, request_step, step_for_no_reply, steps_for_reply
+from workflow.loop.turns import (
+    repair_step,
+    request_body,
+    request_step,
+    seconds_left,
+    steps_for_no_reply,
+    steps_for_reply,
+)
+from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
@@ -39,6 +49,9 @@ _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.3, 10.0
 # A new response has been seen to stay unreadable for 33 seconds. Asking for another so soon would pay twice.
 _UNREADABLE_PATIENCE_SECONDS = 45.0
 _HOSTED_SETTLE_SECONDS = 10.0
+# A background request is accepted before it is throttled, which the pacer takes for a success.
+_THROTTLED_RESPONSES_THAT_STOP_A_RUN = 20
+_PAST_THE_DEADLINE = NoReply(NoReplyCause.LOST, "The task's deadline passed before the response came.")
 
 
 class Requester:
@@ -62,6 +75,9 @@ class Requester:
             return
         problem = await self._prepare_conversation() if agent.history == "conversation" else None
         self._reserved_tokens, self._admitted = self._admitted, None
+        refuses_include = held.prepared.fields["model"] in self._model.without_reasoning
+        if refuses_include and not held.state.history.has(Change.INCLUDE):
+            held.stage(repair_step(held.state, Repair(Change.INCLUDE)))
         step = request_step(
             held.state,
             held.prepared.fields,
@@ -86,7 +102,8 @@ class Requester:
         await held.commit_news()
         if held.state.request and held.state.request.operation_id:
             self._operation = await held.look(held.state.request.operation_id)
-        self._begin((self._model.cancel if cancel else self._model.fetch)(response_id), self._fetched)
+        ask = self._model.cancel if cancel or self._seconds_left() <= 0 else self._model.fetch
+        self._begin(ask(response_id, held.prepared.fields["include"]), self._fetched)
 
     def give_up(self) -> None:
         """Stop waiting for the model. An open request is then recorded as lost, as after a crash."""
@@ -115,6 +132,11 @@ class Requester:
         self._activity, held.observed.requesting = task, True
         task.add_done_callback(lambda _: held.post(lambda: ended(task)))
 
+    def _seconds_left(self) -> float:
+        """For the open request. One that may run a hosted write is never cut off, since that would leave it unknown."""
+        state = self._held.state
+        return math.inf if state.request and state.request.operation_id else seconds_left(state, self._held.now())
+
     def _admit(self, reserved_tokens: float) -> None:
         self._admitted = reserved_tokens
 
@@ -137,11 +159,16 @@ class Requester:
         held, listener = self._held, self._held.run.listener
         if held.store.probe:
             held.store.probe("before the request")
-        reply = await self._model.create(
-            body,
-            lambda response_id: held.post(lambda: held.stage(self._started(response_id))),
-            lambda text: listener(TextDelta(text)) if listener else None,
-        )
+        # A background response has to be known by its id before it can be cancelled.
+        left = math.inf if body.get("background") else self._seconds_left()
+        reply: ModelReply | NoReply = _PAST_THE_DEADLINE
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if left == math.inf else left):
+                reply = await self._model.create(
+                    body,
+                    lambda response_id: held.post(lambda: held.stage(self._started(response_id))),
+                    lambda text: listener(TextDelta(text)) if listener else None,
+                )
         if held.store.probe:
             held.store.probe("after the request")
         self._background, self._background_seq = None, 0
@@ -171,6 +198,8 @@ class Requester:
         if isinstance(reply, ModelReply):
             self._pacer.succeeded()
             self._poll_later() if reply.pending else self._answered(reply)
+        elif reply.response_ended or not reply.from_server:
+            self._missed(reply)
         elif reply.cause in (NoReplyCause.REJECTED, NoReplyCause.DIVERGED):
             self._unreadable(reply)
         else:
@@ -197,7 +226,10 @@ class Requester:
         # After a deploy, a background response may answer a request that offered other tools.
         is_ours = held.state.request and held.state.request.definition == held.prepared.definition
         offered, now = held.prepared.agent.tools if is_ours else None, held.now()
-        response, calls = steps_for_reply(held.state, reply, now, offered, held.prepared.prices.cost(reply, now))
+        cost, fixed = held.prepared.prices.cost(reply, now), held.prepared.fields
+        response, calls = steps_for_reply(held.state, reply, now, offered, cost, fixed)
+        if not response.unusable and any(each.change is Change.INCLUDE for each in held.state.history.on_trial):
+            self._model.without_reasoning.add(fixed["model"])
         tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
         self._pacer.succeeded()
         self._pacer.used(self._reserved_tokens or tokens, tokens)
@@ -210,8 +242,9 @@ class Requester:
 
     def _record_miss(self, miss: NoReply) -> None:
         held = self._held
-        step = step_for_no_reply(held.state, miss, held.now())
-        held.write(Write([step], self._hosted_outcome(step, server_is_done=False)))
+        step, repair = steps_for_no_reply(held.state, miss, held.now(), held.prepared.fields)
+        written = [step] if held.state.status is Status.CANCELLED else [step, *repair]
+        held.write(Write(written, self._hosted_outcome(step, server_is_done=False)))
 
     def _judged(self, miss: NoReply) -> NoReply:
         """Tells a provider's trouble from a task's, and stops the run for one that does not pass."""
@@ -219,6 +252,8 @@ class Requester:
         hopeless = miss.cause is NoReplyCause.UNAVAILABLE
         if miss.cause is NoReplyCause.THROTTLED:
             hopeless = pacer.throttled(miss.retry_after) > THROTTLE_PATIENCE_SECONDS
+            if state.background_response and miss.response_ended:
+                hopeless = state.request_attempt % _THROTTLED_RESPONSES_THAT_STOP_A_RUN == 0
         elif miss.cause is NoReplyCause.TRANSIENT:
             lasted = pacer.failed(None if state.request_failures else state.task_id)
             never_reached = not (pacer.has_succeeded and miss.may_have_run)

@@ -1,0 +1,234 @@
+"""The one way to mend a request that the API refused for something that was stored, or that the engine added.
+
+`next_repair` chooses the least harmful repair that would change the request, and `repaired` applies one. The log holds
+each choice, and old requests are rebuilt by applying it again, so what an existing change does must stay as it is.
+No repair removes the fact that a side effect succeeded or failed.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from itertools import groupby
+from typing import NamedTuple
+
+from workflow.core.text import Json, dumps, loads
+from workflow.ledger import envelope
+from workflow.responses.complaints import Complaint
+
+# In one turn. Enough to bring a result of the largest size down to a line.
+MAX_REPAIRS = 12
+# What is left of a result at least: room for an id and a status.
+_STUB_CHARS = 300
+# A request is not worth sending again for less than this share of its size.
+_LEAST_SAVING = 0.1
+
+_OPAQUE = ("reasoning", "compaction")
+_HOSTED_READS = ("file_search_call", "web_search_call", "code_interpreter_call")
+# The server keeps what these refer to only for a time.
+_EXPIRING = ("code_interpreter_call", "image_generation_call", "shell_call", "shell_call_output")
+_OPENS = {"function_call": "call_id", "mcp_approval_request": "id"}
+_CLOSES = {"function_call_output": "call_id", "mcp_approval_response": "approval_request_id"}
+
+# Each item is stamped with the step that put it before the server: its first request, or its response.
+Entry = tuple[int, Json]
+INHERITED = 1  # the stamp of items from an earlier task
+
+
+class Change(StrEnum):
+    INCLUDE = "include"  # stop asking for encrypted reasoning
+    UNCHAIN = "unchain"  # send the whole history from now on
+    IDS = "ids"  # drop duplicates, and ids that the server may no longer know
+    REASONING = "reasoning"
+    RESULTS = "results"  # shorten old or huge ones
+    OLDEST = "oldest"  # leave out the oldest turns
+
+
+class Repair(NamedTuple):
+    change: Change
+    kept: Sequence[Sequence[int]] = ()  # the place of each result to shorten, and how many characters of it stay
+    before: int = 0  # the place of the first item that is not among the oldest
+    note: str = ""  # what the model is told
+
+
+class Output(Json):
+    """A function_call_output item that the engine made."""
+
+    __slots__ = ("call_id", "envelope", "is_effect", "tool")
+
+    def __init__(self, item: Json, call_id: str, tool: str, envelope: str, *, is_effect: bool) -> None:
+        """`call_id` is the call's name in the log."""
+        super().__init__(item)
+        self.call_id, self.tool, self.envelope, self.is_effect = call_id, tool, envelope, is_effect
+
+    def cut(self, chars: int, note: str) -> "Output":
+        """Still says whether the call succeeded."""
+        if not self.envelope:
+            return self  # it was erased
+        told = loads(self.envelope)
+        named, error = told.get("call_id"), told["error"]
+        if told["ok"]:
+            start = {"start": dumps(told["data"])[:chars]} if chars else {}
+            data = dumps({"result_incomplete": note, **start})
+            text = envelope.success(data, call_id=named, replayed=told.get("replayed", False))
+        else:
+            message = f"{error['message'][:chars]} [{note}]".lstrip()
+            text = envelope.failure(error["code"], message, error["retryable"], call_id=named)
+        return Output({**self, "output": text}, self.call_id, self.tool, self.envelope, is_effect=self.is_effect)
+
+
+class _Digest(Json):
+    """Stands for turns that were left out, and is never left out itself."""
+
+
+_LADDERS = {
+    Complaint.ITEM: (Change.IDS, Change.REASONING),
+    Complaint.SIZE: (Change.RESULTS, Change.OLDEST),
+    Complaint.UNCLEAR: (Change.IDS, Change.REASONING, Change.RESULTS, Change.OLDEST),
+}
+
+
+def next_repair(
+    complaint: Complaint, entries: list[Entry], start: int, answered_seq: int, notes: Mapping[Change, str]
+) -> Repair | None:
+    """`entries` are as the refused request had them, from `start` on."""
+    for change in _LADDERS.get(complaint, ()):
+        repair = Repair(change, note=notes.get(change, ""))
+        if change is Change.RESULTS:
+            repair = repair._replace(kept=_results_to_cut(entries, start, repair.note))
+        elif change is Change.OLDEST:
+            repair = repair._replace(before=_end_of_oldest(entries, start, answered_seq))
+        after, new_start = repaired(entries, start, repair)
+        if change in _LADDERS[Complaint.SIZE]:
+            helps = _size(after[new_start:]) <= (1 - _LEAST_SAVING) * _size(entries[start:])
+        else:
+            helps = after[new_start:] != entries[start:]
+        if helps:
+            return repair
+    return None
+
+
+def repaired(entries: list[Entry], start: int, repair: Repair) -> tuple[list[Entry], int]:
+    """The entries after a repair, and the place of the first that is sent. Those given are not changed."""
+    match repair.change:
+        case Change.IDS:
+            return entries[:start] + list(_without_stale_ids(entries[start:])), start
+        case Change.REASONING:
+            # What a compaction item stood for is sent in its place.
+            return [(stamp, _untied(item)) for stamp, item in entries if item.get("type") not in _OPAQUE], 0
+        case Change.RESULTS:
+            chars = {pair[0]: pair[1] for pair in repair.kept}
+            entries = [
+                (stamp, item.cut(chars[place], repair.note) if place in chars and isinstance(item, Output) else item)
+                for place, (stamp, item) in enumerate(entries)
+            ]
+        case Change.OLDEST if oldest := entries[start : repair.before]:
+            return entries[:start] + _digested(oldest, repair.note) + entries[repair.before :], start
+    return entries, start
+
+
+def untied_as_in_version_1(entries: list[Entry]) -> list[Entry]:
+    """What format version 1 sent after a retry for `invalid_encrypted_content`."""
+    return [(stamp, _untied(item, _HOSTED_READS)) for stamp, item in entries if item.get("type") not in _OPAQUE]
+
+
+def _size(entries: Sequence[Entry]) -> int:
+    return len(dumps([item for _, item in entries]))
+
+
+def is_from_model(item: Json) -> bool:
+    return item.get("type") not in _CLOSES and item.get("role", "assistant") == "assistant"
+
+
+def _without_stale_ids(entries: list[Entry]) -> Iterator[Entry]:
+    """The API ties the items of one response to its reasoning, so they keep their ids or lose them together."""
+    seen: dict[str, Json] = {}
+    for from_model, group in groupby(entries, lambda entry: is_from_model(entry[1])):
+        reply, is_stale = [], False
+        for stamp, item in group:
+            kind, item_id, earlier = item.get("type"), item.get("id"), None
+            if isinstance(item_id, str):
+                earlier, seen[item_id] = seen.get(item_id), item
+            is_unsealed = kind == "reasoning" and not item.get("encrypted_content")
+            is_stale = is_stale or earlier is not None or is_unsealed or kind in _EXPIRING
+            if earlier != item or kind in _OPENS:  # a call that came twice has two outputs
+                reply.append((stamp, item))
+        if is_stale and from_model:
+            reply = [(stamp, _untied(item)) for stamp, item in reply if item.get("type") != "reasoning"]
+        yield from reply
+
+
+def _untied(item: Json, hosted: Sequence[str] = (*_HOSTED_READS, *_EXPIRING)) -> Json:
+    kind = item.get("type")
+    if kind in hosted:
+        # The API takes these only with their id, so what they found goes as text. An image's bytes are no text.
+        found = _without(item, "id", *(["result"] if kind == "image_generation_call" else []))
+        return {"type": "message", "role": "assistant", "content": dumps(found)}
+    if kind == "message" and item.get("role") == "assistant" and isinstance(item.get("content"), list):
+        # With no id it must take the form of an input message.
+        text = "".join(str(part.get("text") or "") for part in item["content"] if isinstance(part, dict))
+        return {name: item[name] for name in ("type", "role", "phase") if item.get(name)} | {"content": text}
+    return _without(item, "id") if kind in ("message", "function_call") and "id" in item else item
+
+
+def _without(item: Json, *names: str) -> Json:
+    return {name: value for name, value in item.items() if name not in names}
+
+
+def _results_to_cut(entries: list[Entry], start: int, note: str) -> list[list[int]]:
+    """Results share half of the request's size. The newest chooses first, and none takes over half of what is left."""
+    left, kept = _size(entries[start:]) // 2, []
+    for place in reversed(range(start, len(entries))):
+        if isinstance(item := entries[place][1], Output):
+            size, allowed = len(dumps(item["output"])), max(left // 2, _STUB_CHARS)
+            if size > allowed and len(dumps(item.cut(allowed, note)["output"])) < size:
+                kept.append([place, allowed])
+            left -= min(size, allowed)
+    return kept[::-1]
+
+
+def _stays(entry: Entry) -> bool:
+    stamp, item = entry
+    is_own_input = item.get("role") == "user" and stamp != INHERITED
+    is_standing = item.get("role") in ("system", "developer") or item.get("type") == "compaction"
+    return is_own_input or is_standing or isinstance(item, _Digest)
+
+
+def _end_of_oldest(entries: list[Entry], start: int, answered_seq: int) -> int:
+    """The first place between two turns with half of the request before it, or else the last such place."""
+    half, freed, end = _size(entries[start:]) / 2, 0, 0
+    open_ids: set[str] = set()
+    for place in range(start, len(entries) - 1):
+        stamp, item = entries[place]
+        kind = str(item.get("type"))
+        if stamp > answered_seq:
+            break  # the model has not seen it
+        if kind in _OPENS:
+            open_ids.add(str(item.get(_OPENS[kind])))
+        elif kind in _CLOSES:
+            open_ids.discard(str(item.get(_CLOSES[kind])))
+        freed += 0 if _stays(entries[place]) else _size([entries[place]])
+        if freed and not open_ids and (kind == "function_call_output" or entries[place + 1][1].get("role") == "user"):
+            end = place + 1
+            if freed >= half:
+                break
+    return end
+
+
+def _digested(oldest: list[Entry], note: str) -> list[Entry]:
+    arguments: dict[str, object] = {}
+    effects = []
+    for _, item in oldest:
+        if item.get("type") == "function_call":
+            arguments[str(item.get("call_id"))] = item.get("arguments")
+        elif item.get("type") == "mcp_call":
+            effects.append(_effect(item.get("name"), item.get("arguments"), {"ok": not item.get("error")}))
+        elif isinstance(item, Output) and item.is_effect and item.envelope:
+            told = loads(item.envelope)
+            outcome = {"call_id": item.call_id, "ok": told["ok"], "error": told["error"]["code"]}
+            effects.append(_effect(item.tool, arguments.get(item["call_id"]), outcome))
+    # It is in the model's voice, because the arguments are the model's words.
+    digest = _Digest(type="message", role="assistant", content=f"{note} {dumps(effects)}")
+    return [*filter(_stays, oldest), (oldest[-1][0], digest)]
+
+
+def _effect(tool: object, arguments: object, outcome: Json) -> Json:
+    return {"tool": tool, "arguments": str(arguments)[:_STUB_CHARS], **outcome}
