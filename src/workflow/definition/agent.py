@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal
@@ -15,6 +16,7 @@ from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.binding import awaits_instance
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
+from workflow.definition.sensitive import mask_patterns
 from workflow.definition.tool import Tool
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect
@@ -73,6 +75,7 @@ class Agent(Generic[Answer]):
         lifespan: Callable[..., Any] | None = None,
         history: Literal["local", "chain", "conversation"] = "local",
         delivery: Literal["plain", "stream", "background"] = "plain",
+        mask: Iterable[str | re.Pattern[str]] = (),
     ) -> None:
         self.name = name
         self.model = model
@@ -93,6 +96,7 @@ class Agent(Generic[Answer]):
             self.deadline = None if deadline is None else options.seconds("deadline", deadline)
             self.tools, self.hosted_tools = _sort_tools(tools)
             self.first_tool_choice = self._tool_choice(first_tool_choice)
+            self.mask = mask_patterns(mask)
             self.request_options = _request_options(request_options)
             with options.defining("answer"):
                 self.format = None if self.answer is None else AnswerFormat(self.answer)
@@ -100,6 +104,10 @@ class Agent(Generic[Answer]):
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
+
+    @property
+    def hides_values(self) -> bool:
+        return bool(self.mask) or any(tool.sensitive for tool in self.tools.values())
 
     @property
     def terms(self) -> dict[str, ToolTerms]:

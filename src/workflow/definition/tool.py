@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
@@ -16,7 +17,17 @@ from workflow.definition import options
 from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
 from workflow.definition.key_signature import keying_of
 from workflow.definition.parameters import Parameters, split_docstring
-from workflow.ledger.identity import NO_LIKENESS, Identity, Keying, earlier_forms, fingerprint, for_auditors, likeness
+from workflow.definition.sensitive import secret_fields
+from workflow.ledger.identity import (
+    NO_LIKENESS,
+    Identity,
+    Keying,
+    earlier_forms,
+    fingerprint,
+    for_auditors,
+    likeness,
+    without_sensitive,
+)
 from workflow.ledger.policy import Effect, Policy
 from workflow.loop.actions import ToolTerms
 
@@ -109,6 +120,7 @@ class Tool(Generic[P, R]):
         if not isinstance(self.approval, bool):
             self._check_hook("approval", self.approval)
         self.sensitive = frozenset(options.names("sensitive", declared.get("sensitive", ())))
+        self.sensitive |= secret_fields(self._parameters.schema)
         self.detached = options.flag("detached", declared.get("detached", False))
         concurrency = declared.get("concurrency")
         self.concurrency = None if concurrency is None else options.count("concurrency", concurrency)
@@ -221,10 +233,21 @@ class Tool(Generic[P, R]):
         return self._parameters.parse_only(arguments, self._key_names) if self._key_names else self.parse(arguments)
 
     def identify(
-        self, arguments: Mapping[str, Any], *, tenant: str | None, task_id: str, call_id: str, key: Any = None
+        self,
+        arguments: Mapping[str, Any],
+        *,
+        tenant: str | None,
+        task_id: str,
+        call_id: str,
+        salt: str | None,
+        key: Any = None,
     ) -> Identity:
-        """Name the operation that parsed arguments stand for. `key` is what `key_function` returned."""
+        """Name the operation that parsed arguments stand for. `key` is what `key_function` returned.
+
+        `salt` is the task's for a tool with a scope, and otherwise the tool's own. With another, the id is another.
+        """
         compared, within = self._compared_of(arguments), task_id if self.scope else None
+        within = f"{salt}:{within or ''}" if salt else within
         basis: tuple[str, Any]
         if self.key_function:
             _require_key(key if isinstance(key, tuple | list) else [key], "the key function's value")
@@ -238,19 +261,32 @@ class Tool(Generic[P, R]):
         try:
             operation = fingerprint((tenant, self.operation, within, *basis), 32)
             alike = likeness(self.operation, within, key, tenant) if self.has_key else NO_LIKENESS
-            return Identity(f"op_{operation}", self._shown_key(arguments, key), self.digest(arguments), alike)
+            return Identity(f"op_{operation}", self._shown_key(arguments, key), self.digest(arguments, salt), alike)
         except RecursionError:
             raise ValueError("the key contains itself, so it has no stable form") from None
 
-    def digest(self, arguments: Mapping[str, Any]) -> str:
-        return fingerprint(self._compared_of(arguments), _DIGEST_CHARS)
+    def digest(self, arguments: Mapping[str, Any], salt: str | None) -> str:
+        """It outlasts an erasure, so the sensitive values are left out. `same_arguments` compares those."""
+        return _digest(without_sensitive(self._compared_of(arguments), self.sensitive), salt)
 
-    def has_digest(self, arguments: Mapping[str, Any], digest: str | None) -> bool:
-        """Whether an operation was stored with these arguments, perhaps before optional ones were added."""
-        if self.digest(arguments) == digest:
-            return True
-        forms = earlier_forms(self._compared_of(arguments), self._parameters.defaults())
-        return any(fingerprint(form, _DIGEST_CHARS) == digest for form in forms)
+    def has_digest(
+        self, arguments: Mapping[str, Any], digest: str | None, salt: str | None, left_out: frozenset[str]
+    ) -> bool:
+        """Whether an operation was stored with these arguments, perhaps before optional ones were added.
+
+        `left_out` holds the fields that were sensitive then. Format version 1 left none out.
+        """
+        compared = self._compared_of(arguments)
+        forms = chain([compared], earlier_forms(compared, self._parameters.defaults()))
+        return any(digest in (_digest(without_sensitive(form, left_out), salt), _digest(form, None)) for form in forms)
+
+    def same_arguments(self, arguments: Mapping[str, Any], stored_json: str) -> bool:
+        try:
+            return _digest(self._compared_of(self.parse(stored_json)), None) == _digest(
+                self._compared_of(arguments), None
+            )
+        except ValueError:
+            return False
 
     def _compared_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: arguments[name] for name in self._compared if arguments.get(name) is not None}
@@ -260,6 +296,10 @@ class Tool(Generic[P, R]):
             return MASK if self._hides_key else for_auditors(key, self.sensitive)
         shown = list(for_auditors({name: arguments.get(name) for name in self._key_names}, self.sensitive).values())
         return shown[0] if len(shown) == 1 else shown or None
+
+
+def _digest(compared: Any, salt: str | None) -> str:
+    return fingerprint([salt, compared] if salt else compared, _DIGEST_CHARS)
 
 
 def _require_key(parts: Sequence[Any], source: str) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
@@ -34,7 +35,7 @@ from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop, check_positive
 from workflow.runtime.submission import Input, Submission, submission
 from workflow.runtime.worker import Worker
 from workflow.store.appends import Appended, append_all
-from workflow.store.tasks import TaskRow
+from workflow.store.tasks import Log, TaskRow
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -350,7 +351,8 @@ class AsyncEngine:
         known = self.app.agent(agent)
         await self._open()
         files, follows = options.get("files"), options.get("follows")
-        return submission(
+        parent = None if follows is None else await self._parent(follows, options.get("tenant"))
+        new = submission(
             known,
             await helper_threads.call(with_files, input, files) if files else input,
             id=options.get("id"),
@@ -358,10 +360,11 @@ class AsyncEngine:
             context=options.get("context"),
             metadata=options.get("metadata"),
             instructions=options.get("instructions"),
-            parent=None if follows is None else await self._parent(follows, options.get("tenant")),
+            parent=(parent.row.id, parent.row.last_seq) if parent else None,
         )
+        return replace(new, history=parent.all_steps()) if parent else new
 
-    async def _parent(self, id: str, tenant: str | None) -> tuple[str, int]:
+    async def _parent(self, id: str, tenant: str | None) -> Log:
         log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]
         state = log.state()
         if log.row.status not in FINISHED or state.open_calls:
@@ -372,7 +375,7 @@ class AsyncEngine:
             raise InputError(f"The history of task {id} was erased. Start a new task instead.")
         if state.tenant != tenant:
             raise InputError(f"Task {id} belongs to another tenant. Give the follow-up the same tenant.")
-        return id, log.row.last_seq
+        return log
 
     async def _run(self, run: Run, new: Submission) -> Task:
         async with self._worker.running(run):

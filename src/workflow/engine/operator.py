@@ -17,13 +17,12 @@ from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
 from workflow.core.codes import Decision, Status, Verdict
 from workflow.core.errors import DecisionRefused, InputError
-from workflow.core.text import Json, label, loads
+from workflow.core.text import Json, label
 from workflow.database.store import Store
 from workflow.engine.erasing import erase_matching, erase_named
 from workflow.engine.records import Filters, Records
+from workflow.engine.resolving import resolve_masked
 from workflow.ledger import verdicts
-from workflow.ledger.operation import Operation
-from workflow.log.masking import Masker
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
@@ -158,7 +157,7 @@ class Operator:
         finding = verdicts.Finding(
             label(operation_id) or "", said[0], attempt, result, author.by, author.reason, author.origin
         )
-        return self.get(verdicts.resolve(self.open(), finding, _masked, dry_run=dry_run).task_id)
+        return self.get(resolve_masked(self._records, finding, dry_run=dry_run).task_id)
 
     def audit(self, name: str, **filters: Unpack[AuditFilters]) -> builtins.list[Json]:
         """The rows of a named report."""
@@ -219,10 +218,6 @@ def operator_over(records: Records) -> Operator:
     operator = Operator.__new__(Operator)
     operator._records = records
     return operator
-
-
-def _masked(operation: Operation, result: str) -> str | None:
-    return Masker({operation.tool: loads(operation.sensitive or "[]")}).result(operation.tool, result)
 
 
 def _result(applied: object) -> str:

@@ -209,9 +209,28 @@ def for_auditors(value: Any, sensitive: frozenset[str]) -> Any:
         return sorted((for_auditors(member, sensitive) for member in value), key=_encode)
     if (fields := _fields(value)) is None:
         return to_jsonable_python(value, bytes_mode="hex", fallback=str)
-    hidden = set(sensitive)
-    if isinstance(value, BaseModel):
-        for name, field in type(value).model_fields.items():
-            if field.alias in sensitive or str(field.validation_alias) in sensitive:
-                hidden.add(name)
+    hidden = _hidden_names(value, sensitive)
     return {str(name): MASK if name in hidden else for_auditors(member, sensitive) for name, member in fields.items()}
+
+
+def without_sensitive(value: Any, sensitive: frozenset[str]) -> Any:
+    """A value with the same canonical form, but for a mask in place of each sensitive field."""
+    if not sensitive:
+        return value
+    if isinstance(value, RootModel):
+        return without_sensitive(value.root, sensitive)
+    if isinstance(value, _SEQUENCES):
+        return [without_sensitive(member, sensitive) for member in value]
+    if isinstance(value, set | frozenset):
+        members = sorted(_encode(_canonical(without_sensitive(member, sensitive))) for member in value)
+        return value if members == sorted(_encode(_canonical(member)) for member in value) else members
+    if (fields := _fields(value)) is None:
+        return value
+    hidden = _hidden_names(value, sensitive)
+    return {name: MASK if name in hidden else without_sensitive(member, sensitive) for name, member in fields.items()}
+
+
+def _hidden_names(value: Any, sensitive: frozenset[str]) -> set[str]:
+    declared = type(value).model_fields.items() if isinstance(value, BaseModel) else ()
+    aliased = (name for name, field in declared if field.alias in sensitive or str(field.validation_alias) in sensitive)
+    return {*sensitive, *aliased}

@@ -1,26 +1,23 @@
 """Hides the fields that tools name as sensitive.
 
-Each step is masked once, when it is written, so that views and commands need neither the app nor any JSON function.
-A field is hidden by its name at any depth. Its value is then also hidden wherever the task's later text repeats it.
+Each step is masked when it is written, so that views and commands need neither the app nor any JSON function. A field
+is hidden by its name at any depth. Its value, and whatever an agent's patterns match, is then also hidden wherever the
+task repeats it. `store/remasking.py` does that for the steps that came before.
 """
 
-import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
-from urllib.parse import quote, quote_plus
 
 from workflow.core.spreadsheet import folded_name
-from workflow.core.text import MASK, Json, dumps, loads, storable, too_deep
+from workflow.core.text import MASK, Json, dumps, loads
 from workflow.ledger import envelope
 from workflow.log import steps
+from workflow.log.hidden_values import HiddenValues
+from workflow.log.shown import hidden_parts, inner_json
 from workflow.log.steps import S, Step, changed
 
-# Shorter values turn up inside unrelated text.
-_MIN_VALUE_CHARS = 4
-# Up to this many, searching for each value is quicker than one pass in Python.
-_FEW_VALUES = 64
 _STRUCTURE = ("type", "id", "call_id", "name", "role", "status", "phase", "encrypted_content")
 # The fields of a response, beside its items, that can repeat what the model was told.
 _PROSE = ("error", "output_text")
@@ -29,15 +26,38 @@ _SHORTENED_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_
 
 
 class Masker:
-    def __init__(self, sensitive: Mapping[str, Collection[str]]) -> None:
+    def __init__(self, sensitive: Mapping[str, Collection[str]], patterns: Iterable[str] = ()) -> None:
         """`sensitive` maps each tool's name to its sensitive fields."""
         self._by_tool = sensitive
         # A batch respells its columns, so `cardNumber` reaches the context as `cardnumber`.
         self._all = {each for names in sensitive.values() for name in names for each in (name, folded_name(name))}
-        self._values = _Values()
+        self._patterns = [re.compile(pattern) for pattern in dict.fromkeys(patterns)]
+        self._values = HiddenValues()
+
+    @classmethod
+    def knowing(
+        cls, earlier: Sequence[Step], sensitive: Mapping[str, Collection[str]], patterns: Iterable[str] = ()
+    ) -> "Masker":
+        """For what follows the `earlier` steps. It hides what they declared and held, as well as what is given."""
+        submissions = [step for step in earlier if isinstance(step, steps.Submitted)]
+        fields: dict[str, set[str]] = {}
+        for declared in (sensitive, *(step.sensitive or {} for step in submissions)):
+            for tool, names in declared.items():
+                fields.setdefault(tool, set()).update(names)
+        masker = cls(fields, [*patterns, *(pattern for step in submissions for pattern in step.mask or ())])
+        for step in earlier if masker else ():
+            masker.learn(step)
+        return masker
 
     def __bool__(self) -> bool:
-        return bool(self._all)
+        return bool(self._all or self._patterns)
+
+    def values_since(self, count: int) -> tuple[HiddenValues, int]:
+        """The values learnt after the first `count`, and how many there are now."""
+        new, given = HiddenValues(), self._values.given[count:]
+        for value in given:
+            new.add(value)
+        return new, count + len(given)
 
     def mask(self, step: S) -> S:
         masked = None
@@ -54,6 +74,31 @@ class Masker:
     def learn(self, step: Step) -> None:
         if step.content is not None:
             self._content(step)
+            if step.masked and isinstance(step, steps.FunctionCallOutput) and step.status == "replayed":
+                self.learn_hidden(step.content, step.masked)
+
+    def learn_hidden(self, stored_json: str, shown_json: str) -> None:
+        """A replayed result may quote values that only its own task knew to be sensitive."""
+        for part in hidden_parts(stored_json, shown_json) or ():
+            self._values.add(part)
+
+    def mask_again(self, step: S) -> S:
+        """Also hides the values that were learnt after the step was masked."""
+        again = self._values_alone().mask(changed(step, content=step.masked or step.content, parsed=None))
+        return changed(step, masked=again.masked or step.masked, message=again.message, trace=again.trace)
+
+    def data_again(self, shown_json: str) -> str | None:
+        """None if no more is hidden."""
+        shown = self._values_alone()._fields(data := loads(shown_json), ())
+        return None if shown == data else dumps(shown)
+
+    def text_again(self, shown: str) -> str:
+        return self._values.hidden_in(shown)
+
+    def _values_alone(self) -> "Masker":
+        masker = Masker({})
+        masker._values = self._values
+        return masker
 
     def result(self, tool: str, data_json: str) -> str | None:
         """A tool's result as it may be shown, or None if nothing in it is hidden."""
@@ -65,7 +110,18 @@ class Masker:
         return None if shown == data else dumps(shown)
 
     def text(self, text: str) -> str:
-        return self._values.hidden_in(self._spelled_fields(text, self._all))
+        return self._hidden_in(self._spelled_fields(text, self._all))
+
+    def _hidden_in(self, text: str) -> str:
+        # All are matched against the whole text, since one's mask could break another's match.
+        spans = sorted(match.span() for pattern in self._patterns for match in pattern.finditer(text) if match[0])
+        kept, done = [], 0
+        for start, end in spans:
+            self._values.add(text[start:end])
+            if start >= done:
+                kept.append(text[done:start])
+            done = max(done, end)
+        return MASK.join(map(self._values.hidden_in, [*kept, text[done:]]))
 
     def _names(self, tool: object) -> Collection[str]:
         # A misspelt tool name must not expose the arguments meant for the real one.
@@ -107,7 +163,7 @@ class Masker:
         for key, value in item.items():
             if key == "arguments" and isinstance(value, str):
                 names = self._names(item.get("name"))
-                shown[key] = self._string(value, names) if isinstance(_inner(value), dict) or not names else MASK
+                shown[key] = self._string(value, names) if isinstance(inner_json(value), dict) or not names else MASK
             elif isinstance(value, list):
                 shown[key] = [self._item(x) if isinstance(x, dict) else self._fields(x, self._all) for x in value]
             else:
@@ -117,20 +173,22 @@ class Masker:
     def _fields(self, value: Any, names: Collection[str]) -> Any:
         if isinstance(value, dict):
             return {
-                self._values.hidden_in(key): self._hide(child) if key in names else self._fields(child, names)
+                self._hidden_in(key): self._hide(child) if key in names else self._fields(child, names)
                 for key, child in value.items()
             }
         if isinstance(value, list):
             return [self._fields(child, names) for child in value]
         if isinstance(value, str):
             return self._string(value, names)
-        return MASK if type(value) in (int, float) and str(value) in self._values else value
+        if type(value) not in (int, float):
+            return value
+        return MASK if str(value) in self._values or any(p.fullmatch(str(value)) for p in self._patterns) else value
 
     def _string(self, text: str, names: Collection[str]) -> str:
         """Arguments and structured answers are JSON inside a string."""
-        inner = _inner(text)
+        inner = inner_json(text)
         if inner is None:
-            return self._values.hidden_in(self._spelled_fields(text, names))
+            return self._hidden_in(self._spelled_fields(text, names))
         shown = self._fields(inner, names)
         return dumps(shown) if shown != inner or _repeats_a_key(text, inner, names) else text
 
@@ -153,41 +211,9 @@ class Masker:
         return None if value is None else MASK
 
 
-class _Values:
-    """The values seen so far. It only grows, so a tool's thread may use it while its driver does."""
-
-    def __init__(self) -> None:
-        self._all: set[str] = set()
-        self._in_order: list[str] = []
-        self._lengths: dict[str, list[int]] = {}  # by a value's first characters, the longest first
-
-    def __contains__(self, value: str) -> bool:
-        return value in self._all
-
-    def add(self, value: str) -> None:
-        if len(value) < _MIN_VALUE_CHARS or value in self._all:
-            return
-        # Messages, tracebacks and URLs spell odd characters as escapes.
-        escaped = {storable(value), dumps(value)[1:-1], json.dumps(value)[1:-1], repr(value)[1:-1]}
-        in_urls = {escape(storable(value), safe="") for escape in (quote, quote_plus)}
-        for spelling in {value, *escaped, *in_urls}:
-            start = spelling[:_MIN_VALUE_CHARS]
-            self._lengths[start] = sorted({len(spelling), *self._lengths.get(start, ())}, reverse=True)
-            self._all.add(spelling)
-            self._in_order.append(spelling)
-
-    def hidden_in(self, text: str) -> str:
-        """One pass however many values there are. The longest match wins, so that none leaves a remnant."""
-        if len(self._in_order) <= _FEW_VALUES and not any(value in text for value in self._in_order):
-            return text
-        kept, done = [], 0
-        for at in range(len(text) - _MIN_VALUE_CHARS + 1):
-            if at >= done and (lengths := self._lengths.get(text[at : at + _MIN_VALUE_CHARS])):
-                length = next((each for each in lengths if text[at : at + each] in self._all), None)
-                if length:
-                    kept.append(text[done:at])
-                    done = at + length
-        return MASK.join([*kept, text[done:]])
+def shown_key(key_json: str | None) -> str | None:
+    """A plain string is shown bare, so that `WHERE key = '42'` finds it."""
+    return key_json[1:-1] if key_json and key_json.startswith('"') and "\\" not in key_json else key_json
 
 
 @lru_cache
@@ -202,13 +228,3 @@ def _field_pattern(names: frozenset[str]) -> re.Pattern[str]:
 def _repeats_a_key(text: str, parsed: Any, names: Collection[str]) -> bool:
     """Parsing keeps the last of two equal keys, so the text may hold a field that the value does not."""
     return any(text.count(f'"{name}"') > dumps(parsed).count(f'"{name}"') for name in names if name in text)
-
-
-def _inner(text: str) -> Any:
-    if not text.lstrip().startswith(("{", "[")):
-        return None
-    try:
-        value = loads(text)
-    except ValueError:
-        return None
-    return None if too_deep(value, text) else value

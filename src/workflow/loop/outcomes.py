@@ -24,6 +24,7 @@ from workflow.ledger.operation import (
     transition,
 )
 from workflow.log import steps
+from workflow.log.masking import shown_key
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.actions import Attempt, Write
 from workflow.loop.state import Call, State
@@ -37,9 +38,8 @@ def of_call(call: Call) -> dict[str, Any]:
 
 
 def key_text(call: Call) -> str | None:
-    """The masked key. A plain string is shown bare, so that `WHERE key = '42'` finds it."""
-    shown = call.plan.masked or call.plan.content if call.plan else None
-    return shown[1:-1] if shown and shown.startswith('"') and "\\" not in shown else shown
+    """The masked key."""
+    return shown_key(call.plan.masked or call.plan.content) if call.plan else None
 
 
 def success_output(state: State, call: Call, data: str | None, *, replayed: bool = False) -> Step:

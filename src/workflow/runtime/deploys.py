@@ -30,9 +30,15 @@ class Deploys:
     def __init__(self, store: Store, agents: Mapping[str, Agent], deps_of: Callable[[Agent], Awaitable[Any]]) -> None:
         self._store, self._agents, self._deps_of = store, agents, deps_of
         self.registered: dict[tuple[str, str], Registered] = {}  # by agent, and the name of the operations
+        self._salts: dict[str, str] = {}  # by the name of the operations
+
+    def salt_of(self, tool: Tool, task_salt: str | None) -> str | None:
+        """What `Tool.identify` needs. An operation that only one task can meet has a salt that is erased with it."""
+        return task_salt if tool.scope else self._salts.get(tool.operation)
 
     async def changes(self, agent: Agent) -> dict[str, str]:
         """What keeps the agent from running, by what it concerns. Changes nothing."""
+        self._salts |= await self._store.read_async(registry.read_salts)
         found = await self._store.read_async(partial(registry.declared_changes, deploy=self._deploy(agent)))
         for tool in agent.tools.values():
             if tool.keying and tool.has_key and tool.operation not in found:  # noqa: SIM102
@@ -61,6 +67,7 @@ class Deploys:
         return list(changes.values())
 
     async def _note_registration(self, agent: Agent) -> None:
+        self._salts |= await self._store.read_async(registry.read_salts)
         for each in await self._store.read_async(partial(registry.registered, agent=agent.name)):
             self.registered[agent.name, each.tool] = each
 
@@ -74,7 +81,7 @@ class Deploys:
         }
         # Of an old and a new name for one tool, either stands for both.
         keyings = {tool.operation: tool.keying for tool in sorted(tools, key=lambda tool: tool.keying is not None)}
-        return Deploy(agent.name, keyings, shared)
+        return Deploy(agent.name, keyings, shared, agent.hides_values)
 
     async def _try_key(self, agent: Agent, tool: Tool, keying: Keying) -> str | None:
         store, name = self._store, tool.operation
@@ -122,6 +129,13 @@ class Deploys:
             arguments = tool.parse_key(call.arguments)
             if tool.key_function:
                 key = await call_hook(tool.hook_seconds, tool.key_function, context, **arguments)
-            return tool.identify(arguments, tenant=call.tenant, task_id=call.task_id, call_id=call.call_id, key=key)
+            return tool.identify(
+                arguments,
+                tenant=call.tenant,
+                task_id=call.task_id,
+                call_id=call.call_id,
+                salt=self.salt_of(tool, call.salt),
+                key=key,
+            )
         except Exception:
             return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from workflow.core.errors import InputError, TaskConflict
 from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
 from workflow.log.masking import Masker
-from workflow.log.steps import Submitted, changed
+from workflow.log.steps import Step, Submitted, changed
 from workflow.loop import wording
 from workflow.runtime.resources import sensitive_fields
 from workflow.runtime.tracing.observer import with_caller
@@ -33,17 +34,18 @@ class Submission:
     fingerprint: str
     row: Json
     step: Submitted
+    history: Sequence[Step] = ()  # of the tasks that it follows up
 
     def queued(self, worker: str, now: float) -> Append:
         """The write that stores the task for a worker to claim."""
         step = with_caller(changed(self.step, seq=1, at=now, actor=worker))
-        if masker := Masker(step.sensitive or {}):
+        if masker := Masker.knowing(self.history, step.sensitive or {}, step.mask or ()):
             step = masker.mask(step)
         row = self.row | {"created_at": now}
         return Append(self.id, 0, 0, [step], release=Release(Status.QUEUED, due_at=now), new_task=row)
 
     def check_same(self, stored: TaskRow) -> None:
-        if stored.fingerprint != self.fingerprint:
+        if not stored.has_fingerprint(self.fingerprint):
             raise TaskConflict(
                 f"The id {self.id} already belongs to a task with another agent, input, tenant or context. "
                 f"Choose a new id, or look at that task with: workflow show {self.id}"
@@ -90,11 +92,14 @@ def submission(
         parent=parent,
         names_calls=bool(agent.format and agent.format.has_reports),
         sensitive=sensitive_fields(agent) or None,
+        mask=list(agent.mask) or None,
         not_run=wording.NOT_RUN if parent else None,
         content=content,
         parsed=stored,
     )
     row = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
+    if agent.hides_values:
+        row["salt"] = secrets.token_hex(16)
     return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)
 
 

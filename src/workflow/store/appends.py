@@ -1,6 +1,6 @@
 """The one write that advances tasks. It takes the same few statements however many tasks a commit serves."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -67,6 +67,7 @@ class Append:
     new_task: Json = field(default_factory=dict)
     events: Sequence[Json] = ()
     keyed_by: Collection[Registered] = ()  # the tools whose keys gave the operations that it plans
+    mask_earlier: Callable[[Connection], None] | None = None
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
@@ -99,6 +100,8 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
     if events := [event for append in live for event in append.events]:
         connection.execute(tables.events.insert(), events)
     for append in live:
+        if append.mask_earlier:
+            append.mask_earlier(connection)
         append.woken = _wake(connection, append)
     return [
         Appended.DECLINED if each.task_id in declined else Appended.STORED if each.task_id in held else Appended.FENCED

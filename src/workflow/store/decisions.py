@@ -16,6 +16,7 @@ from workflow.loop.decisions import judge, operations_of
 from workflow.loop.state import State
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.claims import Claim, claim_named
+from workflow.store.remasking import masker_of
 from workflow.store.tasks import Log, TaskRow, lock_row, read_logs
 
 
@@ -45,11 +46,14 @@ def decide_on_task(
         raise NotFound(f"There is no task {task_id}. See: workflow list")
     if at_seq not in (None, row.last_seq):
         raise DecisionRefused(f"Task {task_id} has moved on. See: workflow show {task_id}")
-    state = read_logs(connection, [row])[0].state()
+    log = read_logs(connection, [row])[0]
+    state = log.state()
     step = judge(state, Status(row.status), decision, call_id)
     step = changed(
         step, seq=row.last_seq + 1, at=author.now.at, actor=author.by, message=author.reason, origin=author.origin
     )
+    if masker := masker_of(log):
+        step = masker.mask(step)
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
         # A background response goes on being paid for, so the task stays due until a worker has cancelled that too.

@@ -16,13 +16,15 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED
 from workflow.core.errors import DatabaseError
+from workflow.core.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.store.decisions import Author
-from workflow.store.tasks import PAGE, TaskRow, read_rows
+from workflow.store.remasking import masker_of
+from workflow.store.tasks import ERASED_FINGERPRINT, PAGE, TaskRow, read_logs, read_rows
 
 ERASE = "erase"
 
@@ -72,16 +74,32 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author) -> list[E
     judged = _judge(connection, ids, (), author.now, lock=True)
     if new := [each.task_id for each in judged if each.outcome == "would_erase"]:
         # The triggers let content be cleared only once this is logged.
-        connection.execute(events.insert(), [author.event(ERASE) | {"task_id": task_id} for task_id in new])
-        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.now.at))
+        connection.execute(events.insert(), _erase_events(connection, new, author))
+        connection.execute(tasks.update().where(_holds_a_secret(new)).values(fingerprint=ERASED_FINGERPRINT))
+        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.now.at, salt=None))
     # Those erased before are cleared again, since a frozen worker's result may have arrived since.
     cleared = [each.task_id for each in judged if not each.reason]
-    words = {"message": None, "masked": None, "content": None}
+    words = {"message": None, "masked": None, "content": None, "first_shown": None}
     has_words = steps.c.content.is_not(None) | steps.c.message.is_not(None) | steps.c.trace.is_not(None)
     connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))
     connection.execute(events.update().where(events.c.task_id.in_(cleared), events.c.action != ERASE).values(words))
     connection.execute(operations.update().where(*_owned_by(cleared)).values(key=None, result=None, masked_result=None))
     return [Erasure(each.task_id, "erased") if each.outcome == "would_erase" else each for each in judged]
+
+
+def _erase_events(connection: Connection, ids: list[str], author: Author) -> list[Json]:
+    """An erasure's reason is kept, so it must not bring back what it erases."""
+    reasons = dict.fromkeys(ids, author.reason)
+    if author.reason:
+        for row in read_rows(connection, ids).values():
+            reasons[row.id] = masker_of(read_logs(connection, [row])[0]).text(author.reason)
+    return [author.event(ERASE) | {"task_id": id, "message": reason} for id, reason in reasons.items()]
+
+
+def _holds_a_secret(ids: Sequence[str]) -> ColumnElement[bool]:
+    """The hash of such a submission would confirm a guess at the value."""
+    masked = select(steps.c.task_id).where(steps.c.task_id.in_(ids), steps.c.seq == 1, steps.c.masked.is_not(None))
+    return tasks.c.id.in_(masked)
 
 
 def _owned_by(ids: Sequence[str]) -> list[ColumnElement[bool]]:

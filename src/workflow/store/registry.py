@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, select, text
 
-from workflow.database.tables import events, keyed_tools, operations, steps, tasks
+from workflow.database.tables import events, keyed_tools, operations, salts, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
 from workflow.store.appends import Registered
 from workflow.store.decisions import Author
@@ -24,11 +24,21 @@ _PUT_KEYING = text("""
     ON CONFLICT (agent, tool) DO UPDATE SET signature = excluded.signature, shape = excluded.shape,
         source = excluded.source, accepted_at = COALESCE(excluded.accepted_at, workflow_keyed_tools.accepted_at)
 """)
+# Only a name that no worker has used: one that is running would go on without the salt.
+_SALT_IF_NEW = text("""
+    INSERT INTO workflow_salts (tool, salt) SELECT :tool, salt FROM workflow_salts WHERE tool = '*'
+        AND NOT EXISTS (SELECT 1 FROM workflow_keyed_tools WHERE tool = :tool)
+        AND NOT EXISTS (SELECT 1 FROM workflow_operations WHERE tool = :tool)
+    ON CONFLICT DO NOTHING
+""")
 # Two apps that start together must not both find a name free.
 _ONE_AT_A_TIME = text(f"SELECT pg_advisory_xact_lock({int.from_bytes(b'registry')})")
 _IS_CALL = text("(workflow_steps.kind = 'function_call' OR workflow_steps.kind = 'mcp_approval_request')")
 _MADE_IT = (steps.c.task_id == operations.c.task_id) & (steps.c.call_id == operations.c.call_id) & _IS_CALL
-_CALLS = select(operations.c.id, operations.c.tenant, operations.c.task_id, operations.c.call_id, steps.c.content)
+_SALT = select(tasks.c.salt).where(tasks.c.id == operations.c.task_id).correlate(operations).scalar_subquery()
+_CALLS = select(
+    operations.c.id, operations.c.tenant, operations.c.task_id, operations.c.call_id, steps.c.content, _SALT
+)
 _SET_LIKENESS = operations.update().where(operations.c.id == bindparam("operation_id"))
 
 
@@ -38,6 +48,7 @@ class Deploy(NamedTuple):
     agent: str
     keyings: Mapping[str, Keying | None]  # None for a tool whose calls never meet an old operation
     shared: Collection[tuple[str, str]]  # each other agent of this process, with a name for which it has the same tool
+    hides_values: bool = False
 
 
 class StoredCall(NamedTuple):
@@ -48,6 +59,7 @@ class StoredCall(NamedTuple):
     task_id: str
     call_id: str
     arguments: str | None  # None once erased
+    salt: str | None  # its task's
 
 
 def declared_changes(connection: Connection, deploy: Deploy) -> dict[str, str]:
@@ -104,6 +116,10 @@ def registered(connection: Connection, agent: str) -> list[Registered]:
     return [Registered(*row) for row in connection.execute(select(*columns).where(keyed_tools.c.agent == agent)).all()]
 
 
+def read_salts(connection: Connection) -> dict[str, str]:
+    return {row.tool: row.salt for row in connection.execute(select(salts)).all()}
+
+
 def has_operations(connection: Connection, name: str, since: float) -> bool:
     query = select(operations.c.id).where(operations.c.tool == name, operations.c.started_at > since)
     return connection.execute(query.limit(1)).first() is not None
@@ -156,6 +172,8 @@ def register(connection: Connection, deploy: Deploy, digest: str, body: str) -> 
 
 
 def accept(connection: Connection, deploy: Deploy, changes: Mapping[str, str], author: Author) -> None:
+    if connection.dialect.name == "postgresql":
+        connection.execute(_ONE_AT_A_TIME)
     keyed = [name for name, keying in deploy.keyings.items() if keying]
     connection.execute(
         keyed_tools.delete().where(keyed_tools.c.agent == deploy.agent, keyed_tools.c.tool.not_in(keyed))
@@ -171,5 +189,7 @@ def _put_keyings(connection: Connection, deploy: Deploy, accepted: Collection[st
         for name, keying in sorted(deploy.keyings.items())
         if keying
     ]
+    if rows and deploy.hides_values:
+        connection.execute(_SALT_IF_NEW, [{"tool": row["tool"]} for row in rows])
     if rows:
         connection.execute(_PUT_KEYING, rows)

@@ -18,6 +18,8 @@ from workflow.loop.state import State
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200
+# Stands for the hash of an erased submission that held a sensitive value.
+ERASED_FINGERPRINT = "erased"
 
 _OF_TASKS = steps.c.task_id.in_(bindparam("ids", expanding=True))
 _STEPS = select(steps.c.task_id, *(steps.c[name] for name in StepRow._fields)).where(_OF_TASKS)
@@ -51,6 +53,9 @@ class TaskRow(NamedTuple):
     caller_id: str | None
     role: str | None
 
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        return self.fingerprint in (fingerprint, ERASED_FINGERPRINT)
+
     @property
     def is_over(self) -> bool:
         """Finished, with no background response left to cancel."""
@@ -65,6 +70,13 @@ class Log:
     step_rows: list[StepRow]
     steps: list[Step]
     ancestors: list[tuple[str, list[Step]]]
+
+    @property
+    def task_ids(self) -> list[str]:
+        return [*(task_id for task_id, _ in self.ancestors), self.row.id]
+
+    def all_steps(self) -> list[Step]:
+        return [*(step for _, earlier in self.ancestors for step in earlier), *self.steps]
 
     def state(self, through_seq: int | None = None) -> State:
         parent = None

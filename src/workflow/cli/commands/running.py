@@ -67,7 +67,7 @@ def run(
         if known and known.status is Status.RUNNING:
             note(f"Task {task_id} was started before. If a live worker holds it, this waits for its outcome.")
         # Live text is not masked.
-        is_sensitive = any(tool.sensitive for tool in chosen.tools.values())
+        is_sensitive = chosen.hides_values
         live = Live(task_id, shows_text=not (is_sensitive or any(t and t.state.sensitive for t in (known, parent))))
         try:
             async with aclosing(engine.stream(chosen, input, id=task_id, **given)) as events:

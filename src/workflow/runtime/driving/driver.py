@@ -35,6 +35,7 @@ from workflow.loop.recovery import CRASHES_BEFORE_ISOLATING_REQUESTS, CRASHES_BE
 from workflow.loop.state import State
 from workflow.runtime.driving.answers import validate
 from workflow.runtime.driving.attempts import TaskAttempts
+from workflow.runtime.driving.earlier_steps import EarlierSteps
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.driving.journal import Journal, Lost
@@ -70,9 +71,10 @@ class Driver:
         cls, resources: Resources, prepared: PreparedAgent, run: Run, row: Json, submitted: steps.Submitted
     ) -> "Driver":
         """The task's row and first step commit together with its first request."""
-        masker = Masker(submitted.sensitive or {})
+        masker = Masker(submitted.sensitive or {}, submitted.mask or ())
         observer = Observer(row["id"], (), run.listener, resources.store.clock.now)
         journal = Journal(resources.store, State(row["id"]), 1, masker, observer, resources.on_woken)
+        journal.salt = row.get("salt")
         journal.stage(Write([submitted]))
         journal.new_task = row | {
             "status": Status.RUNNING,
@@ -321,9 +323,8 @@ def _what_holds(step: Step | None) -> tuple[object, ...]:
 
 
 def _journal(resources: Resources, prepared: PreparedAgent, observer: Observer, log: Log) -> Journal:
-    state, today = log.state(), sensitive_fields(prepared.agent)
-    masker = Masker({name: {*state.sensitive.get(name, ()), *today.get(name, ())} for name in state.sensitive | today})
-    if masker:
-        for step in [step for _, earlier in log.ancestors for step in earlier] + log.steps:
-            masker.learn(step)
-    return Journal(resources.store, state, log.row.token, masker, observer, resources.on_woken)
+    state, stored = log.state(), log.all_steps()
+    masker = Masker.knowing(stored, sensitive_fields(prepared.agent), prepared.agent.mask)
+    journal = Journal(resources.store, state, log.row.token, masker, observer, resources.on_woken)
+    journal.salt, journal.earlier = log.row.salt, EarlierSteps(masker, log.task_ids, stored) if masker else None
+    return journal

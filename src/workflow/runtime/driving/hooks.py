@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from workflow.core.codes import CallError, Verdict
-from workflow.core.text import dumps
+from workflow.core.text import dumps, loads
 from workflow.core.usercode import call_hook, trace_of
 from workflow.definition.context import Applied, NotApplied, ToolContext
 from workflow.definition.tool import Tool
@@ -19,6 +19,7 @@ from workflow.loop.actions import Plan, Reconcile, Replay
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.tracing.logs import logging_ids
+from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import read_log
 
 
@@ -59,7 +60,11 @@ class Hooks:
         if policy.effect is Effect.READ:
             fields["operation_id"] = None
         elif plan.keeps_operation and (stored := call.plan) and _is_recorded_as(stored, tool):
-            fields |= {"digest": tool.digest(arguments), "content": stored.content, "recorded_as": stored.recorded_as}
+            fields |= {
+                "digest": tool.digest(arguments, self._salt(tool)),
+                "content": stored.content,
+                "recorded_as": stored.recorded_as,
+            }
         else:
             identity = await self._identify(tool, call, arguments)
             if registered := held.resources.deploys.registered.get((held.state.agent, tool.operation)):
@@ -85,12 +90,26 @@ class Hooks:
                     key = await self._ask(tool, tool.key_function, call, arguments)
                 except Exception as error:
                     raise _KeyFailed(trace_of(error)) from error
-        return tool.identify(arguments, tenant=state.tenant, task_id=state.task_id, call_id=call.call_id, key=key)
+        return tool.identify(
+            arguments, tenant=state.tenant, task_id=state.task_id, call_id=call.call_id, salt=self._salt(tool), key=key
+        )
+
+    def _salt(self, tool: Tool) -> str | None:
+        return self._held.resources.deploys.salt_of(tool, self._held.journal.salt)
 
     async def replay(self, replay: Replay) -> None:
         call, tool = replay.call, self._tools[replay.tool.name]
         arguments = self.arguments(tool, call)
-        same = tool.has_digest(arguments, replay.operation.digest)
+        held, operation = self._held, replay.operation
+        left_out = frozenset(loads(operation.sensitive or "[]"))
+        same = tool.has_digest(arguments, operation.digest, self._salt(tool), left_out)
+        if same and (left_out or held.journal.masker):
+            first = await held.store.read_async(lambda connection: read_first_call(connection, operation))
+            # Once they are erased, the sensitive arguments can no longer be told from any others.
+            if left_out and first.arguments:
+                same = first.arguments == call.arguments or tool.same_arguments(arguments, first.arguments)
+            if first.masked_result and operation.data:
+                held.journal.masker.learn_hidden(operation.data, first.masked_result)
         if await self.is_authorized(tool, call, arguments):
             self._held.write(outcomes.replay(self._held.state, call, replay.operation, same_arguments=same))
 

@@ -12,6 +12,7 @@ from workflow.log.steps import Resumed, Step, changed
 from workflow.loop.actions import Write
 from workflow.loop.fold import apply
 from workflow.loop.state import State
+from workflow.runtime.driving.earlier_steps import EarlierSteps
 from workflow.runtime.tracing.observer import Observer
 from workflow.store.appends import Append, Appended, Opening, Registered, Release, append_all
 
@@ -32,6 +33,8 @@ class Journal:
     ) -> None:
         """`on_woken` hears of the other tasks that a commit has made due."""
         self.state, self.token, self.masker, self.observer = state, token, masker, observer
+        self.salt: str | None = None  # the task's own
+        self.earlier = EarlierSteps(masker, [state.task_id]) if masker else None
         self.new_task: Json = {}  # the row to insert with the first commit
         self.keyed_by: set[Registered] = set()  # checked with the next commit
         self.worker = store.writer.id
@@ -69,10 +72,12 @@ class Journal:
 
     async def commit(self, *, start: Opening | None = None, release: Release | None = None) -> bool:
         """False if all but `start` was stored. Raises Lost or Stale, with nothing stored."""
+        mask_earlier = self.earlier.catch_up(self._steps) if self.earlier else None
         state, steps = self.state, self.observer.before_commit(self._steps)
         start = start and start._replace(step=self._stamped(start.step))
         append = Append(state.task_id, self.token, self.stored_seq, steps, state.tool_errors, self._operations, start)
         append.release, append.new_task, append.events = release, self.new_task, self._events
+        append.mask_earlier = mask_earlier
         append.keyed_by, self.keyed_by = self.keyed_by, set()
         self._steps, self._operations, self._events = [], [], []
         outcome = await self._store.writer.submit_async(append_all, append)
@@ -82,6 +87,8 @@ class Journal:
             apply(state, start.step)
             steps.append(start.step)
         self.new_task, self.stored_seq = {}, state.seq
+        if self.earlier:
+            self.earlier.add(steps)
         self.observer.stored(steps)
         if append.woken:
             self.was_woken = state.task_id in append.woken

@@ -1,0 +1,89 @@
+"""Finds known sensitive values in text, however they are spelled there."""
+
+import json
+import re
+from urllib.parse import quote, quote_plus
+
+from workflow.core.text import MASK, dumps, storable
+
+# Shorter values turn up inside unrelated text. One of three characters, such as a card's code, counts as a whole word.
+_MIN_VALUE_CHARS = 4
+_SHORT_WORD = re.compile(r"(?<![^\W_])[^\W_]{3}(?![^\W_])")
+# Up to this many, searching for each value is quicker than one pass in Python.
+_FEW_VALUES = 64
+# A card, account or phone number is the same number however its digits are grouped.
+_MIN_DIGITS = 9
+_GROUPED_DIGITS = re.compile(rf"\d(?:[ .()\-\xa0]{{0,2}}\d){{{_MIN_DIGITS - 1},}}")
+_NOT_A_DIGIT = re.compile(r"\D")
+
+
+class HiddenValues:
+    """It only grows, so a tool's thread may use it while its driver does."""
+
+    def __init__(self) -> None:
+        self.given: list[str] = []
+        self._all: set[str] = set()
+        self._in_order: list[str] = []
+        self._lengths: dict[str, list[int]] = {}  # by a value's first characters, the longest first
+        self._short: set[str] = set()
+        self._numbers: dict[int, set[str]] = {}  # by length
+
+    def __contains__(self, value: str) -> bool:
+        return value in self._all
+
+    def add(self, value: str) -> None:
+        if value in self._all or value in self._short or not value.strip("*"):
+            return
+        if len(value) < _MIN_VALUE_CHARS:
+            if _SHORT_WORD.fullmatch(value):
+                self._short.add(value)
+                self.given.append(value)
+            return
+        self.given.append(value)
+        spellings = {value, value.upper(), value.lower()}
+        for number in _GROUPED_DIGITS.findall(value):
+            # Not the digits that a token or a sentence happens to hold.
+            if len(number) * 2 > len(value):
+                spellings.add(digits := _NOT_A_DIGIT.sub("", number))
+                self._numbers.setdefault(len(digits), set()).add(digits)
+        # Messages, tracebacks and URLs spell odd characters as escapes, and JSON inside JSON does so twice.
+        in_json = {dumps(value)[1:-1], json.dumps(value)[1:-1]}
+        spellings |= {storable(value), repr(value)[1:-1], *in_json, *(dumps(each)[1:-1] for each in in_json)}
+        spellings |= {escape(storable(value), safe="") for escape in (quote, quote_plus)}
+        for spelling in spellings:
+            start = spelling[:_MIN_VALUE_CHARS]
+            self._lengths[start] = sorted({len(spelling), *self._lengths.get(start, ())}, reverse=True)
+            self._all.add(spelling)
+            self._in_order.append(spelling)
+
+    def may_be_in(self, json_text: str) -> bool:
+        """Errs towards yes: an escape such as `\\n` hides where a word begins."""
+        return any(word in json_text for word in tuple(self._short)) or self.hidden_in(json_text) != json_text
+
+    def hidden_in(self, text: str) -> str:
+        text = self._without_spellings(text)
+        if self._numbers:
+            text = _GROUPED_DIGITS.sub(self._unless_known_number, text)
+        if self._short:
+            text = _SHORT_WORD.sub(lambda word: MASK if word[0] in self._short else word[0], text)
+        return text
+
+    def _unless_known_number(self, run: re.Match[str]) -> str:
+        digits = _NOT_A_DIGIT.sub("", run[0])
+        for length, known in tuple(self._numbers.items()):
+            if any(digits[at : at + length] in known for at in range(len(digits) - length + 1)):
+                return MASK
+        return run[0]
+
+    def _without_spellings(self, text: str) -> str:
+        """One pass however many values there are. The longest match wins, so that none leaves a remnant."""
+        if len(self._in_order) <= _FEW_VALUES and not any(value in text for value in self._in_order):
+            return text
+        kept, done = [], 0
+        for at in range(len(text) - _MIN_VALUE_CHARS + 1):
+            if at >= done and (lengths := self._lengths.get(text[at : at + _MIN_VALUE_CHARS])):
+                length = next((each for each in lengths if text[at : at + each] in self._all), None)
+                if length:
+                    kept.append(text[done:at])
+                    done = at + length
+        return MASK.join([*kept, text[done:]])

@@ -1,0 +1,43 @@
+"""Notices when a value that has just turned out to be sensitive is in what a task has already stored."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from sqlalchemy import Connection
+
+from workflow.log import steps
+from workflow.log.masking import Masker
+from workflow.log.steps import Step
+from workflow.store.remasking import mask_again
+
+
+class EarlierSteps:
+    def __init__(self, masker: Masker, task_ids: Sequence[str], stored: Iterable[Step] = ()) -> None:
+        """`task_ids` names the tasks that this one follows up, the oldest first, and then itself."""
+        self._masker, self._task_ids = masker, task_ids
+        self._texts: list[str] = []
+        self._keys: list[str] = []
+        self._values_seen = 0
+        self._has_words_outside_steps = self._keys_are_stale = False
+        self.add(stored)
+
+    def add(self, stored: Iterable[Step]) -> None:
+        for step in stored:
+            self._texts.extend(filter(None, (step.masked or step.content, step.message, step.trace)))
+            if isinstance(step, steps.ToolPlanned) and step.content:
+                self._keys.append(step.masked or step.content)
+            # A verdict or a late result is an event, and a transactional tool's result is in its operation's row.
+            self._has_words_outside_steps |= isinstance(step, steps.Reconciled) or (
+                isinstance(step, steps.ToolPlanned) and step.effect == "transactional"
+            )
+
+    def catch_up(self, staged: list[Step]) -> Callable[[Connection], None] | None:
+        """Masks the staged steps in place. Returns what their commit must do for the stored ones, if anything."""
+        new, self._values_seen = self._masker.values_since(self._values_seen)
+        is_due = self._keys_are_stale  # an operation in hand would bring its old key back
+        if new.given:
+            keys = [step.masked or step.content or "" for step in staged if isinstance(step, steps.ToolPlanned)]
+            self._keys_are_stale |= any(map(new.may_be_in, self._keys + keys))
+            staged[:] = map(self._masker.mask_again, staged)
+            is_due = self._keys_are_stale or self._has_words_outside_steps or any(map(new.may_be_in, self._texts))
+        return partial(mask_again, task_ids=self._task_ids, masker=self._masker) if is_due else None

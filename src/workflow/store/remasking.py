@@ -1,0 +1,84 @@
+"""Hides a value in rows that were stored before it was known to be sensitive.
+
+Only what is shown changes: `masked`, `message` and `trace`. `first_shown` keeps the three as they were first written,
+so that `verify` can tell that the change only hid something, and a seal that was made before it still holds.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from workflow.core.text import Json, dumps, loads
+from workflow.database.tables import events, operations, steps, tasks
+from workflow.ledger.operation import Operation
+from workflow.log.codec import Kind, StepRow, decode
+from workflow.log.masking import Masker, shown_key
+from workflow.store.tasks import Log
+
+Shown = Sequence[str | None]  # masked, message and trace
+
+_STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.first_shown)
+
+
+def masker_of(log: Log, operation: Operation | None = None) -> Masker:
+    """Knows every value that the task and those before it have held. It needs no app."""
+    today = {operation.tool: loads(operation.sensitive)} if operation and operation.sensitive else {}
+    return Masker.knowing(log.all_steps(), today)
+
+
+def first_shown(stored: str) -> Shown:
+    first: list[str | None] = loads(stored)[:-1]
+    return first
+
+
+def first_shown_cell(first: Shown, now: Shown) -> str:
+    """Its last part ties it to what is shown now, so that neither can be changed alone."""
+    return dumps([*first, hashlib.sha256(dumps([first, now]).encode()).hexdigest()[:16]])
+
+
+def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) -> None:
+    """Each task's row is locked, as an erasure would lock it, so that no words come back."""
+    for task_id in task_ids:
+        connection.execute(select(tasks.c.id).where(tasks.c.id == task_id).with_for_update()).all()
+        keys = _mask_steps(connection, task_id, masker)
+        for event in connection.execute(select(events).where(events.c.task_id == task_id)).all():
+            masked = event.content and masker.data_again(event.masked or event.content)
+            now = (masked or event.masked, event.message and masker.text_again(event.message), None)
+            if changes := _changes(event, (event.masked, event.message, None), now):
+                del changes["trace"]
+                connection.execute(events.update().where(events.c.id == event.id).values(changes))
+        _mask_operations(connection, task_id, keys, masker)
+
+
+def _mask_steps(connection: Connection, task_id: str, masker: Masker) -> dict[str, str | None]:
+    """Returns the keys of the operations that the task planned, as they are now shown."""
+    keys, of_task = {}, steps.c.task_id == task_id
+    for row in connection.execute(_STEPS.where(of_task).order_by(steps.c.seq)).all():
+        step = masker.mask_again(decode(StepRow._make(row[:-1])))
+        if changes := _changes(row, (row.masked, row.message, row.trace), (step.masked, step.message, step.trace)):
+            connection.execute(steps.update().where(of_task, steps.c.seq == row.seq).values(changes))
+        if row.kind == Kind.TOOL_PLANNED and row.operation_id:
+            keys[row.operation_id] = shown_key(step.masked or step.content)
+    return keys
+
+
+def _mask_operations(connection: Connection, task_id: str, keys: dict[str, str | None], masker: Masker) -> None:
+    """What is shown of an operation is no part of its state, so its version stays."""
+    named = select(steps.c.operation_id).where(steps.c.task_id == task_id)
+    owned = select(operations).where(operations.c.id.in_(named), operations.c.task_id == task_id)
+    for row in connection.execute(owned.order_by(operations.c.id).with_for_update()).all():
+        masked = (row.result and masker.data_again(row.masked_result or row.result)) or row.masked_result
+        key = row.key and keys.get(row.id, row.key)
+        if (key, masked) != (row.key, row.masked_result):
+            connection.execute(
+                operations.update().where(operations.c.id == row.id).values(key=key, masked_result=masked)
+            )
+
+
+def _changes(row: Row[*tuple[Any, ...]], before: Shown, now: Shown) -> Json:
+    if now == before:
+        return {}
+    cell = first_shown_cell(first_shown(row.first_shown) if row.first_shown else before, now)
+    return dict(zip(("masked", "message", "trace"), now, strict=True)) | {"first_shown": cell}
