@@ -301,6 +301,43 @@ def drop_waits(sqlite):
             op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
 
 
+LANE = "COALESCE(batch, ' ' || CAST(priority AS text), '')"
+QUEUED = {"sqlite_where": sa.text("due_at IS NOT NULL"), "postgresql_where": sa.text("due_at IS NOT NULL")}
+
+
+def add_named_batches():
+    def required(**kinds):
+        return [sa.Column(name, kind, nullable=False) for name, kind in kinds.items()]
+
+    limits = {"concurrency": sa.Integer, "requests_per_minute": sa.Double, "tokens_per_minute": sa.Double}
+    limits |= {"token_ceiling": sa.BigInteger, "max_cost": sa.Double, "delivery": sa.Text, "paused_at": sa.Double}
+    op.create_table(
+        "workflow_named_batches",
+        sa.Column("name", sa.Text, primary_key=True),
+        *required(created_at=sa.Double, priority=sa.Integer, next_request_at=sa.Double, next_tokens_at=sa.Double),
+        *required(unpriced_before=sa.BigInteger),
+        *(sa.Column(name, kind) for name, kind in limits.items()),
+    )
+    op.create_table(
+        "workflow_batch_spending",
+        sa.Column("batch", sa.Text, primary_key=True),
+        sa.Column("worker", sa.Text, primary_key=True),
+        *required(responses=sa.BigInteger, unpriced=sa.BigInteger, tokens=sa.BigInteger, cost=sa.Double),
+    )
+    op.drop_index("workflow_tasks_due")
+    op.create_index("workflow_tasks_due", "workflow_tasks", ["agent", sa.text(LANE), "due_at"], **QUEUED)
+    by_tenant = ["agent", sa.text(LANE), sa.text("COALESCE(tenant, '')"), "due_at"]
+    op.create_index("workflow_tasks_due_by_tenant", "workflow_tasks", by_tenant, **QUEUED)
+
+
+def drop_named_batches():
+    op.drop_index("workflow_tasks_due_by_tenant")
+    op.drop_index("workflow_tasks_due")
+    op.create_index("workflow_tasks_due", "workflow_tasks", ["agent", "due_at"], **QUEUED)
+    op.drop_table("workflow_batch_spending")
+    op.drop_table("workflow_named_batches")
+
+
 def upgrade():
     add_identity()
     connection = op.get_bind()
@@ -334,6 +371,7 @@ def upgrade():
     op.create_index("workflow_tasks_blocked", "workflow_tasks", ["agent", "code"], **where)
     replace_views(views(connection.dialect.name == "sqlite"))
     add_money(connection.dialect.name == "sqlite")
+    add_named_batches()
     add_waits(connection.dialect.name == "sqlite")
     upgrade_evidence()  # last, so that the guards cover every column
 
@@ -342,6 +380,7 @@ def downgrade():
     drop_identity()
     downgrade_evidence()
     drop_waits(op.get_bind().dialect.name == "sqlite")
+    drop_named_batches()
     drop_money(op.get_bind().dialect.name == "sqlite")
     before = earlier().views(op.get_bind().dialect.name == "sqlite")
     replace_views({name: before[name] for name in ("calls", "attempts")})

@@ -33,7 +33,13 @@ def test_the_page_lists_exactly_the_codes_that_exist():
     assert set(ENUMS.values()) == set(defined_in(codes, StrEnum)) - {StrEnum}
     assert {heading: [code for code, _ in rows] for heading, rows in tables().items()} == {
         **{heading: list(enum) for heading, enum in ENUMS.items()},
-        "Stopped runs": [codes.Failure.MODEL_UNAVAILABLE, codes.Failure.TOKEN_LIMIT, codes.TOOL_PAUSED],
+        "Stopped runs": [
+            codes.Failure.MODEL_UNAVAILABLE,
+            codes.Failure.TOKEN_LIMIT,
+            codes.Failure.COST_LIMIT,
+            codes.BATCH_PAUSED,
+            codes.TOOL_PAUSED,
+        ],
         "Exceptions": [error.code for error in defined_in(errors, errors.WorkflowError)],
     }
 

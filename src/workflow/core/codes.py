@@ -73,7 +73,8 @@ class WaitReason(StrEnum):
     TOOL_PAUSED = "tool_paused"
 
 
-# A run's stop code that is no task's failure.
+# Stop codes of a run that are no task's failure.
+BATCH_PAUSED = "BATCH_PAUSED"
 TOOL_PAUSED = "TOOL_PAUSED"
 
 

@@ -8,8 +8,12 @@ VERSION_TABLE = "workflow_alembic_version"
 
 metadata = MetaData()
 
+# The queue's indexes are on these, so queries must spell them alike. No batch's name starts with a space.
+LANE = "COALESCE(batch, ' ' || CAST(priority AS text), '')"
+TENANT = "COALESCE(tenant, '')"
 
-def _partial_index(name: str, *columns: str, where: str | None = None) -> Index:
+
+def _partial_index(name: str, *columns: Any, where: str | None = None) -> Index:
     condition = text(where or f"{columns[-1]} IS NOT NULL")
     return Index(name, *columns, sqlite_where=condition, postgresql_where=condition)
 
@@ -39,7 +43,8 @@ tasks = Table(
     *_optional(wake_at=Double, caller_id=Text, role=Text),
     Index("workflow_tasks_created", "created_at", "id"),
     _partial_index("workflow_tasks_batch", "batch", "created_at", "id", where="batch IS NOT NULL"),
-    _partial_index("workflow_tasks_due", "agent", "due_at"),
+    _partial_index("workflow_tasks_due", "agent", text(LANE), "due_at"),
+    _partial_index("workflow_tasks_due_by_tenant", "agent", text(LANE), text(TENANT), "due_at"),
     _partial_index("workflow_tasks_held", "worker"),
     _partial_index("workflow_tasks_wake", "wake_at"),
     _partial_index("workflow_tasks_called", "caller_id"),
@@ -143,4 +148,23 @@ batches = Table(
     Column("digest", Text, primary_key=True),
     *_required(rough_digest=Text, created_at=Double),
     *_optional(sample=Text),
+)
+
+# See `store/named_batches.py`. The times say when the batch's rates next allow a request.
+named_batches = Table(
+    "workflow_named_batches",
+    metadata,
+    Column("name", Text, primary_key=True),
+    *_required(created_at=Double, priority=Integer, next_request_at=Double, next_tokens_at=Double),
+    *_required(unpriced_before=BigInteger),
+    *_optional(concurrency=Integer, requests_per_minute=Double, tokens_per_minute=Double),
+    *_optional(token_ceiling=BigInteger, max_cost=Double, delivery=Text, paused_at=Double),
+)
+
+batch_spending = Table(
+    "workflow_batch_spending",
+    metadata,
+    Column("batch", Text, primary_key=True),
+    Column("worker", Text, primary_key=True),
+    *_required(responses=BigInteger, unpriced=BigInteger, tokens=BigInteger, cost=Double),
 )

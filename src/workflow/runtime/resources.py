@@ -22,6 +22,7 @@ from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
 from workflow.responses.prices import Prices
 from workflow.runtime.deploys import Deploys
+from workflow.runtime.limits.batches import KnownBatches
 from workflow.runtime.limits.breaker import Breakers
 from workflow.runtime.limits.gate import Gate
 from workflow.runtime.limits.pacing import Pacer
@@ -71,7 +72,7 @@ class Resources:
         tokens_per_minute: float | None,
     ) -> None:
         self.store, self.agents = store, agents
-        self.gate = Gate()
+        self.gate, self.batches = Gate(), KnownBatches(store)
         self.breakers, self.attempts = Breakers(), Attempts(store)
         self.deploys = Deploys(store, agents, self._deps_of)
         self.on_woken: Callable[[Sequence[str]], None] = lambda _: None

@@ -27,6 +27,8 @@ class Run:
         self.many = many
         self.listener = listener
         self.tokens = 0
+        self.batch: str | None = None  # the one that it was started for
+        self.held_back: Stop | None = None  # why it passed over the tasks of some other batch
         self.stopped: Stop | None = None
         self.on_stop: set[Callable[[], None]] = set()
         self._token_budget = token_budget

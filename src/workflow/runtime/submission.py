@@ -6,7 +6,8 @@ import secrets
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
@@ -14,6 +15,7 @@ from workflow.core.codes import Status
 from workflow.core.errors import InputError, TaskConflict
 from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
+from workflow.definition.options import MAX_SECONDS
 from workflow.log.masking import Masker
 from workflow.log.steps import Step, Submitted, changed
 from workflow.loop import wording
@@ -26,6 +28,8 @@ Input = str | Sequence[Mapping[str, Any]]
 
 # The API takes 50 MB of files in one request, which is 67 million characters of base64.
 MAX_SUBMISSION_CHARS = 70_000_000
+# Each priority in use costs a worker one more look into the queue.
+MAX_PRIORITY = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,14 @@ class Submission:
         if masker := Masker.knowing(self.history, step.sensitive or {}, step.mask or ()):
             step = masker.mask(step)
         row = self.row | {"created_at": now}
-        return Append(self.id, 0, 0, [step], release=Release(Status.QUEUED, due_at=now), new_task=row)
+        return Append(
+            self.id,
+            0,
+            0,
+            [step],
+            release=Release(Status.QUEUED, due_at=max(now, self.step.not_before or now)),
+            new_task=row,
+        )
 
     def check_same(self, stored: TaskRow) -> None:
         if not stored.has_fingerprint(self.fingerprint):
@@ -50,6 +61,30 @@ class Submission:
                 f"The id {self.id} already belongs to a task with another agent, input, tenant or context. "
                 f"Choose a new id, or look at that task with: workflow show {self.id}"
             )
+
+
+def check_priority(priority: object) -> int:
+    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
+        raise InputError(
+            f"The priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {priority!r}."
+        )
+    return priority
+
+
+def start_time(not_before: object, now: float) -> float | None:
+    if not_before is None:
+        return None
+    is_aware = isinstance(not_before, datetime) and not_before.utcoffset() is not None
+    if not (is_aware or isinstance(not_before, timedelta)):
+        raise InputError("not_before must be a datetime with a time zone, or a timedelta from now.")
+    at = (
+        not_before.timestamp()
+        if isinstance(not_before, datetime)
+        else now + cast(timedelta, not_before).total_seconds()
+    )
+    if at > now + MAX_SECONDS:
+        raise InputError("not_before is more than ten years away. Give a nearer time.")
+    return at
 
 
 def new_task_id() -> str:
@@ -66,6 +101,9 @@ def submission(
     metadata: Mapping[str, Any] | None = None,
     instructions: str | None = None,
     parent: tuple[str, int] | None = None,
+    batch: str | None = None,
+    priority: int = 0,
+    not_before: float | None = None,
 ) -> Submission:
     """`parent` is the id and the last step of the task whose history this one continues."""
     task_id = new_task_id() if id is None else id
@@ -90,6 +128,9 @@ def submission(
         limits=agent.limits,
         tenant=tenant,
         parent=parent,
+        batch=batch,
+        priority=check_priority(priority),
+        not_before=not_before,
         names_calls=bool(agent.format and agent.format.has_reports),
         sensitive=sensitive_fields(agent) or None,
         mask=list(agent.mask) or None,
@@ -97,7 +138,8 @@ def submission(
         content=content,
         parsed=stored,
     )
-    row = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
+    row: Json = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
+    row |= {"batch": batch, "priority": priority or None}
     if agent.hides_values:
         row["salt"] = secrets.token_hex(16)
     return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)

@@ -15,13 +15,15 @@ from workflow.log.steps import Submitted
 from workflow.loop.state import State
 from workflow.runtime.driving.driver import Driver
 from workflow.runtime.driving.journal import Lost
+from workflow.runtime.limits.fairness import FairClaims
 from workflow.runtime.resources import Resources
-from workflow.runtime.runs import ASKED_TO_STOP, Run
+from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
 from workflow.runtime.unblocking import Unblocker
 from workflow.runtime.watcher import Watcher, is_at_rest
-from workflow.store import claims
+from workflow.store import claims, lanes
 from workflow.store.appends import Release
 from workflow.store.claims import Claim
+from workflow.store.lanes import HeldBack, Lane
 from workflow.store.tasks import Log, TaskRow
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ T = TypeVar("T")
 # Tasks of one run that wait on timers, holding no slot. Past this the run takes in no more, so memory stays flat.
 MAX_PARKED = 5000
 _POLL_SECONDS = 0.5
+_FULL_BATCH_SECONDS = 0.1
 
 
 class Carried(NamedTuple):
@@ -115,6 +118,8 @@ class Worker:
             if not moved:
                 for task_id in hanging:
                     yield Carried(task_id, None)
+                if run.held_back:
+                    run.stop(run.held_back)
                 return
             ids = _each(sorted(hanging, key=lambda task_id: task_id not in moved))
 
@@ -147,14 +152,13 @@ class Worker:
                 active.add(task := self._spawn(drive(log)))
                 task.add_done_callback(ended)
 
-        async def claim(agent: str, limit: int) -> None:
-            now, me = store.clock.now(), store.writer.id
-            take(await store.write_async(lambda connection: claims.claim_due(connection, agent, limit, me, now)))
+        async def claim(open_lanes: list[Lane], limit: int) -> None:
+            take(await fairly.claim(open_lanes, limit))
 
         async def claim_lifted(limit: int) -> None:
             take(await helper_threads.call(unblocker.claim, limit))
 
-        unblocker = Unblocker(store, self.resources.agents)
+        unblocker, fairly = Unblocker(store, self.resources.agents), FairClaims(store)
         run.on_stop.add(changed.set)
         swept_at = float("-inf")
         with listening(store.database, partial(_from_thread, asyncio.get_running_loop(), changed.set)):
@@ -167,14 +171,13 @@ class Worker:
                     await asyncio.shield(self._spawn(claim_lifted(concurrency - len(active))))
                 pause = 0.01 if unblocker.is_part_way else _POLL_SECONDS
                 if (free := concurrency - len(active)) > 0:
-                    due, busy = await store.read_async(lambda connection: claims.outlook(connection, agents))
+                    due, busy = await store.read_async(lambda connection: lanes.outlook(connection, agents))
                     if until_idle and not (due or busy or active or unblocker.is_part_way):
                         break
-                    if due:
-                        agent = min(due, key=due.__getitem__)
-                        pause = min(pause, store.clock.seconds_until(due[agent]))
+                    if open_lanes := [lane for lane in due if not lane.is_full]:
+                        pause = min(pause, store.clock.seconds_until(min(lane.ready_at for lane in open_lanes)))
                         if not pause:
-                            await asyncio.shield(self._spawn(claim(agent, free)))
+                            await asyncio.shield(self._spawn(claim(open_lanes, free)))
                             pause = 0.01  # another worker may have the due rows locked
                 with suppress(TimeoutError):
                     async with asyncio.timeout(pause):
@@ -217,12 +220,13 @@ class Worker:
 
     async def _carry(self, run: Run, task_id: str, slots: asyncio.Semaphore) -> Carried:
         """Starts with one of `slots` in hand."""
-        store = self.store
         while True:
             release = driver = None
             try:
-                claim = Claim(task_id, store.writer.id, store.clock.now())
-                if not run.stopped and (log := await store.writer.submit_async(claims.claim_named, claim)):
+                log = await self._claim(run, task_id)
+                if isinstance(log, HeldBack):
+                    return Carried(task_id, None)
+                if log:
                     driver = await self._driver(run, log)
                     release = await self._drive(driver)
             finally:
@@ -233,6 +237,21 @@ class Worker:
             if not await self.watcher.until_due(task_id, run, release.due_at if release else None):
                 return Carried(task_id, None, final=bool(run.stopped))
             await slots.acquire()
+
+    async def _claim(self, run: Run, task_id: str) -> Log | HeldBack | None:
+        """Waits while the task's batch has as many running as it may."""
+        writer, clock = self.store.writer, self.store.clock
+        while not run.stopped:
+            found = await writer.submit_async(lanes.claim_within_limits, Claim(task_id, writer.id, clock.now()))
+            if not isinstance(found, HeldBack):
+                return found
+            if found.why:
+                run.held_back = Stop(*found.why)
+                if found.batch == run.batch:
+                    run.stop(run.held_back)
+                return found
+            await asyncio.sleep(_FULL_BATCH_SECONDS)
+        return None
 
     async def _moved(self, ids: list[str]) -> set[str]:
         found = await self.store.read_async(lambda connection: claims.progress_of(connection, ids))

@@ -16,7 +16,8 @@ from workflow.ledger import lookalikes, waiters
 from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.storage import Stale, swap_operations
 from workflow.log.codec import encode
-from workflow.log.steps import Step
+from workflow.log.steps import ResponseReceived, Step
+from workflow.store import named_batches
 
 _ACCEPTED_AT = text("SELECT accepted_at FROM workflow_keyed_tools WHERE agent = :agent AND tool = :tool")
 
@@ -68,6 +69,7 @@ class Append:
     events: Sequence[Json] = ()
     keyed_by: Collection[Registered] = ()  # the tools whose keys gave the operations that it plans
     mask_earlier: Callable[[Connection], None] | None = None
+    batch: str | None = None  # which its responses are charged to
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
@@ -97,6 +99,8 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
     rows += [encode(each.task_id, each.start.step) for each in live if each.start and each.task_id not in declined]
     if rows:
         bulk.add(connection, tables.steps, rows)
+    in_batches = [(append.batch, step) for append in live if append.batch for step in append.steps]
+    named_batches.spend(connection, [(batch, step) for batch, step in in_batches if isinstance(step, ResponseReceived)])
     if events := [event for append in live for event in append.events]:
         connection.execute(tables.events.insert(), events)
     for append in live:

@@ -40,18 +40,13 @@ def _claim(connection: Connection, picked: Select[Any], worker: str) -> list[Log
     return read_logs(connection, [TaskRow._make(row) for row in queue.hand_to(connection, picked, worker)])
 
 
-def claim_named(connection: Connection, claims: list[Claim]) -> list[Log | None]:
+def claim_named(connection: Connection, claims: list[Claim], *conditions: Any) -> list[Log | None]:
     now = max(claim.now for claim in claims)
     # A test that plainly rules out NULL lets the planner scan the queue's index, which may hold the whole batch.
     is_due = func.coalesce(tasks.c.due_at, now + 1) <= now
-    picked = select(tasks.c.id).where(tasks.c.id.in_([claim.task_id for claim in claims]), is_due)
+    picked = select(tasks.c.id).where(tasks.c.id.in_([claim.task_id for claim in claims]), is_due, *conditions)
     logs = {log.row.id: log for log in _claim(connection, picked, claims[0].worker)}
     return [logs.pop(claim.task_id, None) for claim in claims]
-
-
-def claim_due(connection: Connection, agent: str, limit: int, worker: str, now: float) -> list[Log]:
-    picked = select(tasks.c.id).where(tasks.c.agent == agent, tasks.c.due_at <= now)
-    return _claim(connection, picked.order_by(tasks.c.due_at).limit(limit), worker)
 
 
 def give_back(connection: Connection, task_id: str, token: int) -> None:
@@ -63,17 +58,6 @@ def give_back(connection: Connection, task_id: str, token: int) -> None:
 def held_tokens(connection: Connection, worker: str) -> dict[str, int]:
     rows = connection.execute(select(tasks.c.id, tasks.c.token).where(tasks.c.worker == worker)).all()
     return {row.id: row.token for row in rows}
-
-
-def outlook(connection: Connection, agents: Sequence[str]) -> tuple[dict[str, float], bool]:
-    """When each agent's next task is due, and whether any of their tasks is being run or about to be woken."""
-    mine = tasks.c.agent.in_(agents)
-    held = select(tasks.c.id).where(tasks.c.worker.is_not(None), mine).exists()
-    due = select(func.min(tasks.c.due_at)).where(tasks.c.due_at.is_not(None))
-    firsts = [due.where(tasks.c.agent == agent).scalar_subquery() for agent in agents]
-    # One statement, so that a task that moves from one of these to another is seen in one of them.
-    row: Sequence[Any] = connection.execute(select(held | waiters.WITH_NEWS.where(mine).exists(), *firsts)).one()
-    return {agent: at for agent, at in zip(agents, row[1:], strict=True) if at is not None}, bool(row[0])
 
 
 _HOLDERS = select(tasks.c.worker).where(tasks.c.worker.is_not(None)).distinct()

@@ -40,6 +40,7 @@ from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.driving.journal import Journal, Lost
 from workflow.runtime.driving.requester import Requester
+from workflow.runtime.limits.batches import BatchGate
 from workflow.runtime.resources import PreparedAgent, Resources, sensitive_fields
 from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
 from workflow.runtime.tracing.observer import Observer
@@ -62,6 +63,9 @@ class Driver:
         self._hooks, self._requester = Hooks(held), Requester(held)
         self._attempts = TaskAttempts(held, self._hooks)
         self._claimed_at: Step | None = journal.state.halt
+        batch = journal.state.batch
+        self._batch = None if batch is None else BatchGate(resources.batches, batch, held.commit_news)
+        self._batch_stop: Stop | None = None
         self._lost = False
         self._give_up_request_at: float | None = None
         self.task_id = journal.state.task_id
@@ -134,6 +138,8 @@ class Driver:
             held.resources.gate.end_isolation(self.task_id)
             self._requester.give_up()
             self._leave_attempts()
+            if self._batch:
+                self._batch.settle(self.state)
 
     async def _act(self, action: Action) -> Release | None:
         held = self._held
@@ -141,8 +147,10 @@ class Driver:
             raise Lost
         if not held.state.isolated:
             held.resources.gate.end_isolation(self.task_id)
-        if held.run.stopped and isinstance(action, (*_NEW_WORK, Join, Wait)):
-            return await self._wind_down(held.run.stopped, action)
+        if self._batch and isinstance(action, _NEW_WORK) and not await self._batch_allows(self._batch, action):
+            return None
+        if (stop := held.run.stopped or self._batch_stop) and isinstance(action, (*_NEW_WORK, Join, Wait)):
+            return await self._wind_down(stop, action)
         if held.state.crashes and self._must_isolate(action):
             await held.commit()
             await held.resources.gate.isolate(self.task_id)
@@ -186,6 +194,20 @@ class Driver:
     @property
     def _busy(self) -> bool:
         return bool(self._held.observed.running) or self._held.observed.requesting
+
+    async def _batch_allows(self, gate: BatchGate, action: Action) -> bool:
+        """False after a wait for the batch's rates. A pause or a spent budget stops this task as if its run had."""
+        held = self._held
+        if held.run.stopped or self._batch_stop or self.state.status is Status.CANCELLED:
+            return True
+        found: Stop | float | None = await gate.hold()
+        if found is None and isinstance(action, SendRequest):
+            found = await gate.before_request(self.state, is_paced=True)
+        if isinstance(found, float):
+            await self._join(held.store.clock.seconds_until(found))
+            return False
+        self._batch_stop = found
+        return True
 
     def _must_isolate(self, action: Action) -> bool:
         state = self.state

@@ -78,6 +78,7 @@ class Journal:
         append = Append(state.task_id, self.token, self.stored_seq, steps, state.tool_errors, self._operations, start)
         append.release, append.new_task, append.events = release, self.new_task, self._events
         append.mask_earlier = mask_earlier
+        append.batch = state.batch
         append.keyed_by, self.keyed_by = self.keyed_by, set()
         self._steps, self._operations, self._events = [], [], []
         outcome = await self._store.writer.submit_async(append_all, append)

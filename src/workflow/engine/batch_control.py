@@ -1,0 +1,108 @@
+"""Batches as their owners see them: naming one, setting its limits, listing and pausing."""
+
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Literal, TypedDict
+
+from workflow.core.codes import BATCH_PAUSED, FINISHED, Status
+from workflow.core.errors import InputError
+from workflow.core.text import MAX_NAME_CHARS, Json, is_name, label
+from workflow.database.store import Store
+from workflow.runtime.runs import check_positive
+from workflow.runtime.submission import check_priority
+from workflow.store import named_batches
+from workflow.store.decisions import Author
+from workflow.store.named_batches import BatchRow, BatchSettings
+
+_MOST_AT_ONCE = 2**31 - 1
+
+
+class BatchOptions(TypedDict, total=False):
+    name: str | None
+    priority: int
+    requests_per_minute: float | None
+    tokens_per_minute: float | None
+    max_cost: float | None  # US dollars
+    delivery: Literal["batch", "direct"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    name: str
+    status: str  # "active", "paused", "over_budget" or "finished"
+    counts: dict[Status, int]  # of its tasks; every status
+    tokens: int
+    cost: float | None  # None before the first response, and if any response has no known price
+    created_at: datetime
+    priority: int
+    concurrency: int | None
+    requests_per_minute: float | None
+    tokens_per_minute: float | None
+    tokens_left: int | None
+    max_cost: float | None
+    delivery: str | None
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"created_at": self.created_at.isoformat()}
+
+
+def settings_of(
+    default_name: str, concurrency: int | None, token_budget: int | None, options: BatchOptions
+) -> BatchSettings:
+    if unknown := options.keys() - BatchOptions.__annotations__.keys():
+        raise InputError(f"There is no option {min(unknown)} for a batch.")
+    name = options.get("name")
+    if name is None:
+        name = "".join(each if each.isprintable() else " " for each in default_name)[:MAX_NAME_CHARS].strip() or "rows"
+    if not (is_name(name) and name.strip() and name.isprintable()):
+        raise InputError(f"A batch's name must be printable text of 1 to {MAX_NAME_CHARS} characters.")
+    rates = options.get("requests_per_minute"), options.get("tokens_per_minute")
+    max_cost, delivery = options.get("max_cost"), options.get("delivery")
+    check_positive(requests_per_minute=rates[0], tokens_per_minute=rates[1])
+    check_positive(token_budget=token_budget, max_cost=max_cost)
+    if concurrency is not None:
+        check_positive(concurrency=concurrency)
+    if delivery not in (None, "batch", "direct"):
+        raise InputError(f'A batch\'s delivery must be "batch" or "direct", not {delivery!r}.')
+    return BatchSettings(
+        name=name.strip(),
+        priority=check_priority(options.get("priority", 0)),
+        concurrency=concurrency and min(concurrency, _MOST_AT_ONCE),
+        requests_per_minute=rates[0],
+        tokens_per_minute=rates[1],
+        token_budget=token_budget and max(1, round(token_budget)),
+        max_cost=max_cost,
+        delivery=delivery,
+    )
+
+
+def list_batches(store: Store) -> list[Batch]:
+    counts = store.read(named_batches.count_tasks)
+    return [_batch(row, counts.get(row.name, {})) for row in store.read(named_batches.read_all)]
+
+
+def set_paused(store: Store, name: str, author: Author, *, paused: bool) -> bool:
+    name = (label(name) or "").strip()
+    event = author.event("pause" if paused else "unpause") | {"message": f"Batch {name}. {author.reason or ''}".strip()}
+    paused_at = author.now.at if paused else None
+    return store.write(lambda connection: named_batches.set_paused(connection, name, paused_at, event)).result()
+
+
+def _batch(row: BatchRow, counts: dict[Status, int]) -> Batch:
+    is_finished, hold = counts.keys() <= FINISHED, row.hold
+    status = "finished" if is_finished else "over_budget" if hold else "active"
+    return Batch(
+        name=row.name,
+        status="paused" if hold and hold.code == BATCH_PAUSED else status,
+        counts=dict.fromkeys(Status, 0) | counts,
+        tokens=row.tokens,
+        cost=row.known_cost,
+        created_at=datetime.fromtimestamp(row.created_at, UTC),
+        priority=row.priority,
+        concurrency=row.concurrency,
+        requests_per_minute=row.requests_per_minute,
+        tokens_per_minute=row.tokens_per_minute,
+        tokens_left=None if row.token_ceiling is None else max(0, row.token_ceiling - row.tokens),
+        max_cost=row.max_cost,
+        delivery=row.delivery,
+    )
