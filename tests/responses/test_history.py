@@ -57,7 +57,8 @@ def test_server_history_sends_only_new_items_but_always_the_instructions_and_too
 def test_expired_history_is_rebuilt_from_the_log(chat, history, delivery):
     task = chat.run(SCRIPT, tools=after_first_refund(chat, chat.server.forget), history=history, delivery=delivery)
     assert (task.answer, chat.refunds) == (WHOLE, ["1", "2"])
-    assert [len(body["input"]) for body in chat.server.requests[-2:]] == [4, 1]
+    # Reasoning that was fetched has no ciphertext, so it expires with its id.
+    assert [len(body["input"]) for body in chat.server.requests[-2:]] == [3 if delivery == "background" else 4, 1]
 
 
 def test_a_parent_that_is_unreadable_for_a_moment_is_tried_again_before_rebuilding(chat):

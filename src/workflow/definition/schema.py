@@ -183,6 +183,13 @@ class _Strict:
             if any(type(value) not in kinds for value in node["enum"]):
                 raise _refusal(path, "has enum values that are not text or numbers. Give the members plain values.")
             strict["type"] = sorted({kinds[type(value)] for value in node["enum"]})
+        for value in (*node.get("enum", ()), node.get("const")):
+            if isinstance(value, str) and not set(value).isdisjoint('"\n\r'):
+                raise _refusal(
+                    path,
+                    f"allows the value {value!r}, but the API refuses a double quote or a line break there. "
+                    "Spell the value without it, or use str.",
+                )
         if len(values := node.get("enum", ())) > LARGE_ENUM_VALUES and _chars(values) > MAX_LARGE_ENUM_CHARS:
             raise _refusal(
                 path,

@@ -134,13 +134,26 @@ class Fault:
     background response always goes on.
     """
 
-    kind: Literal["http", "html", "drop", "lost_reply", "cut_stream", "end_stream", "stream_error", "empty_output"]
+    kind: Literal[
+        "http",
+        "html",
+        "drop",
+        "lost_reply",
+        "cut_stream",
+        "end_stream",
+        "stream_error",
+        "empty_output",
+        "keep_alives",
+        "oversized",
+    ]
     _: KW_ONLY
     status: int = 500
     error: Json = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     after: int = -1
     nested: bool = False
+    failed_first: bool = False
+    size: int = 0
     saved: bool = True
     reply: "Entry | None" = None
 
@@ -194,12 +207,28 @@ class Fault:
         message: str = "The scripted stream failed.",
         *,
         nested: bool = False,
+        failed_first: bool = False,
         after: int = -1,
         reply: "Entry | None" = None,
     ) -> Self:
-        """An error event ends the stream. The SDK yields the flat shape and raises on the `nested` one."""
+        """An error event ends the stream. The SDK yields the flat shape and raises on the `nested` one.
+
+        With `failed_first`, a `response.failed` event with no error comes before it, as from Azure.
+        """
         error = {"code": code, "message": message, "param": None}
-        return cls("stream_error", error=error, nested=nested, after=after, saved=False, reply=reply)
+        return cls(
+            "stream_error", error=error, nested=nested, failed_first=failed_first, after=after, saved=False, reply=reply
+        )
+
+    @classmethod
+    def keep_alives(cls) -> Self:
+        """A stream that sends keep-alives and nothing else, until the client leaves."""
+        return cls("keep_alives")
+
+    @classmethod
+    def oversized(cls, size: int = 2_000_000_000, *, status: int = 200) -> Self:
+        """A reply of about `size` bytes whose length is not announced. In a stream it is one event."""
+        return cls("oversized", size=size, status=status)
 
     @classmethod
     def empty_output(cls, *, reply: "Entry | None" = None) -> Self:
@@ -254,6 +283,11 @@ def code_interpreter(code: str, logs: str = "") -> Json:
     """A run of code. Its `logs` are sent only if outputs are included."""
     item = {"type": "code_interpreter_call", "status": "completed", "container_id": "cntr_scripted"}
     return {**item, "code": code, "outputs": [{"type": "logs", "logs": logs}]}
+
+
+def image_generation(result: str = "aW1hZ2U=") -> Json:
+    """A generated image, in base64."""
+    return {"type": "image_generation_call", "status": "completed", "result": result}
 
 
 def mcp_approval(server_label: str, name: str, arguments: Json | None = None) -> Json:

@@ -1,17 +1,21 @@
 """The endpoints, and the responses and conversations that they keep. All of it runs on the server's loop."""
 
+import asyncio
+import itertools
 import json
 import re
 import time
 from collections import defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from workflow.testing.script import Fault, Hold, Json, Reply, Script, ScriptError, Turn
 from workflow.testing.server.checks import Rejection, check_history, check_request, check_unique, read_items
 from workflow.testing.server.events import unfinished
 from workflow.testing.server.generation import Generation
 from workflow.testing.server.history import as_stored, context_tokens, new_id, read_turn, seal
-from workflow.testing.server.model import ScriptedModel, conversation_id, entry_for, resolve, usage
+from workflow.testing.server.model import ScriptedModel, conversation_id, entry_for, resolve, usage, with_only
 from workflow.testing.server.wire import Connection, Request
 
 ROUTES = {
@@ -28,7 +32,11 @@ MAX_ITEMS_PER_WRITE = 20
 DEFAULT_PAGE_ITEMS = 20
 MAX_PAGE_ITEMS = 100
 MAX_CLIENT_REQUEST_ID_CHARACTERS = 512
-_STREAM_FAULTS = ("cut_stream", "end_stream", "stream_error", "empty_output")
+_STREAM_FAULTS = ("cut_stream", "end_stream", "stream_error", "empty_output", "keep_alives")
+_KEEP_ALIVE_SECONDS = 0.05
+_ENCRYPTED = "reasoning.encrypted_content"
+
+Quirk = Literal["no_reasoning", "ignores_previous_response", "restarts_call_ids"]
 
 
 @dataclass
@@ -42,7 +50,7 @@ class Exchange:
     fault: Fault | None
     headers: dict[str, str] = field(default_factory=dict)
 
-    def fail_early(self) -> bool:
+    async def fail_early(self) -> bool:
         """Carry out a fault that comes before any work, and say whether there was one."""
         match self.fault:
             case Fault(kind="http") as fault:
@@ -53,6 +61,13 @@ class Exchange:
                 self.connection.transport.close()
             case Fault(kind=kind) if kind in _STREAM_FAULTS and not self.streamed:
                 raise ScriptError(f"Fault.{kind} met a request that is not streamed.")
+            case Fault(kind="oversized") as fault:
+                await self.connection.send_filler(fault.status, fault.size, as_event=self.streamed)
+            case Fault(kind="keep_alives"):
+                self.connection.start_stream({})
+                for number in itertools.count():
+                    self.connection.send_event({"type": "keepalive", "sequence_number": number})
+                    await asyncio.sleep(_KEEP_ALIVE_SECONDS)
             case _:
                 return False
         return True
@@ -69,7 +84,12 @@ class Exchange:
 class Api:
     """Each endpoint returns the JSON to send, or None if it has answered by itself."""
 
-    def __init__(self, script: Script, api_key: str | None, context_limit: int | None) -> None:
+    def __init__(
+        self, script: Script, api_key: str | None, context_limit: int | None, quirks: Collection[Quirk]
+    ) -> None:
+        if unknown := set(quirks) - set(get_args(Quirk)):
+            raise ValueError(f"There is no quirk {min(unknown)!r}. Give a list of: {', '.join(get_args(Quirk))}.")
+        self.quirks = quirks
         self.script = script
         self.api_key = api_key
         self.context_limit = context_limit
@@ -87,6 +107,7 @@ class Api:
         self._chains: dict[str, list[Json]] = {}
         self._items: dict[str, Json] = {}
         self._locked: set[str] = set()
+        self._expired: set[str] = set()  # the ids of runs of code whose containers are gone
 
     async def _handle(self, connection: Connection, request: Request, content: bytes) -> None:
         self.http_requests.append(request)
@@ -98,7 +119,7 @@ class Api:
             self._check_headers(request.headers)
             faults = self._faults[route]
             exchange = Exchange(connection, request, body, named_id, faults.popleft() if faults else None)
-            if exchange.fail_early():
+            if await exchange.fail_early():
                 return
             answer = await getattr(self, f"_{route}")(exchange)
             if exchange.lost:
@@ -125,6 +146,10 @@ class Api:
     def _read(self, body: Json) -> tuple[Turn, list[Json]]:
         """Check a request, and return its turn and the items that it adds to the history."""
         check_request(body)
+        if "no_reasoning" in self.quirks and _ENCRYPTED in (body.get("include") or ()):
+            raise Rejection("Encrypted content is not supported with this model.", "include")
+        if "ignores_previous_response" in self.quirks:
+            body = {**body, "previous_response_id": None}
         earlier: list[Json] = []
         if parent := body.get("previous_response_id"):
             if parent not in self._chains:
@@ -134,7 +159,10 @@ class Api:
         elif conversation := conversation_id(body):
             earlier = self._conversation(conversation, to_write=True)
         new = read_items(body.get("input") or [], "input", self._items, self._model.emitted)
-        check_history(earlier, new)
+        if any(item.get("id") in self._expired for item in new):
+            raise Rejection("Container is expired.")
+        if "ignores_previous_response" not in self.quirks:  # such a server takes an output that has no call
+            check_history(earlier, new)
         return read_turn(body, earlier + new), new
 
     async def _create(self, exchange: Exchange) -> Json | None:
@@ -174,7 +202,7 @@ class Api:
         entry = await resolve(entry_for(self.script, turn) if own_reply is None else own_reply, turn)
         while isinstance(entry, Fault):
             exchange.fault = entry
-            if exchange.fail_early():
+            if await exchange.fail_early():
                 return None
             if entry.reply is None:
                 raise ScriptError(f"As a script entry, Fault.{entry.kind} needs reply=. Or pass it to inject().")
@@ -184,6 +212,9 @@ class Api:
     def _generate(self, exchange: Exchange, turn: Turn, new: list[Json], reply: Reply, tokens: int) -> Generation:
         response = self._model.respond(turn, reply, tokens)
         response_id, output, stored = response["id"], response["output"], response["store"]
+        if "restarts_call_ids" in self.quirks:
+            for number, item in enumerate(each for each in output if each["type"] == "function_call"):
+                item["call_id"] = f"call_{number}"
         response.update(reply.fields)
         exchange.headers.update(reply.headers)
         conversation = conversation_id(turn.body)
@@ -212,7 +243,7 @@ class Api:
     async def _retrieve(self, exchange: Exchange) -> Json | None:
         generation = self._response(exchange.id)
         if not exchange.streamed or exchange.lost:
-            return generation.response
+            return _as_fetched(generation.response, exchange.request.include)
         if not (generation.events and generation.final["background"]):
             raise Rejection("Only a background response that was created with stream=true can be streamed.")
         start = _integer(exchange.request, "starting_after", -1) + 1
@@ -293,6 +324,16 @@ class Api:
             message = "Another process is currently operating on this conversation. Please retry in a few seconds."
             raise Rejection(message, "conversation", "conversation_locked")
         return self.conversations[conversation]
+
+
+def _as_fetched(response: Json, include: Collection[str]) -> Json:
+    if _ENCRYPTED in include:
+        raise Rejection("Encrypted content cannot be requested for persisted responses.", "include")
+    output = [
+        item | {"encrypted_content": None} if item["type"] == "reasoning" else with_only(include, item)
+        for item in response["output"] or ()
+    ]
+    return response | {"output": output} if output else response
 
 
 def _route(request: Request) -> tuple[str, str]:

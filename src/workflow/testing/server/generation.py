@@ -78,6 +78,9 @@ class Generation:
             if event["sequence_number"] < self._visible:
                 connection.send_event(event)
         if fault and kind == "stream_error":
+            if fault.failed_first:
+                failed = unfinished(self.final, "failed")
+                connection.send_event({"type": "response.failed", "sequence_number": len(events), "response": failed})
             error = {"error": {"type": "server_error", **fault.error}} if fault.nested else fault.error
             connection.send_event({"type": "error", "sequence_number": len(events), **error})
         if kind == "cut_stream":

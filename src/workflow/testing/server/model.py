@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,6 +19,7 @@ _ID_PREFIXES = {
     "file_search_call": "fs",
     "web_search_call": "ws",
     "code_interpreter_call": "ci",
+    "image_generation_call": "ig",
     "mcp_call": "mcp",
     "mcp_approval_request": "mcpr",
 }
@@ -150,7 +151,6 @@ def _finish(scripted: Json, turn: Turn, before: list[Json]) -> Json:
     follows_reasoning = kind in _TIED_TO_REASONING and before and before[-1]["type"] == "reasoning"
     reasoning_id = before[-1]["id"] if follows_reasoning else ""
     item.setdefault("id", marked_id(_ID_PREFIXES.get(kind, "item"), turn.number, reasoning_id))
-    included = turn.body.get("include") or ()
     match kind:
         case "function_call":
             item.setdefault("call_id", marked_id("call", turn.number))
@@ -160,6 +160,13 @@ def _finish(scripted: Json, turn: Turn, before: list[Json]) -> Json:
             item.setdefault("encrypted_content", seal(item["id"]))
         case "compaction":
             item.setdefault("encrypted_content", seal([turn.number + 1, turn.input, turn.last_message]))
+    return with_only(turn.body.get("include") or (), item)
+
+
+def with_only(included: Container[str], given: Json) -> Json:
+    """The item, less what a hosted tool found, unless that was asked for."""
+    item = dict(given)
+    match item["type"]:
         case "file_search_call" if "file_search_call.results" not in included:
             item["results"] = None
         case "code_interpreter_call" if "code_interpreter_call.outputs" not in included:

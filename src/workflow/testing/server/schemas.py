@@ -50,6 +50,9 @@ def _problems(
         if key not in required:
             rule = "'required' is required to be supplied and to be an array including every key in properties."
             yield context, f"{rule} Missing '{key}'."
+    for value in (*enum, node.get("const")):
+        if isinstance(value, str) and (found := next((each for each in '"\n' if each in value), None)):
+            yield context, f"{found!r} is not allowed in string literals for structured outputs (strict=true)."
     if level > MAX_LEVELS:
         yield context, f"{level} levels of nesting exceeds limit of {MAX_LEVELS}."
     if len(enum) > LARGE_ENUM_VALUES and sum(len(str(value)) for value in enum) > MAX_LARGE_ENUM_CHARACTERS:

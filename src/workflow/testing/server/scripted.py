@@ -3,11 +3,12 @@
 import asyncio
 import socket
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from workflow.testing.script import Fault, Hold, Script
-from workflow.testing.server.api import ROUTES, Api
+from workflow.testing.server.api import ROUTES, Api, Quirk
 from workflow.testing.server.wire import Connection
 
 if TYPE_CHECKING:
@@ -24,8 +25,13 @@ class ScriptedServer(Api):
             agent = Agent(..., client=server.client())
 
     With `api_key`, any other key gets a 401. `context_limit` is in tokens, at four characters of JSON each. A fixed
-    `port` lets a new server take the place of a stopped one. `script`, `api_key` and `context_limit` can be
-    replaced while it runs. It records, in order:
+    `port` lets a new server take the place of a stopped one. `quirks` make it behave as some real servers do:
+
+    - `no_reasoning`: it refuses a request that asks for encrypted reasoning.
+    - `ignores_previous_response`: it answers without the history that `previous_response_id` names, and echoes null.
+    - `restarts_call_ids`: the calls of each response are numbered from `call_0`.
+
+    All of these but `port`, and `script` too, can be replaced while it runs. It records, in order:
 
     - `requests`: the body of every `POST /responses`, refused and faulted ones included.
     - `http_requests`: the `method`, `path`, `query` and `headers` of every request to any endpoint.
@@ -39,9 +45,15 @@ class ScriptedServer(Api):
     """
 
     def __init__(
-        self, script: Script = (), *, api_key: str | None = None, context_limit: int | None = None, port: int = 0
+        self,
+        script: Script = (),
+        *,
+        api_key: str | None = None,
+        context_limit: int | None = None,
+        quirks: Collection[Quirk] = (),
+        port: int = 0,
     ) -> None:
-        super().__init__(script, api_key, context_limit)
+        super().__init__(script, api_key, context_limit, quirks)
         self.port = port
         self._thread: threading.Thread | None = None
 
@@ -84,7 +96,9 @@ class ScriptedServer(Api):
         return hold
 
     def forget(self) -> None:
-        """Expire every stored response, item and conversation."""
+        """Expire every stored response, item, conversation and code container."""
+        output = (item for response in self.generations for item in response["output"] or ())
+        self._expired.update(item["id"] for item in output if item["type"] == "code_interpreter_call")
         for stored in (self._responses, self._chains, self._items, self.conversations):
             stored.clear()
 

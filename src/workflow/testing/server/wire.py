@@ -12,6 +12,8 @@ from urllib.parse import parse_qsl
 
 from workflow.testing.script import Json
 
+_FILLER_BYTES = 250_000
+
 
 @dataclass(frozen=True)
 class Request:
@@ -21,6 +23,7 @@ class Request:
     path: str
     query: dict[str, str]
     headers: dict[str, str]
+    include: tuple[str, ...] = ()  # the query's, which can have several
 
 
 class Connection(asyncio.Protocol):
@@ -34,6 +37,8 @@ class Connection(asyncio.Protocol):
         self._handle = handle
         self._open_connections = open_connections
         self._reader = asyncio.StreamReader()
+        self._writable = asyncio.Event()
+        self._writable.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -43,6 +48,12 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed_data(data)
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open_connections.discard(self)
@@ -68,7 +79,9 @@ class Connection(asyncio.Protocol):
         if "transfer-encoding" in headers:
             raise ValueError("Chunked requests are not supported.")
         body = await self._reader.readexactly(int(headers.get("content-length", 0)))
-        return Request(method, path, dict(parse_qsl(query)), headers), body
+        pairs = parse_qsl(query)
+        include = tuple(value for name, value in pairs if name in ("include", "include[]"))
+        return Request(method, path, dict(pairs), headers, include), body
 
     def send(self, status: int, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> None:
         self._write(_head(status, content_type, {"content-length": str(len(body)), **(headers or {})}) + body)
@@ -81,8 +94,23 @@ class Connection(asyncio.Protocol):
         self._write(_head(200, "text/event-stream", {"transfer-encoding": "chunked", **headers}))
 
     def send_event(self, event: Json) -> None:
-        frame = f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
-        self._write(b"%x\r\n%b\r\n" % (len(frame), frame))
+        self._write_chunk(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode())
+
+    async def send_filler(self, status: int, size: int, *, as_event: bool) -> None:
+        """One JSON string, sent only as fast as the client reads, so that the server holds little of it."""
+        content_type = "text/event-stream" if as_event else "application/json"
+        self._write(_head(status, content_type, {"transfer-encoding": "chunked"}))
+        self._write_chunk(b'data: "' if as_event else b'"')
+        piece = b"x" * _FILLER_BYTES
+        for _ in range(size // _FILLER_BYTES):
+            self._write_chunk(piece)
+            await asyncio.sleep(0)  # a lost connection cancels this
+            await self._writable.wait()
+        self._write_chunk(b'"\n\n')
+        self.end_stream()
+
+    def _write_chunk(self, data: bytes) -> None:
+        self._write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def end_stream(self) -> None:
         self._write(b"0\r\n\r\n")
