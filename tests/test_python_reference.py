@@ -48,11 +48,11 @@ LIMITS = {
     "`Retry-After`": "responses.failures.MAX_RETRY_AFTER_SECONDS",
     "A database that is away": "database.outages.DATABASE_OUTAGE_PATIENCE_SECONDS",
     "Tasks of one run that wait on timers": "runtime.worker.MAX_PARKED",
-    "A batch's line or cell": "batch.cells.MAX_ROW_CHARS",
-    "A batch's JSON": "batch.json_lines.MAX_ROW_DEPTH",
-    "Title rows above a header": "batch.table.MAX_TITLE_ROWS",
-    "An unpacked xlsx": "batch.workbook.MAX_EXPANSION batch.workbook.ALWAYS_ALLOWED_BYTES",
-    "A number in an xlsx": "batch.number_formats.EXACT_DIGITS",
+    "A batch's line or cell": "batch.reading.cells.MAX_ROW_CHARS",
+    "A batch's JSON": "batch.reading.json_rows.MAX_ROW_DEPTH",
+    "Title rows above a header": "batch.reading.table.MAX_TITLE_ROWS",
+    "An unpacked xlsx": "batch.reading.workbook.MAX_EXPANSION batch.reading.workbook.ALWAYS_ALLOWED_BYTES",
+    "A number in an xlsx": "batch.reading.number_formats.EXACT_DIGITS",
 }
 
 

@@ -1,16 +1,24 @@
 import csv
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from workflow.batch.output import check_output, write_output
+from workflow.batch.results import output
+from workflow.batch.results.output import check_output
+from workflow.batch.results.records import COLUMNS
 from workflow.core.errors import InputError, WorkflowError
 
 USAGE = {"input_tokens": 3, "output_tokens": 0, "total_tokens": 3}
 DONE = {"id": "1", "status": "completed", "answer": "好", "error": None, "tool_errors": [], "usage": USAGE}
 FAILED = {**DONE, "status": "failed", "error": {"code": "TURN_LIMIT", "message": "Too long"}, "tool_errors": ["X"]}
 BLOCKED = {**DONE, "status": "blocked", "blocked": {"reason": "approval", "command": "workflow approve 1"}}
+
+
+def write_output(path, records):
+    results = (SimpleNamespace(to_json=record.copy, for_table=record.copy) for record in records)
+    output.write_output(path, results, COLUMNS)
 
 
 def read_csv(path):
@@ -89,7 +97,7 @@ def test_an_output_that_cannot_work_is_refused_before_the_run(tmp_path):
     (tmp_path / "folder.csv").mkdir()
     before = set(tmp_path.iterdir())
     for name, cause in [
-        ("out.xlsx", "End its name in"),
+        ("out.xls", "End its name in"),
         ("in.csv", "is the input"),
         ("alias.csv", "is the input"),
         ("folder.csv", "not a regular file"),

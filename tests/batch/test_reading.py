@@ -174,8 +174,7 @@ def test_a_template_that_cannot_be_filled_is_refused(read, template, cause):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "no rows"),
-        ("id,input\n", "no rows"),
+        ("", "it is empty, with no header"),
         ("id,prompt\n1,a\n", "line 1: expected a header that names 'input', but found 'id', 'prompt'"),
         ("Refunds,\nid,prompt\n1,a\n", "line 2: expected a header that names 'input', but found 'id', 'prompt'"),
         ("id,prompt\n1,a\n2,input\n3,b\n", "line 1: expected a header"),
@@ -183,7 +182,7 @@ def test_a_template_that_cannot_be_filled_is_refused(read, template, cause):
         ("id,input\n1,Hello, world\n", "line 2: it has 3 cell"),
         ("id,input,note\n1,Hello, world,\n", "line 2: it has 4 cell"),
         ("id,input,note\n1,a,b\n2,cut o", "line 3: it has 2 cell"),
-        (",input\n0,a\n", "line 2: '0' is in column 1, which has no header"),
+        (",input\nx,a\n", "line 2: there is a value in column 1, which has no header.*--ignore-column 1"),
         ('id,input\n1,"a\n2,b\n', "line 2: a quoted cell is never closed"),
         ('id,input\n1,"a\n2,"b"\n', "line 2: a quoted cell is never closed"),
         ("input,cents\na,5\nTotal:,5\n", "line 3: 'Total:' looks like a total"),
@@ -198,8 +197,7 @@ def test_a_template_that_cannot_be_filled_is_refused(read, template, cause):
         ("id,input\n1,\n", "line 2: 'input' is empty"),
         (f"id,input\n{'9' * 257},a\n", "line 2: 'id' has over 256"),
         ("input\na\n退款\n".encode("gbk"), "line 3: the text is not UTF-8.*CSV UTF-8"),
-        ("input\na\n".encode("utf-16"), "line 1: the text is not UTF-8"),
-        ("input\ncaf\ufffd\n", "line 2: .*garbled"),
+        ("input\na\n".encode("utf-16-le"), "line 1: the text is not UTF-8.*--encoding"),
         ("input\na\x00\n", "line 2: .*holds a NUL"),
         ("```csv\ninput\na\n```\n", "line 1: it is a Markdown code fence"),
         ("input,tenant\na,acme\nb,globex\nc,Acme\n", "line 4: the tenant 'Acme' is spelled 'acme' above"),
@@ -216,7 +214,7 @@ def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, caus
     [
         ('{"input": "a"', "not JSON"),
         ("// June", "a comment"),
-        ('[{"input": "a"}]', "not a JSON object"),
+        ('["a"]', "not a JSON object"),
         ('{"input": "a", "input": "b"}', "appears twice"),
         ('{"input": "a", "Input": "b"}', "appears twice"),
         ('{"input": "a", "n": NaN}', "NaN"),
@@ -232,27 +230,22 @@ def test_a_doubtful_table_is_refused_with_its_line_and_cause(read, content, caus
 )
 def test_a_bad_json_line_is_refused_with_its_line_and_cause(read, line, cause):
     with pytest.raises(InputError, match=f"line 2: .*{cause}"):
-        read("\n" + line, "rows.jsonl")
-
-
-def test_an_indented_json_array_is_one_problem(read):
-    with pytest.raises(InputError, match=r"(?s)has 1 problem.*spans lines"):
-        read(json.dumps([{"input": "a"}, {"input": "b"}], indent=2), "rows.jsonl")
+        read('{"input": "first"}\n' + line, "rows.jsonl")
 
 
 def test_the_first_twenty_problems_are_shown_and_the_rest_counted(read):
     with pytest.raises(InputError, match="25 problems") as refusal:
         read("id,input\n" + "1,\n" * 25)
     assert str(refusal.value).count("\n  line ") == 20
-    assert str(refusal.value).endswith("and 5 more.")
+    assert str(refusal.value).endswith("and 5 more.\nTo run the other rows, add --skip-bad-rows.")
 
 
 def test_a_path_that_is_no_batch_file_is_refused(tmp_path, save):
     for path, cause in [
         (tmp_path / "absent.csv", "No such file"),
         (tmp_path, "is a folder"),
-        (save("x", "old.xls"), "Save .* as .xlsx"),
-        (save("x", "rows.json"), "Use .jsonl"),
+        (save("x", "old.xls"), "Save it as .xlsx"),
+        (save("x", "rows.dat"), "add --format"),
         (save("input\na\n", "renamed.xlsx"), "not an xlsx workbook"),
     ]:
         with pytest.raises(InputError, match=cause):

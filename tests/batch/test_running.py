@@ -105,21 +105,21 @@ def test_a_file_that_was_resaved_and_also_edited_repeats_nothing(database, sheet
     after = [header, *(f"{n},3/4/2025" for n in range(1, 302))]  # one row gone, two added
     with Engine([support], database) as engine:
         engine.batch(support, sheet(*before), template=TEMPLATE, submit_only=True)
-        with pytest.raises(InputError, match=r"(?s)Line \d+ of .* looks like the task .*--prefix"):
+        with pytest.raises(InputError, match=r"(?s)Line \d+ looks like the task .*--prefix"):
             engine.batch(support, sheet(*after), template=TEMPLATE, continue_=True, submit_only=True)
         assert len(engine.ids()) == 300
 
 
-def test_rows_that_differ_in_tenant_or_context_or_stand_beside_their_twin_are_new(engine, sheet):
+def test_rows_that_differ_in_tenant_or_stand_beside_their_twin_are_new(engine, sheet):
     engine.batch(support, sheet("input,tenant,user", "Remind,a,007"), submit_only=True)
-    assert engine.batch(support, sheet("input,tenant,user", "Remind,b,007", "Remind,a,8"), submit_only=True).new == 2
+    assert engine.batch(support, sheet("input,tenant,user", "Remind,b,007"), submit_only=True).new == 1
     twins = sheet("input,tenant,user", "Remind,a,7", "Remind,a,007", "Remind,a,9")
     assert engine.batch(support, twins, continue_=True, submit_only=True).new == 2
 
 
 def test_ids_used_for_other_input_are_reported_by_line_and_nothing_is_stored(shop, engine, sheet):
     engine.submit(support, "Refund a", id="2")
-    with pytest.raises(InputError, match="line 3: the id '2' belongs to a task with another input"):
+    with pytest.raises(InputError, match="line 3: the id '2' belongs to a task with another 'input'"):
         engine.batch(support, sheet("id,input", "1,Refund a", "2,Refund b"))
     assert engine.ids() == ["2"]
     assert column(shop.url, "SELECT digest FROM workflow_batches") == []

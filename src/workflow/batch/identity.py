@@ -7,8 +7,12 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from workflow.batch.cells import as_text
+from workflow.batch.reading.cells import as_text
 
+# What follows the prefix in the id of a row that has none of its own.
+CONTENT_ID = "row-[0-9a-f]{32}-[0-9]+"
+
+_NUMBER = re.compile(r"(-?)[+$€£¥]? ?([0-9]{1,3}(?:[.,' ][0-9]{3})+|[0-9]+)(?:[.,]([0-9]+))?(%?)(?: ?[$€£¥])?")
 _PIECE = re.compile(r"[0-9]+|[^\W\d_]+")
 _FRACTION = re.compile(r"[.,][0-9]{1,2}$")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -31,6 +35,29 @@ def rough_fingerprint(cells: list[Any]) -> bytes:
     `007` is `7`, `12.50` is `12,5`, and `2025-03-04` is `4-Mar-25`. So it can only raise a doubt, never give an id.
     """
     return digest([_pieces(as_text(cell)) for cell in cells])
+
+
+def cell_likeness(cell: object) -> object:
+    """A number or a date, however a spreadsheet spells it. Any other cell is left to the ledger's lookalike rule."""
+    if isinstance(cell, dict | list):
+        return cell
+    text = unicodedata.normalize("NFKC", as_text(cell))
+    if _DATE.fullmatch(text.lower()):
+        return ["date", *_pieces(text)]
+    if number := _NUMBER.fullmatch(text):
+        sign, whole, fraction, percent = number.groups("")
+        return sign + (re.sub(r"\D", "", whole).lstrip("0") or "0") + f".{fraction}".rstrip("0").rstrip(".") + percent
+    return text
+
+
+def differ_as_dates(cell: object, other: object) -> bool:
+    """Whether two dates are written in one style and are not the same. Across styles, day and month may be swapped."""
+    dates = [_DATE.fullmatch(each.lower()) if isinstance(each, str) else None for each in (cell, other)]
+    if not (dates[0] and dates[1]):
+        return False
+    styles = {re.sub(r"[0-9]{1,2}", "0", each[0]) for each in dates if each}
+    numbers = {tuple(map(int, re.findall(r"[0-9]+", each[0]))) for each in dates if each}
+    return len(styles) == 1 and len(numbers) > 1
 
 
 def digest(value: object) -> bytes:

@@ -5,35 +5,34 @@ recognised, and a rerun after a kill is never taken for another file that overla
 """
 
 import os
-from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from workflow.batch.cells import BadLine, quoted
-from workflow.batch.files import Problems
-from workflow.batch.output import check_output
-from workflow.batch.rows import Row, read_file
+from workflow.batch.redo import RowTasks, as_redo, with_tasks
+from workflow.batch.results.output import check_output, write_output
+from workflow.batch.results.records import RowResult, columns_for
+from workflow.batch.rows import Row, RowOptions, Rows, read_file
 from workflow.batch.summary import BatchSummary
-from workflow.core.codes import FINISHED, Status
+from workflow.batch.survey import Choices, Plan, Survey
+from workflow.core.codes import Status
 from workflow.core.errors import InputError
-from workflow.core.text import loads
+from workflow.core.text import Json, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.log.masking import Masker
 from workflow.loop.task import Task
+from workflow.runtime.resources import sensitive_fields
+from workflow.runtime.runs import check_positive
 from workflow.runtime.submission import Submission, submission
 from workflow.store import batches, tasks
 from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.
 _INPUTS_SHOWN = 5
-_REWRITTEN = (
-    "A spreadsheet may have rewritten numbers or dates, or a column or the template has changed.\n"
-    "  To finish that job, use its file and template as they were, or run: workflow resume\n"
-    "  To run a few new or corrected rows, put them in a file of their own, with a new --prefix.\n"
-    "  If it is a new job, and every row should run, add a new --prefix."
-)
+# A rehearsal pays for the model, so without a limit it takes just enough rows for an estimate.
+REHEARSED_ROWS = 20
 
 
 class Job:
@@ -42,17 +41,38 @@ class Job:
     def __init__(
         self,
         agent: Agent,
-        path: str | os.PathLike[str],
+        path: Rows,
         *,
         output: str | os.PathLike[str] | None = None,
-        template: str | None = None,
-        id_column: str | None = None,
-        prefix: str = "",
+        continue_: bool = False,
+        allow_repeats: bool = False,
+        limit: int | None = None,
+        redo: Iterable[str] | str = (),
+        redo_changed: bool = False,
+        rehearse: bool = False,
+        **options: Unpack[RowOptions],
     ) -> None:
-        self.agent, self.path, self.output, self.prefix = agent, path, output, prefix
+        check_positive(limit=limit)
+        if not isinstance(redo, Iterable) or isinstance(limit, float):
+            raise InputError('limit is a whole number, and redo a list of ids, as in redo=["t1"].')
+        self.agent, self.path, self.output, self.prefix = agent, path, output, options.get("prefix", "")
+        self._is_rehearsal = rehearse
+        limit = REHEARSED_ROWS if rehearse and limit is None else limit
+        ids = frozenset([redo] if isinstance(redo, str) else map(str, redo))
+        self._choices = Choices(
+            continue_=continue_, allow_repeats=allow_repeats, limit=limit, redo=ids, redo_changed=redo_changed
+        )
+        check = partial(check_output, input_path=path if isinstance(path, str | os.PathLike) else None)
         if output is not None:
-            check_output(output, path)
-        self.rows = read_file(path, template=template, id_column=id_column, prefix=prefix, check=self._submission)
+            check(output)
+        self.rows = read_file(path, check=self._submission, **options)
+        try:
+            if output is not None:
+                check(output, rows=len(self.rows))
+        except InputError:
+            self.rows.close()
+            raise
+        self.plan = Plan(BatchSummary(len(self.rows)))
 
     def __enter__(self) -> Self:
         return self
@@ -60,105 +80,108 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self.rows.close()
 
-    def survey(self, store: Store | None, *, continue_: bool) -> BatchSummary:
+    def survey(self, store: Store | None) -> BatchSummary:
         """How the rows stand in the log, if there is one. Raises InputError where running them could do harm."""
-        summary = BatchSummary(len(self.rows), new=len(self.rows))
-        if store is None:
-            return summary
-        problems = Problems(self.path)
-        for page in self.rows.pages(tasks.PAGE):
-            stored = _stored(store, [row.id for row in page])
-            for row in page:
-                if task := stored.get(row.id):
-                    summary.new -= 1
-                    summary.already_done += task.status in FINISHED
-                    summary.count(task)
-                    if task.fingerprint != self._submission(row).fingerprint:
-                        problems.add(BadLine(row.line, self._conflict(task)))
-        problems.raise_if_any()
-        # Read last, so that a twin of this command that began meanwhile is known by its digest too.
-        digest, rough = self.rows.digest, self.rows.rough_digest
-        earlier = store.read(lambda connection: batches.related(connection, self.prefix, digest, rough))
-        if digest not in earlier:
-            if earlier and summary.new:
-                raise InputError(self._look_alike(summary, min(earlier.values())))
-            self._refuse_stand_ins(store)
-            if summary.new < summary.rows and not (self.rows.has_ids or continue_):
-                raise InputError(self._overlap(summary))
-        return summary
+        self.plan = Survey(store, self.agent, self.rows, self._choices).plan()
+        return self.plan.whole
 
     def first_inputs(self) -> dict[str, Any]:
-        steps = {row.id: self._submission(row).queued("", 0).steps[0] for row in islice(self.rows, _INPUTS_SHOWN)}
-        return {id: loads(step.masked or step.content or "")["input"] for id, step in steps.items()}
+        good = (row for row in self.rows if row.problem is None)
+        return {row.id: _masked(self._submission(row))["input"] for row in islice(good, _INPUTS_SHOWN)}
 
     def submit(self, store: Store) -> Iterator[int]:
-        """Store the rows that the log lacks, one commit to a page. Yields the size of each page."""
+        """Store the tasks that the survey planned, one commit to a page. Yields how many rows each page covered."""
         prefix, digest, rough, now = self.prefix, self.rows.digest, self.rows.rough_digest, store.clock.now()
-        sample = self.rows.sample
-        store.write(lambda connection: batches.record(connection, prefix, digest, rough, sample, now)).result()
-        for page in self.rows.pages(tasks.PAGE):
-            # Compared again, since another process may have taken an id after the survey.
-            new = {row.id: self._submission(row) for row in page}
-            stored = _stored(store, list(new))
+        if self.plan.within.rows:
+            store.write(lambda connection: batches.record(connection, prefix, digest, rough, now)).result()
+        for page in self._pages_within_reach():
+            new = {each.id: each for each in self.submissions(store, [row for row in page if row.planned])}
             me, now = store.writer.id, store.clock.now()
-            if appends := [each.queued(me, now) for id, each in new.items() if id not in stored]:
-                stored |= store.write(partial(batches.queue, appends=appends)).result()
-            for id, task in stored.items():
-                new[id].check_same(task)
+            if appends := [each.queued(me, now) for each in new.values()]:
+                # Another process may have taken an id after the survey.
+                for id, task in store.write(partial(batches.queue, appends=appends)).result().items():
+                    new[id].check_same(task)
             yield len(page)
 
-    def pages(self, store: Store) -> Iterator[list[TaskRow]]:
-        """The submitted tasks' rows, in the file's order."""
-        for page in self.rows.pages(tasks.PAGE):
-            stored = _stored(store, [row.id for row in page])
-            yield [stored[row.id] for row in page]
+    def submissions(self, store: Store | None, rows: list[Row]) -> Iterator[Submission]:
+        """The tasks that are planned for these rows."""
+        redone = with_tasks(store, [row for row in rows if row.planned not in (None, row.id)])
+        earlier = {each.row.id: each.tasks for each in redone}
+        for row in rows:
+            new = self._submission(row)
+            yield as_redo(store, self.agent, new, earlier[row.id]) if store and row.id in earlier else new
 
-    def results(self, store: Store, summary: BatchSummary | None = None) -> Iterator[Task]:
-        """The tasks, masked and in the file's order. `summary` counts them from the same reading."""
-        for page in self.pages(store):
-            for log in store.read(partial(tasks.read_logs, rows=page, masked=True)):
-                if summary:
-                    summary.count(log.row)
-                yield Task.of(log.state(), Status(log.row.status))
+    def pages(self, store: Store) -> Iterator[list[TaskRow]]:
+        """The newest task of each row that this run covers, in the file's order."""
+        for page in self._pages_within_reach():
+            yield [task for each in with_tasks(store, page) if (task := each.newest)]
+
+    def count(self, store: Store, summary: BatchSummary) -> None:
+        for page in self.rows.pages(tasks.PAGE):
+            for each in with_tasks(store, page):
+                if task := each.newest:
+                    summary.count(task)
+
+    def results(self, store: Store, summary: BatchSummary | None = None) -> Iterator[RowResult]:
+        """One for each row, in the file's order. `summary` counts them from the same reading."""
+        for page in self.rows.pages(tasks.PAGE):
+            found = with_tasks(store, page)
+            newest = [task for each in found if (task := each.newest)]
+            shown = self.tasks_shown(store, newest)
+            for each in found:
+                if summary and (task := each.newest):
+                    summary.count(task)
+                yield self.result(each.row, *(next(shown) if each.tasks else (None, None)))
+
+    def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[tuple[Task, Json]]:
+        """Each masked task, and its submission less all that any of its steps or today's agent takes for sensitive."""
+        hides = self.agent.hides_values
+        exact = iter(store.read(partial(tasks.read_logs, rows=rows)) if hides else ())
+        for log in store.read(partial(tasks.read_logs, rows=rows, masked=True)):
+            task = Task.of(log.state(), Status(log.row.status))
+            shown = task.state.submission
+            if hides and (stored := next(exact).steps) and shown:
+                first = Masker.knowing(stored, sensitive_fields(self.agent), self.agent.mask).mask(stored[0])
+                shown = loads(first.masked) if first.masked else shown
+            yield task, shown
+
+    def result(self, row: Row, task: Task | None, shown: Json | None) -> RowResult:
+        """The row's cells are taken from its task, so that what the log hides or has erased stays so."""
+        if row.problem is not None:
+            place = f"{self.rows.reading.unit} {row.line}"
+            hidden = _masked(submission(self.agent, f"{place}: {row.problem}", context=row.context))
+            cells = hidden.get("context", {})
+            own_id = cells.get(self.rows.id_column)
+            id = row.id or (None if own_id is None else f"{self.prefix}{own_id}")
+            return RowResult(id, cells, problem=hidden["input"])
+        shown = _masked(self._submission(row)) if shown is None else shown
+        cells = {"id": row.id.removeprefix(self.prefix), "tenant": row.tenant}
+        if self.rows.template is None:
+            cells["input"] = shown.get("input")
+        return RowResult(row.id, cells | (shown.get("context") or {}), task)
+
+    def write(self, results: Iterable[RowResult]) -> None:
+        if self.output is not None:
+            format, rows = self.agent.format, self.rows
+            is_task_id = rows.id_column == "id" and not self.prefix
+            inputs = [name for name in rows.reading.columns if not (name == "id" and is_task_id)]
+            fields = format.wire["schema"].get("properties", ()) if format else ()
+            write_output(self.output, results, columns_for(fields, inputs, rehearsal=self._is_rehearsal))
+
+    def within_reach(self, store: Store | None) -> Iterator[RowTasks]:
+        """The rows that this run covers, with their tasks so far."""
+        return (each for page in self._pages_within_reach() for each in with_tasks(store, page))
+
+    def _pages_within_reach(self) -> Iterator[list[Row]]:
+        for page in self.rows.pages(tasks.PAGE, self.plan.reach):
+            if good := [row for row in page if row.problem is None]:
+                yield good
 
     def _submission(self, row: Row) -> Submission:
-        return submission(self.agent, row.input, id=row.id, tenant=row.tenant, context=row.context)
-
-    def _refuse_stand_ins(self, store: Store) -> None:
-        for sample in store.read(lambda connection: batches.samples(connection, self.prefix)):
-            found = sorted(self.rows.stand_ins(sample))
-            stored = _stored(store, [id for _, *ids in found for id in ids]) if found else {}
-            for line, id, earlier_id in found:
-                if earlier_id in stored and id not in stored:
-                    raise InputError(
-                        f"Line {line} of {self.path} looks like the task {quoted(earlier_id)} of an earlier file. It "
-                        f"would run a second time, as may other rows, so nothing was run. {_REWRITTEN}"
-                    )
-
-    def _conflict(self, task: TaskRow) -> str:
-        if task.agent != self.agent.name:
-            return f"the id {quoted(task.id)} belongs to a task of the agent {task.agent}. Give this job a --prefix."
-        return (
-            f"the id {quoted(task.id)} belongs to a task with another input, tenant or context. "
-            "Put the row back as it was, or if it is new work, give it a new id or the job a --prefix."
-        )
-
-    def _overlap(self, summary: BatchSummary) -> str:
-        return (
-            f"{self.path} has no ids, and an earlier file had {summary.rows - summary.new:,} of its {summary.rows:,} "
-            "rows, so nothing was run.\n"
-            f"  If it is more of the same job, add --continue: only the other {summary.new:,} become new tasks.\n"
-            "  If it is a new job, and every row should run, add a new --prefix."
-        )
-
-    def _look_alike(self, summary: BatchSummary, first_run_at: float) -> str:
-        when = datetime.fromtimestamp(first_run_at, UTC)
-        return (
-            f"{self.path} looks like the file that was first run at {when:%Y-%m-%d %H:%M} UTC, but {summary.new:,} of "
-            f"its {summary.rows:,} rows would run a second time, with or without --continue, so nothing was run. "
-            f"{_REWRITTEN}"
-        )
+        return submission(self.agent, row.input, id=row.planned or row.id, tenant=row.tenant, context=row.context)
 
 
-def _stored(store: Store, ids: Sequence[str]) -> dict[str, TaskRow]:
-    return store.read(lambda connection: tasks.read_rows(connection, ids))
+def _masked(new: Submission) -> Json:
+    step = new.queued("", 0).steps[0]
+    shown: Json = loads(step.masked or step.content or "")
+    return shown

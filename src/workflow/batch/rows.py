@@ -1,15 +1,12 @@
 """A batch file as rows, each of which is one task.
 
-Formats. The extension decides: `.jsonl` or `.ndjson`; `.csv`, `.tsv` or `.txt`; `.xlsx`. Text is UTF-8. A table has
-a header, perhaps under a title, and is separated by commas, semicolons, tabs or bars. Empty rows are skipped.
-
 Headers. A header, or a top-level JSON key, is trimmed and put in lower case, and each run of spaces or hyphens in it
 becomes `_`; full-width letters become plain ones. `Order ID` is `order_id`, `orderId` is `orderid`, and `订单号` is
 unchanged. Templates and `id_column` name columns by the same rule.
 
 Values. A cell is text: `007` is not 7. It is trimmed, and its line breaks are line feeds; so is a top-level JSON
 string. Other JSON values keep their type. An empty cell, `""` and `null` all count as absent. For numbers and dates
-in a workbook, see `number_formats`.
+in a workbook, see `reading/number_formats.py`.
 
 Columns. `input` is the task's input: text, or in JSON Lines a list of Responses input items. `id` and `tenant` are
 optional. Every other column that is not empty in the row is a key of the task's context, including those that a
@@ -19,29 +16,57 @@ Ids. Either every row has an id or none has. The task id is the prefix and then 
 `row-HASH-N`: a hash of the input, tenant and context, and the row's count among identical rows. Sorting or renaming
 the file, moving columns, respelling headers and changing format all keep that id. Changing a value or the template,
 or adding a filled column, makes a new task. So does a spreadsheet that saves `007` as `7`, in an id as in any other
-cell: see `RowReader.rough_digest` and `RowReader.sample`.
+cell. `repeats.py` finds those. A workbook's numbers count with all their stored digits, however they are rounded.
 """
 
 import os
 import sqlite3
 import threading
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 
-from workflow.batch.cells import BadLine, Record, as_text, column_name, quoted
-from workflow.batch.files import Problems, read_records
 from workflow.batch.identity import digest, fingerprint, rough_fingerprint
-from workflow.batch.template import Template
+from workflow.batch.reading.cells import BadLine, Record, as_text, column_name, quoted
+from workflow.batch.reading.files import Problems, records_of
+from workflow.batch.reading.objects import read_objects
+from workflow.batch.reading.options import Reading, ignored_columns
+from workflow.batch.reading.source import source_name
+from workflow.batch.reading.template import Template
 from workflow.core.errors import InputError
-from workflow.core.text import MAX_NAME_CHARS, dumps, is_name, loads
+from workflow.core.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
 
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000
-# Almost surely holds a rewritten row if one row in twenty was rewritten.
-SAMPLE_ROWS = 128
+
+_NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
+
+RowInput = str | list[dict[str, Any]]
+
+
+class _Frame(Protocol):
+    """A data frame of pandas, Polars or Arrow."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | _Frame
+
+
+class RowOptions(TypedDict, total=False):
+    template: str | None
+    id_column: str | None
+    prefix: str
+    format: Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet"] | None
+    encoding: str | None
+    sheet: str | None
+    hidden_rows: Literal["run", "skip"] | None
+    quoting: Literal["csv", "none"] | None
+    ignore_columns: Iterable[str | int]
+    skip_bad_rows: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +75,18 @@ class Row:
 
     line: int
     id: str
-    input: str | list[dict[str, Any]]
+    input: RowInput
     tenant: str | None
-    context: dict[str, Any]
+    context: Json
+    unformatted: tuple[RowInput, Json] | None = field(default=None, compare=False)  # see `Record`
+    number: int = field(default=0, compare=False)  # among the file's rows, from 0
+    problem: str | None = None  # why it is skipped; `context` then has all its cells, and it may have no id
+    planned: str | None = None  # the id of the task that this run submits for it
+
+    @property
+    def forms(self) -> list[tuple[RowInput, Json]]:
+        """Each input and context with which its task may have been stored."""
+        return [(self.input, self.context), *([self.unformatted] if self.unformatted else [])]
 
 
 class RowReader:
@@ -61,19 +95,45 @@ class RowReader:
     Iterating gives them in the file's order, any number of times and from any thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, options: RowOptions) -> None:
+        if unknown := options.keys() - RowOptions.__annotations__.keys():
+            raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(RowOptions.__annotations__)}.")
+        self.name, self.prefix = name, options.get("prefix", "")
+        self.template = None if (text := options.get("template")) is None else Template(text)
+        self.skips_bad_rows = options.get("skip_bad_rows", False)
+        self._needs_ids = (id_column := options.get("id_column")) is not None
+        self.id_column = "id" if id_column is None else column_name(id_column)
+        if not self.id_column:
+            raise InputError("The id column has no name. Name one, or leave the option out.")
+        if self.prefix and not (is_name(self.prefix) and self.prefix.isprintable()):
+            raise InputError(f"The prefix {quoted(self.prefix)} is too long or is not printable. Use a plain one.")
+        needed = [*(self.template.columns if self.template else ["input"]), *[self.id_column] * self._needs_ids]
+        self.reading = Reading(
+            needed=list(dict.fromkeys(needed)),
+            format=options.get("format"),
+            encoding=options.get("encoding"),
+            sheet=options.get("sheet"),
+            ignored=ignored_columns(options.get("ignore_columns", ())),
+            hidden_rows=options.get("hidden_rows"),
+            quoting=options.get("quoting"),
+        )
         self.has_ids = False
+        self._first_line: int | None = None
         self._count = self._sum = self._rough_inputs = self._rough_ids = 0
         self._lock = threading.Lock()
         self._spool = sqlite3.connect("", check_same_thread=False)
         self._spool.executescript(
             """
             PRAGMA temp_store = FILE;
-            CREATE TABLE rows (number INTEGER PRIMARY KEY, line INTEGER, id TEXT UNIQUE, task TEXT, look TEXT);
-            CREATE INDEX looks ON rows (look);
+            CREATE TABLE rows (number INTEGER PRIMARY KEY, line INTEGER, id TEXT UNIQUE, task TEXT, problem, planned);
             CREATE TABLE copies (fingerprint BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID;
             """
         )
+
+    @property
+    def ignored(self) -> set[str]:
+        """The names of the ignored columns, whether or not this file has them."""
+        return {*self.reading.ignored, *self.reading.dropped} - self.reading.columns.keys()
 
     @property
     def digest(self) -> str:
@@ -83,46 +143,48 @@ class RowReader:
     @property
     def rough_digest(self) -> str:
         """A hash of just the cells that make the input, then `-` and one of the ids if there are any. Both are blind
-        to how numbers and dates are spelled.
-
-        A file that matches an earlier batch in this but not in `digest` may well be that batch: saved again by a
-        spreadsheet, given a column of notes or ids, or run with a reworded template. Its task ids may all be new, so
-        running it unasked could repeat every row.
+        to how numbers and dates are spelled. It is all that a file can be compared with once its tasks are erased.
         """
         return digest(self._rough_inputs).hex() + (f"-{digest(self._rough_ids).hex()}" if self.has_ids else "")
 
-    @property
-    def sample(self) -> dict[str, str]:
-        """Some rows' task ids, by a rough hash of all their cells. It finds a file that was rewritten and edited."""
-        with self._lock:
-            return dict(self._spool.execute("SELECT look, id FROM rows ORDER BY look LIMIT ?", (SAMPLE_ROWS,)))
-
-    def stand_ins(self, sample: Mapping[str, str]) -> Iterator[tuple[int, str, str]]:
-        """For each sampled task that this file lacks but has a row much like: that row's line and id, and the task."""
-        query = "SELECT line, id FROM rows WHERE look = ? AND NOT EXISTS (SELECT 1 FROM rows WHERE id = ?) LIMIT 1"
-        for look, earlier_id in sample.items():
-            with self._lock:
-                found = self._spool.execute(query, (look, earlier_id)).fetchone()
-            if found:
-                yield found[0], found[1], earlier_id
+    def is_roughly(self, rough_digest: str) -> bool:
+        """Two files with different ids are different work. If only one has ids, the inputs alone are compared."""
+        return rough_digest.startswith(self.rough_digest) or self.rough_digest.startswith(rough_digest)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Row]:
-        return (row for page in self.pages(1) for row in page)
+        return map(self.at, range(self._count))
 
-    def pages(self, size: int) -> Iterator[list[Row]]:
+    def at(self, number: int) -> Row:
+        return self._sized(number)[0]
+
+    def pages(self, size: int, stop: int | None = None) -> Iterator[list[Row]]:
         page: list[Row] = []
         chars = 0
-        for number in range(self._count):
-            with self._lock:
-                found = self._spool.execute("SELECT line, id, task FROM rows WHERE number = ?", (number,)).fetchone()
-            page.append(Row(found[0], found[1], *loads(found[2])))
-            chars += len(found[2])
-            if len(page) == size or chars >= _MAX_PAGE_CHARS or number == self._count - 1:
+        for row, length in map(self._sized, range(self._count if stop is None else stop)):
+            page.append(row)
+            chars += length
+            if len(page) == size or chars >= _MAX_PAGE_CHARS:
                 yield page
                 page, chars = [], 0
+        if page:
+            yield page
+
+    def has(self, id: str) -> bool:
+        return self._execute("SELECT 1 FROM rows WHERE id = ?", id) is not None
+
+    def rename(self, row: Row, id: str) -> None:
+        self._execute("UPDATE rows SET id = ? WHERE number = ?", id, row.number)
+
+    def plan(self, row: Row, task_id: str) -> None:
+        self._execute("UPDATE rows SET planned = ? WHERE number = ?", task_id, row.number)
+
+    def skip(self, row: Row, problem: str) -> None:
+        cells = row.context | {"tenant": row.tenant} | ({} if self.template else {"input": row.input})
+        task = dumps(["", None, cells, None])
+        self._execute("UPDATE rows SET problem = ?, task = ? WHERE number = ?", problem, task, row.number)
 
     def __enter__(self) -> Self:
         return self
@@ -134,90 +196,119 @@ class RowReader:
         with self._lock:
             self._spool.close()
 
-    def _add(self, record: Record, template: Template | None, id_column: str | None, prefix: str) -> Row:
-        line = record.line
-        own_id = _name(record, id_column or "id")
-        if id_column and own_id is None:
-            raise BadLine(line, f"{quoted(id_column)} is empty or missing. Give every row an id.")
-        input, tenant = _input(record, template), _name(record, "tenant")
-        taken = ("tenant", None if template else "input", "id" if id_column in (None, "id") else None)
-        context = {name: value for name, value in sorted(record.values.items()) if name not in taken}
+    def fill(self, records: Iterable[Record | BadLine], check: Callable[[Row], object] | None) -> None:
+        problems, reading = Problems(self.name, self.reading), self.reading
+        if needed := reading.ignored.intersection(reading.needed):
+            raise InputError(f"The column {quoted(min(needed))} makes the input or the id. It cannot be ignored.")
+        for record in records:
+            problem = record if isinstance(record, BadLine) else self._try_to_add(record, check)
+            if problem and self.skips_bad_rows and not problem.spoils_file:
+                task = dumps(["", None, problem.values, None])
+                self._insert(problem.line, None, task, problem.cause)
+            elif problem:
+                problems.add(problem)
+        problems.raise_if_any()
+        if self._count and self._first_line is None:
+            first = self.at(0)
+            raise InputError(
+                f"Every row of {self.name} is bad. The first is {reading.unit} {first.line}: {first.problem}"
+            )
+        if self._count:
+            unused = sorted(reading.ignored - reading.dropped)
+            reading.notes += (f"There is no column {quoted(name)} to ignore." for name in unused)
 
-        if not self._count:
-            self.has_ids = own_id is not None
-        elif self.has_ids != (own_id is not None):
-            (first,) = self._spool.execute("SELECT line FROM rows WHERE number = 0").fetchone()
-            contrast = "no id, but line {} has one" if self.has_ids else "an id, but line {} has none"
-            raise BadLine(line, f"it has {contrast.format(first)}. Give every row an id, or none.")
+    def _try_to_add(self, record: Record, check: Callable[[Row], object] | None) -> BadLine | None:
+        try:
+            self._add(record, check)
+        except BadLine as problem:
+            return BadLine(record.line, problem.cause, record.values)
+        except InputError as error:
+            return BadLine(record.line, str(error), record.values)
+        return None
+
+    def _add(self, shown: Record, check: Callable[[Row], object] | None) -> None:
+        line, unit = shown.line, self.reading.unit
+        record = Record(line, shown.unformatted) if shown.unformatted else shown
+        own_id, tenant = _name(record, self.id_column), _name(record, "tenant")
+        if self._needs_ids and own_id is None:
+            raise BadLine(line, f"{quoted(self.id_column)} is empty or missing. Give every row an id.")
+        input, context = self._task_of(record)
+        if own_id and not self.has_ids and self._first_line is not None and self.skips_bad_rows:
+            self._skip_all_so_far(f"it has no id, but {unit} {line} has one. Give every row an id, or none.")
+        if self._first_line is not None and self.has_ids != (own_id is not None):
+            contrast = "no id, but {} {} has one" if self.has_ids else "an id, but {} {} has none"
+            raise BadLine(line, f"it has {contrast.format(unit, self._first_line)}. Give every row an id, or none.")
 
         content = fingerprint(input, tenant, context)
-        task_id = prefix + (unicodedata.normalize("NFC", own_id) if own_id else self._content_id(content))
+        task_id = self.prefix + (unicodedata.normalize("NFC", own_id) if own_id else self._content_id(content))
         if not is_name(task_id):
             raise BadLine(line, f"the task id {quoted(task_id)} has over {MAX_NAME_CHARS} characters. Shorten it.")
-        look = rough_fingerprint([value for _, value in sorted(record.values.items())])[:8].hex()
+        row = Row(line, task_id, input, tenant, context)
+        if shown.unformatted:
+            shown_input, shown_context = self._task_of(shown)
+            row = replace(row, input=shown_input, context=shown_context, unformatted=(input, context))
+        if check:
+            check(row)
         try:
-            task = dumps([input, tenant, context])
-            self._spool.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", (self._count, line, task_id, task, look))
+            self._insert(line, task_id, dumps([row.input, tenant, row.context, row.unformatted]), None)
         except sqlite3.IntegrityError:
-            (first,) = self._spool.execute("SELECT line FROM rows WHERE id = ?", (task_id,)).fetchone()
-            raise BadLine(line, f"the id {quoted(task_id)} is on line {first} too. Give each row its own.") from None
-        self._count += 1
+            (first,) = self._execute("SELECT line FROM rows WHERE id = ?", task_id)
+            raise BadLine(line, f"the id {quoted(task_id)} is on {unit} {first} too. Give each row its own.") from None
+        if self._first_line is None:
+            self._first_line, self.has_ids = line, own_id is not None
         # Sums, because order must not matter and copies must.
         self._sum += int.from_bytes(digest([own_id, content.hex()]))
-        sources = sorted(set(template.columns)) if template else ["input"]
-        self._rough_inputs += int.from_bytes(rough_fingerprint([record.values[name] for name in sources]))
+        sources = sorted(set(self.template.columns)) if self.template else ["input"]
+        self._rough_inputs += int.from_bytes(rough_fingerprint([record.values.get(name, "") for name in sources]))
         self._rough_ids += int.from_bytes(rough_fingerprint([own_id])) if own_id else 0
-        return Row(line, task_id, input, tenant, context)
+
+    def _task_of(self, record: Record) -> tuple[RowInput, Json]:
+        taken = ("tenant", None if self.template else "input", "id" if self.id_column == "id" else None)
+        context = {name: value for name, value in sorted(record.values.items()) if name not in taken}
+        return _input(record, self.template), context
+
+    def _skip_all_so_far(self, problem: str) -> None:
+        """In a file with ids, the rows that lack one are the bad ones, even if they come first."""
+        for row in self:
+            if row.problem is None:
+                self.skip(row, problem)
+        self._execute("UPDATE rows SET id = NULL")
+        self._first_line, self._sum, self._rough_inputs = None, 0, 0
 
     def _content_id(self, content: bytes) -> str:
         key = content[:16]
-        (count,) = self._spool.execute(
-            "INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count", (key,)
-        ).fetchone()
-        return f"row-{key.hex()}-{count}"
+        add = "INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
+        return f"row-{key.hex()}-{self._execute(add, key)[0]}"
+
+    def _insert(self, line: int, id: str | None, task: str, problem: str | None) -> None:
+        self._execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, NULL)", self._count, line, id, task, problem)
+        self._count += 1
+
+    def _sized(self, number: int) -> tuple[Row, int]:
+        _, line, id, task, problem, planned = self._execute("SELECT * FROM rows WHERE number = ?", number)
+        input, tenant, context, unformatted = loads(task)
+        return Row(line, id or "", input, tenant, context, unformatted, number, problem, planned), len(task)
+
+    def _execute(self, statement: str, *values: object) -> Any:
+        with self._lock:
+            return self._spool.execute(statement, values).fetchone()
 
 
-def read_file(
-    path: str | os.PathLike[str],
-    *,
-    template: str | None = None,
-    id_column: str | None = None,
-    prefix: str = "",
-    check: Callable[[Row], object] | None = None,
-) -> RowReader:
-    """Check the whole file and copy its rows aside, so that later changes to it do no harm. Use it in `with`.
+def read_file(path: Rows, *, check: Callable[[Row], object] | None = None, **options: Unpack[RowOptions]) -> RowReader:
+    """Check all the rows and copy them aside, so that later changes to their source do no harm. Use it in `with`.
 
-    Raises InputError if any row is bad, or if there is none. Memory does not grow with the number of rows.
+    Raises InputError if any row is bad and may not be skipped. Memory does not grow with the number of rows.
     `check` can refuse a row by raising InputError.
     """
-    path = Path(path)
-    form = None if template is None else Template(template)
-    if id_column is not None and not (id_column := column_name(id_column)):
-        raise InputError("The id column has no name. Name one, or leave the option out.")
-    if prefix and not (is_name(prefix) and prefix.isprintable()):
-        raise InputError(f"The prefix {quoted(prefix)} is too long or is not printable. Use a short, plain one.")
-    needed = list(dict.fromkeys([*(form.columns if form else ["input"]), *([id_column] if id_column else [])]))
-    rows, problems = RowReader(), Problems(path)
+    file = Path(path) if isinstance(path, str | os.PathLike) else None
+    rows = RowReader("The input" if file is None else source_name(file), options)
     try:
-        for record in read_records(path, needed):
-            try:
-                if isinstance(record, BadLine):
-                    raise record
-                row = rows._add(record, form, id_column, prefix)
-                if check:
-                    check(row)
-            except BadLine as problem:
-                problems.add(problem)
-            except InputError as error:
-                problems.add(BadLine(record.line, str(error)))
-        problems.raise_if_any()
-        if not rows:
-            raise InputError(f"{path} has no rows. Check that it is the right file, and that it was saved.")
+        rows.fill(read_objects(path, rows.reading) if file is None else records_of(file, rows.reading), check)
     except BaseException as error:
         rows.close()
-        if isinstance(error, sqlite3.OperationalError):
+        if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname.startswith(_NO_ROOM):
             raise InputError(
-                f"Cannot make a working copy of {path}: {error}. Set TMPDIR to a disk with room."
+                f"Cannot make a working copy of the rows: {error}. Set TMPDIR to a disk with room."
             ) from None
         raise
     return rows
@@ -236,10 +327,11 @@ def _name(record: Record, column: str) -> str | None:
     return text
 
 
-def _input(record: Record, template: Template | None) -> str | list[dict[str, Any]]:
-    for column in template.columns if template else ["input"]:
+def _input(record: Record, template: Template | None) -> RowInput:
+    for column in template.required if template else ["input"]:
         if column not in record.values:
-            fix = "The template needs it" if template else "Fill it in, delete the row, or use --template"
+            optional = f"The template needs it. If it may be empty, write {{{column}|}} there"
+            fix = optional if template else "Fill it in, delete the row, or use --template"
             raise BadLine(record.line, f"{quoted(column)} is empty or missing. {fix}.")
     if template:
         return template.render(record.values)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workflow.core.codes import FINISHED, Status
+from workflow.loop.task import Task
 from workflow.runtime.runs import Stop
 from workflow.store.tasks import TaskRow
 
@@ -29,6 +30,50 @@ class Group:
     count: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class RehearsedCall:
+    """A call with a side effect, and what a real run would do about it."""
+
+    row_id: str
+    tool: str
+    arguments: Any  # masked
+    would: str  # run, ask_approval, replay, refuse, wait, block_as_lookalike or call_server
+
+
+@dataclass(slots=True)
+class Rehearsal:
+    rows: int  # that were rehearsed
+    pending: int  # rows that a real run of the whole file would work on
+    counts: Counter[Status] = field(default_factory=Counter)
+    failures: dict[str, Group] = field(default_factory=dict)  # by code
+    calls: list[RehearsedCall] = field(default_factory=list)
+    cost: float | None = 0.0  # of the rehearsal; None where no price is known
+    _measured: int = 0  # rows that ran to a rest, by which the others are estimated
+    _measured_tokens: int = 0
+    _measured_cost: float = 0.0
+
+    @property
+    def estimated_tokens(self) -> int | None:
+        """For all the pending rows."""
+        return round(self._measured_tokens * self.pending / self._measured) if self._measured else None
+
+    @property
+    def estimated_cost(self) -> float | None:
+        return self._measured_cost * self.pending / self._measured if self._measured and self.cost is not None else None
+
+    def count(self, row_id: str, task: Task, calls: list[RehearsedCall]) -> None:
+        self.counts[task.status] += 1
+        self.calls += calls
+        if task.status is Status.FAILED and task.error:
+            self.failures.setdefault(task.error.code, Group(row_id)).count += 1
+        if task.usage.total_tokens:
+            self.cost = None if self.cost is None or task.cost is None else self.cost + task.cost
+        if task.usage.total_tokens and task.status is not Status.QUEUED:
+            self._measured += 1
+            self._measured_tokens += task.usage.total_tokens
+            self._measured_cost += task.cost or 0.0
+
+
 @dataclass(slots=True)
 class BatchSummary:
     """The counts cover the whole file, earlier runs included. `tokens` and `stop` are this run's."""
@@ -36,6 +81,11 @@ class BatchSummary:
     rows: int
     new: int = 0  # rows that the log did not have when this run began
     already_done: int = 0  # rows that had completed, failed or been cancelled by then
+    skipped: int = 0  # bad rows, which have no task
+    redone: int = 0  # rows for which this run asks the model again
+    outdated: int = 0  # other rows, whose answers are from before the agent was changed
+    beyond_limit: int = 0  # rows that a limit leaves for a later run
+    notes: list[str] = field(default_factory=list)  # on how the file was read
     counts: Counter[Status] = field(default_factory=Counter)
     failures: dict[str, Group] = field(default_factory=dict)  # by code
     blocks: dict[str, Group] = field(default_factory=dict)  # by reason
@@ -43,10 +93,11 @@ class BatchSummary:
     tokens: int = 0
     stop: Stop | None = None  # why the run ended early, if it did
     first_inputs: dict[str, Any] = field(default_factory=dict)  # by task id, masked; a dry run's only
+    rehearsal: Rehearsal | None = None  # a rehearsal's only
 
     @property
     def unfinished(self) -> int:
-        return self.rows - sum(self.counts[status] for status in FINISHED)
+        return self.rows - self.skipped - sum(self.counts[status] for status in FINISHED)
 
     def count(self, row: TaskRow) -> None:
         status = Status(row.status)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workflow.batch.cells import BadLine, column_name
-from workflow.batch.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
+from workflow.batch.reading.cells import BadLine, column_name
+from workflow.batch.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.cli import hints
 from workflow.cli.tasks import find_operation, unknown_of
 from workflow.cli.terminal import counted, one_line

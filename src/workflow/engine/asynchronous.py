@@ -11,6 +11,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from workflow.batch.job import Job
+from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.clock import Clock
 from workflow.core.codes import FINISHED
@@ -21,7 +22,7 @@ from workflow.database import queue
 from workflow.database.store import Store
 from workflow.database.writer import Probe
 from workflow.definition.agent import Agent, check_agents
-from workflow.engine import batching
+from workflow.engine import batching, rehearsing
 from workflow.engine.app import App, app_names
 from workflow.engine.files import with_files
 from workflow.engine.operator import Operator, operator_over
@@ -85,6 +86,7 @@ class AsyncEngine:
         lease = options.get("lease", DEFAULT_LEASE_SECONDS)
         rates = options.get("requests_per_minute"), options.get("tokens_per_minute")
         check_positive(lease=lease, requests_per_minute=rates[0], tokens_per_minute=rates[1])
+        self._rates = rates
         self._masked = options.get("masked", False)
         self.store = Store(
             database,
@@ -261,36 +263,53 @@ class AsyncEngine:
     async def batch(
         self,
         agent: Agent | str,
-        path: str | os.PathLike[str],
+        path: Rows,
         *,
         output: str | os.PathLike[str] | None = None,
-        template: str | None = None,
-        id_column: str | None = None,
-        prefix: str = "",
         continue_: bool = False,
+        allow_repeats: bool = False,
+        limit: int | None = None,
+        rehearse: bool = False,
+        redo: Iterable[str] = (),
+        redo_changed: bool = False,
         concurrency: int = DEFAULT_CONCURRENCY,
         token_budget: int | None = None,
         submit_only: bool = False,
         dry_run: bool = False,
         on_progress: Callable[[BatchProgress], object] | None = None,
+        **options: Unpack[RowOptions],
     ) -> BatchSummary:
-        """Run one task for each row of a file. Whatever goes wrong, call it again: no row runs twice.
+        """Run one task for each row of a file, an iterable of mappings or a DataFrame. No row runs twice.
 
-        A file that is bad or ambiguous raises InputError, with nothing changed. `on_progress` is called twice a second,
-        on the event loop.
+        Whatever goes wrong, call it again. Rows that are bad or ambiguous raise InputError, with nothing changed.
+        `on_progress` is called twice a second, on the event loop.
         """
         check_positive(concurrency=concurrency, token_budget=token_budget)
         known = self.app.agent(agent)
+        if rehearse and (dry_run or submit_only):
+            raise InputError("A rehearsal runs the model, and stores nothing. Leave out dry_run and submit_only.")
         job = await helper_threads.call(
-            Job, known, path, output=output, template=template, id_column=id_column, prefix=prefix
+            Job,
+            known,
+            path,
+            output=output,
+            continue_=continue_,
+            allow_repeats=allow_repeats,
+            limit=limit,
+            rehearse=rehearse,
+            redo=redo,
+            redo_changed=redo_changed,
+            **options,
         )
         with job:
             if dry_run:
-                return await helper_threads.call(batching.preview, self.store, job, continue_=continue_)
+                return await helper_threads.call(batching.preview, self.store, job)
+            if rehearse:
+                async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
+                    return await rehearsing.rehearse(self.store, job, run, concurrency=concurrency, rates=self._rates)
             await self._open()
             summary = await self.run_job(
                 job,
-                continue_=continue_,
                 concurrency=concurrency,
                 token_budget=token_budget,
                 submit_only=submit_only,

@@ -6,9 +6,9 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 
 from workflow.batch.job import Job
-from workflow.batch.output import write_output
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.codes import FINISHED, Status
 from workflow.core.threads import helper_threads
@@ -26,12 +26,12 @@ _RATE_SAMPLES = 120
 logger = logging.getLogger("workflow")
 
 
-def preview(store: Store, job: Job, *, continue_: bool) -> BatchSummary:
+def preview(store: Store, job: Job) -> BatchSummary:
     """What a run would find. Creates no database."""
     has_log = store.is_open or schema.revision_of(store.database) is not None
     if has_log:
         store.open()
-    summary = job.survey(store if has_log else None, continue_=continue_)
+    summary = job.survey(store if has_log else None)
     summary.first_inputs = job.first_inputs()
     return summary
 
@@ -41,18 +41,17 @@ async def run_job(
     records: Records,
     job: Job,
     *,
-    continue_: bool,
     concurrency: int,
     token_budget: int | None,
     submit_only: bool,
     on_progress: Callable[[BatchProgress], object] | None,
 ) -> BatchSummary:
-    before = await helper_threads.call(job.survey, worker.store, continue_=continue_)
-    if before.unfinished and not submit_only:
+    before = await helper_threads.call(job.survey, worker.store)
+    if job.plan.within.unfinished and not submit_only:
         await worker.resources.prepared(job.agent.name)  # a missing key is found with no task stored
 
     async with worker.running(Run(many=True, token_budget=token_budget)) as run:
-        meter = _Meter(before, run, on_progress)
+        meter = _Meter(job.plan.within, run, on_progress)
         ticking = asyncio.create_task(meter.tick())
         try:
             # A stop does not cut this short, so that every row is in the output and can be resumed.
@@ -65,7 +64,8 @@ async def run_job(
             ticking.cancel()
     meter.report()
 
-    summary = BatchSummary(before.rows, before.new, before.already_done, tokens=run.tokens, stop=run.stopped)
+    summary = replace(before, counts=Counter(), failures={}, blocks={}, completed_with_tool_errors=0)
+    summary.tokens, summary.stop = run.tokens, run.stopped
     await helper_threads.call(_conclude, worker.store, job, summary)
     return summary
 
@@ -92,12 +92,10 @@ async def _carry(worker: Worker, records: Records, job: Job, run: Run, meter: "_
 
 
 def _conclude(store: Store, job: Job, summary: BatchSummary) -> None:
-    if job.output is not None:
-        write_output(job.output, (task.to_json() for task in job.results(store, summary)))
-        return
-    for page in job.pages(store):
-        for row in page:
-            summary.count(row)
+    if job.output is None:
+        job.count(store, summary)
+    else:
+        job.write(job.results(store, summary))
 
 
 class _Meter:

@@ -24,6 +24,7 @@ from workflow.loop.actions import (
     Write,
 )
 from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
+from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
 
 _OVERRUN_POLL_SECONDS = 2.0
@@ -88,7 +89,8 @@ def _for_planned_call(
     if operation and succeeded:
         return Replay(call, tool, operation)
     if call.operation_id and state.side_effects_closed:
-        message = "No new side effect starts once an answer has been rejected."
+        when = "in this redo" if is_closed(state.submission) else "once an answer has been rejected"
+        message = f"No new side effect starts {when}."
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
     if call.failures >= tool.policy.max_attempts:
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")

@@ -23,6 +23,7 @@ from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.recovery import backoff_seconds
+from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
 from workflow.responses.repairs import Change, Output, Repair, untied_as_in_version_1
 from workflow.responses.replies import answer_text
@@ -98,6 +99,7 @@ def _submitted(state: State, step: steps.Submitted) -> None:
     state.agent, state.tenant, state.created_at = step.agent, step.tenant, step.at
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
     state.submission, state.batch = step.value() or {}, step.batch
+    state.side_effects_closed = is_closed(state.submission)
     given = state.submission.get("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         state.history.add(step.seq, item)

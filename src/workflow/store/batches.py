@@ -1,42 +1,50 @@
 """The files that batches have run, by digest, so that a rerun can be told from another file with the same rows."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import Connection, select, text
 
-from workflow.core.text import dumps, loads
+from workflow.core.text import Json, loads
 from workflow.database.queue import notify
-from workflow.database.tables import batches
+from workflow.database.tables import batches, steps, tasks
+from workflow.log.codec import Kind
 from workflow.store.appends import Append, Appended, append_all
-from workflow.store.tasks import TaskRow, read_rows
-
-# Keeps the check of a new file quick, however many came before it.
-FILES_COMPARED = 100
+from workflow.store.tasks import PAGE, TaskRow, read_rows
 
 _ADD = text(
-    "INSERT INTO workflow_batches (prefix, digest, rough_digest, sample, created_at)"
-    " VALUES (:prefix, :digest, :rough_digest, :sample, :now) ON CONFLICT DO NOTHING"
+    "INSERT INTO workflow_batches (prefix, digest, rough_digest, created_at)"
+    " VALUES (:prefix, :digest, :rough_digest, :now) ON CONFLICT DO NOTHING"
 )
 
 
-def record(
-    connection: Connection, prefix: str, digest: str, rough_digest: str, sample: dict[str, str], now: float
-) -> None:
-    values = {"prefix": prefix, "digest": digest, "rough_digest": rough_digest, "sample": dumps(sample), "now": now}
-    connection.execute(_ADD, values)
+def record(connection: Connection, prefix: str, digest: str, rough_digest: str, now: float) -> None:
+    connection.execute(_ADD, {"prefix": prefix, "digest": digest, "rough_digest": rough_digest, "now": now})
 
 
-def samples(connection: Connection, prefix: str) -> list[dict[str, str]]:
-    """Those of the latest files under the prefix."""
-    query = select(batches.c.sample).where(batches.c.prefix == prefix).order_by(batches.c.created_at.desc())
-    return [loads(sample) for sample in connection.execute(query.limit(FILES_COMPARED)).scalars().all()]
+def files(connection: Connection, prefix: str) -> dict[str, str]:
+    """The rough digest of each file that was run under the prefix, by its digest."""
+    query = select(batches.c.digest, batches.c.rough_digest).where(batches.c.prefix == prefix)
+    return {row.digest: row.rough_digest for row in connection.execute(query).all()}
 
 
-def related(connection: Connection, prefix: str, digest: str, rough_digest: str) -> dict[str, float]:
-    """When this file, and each that is roughly the same, was first run under the prefix. By digest."""
-    # Two files with different ids are different work. If only one has ids, the inputs alone are compared.
-    rough, inputs = batches.c.rough_digest, rough_digest.partition("-")[0]
-    same = (batches.c.digest == digest) | rough.startswith(rough_digest) | (rough == inputs)
-    query = select(batches.c.digest, batches.c.created_at).where(batches.c.prefix == prefix, same)
-    return {row.digest: row.created_at for row in connection.execute(query).all()}
+def ids_after(connection: Connection, agent: str, start: str, after: str) -> list[str]:
+    """A page of the ids of an agent's tasks that begin with `start`. SQLite ignores the case of `start`."""
+    query = select(tasks.c.id).where(tasks.c.id > after, tasks.c.id.startswith(start, autoescape=True))
+    return list(connection.scalars(query.where(tasks.c.agent == agent).order_by(tasks.c.id).limit(PAGE)).all())
+
+
+def submissions(connection: Connection, ids: Sequence[str]) -> list[tuple[str, str | None, Json]]:
+    """Each task's id and tenant, and what it was submitted with, which is empty once that is erased."""
+    first = tasks.outerjoin(steps, (steps.c.task_id == tasks.c.id) & (steps.c.seq == 1))
+    query = select(tasks.c.id, tasks.c.tenant, steps.c.content).select_from(first).where(tasks.c.id.in_(ids))
+    rows = connection.execute(query.order_by(tasks.c.id)).all()
+    return [(id, tenant, loads(content or "{}")) for id, tenant, content in rows]
+
+
+def definitions_used(connection: Connection, ids: Sequence[str]) -> set[tuple[str, str]]:
+    """Each task's id, with the hash of each definition that its requests were sent with."""
+    query = select(steps.c.task_id, steps.c.facts).where(steps.c.task_id.in_(ids), steps.c.kind == Kind.REQUEST.value)
+    return {(task_id, loads(facts)["definition"]) for task_id, facts in connection.execute(query).all()}
 
 
 def queue(connection: Connection, appends: list[Append]) -> dict[str, TaskRow]:

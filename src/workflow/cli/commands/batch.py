@@ -1,37 +1,63 @@
 """`workflow batch`: one task for each row of a file."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Iterable
 from contextlib import closing
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from workflow.cli import hints, options
-from workflow.cli.lifetime import load_agents, with_engine
-from workflow.cli.terminal import counted, exit_code, note, one_line, report, say, say_json
+from workflow.cli import batch_reports, options
+from workflow.cli.lifetime import load_agents, warnings_as_notes, with_engine
+from workflow.cli.terminal import exit_code, note, one_line, report, say, say_json, user_code
 from workflow.core.codes import Status
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
     from workflow.batch.job import Job
-    from workflow.batch.summary import BatchSummary, Group
+    from workflow.batch.summary import BatchSummary
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.operator import Operator
-
-_MAX_INPUT_CHARS_SHOWN = 200
-# A tool can end tasks with any number of codes of its own.
-_MAX_GROUPS_SHOWN = 10
 
 
 @click.command()
 @click.argument("file")
-@click.option("--output", "-o", metavar="FILE", help="Write one record for each row, to a .jsonl or .csv file.")
+@click.option("--output", "-o", metavar="FILE", help="Write one record for each row, to a .xlsx, .csv or .jsonl file.")
 @click.option("--template", metavar="TEXT", help='Make the input from columns, as in "Refund {order_id}".')
 @click.option("--id-column", metavar="NAME", help="The column that holds each row's id. [default: id, if there is one]")
 @click.option("--prefix", default="", metavar="TEXT", help="Goes before each task id. A new prefix is a new job.")
 @click.option(
     "--continue", "continue_", is_flag=True, help="Skip the rows of a file without ids that earlier ones had."
 )
+@click.option("--allow-repeats", is_flag=True, help="Run rows that look like tasks of an earlier file as new ones.")
+@click.option(
+    "--format",
+    type=click.Choice(["jsonl", "json", "csv", "tsv", "xlsx", "parquet"], case_sensitive=False),
+    help="The file's format. [default: by its extension; jsonl for standard input]",
+)
+@click.option("--encoding", metavar="NAME", help="The text's encoding, such as windows-1252 or gbk. [default: UTF-8]")
+@click.option("--sheet", metavar="NAME", help="The workbook's sheet to read.")
+@click.option("--hidden-rows", type=click.Choice(["run", "skip"]), help="What to do with a sheet's filtered-out rows.")
+@click.option(
+    "--quoting", type=click.Choice(["csv", "none"]), help="Whether a table's quotes enclose cells or are text."
+)
+@click.option(
+    "--ignore-column",
+    "ignore_columns",
+    multiple=True,
+    metavar="NAME",
+    help="Leave out a column, by its name or its place from 1. May be repeated.",
+)
+@click.option("--skip-bad-rows", is_flag=True, help="Run the good rows, and list the others in the output.")
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Run only the next N rows.")
+@click.option(
+    "--rehearse",
+    is_flag=True,
+    help="Run the model and read tools on 20 rows, or --limit, with no side effect and no change to the log.",
+)
+@click.option("--redo", multiple=True, metavar="ID", help="Ask the model again for this row. May be repeated.")
+@click.option("--redo-changed", is_flag=True, help="Ask again wherever the agent or the row has changed since.")
 @click.option("--submit-only", is_flag=True, help="Store the tasks for workers to run.")
 @click.option("--dry-run", is_flag=True, help="Check the file, and show the counts and the first inputs.")
 @options.pace
@@ -41,10 +67,7 @@ _MAX_GROUPS_SHOWN = 10
 def batch(
     file: str,
     output: str | None,
-    template: str | None,
-    id_column: str | None,
-    prefix: str,
-    continue_: bool,
+    rehearse: bool,
     submit_only: bool,
     dry_run: bool,
     concurrency: int,
@@ -56,10 +79,12 @@ def batch(
     lease: float,
     db: str | None,
     as_json: bool,
+    **job_options: Any,
 ) -> None:
     """Run one task for each row of a file.
 
-    FILE is JSON Lines, CSV, TSV or xlsx. If anything goes wrong, run the same command again: no row runs twice.
+    FILE is CSV, TSV, xlsx, JSON, JSON Lines or Parquet, or - for standard input. If anything goes wrong, run the same
+    command again: no row runs twice.
     """
     from workflow.batch.job import Job
     from workflow.cli.progress import showing_progress
@@ -69,7 +94,6 @@ def batch(
         with showing_progress() as show:
             summary = await engine.run_job(
                 job,
-                continue_=continue_,
                 concurrency=concurrency,
                 token_budget=token_budget,
                 submit_only=submit_only,
@@ -77,16 +101,22 @@ def batch(
             )
         if as_json:
             _print_tasks(job, engine.operator)
-        for line in (*_report(summary, output), *_next_steps(summary, submit_only=submit_only)):
-            (note if as_json else report)(one_line(line))
+        _tell(batch_reports.of_run(summary, output, submit_only=submit_only), as_json=as_json)
         return summary
 
+    if rehearse and (dry_run or submit_only):
+        raise click.UsageError("--rehearse runs the model, and stores nothing. Leave out --dry-run and --submit-only.")
     chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.
-    with Job(chosen, file, output=output, template=template, id_column=id_column, prefix=prefix) as job:
+    with Job(chosen, file, output=output, rehearse=rehearse, **job_options) as job:
+        for remark in job.rows.reading.notes:
+            note(one_line(remark))
         if dry_run:
-            _dry_run(job, db, continue_=continue_, as_json=as_json)
+            _dry_run(job, db, as_json=as_json)
             return
+        if rehearse:
+            rates = requests_per_minute, tokens_per_minute
+            raise click.exceptions.Exit(_rehearse(job, db, concurrency, token_budget, rates, as_json=as_json))
         summary = with_engine(
             [chosen],
             db,
@@ -95,68 +125,66 @@ def batch(
             requests_per_minute=requests_per_minute,
             tokens_per_minute=tokens_per_minute,
         )
-    raise click.exceptions.Exit(0 if submit_only else exit_code(+summary.counts))
+    statuses = +summary.counts
+    if statuses[Status.QUEUED] <= summary.beyond_limit and not summary.stop:
+        del statuses[Status.QUEUED]
+    raise click.exceptions.Exit(0 if submit_only else exit_code(statuses))
+
+
+def _tell(lines: Iterable[str], *, as_json: bool) -> None:
+    for line in lines:
+        (note if as_json else report)(one_line(line))
 
 
 def _print_tasks(job: "Job", operator: "Operator") -> None:
     from workflow.cli.tasks import as_object, unknown_of
 
-    for task in job.results(operator.open()):
-        report(dumps(as_object(task, unknown_of(operator, task))))
+    for result in job.results(operator.open()):
+        task = result.task
+        report(dumps(result.to_json(as_object(task, unknown_of(operator, task)) if task else None)))
 
 
-def _dry_run(job: "Job", db: str | None, *, continue_: bool, as_json: bool) -> None:
+def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
     from workflow.database.store import Store
     from workflow.engine.batching import preview
 
     with closing(Store(db)) as store:
-        summary = preview(store, job, continue_=continue_)
+        summary = preview(store, job)
         if not store.is_open:
             note(f"There is no log in {store.database} yet, so every row counts as new.")
     if as_json:
-        counts = {"rows": summary.rows, "new": summary.new, "already_done": summary.already_done}
-        say_json(counts | {"first_inputs": [{"id": id, "input": input} for id, input in summary.first_inputs.items()]})
+        names = ("rows", "new", "already_done", "skipped", "redone", "outdated", "beyond_limit")
+        inputs = [{"id": id, "input": input} for id, input in summary.first_inputs.items()]
+        say_json({name: getattr(summary, name) for name in names} | {"first_inputs": inputs})
         return
-    begun = summary.rows - summary.new - summary.already_done
-    standing = f"{summary.new:,} new, {summary.already_done:,} already done, {begun:,} to carry on"
-    say(f"{counted(summary.rows, 'row')}: {standing}.")
-    for id, input in summary.first_inputs.items():
-        say(f"  {id}  {one_line(dumps(input), _MAX_INPUT_CHARS_SHOWN)}")
-    say("This was a dry run: nothing was changed.")
+    for line in batch_reports.of_dry_run(summary):
+        say(line)
 
 
-def _report(summary: "BatchSummary", output: str | None) -> Iterator[str]:
-    counts = ", ".join(f"{summary.counts[status]:,} {status}" for status in Status if summary.counts[status])
-    yield f"{counted(summary.rows, 'row')}: {counts}."
-    yield f"This run found {summary.already_done:,} already done, and used {summary.tokens:,} tokens."
-    if summary.completed_with_tool_errors:
-        yield f"Completed with tool errors: {summary.completed_with_tool_errors:,}"
-    yield from _groups("Failed", summary.failures)
-    yield from _groups("Blocked", summary.blocks)
-    if summary.stop and summary.unfinished:
-        stop = summary.stop
-        yield f"Stopped early ({stop.code}): {hints.completed(stop.message)}" if stop.code else stop.message
-    if output:
-        yield f"Results: {output}"
+def _rehearse(
+    job: "Job",
+    db: str | None,
+    concurrency: int,
+    token_budget: int | None,
+    rates: tuple[int | None, int | None],
+    *,
+    as_json: bool,
+) -> int:
+    """Returns the exit code."""
+    from workflow.database.store import Store
+    from workflow.engine.rehearsing import rehearse
+    from workflow.runtime.runs import Run
 
-
-def _groups(title: str, groups: dict[str, "Group"]) -> Iterator[str]:
-    if groups:
-        yield f"{title}:"
-    for code, group in sorted(groups.items(), key=lambda item: -item[1].count)[:_MAX_GROUPS_SHOWN]:
-        yield f"  {group.count:>7,}  {code} (first: {group.first_id})"
-    if len(groups) > _MAX_GROUPS_SHOWN:
-        yield f"  and {len(groups) - _MAX_GROUPS_SHOWN:,} more codes"
-
-
-def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
-    if summary.failures:
-        yield f"A failed row runs again only after `workflow retry`. See: {hints.command('list', '--status', 'failed')}"
-    if summary.blocks:
-        yield f"A blocked row waits for a decision. See: {hints.command('list', '--status', 'blocked')}"
-    if summary.completed_with_tool_errors:
-        yield f"Some tools reported errors. See: {hints.command('audit', ids=['tool-errors'])}"
-    if summary.unfinished and submit_only:
-        yield f"Next: {hints.with_app('worker')}"
-    elif summary.unfinished or summary.failures:
-        yield "Next: run the same command again to carry on. No finished row is repeated."
+    with closing(Store(db)) as store, user_code(), warnings_as_notes():
+        run = Run(many=True, token_budget=token_budget)
+        summary = asyncio.run(rehearse(store, job, run, concurrency=concurrency, rates=rates))
+        if not store.is_open:
+            note(f"There is no log in {store.database} yet, so every row counts as new.")
+    if (rehearsal := summary.rehearsal) is None:
+        raise RuntimeError("A rehearsal gave no report")
+    if as_json:
+        names = ("rows", "pending", "counts", "cost", "estimated_tokens", "estimated_cost")
+        calls = [asdict(call) for call in rehearsal.calls]
+        say_json({name: getattr(rehearsal, name) for name in names} | {"tokens": summary.tokens, "calls": calls})
+    _tell(batch_reports.of_rehearsal(summary, rehearsal, str(job.output) if job.output else None), as_json=as_json)
+    return exit_code(rehearsal.counts.keys() - {Status.BLOCKED})

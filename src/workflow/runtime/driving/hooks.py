@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from workflow.core.codes import CallError, Verdict
@@ -16,6 +17,7 @@ from workflow.ledger.results import finished_result_json
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Plan, Reconcile, Replay
+from workflow.loop.redo import earlier_operation
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.tracing.logs import logging_ids
@@ -70,6 +72,15 @@ class Hooks:
             if registered := held.resources.deploys.registered.get((held.state.agent, tool.operation)):
                 held.journal.keyed_by.add(registered)
                 identity = _as_planned(tool, call.plan, identity, registered.accepted_at or 0.0)
+            if made := earlier_operation(
+                held.state,
+                call,
+                tool.operation,
+                identity.operation_id,
+                scoped=tool.scope is not None,
+                is_same=partial(tool.same_arguments, arguments),
+            ):
+                identity = replace(identity, operation_id=made)
             new = Operation(identity.operation_id, held.state.tenant, tool.operation, identity.likeness)
             held.new_operations[new.id] = new
             # What was seen of it before says nothing of its lookalikes, which only its likeness can find.

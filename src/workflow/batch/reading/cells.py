@@ -1,9 +1,7 @@
 """What every input format shares: the one spelling of a header and of a cell, and how a bad line is told."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from workflow.core.spreadsheet import folded_name
@@ -12,16 +10,18 @@ from workflow.core.text import dumps
 # Above any model's context window. It bounds the memory that one line, or one unclosed quote, can take.
 MAX_ROW_CHARS = 16_000_000
 
-GARBLED = re.compile("[\x00\ud800-\udfff\ufffd]")
+GARBLED = re.compile("[\x00\ud800-\udfff]")
 _INVISIBLE = "\ufeff\u200b"
 
 
 class BadLine(Exception):
     """A fault in one line. A reader yields it to carry on with the next line, or raises it if it cannot."""
 
-    def __init__(self, line: int, message: str) -> None:
-        super().__init__(f"line {line}: {message}")
-        self.line = line
+    def __init__(self, line: int, cause: str, values: dict[str, Any] | None = None) -> None:
+        """`values` are the row's, if it is known which column each belongs to."""
+        super().__init__(f"line {line}: {cause}")
+        self.line, self.cause, self.values = line, cause, values or {}
+        self.spoils_file = False  # skipping the line would not do
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,7 @@ class Record:
 
     line: int
     values: dict[str, Any]
+    unformatted: dict[str, Any] | None = None  # a workbook's, where a format rounds a number or adds a currency
 
 
 def clean(text: str) -> str:
@@ -51,22 +52,3 @@ def as_text(value: object) -> str:
 def quoted(text: str) -> str:
     """A user's value, short and harmless enough for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def text_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, whatever its line ends."""
-    # Bad bytes become U+FFFD, which is refused with the line's number; a strict decoder knows only an offset.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-            if GARBLED.search(line):
-                cause = "holds a NUL" if "\x00" in line else "was garbled earlier"
-                raise BadLine(
-                    number,
-                    f"the text is not UTF-8, or {cause}. Save the original again as UTF-8 "
-                    '(in Excel: Save As, "CSV UTF-8" or "Excel Workbook").',
-                )
-            if number == 1 and line.startswith("```"):
-                raise BadLine(number, "it is a Markdown code fence. Delete it, and the one at the end.")
-            if len(line) > MAX_ROW_CHARS:
-                raise BadLine(number, f"it has more than {MAX_ROW_CHARS:,} characters. Put one row on each line.")
-            yield line

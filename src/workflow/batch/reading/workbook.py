@@ -1,4 +1,4 @@
-"""xlsx: the one visible sheet that has the header. Hidden columns are read; hidden sheets are not.
+"""xlsx: the sheet that is named, or the one visible sheet that has the header. Hidden columns are read.
 
 openpyxl reads the workbook's structure. The cells are streamed here, because its own streaming mode keeps
 every string in memory and does not tell of hidden rows, merged cells, or formulas that were never calculated.
@@ -10,7 +10,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
+from itertools import islice
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import BadZipFile
 
@@ -20,9 +20,10 @@ from openpyxl.utils.cell import coordinate_to_tuple
 from openpyxl.utils.datetime import from_ISO8601
 from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 
-from workflow.batch.cells import BadLine, Record, clean, quoted
-from workflow.batch.number_formats import moment_text, number_text
-from workflow.batch.table import GridRow, find_header, read_table, refuse_headless
+from workflow.batch.reading.cells import BadLine, Record, clean, quoted
+from workflow.batch.reading.number_formats import as_shown, currency_of, moment_text, number_text
+from workflow.batch.reading.source import Source
+from workflow.batch.reading.table import MAX_TITLE_ROWS, GridRow, find_header, read_table, refuse_headless
 from workflow.core.errors import InputError
 
 # Real sheets unpack to 10 or 20 times their size. A file far beyond that was made to exhaust its reader.
@@ -36,14 +37,15 @@ _FORMATS = {**dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd"), **B
 _DAMAGE = (BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, ValueError, OSError, RuntimeError)
 
 
-def read_workbook(path: Path, needed: list[str]) -> Iterator[Record | BadLine]:
-    with path.open("rb") as file, closing(sqlite3.connect("")) as strings:
+def read_workbook(source: Source) -> Iterator[Record | BadLine]:
+    path = source.name
+    with source.open() as file, closing(sqlite3.connect("")) as strings:
         try:
             reader = ExcelReader(file, read_only=True, keep_links=False)
             unpacked = sum(member.file_size for member in reader.archive.infolist())
-            if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * path.stat().st_size):
+            if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * source.path.stat().st_size):
                 raise InputError(f"{path} unpacks to over {MAX_EXPANSION} times its size. Save the sheet as CSV UTF-8.")
-            yield from _records(path, _Workbook(reader, strings), needed)
+            yield from _records(source, _Workbook(reader, strings))
         except InputError:
             raise
         except _DAMAGE:
@@ -53,19 +55,49 @@ def read_workbook(path: Path, needed: list[str]) -> Iterator[Record | BadLine]:
             ) from None
 
 
-def _records(path: Path, book: "_Workbook", needed: list[str]) -> Iterator[Record | BadLine]:
-    headers = {name: header for name in book.sheets if (header := find_header(book.grid(name), needed))}
+def _records(source: Source, book: "_Workbook") -> Iterator[Record | BadLine]:
+    reading = source.reading
+    sheets = book.visible if reading.sheet is None else [_named_sheet(source, book, str(reading.sheet))]
+    headers = {name: header for name in sheets if (header := find_header(book.grid(name), reading.needed))}
     if len(headers) > 1:
         raise InputError(
-            f"{path} has rows on several sheets: {', '.join(map(quoted, headers))}. "
-            "Hide or delete all but the one to run."
+            f"{source.name} has rows on several sheets: {', '.join(map(quoted, headers))}. "
+            f"Hide or delete all but the one to run.{reading.way_on('Or name it with --sheet.')}"
         )
-    if headers:
-        name, header = headers.popitem()
-        yield from read_table(book.grid(name), header, delimited=False)
-    else:
-        for name in book.sheets:
-            refuse_headless(book.grid(name), needed)
+    if not headers:
+        for name in sorted(sheets, key=lambda each: each != book.active):
+            try:
+                refuse_headless(book.grid(name), reading.needed)
+            except BadLine as fault:
+                raise BadLine(fault.line, f"on the sheet {quoted(name)}, {fault.cause}") from None
+        raise InputError(f"{source.name} has no rows and no header. Check that it is the right file.")
+    name, header = headers.popitem()
+    if book.active != name and book.active in sheets and _has_a_table(book.grid(book.active), header):
+        raise InputError(
+            f"{source.name} opens on the sheet {quoted(book.active)}, which has no header that names "
+            f"{', '.join(map(quoted, reading.needed))}. The sheet {quoted(name)} has one. Correct the header, or save "
+            f"the file on the sheet to run.{reading.way_on(f'To run that other sheet, add --sheet {quoted(name)}.')}"
+        )
+    reading.notes.append(f"Read the sheet {quoted(name)}.")
+    book.find_mixed_currencies(name, header.line)
+    try:
+        yield from read_table(book.grid(name), header, reading, delimited=False)
+    except BadLine as fault:
+        raise BadLine(fault.line, f"{fault.cause} (The sheet is {quoted(name)}.)") from None
+
+
+def _named_sheet(source: Source, book: "_Workbook", wanted: str) -> str:
+    for name in book.sheets:
+        if name.strip().casefold() == wanted.strip().casefold():
+            return name
+    listed = ", ".join(map(quoted, book.sheets))
+    raise InputError(f"{source.name} has no sheet {quoted(wanted)}. Give --sheet one of: {listed}.")
+
+
+def _has_a_table(grid: Iterator[GridRow], header: GridRow) -> bool:
+    """Whether a sheet with no header might be rows under a misspelt one, and not a page of notes."""
+    width = min(2, len(header.filled))
+    return sum(len(row.filled) >= width for row in islice(grid, MAX_TITLE_ROWS + 2)) > 1
 
 
 class _Workbook:
@@ -73,19 +105,31 @@ class _Workbook:
         with warnings.catch_warnings(action="ignore"):  # They are about features that would be lost on saving.
             reader.read_manifest()
             reader.read_workbook()
-            self.sheets = {
-                str(sheet.name): str(part.target)
-                for sheet, part in reader.parser.find_sheets()
-                if sheet.state == "visible"
-            }
+            found = list(reader.parser.find_sheets())
+        self.sheets = {str(sheet.name): str(part.target) for sheet, part in found}
+        self.visible = [str(sheet.name) for sheet, _ in found if sheet.state == "visible"]
+        self.active = dict(enumerate(self.sheets)).get(reader.wb.views[0].activeTab or 0, "") if reader.wb.views else ""
         self._archive = reader.archive
         self._epoch = reader.wb.epoch
         self._formats = self._number_formats() or ["General"]
+        self._currencies = [currency_of(each) for each in self._formats]
+        self._mixed: set[int] = set()  # the columns whose numbers keep their currency
         self._strings = strings
         strings.execute("CREATE TABLE strings (number INTEGER PRIMARY KEY, text BLOB)")
         if shared := next((part for part in reader.package.Override if part.ContentType == SHARED_STRINGS), None):
             texts = (_text(item).encode() for item in self._elements(shared.PartName[1:], "si"))
             strings.executemany("INSERT INTO strings VALUES (?, ?)", enumerate(texts))
+
+    def find_mixed_currencies(self, sheet: str, header_line: int) -> None:
+        if len(set(self._currencies) - {""}) < 2:
+            return
+        first: dict[int, str] = {}
+        for row in self._elements(self.sheets[sheet], "row"):
+            if int(row.get("r", header_line + 1)) > header_line:
+                for column, cell in _cells(row):
+                    currency = _number_in(cell) and self._currencies[int(cell.get("s", 0))]
+                    if currency and first.setdefault(column, currency) != currency:
+                        self._mixed.add(column)
 
     def grid(self, sheet: str) -> Iterator[GridRow]:
         line = 0
@@ -97,26 +141,34 @@ class _Workbook:
                     yield row
             else:
                 area = element.get("ref", "").split(":")
-                top, bottom = (coordinate_to_tuple(corner)[0] for corner in (area[0], area[-1]))
+                (top, left), (bottom, _) = (coordinate_to_tuple(corner) for corner in (area[0], area[-1]))
                 if bottom > top:
                     fault = f"the cells {':'.join(area)} are merged. Unmerge them and give each row its own value."
-                    yield GridRow(bottom, [], fault)
+                    yield GridRow(bottom, [], {left: fault})
 
     def _row(self, line: int, row: Element) -> GridRow:
         texts: dict[int, str] = {}
-        fault = None
-        column = 0
-        for cell in row.findall(f"{_NS}c"):
-            column = coordinate_to_tuple(place)[1] if (place := cell.get("r")) else column + 1
+        faults: dict[int, str] = {}
+        unformatted: dict[int, str] = {}
+        for column, cell in _cells(row):
             try:
                 text = clean(_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), self._cell(cell)))
+                if (shown := self._formatted(column, cell) or text) != text:
+                    unformatted[column], text = text, shown
             except ValueError as error:
-                text, fault = "?", fault or f"the cell {place or column} {error}"
+                text, faults[column] = "?", f"the cell {cell.get('r') or column} {error}"
             if text:
                 texts[column] = text
-        if row.get("hidden") in ("1", "true"):
-            fault = "the row is hidden or filtered out. Show it if it should run, or delete it."
-        return GridRow(line, [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)], fault)
+        cells = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+        return GridRow(line, cells, faults, unformatted, hidden=row.get("hidden") in ("1", "true"))
+
+    def _formatted(self, column: int, cell: Element) -> str | None:
+        stored, style = _number_in(cell), int(cell.get("s", 0))
+        if not stored or (number_format := self._formats[style]) == "General":
+            return None
+        text = number_text(as_shown(stored, number_format), number_format, self._epoch)
+        currency = self._currencies[style] if column in self._mixed else ""
+        return f"{currency} {text}" if currency[-1:].isalpha() else currency + text
 
     def _cell(self, cell: Element) -> str:
         kind, stored = cell.get("t", "n"), cell.findtext(f"{_NS}v")
@@ -163,6 +215,17 @@ class _Workbook:
                 if element.tag in tags:
                     yield element
                     parents[-1].remove(element)
+
+
+def _cells(row: Element) -> Iterator[tuple[int, Element]]:
+    column = 0
+    for cell in row.findall(f"{_NS}c"):
+        column = coordinate_to_tuple(place)[1] if (place := cell.get("r")) else column + 1
+        yield column, cell
+
+
+def _number_in(cell: Element) -> str | None:
+    return cell.findtext(f"{_NS}v") if cell.get("t", "n") == "n" else None
 
 
 def _text(item: Element) -> str:

@@ -1,17 +1,18 @@
-"""An xlsx number as text: what was typed into the cell, as nearly as its value and its format tell.
+"""An xlsx number as text, to the decimal places that the sheet shows.
 
 | Format | Text |
 |---|---|
-| General, currency, thousands | the plain number: `1234.5` |
-| `00000`, `0.00` | padded as shown, but never rounded: `00007`, `12.50` |
+| General, currency, thousands | the plain number: `1234.5`, and `16.99` for 16.9915 shown as $16.99 |
+| `00000`, `0.00` | padded as shown: `00007`, `12.50` |
 | percent | `15%` |
 | date, time | `2025-03-04`, `2025-03-04 09:30:00`, `09:30:00` |
 | a pattern such as `000-0000` or `"A"000` | refused: the number alone is not what the user sees |
 """
 
 import re
+import unicodedata
 from datetime import datetime, time, timedelta
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Context, Decimal
 
 from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils.datetime import from_excel
@@ -21,10 +22,37 @@ EXACT_DIGITS = 15
 
 _PADDED = re.compile(r"(0+)(?:\.(0+))?(?:_.| )?")
 _DECORATION = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')
+_PLACES = re.compile(r"[0#?,]*[0#?](?:\.([0#?]*))?")
+# A format that scales its number, or whose sections have conditions, does not simply round.
+_NOT_ROUNDING = re.compile(r"[0#?],(?![0#?])|[Ee][+-]|/|General|@")
+_NAMED_CURRENCY = re.compile(r"\[\$([^\]-]+)")
+_CURRENCY_CODE = re.compile(r'" ?([A-Z]{3}|kr\.?|zł|Kč|Ft|元|円) ?"')
+_ROUNDING = Context(prec=64, rounding=ROUND_HALF_UP)
+
+
+def currency_of(number_format: str) -> str:
+    if named := _NAMED_CURRENCY.search(number_format) or _CURRENCY_CODE.search(number_format):
+        return named[1].strip()
+    section = re.sub(r'\[[^\]]*\]|_.|["\\]', "", number_format.split(";")[0])
+    sign = next((each for each in section if unicodedata.category(each) == "Sc"), None)
+    return marked[0] if sign and (marked := re.search(f"[A-Z]*{re.escape(sign)}", section)) else ""
+
+
+def as_shown(stored: str, number_format: str) -> str:
+    """The stored number, rounded as its format rounds it."""
+    sections = _DECORATION.sub("", number_format).split(";")
+    section = sections[1] if stored.startswith("-") and len(sections) > 1 else sections[0]
+    places = _PLACES.search(section)
+    if not places or _NOT_ROUNDING.search(section) or re.search(r"\[[<>=]", number_format):
+        return stored
+    if is_date_format(number_format):
+        return stored
+    unit = Decimal(1).scaleb(-len(places[1] or "") - 2 * section.count("%"))
+    return str(Decimal(f"{float(stored):.{EXACT_DIGITS}g}").quantize(unit, context=_ROUNDING) + 0)
 
 
 def number_text(stored: str, number_format: str, epoch: datetime) -> str:
-    """Raises ValueError, with the cause and the fix, if no text is sure to be right."""
+    """Rounds nothing. Raises ValueError, with the cause and the fix, if no text is sure to be right."""
     value = float(stored)
     if not abs(value) < 10**EXACT_DIGITS:
         raise ValueError(

@@ -1,0 +1,1 @@
+"""From a file, or from Python objects, to records."""

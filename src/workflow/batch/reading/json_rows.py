@@ -1,0 +1,171 @@
+"""JSON: an object on each line, or an array of objects. Keys follow the header rule; nested values stay as they are."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from workflow.batch.reading.cells import GARBLED, MAX_ROW_CHARS, BadLine, Record, clean, column_name, quoted
+from workflow.batch.reading.options import Reading
+from workflow.batch.reading.source import Source
+
+# Far deeper than real context, and far from the recursion limit of whatever reads it later.
+MAX_ROW_DEPTH = 64
+_TOO_DEEP = f"it is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it."
+_PIECE_CHARS = 65_536
+_BLANK = re.compile(r"\s*")
+_BATCH_API_KEYS = {"custom_id", "body"}
+
+
+class JsonRows:
+    """Turns one file's objects into records."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._overridden: set[str] = set()
+
+    def keeps(self, key: str) -> bool:
+        return column_name(key) not in self._reading.ignored or self._reading.keeps(column_name(key))
+
+    def record(self, place: int, parsed: object) -> Record:
+        """Raises ValueError, with the cause and the fix."""
+        if not isinstance(parsed, dict):
+            raise ValueError('it is not a JSON object. Write each row as {"input": "..."}.')
+        if parsed.keys() >= _BATCH_API_KEYS and "input" in self._reading.needed and "input" not in parsed:
+            parsed = self._of_batch_api(parsed)
+        named = ((column_name(key), value) for key, value in parsed.items())
+        values = unique_keys([(k, clean(v) if isinstance(v, str) else v) for k, v in named if self._reading.keeps(k)])
+        _check(values, MAX_ROW_DEPTH)
+        return Record(place, {name: value for name, value in values.items() if value not in (None, "")})
+
+    def _of_batch_api(self, request: dict[str, Any]) -> dict[str, Any]:
+        body = request["body"]
+        if not isinstance(body, dict) or "input" not in body or not str(request.get("url")).endswith("/responses"):
+            raise ValueError('it is a Batch API request, but not for /v1/responses with an "input" in its body.')
+        for name in sorted(body.keys() - self._overridden - {"input"}):
+            self._overridden.add(name)
+            self._reading.notes.append(f"The file's {quoted('body.' + name)} is not used: the agent's settings apply.")
+        others = {key: value for key, value in request.items() if key not in ("method", "url", "body")}
+        if "custom_id" not in self._reading.needed:
+            others["id"] = others.pop("custom_id")
+        return others | {"input": body["input"]}
+
+
+def read_json(source: Source) -> Iterator[Record | BadLine]:
+    start = next((text for _, piece in source.pieces(_PIECE_CHARS) if (text := clean(piece))), "")
+    return _spanning_lines(source) if start == "{" or start.startswith("[") else _line_by_line(source)
+
+
+def _line_by_line(source: Source) -> Iterator[Record | BadLine]:
+    rows = JsonRows(source.reading)
+    for line, text in enumerate(map(clean, source.lines()), 1):
+        if text.startswith(("#", "//")):
+            yield BadLine(line, "it is a comment, which JSON Lines does not allow. Delete it.")
+        elif text:
+            try:
+                yield rows.record(line, _decoder.decode(text))
+            except json.JSONDecodeError as error:
+                cause = f"it is not JSON ({error.msg}: column {error.colno}). Put one whole object on each line."
+                if line == 1 and not text.startswith("{"):
+                    raise BadLine(line, cause + source.reading.way_on("For a table, add --format csv.")) from None
+                yield BadLine(line, cause)
+            except RecursionError:
+                yield BadLine(line, _TOO_DEEP)
+            except ValueError as error:
+                yield BadLine(line, str(error))
+
+
+def _spanning_lines(source: Source) -> Iterator[Record | BadLine]:
+    """An array, or indented objects one after another, as jq prints them."""
+    rows, text = JsonRows(source.reading), _Text(source)
+    in_array = text.take("[")
+    for number in count(1):
+        if text.take("]") if in_array else not text.next_character():
+            break
+        if in_array and number > 1 and not text.take(","):
+            raise BadLine(text.line, "a comma or the closing ] is missing. The file may have been cut short.")
+        parsed = text.value()
+        try:
+            yield rows.record(number, parsed)
+        except ValueError as error:
+            yield BadLine(number, str(error))
+    if text.next_character():
+        raise BadLine(text.line, "there is more after the array. Keep one array, or put one object on each line.")
+    # A whole array may be on one line. What was raised above is about the text, and counts lines.
+    source.reading.unit = "row"
+
+
+class _Text:
+    """Holds about one value of the text at a time."""
+
+    def __init__(self, source: Source) -> None:
+        self._pieces = source.pieces(_PIECE_CHARS)
+        self._held, self._at, self._first_line = "", 0, 1
+
+    @property
+    def line(self) -> int:
+        return self._first_line + self._held.count("\n", 0, self._at)
+
+    def next_character(self) -> str:
+        while True:
+            self._at = blank.end() if (blank := _BLANK.match(self._held, self._at)) else self._at
+            if self._at < len(self._held) or not self._read_more():
+                return self._held[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.next_character() == character
+        self._at += found
+        return found
+
+    def value(self) -> object:
+        self.next_character()
+        while True:
+            try:
+                value, self._at = _decoder.raw_decode(self._held, self._at)
+                return value
+            except json.JSONDecodeError as error:
+                line = self._first_line + error.lineno - 1
+                if len(self._held) - self._at > MAX_ROW_CHARS or not self._read_more():
+                    cause = f"it is not JSON ({error.msg}), or its row has over {MAX_ROW_CHARS:,} characters."
+                    raise BadLine(line, f"{cause} Correct it.") from None
+            except RecursionError:
+                raise BadLine(self.line, _TOO_DEEP) from None
+            except ValueError as error:
+                raise BadLine(self.line, str(error)) from None
+
+    def _read_more(self) -> bool:
+        """At least doubles what is held, so that a long value is parsed only a few times."""
+        parts = [self._held[self._at :]]
+        wanted = max(len(parts[0]), _PIECE_CHARS)
+        while wanted > 0 and (piece := next(self._pieces, None)):
+            parts.append(piece[1])
+            wanted -= len(piece[1])
+        if len(parts) > 1:
+            self._first_line, self._held, self._at = self.line, "".join(parts), 0
+        return len(parts) > 1
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {quoted(key)} appears twice. Remove or rename one.")
+        result[key] = value
+    return result
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
+
+
+def _check(value: object, levels_left: int) -> None:
+    if isinstance(value, str) and GARBLED.search(value):
+        raise ValueError("it is garbled: it holds NUL or half a character. Export it again.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("it holds NaN or an infinite number. Write null, or put it in quotes.")
+    if isinstance(value, dict | list):
+        if not levels_left:
+            raise ValueError(_TOO_DEEP)
+        for member in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(member, levels_left - 1)

@@ -1,0 +1,106 @@
+"""A file's bytes and text, which a reader may go through more than once."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workflow.batch.reading.cells import MAX_ROW_CHARS, BadLine
+from workflow.batch.reading.options import Reading
+from workflow.core.errors import InputError
+
+STANDARD_INPUT = "-"
+
+_UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    name: str  # for messages
+    path: Path
+    suffix: str  # without that of a compression
+    reading: Reading
+
+    def open(self) -> io.BufferedReader:
+        opened: io.BufferedReader = _UNPACKERS.get(self.path.suffix.lower(), open)(self.path, "rb")
+        return opened
+
+    def pieces(self, size: int) -> Iterator[tuple[int, str]]:
+        """The text, a line or `size` characters at a time, with the line's number. Every line end is a line feed."""
+        with self.open() as binary:
+            start = binary.peek(4)
+            marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+            encoding, line = marked or self.reading.encoding or "UTF-8", 1
+            # Bad bytes are kept as half characters, since a strict decoder cannot say on which line they are.
+            with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as file:
+                try:
+                    while piece := file.readline(size):
+                        if _UNDECODED.search(piece) or (line == 1 and "\x00" in piece):
+                            raise UnicodeError
+                        yield line, piece
+                        line += piece.endswith("\n")
+                except UnicodeError:
+                    raise BadLine(line, self._not_in(encoding, marked is not None)) from None
+
+    def lines(self) -> Iterator[str]:
+        for number, line in self.pieces(MAX_ROW_CHARS + 1):
+            if number == 1 and line.startswith("```"):
+                raise BadLine(number, "it is a Markdown code fence. Delete it, and the one at the end.")
+            if len(line) > MAX_ROW_CHARS:
+                raise BadLine(number, f"it has more than {MAX_ROW_CHARS:,} characters. Put one row on each line.")
+            yield line
+
+    def _not_in(self, encoding: str, is_marked: bool) -> str:
+        if is_marked:
+            return f"the text is not {encoding.removesuffix('-sig').upper()}, as the file's start says. Save it again."
+        return (
+            f'the text is not {encoding}. Save the original again as UTF-8 (in Excel: Save As, "CSV UTF-8").'
+            + self.reading.way_on("Or name its encoding, as in --encoding windows-1252, gbk, shift_jis or utf-16-le.")
+        )
+
+
+def source_name(path: Path) -> str:
+    return "Standard input" if str(path) == STANDARD_INPUT else str(path)
+
+
+@contextmanager
+def opened(path: Path, reading: Reading) -> Iterator[Source]:
+    """A pipe can be read only once, so it is copied first."""
+    name, is_input = source_name(path), str(path) == STANDARD_INPUT
+    packing = path.suffix.lower() if path.suffix.lower() in _UNPACKERS else ""
+    suffix = (path.with_suffix("") if packing else path).suffix.lower()
+    before = None if is_input else path.stat()
+    if before and stat.S_ISREG(before.st_mode):
+        yield Source(name, path, suffix, reading)
+        after = path.stat()
+        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            raise InputError(f"{path} changed while it was being read. Wait until it is complete, then try again.")
+        return
+    if before and not stat.S_ISFIFO(before.st_mode):
+        raise InputError(f"{path} is a folder or a device. Give the name of a file.")
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, f"rows{packing}")
+        with nullcontext(sys.stdin.buffer) if is_input else path.open("rb") as pipe, copy.open("wb") as file:
+            shutil.copyfileobj(pipe, file)
+        # A program that failed leaves its pipe empty, which must not pass for a night with no rows.
+        if not copy.stat().st_size:
+            raise InputError(f"{name} is empty. Check the command that writes to it.")
+        yield Source(name, copy, suffix or ".jsonl", reading)

@@ -1,0 +1,166 @@
+"""From a grid of cells, CSV or xlsx, to records: find the header, and refuse whatever below it is not plain data."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from workflow.batch.reading.cells import GARBLED, BadLine, Record, column_name, quoted
+from workflow.batch.reading.options import Reading
+
+# Room for a report's title block, without searching a whole file that has no header.
+MAX_TITLE_ROWS = 20
+
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|#{4,})")
+# Excel writes a number this way from twelve digits on, and the rest of them are gone.
+_ROUNDED_NUMBER = re.compile(r"[1-9]([.,][0-9]+)?E\+(1[1-9]|[2-9][0-9])")
+_FOOTER = re.compile(
+    r"((grand |sub-?)?totals?|sum|summe|gesamt|合计|总计|小计|合計|總計|小計)\b[\W\d]*((rows|records)\W*)?"
+    r"|\(\d+ rows?( affected)?\)|page \d+ of \d+|\W*end of (report|file|data)\W*",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[^\W\d_]{4}|[\u4e00-\u9fff]{2}")
+
+
+@dataclass(frozen=True, slots=True)
+class GridRow:
+    """A row that is not empty. Its faults do not matter in a title, or in a column that is ignored."""
+
+    line: int
+    cells: list[str]
+    faults: dict[int, str] = field(default_factory=dict)  # by the column's place, from 1
+    unformatted: dict[int, str] = field(default_factory=dict)  # likewise, where a number's format changes its text
+    hidden: bool = False
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+
+def find_header(grid: Iterable[GridRow], needed: list[str]) -> GridRow | None:
+    """The first row that names every needed column. Rows above it must be narrower, as a title is."""
+    widest = 0
+    for row in islice(grid, MAX_TITLE_ROWS + 1):
+        if set(needed) <= set(map(column_name, row.cells)):
+            return row if widest <= 1 or widest < len(row.filled) else None
+        widest = max(widest, len(row.filled))
+    return None
+
+
+def refuse_headless(grid: Iterable[GridRow], needed: list[str]) -> None:
+    """Shows the row that was likeliest meant as the header, rather than a title. An empty grid passes."""
+    if not (top := list(islice(grid, MAX_TITLE_ROWS + 1))):
+        return
+    meant = next((row for row in top if len(row.filled) > 1), top[0])
+    lacks_input = "input" in needed and not any("input" in map(column_name, row.cells) for row in top)
+    hint = ' A file with no "input" column needs a template, such as --template "Refund {order_id}".'
+    raise BadLine(
+        meant.line,
+        f"expected a header that names {', '.join(map(quoted, needed))}, "
+        f"but found {', '.join(map(quoted, meant.filled[:12]))}. Put the header first and check its names."
+        f"{hint if lacks_input else ''}",
+    )
+
+
+def read_table(
+    grid: Iterable[GridRow], header: GridRow, reading: Reading, *, delimited: bool
+) -> Iterator[Record | BadLine]:
+    headings = [column_name(cell) for cell in header.cells]
+    last_named = max(number for number, name in enumerate(headings, 1) if name)
+    names = {place: name for place, name in enumerate(headings, 1) if reading.keeps(name, place)}
+    _check_header(header.line, names, reading)
+    tenants: dict[str, str] = {}
+    left_out = 0
+    for row in grid:
+        if row.line <= header.line:
+            continue
+        if row.hidden and reading.hidden_rows == "skip":
+            left_out += 1
+            continue
+        # Even an empty extra cell is refused: a stray separator may have pushed every value one column on.
+        if delimited and not last_named <= len(row.cells) <= len(headings):
+            yield BadLine(
+                row.line,
+                f"it has {len(row.cells)} cell(s), but the header has {last_named}. Put double quotes around text "
+                "that holds a separator or a line break, keep the separators of empty cells, and delete any notes.",
+            )
+            continue
+        for place in range(len(headings) + 1, len(row.cells) + 1):
+            if reading.keeps("", place):
+                names[place] = ""
+        cells = {place: cell for place, cell in enumerate(row.cells, 1) if cell and place in names}
+        if names.get(1) == "" and cells.get(1, "").isdecimal():
+            del cells[1]  # the row numbers that pandas and R write
+        values = {names[place]: cell for place, cell in cells.items() if names[place]}
+        if row.hidden and reading.hidden_rows is None:
+            choice = "To run only the visible rows, add --hidden-rows skip; to run all, --hidden-rows run."
+            raise BadLine(
+                row.line, f"the row is hidden or filtered out. Show it, or delete it.{reading.way_on(choice)}"
+            )
+        if faults := [fault + reading.ignoring(names[at] or at) for at, fault in row.faults.items() if at in names]:
+            if not row.cells:  # it is about rows that have been read already
+                raise BadLine(row.line, faults[0])
+            yield BadLine(row.line, faults[0], values)
+        elif not cells:
+            continue
+        elif fault := _row_fault(row, headings) or _cell_fault(cells, names, reading) or _tenant_fault(values, tenants):
+            yield BadLine(row.line, fault, values if all(map(names.get, cells)) else None)
+        else:
+            unformatted = {names[place]: text for place, text in row.unformatted.items() if place in cells}
+            yield Record(row.line, values, values | unformatted if unformatted else None)
+    if left_out:
+        reading.notes.append(f"Hidden rows left out: {left_out:,}")
+
+
+def _check_header(line: int, names: dict[int, str], reading: Reading) -> None:
+    for name, count in Counter(filter(None, names.values())).items():
+        if count > 1:
+            last = max(place for place in names if names[place] == name)
+            way_on = reading.way_on(f"To leave out the last of them, add --ignore-column {last}.")
+            raise BadLine(line, f"{count} columns are named {quoted(name)}. Rename or remove one.{way_on}")
+    if GARBLED.search("".join(names.values())):
+        raise BadLine(line, "the header is garbled. Type it again.")
+
+
+def _row_fault(row: GridRow, names: list[str]) -> str | None:
+    first, *rest = row.filled
+    if column_name(first) in names and [*map(column_name, row.filled)] == [*filter(None, names)]:
+        return "it repeats the header. Delete it."
+    if _FOOTER.fullmatch(first) and not any(map(_WORD.search, rest)):
+        return f"{quoted(first)} looks like a total or a footer. Delete the row; if it is a task, use JSON Lines."
+    return None
+
+
+def _cell_fault(cells: dict[int, str], names: dict[int, str], reading: Reading) -> str | None:
+    for place, cell in cells.items():
+        if not (name := names[place]):
+            fault = f"there is a value in column {place}, which has no header. Name the column or delete it."
+        elif GARBLED.search(cell):
+            fault = f"{quoted(name)} is garbled: it holds a NUL or half a character. Type it again."
+        elif _SPREADSHEET_ERROR.fullmatch(cell):
+            fault = f"{quoted(name)} holds the spreadsheet error {quoted(cell)}. Correct the cell."
+        elif _ROUNDED_NUMBER.fullmatch(cell):
+            fault = (
+                f"{quoted(name)} is {quoted(cell)}, a long number that a spreadsheet has rounded. "
+                "Format the column as Text and enter the original values again."
+            )
+        else:
+            continue
+        return fault + reading.ignoring(name or place)
+    return None
+
+
+def _tenant_fault(values: dict[str, str], spellings: dict[str, str]) -> str | None:
+    """Keys count within a tenant, so an order under both `acme` and `Acme` would be refunded twice."""
+    tenant = values.get("tenant")
+    if not tenant:
+        return None
+    first = spellings.setdefault(unicodedata.normalize("NFKC", tenant).casefold().rstrip(".,;。"), tenant)
+    if first == tenant:
+        return None
+    return (
+        f"the tenant {quoted(tenant)} is spelled {quoted(first)} above. "
+        "Spell it one way; if they are two tenants, use JSON Lines."
+    )

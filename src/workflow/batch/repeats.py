@@ -1,0 +1,164 @@
+"""Finds the rows that are new by their ids, but that an earlier file under the same prefix has run.
+
+Every new row is compared with every earlier task of the agent that this file does not hold under its own id. A task
+that the file does hold cannot be what a new row is a copy of: the two stand side by side.
+"""
+
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from workflow.batch.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
+from workflow.batch.reading.cells import quoted
+from workflow.batch.redo import REDO_ID
+from workflow.batch.rows import Row, RowReader
+from workflow.core.text import Json
+from workflow.database.store import Store
+from workflow.ledger.identity import likeness
+from workflow.store import batches
+
+_COLUMNS_SHOWN = 5
+
+
+class Earlier(NamedTuple):
+    id: str
+    tenant: str | None
+    submission: Json  # empty if it was erased
+
+
+class Repeat(NamedTuple):
+    row: Row
+    earlier: Earlier
+
+
+def differences(row: Row, tenant: str | None, submission: Json, ignored: Iterable[str]) -> list[str]:
+    """The columns in which a row is not what a task was submitted with."""
+    stored = _less(submission.get("context") or {}, ignored)
+    found: list[list[str]] = [
+        [name for name in sorted(stored.keys() | context.keys()) if stored.get(name) != context.get(name)]
+        + ["tenant"] * (tenant != row.tenant)
+        + ["input"] * (submission.get("input") != input)
+        for input, context in row.forms
+    ]
+    fewest = min(found, key=len)
+    return list(dict.fromkeys(fewest))
+
+
+def listed(columns: list[str]) -> str:
+    more = len(columns) - _COLUMNS_SHOWN
+    return ", ".join(map(quoted, columns[:_COLUMNS_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
+class Repeats:
+    """The new rows are indexed on disk, and the earlier tasks are read a page at a time. Close it afterwards."""
+
+    def __init__(self, store: Store, rows: RowReader, agent: str) -> None:
+        self._store, self._rows, self._agent = store, rows, agent
+        self.met_erased = False
+        self._index = sqlite3.connect("")
+        self._index.executescript(
+            """
+            CREATE TABLE new (key, tenant INTEGER, number INTEGER, PRIMARY KEY (key, tenant, number)) WITHOUT ROWID;
+            CREATE INDEX of_row ON new (number);
+            """
+        )
+
+    def close(self) -> None:
+        self._index.close()
+
+    def add(self, row: Row) -> None:
+        keys = {key for input, context in row.forms for key in self._keys(input, context, row.tenant)}
+        keys.add(self._id_key(row.id) if self._rows.has_ids else self._exact_key(row.input, row.tenant, row.context))
+        if row.unformatted and not self._rows.has_ids:
+            keys.add(self._exact_key(row.unformatted[0], row.tenant, row.unformatted[1]))
+        self._index.executemany("INSERT INTO new VALUES (?, ?, ?)", [(*key, row.number) for key in keys])
+
+    def adopt(self) -> None:
+        """Give a row the id of the task that it was stored as while it had columns that are now ignored."""
+        for earlier in self._read(self._absent(content_ids_only=True)):
+            context = _less(earlier.submission.get("context") or {}, self._rows.ignored)
+            key = self._exact_key(earlier.submission["input"], earlier.tenant, context)
+            if row := next(self._rows_under(key), None):
+                self._take(row)
+                self._rows.rename(row, earlier.id)
+
+    def find(self, *, earlier_had_ids: bool) -> Iterator[Repeat]:
+        """Each earlier task accounts for one row at most."""
+        if not self._index.execute("SELECT 1 FROM new LIMIT 1").fetchone():
+            return
+        if self._rows.has_ids:
+            # Two rows with ids of their own are two tasks, whatever they hold.
+            yield from self._respelled_ids()
+        for earlier in self._read(self._absent(content_ids_only=self._rows.has_ids or not earlier_had_ids)):
+            input, context = earlier.submission["input"], earlier.submission.get("context") or {}
+            found = (row for key in self._keys(input, context, earlier.tenant) for row in self._rows_under(key))
+            cells = self._cells(input, context)
+            if row := next((each for each in found if self._is_alike(each, input, cells)), None):
+                self._take(row)
+                yield Repeat(row, earlier)
+
+    def _respelled_ids(self) -> Iterator[Repeat]:
+        start = len(self._rows.prefix)
+        for page in self._absent(content_ids_only=False):
+            found = {id: row for id in page if (row := next(self._rows_under(self._id_key(id)), None))}
+            for earlier in self._read([list(found)]):
+                row = found[earlier.id]
+                # Some systems' ids differ in case alone, so that says nothing unless the input is alike too.
+                by_case = row.id.casefold() == earlier.id.casefold()
+                if by_case and _alike(row.input, None)[0] != _alike(earlier.submission["input"], None)[0]:
+                    continue
+                if not differ_as_dates(row.id[start:], earlier.id[start:]):
+                    self._take(row)
+                    yield Repeat(row, earlier)
+
+    def _is_alike(self, row: Row, input: Any, cells: list[Any]) -> bool:
+        return row.input == input or not any(map(differ_as_dates, self._cells(row.input, row.context), cells))
+
+    def _cells(self, input: Any, context: Json) -> list[Any]:
+        """Those that make the input."""
+        template = self._rows.template
+        return [context.get(name, "") for name in sorted(set(template.columns))] if template else [input]
+
+    def _keys(self, input: Any, context: Json, tenant: str | None) -> list[tuple[int, int]]:
+        return [_alike(input, tenant), _alike(("cells", *map(cell_likeness, self._cells(input, context))), tenant)]
+
+    def _id_key(self, id: str) -> tuple[int, int]:
+        return _alike(("id", cell_likeness(id[len(self._rows.prefix) :])), None)
+
+    @staticmethod
+    def _exact_key(input: Any, tenant: str | None, context: Json) -> tuple[Any, int]:
+        return fingerprint(input, tenant, context), 0
+
+    def _rows_under(self, key: tuple[Any, int]) -> Iterator[Row]:
+        """As in the ledger, having no tenant is like having any."""
+        query = f"SELECT number FROM new WHERE key = ? AND tenant {'IN (0, ?)' if key[1] else '>= ?'}"
+        return (self._rows.at(number) for (number,) in self._index.execute(query, key))
+
+    def _take(self, row: Row) -> None:
+        self._index.execute("DELETE FROM new WHERE number = ?", (row.number,))
+
+    def _absent(self, *, content_ids_only: bool) -> Iterator[list[str]]:
+        """Pages of the ids of the earlier tasks that the file does not hold."""
+        prefix, after = self._rows.prefix, ""
+        start = f"{prefix}row-" if content_ids_only else prefix
+        wanted = re.compile(re.escape(prefix) + (CONTENT_ID if content_ids_only else ".+"))
+        while page := self._store.read(partial(batches.ids_after, agent=self._agent, start=start, after=after)):
+            after = page[-1]
+            yield [id for id in page if wanted.fullmatch(id) and not REDO_ID.search(id) and not self._rows.has(id)]
+
+    def _read(self, pages: Iterable[list[str]]) -> Iterator[Earlier]:
+        for ids in filter(None, pages):
+            for earlier in map(Earlier._make, self._store.read(partial(batches.submissions, ids=ids))):
+                self.met_erased |= not earlier.submission
+                if earlier.submission:
+                    yield earlier
+
+
+def _alike(value: object, tenant: str | None) -> tuple[int, int]:
+    return likeness("", None, value, tenant)
+
+
+def _less(context: Json, ignored: Iterable[str]) -> Json:
+    return {name: value for name, value in context.items() if name not in ignored}

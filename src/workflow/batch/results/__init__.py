@@ -1,0 +1,1 @@
+"""What became of each row, and the file that says so."""

@@ -1,0 +1,92 @@
+"""The results file: one record per task, replaced whole or not at all.
+
+`.jsonl` (or `.ndjson`) holds each task's whole JSON object, exactly.
+
+`.csv` and `.xlsx` are for people, and have the columns of `records.py`. A list or an object is JSON in one cell. CSV
+has commas, CRLF, and UTF-8 with the byte order mark that Excel needs to show Chinese. There, text that a spreadsheet
+would run as a formula gains a leading apostrophe.
+"""
+
+import codecs
+import csv
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from workflow.batch.results.records import Columns, RowResult, cells_of
+from workflow.core.errors import InputError, WorkflowError
+from workflow.core.spreadsheet import csv_cell
+from workflow.core.text import dumps, printable
+
+# Excel's limit, less the header.
+MAX_SHEET_ROWS = 1_048_575
+
+
+def check_output(path: str | os.PathLike[str], input_path: str | os.PathLike[str] | None, rows: int = 0) -> None:
+    """Raise InputError now for an output that could not be written after hours of work, or that is the input."""
+    path = Path(path)
+    if _suffix(path) == ".xlsx" and rows > MAX_SHEET_ROWS:
+        raise InputError(f"A sheet holds {MAX_SHEET_ROWS:,} rows, and there are {rows:,}. Write .csv or .jsonl.")
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"The output {path} is not a regular file. Give the name of a file.")
+        if path.exists() and input_path and os.path.exists(input_path) and path.samefile(input_path):
+            raise InputError(f"The output {path} is the input file, and would replace it. Choose another name.")
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose a folder that exists and that you may write to."
+        ) from None
+
+
+def write_output(path: str | os.PathLike[str], results: Iterable[RowResult], columns: Columns) -> None:
+    """Write the results one at a time, in the format that the extension names.
+
+    An earlier file stays until the new one is whole and on disk, and passes on its permissions. A symbolic link is
+    followed. A full disk or a locked file raises WorkflowError.
+    """
+    suffix = _suffix(Path(path))
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".workflow-{uuid.uuid4().hex}.tmp")
+    try:
+        try:
+            with draft.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                _write(file, suffix, results, columns)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise WorkflowError(
+            f"Cannot write {path}: {error.strerror or error}. The results are safe in the database. "
+            "Free some space or close the program that holds the file, then run the same command again."
+        ) from None
+
+
+def _suffix(path: Path) -> str:
+    if path.suffix.lower() not in (".xlsx", ".csv", ".jsonl", ".ndjson"):
+        raise InputError(f"Cannot tell which format to write to {path}. End its name in .xlsx, .csv or .jsonl.")
+    return path.suffix.lower()
+
+
+def _write(file: IO[bytes], suffix: str, results: Iterable[RowResult], columns: Columns) -> None:
+    rows = (cells_of(result.for_table(), columns) for result in results)
+    if suffix == ".xlsx":
+        from workflow.batch.results.workbook import write_workbook  # openpyxl is slow to import.
+
+        write_workbook(file, list(columns), rows)
+    elif suffix == ".csv":
+        file.write(codecs.BOM_UTF8)
+        writer = csv.writer(codecs.getwriter("utf-8")(file))
+        writer.writerow(map(csv_cell, columns))
+        writer.writerows(map(csv_cell, row) for row in rows)
+    else:
+        # `printable` also escapes U+2028, at which some readers would split the line.
+        file.writelines(f"{printable(dumps(result.to_json()))}\n".encode() for result in results)

@@ -1,0 +1,222 @@
+"""Sets the rows against the log, refuses what could run twice, and plans what this run submits. It writes nothing."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+
+from workflow.batch.reading.cells import BadLine, quoted
+from workflow.batch.reading.files import Problems
+from workflow.batch.redo import AgentChanges, RowTasks, with_tasks
+from workflow.batch.repeats import Repeat, Repeats, differences, listed
+from workflow.batch.rows import Row, RowReader
+from workflow.batch.summary import BatchSummary
+from workflow.core.codes import FINISHED, Status
+from workflow.core.errors import InputError
+from workflow.core.text import MAX_NAME_CHARS, is_name
+from workflow.database.store import Store
+from workflow.definition.agent import Agent
+from workflow.runtime.submission import submission
+from workflow.store import batches, tasks
+from workflow.store.tasks import TaskRow
+
+_NEW_WORK = (
+    "  If those rows are new work, add --allow-repeats.\n"
+    "  If it is a new job, and every row should run, add a new --prefix."
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Choices:
+    """Which rows the user wants run."""
+
+    continue_: bool = False
+    allow_repeats: bool = False
+    limit: int | None = None
+    redo: frozenset[str] = frozenset()
+    redo_changed: bool = False
+
+
+@dataclass(slots=True)
+class Plan:
+    """The run covers the file's first `reach` rows, which stand as `within` says. A limit leaves the others."""
+
+    whole: BatchSummary
+    within: BatchSummary = field(default_factory=lambda: BatchSummary(0))
+    reach: int = 0
+    chosen: int = 0  # rows within reach that have something to run
+    pending: int = 0  # such rows in the whole file
+
+
+class Survey:
+    def __init__(self, store: Store | None, agent: Agent, rows: RowReader, choices: Choices) -> None:
+        self._store, self._agent, self._rows, self._choices = store, agent, rows, choices
+        self._changes = store and AgentChanges(store, agent)
+        self._problems = Problems(rows.name, rows.reading)
+        self._asked = {self._id_of(each) for each in choices.redo}
+
+    def plan(self) -> Plan:
+        """Raises InputError where running the rows could do harm."""
+        rows, plan = self._rows, Plan(BatchSummary(len(self._rows), notes=self._rows.reading.notes))
+        if self._store:
+            self._check_new_rows(self._store)
+        for page in rows.pages(tasks.PAGE):
+            found = with_tasks(self._store, page)
+            answered = [task.id for each in found if (task := each.newest) and task.status == Status.COMPLETED]
+            outdated = self._changes.among(answered) if self._changes else set()
+            edited = self._edited(found)
+            for each in found:
+                self._place(plan, each, edited.get(each.row.id), outdated)
+        self._problems.raise_if_any()
+        whole = plan.whole
+        is_shared = whole.new < whole.rows - whole.skipped and not (rows.has_ids or self._choices.continue_)
+        # Read last, so that a twin of this command that began meanwhile is known by its digest too.
+        if is_shared and self._store and rows.digest not in self._files(self._store):
+            raise InputError(self._overlap(whole))
+        return plan
+
+    def _id_of(self, given: str) -> str:
+        for id in (given, self._rows.prefix + given):
+            if is_name(id) and self._rows.has(id):
+                return id
+        raise InputError(f"{self._rows.name} has no row {quoted(given)} to redo. Give an id from the results.")
+
+    def _place(self, plan: Plan, found: RowTasks, edited: list[str] | None, outdated: set[str]) -> None:
+        row, task, whole = found.row, found.newest, plan.whole
+        is_outdated = task is not None and task.id in outdated
+        is_wanted = row.id in self._asked or (self._choices.redo_changed and (is_outdated or edited is not None))
+        obstacle = task and self._why_no_redo(found, task)
+        is_redone = task is not None and is_wanted and not obstacle
+        problem = row.problem
+        if task and edited is not None and not is_redone:
+            problem = self._conflict(task, edited, can_redo=not obstacle)
+            if self._rows.skips_bad_rows:
+                self._rows.skip(row, problem)
+            else:
+                self._problems.add(BadLine(row.line, problem))
+        elif obstacle and row.id in self._asked and task and task.status in FINISHED:
+            raise InputError(f"The row {quoted(row.id)} cannot be redone, so nothing was run. {obstacle}")
+        if problem:
+            whole.skipped += 1
+            return
+
+        is_due = task is None or is_redone or found.is_due
+        is_within = self._choices.limit is None or plan.chosen < self._choices.limit
+        plan.pending += is_due
+        whole.new += task is None
+        whole.outdated += is_outdated and not (is_redone and is_within)
+        if is_within:
+            plan.reach, plan.chosen = row.number + 1, plan.chosen + is_due
+            plan.within.rows += 1
+            whole.redone += is_redone
+            if task is None or is_redone:
+                self._rows.plan(row, found.next_id)
+                return
+        else:
+            whole.beyond_limit += is_due
+        if task:
+            whole.already_done += task.status in FINISHED
+            for summary in (whole, plan.within) if is_within else (whole,):
+                summary.count(task)
+
+    def _why_no_redo(self, found: RowTasks, task: TaskRow) -> str | None:
+        if task.agent != self._agent.name or task.tenant != found.row.tenant:
+            return "Its task is another agent's, or another tenant's."
+        if any(each.erased_at is not None for each in found.tasks):
+            return "Its task was erased, so what it did is no longer known."
+        if task.status == Status.FAILED:
+            return f"It failed, and has no answer to replace. Run: workflow retry {task.id}"
+        if task.status != Status.COMPLETED:
+            return f"It is {task.status}, and has no answer to replace."
+        return None if is_name(found.next_id) else f"The id of a redo would have over {MAX_NAME_CHARS} characters."
+
+    def _edited(self, page: list[RowTasks]) -> dict[str, list[str]]:
+        """The rows that are not what their tasks were given, each with the columns that differ, if they are known."""
+        doubtful = {
+            task.id: (each.row, task) for each in page if (task := each.newest) and not self._is(each.row, task)
+        }
+        edited: dict[str, list[str]] = {}
+        if not (doubtful and self._store):
+            return edited
+        for id, tenant, stored in self._store.read(partial(batches.submissions, ids=list(doubtful))):
+            row, task = doubtful[id]
+            columns = differences(row, tenant, stored, self._rows.ignored) if stored else []
+            # An erased task cannot show that only ignored columns differ, and does not run again in any case.
+            if columns or task.agent != self._agent.name or not (stored or self._rows.ignored):
+                edited[row.id] = columns
+        return edited
+
+    def _is(self, row: Row, task: TaskRow) -> bool:
+        forms = (submission(self._agent, text, id=row.id, tenant=row.tenant, context=rest) for text, rest in row.forms)
+        return any(task.has_fingerprint(form.fingerprint) for form in forms)
+
+    def _conflict(self, task: TaskRow, columns: list[str], *, can_redo: bool) -> str:
+        if task.agent != self._agent.name:
+            return f"the id {quoted(task.id)} belongs to a task of the agent {task.agent}. Give this job a --prefix."
+        what = listed(columns) if columns else "input, tenant or context"
+        said = f"the id {quoted(task.id)} belongs to a task with another {what}. Put the row back as it was."
+        if ignoring := self._ignoring(columns):
+            said += f" If the change does not matter, add {ignoring}."
+        if can_redo:
+            said += " To ask the model again, add --redo-changed."
+        return f"{said} If it is new work, give it a new id or the job a --prefix."
+
+    def _ignoring(self, columns: list[str]) -> str | None:
+        """The options that hide these differences, if any can."""
+        if not columns or not {*self._rows.reading.needed, "input", "tenant"}.isdisjoint(columns):
+            return None
+        return " ".join(f"--ignore-column {name if name.isidentifier() else quoted(name)}" for name in columns[:5])
+
+    def _files(self, store: Store) -> dict[str, str]:
+        return store.read(partial(batches.files, prefix=self._rows.prefix))
+
+    def _check_new_rows(self, store: Store) -> None:
+        rows, files = self._rows, self._files(store)
+        may_adopt = bool(rows.ignored) and not rows.has_ids
+        may_refuse = not self._choices.allow_repeats
+        if not (files and (may_adopt or may_refuse)):
+            return
+        with closing(Repeats(store, rows, self._agent.name)) as repeats:
+            for page in rows.pages(tasks.PAGE):
+                good = [row for row in page if row.problem is None]
+                stored = store.read(partial(tasks.read_rows, ids=[row.id for row in good]))
+                for row in good:
+                    if row.id not in stored:
+                        repeats.add(row)
+            if may_adopt:
+                repeats.adopt()
+            if not may_refuse:
+                return
+            found = repeats.find(earlier_had_ids=any("-" in rough for rough in files.values()))
+            if first := next(found, None):
+                raise InputError(self._repeated(first, 1 + sum(1 for _ in found)))
+            is_alike = any(rows.is_roughly(rough) for digest, rough in files.items() if digest != rows.digest)
+            if repeats.met_erased and (is_alike or may_adopt):
+                raise InputError(
+                    f"The rows of {rows.name} may be those of an earlier file under new ids. That cannot be checked, "
+                    f"because its tasks were erased, so nothing was run.\n{_NEW_WORK}"
+                )
+
+    def _repeated(self, first: Repeat, count: int) -> str:
+        rows, (row, earlier) = self._rows, first
+        columns = differences(row, earlier.tenant, earlier.submission, rows.ignored)
+        if not rows.has_ids and (ignoring := self._ignoring(columns)):
+            advice = f"If they are the same rows, add {ignoring} --continue: only the others become new tasks."
+        else:
+            advice = (
+                "A spreadsheet may have rewritten numbers or dates, or the ids or the template have changed. "
+                "If they are the same rows, use the file and the template as they were."
+            )
+        return (
+            f"{count:,} of the {len(rows):,} rows of {rows.name} would run a second time, so nothing was run. "
+            f"{rows.reading.unit.capitalize()} {row.line} looks like the task {quoted(earlier.id)} of an earlier file, "
+            f"and differs only in {listed(columns) if columns else 'its id'}.\n  {advice}\n{_NEW_WORK}"
+        )
+
+    def _overlap(self, summary: BatchSummary) -> str:
+        shared = summary.rows - summary.skipped - summary.new
+        return (
+            f"{self._rows.name} has no ids, and an earlier file had {shared:,} of its {summary.rows:,} "
+            "rows, so nothing was run.\n"
+            f"  If it is more of the same job, add --continue: only the other {summary.new:,} become new tasks.\n"
+            "  If it is a new job, and every row should run, add a new --prefix."
+        )

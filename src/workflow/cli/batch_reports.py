@@ -1,0 +1,136 @@
+"""What `workflow batch` says when a run, a dry run or a rehearsal ends."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from workflow.cli import hints
+from workflow.cli.terminal import counted, one_line
+from workflow.core.codes import Status
+from workflow.core.text import dumps
+
+if TYPE_CHECKING:
+    from workflow.batch.summary import BatchSummary, Group, Rehearsal
+
+_MAX_VALUE_CHARS_SHOWN = 200
+# A tool can end tasks with any number of codes of its own.
+_MAX_GROUPS_SHOWN = 10
+# A longer list is better read in a spreadsheet.
+_MAX_CALLS_SHOWN = 200
+
+_WOULD = {
+    "run": "Would be done",
+    "ask_approval": "Would be done once approved",
+    "call_server": "Would be asked of an MCP server, and the rehearsal of the row ends there",
+    "replay": "Would be replayed, since it is done already",
+    "wait": "Would wait for an earlier attempt to be settled",
+    "block_as_lookalike": "Would block as a lookalike",
+    "refuse": "Would be refused",
+}
+
+
+def of_run(summary: "BatchSummary", output: str | None, *, submit_only: bool) -> Iterator[str]:
+    counts = [f"{summary.counts[status]:,} {status}" for status in Status if summary.counts[status]]
+    counts += _if_any(summary.skipped, "skipped")
+    counts += _if_any(summary.rows - summary.skipped - summary.counts.total(), "not run")
+    yield f"{counted(summary.rows, 'row')}: {', '.join(counts) or 'nothing to run'}."
+    yield f"This run found {summary.already_done:,} already done, and used {summary.tokens:,} tokens."
+    if summary.redone:
+        yield f"Redone: {summary.redone:,}. The earlier answers stay in the log."
+    if summary.completed_with_tool_errors:
+        yield f"Completed with tool errors: {summary.completed_with_tool_errors:,}"
+    yield from _groups("Failed", summary.failures)
+    yield from _groups("Blocked", summary.blocks)
+    yield from _stop(summary)
+    if output:
+        yield f"Results: {output}"
+    yield from _remarks(summary)
+    yield from _next_steps(summary, submit_only=submit_only)
+
+
+def of_dry_run(summary: "BatchSummary") -> Iterator[str]:
+    begun = summary.rows - summary.skipped - summary.new - summary.already_done - summary.redone
+    standing = [f"{summary.new:,} new", f"{summary.already_done:,} already done", f"{begun:,} to carry on"]
+    standing += _if_any(summary.redone, "to redo") + _if_any(summary.skipped, "skipped")
+    yield f"{counted(summary.rows, 'row')}: {', '.join(standing)}."
+    if summary.beyond_limit:
+        yield f"The limit leaves {counted(summary.beyond_limit, 'row')} for later."
+    for id, input in summary.first_inputs.items():
+        yield f"  {id}  {one_line(dumps(input), _MAX_VALUE_CHARS_SHOWN)}"
+    yield from _remarks(summary)
+    yield "This was a dry run: nothing was changed."
+
+
+def of_rehearsal(summary: "BatchSummary", rehearsal: "Rehearsal", output: str | None) -> Iterator[str]:
+    counts = ", ".join(f"{count:,} {status}" for status, count in rehearsal.counts.items())
+    yield f"Rehearsed {rehearsal.rows:,} of the {counted(rehearsal.pending, 'row')} to run: {counts or 'none'}."
+    totals = Counter(call.would for call in rehearsal.calls)
+    for would, title in _WOULD.items():
+        if totals[would]:
+            yield f"{title}: {totals[would]:,}"
+        for call in [each for each in rehearsal.calls if each.would == would][:_MAX_CALLS_SHOWN]:
+            yield f"  {call.row_id}  {call.tool} {one_line(dumps(call.arguments), _MAX_VALUE_CHARS_SHOWN)}"
+        if totals[would] > _MAX_CALLS_SHOWN:
+            yield f"  and {totals[would] - _MAX_CALLS_SHOWN:,} more, which --output lists"
+    if rehearsal.rows and not totals:
+        yield "No row asked for a side effect."
+    yield from _groups("Failed", rehearsal.failures)
+    yield from _stop(summary)
+    if rehearsal.estimated_tokens is not None:
+        whole = f"All {counted(rehearsal.pending, 'row')} would use about {rehearsal.estimated_tokens:,} tokens"
+        if rehearsal.cost is None or rehearsal.estimated_cost is None:
+            yield f"{whole}. No price is known for the model: give it with Agent(prices=...)."
+        else:
+            yield f"{whole}, and cost about {_dollars(rehearsal.estimated_cost)}."
+            yield f"The rehearsal itself cost {_dollars(rehearsal.cost)}."
+    if output:
+        yield f"Results: {output}"
+    yield from _remarks(summary)
+    yield "This was a rehearsal: no side effect ran, and the log is unchanged."
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+
+
+def _if_any(count: int, what: str) -> list[str]:
+    return [f"{count:,} {what}"] if count else []
+
+
+def _stop(summary: "BatchSummary") -> Iterator[str]:
+    if (stop := summary.stop) and (summary.unfinished or summary.rehearsal):
+        yield f"Stopped early ({stop.code}): {hints.completed(stop.message)}" if stop.code else stop.message
+
+
+def _groups(title: str, groups: dict[str, "Group"]) -> Iterator[str]:
+    if groups:
+        yield f"{title}:"
+    for code, group in sorted(groups.items(), key=lambda item: -item[1].count)[:_MAX_GROUPS_SHOWN]:
+        yield f"  {group.count:>7,}  {code} (first: {group.first_id})"
+    if len(groups) > _MAX_GROUPS_SHOWN:
+        yield f"  and {len(groups) - _MAX_GROUPS_SHOWN:,} more codes"
+
+
+def _remarks(summary: "BatchSummary") -> Iterator[str]:
+    if summary.skipped:
+        yield f"Bad rows skipped: {summary.skipped:,}. The --output of a run has the cause of each."
+    if summary.outdated:
+        yield (
+            f"Answers from before the agent's instructions, model, tools or options changed: {summary.outdated:,}. "
+            "To ask again, add --redo-changed. No side effect is repeated."
+        )
+
+
+def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
+    if summary.failures:
+        yield f"A failed row runs again only after `workflow retry`. See: {hints.command('list', '--status', 'failed')}"
+    if summary.blocks:
+        yield f"A blocked row waits for a decision. See: {hints.command('list', '--status', 'blocked')}"
+    if summary.completed_with_tool_errors:
+        yield f"Some tools reported errors. See: {hints.command('audit', ids=['tool-errors'])}"
+    if summary.unfinished and submit_only:
+        yield f"Next: {hints.with_app('worker')}"
+    elif summary.beyond_limit and not summary.stop:
+        yield f"Next: run it without --limit for the other {summary.beyond_limit:,}. No finished row is repeated."
+    elif summary.unfinished or summary.failures:
+        yield "Next: run the same command again to carry on. No finished row is repeated."

@@ -1,0 +1,88 @@
+"""Rehearses a file's next rows on a log of its own, which is then thrown away."""
+
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, closing
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from workflow.batch.job import Job
+from workflow.batch.rehearsal import StandIn
+from workflow.batch.results.records import RowResult
+from workflow.batch.rows import Row
+from workflow.batch.summary import BatchSummary, Rehearsal
+from workflow.core.threads import helper_threads
+from workflow.database import schema
+from workflow.database.store import Store
+from workflow.engine.batching import preview
+from workflow.runtime.resources import Resources
+from workflow.runtime.runs import Run
+from workflow.runtime.worker import Worker
+from workflow.store import batches, tasks
+
+
+async def rehearse(
+    store: Store, job: Job, run: Run, *, concurrency: int, rates: tuple[float | None, float | None]
+) -> BatchSummary:
+    """`store` is the real log. It is not written to, and is not created if it is not there."""
+    summary = await helper_threads.call(preview, store, job)
+    real = store if store.is_open else None
+    with tempfile.TemporaryDirectory(prefix="workflow-rehearsal-") as folder:
+        url = f"sqlite:///{Path(folder, 'rehearsal.db')}"
+        with closing(Store(url, runs_tasks=True, clock=store.clock)) as scratch:
+            await helper_threads.call(schema.upgrade, scratch.database)
+            await helper_threads.call(scratch.open)
+            stand_in = await helper_threads.call(StandIn, job.agent, real)
+            worker = Worker(Resources(scratch, {job.agent.name: stand_in.agent}, *rates))
+            try:
+                await _carry(worker, real, job, run, concurrency)
+            finally:
+                await worker.close()
+            summary.tokens, summary.stop, summary.first_inputs = run.tokens, run.stopped, {}
+            summary.rehearsal = Rehearsal(job.plan.chosen, job.plan.pending)
+            results = _results(real, scratch, job, stand_in, summary.rehearsal)
+            await helper_threads.call(job.write, results)
+            await helper_threads.call(deque, results, 0)  # with no output, nothing has read them yet
+    return summary
+
+
+async def _carry(worker: Worker, real: Store | None, job: Job, run: Run, concurrency: int) -> None:
+    scratch, pages = worker.resources.store, _pages(real, job)
+
+    def submit_page() -> list[str]:
+        me, now = scratch.writer.id, scratch.clock.now()
+        appends = [new.queued(me, now) for new in job.submissions(real, next(pages, []))]
+        scratch.write(partial(batches.queue, appends=appends)).result()
+        return [append.task_id for append in appends]
+
+    async def ids() -> AsyncIterator[str]:
+        while page := await helper_threads.call(submit_page):
+            for id in page:
+                yield id
+
+    if job.plan.chosen:
+        await worker.resources.prepared(job.agent.name)
+    async with worker.running(run), aclosing(worker.carry_all(run, ids(), concurrency)) as results:
+        async for _ in results:
+            pass
+
+
+def _pages(real: Store | None, job: Job) -> Iterator[list[Row]]:
+    """The rows that a real run would work on. One that was begun is rehearsed from its start."""
+    due = (each.row for each in job.within_reach(real) if each.row.planned or each.is_due)
+    while page := list(islice(due, tasks.PAGE)):
+        yield page
+
+
+def _results(real: Store | None, scratch: Store, job: Job, stand_in: StandIn, found: Rehearsal) -> Iterator[RowResult]:
+    for page in _pages(real, job):
+        rows = {row.planned or row.id: row for row in page}
+        stored = scratch.read(partial(tasks.read_rows, ids=list(rows)))
+        for task, shown in job.tasks_shown(scratch, [stored[id] for id in rows if id in stored]):
+            row = rows[task.id]
+            calls = list(stand_in.calls(row.id, task))
+            found.count(row.id, task, calls)
+            yield replace(job.result(row, task, shown), rehearsed=calls)

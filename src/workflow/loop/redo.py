@@ -1,0 +1,58 @@
+"""What keeps a redo, which asks the model again for a row of a batch, from repeating a side effect.
+
+A key names one operation in every task, so the ledger needs no help with it. But a tool with a scope would have new
+operations in a new task. So a redo is submitted with an account of what the row's earlier tasks did, and such a call
+is given one of their operations. The ledger then replays it, or refuses it for having other arguments.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+from workflow.core.text import Json
+from workflow.log import steps
+from workflow.loop.state import Call, State
+
+# The account's key in the content of the task's first step, with which it is erased.
+REDO = "redo"
+
+
+def account_of(earlier: Sequence[tuple[State, Sequence[steps.Step]]], deployed: Collection[str]) -> Json:
+    """`deployed` has the names that today's tools record their operations under."""
+    made: dict[str, list[str]] = {}
+    untraceable = False
+    for state, stored in earlier:
+        # What an MCP server did has no operation that a call could be given.
+        untraceable |= any(isinstance(step, steps.RequestSent) and step.operation_id for step in stored)
+        for call in state.calls.values():
+            if call.plan and call.operation_id and _may_have_acted(call):
+                name = call.plan.recorded_as or call.plan.tool
+                made.setdefault(call.operation_id, [name, call.operation_id, call.arguments])
+                untraceable |= name not in deployed  # it may be here under another name
+    return {"operations": list(made.values()), "closed": untraceable}
+
+
+def is_closed(submission: Json) -> bool:
+    """Whether the task is a redo in which no side effect may start."""
+    return bool(submission.get(REDO, {}).get("closed"))
+
+
+def earlier_operation(
+    state: State, call: Call, name: str, derived: str, *, scoped: bool, is_same: Callable[[str], bool]
+) -> str | None:
+    """The operation that a redo's call stands for, if it is not to have the one that was `derived` for it.
+
+    `is_same` says whether the call has the given arguments.
+    """
+    account = state.submission.get(REDO, {}).get("operations", ())
+    made = {id: arguments for tool, id, arguments in account if tool == name}
+    if not made or derived in made:
+        return None
+    taken = {other.operation_id for other in state.calls.values() if other is not call}
+    same = sorted((id for id, arguments in made.items() if is_same(arguments)), key=taken.__contains__)
+    # A mail that is worded anew is still a second mail.
+    return next(iter(same or (made if scoped else ())), None)
+
+
+def _may_have_acted(call: Call) -> bool:
+    if isinstance(call.output, steps.FunctionCallOutput):
+        return call.output.status is not steps.OutputStatus.ERROR
+    return call.is_running or call.in_doubt

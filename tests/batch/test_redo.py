@@ -1,0 +1,127 @@
+"""Asking the model again, with no side effect repeated."""
+
+import csv
+
+import pytest
+
+from tests.support.refunds import records
+from tests.support.rig import codes
+from workflow import InputError, tool
+from workflow.testing import call, refuse, say
+
+ROWS = [{"id": "t1", "input": "A1"}, {"id": "t2", "input": "B2"}]
+
+
+def model(turn):
+    """Sends each word of its instructions after the first, and then answers with the first."""
+    answer, *texts = turn.body["instructions"].split()
+    if turn.input == "refuse":
+        return refuse("No.")
+    if turn.number < len(texts):
+        return call(turn.body["tools"][0]["name"], order=turn.input, text=texts[turn.number])
+    return say(answer)
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+def mailer(sent, **options):
+    @tool(**options)
+    def mail(order: str, text: str) -> int:
+        """Send a mail."""
+        sent.append((order, text))
+        return len(sent)
+
+    return mail
+
+
+def batch(rig, mail, instructions, rows=ROWS, **options):
+    rig.server.script = model
+    engine = rig.open(rig.agent(mail, instructions=instructions))
+    return engine, engine.batch("clerk", rows, **options)
+
+
+@pytest.mark.parametrize("hidden", [(), ["text"]], ids=["plain", "sensitive"])
+@pytest.mark.parametrize(
+    "scope", [{"key": "order"}, {"scope": "task"}, {"scope": "call"}, {"key": "order", "scope": "task"}]
+)
+def test_no_side_effect_repeats_whatever_its_scope(sqlite_rig, sent, scope, hidden):
+    mail = mailer(sent, **scope, sensitive=hidden)
+    batch(sqlite_rig, mail, "first hello", ROWS[:1])
+    batch(sqlite_rig, mail, "second hello", ROWS[:1], redo_changed=True)
+    engine, _ = batch(sqlite_rig, mail, "third reworded", ROWS[:1], redo=["t1"])
+
+    assert sent == [("A1", "hello")]
+    assert [(task.answer, codes(task)) for task in engine.get_many(["t1", "t1.redo-1", "t1.redo-2"])] == [
+        ("first", ["ok"]),
+        ("second", ["replayed"]),
+        ("third", ["OPERATION_CONFLICT"]),
+    ]
+
+
+def test_a_changed_agent_is_pointed_out_and_the_output_takes_the_newest_answer(rig, sent, tmp_path):
+    mail, output = mailer(sent, scope="call"), tmp_path / "out.csv"
+    batch(rig, mail, "old hello hello")
+    asked = len(rig.requests)
+    assert batch(rig, mail, "new hello hello")[1].outdated == 2
+    assert len(rig.requests) == asked
+
+    _, partly = batch(rig, mail, "new hello hello", redo_changed=True, limit=1, output=output)
+    rows = list(csv.DictReader(output.read_text(encoding="utf-8-sig").splitlines()))
+    assert (partly.redone, partly.outdated) == (1, 1)
+    assert [(row["id"], row["answer"], row["redone_as"], row["effects_replayed"]) for row in rows] == [
+        ("t1", "new", "t1.redo-1", "mail; mail"),
+        ("t2", "old", "", ""),
+    ]
+    assert [batch(rig, mail, "new hello hello", redo_changed=True)[1].redone for _ in range(2)] == [1, 0]
+    engine, _ = batch(rig, mail, "new hello hello")
+    results = [[each.envelope["data"] for each in task.calls] for task in engine.get_many(["t1", "t1.redo-1"])]
+    assert results[0] == results[1]
+    assert len(sent) == 4
+    assert engine.verify() == []
+
+
+def test_a_redo_may_do_what_the_row_has_not_done_yet_and_only_once(sqlite_rig, sent):
+    mail = mailer(sent, scope="call")
+    batch(sqlite_rig, mail, "nothing")
+    batch(sqlite_rig, mail, "now hello", redo=["t1"])
+    batch(sqlite_rig, mail, "again hello", redo=["t1"])
+    assert sent == [("A1", "hello")]
+
+
+def test_no_side_effect_starts_if_the_tool_that_acted_is_gone(sqlite_rig, sent):
+    batch(sqlite_rig, mailer(sent, scope="call"), "first hello", ROWS[:1])
+    engine, _ = batch(sqlite_rig, mailer(sent, scope="call", name="send"), "second hello", ROWS[:1], redo_changed=True)
+    assert (codes(engine.get("t1.redo-1")), len(sent)) == (["SIDE_EFFECTS_CLOSED"], 1)
+
+
+def test_an_unfinished_redo_is_carried_on_and_a_cancelled_one_is_taken_back(sqlite_rig, sent, tmp_path):
+    mail, output = mailer(sent, scope="call"), tmp_path / "out.jsonl"
+    batch(sqlite_rig, mail, "first hello", prefix="p-")
+    engine, _ = batch(sqlite_rig, mail, "second hello", prefix="p-", redo=["t1", "p-t2"], submit_only=True)
+    engine.cancel("p-t2.redo-1")
+    batch(sqlite_rig, mail, "second hello", prefix="p-", redo=["t1"], output=output)
+    assert [(each["id"], each["answer"]) for each in records(output)] == [("p-t1", "second"), ("p-t2", "first")]
+    assert len(engine.ids()) == 4
+
+
+def test_an_edited_row_is_refused_until_it_is_redone(sqlite_rig, sent):
+    mail, edited = mailer(sent, scope="task"), [{"id": "t1", "input": "A1 please"}]
+    batch(sqlite_rig, mail, "ok hello", ROWS[:1])
+    with pytest.raises(InputError, match=r"row 1: .* another 'input'.*--redo-changed"):
+        batch(sqlite_rig, mail, "ok hello", edited)
+    engine, _ = batch(sqlite_rig, mail, "ok hello", edited, redo_changed=True)
+    assert (engine.get("t1.redo-1").input, len(sent)) == ("A1 please", 1)
+    assert batch(sqlite_rig, mail, "ok hello", edited)[1].already_done == 1
+
+
+def test_what_cannot_be_redone_is_refused_with_the_cause(sqlite_rig, sent):
+    mail, rows = mailer(sent, scope="call"), [*ROWS, {"id": "t3", "input": "refuse"}]
+    engine, _ = batch(sqlite_rig, mail, "ok hello", rows)
+    engine.erase("t2", reason="asked to")
+    for id, cause in [("t9", "has no row 't9'"), ("t2", "was erased"), ("t3", "workflow retry t3")]:
+        with pytest.raises(InputError, match=cause):
+            batch(sqlite_rig, mail, "ok hello", rows, redo=["t1", id])
+    assert len(engine.ids()) == 3
