@@ -24,7 +24,7 @@ LOOKS = {"light": ("light", 1200), "dark": ("dark", 1200), "narrow": ("light", 3
 def refund(order_id: str, cents: int, card: str) -> dict:
     """Refund an order."""
     if order_id == "A1131":
-        raise ConnectionError
+        raise ConnectionError("The payment service closed the connection")
     if int(order_id[1:]) % 13 == 0:
         raise ToolError("CARD_EXPIRED", "The card has expired")
     return {"refunded": cents}
@@ -66,10 +66,10 @@ def main():
         url = f"sqlite:///{scratch}/workflow.db"
         operation = fill(url)
         with serving(url) as site, chromium() as browser:
-            page = browser.new_page(viewport={"width": 1200, "height": 1143})
+            page = browser.new_page(viewport={"width": 1200, "height": 1372})
             page.goto(f"{site.url}/?window=15m")
             page.screenshot(path=IMAGE)
-            paths = {"overview": "/", "task": "/tasks/ticket-7001", "operation": f"/operations/{operation}"}
+            paths = {"overview": "/", "task": "/tasks/ticket-7131", "operation": f"/operations/{operation}"}
             for look, (scheme, width) in LOOKS.items() if folder else ():
                 page = browser.new_page(viewport={"width": width, "height": 1700}, color_scheme=scheme)
                 for name, path in paths.items():

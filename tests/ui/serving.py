@@ -34,7 +34,7 @@ class Reply:
 
     def section(self, id):
         """Its words, without the markup."""
-        markup = re.search(rf'<section id="{id}">(.*?)</section>', self.body, re.DOTALL)[1]
+        markup = re.search(rf'<section id="{id}"[^>]*>(.*?)</section>', self.body, re.DOTALL)[1]
         return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
 
     def all(self, pattern):
@@ -42,12 +42,12 @@ class Reply:
 
     @property
     def commands(self):
-        marked_up = re.findall("<code>(workflow .*?)</code>", self.body)
-        return [html.unescape(re.sub("</?span>", "", line)) for line in marked_up]
+        marked_up = re.findall("<code>(<span>workflow.*?)</code>", self.body)
+        return [html.unescape(re.sub("</?span[^>]*>", "", line)) for line in marked_up]
 
     @property
     def listed(self):
-        return self.all(r'<tr>\s*<td><a class="id" href="[^"]*">([^<]*)')
+        return self.all(r'<tr[^>]*>\s*<td><a class="id" href="[^"]*">([^<]*)')
 
     def link(self, label):
         return next(iter(self.all(f'href="([^"]*)">{label}</a>')), None)
@@ -79,7 +79,7 @@ def serving(url, hours_later=0):
         store = operator.open()
         store.clock = SettableClock()
         store.clock.advance(3600 * hours_later)
-        app = application(store, ["--db", str(store.database)])
+        app = application(store)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
         site, thread = Site(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
         thread.start()

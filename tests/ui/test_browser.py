@@ -1,5 +1,7 @@
 """The page in headless Chromium. Its timers run on a clock that the tests move."""
 
+import subprocess
+
 import pytest
 from playwright.sync_api import expect
 
@@ -39,6 +41,12 @@ def page(browser, site):
     assert not troubles
 
 
+def submit(history, *ids):
+    with shop_at(history.url) as shop:
+        for id in ids:
+            shop.engine.submit("support", "Later", id=id)
+
+
 def until_shown(page, selector, text):
     eventually(lambda: page.clock.run_for(2000) or text in page.text_content(selector))
 
@@ -47,6 +55,7 @@ def until_shown(page, selector, text):
 def test_it_follows_new_work_and_keeps_the_readers_place_and_typing(page, own_history):
     page.goto("/")
     page.locator("details:not([open]) summary .badge").first.click()
+    page.mouse.move(0, 0)
     page.locator("[name=tenant]").press_sequentially("glo")
     page.evaluate("document.getElementById('tasks').scrollIntoView()")
     place, scrolled = page.locator("#tasks").bounding_box()["y"], page.evaluate("scrollY")
@@ -66,9 +75,11 @@ def test_it_says_when_it_is_stale_and_recovers(page, tmp_path):
     page.goto("/tasks/refund")
     moved = (tmp_path / "workflow.db").rename(tmp_path / "moved")
     until_shown(page, "#stale", "This is the log as of")
+    assert page.text_content("#follow") == "Stale"
     assert "receipt-42" in page.text_content("#calls")
     moved.rename(tmp_path / "workflow.db")
     eventually(lambda: page.clock.run_for(2000) or page.is_hidden("#stale"))
+    assert page.text_content("#follow") == "Live"
     page.click("#follow")
     expect(page.locator("#stale")).to_contain_text("Updates are paused")
 
@@ -80,6 +91,91 @@ def test_a_command_is_copied_as_shown(page, site):
     eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
     copied = page.evaluate("navigator.clipboard.readText()")
     assert copied.startswith("workflow approve awaiting --call ") and copied in site.get("/").commands
+
+
+@pytest.mark.slow
+def test_what_is_typed_into_a_card_reaches_the_shell_whole_and_outlasts_updates(page, own_history):
+    page.goto("/")
+    card, reason = page.locator("[id^=need-unknown]"), 'It\'s $(in) the `ledger` \\ "twice"!'
+    card.get_by_label("Result").fill('{"id": "re_1"}')
+    card.get_by_label("Reason").fill(reason)
+    page.locator("header input").click()
+    submit(own_history, "newcomer")
+    until_shown(page, "#tasks", "newcomer")
+    script = f'workflow() {{ printf "%s\\0" "$@"; }}; {card.locator("code").first.text_content()}'
+    words = subprocess.check_output(["bash", "-c", script], text=True).split("\0")
+    assert (words[words.index("--applied") + 1], words[words.index("--reason") + 1]) == ('{"id": "re_1"}', reason)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["pointer", "keyboard"])
+def test_the_row_that_is_aimed_at_is_the_one_that_opens(page, own_history, by):
+    page.goto("/")
+    link = page.locator("#row-denied a")
+    if by == "pointer":
+        link.hover()
+    else:
+        page.keyboard.press("Tab")
+        link.focus()
+    submit(own_history, *map(str, range(60)))
+    own_history.output("cancel", "awaiting", "--by", "ops")
+    until_shown(page, "#count-queued", "61")
+    assert page.text_content("#follow") == "Held"
+    if by == "pointer":
+        page.mouse.down()
+        page.mouse.up()
+    else:
+        page.keyboard.press("Enter")
+    expect(page.locator("h1 .id")).to_have_text("denied")
+
+
+@pytest.mark.slow
+def test_a_folded_card_shows_its_arguments_and_an_unfolded_one_stays_so_when_those_above_it_go(page, own_history):
+    page.goto("/")
+    assert page.locator("details[open] .glance").first.is_hidden()
+    page.locator("[id^=need-cancelled] .badge").click()
+    expect(page.locator("[id^=need-cancelled] .glance")).to_contain_text(
+        '"raises-c", "cents": 500', use_inner_text=True
+    )
+    page.locator("[id^=need-hosted-lost] .badge").click()
+    page.mouse.move(0, 0)
+    operation = own_history.value("SELECT operation_id FROM workflow_audit_operations WHERE task_id = 'unknown'")
+    own_history.output("resolve", operation, "--applied", "{}", "--by", "ops")
+    eventually(lambda: page.clock.run_for(2000) or not page.locator("[id^=need-unknown]").count())
+    is_open = page.eval_on_selector_all("details", "all => all.map(each => [each.id.slice(5, 11), each.open])")
+    assert is_open == [["hosted", True], ["awaiti", True], ["cancel", False]]
+
+
+@pytest.mark.slow
+def test_back_and_clear_leave_the_boxes_as_the_list_is_filtered(page):
+    page.goto("/")
+    page.fill("[name=tenant]", "typed")
+    page.click("#clear")
+    assert page.input_value("[name=tenant]") == ""
+    page.fill("[name=tenant]", "globex")
+    page.select_option("[name=status]", "completed")
+    page.click("text=Filter")
+    expect(page.locator("#total")).to_contain_text("1 found")
+    page.go_back()
+    expect(page.locator("#total")).to_contain_text("25 found")
+    assert (page.input_value("[name=tenant]"), page.input_value("[name=status]")) == ("", "")
+
+
+@pytest.mark.slow
+def test_hebrew_around_a_latin_id_reads_from_the_right(page, own_history):
+    with shop_at(own_history.url) as shop:
+        shop.engine.submit("support", "החזר A123 בבקשה", id="hebrew")
+    lefts = """element => ["החזר", "A123", "בבקשה"].map(word => {
+        const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range();
+        while (!texts.nextNode().data.includes(word));
+        range.setStart(texts.currentNode, texts.currentNode.data.indexOf(word));
+        range.setEnd(texts.currentNode, range.startOffset + word.length);
+        return range.getBoundingClientRect().left;
+    })"""
+    for path, place in (("/", "#row-hebrew .wide"), ("/tasks/hebrew", "#exchange pre"), ("/tasks/hebrew", "#step-1")):
+        page.goto(path)
+        first, second, third = page.eval_on_selector(place, lefts)
+        assert first > second > third, place
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`workflow stats` and `workflow ui`."""
 
 import json
+import os
 import shlex
 import signal
 import socket
@@ -63,8 +64,9 @@ def test_a_missing_extra_is_installed_from_the_projects_path(monkeypatch):
 @pytest.mark.slow
 def test_the_page_is_served_on_loopback_without_the_password_until_ctrl_c(history):
     url = history.url if urlsplit(history.url).password else history.url.replace("@", ":hunter2@")
-    command = [sys.executable, "-m", "workflow", "ui", "--port", "0", "--json", "--db", url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "workflow", "ui", "--port", "0", "--json"]
+    env = os.environ | {"WORKFLOW_DATABASE_URL": url, "WORKFLOW_APP": "shop.app"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             address = urlsplit(json.loads(process.stdout.readline())["url"])
             page = Site(address.port).get("/")

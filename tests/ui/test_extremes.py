@@ -84,7 +84,7 @@ def test_a_shell_reads_a_command_as_it_is_meant(sqlite_url, tmp_path):
     assert approve.isprintable()
     script = f'workflow() {{ printf "%s\\0" "$@"; }}; {approve}'
     words = subprocess.run(["bash", "-c", script], capture_output=True, cwd=tmp_path, check=True).stdout.decode()
-    assert words.split("\0") == ["approve", "--call", call_id, "--db", sqlite_url, "--", id, ""]
+    assert words.split("\0") == ["approve", "--call", call_id, "--reason", "", "--db", sqlite_url, "--", id, ""]
 
 
 def test_many_blocked_tasks_are_counted_and_the_oldest_shown(sqlite_url):

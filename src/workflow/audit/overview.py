@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from sqlalchemy import ColumnElement, Connection, Integer, Row, case, cast, func, select, tuple_, union
+from sqlalchemy import ColumnElement, Connection, Integer, Row, case, cast, exists, func, select, tuple_, union
 
 from workflow.audit.stats import LAST_STEP
-from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.codes import FINISHED, AttemptOutcome, BlockReason, Status
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
@@ -15,13 +15,14 @@ from workflow.store.tasks import Selection
 
 AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
 
-# The most of one text that a page holds.
+# The most of one text that a page holds, and that a row does. One character more is read, to show that there is more.
 EXCERPT_CHARS = 2000
-_PREVIEW_CHARS = 200
+PREVIEW_CHARS = 200
 
 _UNKNOWN = operations.c.status == OperationStatus.UNKNOWN.value
 _SHOWN = func.coalesce(steps.c.masked, steps.c.content)
 _IS_CALL = (steps.c.kind == Kind.FUNCTION_CALL.value) | (steps.c.kind == Kind.MCP_APPROVAL_REQUEST.value)
+_HAS_KEY = steps.c.kind == Kind.TOOL_PLANNED.value
 _IS_PLAN = (steps.c.kind == Kind.TOOL_PLANNED.value) | (steps.c.kind == Kind.DECISION.value)
 
 
@@ -42,12 +43,15 @@ class NeedCard:
     operation_id: str | None
     attempt: int | None
     quiet_at: float | None
+    last_seq: int
+    trace: str | None  # of the exception that cut the attempt off
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Search:
     selection: Selection
-    text: str | None = None  # part of a task's id or of an operation's key, or the whole of any other id
+    text: str | None = None  # part of a task's id, of a call's arguments or of its key, or the whole of any other id
+    code: str | None = None  # of a task's failure or block, or of an error that one of its calls gave
     having: Literal["unknown", "tool_errors"] | None = None
 
 
@@ -65,10 +69,12 @@ class Bucket(NamedTuple):
     failed: int
 
 
-def read_needs(connection: Connection, limit: int, task_id: str | None = None) -> dict[str, tuple[int, list[NeedCard]]]:
-    """For each kind of need, how many there are, and the oldest few."""
+def read_needs(
+    connection: Connection, limit: int, task_id: str | None = None, *, operation_id: str | None = None
+) -> dict[str, tuple[int, list[NeedCard]]]:
+    """For each kind of need, how many there are, and the oldest few. An id narrows them to one task or operation."""
     mine = () if task_id is None else (tasks.c.id == task_id,)
-    task = (tasks.c.id, tasks.c.status, tasks.c.tenant)
+    task = (tasks.c.id, tasks.c.status, tasks.c.tenant, tasks.c.last_seq)
     # An ended task is blocked on nothing, and nothing else will ever come back to its operation.
     ended = (
         select(*task, operations.c.id.label("operation_id"), operations.c.call_id, operations.c.tool)
@@ -76,7 +82,10 @@ def read_needs(connection: Connection, limit: int, task_id: str | None = None) -
         .join_from(operations, tasks, tasks.c.id == operations.c.task_id)
         .where(_UNKNOWN, tasks.c.status.in_([status.value for status in FINISHED]), *mine)
     )
-    blocked = select(*task, tasks.c.last_seq).where(tasks.c.status == Status.BLOCKED.value, *mine)
+    blocked = select(*task).where(tasks.c.status == Status.BLOCKED.value, *mine)
+    if operation_id is not None:
+        ended = ended.where(operations.c.id == operation_id)
+        blocked = blocked.where(exists().where(LAST_STEP, steps.c.operation_id == operation_id))
     by_reason = blocked.with_only_columns(tasks.c.code, func.count().label("tasks")).group_by(tasks.c.code)
     counts = {row.code: row.tasks for row in connection.execute(by_reason).all()}
     found = {}
@@ -92,7 +101,7 @@ def read_needs(connection: Connection, limit: int, task_id: str | None = None) -
 
 def _blocked(connection: Connection, task: AnyRow) -> NeedCard:
     columns = (steps.c.code, steps.c.at, steps.c.call_id, steps.c.operation_id, steps.c.name.label("tool"))
-    message = func.substr(steps.c.message, 1, EXCERPT_CHARS).label("message")
+    message = func.substr(steps.c.message, 1, EXCERPT_CHARS + 1).label("message")
     halt = connection.execute(select(*columns, message).where(steps.c.task_id == task.id, steps.c.seq == task.last_seq))
     step = halt.one()
     return _need(connection, BlockReason(step.code), task, step, step.at, step.message)
@@ -121,7 +130,17 @@ def _need(
         operation_id=about.operation_id,
         attempt=attempt,
         quiet_at=quiet_at,
+        last_seq=task.last_seq,
+        trace=read_trace(connection, task.id, about.call_id, attempt),
     )
+
+
+def read_trace(connection: Connection, task_id: str, call_id: str | None, attempt: int | None) -> str | None:
+    """Masked, as it is stored."""
+    ended = select(steps.c.trace).where(steps.c.task_id == task_id, steps.c.call_id == call_id)
+    ended = ended.where(steps.c.kind == Kind.TOOL_FINISHED.value, steps.c.attempt == attempt)
+    found: str | None = connection.scalar(ended.where(steps.c.status == AttemptOutcome.EXCEPTION.value))
+    return found
 
 
 def read_task_page(
@@ -137,8 +156,8 @@ def read_task_page(
     newest_first = [column.desc() for column in place]
     picked = select(tasks.c.id).where(*conditions).order_by(*(place if backwards else newest_first))
     ids = connection.execute(picked.limit(size + 1)).scalars().all()
-    message = func.substr(steps.c.message, 1, _PREVIEW_CHARS).label("message")
-    preview = func.substr(_SHOWN, 1, _PREVIEW_CHARS).label("preview")
+    message = func.substr(steps.c.message, 1, PREVIEW_CHARS + 1).label("message")
+    preview = func.substr(_SHOWN, 1, PREVIEW_CHARS + 1).label("preview")
     query = select(tasks, steps.c.kind, steps.c.name, message, preview).outerjoin(steps, LAST_STEP)
     rows = connection.execute(query.where(tasks.c.id.in_(ids[:size])).order_by(*newest_first)).all()
     more = len(ids) > size
@@ -151,9 +170,12 @@ def _conditions(search: Search) -> list[ColumnElement[bool]]:
         found.append(tasks.c.id.in_(select(operations.c.task_id).where(_UNKNOWN)))
     elif search.having == "tool_errors":
         found.append(tasks.c.tool_errors > 0)
+    if code := search.code:
+        gave_it = exists().where(steps.c.task_id == tasks.c.id, steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value)
+        found.append((tasks.c.code == code) | ((tasks.c.tool_errors > 0) & gave_it.where(steps.c.code == code)))
     if text := search.text:
         named = union(
-            select(operations.c.task_id).where(operations.c.key.icontains(text, autoescape=True)),
+            select(steps.c.task_id).where(_IS_CALL | _HAS_KEY, _SHOWN.icontains(text, autoescape=True)),
             select(steps.c.task_id).where(steps.c.operation_id == text, _IS_PLAN),
             select(steps.c.task_id).where(steps.c.call_id == text, _IS_CALL),
             select(steps.c.task_id).where(steps.c.response_id == text),

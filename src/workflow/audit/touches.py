@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, text
 
-from workflow.audit.overview import EXCERPT_CHARS
+from workflow.audit.overview import EXCERPT_CHARS, read_trace
 from workflow.audit.queries import plain_row
 from workflow.core.errors import NotFound
 from workflow.core.text import Json
@@ -25,7 +25,7 @@ _CALLS = f"""
     FROM workflow_audit_calls c JOIN workflow_audit_tasks t ON t.task_id = c.task_id
     WHERE operation_id = :id ORDER BY called_at, c.task_id, call_id LIMIT :size OFFSET :skipped"""
 _ATTEMPTS = """
-    SELECT task_id, attempt, worker, outcome, error_code, started_at, seconds
+    SELECT task_id, call_id, attempt, worker, outcome, error_code, started_at, seconds
     FROM workflow_audit_attempts WHERE operation_id = :id ORDER BY attempt DESC LIMIT :size"""
 _DECISIONS = f"""
     SELECT at, actor, action, verdict, {_cut("reason")} FROM workflow_audit_decisions WHERE operation_id = :id
@@ -52,4 +52,8 @@ def read_touches(connection: Connection, operation_id: str, size: int, skipped: 
     operation, count, decisions = next(iter(rows(_OPERATION)), None), rows(_COUNT)[0]["calls"], rows(_DECISIONS)
     if operation is None and not count and not decisions:
         raise NotFound(f"There is no operation {operation_id}. Search for it, or for its key.")
-    return Touches(operation, count, rows(_CALLS), rows(_ATTEMPTS)[::-1], decisions[::-1])
+    attempts = [
+        row | {"trace": read_trace(connection, row["task_id"], row["call_id"], row["attempt"])}
+        for row in rows(_ATTEMPTS)
+    ]
+    return Touches(operation, count, rows(_CALLS), attempts[::-1], decisions[::-1])

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 
 
 def command_line(name: str, options: Sequence[str], ids: Sequence[str]) -> str:
+    return " ".join(command_words(name, options, ids))
+
+
+def command_words(name: str, options: Sequence[str], ids: Sequence[str]) -> list[str]:
+    """Each is quoted for a shell."""
     words = [*options, "--", *ids] if any(id.startswith("-") for id in ids) else [*ids, *options]
-    return " ".join(["workflow", name, *map(_quoted, words)])
+    return ["workflow", name, *map(_quoted, words)]
 
 
 def _quoted(word: str) -> str:

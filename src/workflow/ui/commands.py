@@ -2,29 +2,55 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 from workflow.audit.overview import NeedCard
 from workflow.core.codes import FINISHED
-from workflow.core.commands import command_line
+from workflow.core.commands import command_words
 from workflow.loop.remedies import Need, remedies
+
+# The options whose value is the operator's to give: a label, and what to type.
+BLANKS = {
+    "--applied": ("Result", 'If it happened: JSON for the model, such as {"id": "re_1"}'),
+    "--reason": ("Reason", "Why you decide so, for the log"),
+    "--app": ("App", "The Python file or module that has the agent"),
+}
+_DECISIONS = ("resolve", "approve", "deny", "cancel", "retry")
+
+
+class Word(NamedTuple):
+    text: str
+    blank: str | None  # the option of BLANKS that this is the value of
+
+
+class Command(NamedTuple):
+    label: str
+    words: list[Word]
 
 
 @dataclass(frozen=True, slots=True)
 class Commands:
     db_option: Sequence[str]  # holds no password
+    app: str | None = None
 
-    def line(self, name: str, *options: str, id: str | None = None) -> str:
-        return command_line(name, [*options, *self.db_option], [] if id is None else [id])
+    def one(self, label: str, name: str, *options: str, id: str | None = None) -> Command:
+        given = [*options, *("--reason", "") * (name in _DECISIONS), *self.db_option]
+        given += ("--app", self.app or "APP") * (name == "resume")
+        words = command_words(name, given, [] if id is None else [id])
+        # A call's id is the model's text, and could be spelled like an option.
+        after = [None, *(word if before != "--call" else None for before, word in pairwise(["", *words]))]
+        blanks = [option if option in BLANKS and not (option == "--app" and self.app) else None for option in after]
+        return Command(label, list(map(Word, words, blanks)))
 
-    def choices(self, card: NeedCard) -> list[tuple[str, str]]:
-        """What a person may decide, and the command for each."""
+    def choices(self, card: NeedCard) -> list[Command]:
+        """What a person may decide."""
         need = Need(
             card.reason, card.task_id, card.call_id, card.operation_id, card.attempt, card.task_status in FINISHED
         )
-        return [
-            (
-                each.when.capitalize(),
-                self.line(each.command, *each.options, *("--app", "APP") * each.needs_app, id=each.id),
-            )
-            for each in remedies(need)
-        ]
+        return [self.one(each.when.capitalize(), each.command, *each.options, id=each.id) for each in remedies(need)]
+
+
+def blanks_in(commands: Sequence[Command]) -> dict[str, tuple[str, str]]:
+    present = {word.blank for command in commands for word in command.words}
+    return {option: about for option, about in BLANKS.items() if option in present}

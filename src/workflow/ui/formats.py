@@ -2,19 +2,29 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import dropwhile
 from urllib.parse import quote, urlencode
 
 from markupsafe import Markup
 
-from workflow.core.text import printable
+from workflow.audit.overview import PREVIEW_CHARS
+from workflow.core.text import printable, storable
 
 # Direction marks and characters of no width. The two joiners stay, since scripts and emoji need them.
 _UNSEEN = re.compile("[\u061c\u200b\u200e\u200f\u2060-\u2064\ufeff\U000e0000-\U000e007f]")
 _STRING_OR_SEPARATOR = re.compile(r'("(?:[^"\\]|\\.?)*+"?)|([,:])(?! )')
+_STRING_BODY = re.compile(r'(")((?:[^"\\]|\\.?)*+)("?)')
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]")
 _PREVIEWED = re.compile(
-    r'^\{"(?:answer|input)":("?)(.*?)(?:\1\}|\1,"(?:context|metadata|instructions)":.*)?$', re.DOTALL
+    r'\{"(?:answer|input)":(?:"(?P<text>(?:[^"\\]|\\.?)*+)(?P<end>"?)'
+    r'|(?P<value>.*?)(?:\}|,"(?:context|metadata|instructions)":.*)?$)',
+    re.DOTALL,
 )
+_FRAME = re.compile(r'  File ".*", line \d')
+# An exception group is drawn in a frame.
+_GROUP_MARGIN, _GROUP_RULE = re.compile(r"^ +\| "), re.compile(r" +\+[-+ ]")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
@@ -32,10 +42,46 @@ def spaced(json_text: str) -> str:
     return _STRING_OR_SEPARATOR.sub(lambda found: found[1] or f"{found[2]} ", json_text)
 
 
-def preview(content: str) -> str:
-    """The start of a submission or an answer, without its wrapping."""
-    found = _PREVIEWED.match(content)
-    return (found[2] if found[1] else spaced(found[2])) if found else content
+def isolated(text: str) -> Markup:
+    """Each quoted string runs in its own direction, so that Hebrew or Arabic does not reorder the JSON around it."""
+    pieces = _STRING_BODY.split(str(harmless(text)))
+    return Markup().join(
+        Markup("<bdi>{}</bdi>").format(piece) if place % 4 == 2 and _RIGHT_TO_LEFT.search(piece) else piece
+        for place, piece in enumerate(pieces)
+    )
+
+
+def preview(content: str) -> Markup:
+    """The start of a submission or an answer, without its wrapping or its escapes."""
+    found = _PREVIEWED.match(content[:PREVIEW_CHARS])
+    if found and found["text"] is not None:
+        return Markup("<bdi>{}</bdi>").format(f"{harmless(_unescaped(found['text']))}{'' if found['end'] else '…'}")
+    return brief(found["value"] if found else content, is_cut=len(content) > PREVIEW_CHARS)
+
+
+def brief(json_text: str, *, is_cut: bool = False) -> Markup:
+    """JSON for a glance, on one line."""
+    pieces = _STRING_BODY.split(spaced(json_text[:PREVIEW_CHARS]))
+    shown = (
+        Markup("<bdi>{}</bdi>").format(harmless(_unescaped(piece))) if place % 4 == 2 else str(harmless(piece))
+        for place, piece in enumerate(pieces)
+    )
+    return Markup().join(shown) + "…" * (is_cut or len(json_text) > PREVIEW_CHARS)
+
+
+def _unescaped(body: str) -> str:
+    """The inside of a JSON string, which may have been cut in the middle of an escape."""
+    for end in range(len(body), max(len(body) - 6, -1), -1):
+        with suppress(ValueError):
+            return " ".join(storable(json.loads(f'"{body[:end]}"', strict=False)).split())
+    return body
+
+
+def raised(trace: str) -> str:
+    """The type and message that end a traceback."""
+    lines = [_GROUP_MARGIN.sub("", line) for line in trace.splitlines() if not _GROUP_RULE.match(line)]
+    last_frame = max((place for place, line in enumerate(lines) if _FRAME.match(line)), default=0)
+    return "\n".join(dropwhile(lambda line: line.startswith("  "), lines[last_frame:]))
 
 
 def number(value: int) -> str:

@@ -1,6 +1,6 @@
 """The routes. Each request reads one snapshot of the masked log, on a connection of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from threading import BoundedSemaphore
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -23,11 +23,14 @@ from workflow.audit.touches import read_touches
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
 from workflow.core.text import dumps
+from workflow.database import urls
 from workflow.database.connections import READ_CONNECTIONS
+from workflow.database.liveness import live_workers
+from workflow.database.outages import silence_limited
 from workflow.database.store import Store
 from workflow.store.tasks import Selection, read_rows
 from workflow.ui import chart, formats, parameters, story
-from workflow.ui.commands import Commands
+from workflow.ui.commands import Commands, blanks_in
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
 TASKS_A_PAGE = 50
 # Of each kind. More would push everything else off the screen, and the list has them all.
 _NEEDS_SHOWN = 3
+# The browser gives up on an update after this long.
+_SILENCE_SECONDS = 30.0
 _HAVING = {"unknown": "an unknown outcome", "tool_errors": "tool errors"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -47,9 +52,9 @@ _HEADERS = {
 _HTTP_ADVICE = {404: "There is no such page.", 405: "This page only reads. Decisions are made on the command line."}
 
 
-def application(store: Store, db_option: Sequence[str]) -> Starlette:
-    """`db_option` is added to every command that is shown."""
-    site = _Site(store, Commands(db_option))
+def application(store: Store, app: str | None = None) -> Starlette:
+    """`app` goes into the commands that need one."""
+    site = _Site(store, Commands(("--db", urls.for_commands(store.database.url)), app))
     pages = {
         "/": site.overview,
         "/find": site.find,
@@ -78,8 +83,10 @@ class _Site:
             lstrip_blocks=True,
         )
         filters: list[Any] = [formats.spaced, formats.preview, formats.number, formats.duration, formats.moment, dumps]
+        filters += [formats.isolated, formats.brief, formats.raised, blanks_in]
         self._templates.filters |= {each.__name__: each for each in filters}
         known: dict[str, Any] = {"url": formats.url, "task_url": formats.task_url, "commands": commands}
+        known |= {"PREVIEW": overview.PREVIEW_CHARS}
         self._templates.globals |= known | {"database": str(store.database), "EXCERPT": overview.EXCERPT_CHARS}
 
     def reading(self, page: Callable[[Request, "Connection"], Response]) -> Callable[[Request], Response]:
@@ -89,7 +96,12 @@ class _Site:
             database = self._store.database
             if database.path and not database.path.exists():  # connecting would leave an empty file there
                 raise DatabaseError(f"The file {database.path} is gone. Put it back, or start the page with --db.")
-            with self._turns, snapshots(database) as engine, snapshot(engine) as connection:
+            with (
+                self._turns,
+                silence_limited(_SILENCE_SECONDS),
+                snapshots(database) as engine,
+                snapshot(engine) as connection,
+            ):
                 return page(request, connection)
 
         return endpoint
@@ -106,10 +118,11 @@ class _Site:
             statuses=[Status(status)] if (status := chosen["status"]) else (),
             agents=[agent] if (agent := chosen["agent"]) else (),
             tenant=chosen["tenant"],
-            code=chosen["code"],
         )
         having = cast(Literal["unknown", "tool_errors"] | None, chosen["having"])
-        search = overview.Search(selection=selection, text=(chosen["q"] or "").strip(), having=having)
+        search = overview.Search(
+            selection=selection, text=(chosen["q"] or "").strip(), code=chosen["code"], having=having
+        )
         older, newer, now = (
             parameters.name(request, "older"),
             parameters.name(request, "newer"),
@@ -122,6 +135,7 @@ class _Site:
             "overview",
             chosen=chosen,
             havings=_HAVING,
+            live=live_workers(connection, self._store.clock.moment()),
             windows=chart.WINDOWS,
             stats=read_stats(connection, self._store.clock.moment()),
             needs=overview.read_needs(connection, _NEEDS_SHOWN),
@@ -149,13 +163,15 @@ class _Site:
     def task(self, request: Request, connection: "Connection") -> Response:
         id = parameters.required(request, "id")
         pages = {key: parameters.position(request, key) for key in ("calls", "reports", "steps")}
-        if not read_rows(connection, [id]):
+        if not (row := read_rows(connection, [id]).get(id)):
             raise NotFound(f"There is no task {id}. Search for a part of its id, or for any other id.")
-        timeline = read_timeline(connection, id)
+        timeline, live = read_timeline(connection, id), live_workers(connection, self._store.clock.moment())
         return self._render(
             "task",
             timeline=timeline,
             task=timeline.task,
+            dead_worker=None if row.worker in live else row.worker,
+            lacks_worker=not live and row.due_at is not None,
             pages={key: number for key, number in pages.items() if number > 1},
             needs=overview.read_needs(connection, _NEEDS_SHOWN, id),
             calls=story.Page(story.calls(timeline), story.CALLS_A_PAGE, pages["calls"]),
@@ -171,10 +187,16 @@ class _Site:
         page = story.Page(range(touches.call_count), story.CALLS_A_PAGE, number)
         if page.number != number:
             return RedirectResponse(formats.url(f"/operations/{id}", calls=page.number), 303, _HEADERS)
-        owner = (touches.operation or touches.calls[0])["task_id"] if touches.operation or touches.calls else ""
-        of_owner = overview.read_needs(connection, story.CALLS_A_PAGE, owner).values()
-        needs = [need for _, some in of_owner for need in some if need.operation_id == id]
-        return self._render("operation", id=id, touches=touches, operation=touches.operation, page=page, needs=needs)
+        needs = overview.read_needs(connection, story.CALLS_A_PAGE, operation_id=id)
+        return self._render(
+            "operation",
+            id=id,
+            touches=touches,
+            operation=touches.operation,
+            page=page,
+            size=story.CALLS_A_PAGE,
+            needs=needs,
+        )
 
     def step(self, request: Request, connection: "Connection") -> Response:
         id, seq = parameters.required(request, "task"), parameters.position(request, "seq")

@@ -34,6 +34,7 @@ class CallStory(NamedTuple):
     call: Call
     operation: Json | None
     happenings: list[Entry]
+    earlier: int  # happenings that are left to the timeline
 
 
 class Report(NamedTuple):
@@ -50,9 +51,10 @@ def calls(timeline: Timeline) -> list[CallStory]:
     for entry in timeline.entries:
         if entry.step.kind not in _NOT_HAPPENINGS:
             happenings[entry.step.call_id].append(entry)
+    told = ((call, _without_ended_starts(happenings[id])) for id, call in timeline.task.state.calls.items())
     return [
-        CallStory(call, operations.get(call.operation_id), _without_ended_starts(happenings[id])[-_HAPPENINGS:])
-        for id, call in timeline.task.state.calls.items()
+        CallStory(call, operations.get(call.operation_id), entries[-_HAPPENINGS:], len(entries[:-_HAPPENINGS]))
+        for call, entries in told
     ]
 
 

@@ -1,13 +1,14 @@
 """`workflow ui`."""
 
 import json
+import os
 import shlex
 from contextlib import suppress
 from importlib.util import find_spec
 
 import click
 
-from workflow.cli import hints, options
+from workflow.cli import options
 from workflow.cli.terminal import note, say, say_json
 from workflow.core.errors import InputError
 
@@ -37,9 +38,7 @@ def ui(port: int, db: str | None, as_json: bool) -> None:
 
     with Operator(db) as operator, listen(port) as listener, suppress(KeyboardInterrupt):
         store = operator.open()
-        # A copied command is pasted into another terminal, which may be in another folder.
-        db_option = ["--db", str(store.database)] if store.database.is_sqlite else hints.db_option()
-        app = application(store, db_option)
+        app = application(store, _app_for_commands())
         url = "http://{}:{}/".format(*listener.getsockname())
         note(f"Showing {store.database}. Press Ctrl-C to stop.")
         if as_json:
@@ -47,6 +46,12 @@ def ui(port: int, db: str | None, as_json: bool) -> None:
         else:
             say(url)
         serve(app, listener)
+
+
+def _app_for_commands() -> str | None:
+    """A copied command is pasted into another terminal, which may have another folder and environment."""
+    app = os.environ.get("WORKFLOW_APP")
+    return os.path.abspath(app) if app and os.path.exists(app) else app
 
 
 def has_extra() -> bool:

@@ -13,22 +13,39 @@ let following = true;
 
 // Nodes are kept where they can be, and with them the focus, a half-typed filter and what was unfolded.
 function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  if (old.matches("form, button")) return;
+  if (old.matches("form, button, input, [data-blank]")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
-  const olds = [...old.childNodes];
-  const freshes = [...fresh.childNodes];
-  freshes.forEach((child, index) => (index < olds.length ? patch(olds[index], child) : old.append(child)));
-  olds.slice(freshes.length).forEach((child) => child.remove());
+  patchChildren(old, [...fresh.childNodes]);
+}
+
+// A child is paired by its id, so that a row or a card never turns into another task's.
+function patchChildren(parent, freshes) {
+  const keyOf = (node) => `${node.nodeName} ${node.id ?? ""} ${node.dataset?.blank ?? ""}`;
+  const olds = new Map();
+  for (const node of parent.childNodes) (olds.get(keyOf(node)) ?? olds.set(keyOf(node), []).get(keyOf(node))).push(node);
+  const pairs = freshes.map((fresh) => [olds.get(keyOf(fresh))?.shift(), fresh]);
+  for (const node of [...olds.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const [old, fresh] of pairs) {
+    // Moving an element would cost it the focus, so the spaces between elements give way.
+    while (old?.nodeType === Node.ELEMENT_NODE && next !== old && next?.nodeType === Node.TEXT_NODE) {
+      const space = next;
+      next = next.nextSibling;
+      space.remove();
+    }
+    if (old && old === next) next = next.nextSibling;
+    else parent.insertBefore(old ?? fresh, next);
+    if (old) patch(old, fresh);
+  }
 }
 
 // The section being read stays where it is on the screen, even if those above it grow or shrink.
@@ -40,32 +57,62 @@ function show(page) {
   if (anchor && anchor.isConnected) scrollBy(0, anchor.getBoundingClientRect().top - top);
 }
 
-function warn(cause) {
+function report(state, cause) {
+  follow.textContent = follow.dataset.state = following ? state : "Paused";
+  if (!following) cause = "Updates are paused.";
   stale.hidden = !cause;
   stale.textContent = cause ? `This is the log as of ${main.dataset.readAt} UTC. ${cause}` : "";
 }
 
-function hold() {
-  if (!following) return "Updates are paused.";
-  return getSelection().type === "Range" && main.contains(getSelection().anchorNode)
-    ? "Updates wait while text is selected."
-    : "";
+function isSelecting() {
+  return getSelection().type === "Range" && main.contains(getSelection().anchorNode);
+}
+
+// On a touch screen, whatever was tapped last stays hovered.
+function isPointing() {
+  const isHovering = !matchMedia("(hover: none)").matches && main.querySelector(":is(tbody tr, details, a, .commands):hover");
+  return Boolean(isHovering || main.querySelector(":is(tbody, details, .commands) :focus-visible"));
 }
 
 async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!response.ok) return warn(page.getElementById("problem")?.textContent ?? `The server answered ${response.status}.`);
-  if (!hold()) show(page);
-  warn(hold());
+  if (!following) return;
+  if (!response.ok) {
+    return report("Stale", page.getElementById("problem")?.textContent ?? `The server answered ${response.status}.`);
+  }
+  if (isSelecting()) return report("Held", "Updates wait while text is selected.");
+  if (isPointing()) {
+    // These keep their height, so nothing moves under the pointer.
+    for (const section of main.querySelectorAll("[data-steady]")) {
+      if (page.getElementById(section.id)) patch(section, page.getElementById(section.id));
+    }
+    document.title = page.title;
+    return report("Held", "Rows and cards hold still while you point at one, or type in it.");
+  }
+  show(page);
+  report("Live");
 }
 
 async function tick() {
   const began = performance.now();
-  if (hold()) warn(hold());
-  else if (!document.hidden) await refresh().catch(() => warn("The server does not answer. Is workflow ui running?"));
+  if (following && !document.hidden) {
+    await refresh().catch(() => report("Stale", "The server does not answer. Is workflow ui running?"));
+  }
   setTimeout(tick, Math.max(PERIOD_MS, REST_FACTOR * (performance.now() - began)));
 }
+
+document.addEventListener("input", ({ target }) => {
+  if (!target.matches("[data-fills]")) return;
+  const quoted = target.value && `'${target.value.replaceAll("'", `'\\''`)}'`;
+  for (const blank of target.closest(".commands").querySelectorAll(`[data-blank="${target.dataset.fills}"]`)) {
+    blank.textContent = quoted || blank.dataset.empty;
+  }
+});
+
+// The browser would bring back what was typed last, beside a list that was not filtered by it.
+addEventListener("pageshow", ({ persisted }) => persisted && [...document.forms].forEach((form) => form.reset()));
+document.getElementById("clear")?.addEventListener("click", ({ target }) => target.closest("form").reset());
 
 document.addEventListener("click", async ({ target }) => {
   if (!target.matches("[data-copy]")) return;
@@ -77,8 +124,7 @@ document.addEventListener("click", async ({ target }) => {
 follow.addEventListener("click", () => {
   following = !following;
   follow.setAttribute("aria-pressed", following);
-  follow.textContent = following ? "Live" : "Paused";
-  warn(hold());
+  report("Held", "The next update is on its way.");
 });
 
 if (!main.hasAttribute("data-still")) {
