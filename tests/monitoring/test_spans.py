@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from openai import AsyncAzureOpenAI
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -117,6 +118,7 @@ def test_a_background_response_is_one_span_however_often_it_is_polled(chat, span
 
 KILLED = """
 import os, signal, sys
+from openai import AsyncAzureOpenAI
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from workflow import Agent, Engine, tool
@@ -142,3 +144,9 @@ def test_a_resume_links_to_the_killed_run_and_shows_the_attempt_that_was_cut_off
     assert [link.context.span_id for link in resumed.links] == [json.loads(killed.stdout)]
     assert cut_off.attributes["error.type"] == "interrupted"
     assert cut_off.start_time < resumed.start_time
+
+
+def test_spans_name_azure_as_the_conventions_do(chat, spans):
+    client = AsyncAzureOpenAI(azure_endpoint=chat.server.url, api_version="preview", api_key="a-key")
+    chat.run([say("done")], client=client)
+    assert [span.attributes["gen_ai.provider.name"] for span in spans()] == ["azure.ai.openai"] * 2

@@ -220,3 +220,11 @@ def test_an_azure_deployment_stays_out_of_the_path(chat):
     client = AsyncAzureOpenAI(azure_endpoint=chat.server.url, azure_deployment="d", api_version="v", api_key="a-key")
     assert chat.run([say("done")], client=client).answer == "done"
     assert chat.server.http_requests[0].path == "/openai/responses"
+
+
+def test_a_key_in_the_request_options_is_sent_and_never_stored(chat):
+    options = {"metadata": {"x_api_key": "gw-hunter22"}, "prompt_cache_key": "plain-words", "max_output_tokens": 99}
+    task = chat.run([REFUND, Fault.http(400, None, "Bad gw-hunter22", param="metadata")], request_options=options)
+    assert (task.error.message, chat.server.requests[0]["metadata"]) == ("Bad ***", options["metadata"])
+    assert chat.engine.request_body("t", 1) == chat.server.requests[0] | {"metadata": {"x_api_key": "***"}}
+    assert "hunter22" not in chat.everything_stored()

@@ -73,7 +73,7 @@ def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
         for operation_id in unknown:
             call = next((call for call in task.calls[::-1] if call.operation_id == operation_id), None)
             pairs.append(("outcome unknown", call_text(call.tool, call.arguments) if call else "a hosted MCP call"))
-            attempt = task.state.calls[call.call_id].attempt if call else 1
+            attempt = task.state.calls[call.unique_id].attempt if call else 1
             pairs += _commands(
                 Need(BlockReason.OUTCOME_UNKNOWN, task.id, None, operation_id, attempt, task_has_ended=True)
             )

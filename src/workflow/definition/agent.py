@@ -160,20 +160,20 @@ class Agent(Generic[Answer]):
 
     def request_fields(self) -> dict[str, Any]:
         """The part of a request's body that is the same on every turn. Nested values are shared: do not edit them."""
-        return self._fields(self.hosted_tools)
+        return self._fields(self.request_options, self.hosted_tools)
 
     def stored_fields(self) -> dict[str, Any]:
         """`request_fields` without credentials."""
-        return self._fields(masked(hosted) for hosted in self.hosted_tools)
+        return self._fields(masked(self.request_options), map(masked, self.hosted_tools))
 
     def secrets(self) -> tuple[str, ...]:
-        """The credentials in hosted tools, longest first, so that replacing them in order leaves no remnant."""
-        found = {secret for hosted in self.hosted_tools for secret in secrets_of(hosted) if secret}
+        """The credentials in options and hosted tools. Longest first, so that replacing them leaves no remnant."""
+        found = {secret for each in (self.request_options, *self.hosted_tools) for secret in secrets_of(each) if secret}
         return tuple(sorted(found, key=lambda secret: (-len(secret), secret)))
 
-    def _fields(self, hosted_tools: Iterable[Hosted]) -> dict[str, Any]:
+    def _fields(self, request_options: Mapping[str, Any], hosted_tools: Iterable[Hosted]) -> dict[str, Any]:
         model = self.model or os.environ.get("OPENAI_RESPONSES_MODEL") or DEFAULT_MODEL
-        fields: dict[str, Any] = {"model": model, **self.request_options}
+        fields: dict[str, Any] = {"model": model, **request_options}
         if self.instructions:
             fields["instructions"] = self.instructions
         if tools := [*(tool.wire for tool in self.tools.values()), *hosted_tools]:

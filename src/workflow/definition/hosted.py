@@ -1,4 +1,4 @@
-"""Tools that the API runs itself, and the credentials in their definitions."""
+"""Tools that the API runs itself, and the credentials in their definitions and in request options."""
 
 import copy
 import re
@@ -21,6 +21,11 @@ INCLUDES = {
 
 # With a digit in it, such a part of a path is taken for a token. Words must stay readable in an answer.
 _LONG_SEGMENT = re.compile("[^/]{16,}")
+# Gateways take such fields in the body. `prompt_cache_key` and `max_output_tokens` are not among them.
+_CREDENTIAL_NAME = re.compile(
+    r"(authorization|(api|access|secret|private|subscription).?key|token|secret|password|credentials?|^key)$",
+    re.IGNORECASE,
+)
 _CLIENT_SIDE = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
 _REQUIRED = {"file_search": "vector_store_ids", "code_interpreter": "container", "mcp": "server_label"}
 
@@ -52,16 +57,19 @@ def check_hosted(declared: Mapping[str, Any]) -> Hosted:
 
 def _credentials(node: Any) -> Iterator[tuple[dict[str, Any], str]]:
     """Each place that holds a credential, as a dict and a key in it."""
+    if isinstance(node, list):
+        for each in node:
+            yield from _credentials(each)
     if not isinstance(node, dict):
         return
     for name, value in node.items():
-        if name == "authorization" and value:
+        if value and (name == "authorization" or (isinstance(value, str) and _CREDENTIAL_NAME.search(name))):
             yield node, name
-        elif name == "headers" and isinstance(value, dict):
+        elif name.endswith(("headers", "credentials")) and isinstance(value, dict):
             yield from ((value, header) for header in value)
         elif name == "domain_secrets" and isinstance(value, list):
             yield from ((entry, "value") for entry in value if isinstance(entry, dict) and "value" in entry)
-        else:
+        elif name != "filters":  # a search's filter has a `key` that is no credential
             yield from _credentials(value)
 
 

@@ -15,6 +15,7 @@ from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.clock import Clock
 from workflow.core.codes import FINISHED
+from workflow.core.commands import command_line
 from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 from workflow.core.errors import InputError
 from workflow.core.threads import helper_threads
@@ -27,7 +28,10 @@ from workflow.engine.app import App, app_names
 from workflow.engine.files import with_files
 from workflow.engine.operator import Operator, operator_over
 from workflow.engine.records import Filters, Records
+from workflow.ledger.storage import read_operation
+from workflow.loop.decisions import operations_of
 from workflow.loop.events import Event, Finished
+from workflow.loop.follow_ups import left_open
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
@@ -380,15 +384,23 @@ class AsyncEngine:
             metadata=options.get("metadata"),
             instructions=options.get("instructions"),
             parent=(parent.row.id, parent.row.last_seq) if parent else None,
+            left_open=await self._left_open(parent) if parent else None,
         )
         return replace(new, history=parent.all_steps()) if parent else new
+
+    async def _left_open(self, parent: Log) -> dict[str, str]:
+        state, now = parent.state(), self.store.clock.moment()
+        ids = operations_of(state)
+        found = await self.store.read_async(lambda connection: {id: read_operation(connection, id, now) for id in ids})
+        return left_open(state, found)
 
     async def _parent(self, id: str, tenant: str | None) -> Log:
         log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]
         state = log.state()
-        if log.row.status not in FINISHED or state.open_calls:
+        if log.row.status not in FINISHED:
             raise InputError(
-                f"Task {id} is {log.row.status} or has unanswered calls. Finish it before following it up."
+                f"Task {id} is {log.row.status}. Finish it before following it up, or end it with: "
+                f"{command_line('cancel', [], [id])}"
             )
         if log.row.erased_at is not None or any(steps[0].content is None for _, steps in log.ancestors):
             raise InputError(f"The history of task {id} was erased. Start a new task instead.")

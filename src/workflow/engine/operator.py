@@ -121,9 +121,21 @@ class Operator:
         """Start nothing more. A side effect in flight is unknown until it reports back or is resolved."""
         return self._decide(id, Decision.CANCEL, None, by, reason, dry_run)
 
-    def retry(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
-        """Queue a failed or blocked task at its last good step, with every result kept and its limits renewed."""
-        return self._decide(id, Decision.RETRY, None, by, reason, dry_run)
+    def retry(
+        self,
+        id: str,
+        *,
+        without: Sequence[str] = (),
+        by: str | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+    ) -> Task:
+        """Queue a failed or blocked task at its last good step, with every result kept and its limits renewed.
+
+        Of the calls in `without`, the model is from now on told only whether they succeeded.
+        """
+        withheld = [without] if isinstance(without, str) else without
+        return self._decide(id, Decision.RETRY, None, by, reason, dry_run, withheld)
 
     def resolve(
         self,
@@ -201,15 +213,24 @@ class Operator:
         )
 
     def _decide(
-        self, id: str, decision: Decision, call: str | None, by: str | None, reason: str | None, dry_run: bool
+        self,
+        id: str,
+        decision: Decision,
+        call: str | None,
+        by: str | None,
+        reason: str | None,
+        dry_run: bool,
+        without: Sequence[str] = (),
     ) -> Task:
         author = self._records.author(by, reason)
         if dry_run:
             task = self.get(id)
-            judge(task.state, task.status, decision, call)
+            judge(task.state, task.status, decision, call, without)
             return task
         self._records.rows([id])
-        self.open().write(lambda connection: decisions.decide_on_task(connection, id, decision, call, author)).result()
+        self.open().write(
+            lambda connection: decisions.decide_on_task(connection, id, decision, call, author, without=without)
+        ).result()
         return self.get(id)
 
 

@@ -61,6 +61,8 @@ def _must_look(state: State, call: Call, observed: Observed) -> bool:
 
 
 def _for_new_call(state: State, call: Call, observed: Observed) -> CallAction:
+    if call.consent is Consent.DENIED:
+        return outcomes.denial(state, call, None)
     tool = observed.tool_for(call)
     if call.step.undeclared and (tool is None or tool.name != call.tool):
         offered = list(dict.fromkeys(each.name for each in observed.tools.values()))
@@ -71,13 +73,13 @@ def _for_new_call(state: State, call: Call, observed: Observed) -> CallAction:
 def _for_planned_call(
     state: State, call: Call, operation: Operation | None, now: Moment, observed: Observed
 ) -> CallAction:
+    succeeded = operation is not None and operation.status is SUCCEEDED
+    if operation and succeeded and operation.belongs_to(state.task_id, call.call_id):
+        return outcomes.settled_elsewhere(state, call, operation)
     if call.consent is Consent.DENIED:
         if call.same_as and call.same_as not in observed.operations:
             return Look(call.same_as)
         return outcomes.denial(state, call, observed.operations.get(call.same_as or ""))
-    succeeded = operation is not None and operation.status is SUCCEEDED
-    if operation and succeeded and operation.belongs_to(state.task_id, call.call_id):
-        return outcomes.settled_elsewhere(state, call, operation)
     tool = _todays_tool(call, operation, observed)
     if operation and operation.unsettled and not state.side_effects_closed:
         # Its own task will settle it, unless that task has ended.

@@ -1,8 +1,11 @@
 """Operators' decisions on a task: whether each may be made, and the step that records it."""
 
+from collections.abc import Sequence
+
 from workflow.core.codes import FINISHED, BlockReason, Decision, Status
 from workflow.core.errors import DecisionRefused
 from workflow.log import steps
+from workflow.loop import wording
 from workflow.loop.state import Call, Consent, Phase, State
 
 # The blocks that `approve` and `deny` answer.
@@ -12,21 +15,33 @@ _PHASE_WORDS = {Phase.RUNNING: "running", Phase.RERUNNING: "running"}
 _PHASE_WORDS |= {Phase.UNKNOWN: "unknown", Phase.UNKNOWN_FOR_GOOD: "unknown"}
 
 
-def judge(state: State, status: Status, decision: Decision, call_id: str | None = None) -> steps.Decided:
+def judge(
+    state: State, status: Status, decision: Decision, call_id: str | None = None, without: Sequence[str] = ()
+) -> steps.Decided:
     """`status` is the task row's, which alone knows whether the task has been woken. Raises DecisionRefused."""
     halt = state.halt if status is Status.BLOCKED and isinstance(state.halt, steps.Blocked) else None
     if decision is Decision.CANCEL:
         return _cancel(state, status)
     if decision is Decision.RETRY:
         _check_retry(state, status, halt)
-        return steps.Decided(action=decision, by_code=False)
+        if unknown := [each for each in without if each not in state.history.outputs()]:
+            raise DecisionRefused(
+                f"Task {state.task_id} sends no result of a call {unknown[0]}. See: workflow show {state.task_id}"
+            )
+        note = wording.WITHHELD if without else ""
+        return steps.Decided(action=decision, without=list(dict.fromkeys(without)) or None, note=note, by_code=False)
     task = f"Task {state.task_id}"
-    if halt is None or halt.reason not in ASKS_CONSENT:
+    denies_lost_tool = decision is Decision.DENY and halt is not None and halt.reason is BlockReason.TOOL_CHANGED
+    if halt is None or not (halt.reason in ASKS_CONSENT or denies_lost_tool):
         raise DecisionRefused(f"{task} is {status} and needs no approval. See: workflow show {state.task_id}")
     call = state.open_calls.get(call_id or halt.call_id or "")
     if call is None or not (call.call_id == halt.call_id or (call.hosted and call.consent is Consent.NOT_ASKED)):
         raise DecisionRefused(
             f"{task} waits for approval of the call {halt.call_id}, not {call_id}. See: workflow show {state.task_id}"
+        )
+    if call.in_doubt:
+        raise DecisionRefused(
+            f"The call {call.call_id} may have taken effect, so it must be resolved. See: workflow show {state.task_id}"
         )
     lookalike = halt.lookalike if call.call_id == halt.call_id else None
     return steps.Decided(action=decision, call_id=call.call_id, operation_id=call.operation_id, lookalike=lookalike)

@@ -40,6 +40,10 @@ def remedies(need: Need) -> list[Remedy]:
     applied = resolve("if it happened", "--applied", "{}")
     if need.task_has_ended:
         return [applied, resolve("if not", "--failed")]
+    # A call that may have taken effect cannot be denied.
+    for_good = (
+        [applied, resolve("if not", "--failed")] if need.attempt else [on_task("to fail this call", "deny", *call)]
+    )
     return {
         BlockReason.OUTCOME_UNKNOWN: [
             *([on_task(need.retry_helps, "retry")] if need.retry_helps else []),
@@ -52,7 +56,7 @@ def remedies(need: Need) -> list[Remedy]:
             on_task("if it is another operation", "approve", *call),
             on_task("if it is the same", "deny", *call),
         ],
-        BlockReason.TOOL_CHANGED: [on_task("once it is restored", "resume"), give_up],
+        BlockReason.TOOL_CHANGED: [on_task("once it is restored", "resume"), *for_good, give_up],
         BlockReason.UNREADABLE: [on_task("with a release that reads it", "resume"), give_up],
         BlockReason.CRASH_LOOP: [on_task("once it is fixed", "retry"), give_up],
     }[need.reason]

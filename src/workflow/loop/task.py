@@ -46,11 +46,12 @@ class Usage:
 # Here and in `Task`, `| Any` stands for a None that the status rules out, so that callers need not check for it too.
 @dataclass(frozen=True, slots=True)
 class CallRecord:
-    call_id: str
+    call_id: str  # as the server gave it
     tool: str
     arguments: Any  # as parsed JSON; the raw text if it was not JSON
     operation_id: str | None
     envelope: Json | Any  # None until the call has its output
+    unique_id: str  # its call_id in views and commands, which differs only if the server used that id before
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,11 +141,12 @@ class Task(Generic[Answer]):
     def calls(self) -> list[CallRecord]:
         return [
             CallRecord(
-                call.call_id,
+                call.step.wire_id or call.call_id,
                 call.tool,
                 call.step.value(),
                 call.operation_id,
                 call.output.value() if call.output else None,
+                call.call_id,
             )
             for call in self.state.calls.values()
             if not call.hosted
@@ -244,6 +246,8 @@ def need_of(state: State) -> Need | None:
     attempt, call = step.attempt, state.calls.get(step.call_id or "")
     if attempt is None and step.reason is BlockReason.OUTCOME_UNKNOWN:
         attempt = call.attempt if call else 1  # format version 1 did not store it
+    elif step.reason is BlockReason.TOOL_CHANGED and call and call.in_doubt:
+        attempt = call.attempt
     has_window = call and call.in_doubt and call.plan and call.plan.window
     retry_helps = "to ask again" if call and call.finding else "inside its window" if has_window else None
     return Need(step.reason, state.task_id, step.call_id, step.operation_id, attempt, retry_helps=retry_helps)

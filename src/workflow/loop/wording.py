@@ -8,3 +8,6 @@ HOSTED_FAILED = _LOST.format("failed")
 SHORTENED = "This was shortened to fit the request. The call ended as shown here, so do not repeat a side effect."
 WITHHELD = "An operator withheld this. The call ended as shown here, so do not repeat a side effect."
 LEFT_OUT = "[Earlier turns were left out to fit the request. Their side effects, which must not be repeated, were:]"
+NOT_STARTED = "The task ended before this ran."
+CUT_OFF = "The task ended before this gave a result. It had no effect."
+STILL_UNKNOWN = "The task ended while this ran, and it may have taken effect. Do not repeat it: a person has to check."

@@ -1,5 +1,6 @@
 """Stores operators' decisions on tasks. Each is judged under the row's lock, so of two at once, one is refused."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
@@ -39,6 +40,7 @@ def decide_on_task(
     author: Author,
     *,
     at_seq: int | None = None,
+    without: Sequence[str] = (),
 ) -> None:
     """With `at_seq`, it is refused if the task has taken a step since that one."""
     row = lock_row(connection, task_id)
@@ -48,7 +50,7 @@ def decide_on_task(
         raise DecisionRefused(f"Task {task_id} has moved on. See: workflow show {task_id}")
     log = read_logs(connection, [row])[0]
     state = log.state()
-    step = judge(state, Status(row.status), decision, call_id)
+    step = judge(state, Status(row.status), decision, call_id, without)
     step = changed(
         step, seq=row.last_seq + 1, at=author.now.at, actor=author.by, message=author.reason, origin=author.origin
     )

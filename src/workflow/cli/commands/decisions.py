@@ -100,10 +100,18 @@ def cancel(
 
 @click.command()
 @bulk.ids_or_filters
+@click.option(
+    "--without",
+    type=options.Name(),
+    metavar="CALL_ID",
+    multiple=True,
+    help="Withhold this call's result. The model is told only whether it succeeded.",
+)
 @options.signed
 @options.everywhere
 def retry(
     ids: tuple[str, ...],
+    without: tuple[str, ...],
     dry_run: bool,
     by: str | None,
     reason: str | None,
@@ -119,14 +127,16 @@ def retry(
     from workflow.engine.operator import Operator
     from workflow.loop.decisions import judge
 
+    if without and len(ids) != 1:
+        raise InputError("--without names a call of one task. Give that task's id, and no other.")
     names_a_block = chosen["code"] in list(BlockReason)
     filters = bulk.selection("retry", ids, chosen, [Status.BLOCKED if names_a_block else Status.FAILED])
 
     def check(task: "Task") -> None:
-        judge(task.state, task.status, Decision.RETRY)
+        judge(task.state, task.status, Decision.RETRY, without=without)
 
     def apply(id: str) -> None:
-        _print(operator, operator.get(id) if dry_run else operator.retry(id, by=by, reason=reason), as_json)
+        _print(operator, operator.retry(id, without=without, by=by, reason=reason, dry_run=dry_run), as_json)
 
     with Operator(db, masked=True) as operator:
         done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
@@ -168,6 +178,9 @@ def _answer_approvals(
         decided = judge(task.state, task.status, verb, call)
         if decided.lookalike and not ids and chosen["code"] != BlockReason.LOOKALIKE:
             raise DecisionRefused(f"Task {task.id} is a lookalike. Decide on it by its id, or with --code lookalike.")
+        lacks_tool = task.blocked and task.blocked.reason == BlockReason.TOOL_CHANGED
+        if lacks_tool and not ids and chosen["code"] != BlockReason.TOOL_CHANGED:
+            raise DecisionRefused(f"Task {task.id} lacks a tool. Deny it by its id, or with --code tool_changed.")
         waiting = task.state.calls[decided.call_id or ""]
         why = f"  {task.blocked.message}" if decided.lookalike and task.blocked else ""
         calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.step.value()) + why

@@ -33,7 +33,7 @@ async def validate(held: HeldTask, text: str) -> None:
         if agent.format:
             calls = task.calls if agent.format.has_reports else []
             answered = [
-                _Answered(call.call_id, call.tool, call.arguments, call.operation_id, call.envelope)
+                _Answered(call.unique_id, call.tool, call.arguments, call.operation_id, call.envelope)
                 for call in calls
                 if call.envelope
             ]

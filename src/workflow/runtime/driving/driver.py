@@ -76,7 +76,7 @@ class Driver:
     ) -> "Driver":
         """The task's row and first step commit together with its first request."""
         masker = Masker(submitted.sensitive or {}, submitted.mask or ())
-        observer = Observer(row["id"], (), run.listener, resources.store.clock.now)
+        observer = Observer(row["id"], (), run.listener, resources.store.clock.now, prepared.model.span_provider)
         journal = Journal(resources.store, State(row["id"]), 1, masker, observer, resources.on_woken)
         journal.salt = row.get("salt")
         journal.stage(Write([submitted]))
@@ -89,7 +89,9 @@ class Driver:
 
     @classmethod
     def of_claim(cls, resources: Resources, prepared: PreparedAgent, run: Run, log: Log) -> "Driver":
-        observer = Observer(log.row.id, log.steps, run.listener, resources.store.clock.now)
+        observer = Observer(
+            log.row.id, log.steps, run.listener, resources.store.clock.now, prepared.model.span_provider
+        )
         driver = cls(resources, prepared, run, _journal(resources, prepared, observer, log))
         state = driver.state
         if state.seq > 1:

@@ -28,14 +28,19 @@ def with_caller(submitted: S) -> S:
 
 class Observer:
     def __init__(
-        self, task_id: str, earlier: Sequence[Step], listener: Callable[[Event], None] | None, now: Callable[[], float]
+        self,
+        task_id: str,
+        earlier: Sequence[Step],
+        listener: Callable[[Event], None] | None,
+        now: Callable[[], float],
+        provider: str,
     ) -> None:
         self._task_id, self._listener = task_id, listener
         self._spans = None
         if _is_tracing():
             from workflow.runtime.tracing.spans import Spans
 
-            self._spans = Spans(earlier, now)
+            self._spans = Spans(earlier, now, provider)
 
     @contextmanager
     def task(self, state: Callable[[], State]) -> Iterator[None]:

@@ -33,8 +33,8 @@ def with_current_span(step: S) -> S:
 class Spans:
     """One driver's spans. Attempts are keyed by their call_id, and the model's attempt by None."""
 
-    def __init__(self, earlier: Sequence[Step], now: Callable[[], float]) -> None:
-        self._now = now
+    def __init__(self, earlier: Sequence[Step], now: Callable[[], float], provider: str) -> None:
+        self._now, self._provider = now, provider
         self._before = next(filter(None, (step.traceparent for step in reversed(earlier))), None)
         self._starts = {row.call_id: row for row in (row_of(step) for step in earlier if isinstance(step, _STARTS))}
         self._open: dict[str | None, Span] = {}
@@ -44,7 +44,7 @@ class Spans:
     @contextmanager
     def task(self, state: Callable[[], State]) -> Iterator[None]:
         agent, task_id = state().agent, state().task_id
-        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": "openai"}
+        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": self._provider}
         attributes |= {"gen_ai.agent.name": agent, "workflow.task.id": task_id}
         self._task = _tracer.start_span(f"invoke_agent {agent}", attributes=attributes, links=self._links())
         with _current(self._task, end=True):
@@ -89,7 +89,7 @@ class Spans:
             attributes |= {"gen_ai.tool.name": step.name, "gen_ai.tool.call.id": step.call_id}
             attributes["gen_ai.tool.type"] = "function"
         else:
-            attributes |= {"gen_ai.provider.name": "openai", "gen_ai.request.model": step.name}
+            attributes |= {"gen_ai.provider.name": self._provider, "gen_ai.request.model": step.name}
             attributes["workflow.turn"] = step.turn
         return _tracer.start_span(
             f"{operation} {step.name}", kind=kind, attributes=_present(attributes), start_time=self._local_ns(step)
