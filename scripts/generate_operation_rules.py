@@ -26,6 +26,7 @@ GUARDS = {
     "NOT_RUNNING": "The code of every attempt has stopped, or its worker is gone.",
     "LANDED": "Whoever looked did so after the last moment at which a request could land.",
     "FINDABLE": "If a reconciler looked, every attempt in doubt started while the tool had one.",
+    "DUE": "The timeout of the `Pending` has passed.",
     "OPEN": "The end of this attempt has not been recorded yet.",
 }
 

@@ -76,17 +76,26 @@ class Canon:
             first_start=first_start,
             landing=landing,
             started_at=0.0,
+            awaiting=operation.awaiting._replace(
+                until=operation.awaiting.until and min(max(operation.awaiting.until, NOW), NOW + TICK)
+            ),
             settled_at=None,
             settled_by=BY_TOOL if operation.settled_by == BY_TOOL else None,
             result=Result(),
             data=RESULT if operation.status is SUCCEEDED else None,
         )
-        key = operation._replace(verdicts=tuple(sorted(operation.verdicts.items())))
+        key = operation._replace(
+            verdicts=tuple(sorted(operation.verdicts.items())), deliveries=tuple(sorted(operation.deliveries.items()))
+        )
         return self._rows.setdefault(key, Row(operation))
 
     def _stored(self, row: Row) -> Row:
         """Through the product's own mapping to columns and back, which forgets what it takes to be needless."""
-        return self.row(_from_row(_to_row(row.operation))._replace(verdicts=row.operation.verdicts))
+        return self.row(
+            _from_row(_to_row(row.operation))._replace(
+                verdicts=row.operation.verdicts, deliveries=row.operation.deliveries
+            )
+        )
 
     def _with_verdicts_for(self, row: Row, *logs: Log) -> Row:
         """Of a verdict that no call has yet to take in, all that is kept is that there has been one, at attempt 0."""
@@ -107,6 +116,9 @@ class Canon:
                 first_start=_moved(operation.first_start, shift),
                 landing=operation.landing._replace(start=_moved(operation.landing.start, shift)),
                 open_attempts=tuple(attempts),
+                awaiting=operation.awaiting._replace(
+                    until=operation.awaiting.until and operation.awaiting.until + shift[0]
+                ),
             )
         )
 

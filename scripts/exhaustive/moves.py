@@ -12,7 +12,7 @@ from scripts.exhaustive.canon import CLOCK_STEP, ONE_TICK, Shift
 from scripts.exhaustive.scenarios import Scenario
 from scripts.exhaustive.search import Move
 from scripts.exhaustive.workers import Workers, faults, heard, name, revived, unheard, without
-from scripts.exhaustive.world import TASKS, Attempt, Driver, Task, World, broken_promise, is_end, put
+from scripts.exhaustive.world import REPEATED, TASKS, Attempt, Driver, Effect, Task, World, broken_promise, is_end, put
 from workflow.core.codes import AttemptOutcome, Decision, Verdict
 from workflow.ledger.operation import NEW
 
@@ -79,7 +79,8 @@ def endings(model: Model, world: World) -> Iterator[Move]:
             said = f"attempt {attempt.number} times out and runs on; {name(driver)}"
             yield from model.finish(without(world, driver), driver, AttemptOutcome.TIMEOUT, said)
         # A late end does not tell an error from an exception, after which more can happen.
-        outcomes = (AttemptOutcome.OK,) if attempt.landed else _DID_NOTHING if driver else ()
+        returned = AttemptOutcome.PENDING if model.scenario.pending else AttemptOutcome.OK
+        outcomes = (returned,) if attempt.landed else _DID_NOTHING if driver else ()
         for outcome in (*outcomes, AttemptOutcome.EXCEPTION):
             lands_within = attempt.lands_within if outcome is AttemptOutcome.EXCEPTION else 0
             ended = attempt._replace(end=outcome, lands_within=lands_within, deadline=0, settle=0, landed=False)
@@ -97,6 +98,26 @@ def _late_end(model: Model, world: World, attempt: Attempt, said: str) -> Move:
         row = model.rules.late_end(world.row, attempt.number, attempt.end, attempt.host)
         world = model.store(world, row) if row else world
     return Move(f"{said} has its late end recorded", heard(world, attempt.number))
+
+
+def requests(model: Model, world: World) -> Iterator[Move]:
+    """The other side reports each outcome any number of times, with or without its attempt."""
+    for index, request in enumerate(world.requests):
+        whose = f"the request of attempt {request.attempt}"
+        if request.succeeded is None:
+            done, refused = (put(world.requests, index, request._replace(succeeded=each)) for each in (True, False))
+            broken = REPEATED if world.effect else world.broken
+            yield Move(
+                f"{whose} is carried out",
+                world._replace(requests=done, effect=Effect(request.task, None, True), broken=broken),
+            )
+            yield Move(f"{whose} is refused", world._replace(requests=refused))
+        elif world.row.operation.status is not NEW:
+            for reading, named in product(model.readings(world), (request.attempt, None)):
+                if row := model.rules.delivered(reading, request.succeeded, named):
+                    yield Move(
+                        f"the outcome of {whose} is delivered{' with --attempt' * bool(named)}", model.store(world, row)
+                    )
 
 
 def crashes(model: Model, world: World) -> Iterator[Move]:
@@ -128,7 +149,7 @@ def lapses(model: Model, world: World) -> Iterator[Move]:
 
 def verdicts(model: Model, world: World) -> Iterator[Move]:
     operation = world.row.operation
-    if not model.scenario.operator or operation.status is NEW:
+    if not model.scenario.operator or operation.status is NEW or any(each.succeeded is None for each in world.requests):
         return
     truths = (Verdict.APPLIED,) if world.effect else _RULED_OUT
     commands = [("looks, and says", verdict, named) for verdict in truths for named in (operation.attempt, None)]
@@ -204,4 +225,4 @@ def _shifted(model: Model, world: World, shift: Shift) -> World:
     )
 
 
-MOVES = (claims, thaws, landings, endings, crashes, lapses, verdicts, decisions, time)
+MOVES = (claims, thaws, landings, endings, requests, crashes, lapses, verdicts, decisions, time)

@@ -8,18 +8,21 @@ from enum import Enum, auto
 from functools import cache
 
 from scripts.exhaustive import world
-from scripts.exhaustive.canon import Canon
+from scripts.exhaustive.canon import NOW, Canon
 from scripts.exhaustive.scenarios import TICK, Scenario, ticks
 from scripts.exhaustive.world import CALL, OPERATION, RESULT, TASKS, Commit, Log, Row, Sleep
 from workflow.core.clock import Moment
 from workflow.core.codes import AttemptOutcome, Decision, ResumeCause, Status, Verdict
-from workflow.core.errors import ToolError
+from workflow.core.errors import DecisionRefused, ToolError
+from workflow.ledger import deliveries
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (
     LONG_AGO,
     NEW,
     Abandon,
+    Awaiting,
     Confirm,
+    Delivery,
     Event,
     LateEnd,
     Operation,
@@ -31,6 +34,7 @@ from workflow.ledger.operation import (
     transition,
 )
 from workflow.ledger.policy import Effect
+from workflow.ledger.waits import error_json
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Reconcile, Replay, ToolTerms, Wait, Write
@@ -39,6 +43,8 @@ from workflow.loop.decisions import judge, operations_of
 
 _TOOL = "pay"
 _FOUND = Result(json=RESULT)
+_AWAITING = Awaiting(NOW + TICK)
+_REFUSAL = error_json(ToolError("REFUSED", "No."))
 _LEASE = 8 * TICK
 _SLOW_ANSWER = 100 * TICK
 
@@ -116,15 +122,15 @@ class Rules:
 
     def finished(self, log: Log, reading: Row, outcome: AttemptOutcome, host: int) -> Commit:
         error = ToolError("DECLINED", "No.") if outcome is AttemptOutcome.ERROR else None
-        end = AttemptEnd(outcome, RESULT if outcome is AttemptOutcome.OK else None, error)
+        end = AttemptEnd(outcome, RESULT if outcome is AttemptOutcome.OK else None, error, awaiting=_awaiting(outcome))
         committed_itself = end.data and reading.operation.policy.effect is Effect.TRANSACTIONAL
         operation = None if committed_itself else reading.operation
         write = outcomes.finished(log.state, log.call, operation, end, self._canon.now(host))
         return self._commit(log, reading, write)._replace(reports=outcome)
 
-    def reconciled(self, log: Log, reading: Row, found: bool, host: int) -> tuple[Commit, ...]:
-        """For an answer that comes at once, and for one that takes longer than any timer."""
-        asked_at, answer = self._canon.now(host), _FOUND if found else None
+    def reconciled(self, log: Log, reading: Row, found: bool | None, host: int) -> tuple[Commit, ...]:
+        """For an answer that comes at once, and for one that takes longer than any timer. None is `Pending`."""
+        asked_at, answer = self._canon.now(host), {True: _FOUND, False: None, None: _AWAITING}[found]
         writes = [
             outcomes.reconciled(log.state, log.call, reading.operation, answer, asked_at=asked_at, now=now)
             for now in (asked_at, asked_at.plus(_SLOW_ANSWER))
@@ -135,7 +141,19 @@ class Rules:
         return self._commit(log, reading, outcomes.inconclusive(log.call, reading.operation, Verdict.NO_ANSWER))
 
     def late_end(self, row: Row, number: int, outcome: AttemptOutcome, host: int) -> Row | None:
-        return self._after(row, LateEnd(str(number), _FOUND if outcome is AttemptOutcome.OK else None), host)
+        return self._after(
+            row, LateEnd(str(number), _FOUND if outcome is AttemptOutcome.OK else None, _awaiting(outcome)), host
+        )
+
+    def delivered(self, reading: Row, succeeded: bool, attempt: int | None) -> Row | None:
+        said, operation = RESULT if succeeded else _REFUSAL, reading.operation
+        report = deliveries.Report(OPERATION, succeeded, said, attempt)
+        try:
+            after = deliveries.judged(operation, report, self._canon.now(0))
+        except DecisionRefused:
+            return None
+        kept = {**operation.deliveries, operation.attempt: Delivery(succeeded, said)}
+        return after and self._next(operation, after._replace(deliveries=kept))
 
     def resolved(self, reading: Row, verdict: Verdict, attempt: int | None) -> Row | None:
         by, now = "operator:someone", self._canon.now(0)
@@ -200,6 +218,10 @@ class Rules:
 
     def _with(self, log: Log, added: Iterable[steps.Step]) -> Log:
         return self._canon.log(log.state.task_id, log.steps, added)
+
+
+def _awaiting(outcome: AttemptOutcome) -> Awaiting | None:
+    return _AWAITING if outcome is AttemptOutcome.PENDING else None
 
 
 def _in_words(step: steps.Step) -> str:

@@ -30,6 +30,7 @@ class Scenario:
     operator: bool = False  # who resolves, repeats a command, or gives one late with --attempt
     cancels: bool = False
     reconciler_fails: bool = False
+    pending: bool = False  # the tool may return `Pending`, and the other side delivers: early, late or again
     clock_steps: bool = False  # once, by two ticks either way
     two_hosts: bool = False
     # What the guarantees do not survive:
@@ -76,6 +77,10 @@ SCENARIOS = {
     "shortens-window": Scenario((LONG_WINDOW, IDEMPOTENT), tasks=1, attempts=2, operator=True),
     "lengthens-timeout": Scenario((IDEMPOTENT_RECONCILED, LONG_TIMEOUT), tasks=1),
     "drops-tool": Scenario((RECONCILED, None), attempts=2, operator=True),
+    "pending": Scenario((WRITE,), tasks=1, attempts=2, pending=True, **_PEOPLE),
+    "pending-shared": Scenario((RECONCILED,), attempts=1, pending=True, cancels=True),
+    "pending-frozen": Scenario((RECONCILED,), tasks=1, attempts=2, pending=True, frozen=1),
+    "pending-twice": Scenario((WRITE,), attempts=2, pending=True, crashes=False, operator=True),
     "clock-one-host": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True),
     "clock-two-hosts": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True, two_hosts=True),
 }

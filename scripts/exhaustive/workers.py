@@ -23,6 +23,7 @@ from scripts.exhaustive.world import (
     Commit,
     Driver,
     Effect,
+    Request,
     Row,
     Sleep,
     Task,
@@ -79,6 +80,8 @@ class Workers:
             yield from self.run(world, driver, said)
         elif action is Need.RECONCILE:
             found = bool(world.effect and world.effect.findable)
+            if any(each.succeeded is None for each in world.requests):
+                found = None
             for reading in self.readings(world):
                 for commit in rules.reconciled(log, reading, found, driver.host):
                     yield from self.stage(world, driver, commit, f"{said} asks the reconciler,")
@@ -113,7 +116,7 @@ class Workers:
                 driver.task, commit.log, driver.host, 0, world.row, fenced=driver.fenced, awaits=attempt.number
             )
             if self._is_past_the_bound(commit):
-                world, attempt = self.land(world, attempt)
+                world, attempt = self.land(world, attempt, at_once=True)
                 world = launch(world, attempt._replace(end=AttemptOutcome.OK))
                 finished = self.rules.finished(driver.log, driver.reading, AttemptOutcome.OK, driver.host)
                 yield from self.commit(world, driver, finished, f"{said}, which succeeds, and")
@@ -127,11 +130,13 @@ class Workers:
         else:
             yield Move(said, world)
 
-    def land(self, world: World, attempt: Attempt) -> tuple[World, Attempt]:
+    def land(self, world: World, attempt: Attempt, *, at_once: bool = False) -> tuple[World, Attempt]:
         """The attempt takes effect, unless the other side remembers its key. The caller puts the attempt back."""
         if attempt.transaction:
             world = self.store(world, attempt.transaction)
-        if (first := world.effect) is None:
+        if self.scenario.pending and not at_once:
+            world = world._replace(requests=(*world.requests, Request(attempt.number, attempt.task)))
+        elif (first := world.effect) is None:
             world = world._replace(effect=Effect(attempt.task, attempt.key, attempt.findable))
         elif attempt.key and attempt.key == first.key and first.age < attempt.window:
             pass
@@ -159,7 +164,8 @@ class Workers:
                 world = world._replace(row=self.canon.without(world.row, attempt.number))
             world = world._replace(attempts=tuple(each for each in world.attempts if each is not attempt))
         if not (world.attempts or world.drivers) and is_end(world):
-            return world._replace(row=self.rules.no_row, clock_stepped=False)
+            requests = tuple(each for each in world.requests if each.succeeded is None)
+            return world._replace(row=self.rules.no_row, clock_stepped=False, requests=requests)
         if world.row.operation.verdicts:
             row = self.canon.with_verdicts_for(world.row, *[each.log for each in world.tasks])
             return world if row is world.row else world._replace(row=row)

@@ -114,12 +114,21 @@ class Effect(NamedTuple):
     age: int = 0
 
 
+class Request(NamedTuple):
+    """What the other side has taken from an attempt. It carries it out or refuses it, at any time."""
+
+    attempt: int
+    task: int
+    succeeded: bool | None = None
+
+
 class World(NamedTuple):
     row: Row
     tasks: tuple[Task, ...]
     drivers: tuple[Driver, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     effect: Effect | None = None
+    requests: tuple[Request, ...] = ()
     clock_stepped: bool = False
     broken: str | None = None  # by the move that led here
 

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from workflow.engine.operator import Operator as Operator
     from workflow.ledger.attachments import File as File
     from workflow.ledger.attachments import Image as Image
+    from workflow.ledger.waits import Pending as Pending
+    from workflow.ledger.waits import Sleep as Sleep
     from workflow.loop.events import Discarded as Discarded
     from workflow.loop.events import Finished as Finished
     from workflow.loop.events import StepStored as StepStored
@@ -47,6 +49,7 @@ _NAMES = {
     "LogRewound "
     "TaskConflict ToolError WorkflowError",
     "database.sharing": "outside_the_log",
+    "ledger.waits": "Pending Sleep",
     "loop.events": "Discarded Finished StepStored TextDelta",
     "ledger.attachments": "File Image",
     "loop.task": "Task",

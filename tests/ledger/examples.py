@@ -6,13 +6,18 @@ from workflow.ledger.operation import (
     BY_RECONCILER,
     FAILED,
     NEW,
+    PENDING,
     STARTED,
     SUCCEEDED,
     UNKNOWN,
     Abandon,
+    Awaiting,
     Confirm,
     CutOff,
     Decline,
+    DeliverError,
+    DeliverResult,
+    Expire,
     LateEnd,
     Objection,
     OpenAttempt,
@@ -22,6 +27,7 @@ from workflow.ledger.operation import (
     RuleOut,
     Start,
     Succeed,
+    Suspend,
 )
 from workflow.ledger.policy import Effect, Policy
 
@@ -57,6 +63,7 @@ def rule_out(seconds=70, attempt=1, by=OPERATOR):
 
 NOW = at(100)
 UNSETTLED = (STARTED, UNKNOWN)
+DUE, FOR_EVER = Awaiting(NOW.at), Awaiting()
 
 # An operation, an event, and the status that follows at NOW.
 ALLOWED = [
@@ -85,6 +92,18 @@ ALLOWED = [
         (operation(each, open_attempts=RUNNING), LateEnd("token", None), each)
         for each in (*UNSETTLED, FAILED, SUCCEEDED)
     ),
+    *((operation(status), Suspend(DUE), PENDING) for status in UNSETTLED),
+    (operation(PENDING), Abandon(), PENDING),
+    *((operation(status, open_attempts=RUNNING), DeliverResult(RESULT), SUCCEEDED) for status in (*UNSETTLED, PENDING)),
+    (operation(PENDING), DeliverError(), FAILED),
+    (operation(PENDING, attempt=2), DeliverError(2), FAILED),
+    *((operation(status), DeliverError(), status) for status in UNSETTLED),
+    (operation(PENDING, awaiting=DUE), Expire(), UNKNOWN),
+    (operation(PENDING, awaiting=DUE._replace(otherwise="{}")), Expire(), FAILED),
+    *((operation(status, open_attempts=RUNNING), LateEnd("token", None, DUE), PENDING) for status in UNSETTLED),
+    (operation(UNKNOWN, attempt=2, open_attempts=RUNNING), LateEnd("token", None, DUE), UNKNOWN),
+    (operation(PENDING, open_attempts=RUNNING), LateEnd("token", RESULT), SUCCEEDED),
+    (operation(PENDING, open_attempts=RUNNING), LateEnd("token", None), PENDING),
     (operation(UNKNOWN), Redeclare(WRITE._replace(timeout=90.0)), UNKNOWN),
 ]
 
@@ -110,6 +129,13 @@ REFUSED = [
         Objection.MAY_STILL_LAND,
     ),
     (operation(UNKNOWN, reconcilable=False), rule_out(by=BY_RECONCILER), Objection.NOT_RECONCILABLE),
+    (operation(STARTED, TRANSACTIONAL), DeliverResult(RESULT), Objection.TRANSACTIONAL),
+    (operation(STARTED, TRANSACTIONAL), DeliverError(), Objection.TRANSACTIONAL),
+    (operation(PENDING), DeliverResult(RESULT, 2), Objection.OTHER_ATTEMPT),
+    *((operation(status, attempt=2), DeliverError(1), Objection.OTHER_ATTEMPT) for status in (STARTED, PENDING)),
+    *((operation(status, attempt=2), DeliverError(), Objection.ATTEMPT_UNNAMED) for status in (STARTED, PENDING)),
+    (operation(PENDING, awaiting=FOR_EVER), Expire(), Objection.NOT_DUE),
+    (operation(PENDING, awaiting=Awaiting(NOW.at + 1, "{}")), Expire(), Objection.NOT_DUE),
     (operation(STARTED, open_attempts=RUNNING), LateEnd("never stored", RESULT), Objection.ALREADY_ENDED),
     (operation(STARTED, open_attempts=RUNNING), LateEnd("never stored", None), Objection.ALREADY_ENDED),
 ]

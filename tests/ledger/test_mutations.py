@@ -18,6 +18,7 @@ WRITES = Scenario((WRITE,), attempts=2, operator=True, cancels=True)
 RECONCILES = Scenario((RECONCILED,), tasks=1, attempts=2)
 RERUNS = Scenario((IDEMPOTENT,), tasks=1, attempts=2, operator=True)
 TRANSACTS = Scenario((TRANSACTIONAL,), attempts=2, operator=True, cancels=True)
+PENDS = Scenario((WRITE,), attempts=2, pending=True, crashes=False, operator=True)
 
 NAMES = {value: name for name, value in vars(rules).items() if isinstance(value, rules.Guard | Case)}
 
@@ -63,6 +64,11 @@ WALKED = {
     "RuleOut to failed without NOT_RUNNING": (WRITES, FALSE_FAILURE, None),
     "RuleOut to failed without LANDED": (WRITES, FALSE_FAILURE, None),
     "RuleOut to failed without FINDABLE": (replace(RECONCILES, tools=(WRITE, RECONCILED)), REPEATED, None),
+    "DeliverError to failed without THIS_ATTEMPT": (PENDS, FALSE_FAILURE, None),
+    "DeliverError to failed without NAMED_IF_AGAIN": (PENDS, FALSE_FAILURE, None),
+    "DeliverError to the same without THIS_ATTEMPT": (PENDS, FALSE_FAILURE, None),
+    "DeliverError to the same without NAMED_IF_AGAIN": (PENDS, FALSE_FAILURE, None),
+    "Expire to failed always OTHERWISE": (PENDS, FALSE_FAILURE, None),
     "LateEnd to succeeded always SUCCESS": (WRITES, FALSE_SUCCESS, None),
 }
 # No truthful party can break a guarantee through these, so the examples alone catch them.
@@ -74,6 +80,14 @@ NOT_WALKED = {
     "RuleOut to failed without OUTSIDE_THE_LOG": "the new version keeps the transaction from committing",
     "LateEnd to succeeded without OPEN": "an attempt that succeeded is open, or its success is stored",
     "LateEnd to succeeded never SUCCESS": "a reconciler or a person then finds the effect",
+    "DeliverResult to succeeded without OUTSIDE_THE_LOG": "nobody is asked to deliver to a transaction",
+    "DeliverError to the same without OUTSIDE_THE_LOG": "nobody is asked to deliver to a transaction",
+    "DeliverResult to succeeded without REAL_ATTEMPT": "it catches a mistyped --attempt",
+    "Expire to failed without DUE": "`decide` waits for the same time",
+    "Expire to unknown without DUE": "`decide` waits for the same time",
+    "Expire to failed never OTHERWISE": "it only leaves more for a person to resolve",
+    "LateEnd to pending never AWAITS": "a delivery settles an unknown outcome too",
+    "LateEnd to pending always AWAITS": "it only hides an unknown outcome from the operator",
     "LateEnd to the same without OPEN": "it only makes the wait longer",
 }
 

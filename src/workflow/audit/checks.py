@@ -8,12 +8,12 @@ from typing import Any
 from workflow.core.codes import FINISHED, AttemptOutcome, Status, Verdict
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.policy import Effect
-from workflow.ledger.storage import LATE_SUCCESS, RESOLVE
+from workflow.ledger.storage import DELIVER, LATE_SUCCESS, RESOLVE
 from workflow.ledger.verdicts import CONTRADICTION
 from workflow.log import steps as typed
 from workflow.log.codec import Kind, StepRow, row_of
 from workflow.loop.fold import MISFITS, apply
-from workflow.loop.state import Call, State
+from workflow.loop.state import Call, Phase, State
 from workflow.store.erasing import ERASE
 from workflow.store.tasks import TaskRow
 
@@ -24,7 +24,7 @@ ENDS_REQUEST = (Kind.RESPONSE, Kind.REQUEST_FAILED)
 _OUTPUTS = (Kind.FUNCTION_CALL_OUTPUT, Kind.MCP_APPROVAL_RESPONSE)
 _OF_A_CALL = (Kind.TOOL_PLANNED, Kind.TOOL_DENIED, Kind.TOOL_STARTED, Kind.TOOL_FINISHED, Kind.RECONCILED, *_OUTPUTS)
 _HOLDS_CONTENT = (Kind.SUBMITTED, Kind.RESPONSE, Kind.COMPLETED, *CALLS, *_OUTPUTS)
-_, _STARTED, _SUCCEEDED, _FAILED, _UNKNOWN = OperationStatus
+_, _STARTED, _SUCCEEDED, _FAILED, _UNKNOWN, _PENDING = OperationStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +132,8 @@ class TaskCheck:
             if not (call.is_running and call.attempt == step.attempt):
                 yield self._breach("no_start", f"Attempt {step.attempt} of {call.call_id} ends with no start.", step)
         elif step.kind == Kind.FUNCTION_CALL_OUTPUT:
-            if step.status == "ok" and not any(map(_is_success, self._of_call[call.call_id])):
+            has_result = call.phase is Phase.SLEEPING or any(map(_is_success, self._of_call[call.call_id]))
+            if step.status == "ok" and not has_result:
                 yield self._breach("no_start", f"The call {call.call_id} has a result that no attempt gave.", step)
             elif step.status == "error" and (call.in_doubt or call.is_running):
                 yield self._breach(
@@ -207,20 +208,28 @@ class TaskCheck:
         transactional = call.plan is not None and call.plan.effect is Effect.TRANSACTIONAL
         if any(map(_is_success, steps)):
             return {_SUCCEEDED}
-        if not call.is_running:
-            return {_UNKNOWN if call.in_doubt else _FAILED}
         cancelled = self._state.status is Status.CANCELLED
+        if call.phase is Phase.PENDING and not cancelled:
+            return {_PENDING}
+        # An attempt that returns `Pending` late leaves no step, nor does a cancelled task's operation that times out.
+        if not call.is_running:
+            return {_UNKNOWN, _PENDING} if call.in_doubt else {_FAILED}
         if transactional:
             # Its own commit settles the operation before the step that says so.
             return {_SUCCEEDED, _FAILED if cancelled else _STARTED}
-        return {_UNKNOWN if cancelled else _STARTED}
+        return {_UNKNOWN if cancelled else _STARTED, _PENDING}
 
     def _implied(
         self, operation_id: str, attempt: int, by_steps: set[OperationStatus], *, late_counts: bool
     ) -> set[OperationStatus]:
         events = self._operation_events.get(operation_id, ())
         verdicts = {event.status for event in events if event.action == RESOLVE and event.attempt == attempt}
-        if Verdict.APPLIED in verdicts or (late_counts and any(event.action == LATE_SUCCESS for event in events)):
+        delivered = {event.status for event in events if event.action == DELIVER and event.attempt == attempt}
+        if Verdict.FAILED in delivered and by_steps != {_SUCCEEDED}:
+            by_steps = by_steps | {_FAILED}  # an early error is only kept
+        if Verdict.APPLIED in verdicts | delivered or (
+            late_counts and any(event.action == LATE_SUCCESS for event in events)
+        ):
             return {_SUCCEEDED}
         return {_FAILED} if verdicts and by_steps != {_SUCCEEDED} else by_steps
 

@@ -12,7 +12,7 @@ REPORTS = {
         SELECT v.operation_id, v.tool, v.key, v.tenant, v.status, v.attempts, v.started_at, v.task_id,
           t.status AS task_status
         FROM workflow_audit_operations v JOIN workflow_audit_tasks t ON t.task_id = v.task_id
-        WHERE v.status IN ('started', 'unknown'){filters}
+        WHERE v.status IN ('started', 'unknown', 'pending'){filters}
         ORDER BY v.started_at, v.operation_id""",
         "started_at",
         has_tool=True,

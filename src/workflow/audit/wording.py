@@ -71,7 +71,7 @@ def _words(step: Step, before: Step | None) -> list[object]:
             calls += [f"(without the result of {call_id})" for call_id in step.without or ()]
             return [step.action, step.call_id, f"by {step.actor}", step.message and dumps(step.message), *calls]
         case steps.Waiting(until=until) if until:
-            return [call, step.reason, step.message, f"Until {datetime.fromtimestamp(until, UTC):%H:%M:%S}."]
+            return [call, step.reason, step.message, f"Until {datetime.fromtimestamp(until, UTC):%Y-%m-%d %H:%M:%S}."]
         case _:
             return [call, row.status, row.code, step.message]
 

@@ -25,6 +25,7 @@ _COMMANDS = {
     "show": "show",
     "stats": "stats",
     "resolve": "resolve",
+    "deliver": "deliver",
     "approve": "decisions",
     "deny": "decisions",
     "cancel": "decisions",

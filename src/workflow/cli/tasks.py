@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
-from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.codes import FINISHED, BlockReason, Status, WaitReason
 from workflow.core.text import Json, dumps
 from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.loop.decisions import operations_of
-from workflow.loop.remedies import Need, remedies
+from workflow.loop.remedies import Need, Remedy, remedies, ways_to_deliver
 from workflow.loop.task import Task, TaskHold, need_of
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ def unknown_of(operator: "Operator", task: Task) -> list[str]:
 def as_object(task: Task, unknown: Sequence[str] = ()) -> Json:
     """`unknown` is the task's operations whose outcome nobody knows."""
     found: Json = task.to_json() | {"unknown_operations": list(unknown)}
-    if task.blocked and task.blocked.command:
-        found["blocked"]["command"] = hints.completed(task.blocked.command)
+    if (hold := task.blocked or task.waiting) and hold.command:
+        found[task.status]["command"] = hints.completed(hold.command)
     return found
 
 
@@ -69,6 +69,8 @@ def outcome(task: Task, unknown: Sequence[str] = ()) -> str:
 
 def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
     pairs = _unblocking(task, task.blocked) if task.blocked else []
+    if (wait := task.waiting) and wait.reason == WaitReason.DELIVERY:
+        pairs = _unblocking(task, wait) + _printed(ways_to_deliver(wait.operation_id or ""))
     if task.status in FINISHED:
         for operation_id in unknown:
             call = next((call for call in task.calls[::-1] if call.operation_id == operation_id), None)
@@ -106,7 +108,11 @@ def _unblocking(task: Task, hold: TaskHold) -> list[tuple[str, str]]:
 
 
 def _commands(need: Need) -> list[tuple[str, str]]:
+    return _printed(remedies(need))
+
+
+def _printed(ways: list[Remedy]) -> list[tuple[str, str]]:
     return [
         (each.when, (hints.with_app if each.needs_app else hints.command)(each.command, *each.options, ids=[each.id]))
-        for each in remedies(need)
+        for each in ways
     ]

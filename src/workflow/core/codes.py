@@ -72,6 +72,8 @@ class WaitReason(StrEnum):
     OPERATION = "operation"
     BACKGROUND = "background"
     TOOL_PAUSED = "tool_paused"
+    DELIVERY = "delivery"
+    SLEEP = "sleep"
 
 
 # Stop codes of a run that are no task's failure.
@@ -90,6 +92,7 @@ class AttemptOutcome(StrEnum):
     """How one attempt of a tool ended."""
 
     OK = "ok"
+    PENDING = "pending"
     ERROR = "error"
     NOT_ENTERED = "not_entered"
     EXCEPTION = "exception"
@@ -109,6 +112,8 @@ class Verdict(StrEnum):
     TOO_EARLY = "too_early"
     NO_ANSWER = "no_answer"
     UNTRUSTED = "untrusted"
+    PENDING = "pending"
+    TIMED_OUT = "timed_out"
 
 
 class NoReplyCause(StrEnum):

@@ -34,6 +34,12 @@ def _unless_cancelled(status: Status) -> ColumnElement[str]:
 def _move(connection: Connection, picked: Select[Any], values: dict[str, Any]) -> Sequence[Row[Any]]:
     # As a plain subquery, the planner may run the pick more than once and so pass its limit.
     chosen = picked.with_for_update(skip_locked=True, of=tasks).cte("picked").prefix_with("MATERIALIZED")
-    values = {"token": tasks.c.token + 1, "code": None, "operation_id": None, "operation_version": None} | values
+    values = {
+        "token": tasks.c.token + 1,
+        "code": None,
+        "operation_id": None,
+        "operation_version": None,
+        "wake_at": None,
+    } | values
     statement = tasks.update().where(tasks.c.id.in_(select(chosen.c.id))).values(values).returning(*tasks.c)
     return connection.execute(statement).all()

@@ -151,6 +151,7 @@ class AsyncEngine:
     deny = _threaded(Operator.deny)
     retry = _threaded(Operator.retry)
     resolve = _threaded(Operator.resolve)
+    deliver = _threaded(Operator.deliver)
     audit = _threaded(Operator.audit)
     verify = _threaded(Operator.verify)
     timeline = _threaded(Operator.timeline)

@@ -154,6 +154,7 @@ class Engine:
     deny = _delegated(Operator.deny)
     retry = _delegated(Operator.retry)
     resolve = _delegated(Operator.resolve)
+    deliver = _delegated(Operator.deliver)
     audit = _delegated(Operator.audit)
     export = _delegated(Operator.export)
     verify = _delegated(Operator.verify)

@@ -16,13 +16,14 @@ from workflow.audit.stats import Stats, read_stats
 from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
 from workflow.core.codes import Decision, Status, Verdict
-from workflow.core.errors import DecisionRefused, InputError
+from workflow.core.errors import DecisionRefused, InputError, ToolError
 from workflow.core.text import Json, label
 from workflow.database.store import Store
 from workflow.engine.erasing import erase_matching, erase_named
 from workflow.engine.records import Filters, Records
-from workflow.engine.resolving import resolve_masked
-from workflow.ledger import verdicts
+from workflow.engine.resolving import deliver_masked, resolve_masked
+from workflow.ledger import deliveries, verdicts
+from workflow.ledger.waits import error_json
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
@@ -158,8 +159,7 @@ class Operator:
         said = [verdict for verdict, given in chosen.items() if given]
         if len(said) != 1:
             raise InputError("Say what happened with exactly one of: applied, not applied, failed.")
-        if attempt is not None and not (type(attempt) is int and attempt > 0):
-            raise InputError(f"attempt must be a whole number, from 1, not {attempt!r}.")
+        _check_attempt(attempt)
         result, author = _result(applied) if chosen[Verdict.APPLIED] else None, self._records.author(by, reason)
         if result == "false":
             raise DecisionRefused(
@@ -170,6 +170,30 @@ class Operator:
             label(operation_id) or "", said[0], attempt, result, author.by, author.reason, author.origin
         )
         return self.get(resolve_masked(self._records, finding, dry_run=dry_run).task_id)
+
+    def deliver(
+        self,
+        operation_id: str,
+        *,
+        result: Any = _NO_RESULT,
+        error: ToolError | None = None,
+        attempt: int | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+    ) -> Task:
+        """Give a pending operation its outcome, and return its task. The same delivery again changes nothing.
+
+        An `error` says that there was no effect. Once there has been more than one attempt, it must name its `attempt`.
+        """
+        if (result is _NO_RESULT) == (error is None) or not isinstance(error, ToolError | None):
+            raise InputError("Deliver exactly one of: a result, and an error that is a ToolError.")
+        if not isinstance(operation_id, str):
+            raise InputError("An operation's id is text. Give the ctx.operation_id of the pending tool.")
+        _check_attempt(attempt)
+        outcome, author = error_json(error) if error else _result(result), self._records.author(by, reason)
+        report = deliveries.Report(label(operation_id) or "", not error, outcome, attempt)
+        return self.get(deliver_masked(self._records, report, author, dry_run=dry_run).task_id)
 
     def audit(self, name: str, **filters: Unpack[AuditFilters]) -> builtins.list[Json]:
         """The rows of a named report."""
@@ -239,6 +263,11 @@ def operator_over(records: Records) -> Operator:
     operator = Operator.__new__(Operator)
     operator._records = records
     return operator
+
+
+def _check_attempt(attempt: object) -> None:
+    if attempt is not None and not (type(attempt) is int and attempt > 0):
+        raise InputError(f"attempt must be a whole number, from 1, not {attempt!r}.")
 
 
 def _result(applied: object) -> str:

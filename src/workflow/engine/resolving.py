@@ -1,22 +1,45 @@
-"""Stores an operator's verdict with the task's sensitive values hidden in what they typed."""
+"""Stores a verdict or a delivery, with the task's sensitive values hidden in what was given."""
 
+from collections.abc import Callable
 from functools import partial
 
 from workflow.engine.records import Records
-from workflow.ledger import verdicts
+from workflow.ledger import deliveries, verdicts
 from workflow.ledger.operation import Operation
+from workflow.ledger.storage import DELIVER
 from workflow.log.masking import Masker
+from workflow.store.decisions import Author
 from workflow.store.remasking import mask_again, masker_of
+
+# Takes the result and the reason, as they may be shown.
+_Settle = Callable[[str | None, str | None], Operation]
 
 
 def resolve_masked(records: Records, finding: verdicts.Finding, *, dry_run: bool) -> Operation:
-    store, operation = records.open(), records.operation(finding.operation_id)
+    def settle(masked: str | None, reason: str | None) -> Operation:
+        return verdicts.resolve(records.open(), finding._replace(reason=reason), lambda *_: masked, dry_run=dry_run)
+
+    return _masking(records, finding.operation_id, finding.result, finding.reason, settle, dry_run)
+
+
+def deliver_masked(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
+    def settle(masked: str | None, reason: str | None) -> Operation:
+        store, event = records.open(), author.event(DELIVER) | {"message": reason}
+        deliver = partial(deliveries.deliver, report=report._replace(masked=masked), author=event, now=author.now)
+        return (store.read(partial(deliver, dry_run=True)) if dry_run else store.write(deliver).result()).operation
+
+    return _masking(records, report.operation_id, report.json, author.reason, settle, dry_run)
+
+
+def _masking(
+    records: Records, operation_id: str, result: str | None, reason: str | None, settle: _Settle, dry_run: bool
+) -> Operation:
+    store, operation = records.open(), records.operation(operation_id)
     log = records.logs(records.rows([operation.task_id]))[0] if operation else None
     masker = masker_of(log, operation) if log else Masker({})
     _, known = masker.values_since(0)
-    masked = masker.result(operation.tool, finding.result) if operation and finding.result else None
-    finding = finding._replace(reason=finding.reason and masker.text(finding.reason))
-    settled = verdicts.resolve(store, finding, lambda *_: masked, dry_run=dry_run)
+    masked = masker.result(operation.tool, result) if operation and result else None
+    settled = settle(masked, reason and masker.text(reason))
     # A cancelled task has no driver that would do this.
     if log and not dry_run and masker.values_since(known)[0].given:
         store.write(partial(mask_again, task_ids=log.task_ids, masker=masker)).result()

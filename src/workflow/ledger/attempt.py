@@ -20,11 +20,12 @@ from workflow.core.usercode import trace_of
 from workflow.database.outages import DatabaseAway
 from workflow.database.store import Store
 from workflow.ledger.ending import AttemptEnd
-from workflow.ledger.operation import Operation, Result, Succeed, must, transition
+from workflow.ledger.operation import Awaiting, Operation, Result, Succeed, must, transition
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import finished_result_json
 from workflow.ledger.transactional import ToolConnections
 from workflow.ledger.verdicts import record_late_end
+from workflow.ledger.waits import Pending, Sleep
 
 logger = logging.getLogger("workflow")
 
@@ -166,8 +167,20 @@ class RunningAttempt:
 
     def _returned(self, value: object) -> AttemptEnd:
         self._probe("after the tool")
+        if isinstance(value, Pending | Sleep):
+            return AttemptEnd(AttemptOutcome.PENDING, awaiting=self._awaiting(value))
         data, trace = finished_result_json(value, self.name)
         return AttemptEnd(AttemptOutcome.OK, data, trace=trace)
+
+    def _awaiting(self, wait: Pending | Sleep) -> Awaiting:
+        now = self._store.clock.now()
+        if isinstance(wait, Sleep):
+            if self.operation is not None:
+                raise TypeError('Only a tool with effect="read" may return Sleep. Sleep in a tool of its own.')
+            return Awaiting(wait.ends_at(now))
+        if self.operation is None or self.is_transactional:
+            raise TypeError('Only a tool with effect="write" or "idempotent" may return Pending.')
+        return wait.awaiting(now)
 
     def _probe(self, point: str) -> None:
         if self._store.probe:
@@ -203,7 +216,11 @@ class RunningAttempt:
         if self._started is None:
             raise RuntimeError("A read has no late end")
         record = partial(
-            record_late_end, started=self._started, result=self._result(end), now=self._store.clock.moment()
+            record_late_end,
+            started=self._started,
+            result=self._result(end),
+            now=self._store.clock.moment(),
+            awaiting=end.awaiting,
         )
         write = partial(self._store.write, record)
         # Queued at once, so that it is stored before this process can start the operation again.

@@ -8,7 +8,8 @@ most once because:
   reading changes nothing.
 - A `Start` needs an operation that is new or has failed, or a rerun that the other side will deduplicate.
 - An operation fails only when its attempt says that it did nothing, when it is rolled back, or when someone who looked
-  after the attempt could last have landed rules it out.
+  after the attempt could last have landed rules it out. One that is pending also fails when the other side says so, or
+  when it times out and its tool has declared that to mean no effect.
 
 Nothing here does I/O or reads a clock.
 """
@@ -29,6 +30,8 @@ BY_RECONCILER = "reconciler"
 BY_LATE_RESULT = "late"
 BY_ROLLBACK = "rollback"
 BY_RESPONSE = "response"
+BY_DELIVERY = "delivery"
+BY_TIMEOUT = "timeout"
 
 LONG_AGO = Moment(0.0)
 
@@ -39,9 +42,11 @@ class OperationStatus(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     UNKNOWN = "unknown"
+    PENDING = "pending"
 
 
-NEW, STARTED, SUCCEEDED, FAILED, UNKNOWN = OperationStatus
+NEW, STARTED, SUCCEEDED, FAILED, UNKNOWN, PENDING = OperationStatus
+UNSETTLED, SETTLED = (STARTED, UNKNOWN, PENDING), (FAILED, SUCCEEDED)
 
 
 class OpenAttempt(NamedTuple):
@@ -61,6 +66,18 @@ class Result(NamedTuple):
     output_seq: int | None = None
     json: str | None = None
     masked: str | None = None
+
+
+class Awaiting(NamedTuple):
+    """The terms on which an operation is pending."""
+
+    until: float | None = None
+    otherwise: str | None = None  # the JSON of the error that follows `until`, if it then counts as failed
+
+
+class Delivery(NamedTuple):
+    succeeded: bool
+    json: str | None  # the result or the error; None once erased
 
 
 class Operation(NamedTuple):
@@ -86,6 +103,7 @@ class Operation(NamedTuple):
     is_rerun: bool = False  # the latest attempt started while an earlier one was unknown
     reconcilable: bool = False  # each of them started while the tool had a reconciler
     abandoned: bool = False  # its task has ended, and will not settle it
+    awaiting: Awaiting = Awaiting()  # while it is pending
     started_at: float = 0.0
     settled_at: float | None = None
     settled_by: str | None = None
@@ -93,10 +111,11 @@ class Operation(NamedTuple):
     # Read along with the row:
     data: str | None = None  # the result's JSON, wherever it is kept; None once erased
     verdicts: Mapping[int, Verdict] = MappingProxyType({})  # by attempt: those given outside the operation's task
+    deliveries: Mapping[int, Delivery] = MappingProxyType({})  # by attempt
 
     @property
     def unsettled(self) -> bool:
-        return self.status is STARTED or self.status is UNKNOWN
+        return self.status in UNSETTLED
 
     @property
     def idempotency_key(self) -> str:
@@ -173,6 +192,34 @@ class LateEnd:
 
     token: str
     result: Result | None  # None unless it succeeded
+    awaiting: Awaiting | None = None  # if it returned `Pending`
+
+
+@dataclass(frozen=True, slots=True)
+class Suspend:
+    """The tool or its reconciler said that the outcome will be delivered."""
+
+    awaiting: Awaiting
+
+
+@dataclass(frozen=True, slots=True)
+class DeliverResult:
+    """The other side reported the effect."""
+
+    result: Result
+    attempt: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DeliverError:
+    """The other side reported that there will be no effect. Unless the operation is pending, that is kept for later."""
+
+    attempt: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Expire:
+    """Nothing was delivered in time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,7 +252,21 @@ class Abandon:
     """The operation's task was cancelled."""
 
 
-Event = Start | Succeed | Decline | CutOff | LateEnd | Confirm | RuleOut | Redeclare | Abandon
+Event = (
+    Start
+    | Succeed
+    | Decline
+    | CutOff
+    | LateEnd
+    | Confirm
+    | RuleOut
+    | Suspend
+    | DeliverResult
+    | DeliverError
+    | Expire
+    | Redeclare
+    | Abandon
+)
 
 
 class Objection(Enum):
@@ -220,6 +281,7 @@ class Objection(Enum):
     RUNNING = "is still running in a live worker"
     MAY_STILL_LAND = "may still reach the other side. In {seconds} s, check again whether it happened"
     NOT_RECONCILABLE = "was attempted while its tool had no reconciler, so the reconciler might not find it"
+    NOT_DUE = "has not timed out"
     ALREADY_ENDED = "has no such open attempt"
 
 
@@ -257,29 +319,45 @@ NOT_RUNNING = Guard(Objection.RUNNING, lambda op, *_: not op.is_running)
 LANDED = Guard(Objection.MAY_STILL_LAND, lambda op, found, _: op.seconds_until_quiet(found.looked_at) <= 0)
 FINDABLE = Guard(Objection.NOT_RECONCILABLE, lambda op, found, _: op.reconcilable or found.by != BY_RECONCILER)
 OPEN = Guard(Objection.ALREADY_ENDED, lambda op, end, _: any(each.token == end.token for each in op.open_attempts))
+DUE = Guard(Objection.NOT_DUE, lambda op, _, now: op.awaiting.until is not None and now.at >= op.awaiting.until)
 
 RERUN = Case("an earlier attempt is unknown", lambda op, _: op.is_rerun)
 ROLLED_BACK = Case("transactional", lambda op, _: op.policy.effect is Effect.TRANSACTIONAL)
 SUCCESS = Case("it succeeded", lambda _, end: end.result is not None)
+AWAITS = Case(
+    "the latest attempt returned Pending",
+    lambda op, end: (
+        end.awaiting is not None and (op.attempt, end.token) in ((a.number, a.token) for a in op.open_attempts)
+    ),
+)
+OTHERWISE = Case("its tool gave an error for that", lambda op, _: op.awaiting.otherwise is not None)
 
 # The first rule that fits applies. With none, the event is refused.
 # fmt: off
 RULES = (
-    Rule((NEW, FAILED),                         Start,     STARTED),
-    Rule((UNKNOWN,),                            Start,     STARTED,   (SAME_CALL, IN_WINDOW)),
-    Rule((STARTED,),                            Succeed,   SUCCEEDED),
-    Rule((STARTED,),                            Decline,   UNKNOWN,   case=RERUN),
-    Rule((STARTED,),                            Decline,   FAILED),
-    Rule((STARTED,),                            CutOff,    FAILED,    case=ROLLED_BACK),
-    Rule((STARTED, UNKNOWN),                    CutOff,    UNKNOWN),
-    Rule((STARTED,),                            Abandon,   FAILED,    case=ROLLED_BACK),
-    Rule((STARTED, UNKNOWN),                    Abandon,   UNKNOWN),
-    Rule((STARTED, UNKNOWN),                    Confirm,   SUCCEEDED, (OUTSIDE_THE_LOG, REAL_ATTEMPT, NOT_UNDER_WAY)),
-    Rule((STARTED, UNKNOWN),                    RuleOut,   FAILED,    (OUTSIDE_THE_LOG, THIS_ATTEMPT, NAMED_IF_AGAIN,
-                                                                       NOT_RUNNING, LANDED, FINDABLE)),
-    Rule((STARTED, UNKNOWN, FAILED),            LateEnd,   SUCCEEDED, (OPEN,), case=SUCCESS),
-    Rule((STARTED, UNKNOWN, FAILED, SUCCEEDED), LateEnd,   None,      (OPEN,)),
-    Rule((UNKNOWN,),                            Redeclare, None),
+    Rule((NEW, FAILED),              Start,         STARTED),
+    Rule((UNKNOWN,),                 Start,         STARTED,   (SAME_CALL, IN_WINDOW)),
+    Rule((STARTED,),                 Succeed,       SUCCEEDED),
+    Rule((STARTED,),                 Decline,       UNKNOWN,   case=RERUN),
+    Rule((STARTED,),                 Decline,       FAILED),
+    Rule((STARTED,),                 CutOff,        FAILED,    case=ROLLED_BACK),
+    Rule((STARTED, UNKNOWN),         CutOff,        UNKNOWN),
+    Rule((STARTED,),                 Abandon,       FAILED,    case=ROLLED_BACK),
+    Rule((STARTED, UNKNOWN),         Abandon,       UNKNOWN),
+    Rule((PENDING,),                 Abandon,       None),
+    Rule((STARTED, UNKNOWN),         Confirm,       SUCCEEDED, (OUTSIDE_THE_LOG, REAL_ATTEMPT, NOT_UNDER_WAY)),
+    Rule((STARTED, UNKNOWN),         RuleOut,       FAILED,    (OUTSIDE_THE_LOG, THIS_ATTEMPT, NAMED_IF_AGAIN,
+                                                                NOT_RUNNING, LANDED, FINDABLE)),
+    Rule((STARTED, UNKNOWN),         Suspend,       PENDING),
+    Rule(UNSETTLED,                  DeliverResult, SUCCEEDED, (OUTSIDE_THE_LOG, REAL_ATTEMPT)),
+    Rule((PENDING,),                 DeliverError,  FAILED,    (THIS_ATTEMPT, NAMED_IF_AGAIN)),
+    Rule((STARTED, UNKNOWN),         DeliverError,  None,      (OUTSIDE_THE_LOG, THIS_ATTEMPT, NAMED_IF_AGAIN)),
+    Rule((PENDING,),                 Expire,        FAILED,    (DUE,), case=OTHERWISE),
+    Rule((PENDING,),                 Expire,        UNKNOWN,   (DUE,)),
+    Rule((*UNSETTLED, FAILED),       LateEnd,       SUCCEEDED, (OPEN,), case=SUCCESS),
+    Rule((STARTED, UNKNOWN),         LateEnd,       PENDING,   case=AWAITS),
+    Rule((*UNSETTLED, *SETTLED),     LateEnd,       None,      (OPEN,)),
+    Rule((UNKNOWN,),                 Redeclare,     None),
 )
 # fmt: on
 
@@ -299,6 +377,8 @@ def transition(operation: Operation, event: Event, now: Moment) -> Operation | R
     changes = _changes(operation, event, now)
     if after is not status and after in (SUCCEEDED, FAILED):
         changes |= _settlement(event, now)
+    if after is not status:
+        changes["awaiting"] = getattr(event, "awaiting", None) or Awaiting()
     return operation._replace(version=operation.version + 1, status=after, **changes)
 
 
@@ -324,7 +404,9 @@ def _changes(operation: Operation, event: Event, now: Moment) -> dict[str, Any]:
             return {"landing": Timer(now, 0.0)}
         case CutOff(ended=False):
             return {"landing": _landing(operation, now, 0.0)}
-        case Succeed() | Decline() | CutOff():
+        case Suspend() if operation.status is UNKNOWN:
+            return {}  # a reconciler cannot say that an attempt's code has stopped
+        case Succeed() | Decline() | CutOff() | Suspend():
             return _ended(
                 operation, [each for each in operation.open_attempts if each.number != operation.attempt], now
             )
@@ -388,6 +470,12 @@ def _settlement(event: Event, now: Moment) -> dict[str, Any]:
             by, result = BY_LATE_RESULT, event.result or Result()
         case Confirm():
             by, result = event.by, event.result
+        case DeliverResult():
+            by, result = BY_DELIVERY, event.result
+        case DeliverError():
+            by, result = BY_DELIVERY, Result()
+        case Expire():
+            by, result = BY_TIMEOUT, Result()
         case Decline() | RuleOut():
             by, result = event.by, Result()
         case _:

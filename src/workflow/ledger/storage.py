@@ -12,12 +12,25 @@ from workflow.core.text import Json, dumps, loads
 from workflow.database import bulk, liveness
 from workflow.database.tables import events, operations, steps
 from workflow.ledger import envelope
-from workflow.ledger.operation import LONG_AGO, SUCCEEDED, OpenAttempt, Operation, OperationStatus, Result
+from workflow.ledger.operation import (
+    LONG_AGO,
+    SUCCEEDED,
+    Awaiting,
+    Delivery,
+    OpenAttempt,
+    Operation,
+    OperationStatus,
+    Result,
+)
 from workflow.ledger.policy import Effect, Policy
 
 # The actions of events. Each records a change that no step of the operation's task holds.
 LATE_SUCCESS = "late_success"
 RESOLVE = "resolve"
+DELIVER = "deliver"
+
+# The values of `watched`, which is null until a task has waited on the operation.
+WATCHED, HAS_CHANGED = 1, 2
 
 _holds_result = (steps.c.task_id == operations.c.task_id) & (steps.c.seq == operations.c.output_seq)
 _WITH_OUTPUT = (
@@ -25,8 +38,8 @@ _WITH_OUTPUT = (
     .outerjoin(steps, _holds_result)
     .where(operations.c.id == bindparam("id"))
 )
-_VERDICTS = select(events.c.attempt, events.c.status).where(
-    events.c.operation_id == bindparam("id"), events.c.action == RESOLVE
+_VERDICTS = select(events.c.action, events.c.attempt, events.c.status, events.c.content).where(
+    events.c.operation_id == bindparam("id"), (events.c.action == RESOLVE) | (events.c.action == DELIVER)
 )
 
 
@@ -42,7 +55,12 @@ def read_operation(connection: Connection, operation_id: str, now: Moment) -> Op
     return operation._replace(
         open_attempts=_with_their_workers(connection, operation.open_attempts, now),
         data=envelope.data_of(row["output"]) if row["output"] else row["result"],
-        verdicts={attempt: Verdict(status) for attempt, status in verdicts},
+        verdicts={each.attempt: Verdict(each.status) for each in verdicts if each.action == RESOLVE},
+        deliveries={
+            each.attempt: Delivery(each.status == Verdict.APPLIED, each.content)
+            for each in verdicts
+            if each.action == DELIVER
+        },
     )
 
 
@@ -81,10 +99,11 @@ def verdict_event(operation: Operation, verdict: Verdict, actor: str, reason: st
 @cache
 def _swap(dialect: str) -> TextClause:
     changing = ", ".join(
-        f'"{column.name}" = excluded."{column.name}"' for column in operations.c if column.name != "id"
+        f'"{column.name}" = excluded."{column.name}"' for column in operations.c if column.name not in ("id", "watched")
     )
     return text(f"""
-        {bulk.insert(dialect, operations)} ON CONFLICT (id) DO UPDATE SET {changing}
+        {bulk.insert(dialect, operations)} ON CONFLICT (id) DO UPDATE SET {changing},
+            watched = CASE WHEN workflow_operations.watched IS NOT NULL THEN {HAS_CHANGED} END
         WHERE workflow_operations.version = excluded.version - 1 RETURNING id
     """)
 
@@ -142,7 +161,7 @@ def _attempts(operation: Operation) -> Json:
         "first_start": operation.first_start,
         "is_rerun": operation.is_rerun,
         "reconcilable": operation.reconcilable,
-    }
+    } | ({"awaiting": operation.awaiting} if any(operation.awaiting) else {})
 
 
 def _from_row(row: RowMapping) -> Operation:
@@ -161,6 +180,7 @@ def _from_row(row: RowMapping) -> Operation:
         first_start=Moment(*attempts.get("first_start", LONG_AGO)),
         is_rerun=attempts.get("is_rerun", False),
         reconcilable=attempts.get("reconcilable", False),
+        awaiting=Awaiting(*attempts.get("awaiting", ())),
         abandoned=bool(row["abandoned"]),
         result=Result(row["output_seq"], row["result"], row["masked_result"]),
     )

@@ -16,6 +16,8 @@ from workflow.ledger import waiters
 from workflow.ledger.operation import (
     FAILED,
     LONG_AGO,
+    PENDING,
+    Awaiting,
     Confirm,
     LateEnd,
     Objection,
@@ -117,16 +119,20 @@ def _found(operation: Operation | None, finding: Finding) -> Operation:
 
 
 def _explained(operation: Operation, refused: Refused) -> str:
+    if operation.status is PENDING:
+        return f"Operation {operation.id} is pending. Settle it with: workflow deliver {operation.id} --result JSON"
     if refused.objection is Objection.NOT_NOW:
         settled = f"has already {operation.status} (settled by {operation.settled_by})"
         return f"Operation {operation.id} {settled}. See: workflow show {operation.id}"
     return f"{refused.message} {_ADVICE[refused.objection].format(attempt=operation.attempt)}"
 
 
-def record_late_end(connection: Connection, started: Operation, result: Result | None, now: Moment) -> None:
+def record_late_end(
+    connection: Connection, started: Operation, result: Result | None, now: Moment, awaiting: Awaiting | None = None
+) -> None:
     """The one write that needs no hold on a task. `started` is the operation as the attempt's start left it."""
     attempt, operation = started.open_attempts[-1], lock_operation(connection, started.id, now)
-    ended = operation and transition(operation, LateEnd(attempt.token, result), now)
+    ended = operation and transition(operation, LateEnd(attempt.token, result, awaiting), now)
     if operation is None or ended is None or isinstance(ended, Refused):
         return  # the attempt's own finish was stored after all, or its start never was
     store_operation(connection, ended)

@@ -3,14 +3,23 @@
 A task that waits for its turn at another call's operation is woken only when that could change what it does. After a
 failure only one is woken, since only one can make the next attempt. A lookalike's block is lifted only by a
 failure.
+
+A task that begins to wait marks the operation as watched, and any change to a watched operation marks it as changed.
+The workers' sweep reads only those, so a task that waits costs nothing until there is news for it.
 """
 
-from sqlalchemy import Connection, bindparam, case, func, select, true
+from collections.abc import Mapping
+
+from sqlalchemy import Connection, bindparam, case, func, literal_column, select, true
 
 from workflow.core.codes import BlockReason, WaitReason
 from workflow.database.queue import notify, requeue
 from workflow.database.tables import operations, tasks
 from workflow.ledger.operation import FAILED, SUCCEEDED
+from workflow.ledger.storage import HAS_CHANGED, WATCHED
+
+# Bounds one sweep's hold on the database.
+_OPERATIONS_IN_A_SWEEP = 500
 
 _CHANGED = operations.c.version != tasks.c.operation_version
 _IN_LINE = func.coalesce(tasks.c.code, "") == WaitReason.OPERATION.value
@@ -28,8 +37,16 @@ _WAITING = (
     .join(operations, operations.c.id == tasks.c.operation_id)
     .where(tasks.c.operation_id.is_not(None))
 )
-WITH_NEWS = _WAITING.where(HAS_NEWS)
-_HOLD = select(operations.c.id).where(operations.c.id == bindparam("id")).with_for_update(read=True)
+# The number is spelled out, so that the partial index is used.
+CHANGED = select(operations.c.id).where(operations.c.watched == literal_column(str(HAS_CHANGED)))
+WITH_NEWS = _WAITING.where(tasks.c.operation_id.in_(CHANGED.correlate(None)), HAS_NEWS)
+_IS_UNCHANGED = operations.c.version == bindparam("seen")
+_WATCH = (
+    operations.update()
+    .where(operations.c.id == bindparam("operation_id"))
+    .values(watched=case((_IS_UNCHANGED, func.coalesce(operations.c.watched, WATCHED)), else_=HAS_CHANGED))
+    .returning(operations.c.version)
+)
 
 
 def wake(connection: Connection, operation_id: str) -> list[str]:
@@ -39,19 +56,41 @@ def wake(connection: Connection, operation_id: str) -> list[str]:
     return _announced(connection, woken)
 
 
-def wake_if_changed(connection: Connection, task_id: str, operation_id: str) -> list[str]:
+def wake_if_changed(connection: Connection, task_id: str, operation_id: str, version: int | None) -> list[str]:
     """For a task that has just begun to wait: the change that it waits for may have been made since it looked."""
-    connection.execute(_HOLD, {"id": operation_id}).all()
+    if connection.scalar(_WATCH, {"operation_id": operation_id, "seen": version}) == version:
+        return []
     return _announced(connection, requeue(connection, _WAITING.where(tasks.c.id == task_id, _FOR_ALL)))
+
+
+def wake_owner(connection: Connection, task_id: str) -> list[str]:
+    """A task's row names one operation. With detached calls it may be waiting for any of several."""
+    waits = tasks.c.code.in_([WaitReason.DELIVERY.value, WaitReason.SLEEP.value])
+    return _announced(connection, requeue(connection, select(tasks.c.id).where(tasks.c.id == task_id, waits)))
+
+
+def wake_owner_if_changed(connection: Connection, task_id: str, versions: Mapping[str, int]) -> list[str]:
+    """As `wake_if_changed`, for the pending operations that the task's row does not name."""
+    held = select(operations.c.id, operations.c.version).where(operations.c.id.in_(list(versions)))
+    found = connection.execute(held.order_by(operations.c.id).with_for_update(read=True)).all()
+    return wake_owner(connection, task_id) if any(versions[id] != version for id, version in found) else []
 
 
 def wake_all(connection: Connection) -> list[str]:
     """Catches up on every operation. A task that was woken for its turn may have been cancelled, or have no worker."""
-    in_line = _WAITING.where(_FOR_ONE).with_only_columns(func.min(tasks.c.id))
+    changed = connection.scalars(CHANGED.limit(_OPERATIONS_IN_A_SWEEP).with_for_update(skip_locked=True)).all()
+    if not changed:
+        return []
+    waiting = _WAITING.where(tasks.c.operation_id.in_(changed))
+    in_line = waiting.where(_FOR_ONE).with_only_columns(func.min(tasks.c.id))
     firsts = connection.execute(in_line.group_by(tasks.c.operation_id, tasks.c.agent)).scalars().all()
-    woken = requeue(connection, _WAITING.where(_FOR_ALL))
+    woken = requeue(connection, waiting.where(_FOR_ALL))
     for task_id in firsts:
         woken += requeue(connection, _WAITING.where(tasks.c.id == task_id, _FOR_ONE))
+    # A task whose row was locked has been skipped, and keeps its operation marked.
+    unfinished = set(connection.scalars(waiting.where(HAS_NEWS).with_only_columns(tasks.c.operation_id).distinct()))
+    done = operations.c.id.in_([id for id in changed if id not in unfinished])
+    connection.execute(operations.update().where(done).values(watched=WATCHED))
     return _announced(connection, woken)
 
 

@@ -234,6 +234,7 @@ class ToolFinished(CallStep):
     attempt: int
     outcome: AttemptOutcome
     code: str | None = None
+    until: float | None = None  # when a `Sleep` ends, or a `Pending` times out
 
 
 @_step

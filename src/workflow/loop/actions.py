@@ -102,6 +102,10 @@ class Wait:
     call: Call | None = None
     operation: Operation | None = None
 
+    @property
+    def may_take_days(self) -> bool:
+        return self.reason in (WaitReason.DELIVERY, WaitReason.SLEEP)
+
 
 @dataclass(frozen=True, slots=True)
 class Block:

@@ -7,9 +7,9 @@
 
 from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
-from workflow.ledger.operation import FAILED, SUCCEEDED, Operation, Redeclare, must, transition
+from workflow.ledger.operation import FAILED, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
-from workflow.loop import outcomes
+from workflow.loop import outcomes, pending
 from workflow.loop.actions import (
     Attempt,
     Block,
@@ -37,6 +37,8 @@ def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, ma
         return _for_hosted_call(state, call)
     if call.phase is Phase.NEW:
         return _for_new_call(state, call, observed)
+    if call.phase is Phase.SLEEPING:
+        return pending.for_sleep(state, call, now)
     if (operation_id := call.operation_id) and operation_id not in observed.operations:  # noqa: SIM102
         if _must_look(state, call, observed):
             return Look(operation_id)
@@ -48,7 +50,7 @@ def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, ma
     if operation is None:
         return Block(BlockReason.UNREADABLE, f"The log has lost the row of operation {operation_id}.", call)
     if operation.unsettled and operation.belongs_to(state.task_id, call.call_id):
-        return _for_doubt(call, operation, now, observed, may_rerun=may_rerun and call.phase is Phase.UNKNOWN)
+        return _for_doubt(state, call, operation, now, observed, may_rerun=may_rerun and call.phase is Phase.UNKNOWN)
     return outcomes.settled_elsewhere(state, call, operation)
 
 
@@ -84,7 +86,7 @@ def _for_planned_call(
     if operation and operation.unsettled and not state.side_effects_closed:
         # Its own task will settle it, unless that task has ended.
         if operation.abandoned:
-            return _for_doubt(call, operation, now, observed, may_rerun=False)
+            return _for_doubt(state, call, operation, now, observed, may_rerun=False)
         return Wait(WaitReason.OPERATION, None, call, operation)
     if not isinstance(tool, ToolTerms):
         return tool
@@ -106,12 +108,18 @@ def _for_planned_call(
     return _when_due(attempt, now, observed)
 
 
-def _for_doubt(call: Call, operation: Operation, now: Moment, observed: Observed, *, may_rerun: bool) -> CallAction:
+def _for_doubt(
+    state: State, call: Call, operation: Operation, now: Moment, observed: Observed, *, may_rerun: bool
+) -> CallAction:
     """The operation's latest attempt may have had its effect."""
 
     def unknown(why: str) -> Block:
         return Block(BlockReason.OUTCOME_UNKNOWN, why, call, operation)
 
+    if operation.status is PENDING:
+        return pending.for_pending(state, call, operation, now)
+    if pending.has_error(operation) and (action := pending.for_early_error(call, operation, now)):
+        return action
     deployed = observed.tool_for(call)
     if deployed is None:
         return _tool_is_gone(call, operation)
@@ -121,7 +129,8 @@ def _for_doubt(call: Call, operation: Operation, now: Moment, observed: Observed
     may_rerun = may_rerun and operation.is_deduplicated(now.plus(max(0.0, call.not_before - now.at)))
     if not (may_rerun or deployed.has_reconciler):
         whose = "" if call.in_doubt else f" in task {operation.task_id}, which has ended"
-        return unknown(f"{call.tool} was cut off{whose}, so nobody knows whether it took effect. It has no reconciler.")
+        how = "had no delivery in time" if call.timed_out else "was cut off"
+        return unknown(f"{call.tool} {how}{whose}, so nobody knows whether it took effect. It has no reconciler.")
     tool = _todays_tool(call, operation, observed)
     if not isinstance(tool, ToolTerms):
         return tool

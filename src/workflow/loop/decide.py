@@ -5,6 +5,8 @@ Invariants:
 - A task does not fail while one of its operations is unsettled.
 """
 
+from dataclasses import replace
+
 from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Status, Verdict, WaitReason
 from workflow.core.money import dollars
@@ -68,10 +70,14 @@ def decide(state: State, now: Moment, observed: Observed) -> Action:
     if not held:
         # Nothing is open, so the model has the last word still to say, or the task has no way on.
         return Write([steps.Failed(code=ending.code, message=ending.message)]) if ending else _REQUEST
-    return min(held, key=_urgency)
+    first = min(held, key=_urgency)
+    timers = [hold.until for hold in held if isinstance(hold, Wait) and hold.until is not None]
+    return replace(first, until=min(timers)) if isinstance(first, Wait) and timers else first
 
 
 def _urgency(hold: Join | Wait | Block) -> tuple[int, float]:
+    if isinstance(hold, Wait) and hold.may_take_days:
+        return 4, hold.until or float("inf")  # it must not hide a block
     if isinstance(hold, Wait) and hold.until is not None:
         return 0, hold.until
     return (1 if isinstance(hold, Join) else 2 if isinstance(hold, Block) else 3), 0.0

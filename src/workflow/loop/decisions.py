@@ -12,7 +12,12 @@ from workflow.loop.state import Call, Consent, Phase, State
 ASKS_CONSENT = (BlockReason.APPROVAL, BlockReason.LOOKALIKE)
 
 _PHASE_WORDS = {Phase.RUNNING: "running", Phase.RERUNNING: "running"}
-_PHASE_WORDS |= {Phase.UNKNOWN: "unknown", Phase.UNKNOWN_FOR_GOOD: "unknown"}
+_PHASE_WORDS |= {
+    Phase.UNKNOWN: "unknown",
+    Phase.UNKNOWN_FOR_GOOD: "unknown",
+    Phase.PENDING: "pending",
+    Phase.SLEEPING: "sleeping",
+}
 
 
 def judge(

@@ -203,6 +203,12 @@ def _tool_started(state: State, step: steps.ToolStarted) -> None:
 
 def _tool_finished(state: State, step: steps.ToolFinished) -> None:
     call, outcome = state.calls[step.call_id], step.outcome
+    if outcome is AttemptOutcome.PENDING:
+        call.phase = Phase.PENDING if call.operation_id else Phase.SLEEPING
+        if call.phase is Phase.SLEEPING:
+            call.not_before = step.until or 0.0
+        _progress(state)
+        return
     if call.in_doubt and outcome is AttemptOutcome.ERROR:
         call.phase = Phase.UNKNOWN_FOR_GOOD
     elif call.in_doubt or (outcome in CUT_OFF and call.plan and call.plan.effect.can_be_unknown):
@@ -221,9 +227,18 @@ def _reconciled(state: State, step: steps.Reconciled) -> None:
         return
     call = state.calls[step.call_id]
     if step.verdict in (Verdict.APPLIED, Verdict.NOT_APPLIED, Verdict.FAILED):
-        call.phase = Phase.PLANNED
+        # A request that was taken and never carried out counts against `max_attempts`, as one that raised does.
+        call.failures += step.verdict is Verdict.NOT_APPLIED and call.timed_out
+        call.phase, call.timed_out = Phase.PLANNED, False
         if step.by_operator:
             call.failures = 0
+        return
+    if step.verdict in (Verdict.PENDING, Verdict.TIMED_OUT):
+        call.finding, call.unanswered_asks = None, 0
+        if call.in_doubt:
+            call.phase = Phase.PENDING if step.verdict is Verdict.PENDING else Phase.UNKNOWN_FOR_GOOD
+            call.timed_out = step.verdict is Verdict.TIMED_OUT
+        _progress(state)
         return
     if call.finding_attempt != step.attempt:
         call.unanswered_asks = 0

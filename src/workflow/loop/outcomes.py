@@ -9,10 +9,12 @@ from workflow.core.text import brief, dumps, label
 from workflow.ledger import envelope
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (
+    BY_DELIVERY,
     BY_RECONCILER,
     BY_TOOL,
     STARTED,
     SUCCEEDED,
+    Awaiting,
     Confirm,
     Objection,
     Operation,
@@ -20,9 +22,11 @@ from workflow.ledger.operation import (
     Result,
     RuleOut,
     Start,
+    Suspend,
     must,
     transition,
 )
+from workflow.ledger.waits import error_from
 from workflow.log import steps
 from workflow.log.masking import shown_key
 from workflow.log.steps import OutputStatus, Step
@@ -133,9 +137,8 @@ def started(
 def finished(state: State, call: Call, operation: Operation | None, end: AttemptEnd, now: Moment) -> Write:
     """`operation` is the version under which the attempt ran, or None if there is nothing to change."""
     code = label(end.error.code) if end.error else None
-    written: list[Step] = [
-        steps.ToolFinished(**of_call(call), attempt=call.attempt, outcome=end.outcome, code=code, trace=end.trace)
-    ]
+    ended: dict[str, Any] = {"code": code, "trace": end.trace, "until": end.awaiting and end.awaiting.until}
+    written: list[Step] = [steps.ToolFinished(**of_call(call), **ended, attempt=call.attempt, outcome=end.outcome)]
     if end.outcome is AttemptOutcome.OK:
         written.append(success_output(state, call, end.data))
     elif end.error and not call.in_doubt:
@@ -164,9 +167,12 @@ def inconclusive(call: Call, operation: Operation, verdict: Verdict, trace: str 
 
 
 def reconciled(
-    state: State, call: Call, operation: Operation, found: Result | None, *, asked_at: Moment, now: Moment
+    state: State, call: Call, operation: Operation, found: Result | Awaiting | None, *, asked_at: Moment, now: Moment
 ) -> Write:
-    """A reconciler's answer: the result that it found, or None. `operation` was read just before it was asked."""
+    """A reconciler's answer: a result, a further wait, or None. `operation` was read just before it was asked."""
+    if isinstance(found, Awaiting):
+        suspended = must(transition(operation, Suspend(found), now))
+        return Write(inconclusive(call, operation, Verdict.PENDING).steps, suspended)
     is_own, verdict = call.in_doubt, Verdict.APPLIED if found else Verdict.NOT_APPLIED
     written: list[Step] = []
     if is_own:
@@ -183,11 +189,14 @@ def reconciled(
 
 
 def settled_elsewhere(state: State, call: Call, operation: Operation) -> Write:
-    """An operator or a late result settled this call's unknown attempt."""
+    """An operator, a delivery or a late result settled this call's unknown attempt."""
     fields: dict[str, Any] = of_call(call) | {"attempt": call.attempt}
     if operation.status is SUCCEEDED and operation.belongs_to(state.task_id, call.call_id):
         applied = steps.Reconciled(**fields, verdict=Verdict.APPLIED, by=operation.settled_by)
         return Write([applied, success_output(state, call, operation.data)])
+    if (delivery := operation.deliveries.get(call.attempt)) and delivery.json and not delivery.succeeded:
+        failed = steps.Reconciled(**fields, verdict=Verdict.FAILED, by=BY_DELIVERY)
+        return Write([failed, error_output(state, call, error_from(delivery.json))])
     # Another call can only have taken the operation over after this call's attempt was ruled out.
     verdict = operation.verdicts.get(call.attempt, Verdict.NOT_APPLIED)
     step = steps.Reconciled(**fields, verdict=verdict, by="operator", by_operator=True)

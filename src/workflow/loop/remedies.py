@@ -62,6 +62,14 @@ def remedies(need: Need) -> list[Remedy]:
     }[need.reason]
 
 
+def ways_to_deliver(operation_id: str) -> list[Remedy]:
+    """Nobody need act on a task that waits for a delivery, but anyone may."""
+    return [
+        Remedy("when it has happened", "deliver", ("--result", "{}"), operation_id),
+        Remedy("if it never will", "deliver", ("--error", "CODE"), operation_id),
+    ]
+
+
 def one_command(need: Need) -> str:
     """For places with room for one line."""
     if need.reason is BlockReason.OUTCOME_UNKNOWN:

@@ -19,6 +19,8 @@ class Phase(Enum):
     UNKNOWN = auto()  # an attempt may have had its effect; a rerun may follow, if the other side deduplicates it
     RERUNNING = auto()  # that rerun has started
     UNKNOWN_FOR_GOOD = auto()  # a rerun was refused, so only a verdict or a late result ends the doubt
+    PENDING = auto()  # its outcome is to be delivered
+    SLEEPING = auto()  # it is a read, and is answered at `not_before`
     ANSWERED = auto()
 
 
@@ -43,6 +45,7 @@ class Call:
     same_as: str | None = None  # the operation that it was denied for looking like
     attempt: int = 0  # the latest
     failures: int = 0  # a crash is not one
+    timed_out: bool = False  # the latest attempt was pending, and nothing was delivered
     not_before: float = 0.0
     # The reconciler's latest answer that settled nothing, and which attempt it was about.
     finding: Verdict | None = None
@@ -71,7 +74,7 @@ class Call:
     @property
     def in_doubt(self) -> bool:
         """Whether an attempt that has ended may have had its effect."""
-        return self.phase in (Phase.UNKNOWN, Phase.RERUNNING, Phase.UNKNOWN_FOR_GOOD)
+        return self.phase in (Phase.UNKNOWN, Phase.RERUNNING, Phase.UNKNOWN_FOR_GOOD, Phase.PENDING)
 
 
 @dataclass(slots=True)

@@ -8,11 +8,12 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from workflow.core.codes import FINISHED, BlockReason, Status
+from workflow.core.codes import FINISHED, BlockReason, Status, WaitReason
+from workflow.core.commands import command_line
 from workflow.core.money import COST_DIGITS
 from workflow.core.text import Json
 from workflow.log import steps
-from workflow.loop.remedies import Need, one_command
+from workflow.loop.remedies import Need, one_command, ways_to_deliver
 from workflow.loop.state import State
 from workflow.responses.replies import answer_parts
 
@@ -197,6 +198,10 @@ class Task(Generic[Answer]):
         if not isinstance(step, steps.Blocked | steps.Waiting):
             return None
         call, until = self.state.calls.get(step.call_id or ""), step.until if isinstance(step, steps.Waiting) else None
+        command = one_command(need) if need else None
+        if step.reason is WaitReason.DELIVERY:
+            way = ways_to_deliver(step.operation_id or "")[0]
+            command = command_line(way.command, way.options, [way.id])
         return TaskHold(
             reason=step.reason.value,
             message=step.message or "",
@@ -204,7 +209,7 @@ class Task(Generic[Answer]):
             call_id=step.call_id,
             tool=call.tool if call else step.tool,
             arguments=call.step.value() if call else None,
-            command=one_command(need) if need else None,
+            command=command,
             until=datetime.fromtimestamp(until, UTC) if until else None,
             attempt=need.attempt if need else None,
         )

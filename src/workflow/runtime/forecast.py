@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from math import ceil
 
 from workflow.core.clock import Moment
-from workflow.core.codes import BlockReason, Decision, ResumeCause, Status
+from workflow.core.codes import BlockReason, Decision, ResumeCause, Status, WaitReason
 from workflow.core.text import Json
 from workflow.definition.agent import Agent
 from workflow.ledger.operation import FAILED, Operation
@@ -128,6 +129,10 @@ def _is_unchanged(watched: Operation | None, log: Log) -> bool:
     return watched is None or watched.version == log.row.operation_version
 
 
+def _utc(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
 def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str:
     match action:
         case actions.Plan(call, ToolTerms(may_need_approval=True)) | actions.Attempt(call, ask_approval=True):
@@ -148,6 +153,10 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
             return f"{'cancel' if cancel else 'fetch'} the background response {response_id}"
         case actions.Validate():
             return "check the stored answer"
+        case actions.Wait(WaitReason.DELIVERY, until, _, Operation() as pending):
+            return f"wait for the delivery of {pending.id}{f', until {_utc(until)}' if until else ''}"
+        case actions.Wait(WaitReason.SLEEP, until) if until:
+            return f"sleep until {_utc(until)}"
         case actions.Wait(reason, until) if until:
             return f"wait {ceil(until - now)} s ({reason})"
         case actions.Wait(operation=Operation() as other):

@@ -27,6 +27,8 @@ def is_at_rest(progress: Progress, now: float) -> bool:
     """Whether the task stays as it is until a person, or a run that is not ours, acts."""
     if progress.worker or progress.due_at is not None or progress.operation_has_news:
         return False
+    if progress.wake_at is not None and progress.wake_at <= now:
+        return False
     owner_is_coming = progress.owner_due_at is not None and now < progress.owner_due_at + _UNCLAIMED_SECONDS
     return progress.status != Status.WAITING or not (progress.owner_worker or owner_is_coming)
 

@@ -1,6 +1,6 @@
 """The one write that advances tasks. It takes the same few statements however many tasks a commit serves."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -37,6 +37,7 @@ class Release(NamedTuple):
     operation_id: str | None = None
     operation_version: int | None = None
     finished_at: float | None = None
+    wake_at: float | None = None
 
 
 class Opening(NamedTuple):
@@ -70,6 +71,7 @@ class Append:
     keyed_by: Collection[Registered] = ()  # the tools whose keys gave the operations that it plans
     mask_earlier: Callable[[Connection], None] | None = None
     batch: str | None = None  # which its responses are charged to
+    also_watched: Mapping[str, int] | None = None  # versions, by operation
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
@@ -149,7 +151,11 @@ def _wake(connection: Connection, append: Append) -> list[str]:
     news = [each for each in append.operations if each.status is FAILED or each.abandoned or append.events]
     woken = [task_id for operation in news for task_id in waiters.wake(connection, operation.id)]
     if append.release and append.release.operation_id:
-        woken += waiters.wake_if_changed(connection, append.task_id, append.release.operation_id)
+        woken += waiters.wake_if_changed(
+            connection, append.task_id, append.release.operation_id, append.release.operation_version
+        )
+    if append.also_watched:
+        woken += waiters.wake_owner_if_changed(connection, append.task_id, append.also_watched)
     return woken
 
 
@@ -169,7 +175,7 @@ def _statements(dialect: str) -> _Statements:
     advance = f"""
         UPDATE workflow_tasks SET
             last_seq = r.last_seq, tool_errors = r.tool_errors, code = r.code, due_at = r.due_at,
-            operation_id = r.operation_id, operation_version = r.operation_version,
+            operation_id = r.operation_id, operation_version = r.operation_version, wake_at = r.wake_at,
             status = COALESCE(r.status, workflow_tasks.status),
             worker = CASE WHEN r.status IS NULL THEN workflow_tasks.worker END,
             token = CASE WHEN r.status IS NULL THEN r.token ELSE r.token + 1 END,

@@ -12,6 +12,8 @@ from workflow.ledger import waiters
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
 _owner = tasks.alias("owner")
+# Bounds one sweep's hold on the database, when a great many timers end together.
+_WOKEN_IN_A_SWEEP = 5000
 
 
 class Claim(NamedTuple):
@@ -29,6 +31,7 @@ class Progress(NamedTuple):
     owner_worker: str | None  # of the task whose operation this one waits for
     owner_due_at: float | None
     operation_has_news: bool | None
+    wake_at: float | None
 
 
 class Survey(NamedTuple):
@@ -60,10 +63,12 @@ def held_tokens(connection: Connection, worker: str) -> dict[str, int]:
     return {row.id: row.token for row in rows}
 
 
+_TIME_IS_UP = select(tasks.c.id).where(tasks.c.wake_at <= bindparam("now"))
+_ANY_TO_WAKE = select(waiters.CHANGED.exists() | _TIME_IS_UP.exists())
 _HOLDERS = select(tasks.c.worker).where(tasks.c.worker.is_not(None)).distinct()
 _PROGRESS = (
     select(tasks.c.id, tasks.c.status, tasks.c.worker, tasks.c.due_at, _owner.c.worker, _owner.c.due_at)
-    .add_columns(waiters.HAS_NEWS)
+    .add_columns(waiters.HAS_NEWS, tasks.c.wake_at)
     .outerjoin(operations, operations.c.id == tasks.c.operation_id)
     .outerjoin(_owner, _owner.c.id == operations.c.task_id)
     .where(tasks.c.id.in_(bindparam("ids", expanding=True)))
@@ -77,12 +82,13 @@ def progress_of(connection: Connection, ids: Sequence[str]) -> dict[str, Progres
 
 def survey(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) -> Survey:
     absent, silent = _absent_holders(connection, me, now, trusts_leases)
-    return Survey(bool(absent) or connection.execute(waiters.WITH_NEWS.limit(1)).first() is not None, silent)
+    return Survey(bool(absent or connection.scalar(_ANY_TO_WAKE, {"now": now.at})), silent)
 
 
 def sweep(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) -> list[str]:
-    """Make due the tasks of absent workers, and those whose operation has news. Returns their ids."""
+    """Make due the tasks of absent workers, and those whose operation has news or whose long wait is over."""
     due = waiters.wake_all(connection)
+    due += queue.requeue(connection, _TIME_IS_UP.params(now=now.at).order_by(tasks.c.wake_at).limit(_WOKEN_IN_A_SWEEP))
     if absent := _absent_holders(connection, me, now, trusts_leases)[0]:
         due += queue.requeue(connection, select(tasks.c.id).where(tasks.c.worker.in_(absent)))
         liveness.tidy(connection, now)

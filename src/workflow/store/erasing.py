@@ -144,7 +144,9 @@ def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, 
         for operation_id, waiter in connection.execute(awaited, {"ids": ids[start : start + PAGE]}).all():
             reasons[succeeded[operation_id]] = f"Task {waiter} still needs the result of {operation_id}. Finish that."
     for row in owned:
-        if row.status in (OperationStatus.STARTED, OperationStatus.UNKNOWN):
+        if row.status == OperationStatus.PENDING:
+            reasons[row.task_id] = f"Its operation is pending. Settle it with: workflow deliver {row.id}"
+        elif row.status in (OperationStatus.STARTED, OperationStatus.UNKNOWN):
             reasons[row.task_id] = f"Its operation is not settled. Settle it with: workflow resolve {row.id}"
         elif row.attempts and (operation := read_operation(connection, row.id, now)) and operation.has_live_worker:
             reasons[row.task_id] = f"An attempt of {row.id} is still running, and may yet store a result. Wait for it."

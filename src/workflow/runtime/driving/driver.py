@@ -50,6 +50,8 @@ from workflow.store.tasks import Log, read_log
 # Giving a task up and claiming it again costs two commits and a reload, which a shorter wait is not worth.
 _LONGEST_WAIT_IN_SLOT_SECONDS = 1.0
 _OPERATION_POLL_SECONDS = 0.5
+# A run waits out a sleep or a pending operation's timeout of up to this long. It leaves a longer one to a later run.
+LONGEST_WAIT_IN_A_RUN_SECONDS = 60.0
 # A response that is nearly here has been paid for. A slow one must not hold up a shutdown.
 _REQUEST_GRACE_SECONDS = 5.0
 
@@ -151,7 +153,12 @@ class Driver:
             held.resources.gate.end_isolation(self.task_id)
         if self._batch and isinstance(action, _NEW_WORK) and not await self._batch_allows(self._batch, action):
             return None
-        if (stop := held.run.stopped or self._batch_stop) and isinstance(action, (*_NEW_WORK, Join, Wait)):
+        is_long = isinstance(action, Wait) and action.may_take_days and not self._busy
+        if (
+            (stop := held.run.stopped or self._batch_stop)
+            and isinstance(action, (*_NEW_WORK, Join, Wait))
+            and not is_long
+        ):
             return await self._wind_down(stop, action)
         if held.state.crashes and self._must_isolate(action):
             await held.commit()
@@ -231,7 +238,9 @@ class Driver:
             return await self._release_held(wait)
         if wait.until is not None and not self._busy:
             left = held.store.clock.seconds_until(wait.until)
-        await self._join(_OPERATION_POLL_SECONDS if left is None else left)
+        if left is None or (wait.may_take_days and wait.operation):
+            left = min(left or _OPERATION_POLL_SECONDS, _OPERATION_POLL_SECONDS)
+        await self._join(left)
         self._look_again()
         return None
 
@@ -254,7 +263,19 @@ class Driver:
         watched = (hold.operation.id, hold.operation.version) if hold.operation else (None, None)
         if isinstance(hold, Block):
             return await self._release(Release(Status.BLOCKED, hold.reason, None, *watched))
-        return await self._release(Release(Status.WAITING, hold.reason, hold.until, *watched))
+        release = Release(Status.WAITING, hold.reason, hold.until, *watched)
+        if hold.may_take_days:
+            held.journal.also_watched = self._pending_detached()
+            if hold.until and hold.until - held.now() > LONGEST_WAIT_IN_A_RUN_SECONDS:
+                release = release._replace(due_at=None, wake_at=hold.until)
+        return await self._release(release)
+
+    def _pending_detached(self) -> dict[str, int]:
+        """If the task has a detached call, whichever of its operations is delivered first moves it on."""
+        calls, seen = self.state.open_calls.values(), self._held.observed.operations
+        if not any(call.detached for call in calls):
+            return {}
+        return {each.id: each.version for call in calls if (each := seen.get(call.operation_id or ""))}
 
     async def _wind_down(self, stop: Stop, action: Action) -> Release | None:
         held, request = self._held, self.state.request
@@ -301,8 +322,10 @@ class Driver:
             started = attempt.operation
             current = await held.look(started.id) if started else None
             if started and current and (current.status, current.attempt) != (OperationStatus.STARTED, started.attempt):
-                del held.launched[attempt]
+                call = held.launched.pop(attempt)
                 attempt.leave(recorded=False)
+                if (end := attempt.reported) and end.awaiting and not current.unsettled:  # it was delivered early
+                    held.write(outcomes.finished(held.state, held.state.calls[call.call_id], None, end, held.moment()))
             else:
                 attempt.operation = current
         for attempt in ended:
@@ -323,6 +346,8 @@ _WAITING_FOR = {
     WaitReason.OPERATION: "Waiting for another call's attempt at the same operation to be settled.",
     WaitReason.BACKGROUND: "Waiting for a background response.",
     WaitReason.TOOL_PAUSED: "The tool is paused, because it keeps timing out or raising.",
+    WaitReason.DELIVERY: "Waiting for the outcome to be delivered.",
+    WaitReason.SLEEP: "Sleeping.",
 }
 
 
@@ -343,7 +368,9 @@ def _step_for(hold: Wait | Block) -> steps.Waiting | steps.Blocked:
 def _what_holds(step: Step | None) -> tuple[object, ...]:
     if isinstance(step, steps.Blocked):
         return step.reason, step.call_id, step.attempt, step.lookalike
-    return (step.reason, step.call_id) if isinstance(step, steps.Waiting) else ()
+    if isinstance(step, steps.Waiting):
+        return step.reason, step.call_id, step.until if step.reason is WaitReason.DELIVERY else None
+    return ()
 
 
 def _journal(resources: Resources, prepared: PreparedAgent, observer: Observer, log: Log) -> Journal:

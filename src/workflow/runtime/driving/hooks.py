@@ -11,9 +11,10 @@ from workflow.core.usercode import call_hook, trace_of
 from workflow.definition.context import Applied, NotApplied, ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.identity import Identity
-from workflow.ledger.operation import Operation, Result
+from workflow.ledger.operation import Awaiting, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import finished_result_json
+from workflow.ledger.waits import Pending
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Plan, Reconcile, Replay
@@ -144,7 +145,7 @@ class Hooks:
                 return
         held.write(outcomes.reconciled(held.state, call, operation, found, asked_at=asked_at, now=held.moment()))
 
-    async def _ask_reconciler(self, tool: Tool, owner: State, operation: Operation) -> Result | None:
+    async def _ask_reconciler(self, tool: Tool, owner: State, operation: Operation) -> Result | Awaiting | None:
         call, probe = owner.calls[operation.call_id or ""], self._held.store.probe
         context = self.context(owner, call, operation.attempt, operation.idempotency_key, tool.hook_seconds)
         if probe:
@@ -155,8 +156,10 @@ class Hooks:
             probe(f"after the reconciler of {tool.name}")
         if isinstance(answer, NotApplied):
             return None
+        if isinstance(answer, Pending):
+            return answer.awaiting(self._held.now())
         if not isinstance(answer, Applied):
-            raise TypeError(f"A reconciler returns Applied or NotApplied, not {type(answer).__name__}")
+            raise TypeError(f"A reconciler returns Applied, NotApplied or Pending, not {type(answer).__name__}")
         data = finished_result_json(answer.result, tool.name)[0]
         return Result(json=data, masked=self._held.journal.masker.result(tool.name, data))
 

@@ -37,6 +37,7 @@ class Journal:
         self.earlier = EarlierSteps(masker, [state.task_id]) if masker else None
         self.new_task: Json = {}  # the row to insert with the first commit
         self.keyed_by: set[Registered] = set()  # checked with the next commit
+        self.also_watched: dict[str, int] = {}  # versions of the operations that the release does not name
         self.worker = store.writer.id
         self._store, self._on_woken = store, on_woken
         self.stored_seq = state.seq
@@ -79,6 +80,7 @@ class Journal:
         append.release, append.new_task, append.events = release, self.new_task, self._events
         append.mask_earlier = mask_earlier
         append.batch = state.batch
+        append.also_watched = self.also_watched
         append.keyed_by, self.keyed_by = self.keyed_by, set()
         self._steps, self._operations, self._events = [], [], []
         outcome = await self._store.writer.submit_async(append_all, append)

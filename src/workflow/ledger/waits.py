@@ -1,0 +1,79 @@
+"""What a tool returns in place of a result that will take a while."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime, timedelta
+
+from workflow.core.codes import CallError
+from workflow.core.errors import EndTask, InputError, ToolError
+from workflow.core.text import dumps, loads
+from workflow.ledger.envelope import MAX_ERROR_CHARS
+from workflow.ledger.operation import Awaiting
+
+# Ten years, as for any other time that a tool declares.
+MAX_WAIT_SECONDS = 315_360_000
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """The request has been sent, and its outcome will be delivered. `timeout` is in seconds; None waits for ever.
+
+    After the timeout the outcome is unknown. With `otherwise`, it counts as having had no effect, and the model is
+    given that error.
+    """
+
+    timeout: float | timedelta | None = None
+    _: KW_ONLY
+    otherwise: ToolError | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and not 0 < _seconds("timeout", self.timeout) <= MAX_WAIT_SECONDS:
+            raise InputError(f"timeout is {self.timeout!r}. Give seconds, above 0 and at most {MAX_WAIT_SECONDS:,}.")
+        if self.otherwise is not None and not (isinstance(self.otherwise, ToolError) and self.timeout):
+            raise InputError("otherwise is the ToolError that follows the timeout. Give a ToolError and a timeout.")
+
+    def awaiting(self, now: float) -> Awaiting:
+        until = None if self.timeout is None else round(now + _seconds("timeout", self.timeout), 3)
+        return Awaiting(until, error_json(self.otherwise) if self.otherwise else None)
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    """A read's result, which the model is given after so many seconds, or at `until`."""
+
+    seconds: float | timedelta | None = None
+    _: KW_ONLY
+    until: datetime | None = None
+
+    def __post_init__(self) -> None:
+        if (self.seconds is None) == (self.until is None) or not isinstance(self.until, datetime | None):
+            raise InputError("Sleep takes either a number of seconds, or until= with a datetime.")
+        if self.seconds is not None:
+            _seconds("seconds", self.seconds)
+
+    def ends_at(self, now: float) -> float:
+        """The time usually comes from the model, so what is wrong with it is raised as a ToolError."""
+        if self.until is not None and self.until.utcoffset() is None:
+            raise ToolError(CallError.INVALID_ARGUMENTS, "The time has no zone. End it with Z or an offset.")
+        left = self.until.timestamp() - now if self.until else _seconds("seconds", self.seconds)
+        if left > MAX_WAIT_SECONDS:
+            raise ToolError(CallError.INVALID_ARGUMENTS, "The longest wait is ten years.")
+        return round(now + max(left, 0.0), 3)
+
+
+def error_json(error: ToolError) -> str:
+    told = {"code": error.code[:MAX_ERROR_CHARS], "message": error.message[:MAX_ERROR_CHARS]}
+    return dumps(told | {"retryable": error.retryable} | ({"ends_task": True} if isinstance(error, EndTask) else {}))
+
+
+def error_from(text: str) -> ToolError:
+    told = loads(text)
+    return (EndTask if told.get("ends_task") else ToolError)(told["code"], told["message"], told["retryable"])
+
+
+def _seconds(name: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if type(value) is int or (isinstance(value, float) and not math.isnan(value)):
+        return value
+    raise InputError(f"{name} is {value!r}. Give a number of seconds or a timedelta.")

@@ -1,0 +1,40 @@
+"""A signing service that answers days later, and whose requests are counted outside the log."""
+
+from tests.support.rig import turns
+from workflow import Applied, NotApplied, Pending, ToolContext, ToolError, tool
+from workflow.testing import call
+
+DAY = 86400
+SIGN = call("sign", order_id="42")
+SIGNED = {"signed": True}
+REFUSED = ToolError("REFUSED", "They would not sign.")
+
+
+class Signatures:
+    def __init__(self):
+        self.sent, self.signed, self.lost = [], set(), set()
+
+    def tool(self, wait=Pending(3 * DAY), *, then=lambda ctx: None, reconciler=False, **options):  # noqa: B008
+        """`then` runs inside the tool, once the request has been sent."""
+
+        @tool(key="order_id", **options)
+        def sign(ctx: ToolContext, order_id: str) -> Pending:
+            self.sent.append(ctx.operation_id)
+            then(ctx)
+            return wait
+
+        def find(ctx, order_id):
+            if ctx.operation_id in self.signed:
+                return Applied(SIGNED)
+            return wait if ctx.operation_id in self.sent and ctx.operation_id not in self.lost else NotApplied()
+
+        if reconciler:
+            sign.reconciler(find)
+        return sign
+
+
+def waiting(engine, id="t"):
+    """Run a task until it waits for a signature, and return that operation's id."""
+    task = engine.run("clerk", turns(SIGN), id=id)
+    assert (task.status, task.waiting.reason) == ("waiting", "delivery")
+    return task.waiting.operation_id
