@@ -20,7 +20,7 @@ def workbook(*rows):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(book, **parts):
+    def read(book, options=None, **parts):
         """`parts` replaces the sheet's or the strings' XML, for what Excel writes and openpyxl does not."""
         path = tmp_path / "rows.xlsx"
         book.save(path)
@@ -37,7 +37,7 @@ def read(tmp_path):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, content in members.items():
                 archive.writestr(name, content)
-        with read_file(path) as rows:
+        with read_file(path, **options or {}) as rows:
             return list(rows)
 
     return read
@@ -113,8 +113,35 @@ def test_shared_strings_and_calculated_formulas_are_read_as_excel_shows_them(rea
 def test_a_hidden_row_is_neither_run_nor_dropped(read):
     book = workbook(["input"], ["a"], ["b"])
     book.active.row_dimensions[3].hidden = True
-    with pytest.raises(InputError, match="line 3: the row is hidden"):
+    with pytest.raises(InputError, match=r"line 3: the row is hidden.*--hidden-rows skip"):
+        read(book, {"skip_bad_rows": True})
+    assert [len(read(book, {"hidden_rows": choice})) for choice in ("skip", "run")] == [1, 2]
+
+
+def test_only_a_column_of_mixed_currencies_keeps_them(read):
+    book = workbook(["input", "fee", "price"], *[["a", 5, 1500]] * 3)
+    for row, price in enumerate(["[$¥-411]#,##0", '"$"#,##0', "#,##0\\ [$CHF]"], 2):
+        book.active.cell(row, 2).number_format, book.active.cell(row, 3).number_format = '"$"#,##0', price
+    assert [row.context for row in read(book)] == [
+        {"fee": "5", "price": each} for each in ("¥1500", "$1500", "CHF 1500")
+    ]
+
+
+def test_a_misspelt_header_on_the_open_sheet_does_not_run_another(read):
+    book = workbook(["id", "inputs"], ["t2", "new"])
+    book.create_sheet("Jan").append(["id", "input"])
+    book["Jan"].append(["t1", "old"])
+    with pytest.raises(InputError, match=r"opens on the sheet 'Sheet'.*--sheet 'Jan'"):
         read(book)
+    with pytest.raises(InputError, match="one of: 'Sheet', 'Jan'"):
+        read(book, {"sheet": "Feb"})
+    assert [row.input for row in read(book, {"sheet": "jan"})] == ["old"]
+
+
+def test_an_ignored_column_may_hold_anything(read):
+    book = workbook(["input", "notes"], ["a", "=1+1"], ["b", None], ["c", "#REF!"])
+    book.active.merge_cells("B2:B3")
+    assert [(row.input, row.context) for row in read(book, {"ignore_columns": ["notes"]})] == [(x, {}) for x in "abc"]
 
 
 def test_a_value_merged_over_several_rows_is_refused(read):

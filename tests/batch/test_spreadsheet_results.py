@@ -1,0 +1,88 @@
+"""The results, as the batch's owner opens them."""
+
+import csv
+
+import pytest
+from openpyxl import load_workbook
+from pydantic import BaseModel
+
+from workflow import tool
+from workflow.testing import call, say
+
+CARD = "4111111111111111"
+
+
+class Verdict(BaseModel):
+    note: str
+    cents: int
+
+
+def read(path):
+    if path.suffix == ".csv":
+        return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(keepends=True)))
+    header, *rows = load_workbook(path).active.rows
+    assert {cell.data_type for row in rows for cell in row} <= {"s", "n"}
+    return [{name.value: cell.value for name, cell in zip(header, row, strict=True)} for row in rows]
+
+
+@pytest.fixture
+def run(sqlite_rig, tmp_path):
+    @tool(key="order", sensitive=["card"])
+    def refund(order: str, card: str) -> str:
+        """Refund an order."""
+        return "ok"
+
+    def model(turn):
+        order = turn.input.split()[0]
+        return (
+            say(Verdict(note="=1+1", cents=5).model_dump_json())
+            if turn.outputs
+            else call("refund", order=order, card=CARD)
+        )
+
+    def run(content, name, **options):
+        (tmp_path / "in.csv").write_text(content, encoding="utf-8")
+        engine.batch("clerk", tmp_path / "in.csv", output=tmp_path / name, concurrency=1, **options)
+        return read(tmp_path / name)
+
+    sqlite_rig.server.script = model
+    run.engine = engine = sqlite_rig.open(sqlite_rig.agent(refund, answer=Verdict, prices={"input": 1, "output": 2}))
+    return run
+
+
+@pytest.mark.parametrize(("name", "note", "cents"), [("out.csv", "'=1+1", "5"), ("out.xlsx", "=1+1", 5)])
+def test_each_row_has_its_input_its_answers_fields_its_effects_and_its_cost(run, name, note, cents):
+    first, second = run("id,input,Zip,status\n007,A1 now,01234,open\n008,A1 again,,open\n", name)
+    assert list(first)[-5:] == ["answer_note", "answer_cents", "input", "zip", "input_status"]
+    assert list(first.values())[-5:] == [note, cents, "A1 now", "01234", "open"]
+    assert (first["id"], first["status"], first["effects_made"]) == ("007", "completed", "refund(A1)")
+    assert (second["effects_made"] or None, second["effects_replayed"]) == (None, "refund(A1)")
+    assert float(first["cost"]) == pytest.approx(run.engine.get("007").cost)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+def test_sensitive_values_stay_masked_in_rows_that_ran_were_skipped_or_were_not_reached(run, name):
+    content = f"id,input,card\n1,A1 with {CARD},\n2,,5500000000000004\n3,C3,4.11E+15\n4,D4,340000000000009\n"
+    rows = run(content, name, skip_bad_rows=True, limit=1)
+    assert [(row["id"], row["status"], row["card"] or None) for row in rows] == [
+        ("1", "completed", None),
+        ("2", "skipped", "***"),
+        ("3", "skipped", "***"),
+        ("4", "not_run", "***"),
+    ]
+    assert (rows[0]["input"], rows[1]["error_code"]) == ("A1 with ***", "BAD_ROW")
+    assert rows[2]["error_message"].startswith("line 4: 'card' is '***'")
+
+
+def test_an_erased_row_shows_none_of_its_cells(run):
+    run("id,input,name\n1,A1,Ann\n", "out.csv")
+    run.engine.erase("1", reason="asked to")
+    [row] = run("id,input,name\n1,A1,Ann\n", "out.csv")
+    assert (row["status"], row["input"], row["name"]) == ("completed", "", "")
+
+
+def test_a_sheet_holds_any_text_and_marks_what_excel_has_no_room_for(run):
+    [row] = run(f"id,input,odd,long\n1,A1,#NULL \x1b \uffff,{'😀' * 20_000}\n", "out.xlsx")
+    assert row["odd"].startswith("#NULL \\u001b")
+    assert row["long"].endswith("for the whole text]")
+    assert len(row["long"].encode("utf-16-le")) <= 2 * 32_767
