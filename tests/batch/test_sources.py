@@ -92,7 +92,7 @@ def test_a_refusal_names_the_option_that_reads_the_file(save, name, content, nam
         ("a.json", json.dumps(OBJECTS) * 2, {}, "more after the array"),
         ("a.json", json.dumps([*OBJECTS, {"id": "t3"}]), {}, "row 3: 'input' is empty"),
         ("a.csv", 'id,input\n1,a\n2,"b\n3,c\n', {"skip_bad_rows": True}, "never closed"),
-        ("a.csv", "id,input\n1,\n2,\n", {"skip_bad_rows": True}, "Every row .* is bad"),
+        ("a.csv", "id,input\n1,\n2,\n", {"skip_bad_rows": True}, "only bad rows"),
     ],
     ids=range(13),
 )

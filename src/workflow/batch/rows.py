@@ -211,7 +211,7 @@ class RowReader:
         if self._count and self._first_line is None:
             first = self.at(0)
             raise InputError(
-                f"Every row of {self.name} is bad. The first is {reading.unit} {first.line}: {first.problem}"
+                f"{self.name} has only bad rows. The first is {reading.unit} {first.line}: {first.problem}"
             )
         if self._count:
             unused = sorted(reading.ignored - reading.dropped)

@@ -187,18 +187,24 @@ class Survey:
             if not may_refuse:
                 return
             found = repeats.find(earlier_had_ids=any("-" in rough for rough in files.values()))
-            if first := next(found, None):
-                raise InputError(self._repeated(first, 1 + sum(1 for _ in found)))
+            if example := next(found, None):
+                count = 1
+                for other in found:
+                    count, example = count + 1, example if self._differences(example) else other
+                raise InputError(self._repeated(example, count))
             is_alike = any(rows.is_roughly(rough) for digest, rough in files.items() if digest != rows.digest)
             if repeats.met_erased and (is_alike or may_adopt):
                 raise InputError(
-                    f"The rows of {rows.name} may be those of an earlier file under new ids. That cannot be checked, "
+                    f"{rows.name} may hold the rows of an earlier file under new ids. That cannot be checked, "
                     f"because its tasks were erased, so nothing was run.\n{_NEW_WORK}"
                 )
 
+    def _differences(self, repeat: Repeat) -> list[str]:
+        return differences(repeat.row, repeat.earlier.tenant, repeat.earlier.submission, self._rows.ignored)
+
     def _repeated(self, first: Repeat, count: int) -> str:
         rows, (row, earlier) = self._rows, first
-        columns = differences(row, earlier.tenant, earlier.submission, rows.ignored)
+        columns = self._differences(first)
         if not rows.has_ids and (ignoring := self._ignoring(columns)):
             advice = f"If they are the same rows, add {ignoring} --continue: only the others become new tasks."
         else:
@@ -207,7 +213,7 @@ class Survey:
                 "If they are the same rows, use the file and the template as they were."
             )
         return (
-            f"{count:,} of the {len(rows):,} rows of {rows.name} would run a second time, so nothing was run. "
+            f"{rows.name}: {count:,} of the {len(rows):,} rows would run a second time, so nothing was run. "
             f"{rows.reading.unit.capitalize()} {row.line} looks like the task {quoted(earlier.id)} of an earlier file, "
             f"and differs only in {listed(columns) if columns else 'its id'}.\n  {advice}\n{_NEW_WORK}"
         )

@@ -55,7 +55,15 @@ class JsonRows:
 
 def read_json(source: Source) -> Iterator[Record | BadLine]:
     start = next((text for _, piece in source.pieces(_PIECE_CHARS) if (text := clean(piece))), "")
-    return _spanning_lines(source) if start == "{" or start.startswith("[") else _line_by_line(source)
+    if not (start == "{" or start.startswith("[")):
+        yield from _line_by_line(source)
+        return
+    source.reading.unit = "row"  # a whole array may be on one line
+    try:
+        yield from _spanning_lines(source)
+    except BadLine:
+        source.reading.unit = "line"  # of a fault in the text itself
+        raise
 
 
 def _line_by_line(source: Source) -> Iterator[Record | BadLine]:
@@ -93,8 +101,6 @@ def _spanning_lines(source: Source) -> Iterator[Record | BadLine]:
             yield BadLine(number, str(error))
     if text.next_character():
         raise BadLine(text.line, "there is more after the array. Keep one array, or put one object on each line.")
-    # A whole array may be on one line. What was raised above is about the text, and counts lines.
-    source.reading.unit = "row"
 
 
 class _Text:
