@@ -65,12 +65,22 @@ def test_another_programs_export_gives_the_same_tasks(save, name, content):
         ("a.csv", CSV.encode("utf-16-le"), "--encoding", {"encoding": "utf-16-le"}),
         ("a.dat", CSV, "--format", {"format": "csv"}),
         ("a.jsonl", CSV, "--format csv", {"format": "csv"}),
-        ("a.csv", "id,input,order,Notes\nt1,Café – 5€,007,#N/A\nt2,Hello,8,\n", "column notes", {"ignore_columns": ["Notes"]}),
-        ("a.csv", "id,input,order,order\nt1,Café – 5€,007,x\nt2,Hello,8,\n", "--ignore-column 4", {"ignore_columns": [4]}),
+        (
+            "a.csv",
+            "id,input,order,Notes\nt1,Café – 5€,007,#N/A\nt2,Hello,8,\n",
+            "column notes",
+            {"ignore_columns": ["Notes"]},
+        ),
+        (
+            "a.csv",
+            "id,input,order,order\nt1,Café – 5€,007,x\nt2,Hello,8,\n",
+            "--ignore-column 4",
+            {"ignore_columns": [4]},
+        ),
         ("a.csv", "id,input,order,\nt1,Café – 5€,007,x\nt2,Hello,8,\n", "--ignore-column 4", {"ignore_columns": ["4"]}),
     ],
     ids=range(8),
-)  # fmt: skip
+)
 def test_a_refusal_names_the_option_that_reads_the_file(save, name, content, named, options):
     with pytest.raises(InputError, match=named):
         tasks(save(name, content))
@@ -107,6 +117,11 @@ def test_quotes_that_would_swallow_rows_are_asked_about(save):
         tasks(path)
     assert [input for _, input, _ in tasks(path, quoting="none")] == ['"Where is it', 'The screen is 15"']
     assert len(tasks(path, quoting="csv")) == len(tasks(save("b.tsv", 'id\tinput\nt1\t"Two\nlines"\n'))) == 1
+
+
+def test_a_tenant_whose_accent_is_composed_two_ways_is_one_tenant(save):
+    with read_file(save("a.csv", "input,tenant\na,Zo\u00eb\nb,Zoe\u0308\n")) as rows:
+        assert {row.tenant for row in rows} == {"Zo\u00eb"}
 
 
 def test_a_replacement_character_is_text(save):

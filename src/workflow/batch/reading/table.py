@@ -158,7 +158,8 @@ def _tenant_fault(values: dict[str, str], spellings: dict[str, str]) -> str | No
     if not tenant:
         return None
     first = spellings.setdefault(unicodedata.normalize("NFKC", tenant).casefold().rstrip(".,;。"), tenant)
-    if first == tenant:
+    if unicodedata.normalize("NFC", first) == unicodedata.normalize("NFC", tenant):
+        values["tenant"] = first  # nobody can see that the two differ
         return None
     return (
         f"the tenant {quoted(tenant)} is spelled {quoted(first)} above. "
