@@ -195,7 +195,7 @@ def views_with_money(sqlite):
     return {
         "tasks": before["tasks"].replace("FROM workflow_tasks", f", batch, {cost} AS cost FROM workflow_tasks"),
         "responses": before["responses"].replace(
-            "AS seconds", "AS seconds, r.cached_tokens, r.reasoning_tokens, r.cost"
+            "AS seconds", "AS seconds, r.cached_tokens, r.reasoning_tokens, r.cost, q.status AS provider"
         ),
     }
 

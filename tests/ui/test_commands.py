@@ -24,6 +24,7 @@ def test_stats_gives_every_figure_for_alerts(history):
     del stats["queue_depth"], stats["oldest_waiting_task"], stats["oldest_waiting_seconds"]
     assert stats == {
         "tasks": {"queued": 1, "running": 0, "waiting": 1, "blocked": 3, "completed": 17, "failed": 1, "cancelled": 2},
+        "paused": {},
         "blocked": {
             "outcome_unknown": 2,
             "approval": 1,

@@ -5,13 +5,21 @@ from dataclasses import asdict, dataclass
 from sqlalchemy import Connection, func, select
 
 from workflow.core.clock import Moment
-from workflow.core.codes import BlockReason, Status
+from workflow.core.codes import SET_ASIDE, BlockReason, Status
 from workflow.core.text import Json
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
+_PAUSES = [*map(str, SET_ASIDE), *SET_ASIDE.values()]
+_PAUSED = (
+    select(steps.c.status, func.count())
+    .select_from(tasks.join(steps, LAST_STEP))
+    .where(tasks.c.code.in_(_PAUSES), tasks.c.due_at.is_not(None), steps.c.status.is_not(None))
+    .group_by(steps.c.status)
+    .order_by(steps.c.status)
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +29,7 @@ class Stats:
     oldest_waiting_task: str | None  # of those, the one that has been ready for longest
     oldest_waiting_seconds: float  # 0 for an empty queue
     blocked: dict[BlockReason, int]  # every reason
+    paused: dict[str, int]  # tasks that were last held by a client or a tool that is down, by its name
     unknown_operations: int  # those of ended tasks too
     live_workers: int
     abandoned: int  # tasks still held by a worker that is dead
@@ -33,9 +42,11 @@ def read_stats(connection: Connection, moment: Moment) -> Stats:
     now = moment.at
     statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
     live, abandoned = live_workers(connection, moment), 0
+    is_any_paused = False
     groups = (tasks.c.status, tasks.c.code, tasks.c.worker)
     for status, code, worker, count in connection.execute(select(*groups, func.count()).group_by(*groups)).all():
         statuses[Status(status)] += count
+        is_any_paused = is_any_paused or code in _PAUSES
         if status == Status.BLOCKED:
             blocked[BlockReason(code)] += count
         if worker is not None and worker not in live:
@@ -49,6 +60,7 @@ def read_stats(connection: Connection, moment: Moment) -> Stats:
         oldest_waiting_task=oldest,
         oldest_waiting_seconds=round(max(0.0, now - ready_at), 3),
         blocked=blocked,
+        paused={row[0]: row[1] for row in connection.execute(_PAUSED)} if is_any_paused else {},
         unknown_operations=connection.execute(unknown).scalar_one(),
         live_workers=len(live),
         abandoned=abandoned,

@@ -71,6 +71,7 @@ class WaitReason(StrEnum):
     SETTLE = "settle"
     OPERATION = "operation"
     BACKGROUND = "background"
+    CLIENT_PAUSED = "client_paused"
     TOOL_PAUSED = "tool_paused"
     DELIVERY = "delivery"
     SLEEP = "sleep"
@@ -79,6 +80,8 @@ class WaitReason(StrEnum):
 # Stop codes of a run that are no task's failure.
 BATCH_PAUSED = "BATCH_PAUSED"
 TOOL_PAUSED = "TOOL_PAUSED"
+# What a run leaves a task queued with, for each pause that will outlast the run.
+SET_ASIDE = {WaitReason.TOOL_PAUSED: TOOL_PAUSED, WaitReason.CLIENT_PAUSED: Failure.MODEL_UNAVAILABLE.value}
 
 
 class ResumeCause(StrEnum):

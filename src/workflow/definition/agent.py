@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
@@ -15,6 +15,7 @@ from workflow.core.text import MAX_NAME_CHARS, is_name
 from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.binding import awaits_instance
+from workflow.definition.clients import check_client, check_fallbacks
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
 from workflow.definition.sensitive import mask_patterns
 from workflow.definition.tool import Tool
@@ -22,7 +23,7 @@ from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect
 from workflow.log.steps import Limits
 from workflow.loop.actions import ToolTerms
-from workflow.loop.task import Answer
+from workflow.loop.task import Answer, Task
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -71,7 +72,8 @@ class Agent(Generic[Answer]):
         prices: Mapping[str, float] | None = None,
         deadline: float | None = None,
         request_options: Mapping[str, Any] | None = None,
-        client: AsyncOpenAI | None = None,
+        client: AsyncOpenAI | Callable[[Task], AsyncOpenAI | Awaitable[AsyncOpenAI]] | None = None,
+        fallbacks: Sequence[str | tuple[AsyncOpenAI, str]] = (),
         lifespan: Callable[..., Any] | None = None,
         history: Literal["local", "chain", "conversation"] = "local",
         delivery: Literal["plain", "stream", "background"] = "plain",
@@ -88,6 +90,12 @@ class Agent(Generic[Answer]):
         self.delivery = delivery
         with options.defining(f"Agent {name!r}"):
             self._check_plain_options()
+            self.fallbacks = check_fallbacks(fallbacks)
+            if self.fallbacks and (history != "local" or delivery not in ("plain", "stream")):
+                raise DefinitionError(
+                    "fallbacks cannot reach a history or a response that another provider keeps. "
+                    'Use history="local", and delivery="plain" or "stream".'
+                )
             self.max_turns = options.count("max_turns", max_turns)
             self.max_repairs = options.count("max_repairs", max_repairs, lowest=0)
             self.token_budget = None if token_budget is None else options.count("token_budget", token_budget)
@@ -128,9 +136,10 @@ class Agent(Generic[Answer]):
             options.check_callable("validator", self.validator, ("answer", "task"))
         if self.lifespan is not None:
             options.check_callable("lifespan", self.lifespan, ())
-        # By name, since importing the SDK takes seconds.
-        if self.client is not None and all(base.__name__ != "AsyncOpenAI" for base in type(self.client).__mro__):
-            raise DefinitionError(f"client is a {type(self.client).__name__}. Give an AsyncOpenAI or AsyncAzureOpenAI.")
+        if callable(self.client):
+            options.check_callable("client", self.client, ("task",))
+        elif self.client is not None:
+            check_client(self.client)
 
     def _tool_choice(self, choice: str | Tool | Mapping[str, Any] | None) -> str | dict[str, Any] | None:
         if choice is None:

@@ -5,7 +5,7 @@ import inspect
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
@@ -36,7 +36,7 @@ from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
-from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop, check_positive
+from workflow.runtime.runs import Run, Stop, check_positive
 from workflow.runtime.submission import Input, Submission, submission
 from workflow.runtime.worker import Worker
 from workflow.store.appends import Appended, append_all
@@ -44,9 +44,6 @@ from workflow.store.tasks import Log, TaskRow
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# How long a standing worker waits before it tries a provider or a tool that was down.
-_WORKER_PAUSE_SECONDS = 30.0
 
 logger = logging.getLogger("workflow")
 
@@ -69,6 +66,7 @@ class TaskOptions(TypedDict, total=False):
     files: Sequence[str | os.PathLike[str]]
     follows: str | None  # the id of a finished task whose history this one continues
     instructions: str | None  # in place of the agent's
+    model: str | None  # likewise
 
 
 def _threaded(
@@ -345,22 +343,10 @@ class AsyncEngine:
             except Exception:
                 logger.exception("on_task raised for task %s. Its outcome is stored, and the work goes on.", task.id)
 
-        while True:
-            async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-                await self._worker.work(run, list(self.agents), concurrency, on_end, until_idle=until_idle)
-            self.last_stop = run.stopped
-            if until_idle or token_budget or run.stopped in (None, ASKED_TO_STOP):
-                return
-            logger.warning("Pausing for %g s: %s", _WORKER_PAUSE_SECONDS, run.stopped and run.stopped.message)
-            await self._pause(_WORKER_PAUSE_SECONDS)
-
-    async def _pause(self, seconds: float) -> None:
-        async with self._worker.running(Run(many=False)) as run:
-            stopped = asyncio.Event()
-            run.on_stop.add(stopped.set)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(0 if run.stopped else seconds):
-                    await stopped.wait()
+        async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
+            run.standing = not (until_idle or token_budget)
+            await self._worker.work(run, list(self.agents), concurrency, on_end, until_idle=until_idle)
+        self.last_stop = run.stopped
 
     async def _open(self) -> None:
         self.store.database.check_process()
@@ -384,6 +370,7 @@ class AsyncEngine:
             context=options.get("context"),
             metadata=options.get("metadata"),
             instructions=options.get("instructions"),
+            model=options.get("model"),
             parent=(parent.row.id, parent.row.last_seq) if parent else None,
             left_open=await self._left_open(parent) if parent else None,
         )

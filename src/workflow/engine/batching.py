@@ -51,6 +51,7 @@ async def run_job(
         await worker.resources.prepared(job.agent.name)  # a missing key is found with no task stored
 
     async with worker.running(Run(many=True, token_budget=token_budget)) as run:
+        run.agents = {job.agent.name}
         meter = _Meter(job.plan.within, run, on_progress)
         ticking = asyncio.create_task(meter.tick())
         try:

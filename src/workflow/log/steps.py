@@ -114,6 +114,7 @@ class RequestSent(TurnStep):
     definition: str  # the hash of the part of the body that is the same on every turn
     steps: tuple[int, int]  # the first and last step whose items it holds
     model: str | None = None
+    provider: str | None = None  # the host that was asked, if the agent has a choice of clients
     sdk_version: str | None = None
     history: str | None = None  # "chain" or "conversation"; None if it is kept here
     fields: Json | None = None  # the body's fields that are particular to this request
@@ -311,6 +312,7 @@ class Held(Step):
 @_step
 class Waiting(Held):
     reason: WaitReason
+    paused: str | None = None  # the client or the tool that it waits for
     until: float | None = None
 
 
@@ -324,6 +326,7 @@ class Blocked(Held):
 @_step
 class Released(Step):
     code: str | None = None  # why its run was stopped
+    paused: str | None = None  # the client or the tool that it needs
 
 
 @_step

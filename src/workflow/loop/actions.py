@@ -21,6 +21,14 @@ class ToolTerms(NamedTuple):
     exact_key: bool = False
 
 
+class Pause(NamedTuple):
+    """Of every client that a task could use. `until` is infinite if it lasts for the rest of the run."""
+
+    name: str
+    until: float
+    message: str
+
+
 @dataclass(frozen=True, slots=True)
 class Write:
     """Append these steps, and store the operation's next version with them or not at all."""
@@ -133,6 +141,7 @@ class Observed:
     # By name, and by the name that each records its operations under.
     tools: Mapping[str, ToolTerms]
     paused_until: Mapping[str, float] = field(default_factory=dict)  # by tool
+    client_pause: Pause | None = None
     running: set[str] = field(default_factory=set)  # call ids
     requesting: bool = False
     next_fetch_at: float = 0.0

@@ -44,6 +44,13 @@ _RENEWED = "A retry grants as much again."
 
 
 def decide(state: State, now: Moment, observed: Observed) -> Action:
+    action, pause = _unpaused(state, now, observed), observed.client_pause
+    if pause and now.at < pause.until and isinstance(action, SendRequest | Fetch):
+        return Wait(WaitReason.CLIENT_PAUSED, pause.until)
+    return action
+
+
+def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
     if state.status in FINISHED:
         if state.status is Status.CANCELLED and (response_id := state.background_response):
             return _JOIN if observed.requesting else _fetch_when_due(response_id, now, observed, cancel=True)

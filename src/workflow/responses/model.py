@@ -1,7 +1,7 @@
 """Calls to one provider. Each is one HTTP attempt, and its failure is a value."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -52,6 +52,7 @@ class Model:
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
         self._client = client
         self._secrets = secrets
+        self.on_headers: Callable[[Mapping[str, str]], None] = lambda _: None  # of each reply to `create`
         # The models that have refused to include encrypted reasoning, so that later tasks need not ask.
         self.without_reasoning: set[str] = set()
         # Left to each request, joining the URL and copying the options' defaults take a tenth of a task's CPU.
@@ -119,6 +120,8 @@ class Model:
         try:
             async with patience:
                 response = await self._open(path, watched or content, options)
+                if path == self._responses_url:
+                    self.on_headers(response.headers)
                 try:
                     # A gateway answers a request for a stream with its error as plain JSON.
                     if gathering is None or "json" in response.headers.get("content-type", ""):
@@ -131,6 +134,8 @@ class Model:
         except TooLarge:
             return replace(_TOO_LARGE, request_id=response.headers.get("x-request-id") if response else None)
         except Exception as error:
+            if isinstance(error, openai.RateLimitError) and path == self._responses_url:
+                self.on_headers(error.response.headers)
             request = response.request if response else request_behind(error)
             is_ours = request is not None and request.url.host == self._client.base_url.host
             began = is_ours or patience.expired() or (watched is not None and watched.was_read)

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
@@ -20,17 +19,15 @@ from workflow.definition.tool import Tool
 from workflow.ledger.attempt import Attempts
 from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
-from workflow.responses.prices import Prices
 from workflow.runtime.deploys import Deploys
 from workflow.runtime.limits.batches import KnownBatches
 from workflow.runtime.limits.breaker import Breakers
 from workflow.runtime.limits.gate import Gate
-from workflow.runtime.limits.pacing import Pacer
+from workflow.runtime.limits.routes import Route, Routes
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-    from workflow.responses.model import Model
 
 logger = logging.getLogger("workflow")
 
@@ -40,20 +37,27 @@ class PreparedAgent:
     """An agent that may run: it has its client, its `deps`, and its definition in the log."""
 
     agent: Agent
-    model: "Model"
-    pacer: Pacer
+    routes: list[Route]  # empty if its client depends on the task
     fields: Json
     definition: str
     sdk_version: str
     deps: Any
     terms: Mapping[str, ToolTerms]
-    prices: Prices
+
+    @property
+    def span_provider(self) -> str:
+        return self.routes[0].model.span_provider if self.routes else "openai"
 
     def require_price(self, budget: str, now: float) -> None:
-        if not self.prices.knows(self.fields["model"], now):
+        _require_price(self.agent, self.routes, budget, now)
+
+
+def _require_price(agent: Agent, routes: Sequence[Route], budget: str, now: float) -> None:
+    for route in routes:
+        if not route.prices.knows(route.model_name, now):
             raise DefinitionError(
-                f"{budget} cannot be kept, since no price is known for the model {self.fields['model']}. Give agent "
-                f'{self.agent.name} prices={{"input": ..., "output": ...}}, in dollars for a million tokens.'
+                f"{budget} cannot be kept, since no price is known for the model {route.model_name}. Give agent "
+                f'{agent.name} prices={{"input": ..., "output": ...}}, in dollars for a million tokens.'
             )
 
 
@@ -76,7 +80,7 @@ class Resources:
         self.breakers, self.attempts = Breakers(), Attempts(store)
         self.deploys = Deploys(store, agents, self._deps_of)
         self.on_woken: Callable[[Sequence[str]], None] = lambda _: None
-        self._pacers: defaultdict[str, Pacer] = defaultdict(lambda: Pacer(requests_per_minute, tokens_per_minute))
+        self._routes = Routes(requests_per_minute, tokens_per_minute)
         self._connections = asyncio.Semaphore(self.attempts.connections.limit)
         self._caps: dict[Tool, list[asyncio.Semaphore]] = {}
         self._prepared: dict[str, PreparedAgent] = {}
@@ -111,25 +115,30 @@ class Resources:
             # The tasks' outcomes are stored, and this must not pass for one of them.
             logger.warning("A lifespan failed as it ended: %s: %s", type(error).__name__, error)
 
-    async def _prepare(self, agent: Agent) -> PreparedAgent:
+    def default_client(self) -> "AsyncOpenAI":
         # Imported late: the SDK takes a second to load, and most commands never need it.
         from workflow.responses.client import default_client
-        from workflow.responses.model import SDK_VERSION, Model
 
-        client = agent.client or self._default_client or default_client()
-        if agent.client is None:
-            self._default_client = client
-        model = Model(client, agent.secrets())
+        self._default_client = self._default_client or default_client()
+        return self._default_client
+
+    def routes_of(self, agent: Agent, client: Any, model: str) -> list[Route]:
+        """A task's first choice, then its fallbacks."""
+        choices = [(client, model), *((own or client, name) for own, name in agent.fallbacks)]
+        routes = [self._routes.through(*choice, agent) for choice in choices]
+        if agent.cost_budget is not None:
+            _require_price(agent, routes, "cost_budget", self.store.clock.now())
+        return routes
+
+    async def _prepare(self, agent: Agent) -> PreparedAgent:
+        from workflow.responses.model import SDK_VERSION
+
+        fields, client = agent.request_fields(), agent.client or self.default_client()
+        routes = [] if callable(client) else self.routes_of(agent, client, fields["model"])
         body = dumps(agent.stored_fields())
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
         await self.deploys.register(agent, digest, body)
-        deps = await self._deps_of(agent)
-        pacer, prices = self._pacers[model.provider], Prices(model.provider, agent.prices)
-        fields = agent.request_fields()
-        prepared = PreparedAgent(agent, model, pacer, fields, digest, SDK_VERSION, deps, agent.terms, prices)
-        if agent.cost_budget is not None:
-            prepared.require_price("cost_budget", self.store.clock.now())
-        return prepared
+        return PreparedAgent(agent, routes, fields, digest, SDK_VERSION, await self._deps_of(agent), agent.terms)
 
     async def _deps_of(self, agent: Agent) -> Any:
         if agent.lifespan is None:

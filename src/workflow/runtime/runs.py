@@ -1,7 +1,9 @@
 """A run: one call of `run`, `resume`, `batch` or `work`, and the tasks that it drives."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from workflow.core.codes import Failure
 from workflow.core.errors import InputError
@@ -14,21 +16,38 @@ class Stop:
 
     code: str | None
     message: str
+    paused: str | None = None  # the client or the tool that was down
 
 
 ASKED_TO_STOP = Stop(None, "Stopped on request.")
+
+
+# How long a standing worker leaves a client that is down before it tries it again.
+RETRY_OUTAGE_SECONDS = 30.0
+
+
+class Outage(NamedTuple):
+    cause: str
+    until: float
 
 
 class Run:
     def __init__(
         self, *, many: bool, token_budget: int | None = None, listener: Callable[[Event], None] | None = None
     ) -> None:
-        """With `many`, a fault that would hit every task stops the run instead of failing them one by one."""
+        """With `many`, a fault that would hit every task pauses its client or tool, and fails none."""
         self.many = many
         self.listener = listener
         self.tokens = 0
         self.batch: str | None = None  # the one that it was started for
-        self.held_back: Stop | None = None  # why it passed over the tasks of some other batch
+        self.held_back: Stop | None = None  # why it passed over some tasks
+        self.agents: set[str] = set()  # whose tasks it may drive
+        self.polls = False  # it takes whatever is due, and so would take again a task that it has set aside
+        self.standing = False  # it waits for a client or a tool that is down. Other runs give up on it.
+        self.outages: dict[Hashable, Outage] = {}  # of clients
+        self.tools_down: dict[str, float] = {}  # until when, by name
+        self.held_up_at: float | None = None  # when it first gave up on a client or a tool
+        self._held_up_agents: set[str] = set()
         self.stopped: Stop | None = None
         self.on_stop: set[Callable[[], None]] = set()
         self._token_budget = token_budget
@@ -39,6 +58,24 @@ class Run:
             self.stopped = why
             for callback in list(self.on_stop):
                 callback()
+
+    def pause(self, client: Hashable, cause: str, now: float) -> bool:
+        """False if it was paused already."""
+        if is_new := self.paused_until(client) <= now:
+            self.outages[client] = Outage(cause, now + RETRY_OUTAGE_SECONDS if self.standing else math.inf)
+        return is_new
+
+    def paused_until(self, client: Hashable) -> float:
+        return self.outages[client].until if client in self.outages else 0.0
+
+    def held_up(self, why: Stop, now: float, agent: str | None) -> None:
+        """A task cannot go on. `agent` is given if the cause lies with its agent. With no agent left, the run stops."""
+        if self.standing:
+            return
+        self.held_back, self.held_up_at = self.held_back or why, self.held_up_at or now
+        self._held_up_agents.update([agent] if agent else ())
+        if not self.many or self._held_up_agents >= self.agents:
+            self.stop(why)
 
     def spend(self, tokens: int) -> None:
         self.tokens += tokens

@@ -100,6 +100,7 @@ def submission(
     context: Mapping[str, Any] | None = None,
     metadata: Mapping[str, Any] | None = None,
     instructions: str | None = None,
+    model: str | None = None,
     parent: tuple[str, int] | None = None,
     left_open: Mapping[str, str] | None = None,
     batch: str | None = None,
@@ -118,11 +119,15 @@ def submission(
         raise InputError('Context and metadata must be objects, such as {"user": "u1"}.')
     if not isinstance(instructions, str | None):
         raise InputError("The instructions must be text.")
+    if model is not None and not (is_name(model) and model.strip()):
+        raise InputError("The model must be a model's name. Give one, or leave it out to use the agent's.")
     given = {"input": input, "context": context or None, "metadata": metadata or None, "instructions": instructions}
+    given["model"] = model
     content = _content({name: value for name, value in given.items() if value is not None})
     stored = loads(content)
 
     compared = [agent.name, stored["input"], tenant, stored.get("context"), instructions, parent and parent[0]]
+    compared += [model] if model else []
     fingerprint = hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:32]
     step = Submitted(
         agent=agent.name,

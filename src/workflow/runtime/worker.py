@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from workflow.core.codes import FINISHED, Status
+from workflow.core.codes import FINISHED, SET_ASIDE, Status
 from workflow.core.text import Json
 from workflow.core.threads import helper_threads
 from workflow.database.listener import listening
@@ -17,7 +17,7 @@ from workflow.runtime.driving.driver import Driver
 from workflow.runtime.driving.journal import Lost
 from workflow.runtime.limits.fairness import FairClaims
 from workflow.runtime.resources import Resources
-from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
+from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
 from workflow.runtime.unblocking import Unblocker
 from workflow.runtime.watcher import Watcher, is_at_rest
 from workflow.store import claims, lanes
@@ -56,6 +56,7 @@ class Worker:
     async def running(self, run: Run) -> AsyncIterator[Run]:
         """Leaving early, by cancellation or an error, stops the run. Its tools still finish and are recorded."""
         self._runs.add(run)
+        run.agents = run.agents or set(self.resources.agents)
         if self.stopping:
             run.stop(ASKED_TO_STOP)
         try:
@@ -159,6 +160,7 @@ class Worker:
             take(await helper_threads.call(unblocker.claim, limit))
 
         unblocker, fairly = Unblocker(store, self.resources.agents), FairClaims(store)
+        run.polls = True
         run.on_stop.add(changed.set)
         swept_at = float("-inf")
         with listening(store.database, partial(_from_thread, asyncio.get_running_loop(), changed.set)):
@@ -172,8 +174,12 @@ class Worker:
                 pause = 0.01 if unblocker.is_part_way else _POLL_SECONDS
                 if (free := concurrency - len(active)) > 0:
                     due, busy = await store.read_async(lambda connection: lanes.outlook(connection, agents))
-                    if until_idle and not (due or busy or active or unblocker.is_part_way):
-                        break
+                    if not (run.standing or busy or active or unblocker.is_part_way):
+                        if until_idle and not due:
+                            break
+                        if run.held_back and await self._has_set_the_rest_aside(run, due):
+                            run.stop(run.held_back)
+                            break
                     if open_lanes := [lane for lane in due if not lane.is_full]:
                         pause = min(pause, store.clock.seconds_until(min(lane.ready_at for lane in open_lanes)))
                         if not pause:
@@ -188,6 +194,16 @@ class Worker:
             await asyncio.wait(active)
         if failures:
             raise failures[0]
+        if run.held_up_at is not None:
+            now = store.clock.now()
+            await store.write_async(lambda connection: claims.put_back(connection, agents, now))
+
+    async def _has_set_the_rest_aside(self, run: Run, open_lanes: list[Lane]) -> bool:
+        if run.held_up_at is None:
+            return False
+        due_from = run.held_up_at + RETRY_OUTAGE_SECONDS
+        agents, batches = {lane.agent for lane in open_lanes}, {lane.batch.name for lane in open_lanes if lane.batch}
+        return await self.store.read_async(lambda db: claims.all_set_aside(db, agents, batches, due_from))
 
     async def _carry_each(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Carried]:
         slots, window = asyncio.Semaphore(concurrency), asyncio.Semaphore(concurrency + MAX_PARKED)
@@ -233,6 +249,8 @@ class Worker:
                 slots.release()
             if release and driver and _ends_carrying(release):
                 return Carried(task_id, driver.state, final=release.operation_id is None)
+            if release and release.status is Status.QUEUED and release.code in SET_ASIDE.values():
+                return Carried(task_id, None)
             driver = log = None  # a parked task keeps nothing in memory
             if not await self.watcher.until_due(task_id, run, release.due_at if release else None):
                 return Carried(task_id, None, final=bool(run.stopped))

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, bindparam, func, select
+from sqlalchemy import Connection, Select, bindparam, func, select, update
 
 from workflow.core.clock import Moment
+from workflow.core.codes import SET_ASIDE, Status
 from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
 from workflow.ledger import waiters
@@ -56,6 +57,24 @@ def give_back(connection: Connection, task_id: str, token: int) -> None:
     """For a task whose driver could not record why it stopped."""
     held = (tasks.c.id == task_id, tasks.c.token == token, tasks.c.worker.is_not(None))
     queue.requeue(connection, select(tasks.c.id).where(*held))
+
+
+_IS_SET_ASIDE = (tasks.c.status == Status.QUEUED.value) & func.coalesce(tasks.c.code, "").in_(SET_ASIDE.values())
+
+
+def all_set_aside(connection: Connection, agents: set[str], batches: set[str], due_from: float) -> bool:
+    """Whether each task in these queues was put off, until then or later, for a client or tool that is down."""
+    is_open = tasks.c.batch.is_(None) | tasks.c.batch.in_(batches)
+    others = (tasks.c.agent.in_(agents), tasks.c.due_at.is_not(None), ~_IS_SET_ASIDE | (tasks.c.due_at < due_from))
+    return connection.scalar(select(tasks.c.id).where(*others, is_open).limit(1)) is None
+
+
+def put_back(connection: Connection, agents: Sequence[str], now: float) -> None:
+    """So that the next run, after someone has mended the cause, need not wait for those tasks."""
+    put_off = select(tasks.c.id).where(tasks.c.agent.in_(agents), tasks.c.due_at > now, _IS_SET_ASIDE)
+    connection.execute(
+        update(tasks).where(tasks.c.id.in_(put_off.with_for_update(skip_locked=True))).values(due_at=now)
+    )
 
 
 def held_tokens(connection: Connection, worker: str) -> dict[str, int]:

@@ -23,10 +23,12 @@ def stats(db: str | None, as_json: bool) -> None:
         return
     oldest = f"{found.oldest_waiting_task}, for {found.oldest_waiting_seconds:,.0f} s"
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in found.blocked.items() if count)
+    paused = "; ".join(f"{count:,} for the {name}" for name, count in found.paused.items())
     lines = {
         "Queue depth": f"{found.queue_depth:,}",
         "Oldest waiting": one_line(oldest) if found.oldest_waiting_task else "none",
         "Blocked": reasons or "0",
+        "Waiting on a pause": one_line(paused) or "0",
         "Unknown outcomes": f"{found.unknown_operations:,}",
         "Live workers": f"{found.live_workers:,}",
         "Held by dead workers": f"{found.abandoned:,}",

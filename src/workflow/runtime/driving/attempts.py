@@ -1,5 +1,7 @@
 """Starts a task's attempts, and records their ends."""
 
+import logging
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +24,8 @@ from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.runs import Stop
 from workflow.store.appends import Opening
+
+logger = logging.getLogger("workflow")
 
 _NO_THREAD_SECONDS = 0.05
 
@@ -60,7 +64,11 @@ class TaskAttempts:
         breakers, first = held.resources.breakers, not call.failures
         if held.run.many and breakers.ended(running.name, state.task_id, end.outcome, held.now(), first_attempt=first):
             message = f"The tool {running.name} keeps timing out or raising. See why: workflow show {state.task_id}"
-            held.run.stop(Stop(TOOL_PAUSED, message))
+            if held.run.standing:  # the breaker goes on with its trials
+                logger.warning("%s", message)
+            else:
+                held.run.tools_down[running.name] = math.inf
+                held.run.held_up(Stop(TOOL_PAUSED, message, f"tool {running.name}"), held.now(), state.agent)
         # A transactional tool has committed its operation's success itself.
         operation = None if running.is_transactional and end.data is not None else running.operation
         held.observed.operations.pop(call.operation_id or "", None)

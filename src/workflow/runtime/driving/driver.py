@@ -4,10 +4,11 @@ Nothing leaves the process, and no user code runs, while a step is staged and no
 """
 
 import asyncio
+import math
 from typing import Any, assert_never
 
-from workflow.core.codes import BlockReason, ResumeCause, Status, WaitReason
-from workflow.core.text import Json, brief
+from workflow.core.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
+from workflow.core.text import Json, brief, label
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.storage import Stale
 from workflow.log import steps
@@ -42,7 +43,7 @@ from workflow.runtime.driving.journal import Journal, Lost
 from workflow.runtime.driving.requester import Requester
 from workflow.runtime.limits.batches import BatchGate
 from workflow.runtime.resources import PreparedAgent, Resources, sensitive_fields
-from workflow.runtime.runs import ASKED_TO_STOP, Run, Stop
+from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
 from workflow.runtime.tracing.observer import Observer
 from workflow.store.appends import Release
 from workflow.store.tasks import Log, read_log
@@ -78,7 +79,7 @@ class Driver:
     ) -> "Driver":
         """The task's row and first step commit together with its first request."""
         masker = Masker(submitted.sensitive or {}, submitted.mask or ())
-        observer = Observer(row["id"], (), run.listener, resources.store.clock.now, prepared.model.span_provider)
+        observer = Observer(row["id"], (), run.listener, resources.store.clock.now, prepared.span_provider)
         journal = Journal(resources.store, State(row["id"]), 1, masker, observer, resources.on_woken)
         journal.salt = row.get("salt")
         journal.stage(Write([submitted]))
@@ -91,9 +92,7 @@ class Driver:
 
     @classmethod
     def of_claim(cls, resources: Resources, prepared: PreparedAgent, run: Run, log: Log) -> "Driver":
-        observer = Observer(
-            log.row.id, log.steps, run.listener, resources.store.clock.now, prepared.model.span_provider
-        )
+        observer = Observer(log.row.id, log.steps, run.listener, resources.store.clock.now, prepared.span_provider)
         driver = cls(resources, prepared, run, _journal(resources, prepared, observer, log))
         state = driver.state
         if state.seq > 1:
@@ -232,6 +231,8 @@ class Driver:
 
     async def _wait(self, wait: Wait) -> Release | None:
         held = self._held
+        if wait.until == math.inf:
+            return await self._set_aside(wait)
         left = None if wait.until is None else wait.until - held.now()
         brief_wait = left is not None and left <= _LONGEST_WAIT_IN_SLOT_SECONDS
         if not self._busy and (not brief_wait or wait.reason is WaitReason.BACKGROUND):
@@ -244,6 +245,28 @@ class Driver:
         self._look_again()
         return None
 
+    async def _set_aside(self, wait: Wait) -> Release | None:
+        """The run has given up on a client or a tool that this task needs, and goes on with its other tasks."""
+        held, code = self._held, SET_ASIDE[wait.reason]
+        if self._busy:
+            await self._join(None)
+            return None
+        step = steps.Released(code=code, **self._pause_behind(wait))
+        if held.journal.only_woke and _what_holds(self._claimed_at) == _what_holds(step):
+            held.journal.discard_staged()
+        else:
+            held.stage(step)
+        due_at = held.now() + RETRY_OUTAGE_SECONDS if held.run.polls else self.state.created_at
+        return await self._release(Release(Status.QUEUED, code, due_at))
+
+    def _pause_behind(self, hold: Wait | Block) -> dict[str, Any]:
+        if hold.reason is WaitReason.TOOL_PAUSED and hold.call:
+            message = f"The tool {hold.call.tool} is paused, because it keeps timing out or raising."
+            return {"paused": label(f"tool {hold.call.tool}"), "message": message}
+        if hold.reason is WaitReason.CLIENT_PAUSED and (pause := self._held.observed.client_pause):
+            return {"paused": label(pause.name), "message": brief(pause.message)}
+        return {}
+
     async def _block(self, block: Block) -> Release | None:
         if not self._busy:
             return await self._release_held(block)
@@ -255,7 +278,7 @@ class Driver:
         self._held.observed.lookalikes.clear()
 
     async def _release_held(self, hold: Wait | Block) -> Release:
-        held, step = self._held, _step_for(hold)
+        held, step = self._held, steps.changed(_step_for(hold), **self._pause_behind(hold))
         if held.journal.only_woke and _what_holds(self._claimed_at) == _what_holds(step):
             held.journal.discard_staged()  # polling must not grow the log
         else:
@@ -291,8 +314,9 @@ class Driver:
         if self._busy:
             await self._join(None)
             return None
-        held.stage(steps.Released(code=stop.code, message=brief(stop.message)))
+        held.stage(steps.Released(code=stop.code, message=brief(stop.message), paused=label(stop.paused)))
         due_at = action.until if isinstance(action, Wait) and action.operation is None else None
+        due_at = None if isinstance(action, Wait) and action.reason in SET_ASIDE else due_at  # a new run tries at once
         return await self._release(Release(Status.QUEUED, stop.code, due_at or self.state.created_at))
 
     async def _release(self, release: Release) -> Release:
@@ -345,7 +369,6 @@ _WAITING_FOR = {
     WaitReason.SETTLE: "Waiting until the attempt that was cut off can no longer take effect.",
     WaitReason.OPERATION: "Waiting for another call's attempt at the same operation to be settled.",
     WaitReason.BACKGROUND: "Waiting for a background response.",
-    WaitReason.TOOL_PAUSED: "The tool is paused, because it keeps timing out or raising.",
     WaitReason.DELIVERY: "Waiting for the outcome to be delivered.",
     WaitReason.SLEEP: "Sleeping.",
 }
@@ -357,7 +380,7 @@ def _step_for(hold: Wait | Block) -> steps.Waiting | steps.Blocked:
     if operation and not call:
         about["operation_id"] = operation.id
     if isinstance(hold, Wait):
-        return steps.Waiting(**about, reason=hold.reason, until=hold.until, message=_WAITING_FOR[hold.reason])
+        return steps.Waiting(**about, reason=hold.reason, until=hold.until, message=_WAITING_FOR.get(hold.reason))
     if operation and hold.reason is BlockReason.LOOKALIKE:
         about["lookalike"] = operation.id
     elif operation and hold.reason is BlockReason.OUTCOME_UNKNOWN:
@@ -369,8 +392,8 @@ def _what_holds(step: Step | None) -> tuple[object, ...]:
     if isinstance(step, steps.Blocked):
         return step.reason, step.call_id, step.attempt, step.lookalike
     if isinstance(step, steps.Waiting):
-        return step.reason, step.call_id, step.until if step.reason is WaitReason.DELIVERY else None
-    return ()
+        return step.reason, step.call_id, step.paused, step.until if step.reason is WaitReason.DELIVERY else None
+    return (step.code, step.paused) if isinstance(step, steps.Released) else ()
 
 
 def _journal(resources: Resources, prepared: PreparedAgent, observer: Observer, log: Log) -> Journal:

@@ -1,7 +1,7 @@
 """What a driver has in hand between its claim and its last commit."""
 
 import asyncio
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
@@ -26,7 +26,8 @@ class HeldTask:
         self.resources, self.prepared, self.run, self.journal = resources, prepared, run, journal
         self.store = resources.store
         self.now, self.moment = resources.store.clock.now, resources.store.clock.moment
-        self.observed = Observed(prepared.terms, resources.breakers.paused_until if run.many else {})
+        paused_tools = ChainMap(run.tools_down, resources.breakers.paused_until) if run.many else {}
+        self.observed = Observed(prepared.terms, paused_tools)
         self.new_operations: dict[str, Operation] = {}  # as each plan derived it, by id
         # Attempts, each with its call.
         self.unlaunched: dict[RunningAttempt, Call] = {}  # their start is staged

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from workflow.core.codes import Failure, NoReplyCause, Status
+from workflow.core.codes import NoReplyCause, Status
 from workflow.core.text import Json, label
 from workflow.ledger.operation import (
     BY_RESPONSE,
@@ -37,8 +37,11 @@ from workflow.loop.turns import (
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
-from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS
-from workflow.runtime.runs import Stop
+from workflow.runtime.driving.routing import Routing
+from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
+
+if TYPE_CHECKING:
+    from workflow.responses.model import Model
 
 T = TypeVar("T")
 
@@ -57,7 +60,7 @@ _PAST_THE_DEADLINE = NoReply(NoReplyCause.LOST, "The task's deadline passed befo
 class Requester:
     def __init__(self, held: HeldTask) -> None:
         self._held = held
-        self._model, self._pacer = held.prepared.model, held.prepared.pacer
+        self._routing = Routing(held)
         self._activity: asyncio.Task[None] | None = None
         self._admitted: float | None = None
         self._reserved_tokens = 0.0
@@ -65,8 +68,19 @@ class Requester:
         self._background: steps.ResponseStarted | None = None  # names the response that this driver set going
         self._background_seq = 0  # of that step, once it is staged
 
+    @property
+    def _model(self) -> "Model":
+        return self._routing.route.model
+
+    @property
+    def _pacer(self) -> Pacer:
+        return self._routing.route.account.pacer
+
     async def request(self) -> None:
         held, agent = self._held, self._held.prepared.agent
+        if not await self._routing.choose():
+            self._admitted = None
+            return
         if self._admitted is None:
             self._admitted = self._pacer.admit_at_once()
         if self._admitted is None:
@@ -75,7 +89,7 @@ class Requester:
             return
         problem = await self._prepare_conversation() if agent.history == "conversation" else None
         self._reserved_tokens, self._admitted = self._admitted, None
-        refuses_include = held.prepared.fields["model"] in self._model.without_reasoning
+        refuses_include = self._routing.route.model_name in self._model.without_reasoning
         if refuses_include and not held.state.history.has(Change.INCLUDE):
             held.stage(repair_step(held.state, Repair(Change.INCLUDE)))
         step = request_step(
@@ -86,6 +100,7 @@ class Requester:
             tool_choice=agent.first_tool_choice,
             sdk_version=held.prepared.sdk_version,
         )
+        step = self._routing.marked(step)
         if problem:
             step = changed(step, operation_id=None)  # the request is never sent, so it can have no effect
         self._operation = self._hosted_operation(step.operation_id) if step.operation_id else None
@@ -99,6 +114,8 @@ class Requester:
 
     async def fetch(self, response_id: str, *, cancel: bool) -> None:
         held = self._held
+        if not await self._routing.choose():
+            return
         await held.commit_news()
         if held.state.request and held.state.request.operation_id:
             self._operation = await held.look(held.state.request.operation_id)
@@ -226,10 +243,10 @@ class Requester:
         # After a deploy, a background response may answer a request that offered other tools.
         is_ours = held.state.request and held.state.request.definition == held.prepared.definition
         offered, now = held.prepared.agent.tools if is_ours else None, held.now()
-        cost, fixed = held.prepared.prices.cost(reply, now), held.prepared.fields
+        cost, fixed = self._routing.route.prices.cost(reply, now), held.prepared.fields
         response, calls = steps_for_reply(held.state, reply, now, offered, cost, fixed)
         if not response.unusable and any(each.change is Change.INCLUDE for each in held.state.history.on_trial):
-            self._model.without_reasoning.add(fixed["model"])
+            self._model.without_reasoning.add(self._routing.route.model_name)
         tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
         self._pacer.succeeded()
         self._pacer.used(self._reserved_tokens or tokens, tokens)
@@ -247,11 +264,11 @@ class Requester:
         held.write(Write(written, self._hosted_outcome(step, server_is_done=False)))
 
     def _judged(self, miss: NoReply) -> NoReply:
-        """Tells a provider's trouble from a task's, and stops the run for one that does not pass."""
+        """Tells a provider's trouble from a task's, and pauses the client for one that does not pass."""
         run, state, pacer = self._held.run, self._held.state, self._pacer
         hopeless = miss.cause is NoReplyCause.UNAVAILABLE
         if miss.cause is NoReplyCause.THROTTLED:
-            hopeless = pacer.throttled(miss.retry_after) > THROTTLE_PATIENCE_SECONDS
+            hopeless = self._routing.throttled(miss.retry_after) > THROTTLE_PATIENCE_SECONDS
             if state.background_response and miss.response_ended:
                 hopeless = state.request_attempt % _THROTTLED_RESPONSES_THAT_STOP_A_RUN == 0
         elif miss.cause is NoReplyCause.TRANSIENT:
@@ -262,9 +279,7 @@ class Requester:
                 hopeless = lasted > PROVIDER_OUTAGE_PATIENCE_SECONDS
                 wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
                 miss = replace(miss, cause=NoReplyCause.UNAVAILABLE, retry_after=wait)
-        if hopeless:
-            run.stop(Stop(Failure.MODEL_UNAVAILABLE, self._held.journal.masker.text(miss.message)))
-        return miss
+        return self._routing.after(miss, hopeless=hopeless)
 
     def _hosted_operation(self, operation_id: str) -> Operation:
         """A request that lets an MCP server write is itself a side effect."""

@@ -2,7 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from workflow.runtime.limits.quota import Quota
 
 # Three tasks failing from their first try, with no success between, is the provider and not the tasks.
 _TASKS_THAT_SHOW_AN_OUTAGE = 3
@@ -15,23 +18,42 @@ _STREAK_GOES_STALE_SECONDS = 15.0
 _CATCH_UP_SECONDS = 0.05
 _FIRST_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.01, 1.0
 _MAX_PAUSE_SECONDS = 8.0
+# For the rest of a longer pause, tasks give up their slots to those of other clients.
+LONGEST_PAUSE_IN_SLOT_SECONDS = 2.0
 _FIRST_GUESS_TOKENS = 1000.0
 
 
+def throttle_seconds(retry_after: float | None, lasted: float) -> float:
+    return retry_after or min(0.5 + lasted, _MAX_PAUSE_SECONDS)
+
+
+@dataclass(slots=True)
+class _Rates:
+    """Those that the user has set."""
+
+    request_seconds: float
+    token_seconds: float
+    next_request_at: float = 0.0
+    next_tokens_at: float = 0.0
+
+
 class Pacer:
-    """Spaces out the requests to one provider."""
+    """Spaces out the requests of one account."""
 
     def __init__(
         self,
         requests_per_minute: float | None,
         tokens_per_minute: float | None,
         now: Callable[[], float] = time.monotonic,
+        *,
+        shares_rates_of: "Pacer | None" = None,
     ) -> None:
         self._now = now
-        self._request_seconds = 60 / requests_per_minute if requests_per_minute else 0.0
-        self._token_seconds = 60 / tokens_per_minute if tokens_per_minute else 0.0
+        own = _Rates(*(60 / rate if rate else 0.0 for rate in (requests_per_minute, tokens_per_minute)))
+        self._rates: _Rates = shares_rates_of._rates if shares_rates_of else own
+        self._quota = Quota()
         self._usual_tokens: float | None = None
-        self._next_request_at = self._next_tokens_at = self._paused_until = 0.0
+        self._next_request_at = self._paused_until = 0.0
         self._spacing = 0.0  # learnt from 429s
         self._queue = asyncio.Lock()
         self.has_succeeded = False
@@ -49,8 +71,11 @@ class Pacer:
                 await asyncio.sleep(min(delay, 0.25))  # a response can shorten the wait
             return self._reserve()
 
+    def read(self, headers: Mapping[str, str]) -> None:
+        self._quota.read(headers, self._now())
+
     def used(self, reserved: float, tokens: int) -> None:
-        self._next_tokens_at += (tokens - reserved) * self._token_seconds
+        self._rates.next_tokens_at += (tokens - reserved) * self._rates.token_seconds
         if tokens:
             self._usual_tokens = tokens if self._usual_tokens is None else 0.9 * self._usual_tokens + 0.1 * tokens
 
@@ -65,7 +90,9 @@ class Pacer:
         lasted = self._streak(now)
         if now >= self._paused_until:  # the requests that were in flight together count once
             self._spacing = min(max(self._spacing * 2, _FIRST_SPACING_SECONDS), _MAX_SPACING_SECONDS)
-        self._pause(now, retry_after or min(0.5 + lasted, _MAX_PAUSE_SECONDS))
+        seconds = throttle_seconds(retry_after, lasted)
+        self._pause(now, min(seconds, LONGEST_PAUSE_IN_SLOT_SECONDS))
+        self._failed_at = now + seconds  # a wait that was asked for does not make the streak stale
         return lasted
 
     def failed(self, task_id: str | None) -> float:
@@ -96,15 +123,21 @@ class Pacer:
         self._paused_until = max(self._paused_until, now + seconds)
 
     def _delay(self) -> float:
-        return max(self._next_request_at, self._next_tokens_at, self._paused_until) - self._now()
+        now = self._now()
+        return max(self._due_at() - now, self._quota.delay(self._usual_tokens or _FIRST_GUESS_TOKENS, now))
+
+    def _due_at(self) -> float:
+        return max(self._next_request_at, self._rates.next_request_at, self._rates.next_tokens_at, self._paused_until)
 
     def _reserve(self) -> float:
         now, tokens = self._now(), self._usual_tokens or _FIRST_GUESS_TOKENS
         spacing = self._spacing if self._spacing > 0.001 else 0.0
-        late = -self._delay()
+        late = now - self._due_at()
         if min(late, now - self._failed_at) > _STREAK_GOES_STALE_SECONDS:
             self._end_streak()
         due_at = now - late if late < _CATCH_UP_SECONDS else now
-        self._next_request_at = due_at + max(self._request_seconds, spacing)
-        self._next_tokens_at = due_at + tokens * self._token_seconds
+        self._next_request_at = due_at + spacing
+        self._rates.next_request_at = due_at + self._rates.request_seconds
+        self._rates.next_tokens_at = due_at + tokens * self._rates.token_seconds
+        self._quota.take(tokens, now)
         return tokens

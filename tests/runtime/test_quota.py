@@ -1,0 +1,70 @@
+"""Pacing from the x-ratelimit headers. `scripts/measure_quota.py` measures it with real workers."""
+
+import heapq
+import random
+import time
+
+import pytest
+
+from tests.support.rig import turns
+from workflow.runtime.limits.quota import Quota
+from workflow.testing import Reply, say
+
+
+def headers(kind, limit, left, reset):
+    told = {"limit": limit, "remaining": left, "reset": reset}
+    return {f"x-ratelimit-{name}-{kind}": str(value) for name, value in told.items()}
+
+
+@pytest.mark.parametrize(
+    ("workers", "latency", "kind", "cost"),
+    [(1, 1, "requests", 1), (4, 1, "requests", 1), (4, 8, "tokens", 900), (16, 3, "requests", 1)],
+)
+def test_workers_share_a_quota_in_simulated_time(workers, latency, kind, cost):
+    chance, limit, step = random.Random(1), 300 * cost, 0.05
+    quotas, busy, replies = [Quota() for _ in range(workers)], [0] * workers, []
+    # So many workers open with more requests in flight than the quota holds, before any has seen a reply.
+    settled = 30 if workers > 4 else -1
+    left, served, refused = limit, 0, 0
+    for now in (tick * step for tick in range(int(300 / step))):
+        left = min(limit, left + step * limit / 60)
+        while replies and replies[0][0] <= now:
+            _, worker, level = heapq.heappop(replies)
+            quotas[worker].read(headers(kind, limit, int(level), f"{60 * (1 - level / limit):.3f}s"), now)
+            busy[worker] -= 1
+        for worker, quota in enumerate(quotas):
+            while busy[worker] < 16 and quota.delay(cost, now) <= 0:
+                quota.take(cost, now)
+                allowed = left >= cost
+                left, served, refused = (
+                    left - cost * allowed,
+                    served + (allowed and now > 120),
+                    refused + (not allowed and now > settled),
+                )
+                busy[worker] += 1
+                heapq.heappush(replies, (now + latency * chance.uniform(0.5, 1.5), worker, left))
+    assert refused < 0.02 * served and served > 0.9 * 900
+
+
+@pytest.mark.parametrize(
+    "told", [("-1", "-1", "0"), ("0", "0", ""), ("many", "²", "soon"), (10, 99, "1s"), (14400, 5000, "15h40m0s")]
+)
+def test_odd_headers_and_a_roomy_daily_quota_hold_nothing_back(told):
+    quota = Quota()
+    quota.take(1, 0)
+    quota.read(headers("requests", *told), 0)
+    assert quota.delay(1, 0) <= 0
+
+
+@pytest.mark.parametrize("delivery", ["plain", "stream"])
+def test_a_reply_that_says_nothing_is_left_holds_the_next_request_back(sqlite_rig, delivery):
+    arrivals = []
+
+    def script(turn):
+        arrivals.append(time.monotonic())
+        return Reply(say("ok"), headers=headers("requests", 1, 0, "300ms"))
+
+    sqlite_rig.server.script = script
+    engine = sqlite_rig.open(sqlite_rig.agent(delivery=delivery))
+    assert [engine.run("clerk", turns()).answer for _ in range(2)] == ["ok"] * 2
+    assert arrivals[1] - arrivals[0] >= 0.3
