@@ -1,0 +1,240 @@
+"""From each status and code in the reference, the commands that are printed bring the task to an end.
+
+A scene leaves the task "t" in that state, takes away the outside cause if there is one, and gives what was printed.
+"""
+
+import re
+import shlex
+import signal
+
+import pytest
+
+from tests.support.log import copied
+from tests.support.waiting import eventually
+from workflow import load_app
+from workflow.testing import Fault, Hold, Reply, call, raw_call, refuse, say
+
+pytestmark = pytest.mark.slow
+
+REFUND, WIRE = (call(name, order_id="1", cents=5) for name in ("refund", "wire"))
+COMMAND = re.compile(r"(?:^|: +)workflow ([a-z]+ .*)$", re.MULTILINE)
+MOVES = ("retry", "resume", "resolve", "approve", "deny", "cancel", "unpause")
+
+
+def agent(desk, options="", tools="refund, wire", more=""):
+    desk.write_app(f'{more}\nsupport = Agent("support", tools=[{tools}], {options})')
+
+
+def printed(desk, *words):
+    result = desk(*words, exits=None)
+    return result.stdout + result.stderr
+
+
+def run(desk, *script, id="t"):
+    desk.server.script = [*script, say("done")]
+    return printed(desk, "run", "Help", "--id", id)
+
+
+def after_a_refund(entry, options=""):
+    def scene(desk):
+        agent(desk, options)
+        desk.server.script = [REFUND, entry]
+        desk.open(*load_app(str(desk.app))).run("support", "Help", id="t")
+        text = printed(desk, "run", "Help", "--id", "t")
+        desk.server.script = [REFUND, say("done")]
+        return text
+
+    return scene
+
+
+def limited(options):
+    def scene(desk):
+        agent(desk, options)
+        text = run(desk, Reply(REFUND, usage={"input_tokens": 1000}))
+        return text
+
+    return scene
+
+
+def filtered(desk):
+    refusal = Fault.http(400, "content_filter", "Filtered.")
+    return run(desk, REFUND, lambda turn: refusal if "refunded" in str(turn.outputs) else say("done"))
+
+
+def too_slow(desk):
+    agent(desk, "deadline=1")
+    return run(desk, REFUND, Reply(say("done"), hold=Hold()))
+
+
+def lookalike(desk):
+    run(desk, call("refund", order_id="a1", cents=5), id="first")
+    return run(desk, call("refund", order_id="A1", cents=5))
+
+
+def tool_gone(*, in_doubt=False, restored=False):
+    def scene(desk):
+        if in_doubt:
+            unknown(desk)
+            desk("retry", "t")
+        else:
+            run(desk, WIRE)
+            desk("approve", "t")
+        agent(desk, tools="")
+        desk("accept", exits=None)
+        text = printed(desk, "resume", "t")
+        if restored:
+            desk.write_app()
+            text = text.replace(re.search(r"--app (\S+)", text)[1], str(desk.app))
+        return text
+
+    return scene
+
+
+def unknown(desk):
+    text = run(desk, call("refund", order_id="down", cents=5))
+    (desk.folder / "up").touch()
+    desk.query("UPDATE workflow_operations SET quiet_at = 0")
+    return text
+
+
+def crash_loop(desk):
+    agent(desk, tools="boom", more=BOOM)
+    desk.server.script = [call("boom"), say("done")]
+    desk.submit("t")
+    while desk.start("resume").wait() == -signal.SIGKILL:
+        pass
+    (desk.folder / "up").touch()
+    return printed(desk, "show", "t")
+
+
+def unreadable(desk):
+    desk.server.script = [say("done")]
+    desk.submit("t")
+    desk.query(
+        "INSERT INTO workflow_steps (task_id, seq, kind, at, actor, version) VALUES ('t', 2, 'teleported', 0, 'a', 1)"
+    )
+    desk.query("UPDATE workflow_tasks SET last_seq = 2")
+    return printed(desk, "resume")
+
+
+def queued(desk):
+    desk.server.script = [REFUND, say("done")]
+    desk.submit("t")
+    return printed(desk, "show", "t")
+
+
+def running(desk):
+    hold = Hold()
+    desk.server.script = [REFUND, Reply(say("done"), hold=hold)]
+    process = desk.start("run", "Help", "--id", "t")
+    hold.wait()
+    process.kill()
+    process.wait()
+    return printed(desk, "show", "t")
+
+
+def waiting(*script, faults=(), **app):
+    def scene(desk):
+        agent(desk, **app)
+        desk.server.script = [*script, say("done")]
+        desk.server.inject(*faults)
+        hold = desk.server.hold() if "background" in app.get("options", "") else Hold()
+        desk.clock.skip_waits = False
+        engine = desk.open(*load_app(str(desk.app)))
+        work = desk.meanwhile(engine.run, "support", "Help", id="t")
+        eventually(lambda: engine.list(status="waiting"))
+        engine.stop()
+        work.result()
+        hold.release()
+        (desk.folder / "up").touch()
+        return printed(desk, "show", "t")
+
+    return scene
+
+
+def behind_an_operation(desk):
+    down = call("refund", order_id="down", cents=5)
+    run(desk, down, id="first")
+    shown = printed(desk, *copied(run(desk, down), "to see what holds it"))
+    (desk.folder / "up").touch()
+    desk.query("UPDATE workflow_operations SET quiet_at = 0")
+    return shown
+
+
+BOOM = '''
+import os, signal
+@tool(effect="read")
+def boom() -> None:
+    """Kill the worker."""
+    if not (here / "up").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+'''
+SETTLES = '''
+from workflow import NotApplied
+@tool(key="order_id", timeout=1, settle=1.5)
+def pay(order_id: str) -> None:
+    """Pay."""
+    if not (here / "up").exists():
+        raise ConnectionError
+@pay.reconciler
+def find(ctx, order_id):
+    return NotApplied()
+'''
+PRICES = 'prices={"input": 1000, "output": 1}'
+
+# The code, the scene, and each first command that has to lead to an end.
+SCENES = [
+    ("queued", queued, ["resume"]),
+    ("running", running, ["resume"]),
+    ("MODEL_REFUSED", after_a_refund(refuse("No")), ["retry"]),
+    ("RESPONSE_INCOMPLETE", after_a_refund(Reply(say("Hal"), status="incomplete")), ["retry"]),
+    ("RESPONSE_FAILED", after_a_refund(Reply(error="odd")), ["retry"]),
+    ("REQUEST_REJECTED", after_a_refund(Fault.http(400, param="model")), ["retry"]),
+    ("REQUEST_REJECTED", filtered, ["retry .*--without"]),
+    ("MODEL_UNAVAILABLE", after_a_refund(Fault.http(500)), ["retry"]),
+    ("MODEL_UNAVAILABLE", after_a_refund(Fault.http(401)), ["resume"]),
+    ("DUPLICATE_CALL_ID", after_a_refund([raw_call("refund", "{}", "twin")] * 2), ["retry"]),
+    ("EMPTY_ANSWER", after_a_refund(Reply()), ["retry"]),
+    ("INVALID_ANSWER", after_a_refund(say("no"), 'validator=lambda answer, task: answer == "done"'), ["retry"]),
+    ("TURN_LIMIT", limited("max_turns=1"), ["retry"]),
+    ("TOKEN_LIMIT", limited("token_budget=900"), ["retry"]),
+    ("COST_LIMIT", limited(f"cost_budget=0.9, {PRICES}"), ["retry"]),
+    ("DEADLINE_EXCEEDED", too_slow, ["retry"]),
+    ("outcome_unknown", unknown, ["resolve .*--applied", "resolve .*--not-applied", "resolve .*--failed"]),
+    ("approval", lambda desk: run(desk, WIRE), ["approve", "deny"]),
+    ("lookalike", lookalike, ["approve", "deny"]),
+    ("tool_changed", tool_gone(), ["deny", "cancel"]),
+    ("tool_changed", tool_gone(restored=True), ["resume"]),
+    ("tool_changed", tool_gone(in_doubt=True), ["resolve .*--applied", "resolve .*--failed"]),
+    ("crash_loop", crash_loop, ["retry"]),
+    ("unreadable", unreadable, ["cancel"]),
+    ("backoff", waiting(faults=[Fault.http(500, retry_after=1.5)]), ["resume"]),
+    ("settle", waiting(call("pay", order_id="1"), tools="pay", more=SETTLES), ["resume"]),
+    ("background", waiting(options='delivery="background"'), ["resume"]),
+    ("operation", behind_an_operation, ["resolve .*--failed"]),
+]
+CASES = [(code, scene, first) for code, scene, firsts in SCENES for first in firsts]
+
+
+def moves(desk, text):
+    found = [each.replace("--app APP", f"--app {desk.app}") for each in COMMAND.findall(text)]
+    return [each for each in found if each.startswith(MOVES)]
+
+
+@pytest.mark.parametrize(("code", "scene", "first"), CASES, ids=[f"{code}-{first}" for code, _, first in CASES])
+def test_the_printed_commands_reach_an_end_that_can_be_followed_up(sqlite_desk, code, scene, first):
+    desk = sqlite_desk
+    text = scene(desk)
+    assert code in desk.query("SELECT status, code FROM workflow_tasks WHERE id = 't'")[0], text
+    chosen = [each for each in moves(desk, text) if re.match(first, each)]
+    for _ in range(3):
+        assert chosen, text
+        text = printed(desk, *shlex.split(chosen[0]))
+        if desk.statuses()["t"] in ("completed", "cancelled"):
+            break
+        chosen = moves(desk, text)
+    assert desk.statuses()["t"] == ("cancelled" if first == "cancel" else "completed"), text
+    assert len(desk.effects) == len(set(desk.effects))
+    if code != "unreadable":
+        desk.server.script = [say("done")]
+        assert desk("run", "And now?", "--follows", "t").stdout == "done\n"
