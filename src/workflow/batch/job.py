@@ -57,6 +57,7 @@ class Job:
             raise InputError('limit is a whole number, and redo a list of ids, as in redo=["t1"].')
         self.agent, self.path, self.output, self.prefix = agent, path, output, options.get("prefix", "")
         self._is_rehearsal = rehearse
+        self.batch: str | None = None  # which the tasks that it submits belong to
         limit = REHEARSED_ROWS if rehearse and limit is None else limit
         ids = frozenset([redo] if isinstance(redo, str) else map(str, redo))
         self._choices = Choices(
@@ -178,7 +179,9 @@ class Job:
                 yield good
 
     def _submission(self, row: Row) -> Submission:
-        return submission(self.agent, row.input, id=row.planned or row.id, tenant=row.tenant, context=row.context)
+        return submission(
+            self.agent, row.input, id=row.planned or row.id, tenant=row.tenant, context=row.context, batch=self.batch
+        )
 
 
 def _masked(new: Submission) -> Json:

@@ -91,6 +91,8 @@ class BatchSummary:
     blocks: dict[str, Group] = field(default_factory=dict)  # by reason
     completed_with_tool_errors: int = 0
     tokens: int = 0
+    name: str | None = None  # of the batch; None for a dry run or a rehearsal
+    cost: float | None = None  # of the whole batch so far, where prices are known
     stop: Stop | None = None  # why the run ended early, if it did
     first_inputs: dict[str, Any] = field(default_factory=dict)  # by task id, masked; a dry run's only
     rehearsal: Rehearsal | None = None  # a rehearsal's only

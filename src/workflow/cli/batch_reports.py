@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
 from workflow.core.codes import Status
+from workflow.core.money import dollars
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ def of_run(summary: "BatchSummary", output: str | None, *, submit_only: bool) ->
     counts += _if_any(summary.rows - summary.skipped - summary.counts.total(), "not run")
     yield f"{counted(summary.rows, 'row')}: {', '.join(counts) or 'nothing to run'}."
     yield f"This run found {summary.already_done:,} already done, and used {summary.tokens:,} tokens."
+    if summary.cost is not None:
+        yield f"Batch {summary.name} has cost {dollars(summary.cost)} so far."
     if summary.redone:
         yield f"Redone: {summary.redone:,}. The earlier answers stay in the log."
     if summary.completed_with_tool_errors:

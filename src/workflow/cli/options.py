@@ -43,6 +43,16 @@ class Name(click.ParamType[str]):
         return str(value)
 
 
+class Dollars(click.ParamType[float]):
+    name = "usd"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        match = re.fullmatch(r"\$?(\d{1,11}(?:\.\d+)?|\.\d+)", str(value).strip())
+        if match is None or not float(match[1]):
+            self.fail(f"{value!r} is not an amount of US dollars above 0. Give one such as 25 or 0.50.", param, ctx)
+        return float(match[1])
+
+
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
@@ -93,6 +103,18 @@ pace = together(
     click.option("--requests-per-minute", "--rpm", type=_positive, metavar="N", help="A limit for this process."),
     click.option("--tokens-per-minute", "--tpm", type=_positive, metavar="N", help="A limit for this process."),
     click.option("--token-budget", type=_positive, metavar="N", help="Stop the run once it has used this many tokens."),
+)
+
+batch_pace = together(
+    click.option(
+        "--concurrency",
+        type=_positive,
+        metavar="N",
+        help=f"Tasks at once, over all processes. [default: {DEFAULT_CONCURRENCY} in this one]",
+    ),
+    click.option("--requests-per-minute", "--rpm", type=_positive, metavar="N", help="A limit over all processes."),
+    click.option("--tokens-per-minute", "--tpm", type=_positive, metavar="N", help="A limit over all processes."),
+    click.option("--token-budget", type=_positive, metavar="N", help="Hold the batch after this many more tokens."),
 )
 
 signed = together(

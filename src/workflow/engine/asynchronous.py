@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
@@ -25,6 +26,7 @@ from workflow.database.writer import Probe
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching, rehearsing
 from workflow.engine.app import App, app_names
+from workflow.engine.batch_control import settings_of
 from workflow.engine.files import with_files
 from workflow.engine.operator import Operator, operator_over
 from workflow.engine.records import Filters, Records
@@ -37,7 +39,7 @@ from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, Stop, check_positive
-from workflow.runtime.submission import Input, Submission, submission
+from workflow.runtime.submission import Input, Submission, start_time, submission
 from workflow.runtime.worker import Worker
 from workflow.store.appends import Appended, append_all
 from workflow.store.tasks import Log, TaskRow
@@ -66,6 +68,8 @@ class TaskOptions(TypedDict, total=False):
     files: Sequence[str | os.PathLike[str]]
     follows: str | None  # the id of a finished task whose history this one continues
     instructions: str | None  # in place of the agent's
+    priority: int  # workers take higher ones first
+    not_before: datetime | timedelta | None
     model: str | None  # likewise
 
 
@@ -144,6 +148,9 @@ class AsyncEngine:
     ids = _threaded(Operator.ids)
     counts = _threaded(Operator.counts)
     stats = _threaded(Operator.stats)
+    batches = _threaded(Operator.batches)
+    pause = _threaded(Operator.pause)
+    unpause = _threaded(Operator.unpause)
     unknown_operations = _threaded(Operator.unknown_operations)
     approve = _threaded(Operator.approve)
     deny = _threaded(Operator.deny)
@@ -275,8 +282,13 @@ class AsyncEngine:
         rehearse: bool = False,
         redo: Iterable[str] = (),
         redo_changed: bool = False,
-        concurrency: int = DEFAULT_CONCURRENCY,
+        name: str | None = None,
+        priority: int = 0,
+        concurrency: int | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         token_budget: int | None = None,
+        max_cost: float | None = None,
         submit_only: bool = False,
         dry_run: bool = False,
         on_progress: Callable[[BatchProgress], object] | None = None,
@@ -287,7 +299,17 @@ class AsyncEngine:
         Whatever goes wrong, call it again. Rows that are bad or ambiguous raise InputError, with nothing changed.
         `on_progress` is called twice a second, on the event loop.
         """
-        check_positive(concurrency=concurrency, token_budget=token_budget)
+        settings = settings_of(
+            path,
+            options.get("prefix", ""),
+            name=name,
+            priority=priority,
+            concurrency=concurrency,
+            requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
+            token_budget=token_budget,
+            max_cost=max_cost,
+        )
         known = self.app.agent(agent)
         if rehearse and (dry_run or submit_only):
             raise InputError("A rehearsal runs the model, and stores nothing. Leave out dry_run and submit_only.")
@@ -309,12 +331,13 @@ class AsyncEngine:
                 return await helper_threads.call(batching.preview, self.store, job)
             if rehearse:
                 async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-                    return await rehearsing.rehearse(self.store, job, run, concurrency=concurrency, rates=self._rates)
+                    rates = requests_per_minute or self._rates[0], tokens_per_minute or self._rates[1]
+                    at_once = concurrency or DEFAULT_CONCURRENCY
+                    return await rehearsing.rehearse(self.store, job, run, concurrency=at_once, rates=rates)
             await self._open()
             summary = await self.run_job(
                 job,
-                concurrency=concurrency,
-                token_budget=token_budget,
+                settings,
                 submit_only=submit_only,
                 on_progress=on_progress,
             )
@@ -370,6 +393,8 @@ class AsyncEngine:
             context=options.get("context"),
             metadata=options.get("metadata"),
             instructions=options.get("instructions"),
+            priority=options.get("priority", 0),
+            not_before=start_time(options.get("not_before"), self.store.clock.now()),
             model=options.get("model"),
             parent=(parent.row.id, parent.row.last_seq) if parent else None,
             left_open=await self._left_open(parent) if parent else None,
@@ -398,12 +423,12 @@ class AsyncEngine:
 
     async def _run(self, run: Run, new: Submission) -> Task:
         async with self._worker.running(run):
-            if new.row["parent_id"] is None:
+            if new.step.not_before is None and new.row["parent_id"] is None:
                 created, state = await self._worker.start(run, new.row, new.step)
                 if created:
                     return await self._result(new.id, state)
             else:
-                # A follow-up's history is its parent's log, which a claim reads.
+                # A follow-up's history is its parent's log, which a claim reads. A later task must wait for its claim.
                 await self._worker.resources.prepared(new.row["agent"])
                 writer = self.store.writer
                 await writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))

@@ -1,8 +1,10 @@
 """Batches as their owners see them: naming one, setting its limits, listing and pausing."""
 
+import os
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Literal, TypedDict
+from math import ceil
+from typing import Any
 
 from workflow.core.codes import BATCH_PAUSED, FINISHED, Status
 from workflow.core.errors import InputError
@@ -15,15 +17,6 @@ from workflow.store.decisions import Author
 from workflow.store.named_batches import BatchRow, BatchSettings
 
 _MOST_AT_ONCE = 2**31 - 1
-
-
-class BatchOptions(TypedDict, total=False):
-    name: str | None
-    priority: int
-    requests_per_minute: float | None
-    tokens_per_minute: float | None
-    max_cost: float | None  # US dollars
-    delivery: Literal["batch", "direct"] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,34 +39,24 @@ class Batch:
         return asdict(self) | {"created_at": self.created_at.isoformat()}
 
 
-def settings_of(
-    default_name: str, concurrency: int | None, token_budget: int | None, options: BatchOptions
-) -> BatchSettings:
-    if unknown := options.keys() - BatchOptions.__annotations__.keys():
-        raise InputError(f"There is no option {min(unknown)} for a batch.")
-    name = options.get("name")
+def settings_of(rows: object, prefix: object, *, name: str | None = None, **limits: Any) -> BatchSettings:
+    """Checked. Without `name`, the batch takes that of its prefix, or else of its file."""
     if name is None:
-        name = "".join(each if each.isprintable() else " " for each in default_name)[:MAX_NAME_CHARS].strip() or "rows"
+        file_name = os.path.basename(rows) if isinstance(rows, str | os.PathLike) and rows != "-" else ""
+        default = str(prefix or "").strip() or file_name
+        name = "".join(each if each.isprintable() else " " for each in default)[:MAX_NAME_CHARS].strip() or "rows"
     if not (is_name(name) and name.strip() and name.isprintable()):
         raise InputError(f"A batch's name must be printable text of 1 to {MAX_NAME_CHARS} characters.")
-    rates = options.get("requests_per_minute"), options.get("tokens_per_minute")
-    max_cost, delivery = options.get("max_cost"), options.get("delivery")
-    check_positive(requests_per_minute=rates[0], tokens_per_minute=rates[1])
-    check_positive(token_budget=token_budget, max_cost=max_cost)
-    if concurrency is not None:
-        check_positive(concurrency=concurrency)
-    if delivery not in (None, "batch", "direct"):
+    check_priority(limits.get("priority", 0))
+    if (delivery := limits.get("delivery")) not in (None, "batch", "direct"):
         raise InputError(f'A batch\'s delivery must be "batch" or "direct", not {delivery!r}.')
-    return BatchSettings(
-        name=name.strip(),
-        priority=check_priority(options.get("priority", 0)),
-        concurrency=concurrency and min(concurrency, _MOST_AT_ONCE),
-        requests_per_minute=rates[0],
-        tokens_per_minute=rates[1],
-        token_budget=token_budget and max(1, round(token_budget)),
-        max_cost=max_cost,
-        delivery=delivery,
-    )
+    numbers = {key: value for key, value in limits.items() if key not in ("priority", "delivery") and value is not None}
+    check_positive(**numbers)
+    if "concurrency" in numbers:
+        limits["concurrency"] = min(numbers["concurrency"], _MOST_AT_ONCE)
+    if "token_budget" in numbers:
+        limits["token_budget"] = ceil(numbers["token_budget"])
+    return BatchSettings(name=name.strip(), **limits)
 
 
 def list_batches(store: Store) -> list[Batch]:

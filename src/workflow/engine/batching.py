@@ -7,16 +7,21 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from workflow.batch.job import Job
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.codes import FINISHED, Status
+from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
+from workflow.engine.batch_opening import open_batch
 from workflow.engine.records import Records
 from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
+from workflow.store import named_batches
+from workflow.store.named_batches import BatchSettings
 from workflow.store.tasks import TaskRow
 
 _PROGRESS_SECONDS = 0.5
@@ -40,9 +45,8 @@ async def run_job(
     worker: Worker,
     records: Records,
     job: Job,
+    settings: BatchSettings,
     *,
-    concurrency: int,
-    token_budget: int | None,
     submit_only: bool,
     on_progress: Callable[[BatchProgress], object] | None,
 ) -> BatchSummary:
@@ -50,7 +54,12 @@ async def run_job(
     if job.plan.within.unfinished and not submit_only:
         await worker.resources.prepared(job.agent.name)  # a missing key is found with no task stored
 
-    async with worker.running(Run(many=True, token_budget=token_budget)) as run:
+    job.batch, store = settings.name, worker.store
+    at_start = await open_batch(worker.resources, job, settings)
+
+    # The run keeps the budget too, for rows whose tasks belong to another batch.
+    async with worker.running(Run(many=True, token_budget=settings.token_budget)) as run:
+        run.batch = settings.name
         run.agents = {job.agent.name}
         meter = _Meter(job.plan.within, run, on_progress)
         ticking = asyncio.create_task(meter.tick())
@@ -60,13 +69,15 @@ async def run_job(
             while size := await helper_threads.call(next, pages, 0):
                 meter.submitted += size
             if not submit_only:
-                await _carry(worker, records, job, run, meter, concurrency)
+                await _carry(worker, records, job, run, meter, settings.concurrency or DEFAULT_CONCURRENCY)
         finally:
             ticking.cancel()
     meter.report()
 
     summary = replace(before, counts=Counter(), failures={}, blocks={}, completed_with_tool_errors=0)
-    summary.tokens, summary.stop = run.tokens, run.stopped
+    at_end = (await store.read_async(partial(named_batches.read, names=[settings.name])))[settings.name]
+    summary.tokens, summary.stop = max(run.tokens, at_end.tokens - at_start.tokens), run.stopped
+    summary.name, summary.cost = settings.name, at_end.known_cost
     await helper_threads.call(_conclude, worker.store, job, summary)
     return summary
 

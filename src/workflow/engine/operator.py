@@ -19,6 +19,7 @@ from workflow.core.codes import Decision, Status, Verdict
 from workflow.core.errors import DecisionRefused, InputError, ToolError
 from workflow.core.text import Json, label
 from workflow.database.store import Store
+from workflow.engine.batch_control import Batch, list_batches, set_paused
 from workflow.engine.erasing import erase_matching, erase_named
 from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
@@ -90,6 +91,17 @@ class Operator:
         """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""
         store = self.open()
         return store.read(lambda connection: read_stats(connection, store.clock.moment()))
+
+    def batches(self) -> builtins.list[Batch]:
+        """Every batch with its progress, cost and limits, the newest first."""
+        return list_batches(self.open())
+
+    def pause(self, name: str, *, by: str | None = None, reason: str | None = None) -> bool:
+        """Let no process start anything new for a batch. Returns False if it was paused already."""
+        return set_paused(self.open(), name, self._records.author(by, reason), paused=True)
+
+    def unpause(self, name: str, *, by: str | None = None, reason: str | None = None) -> bool:
+        return set_paused(self.open(), name, self._records.author(by, reason), paused=False)
 
     def unknown_operations(self) -> dict[str, builtins.list[str]]:
         """The ids of operations whose outcome nobody knows, by the task that attempted them, even if cancelled."""

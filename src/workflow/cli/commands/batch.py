@@ -12,6 +12,7 @@ from workflow.cli import batch_reports, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes, with_engine
 from workflow.cli.terminal import exit_code, note, one_line, report, say, say_json, user_code
 from workflow.core.codes import Status
+from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
@@ -60,7 +61,12 @@ if TYPE_CHECKING:
 @click.option("--redo-changed", is_flag=True, help="Ask again wherever the agent or the row has changed since.")
 @click.option("--submit-only", is_flag=True, help="Store the tasks for workers to run.")
 @click.option("--dry-run", is_flag=True, help="Check the file, and show the counts and the first inputs.")
-@options.pace
+@click.option("--name", type=options.Name(), help="The batch's name. [default: the prefix, or else the file's name]")
+@click.option("--priority", type=int, default=0, metavar="N", help="Workers take higher ones first. [default: 0]")
+@click.option(
+    "--max-cost", type=options.Dollars(), help="Hold the batch once it has cost this much, over all its runs."
+)
+@options.batch_pace
 @options.app()
 @options.lease
 @options.everywhere
@@ -70,7 +76,10 @@ def batch(
     rehearse: bool,
     submit_only: bool,
     dry_run: bool,
-    concurrency: int,
+    name: str | None,
+    priority: int,
+    max_cost: float | None,
+    concurrency: int | None,
     requests_per_minute: int | None,
     tokens_per_minute: int | None,
     token_budget: int | None,
@@ -89,13 +98,13 @@ def batch(
     from workflow.batch.job import Job
     from workflow.cli.progress import showing_progress
     from workflow.definition.app import pick_agent
+    from workflow.engine.batch_control import settings_of
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
         with showing_progress() as show:
             summary = await engine.run_job(
                 job,
-                concurrency=concurrency,
-                token_budget=token_budget,
+                settings,
                 submit_only=submit_only,
                 on_progress=show,
             )
@@ -106,6 +115,17 @@ def batch(
 
     if rehearse and (dry_run or submit_only):
         raise click.UsageError("--rehearse runs the model, and stores nothing. Leave out --dry-run and --submit-only.")
+    settings = settings_of(
+        file,
+        job_options["prefix"],
+        name=name,
+        priority=priority,
+        concurrency=concurrency,
+        requests_per_minute=requests_per_minute,
+        tokens_per_minute=tokens_per_minute,
+        token_budget=token_budget,
+        max_cost=max_cost,
+    )
     chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.
     with Job(chosen, file, output=output, rehearse=rehearse, **job_options) as job:
@@ -116,7 +136,8 @@ def batch(
             return
         if rehearse:
             rates = requests_per_minute, tokens_per_minute
-            raise click.exceptions.Exit(_rehearse(job, db, concurrency, token_budget, rates, as_json=as_json))
+            at_once = concurrency or DEFAULT_CONCURRENCY
+            raise click.exceptions.Exit(_rehearse(job, db, at_once, token_budget, rates, as_json=as_json))
         summary = with_engine(
             [chosen],
             db,

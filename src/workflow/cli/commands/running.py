@@ -44,6 +44,9 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
 @click.option("--file", "files", multiple=True, metavar="PATH", help="A document or an image. May be repeated.")
 @click.option("--follows", metavar="ID", help="Continue the history of this finished task.")
 @click.option("--instructions", metavar="TEXT", help="In place of the agent's.")
+@click.option(
+    "--priority", type=int, default=0, metavar="N", help="If it is left to workers, higher goes first. [default: 0]"
+)
 @click.option("--model", metavar="NAME", help="In place of the agent's.")
 @options.lease
 @options.everywhere

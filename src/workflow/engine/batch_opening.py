@@ -1,0 +1,32 @@
+"""Stores a batch's limits before any of its new tasks, and refuses those that could not be kept."""
+
+from functools import partial
+
+from workflow.batch.job import Job
+from workflow.core.errors import InputError
+from workflow.core.threads import helper_threads
+from workflow.database.store import Store
+from workflow.runtime.resources import Resources
+from workflow.store import named_batches
+from workflow.store.named_batches import BatchRow, BatchSettings
+
+
+async def open_batch(resources: Resources, job: Job, settings: BatchSettings) -> BatchRow:
+    store = resources.store
+    if settings.max_cost is not None:
+        (await resources.prepared(job.agent.name)).require_price("--max-cost", store.clock.now())
+    if settings.max_cost is not None or settings.delivery == "batch":
+        await helper_threads.call(_refuse_strangers, store, job, settings.name)
+    return await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))
+
+
+def _refuse_strangers(store: Store, job: Job, name: str) -> None:
+    """What they cost would not count against this batch."""
+    for page in job.pages(store):
+        if row := next((row for row in page if row.batch != name and not row.is_over), None):
+            whose = f"the batch {row.batch}" if row.batch else "no batch"
+            way_on = "Give that --name." if row.batch else "Finish it first, with `workflow resume`."
+            raise InputError(
+                f"The unfinished task {row.id} belongs to {whose}, so this one's --max-cost and --delivery would not "
+                f"apply to it. Nothing was run. {way_on}"
+            )
