@@ -1,9 +1,11 @@
 """Measure `workflow batch` at full size, against a scripted model. Linux only; Postgres is a throwaway with fsync on.
 
-python -m scripts.measure_batch [kills] [scale] [waiting] [--database sqlite|postgres]
+python -m scripts.measure_batch [kills] [scale] [waiting] [formats] [--database sqlite|postgres]
 """
 
 import argparse
+import gzip
+import json
 import os
 import re
 import signal
@@ -23,6 +25,12 @@ from tests.support.sql import column
 Shops = Callable[[], AbstractContextManager[Refunds]]
 
 _POLL_SECONDS = 0.1
+_AGAIN = ("--ignore-column", "age", "--continue")
+_FORMATS = [
+    ("in.json.gz", "--submit-only", "--output", "out.xlsx"),
+    ("in.parquet", *_AGAIN, "--submit-only", "--output", "out.csv"),
+    ("in.xlsx", *_AGAIN, "--dry-run"),
+]
 _CONNECTIONS = """
     SELECT count(*) FROM pg_stat_activity
     WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()
@@ -81,6 +89,40 @@ def waiting(shops: Shops, rows: int) -> bool:
     return process.returncode == 0 and held == tasks and 0 < most <= 10
 
 
+def formats(shops: Shops, rows: int) -> bool:
+    """Memory for reading, comparing and writing `rows` and ten times as many. They are stored, and none is run.
+
+    They have no ids, and a column that changes from each file to the next. So each later file is compared with every
+    task of the first.
+    """
+    peaks: dict[str, list[float]] = {}
+    for count in (rows, 10 * rows):
+        with shops() as shop:
+            for night, (source, *options) in enumerate(_FORMATS):
+                _write(shop.folder / source, [{"input": f"Refund {n}", "age": f"{n + night}"} for n in range(count)])
+                process, peak_mb = shop.start("batch", source, *options), 0.0
+                while process.poll() is None:
+                    peak_mb = max(peak_mb, _peak_mb(process.pid))
+                    time.sleep(_POLL_SECONDS)
+                if process.returncode or shop.value("SELECT count(*) FROM workflow_tasks") != count:
+                    sys.exit(f"The batch went wrong:\n{shop.errors.read_text()[-2000:]}")
+                peaks.setdefault(" ".join([source, *options]), []).append(peak_mb)
+    for command, (few, many) in peaks.items():
+        print(f"  {command}: peak {few:.0f} and {many:.0f} MB")
+    return all(many <= 1.5 * few and many < 200 for few, many in peaks.values())
+
+
+def _write(path: Path, rows: list[dict[str, str]]) -> None:
+    import pandas
+
+    if path.suffix == ".gz":
+        path.write_bytes(gzip.compress(json.dumps(rows).encode()))
+    elif path.suffix == ".parquet":
+        pandas.DataFrame(rows).to_parquet(path)
+    else:
+        pandas.DataFrame(rows).to_excel(path, index=False)
+
+
 def _cost(shops: Shops, rows: int) -> Cost:
     with shops() as shop:
         path, server = write_rows(shop.folder / "in.jsonl", range(rows)), shop.server
@@ -121,7 +163,7 @@ def _shop(postgres: Postgres | None) -> Iterator[Refunds]:
 
 
 def main() -> int:
-    known = {measure.__name__: measure for measure in (kills, scale, waiting)}
+    known = {measure.__name__: measure for measure in (kills, scale, waiting, formats)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--database", choices=["sqlite", "postgres"], help="default: both")

@@ -14,9 +14,9 @@ from workflow.core.defaults import DEFAULT_CONCURRENCY
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("app", help="a file or module with an agent")
-    parser.add_argument("file", help="JSON Lines, CSV, TSV or xlsx")
+    parser.add_argument("file", help="CSV, TSV, xlsx, JSON, JSON Lines or Parquet")
     parser.add_argument("--agent", help="which agent, where there are several")
-    parser.add_argument("--output", help="a .jsonl or .csv file for the results")
+    parser.add_argument("--output", help="a .xlsx, .csv or .jsonl file for the results")
     parser.add_argument("--template", help='such as "Refund {order_id}"')
     parser.add_argument("--id-column")
     parser.add_argument("--prefix", default="")

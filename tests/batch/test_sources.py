@@ -103,8 +103,10 @@ def test_a_refusal_names_the_option_that_reads_the_file(save, name, content, nam
         ("a.json", json.dumps([*OBJECTS, {"id": "t3"}]), {}, "row 3: 'input' is empty"),
         ("a.csv", 'id,input\n1,a\n2,"b\n3,c\n', {"skip_bad_rows": True}, "never closed"),
         ("a.csv", "id,input\n1,\n2,\n", {"skip_bad_rows": True}, "only bad rows"),
+        ("a.json", "", {}, "it is empty"),
+        ("a.json", '// May\n[\n{"input": "a"},\n{"input": "b"}\n]', {"skip_bad_rows": True}, "line 1: it is not JSON"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_what_cannot_be_read_says_why(save, name, content, options, cause):
     with pytest.raises(InputError, match=cause):

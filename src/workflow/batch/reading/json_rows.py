@@ -15,6 +15,7 @@ from workflow.batch.reading.source import Source
 MAX_ROW_DEPTH = 64
 _TOO_DEEP = f"it is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it."
 _PIECE_CHARS = 65_536
+_COMMENTS = ("#", "//")
 _BLANK = re.compile(r"\s*")
 _BATCH_API_KEYS = {"custom_id", "body"}
 
@@ -54,7 +55,10 @@ class JsonRows:
 
 
 def read_json(source: Source) -> Iterator[Record | BadLine]:
-    start = next((text for _, piece in source.pieces(_PIECE_CHARS) if (text := clean(piece))), "")
+    texts = (clean(piece) for _, piece in source.pieces(_PIECE_CHARS))
+    start = next((text for text in texts if text and not text.startswith(_COMMENTS)), "")
+    if not start and (source.reading.format or source.suffix[1:]) == "json":
+        raise BadLine(1, "it is empty. Check that it is the right file. With no rows, it should hold [].")
     if not (start == "{" or start.startswith("[")):
         yield from _line_by_line(source)
         return
@@ -69,7 +73,7 @@ def read_json(source: Source) -> Iterator[Record | BadLine]:
 def _line_by_line(source: Source) -> Iterator[Record | BadLine]:
     rows = JsonRows(source.reading)
     for line, text in enumerate(map(clean, source.lines()), 1):
-        if text.startswith(("#", "//")):
+        if text.startswith(_COMMENTS):
             yield BadLine(line, "it is a comment, which JSON Lines does not allow. Delete it.")
         elif text:
             try:
@@ -133,9 +137,10 @@ class _Text:
                 return value
             except json.JSONDecodeError as error:
                 line = self._first_line + error.lineno - 1
-                if len(self._held) - self._at > MAX_ROW_CHARS or not self._read_more():
-                    cause = f"it is not JSON ({error.msg}), or its row has over {MAX_ROW_CHARS:,} characters."
-                    raise BadLine(line, f"{cause} Correct it.") from None
+                is_long = len(self._held) - self._at > MAX_ROW_CHARS
+                if is_long or not self._read_more():
+                    other = f", or its row has over {MAX_ROW_CHARS:,} characters" if is_long else ""
+                    raise BadLine(line, f"it is not JSON ({error.msg}){other}. Correct it.") from None
             except RecursionError:
                 raise BadLine(self.line, _TOO_DEEP) from None
             except ValueError as error:
