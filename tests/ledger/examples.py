@@ -17,13 +17,16 @@ from workflow.ledger.operation import (
     Decline,
     DeliverError,
     DeliverResult,
+    Doubt,
     Expire,
     LateEnd,
     Objection,
     OpenAttempt,
     Operation,
+    Recall,
     Redeclare,
     Result,
+    Rewind,
     RuleOut,
     Start,
     Succeed,
@@ -63,6 +66,7 @@ def rule_out(seconds=70, attempt=1, by=OPERATOR):
 
 NOW = at(100)
 UNSETTLED = (STARTED, UNKNOWN)
+DOUBT = Doubt(Start("t", "c", WRITE), Rewind(1, at(90)))
 DUE, FOR_EVER = Awaiting(NOW.at), Awaiting()
 
 # An operation, an event, and the status that follows at NOW.
@@ -104,6 +108,12 @@ ALLOWED = [
     (operation(UNKNOWN, attempt=2, open_attempts=RUNNING), LateEnd("token", None, DUE), UNKNOWN),
     (operation(PENDING, open_attempts=RUNNING), LateEnd("token", RESULT), SUCCEEDED),
     (operation(PENDING, open_attempts=RUNNING), LateEnd("token", None), PENDING),
+    *((operation(status), DOUBT, UNKNOWN) for status in (NEW, FAILED)),
+    *((operation(status), DOUBT, status) for status in (*UNSETTLED, PENDING)),
+    *(
+        (operation(status), Recall(start(), OPERATOR, RESULT), SUCCEEDED)
+        for status in (NEW, *UNSETTLED, PENDING, FAILED)
+    ),
     (operation(UNKNOWN), Redeclare(WRITE._replace(timeout=90.0)), UNKNOWN),
 ]
 

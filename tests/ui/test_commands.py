@@ -35,6 +35,8 @@ def test_stats_gives_every_figure_for_alerts(history):
         },
         "unknown_operations": 3,
         "live_workers": 0,
+        "rewound": None,
+        "careful": False,
         "abandoned": 0,
     }
     assert "2 outcome_unknown, 1 approval" in history.output("stats")

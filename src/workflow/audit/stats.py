@@ -7,6 +7,7 @@ from sqlalchemy import Connection, func, select
 from workflow.core.clock import Moment
 from workflow.core.codes import SET_ASIDE, BlockReason, Status
 from workflow.core.text import Json
+from workflow.database.continuity.evidence import Continuity
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
@@ -24,6 +25,8 @@ _PAUSED = (
 
 @dataclass(frozen=True, slots=True)
 class Stats:
+    rewound: str | None  # the evidence that the log may have forgotten side effects
+    careful: bool
     tasks: dict[Status, int]  # every status
     queue_depth: int  # tasks that a worker could take now
     oldest_waiting_task: str | None  # of those, the one that has been ready for longest
@@ -38,7 +41,7 @@ class Stats:
         return asdict(self)
 
 
-def read_stats(connection: Connection, moment: Moment) -> Stats:
+def read_stats(connection: Connection, moment: Moment, continuity: Continuity | None = None) -> Stats:
     now = moment.at
     statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
     live, abandoned = live_workers(connection, moment), 0
@@ -55,6 +58,8 @@ def read_stats(connection: Connection, moment: Moment) -> Stats:
     due = select(func.count()).where(tasks.c.due_at <= now)
     unknown = select(func.count()).where(operations.c.status == OperationStatus.UNKNOWN.value)
     return Stats(
+        rewound=continuity.rewound if continuity else None,
+        careful=bool(continuity and continuity.careful_since),
         tasks=statuses,
         queue_depth=connection.execute(due).scalar_one(),
         oldest_waiting_task=oldest,

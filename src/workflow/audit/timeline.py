@@ -31,7 +31,7 @@ _CANDIDATES = 5
 # Each condition repeats that of its partial index.
 _FINDERS: list[tuple[IdKind, str]] = [
     ("task", "SELECT id FROM workflow_tasks WHERE id = :id"),
-    ("operation", "SELECT task_id FROM workflow_operations WHERE id = :id"),
+    ("operation", "SELECT task_id FROM workflow_operations WHERE id = :id AND task_id <> ''"),
     (
         "operation",
         "SELECT task_id FROM workflow_steps WHERE operation_id = :id AND (kind = 'tool_planned' OR kind = 'decision')",
@@ -140,6 +140,8 @@ def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
             raise InputError(f"Several tasks have the {kind} id {any_id}. Give a task's id: {', '.join(found)}")
         if found:
             return found[0], kind
+    if connection.execute(_OPERATION, {"id": label(any_id)}).first():
+        raise NotFound(f"Operation {any_id} was put back after a restore. See: workflow export operations")
     raise NotFound(f"No task, operation, call, response or request has the id {any_id}. See: workflow list")
 
 

@@ -21,7 +21,7 @@ _STEPS_WITH_NO_TASK = text("""
     WHERE NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = s.task_id)
 """)
 _OPERATIONS_WITH_NO_START = text("""
-    SELECT task_id, id FROM workflow_operations o WHERE NOT EXISTS (
+    SELECT task_id, id FROM workflow_operations o WHERE o.task_id <> '' AND NOT EXISTS (
         SELECT 1 FROM workflow_steps s
         WHERE s.task_id = o.task_id AND s.operation_id = o.id
             AND (s.kind = 'request' OR s.kind = 'tool_started' AND s.call_id = o.call_id))

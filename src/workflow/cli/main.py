@@ -34,6 +34,7 @@ _COMMANDS = {
     "cancel": "decisions",
     "retry": "decisions",
     "accept": "apps",
+    "recover": "recover",
     "audit": "audit",
     "verify": "audit",
     "export": "audit",

@@ -101,6 +101,7 @@ class AttemptOutcome(StrEnum):
     EXCEPTION = "exception"
     TIMEOUT = "timeout"
     INTERRUPTED = "interrupted"
+    FORGOTTEN = "forgotten"
 
 
 CUT_OFF = frozenset({AttemptOutcome.EXCEPTION, AttemptOutcome.TIMEOUT, AttemptOutcome.INTERRUPTED})

@@ -208,7 +208,14 @@ class Tool(Generic[P, R]):
 
     @property
     def terms(self) -> ToolTerms:
-        return ToolTerms(self.name, self.policy, self.reconcile is not None, bool(self.approval), self.exact_key)
+        return ToolTerms(
+            self.name,
+            self.policy,
+            self.reconcile is not None,
+            bool(self.approval),
+            self.exact_key,
+            self.has_key and not self.scope,
+        )
 
     def reconciler(self, function: Reconciler) -> Reconciler:
         """Declare how to find out whether an attempt with an unknown outcome took effect."""

@@ -10,6 +10,7 @@ from workflow.core.errors import InputError
 from workflow.database import liveness
 from workflow.definition.agent import Agent
 from workflow.engine.records import Filters, Records
+from workflow.ledger.operation import Rewind
 from workflow.runtime.forecast import Forecast, forecast
 from workflow.store.tasks import PAGE, TaskRow, pages
 
@@ -48,7 +49,11 @@ class App:
     def forecast(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[Forecast]:
         records, store = self._records, self._records.open()
         live = store.read(lambda connection: liveness.live_workers(connection, store.clock.moment()))
+        found = store.continuity()
+        careful = found.careful_since and Rewind(found.epoch, found.careful_since)
         for page in self.resumable(ids, filters):
             for log in records.logs(page):
                 agent = self._agents.get(log.row.agent)
-                yield forecast(log, agent, records.operation, store.clock.moment(), held=log.row.worker in live)
+                yield forecast(
+                    log, agent, records.operation, store.clock.moment(), held=log.row.worker in live, careful=careful
+                )

@@ -157,6 +157,7 @@ class AsyncEngine:
     retry = _threaded(Operator.retry)
     resolve = _threaded(Operator.resolve)
     deliver = _threaded(Operator.deliver)
+    recover = _threaded(Operator.recover)
     audit = _threaded(Operator.audit)
     verify = _threaded(Operator.verify)
     timeline = _threaded(Operator.timeline)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import islice
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from workflow.audit import reports
 from workflow.audit.checks import Breach
@@ -23,13 +24,19 @@ from workflow.engine.batch_control import Batch, list_batches, set_paused
 from workflow.engine.erasing import erase_matching, erase_named
 from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
+from workflow.engine.restoring import recovering
+from workflow.engine.restoring.recovering import Recovery
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.waits import error_json
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
 from workflow.store.erasing import Erasure
+from workflow.store.rewinds import WayOn
 from workflow.store.tasks import count_by_status, unknown_by_task
+
+if TYPE_CHECKING:
+    from workflow.definition.agent import Agent
 
 _NO_RESULT: Any = object()
 
@@ -90,7 +97,8 @@ class Operator:
     def stats(self) -> Stats:
         """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""
         store = self.open()
-        return store.read(lambda connection: read_stats(connection, store.clock.moment()))
+        found = store.continuity()
+        return store.read(lambda connection: read_stats(connection, store.clock.moment(), found))
 
     def batches(self) -> builtins.list[Batch]:
         """Every batch with its progress, cost and limits, the newest first."""
@@ -206,6 +214,30 @@ class Operator:
         outcome, author = error_json(error) if error else _result(result), self._records.author(by, reason)
         report = deliveries.Report(label(operation_id) or "", not error, outcome, attempt)
         return self.get(deliver_masked(self._records, report, author, dry_run=dry_run).task_id)
+
+    def recover(
+        self,
+        *,
+        nothing_lost: bool = False,
+        from_log: str | None = None,
+        from_file: str | os.PathLike[str] | None = None,
+        agents: Iterable[Agent] = (),
+        carefully: bool = False,
+        finish: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+    ) -> Recovery:
+        """Go on after a restore. With no option, it reports the evidence and the unfinished tasks.
+
+        `agents` have the tools that `from_file` names. An engine uses its own.
+        """
+        way = recovering.way_on({WayOn.NOTHING_LOST: nothing_lost, WayOn.CAREFULLY: carefully, WayOn.FINISH: finish})
+        if way is None and from_log is None and from_file is None:
+            return recovering.report(self._records)
+        known = {**self._records.agents, **{agent.name: agent for agent in agents}}
+        records, author = Records(self.open(), known, masked=False), self._records.author(by, reason)
+        return recovering.recover(records, way, from_log, from_file, author, dry_run=dry_run)
 
     def audit(self, name: str, **filters: Unpack[AuditFilters]) -> builtins.list[Json]:
         """The rows of a named report."""

@@ -10,6 +10,7 @@ most once because:
 - An operation fails only when its attempt says that it did nothing, when it is rolled back, or when someone who looked
   after the attempt could last have landed rules it out. One that is pending also fails when the other side says so, or
   when it times out and its tool has declared that to mean no effect.
+- A rewound log cannot vouch that an operation is new or has failed, so `Doubt` makes it unknown before any `Start`.
 
 Nothing here does I/O or reads a clock.
 """
@@ -34,6 +35,9 @@ BY_DELIVERY = "delivery"
 BY_TIMEOUT = "timeout"
 
 LONG_AGO = Moment(0.0)
+# Of an operation that was put back after a restore: the task that attempted it is lost, and perhaps its arguments.
+NO_TASK = ""
+ANY_ARGUMENTS = "any"
 
 
 class OperationStatus(StrEnum):
@@ -58,6 +62,13 @@ class OpenAttempt(NamedTuple):
     # Read from the worker's row:
     worker_gone: Moment | None = None  # by then its worker had died
     lapsed_lease: float | None = None  # its worker has not renewed a lease this long, and may be dead or cut off
+
+
+class Rewind(NamedTuple):
+    """A restore after which the log may lack attempts."""
+
+    epoch: int
+    since: Moment  # no forgotten attempt started after this
 
 
 class Result(NamedTuple):
@@ -108,6 +119,7 @@ class Operation(NamedTuple):
     settled_at: float | None = None
     settled_by: str | None = None
     result: Result = Result()
+    doubted: tuple[int, int] = (0, 0)  # the epoch of its latest `Doubt`, and the attempt that it was at
     # Read along with the row:
     data: str | None = None  # the result's JSON, wherever it is kept; None once erased
     verdicts: Mapping[int, Verdict] = MappingProxyType({})  # by attempt: those given outside the operation's task
@@ -252,6 +264,23 @@ class Abandon:
     """The operation's task was cancelled."""
 
 
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """The log was rewound, and may have forgotten an attempt."""
+
+    attempt: Start  # stands for it, unless an attempt of some task is unsettled already
+    rewind: Rewind
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """An operator put back an effect that a rewound log had forgotten."""
+
+    attempt: Start  # stands for the one that had the effect, unless one is unsettled
+    by: str
+    result: Result
+
+
 Event = (
     Start
     | Succeed
@@ -266,6 +295,8 @@ Event = (
     | Expire
     | Redeclare
     | Abandon
+    | Doubt
+    | Recall
 )
 
 
@@ -358,6 +389,9 @@ RULES = (
     Rule((STARTED, UNKNOWN),         LateEnd,       PENDING,   case=AWAITS),
     Rule((*UNSETTLED, *SETTLED),     LateEnd,       None,      (OPEN,)),
     Rule((UNKNOWN,),                 Redeclare,     None),
+    Rule((NEW, FAILED),              Doubt,         UNKNOWN),
+    Rule(UNSETTLED,                  Doubt,         None),
+    Rule((NEW, *UNSETTLED, FAILED),  Recall,        SUCCEEDED),
 )
 # fmt: on
 
@@ -417,6 +451,10 @@ def _changes(operation: Operation, event: Event, now: Moment) -> dict[str, Any]:
             return {"policy": redeclared.policy, "landing": redeclared.landing}
         case Abandon():
             return {"abandoned": True}
+        case Doubt():
+            return _doubted(operation, event, now)
+        case Recall() if not operation.unsettled:
+            return _started(operation, event.attempt, now)
     return {}
 
 
@@ -446,6 +484,20 @@ def _started(operation: Operation, start: Start, now: Moment) -> dict[str, Any]:
     }
 
 
+def _doubted(operation: Operation, doubt: Doubt, now: Moment) -> dict[str, Any]:
+    """The forgotten attempt may have had another idempotency key, so no window makes a rerun safe."""
+    start, changes = doubt.attempt, dict[str, Any]()
+    if not operation.unsettled or operation.task_id == NO_TASK:
+        changes = _started(operation, start, now) | {"is_rerun": False}
+    policy = operation.policy.cautious(start.policy) if operation.unsettled else start.policy
+    return changes | {
+        "policy": policy._replace(window=None),
+        "landing": _landing(operation, now, Timer(doubt.rewind.since, policy.reach).left(now)),
+        "reconcilable": start.has_reconciler and (operation.reconcilable or not operation.unsettled),
+        "doubted": (doubt.rewind.epoch, changes.get("attempt", operation.attempt)),
+    }
+
+
 def _ended(operation: Operation, still_open: list[OpenAttempt], now: Moment) -> dict[str, Any]:
     """Code that ran past its deadline may have sent its request just before it stopped."""
     return {"open_attempts": tuple(still_open), "landing": _landing(operation, now, operation.policy.settle)}
@@ -468,7 +520,7 @@ def _settlement(event: Event, now: Moment) -> dict[str, Any]:
             by, result = BY_TOOL, event.result
         case LateEnd():
             by, result = BY_LATE_RESULT, event.result or Result()
-        case Confirm():
+        case Confirm() | Recall():
             by, result = event.by, event.result
         case DeliverResult():
             by, result = BY_DELIVERY, event.result

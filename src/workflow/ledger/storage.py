@@ -161,6 +161,7 @@ def _attempts(operation: Operation) -> Json:
         "first_start": operation.first_start,
         "is_rerun": operation.is_rerun,
         "reconcilable": operation.reconcilable,
+        **({"doubted": operation.doubted} if any(operation.doubted) else {}),
     } | ({"awaiting": operation.awaiting} if any(operation.awaiting) else {})
 
 
@@ -181,6 +182,7 @@ def _from_row(row: RowMapping) -> Operation:
         is_rerun=attempts.get("is_rerun", False),
         reconcilable=attempts.get("reconcilable", False),
         awaiting=Awaiting(*attempts.get("awaiting", ())),
+        doubted=tuple(attempts.get("doubted", (0, 0))),
         abandoned=bool(row["abandoned"]),
         result=Result(row["output_seq"], row["result"], row["masked_result"]),
     )

@@ -16,6 +16,7 @@ from workflow.ledger import waiters
 from workflow.ledger.operation import (
     FAILED,
     LONG_AGO,
+    NO_TASK,
     PENDING,
     Awaiting,
     Confirm,
@@ -115,6 +116,11 @@ def _watch_silent_workers(store: Store, operation: Operation, read: Callable[[Co
 def _found(operation: Operation | None, finding: Finding) -> Operation:
     if operation is None:
         raise NotFound(f"There is no operation {finding.operation_id}. See: workflow list --unknown")
+    if operation.task_id == NO_TASK:
+        raise DecisionRefused(
+            f"Operation {operation.id} was put back after a restore, and no task waits for its outcome. "
+            "The next task that asks for it will. If it happened, record that now: workflow recover --from FILE"
+        )
     return operation
 
 

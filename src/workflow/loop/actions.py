@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workflow.core.codes import BlockReason, Verdict, WaitReason
-from workflow.ledger.operation import Operation
+from workflow.ledger.operation import Operation, Rewind
 from workflow.ledger.policy import Policy
 from workflow.log.steps import Step
 from workflow.loop.state import Call
@@ -19,6 +19,7 @@ class ToolTerms(NamedTuple):
     has_reconciler: bool = False
     may_need_approval: bool = False
     exact_key: bool = False
+    has_shared_key: bool = True  # a key, and no scope
 
 
 class Pause(NamedTuple):
@@ -60,6 +61,7 @@ class Attempt:
     policy: Policy
     ask_approval: bool  # first ask the tool whether this call needs a person
     unless_lookalike: bool
+    doubt: Rewind | None = None  # once the call is allowed, record that it may have been made before, and enter nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +144,7 @@ class Observed:
     tools: Mapping[str, ToolTerms]
     paused_until: Mapping[str, float] = field(default_factory=dict)  # by tool
     client_pause: Pause | None = None
+    careful: Rewind | None = None
     running: set[str] = field(default_factory=set)  # call ids
     requesting: bool = False
     next_fetch_at: float = 0.0

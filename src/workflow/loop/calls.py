@@ -3,13 +3,14 @@
 - A call in doubt gets no output and no new attempt, unless the other side deduplicates that attempt.
 - A call whose operation another call has started waits for it, and then replays it or makes the next attempt.
 - A call that has not started takes today's options. One in doubt takes the more cautious of the stored and today's.
+- In careful mode, a call is put in doubt before its operation is first attempted.
 """
 
 from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
-from workflow.ledger.operation import FAILED, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
+from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
-from workflow.loop import outcomes, pending
+from workflow.loop import careful, outcomes, pending
 from workflow.loop.actions import (
     Attempt,
     Block,
@@ -57,7 +58,7 @@ def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, ma
 def _must_look(state: State, call: Call, observed: Observed) -> bool:
     """A call that has just been planned need not: storing its start either creates the operation or is declined."""
     tool = observed.tool_for(call)
-    just_planned = call.call_id in observed.just_planned
+    just_planned = call.call_id in observed.just_planned and not observed.careful
     # Nobody is asked to approve a mere replay.
     return not just_planned or state.side_effects_closed or tool is None or _may_need_approval(call, tool)
 
@@ -83,7 +84,7 @@ def _for_planned_call(
             return Look(call.same_as)
         return outcomes.denial(state, call, observed.operations.get(call.same_as or ""))
     tool = _todays_tool(call, operation, observed)
-    if operation and operation.unsettled and not state.side_effects_closed:
+    if operation and operation.unsettled and operation.task_id != NO_TASK and not state.side_effects_closed:
         # Its own task will settle it, unless that task has ended.
         if operation.abandoned:
             return _for_doubt(state, call, operation, now, observed, may_rerun=False)
@@ -104,7 +105,9 @@ def _for_planned_call(
     ask_approval = _may_need_approval(call, tool)
     if ask_approval and (why := observed.needs_approval.get(call.call_id)):
         return Block(BlockReason.APPROVAL, why, call)
-    attempt = Attempt(call, tool, operation, _policy_of_next_attempt(call, tool), ask_approval, unless_lookalike)
+    policy = _policy_of_next_attempt(call, tool)
+    doubt = careful.reason_to_doubt(operation, policy, observed) if call.operation_id else None
+    attempt = Attempt(call, tool, operation, policy, ask_approval, unless_lookalike, doubt)
     return _when_due(attempt, now, observed)
 
 
@@ -125,8 +128,13 @@ def _for_doubt(
         return _tool_is_gone(call, operation)
     if operation.policy.cautious(deployed.policy) != operation.policy:
         return Write([], must(transition(operation, Redeclare(deployed.policy), now)))
+    if rewind := careful.reason_to_doubt(operation, operation.policy, observed):
+        return careful.doubted_further(operation, deployed, rewind, now)
+    is_forgotten = operation.doubted[1] == operation.attempt
     may_rerun = may_rerun and call.failures < operation.policy.max_attempts
     may_rerun = may_rerun and operation.is_deduplicated(now.plus(max(0.0, call.not_before - now.at)))
+    if is_forgotten and not deployed.has_reconciler:
+        return unknown(f"The log was rewound, and may have forgotten that {call.tool} ran. It has no reconciler.")
     if not (may_rerun or deployed.has_reconciler):
         whose = "" if call.in_doubt else f" in task {operation.task_id}, which has ended"
         how = "had no delivery in time" if call.timed_out else "was cut off"
@@ -138,6 +146,8 @@ def _for_doubt(
         return _when_due(Attempt(call, tool, operation, operation.policy, False, False), now, observed)
 
     finding = call.finding if call.finding_attempt == operation.attempt else None
+    if finding is Verdict.UNTRUSTED and is_forgotten:
+        return unknown(f"The log was rewound, and may have forgotten a run of {call.tool} that no reconciler can find.")
     if finding is Verdict.UNTRUSTED:
         return unknown("The reconciler found nothing, but this attempt started before the tool had a reconciler.")
     if finding is Verdict.NO_ANSWER and call.unanswered_asks >= MAX_UNANSWERED_ASKS:

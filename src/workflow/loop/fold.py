@@ -209,6 +209,9 @@ def _tool_finished(state: State, step: steps.ToolFinished) -> None:
             call.not_before = step.until or 0.0
         _progress(state)
         return
+    if outcome is AttemptOutcome.FORGOTTEN:
+        call.phase = Phase.UNKNOWN_FOR_GOOD
+        return
     if call.in_doubt and outcome is AttemptOutcome.ERROR:
         call.phase = Phase.UNKNOWN_FOR_GOOD
     elif call.in_doubt or (outcome in CUT_OFF and call.plan and call.plan.effect.can_be_unknown):

@@ -9,7 +9,7 @@ from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, Decision, ResumeCause, Status, WaitReason
 from workflow.core.text import Json
 from workflow.definition.agent import Agent
-from workflow.ledger.operation import FAILED, Operation
+from workflow.ledger.operation import FAILED, Operation, Rewind
 from workflow.ledger.policy import Effect, Policy
 from workflow.log import steps
 from workflow.log.codec import Kind
@@ -103,13 +103,16 @@ def is_lifted(log: Log, agent: Agent, read: Read, now: Moment) -> bool:
     return not isinstance(action, actions.Block) or (lacked_tool and action.reason is not BlockReason.TOOL_CHANGED)
 
 
-def forecast(log: Log, agent: Agent | None, read: Read, now: Moment, *, held: bool) -> Forecast:
+def forecast(
+    log: Log, agent: Agent | None, read: Read, now: Moment, *, held: bool, careful: Rewind | None = None
+) -> Forecast:
     state, status = log.state(), Status(log.row.status)
     last = next(row for row in reversed(log.step_rows) if row.kind not in (Kind.RESUMED, Kind.RELEASED, Kind.ISOLATED))
     stopped_at = " ".join(filter(None, [f"step {last.seq}:", last.kind, last.name, last.code or last.status]))
     if held:
         return Forecast(state.task_id, status, stopped_at, "nothing: a live worker holds it")
     rehearsal = _Rehearsal(state, agent, read, now)
+    rehearsal.observed.careful = careful
     watched = read(log.row.operation_id) if log.row.operation_id else None
     if state.status is Status.RUNNING:
         rehearsal.pretend(steps.Resumed(cause=ResumeCause.CRASH))
@@ -139,6 +142,8 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
             return f"check the call of {call.tool}, and block (approval) if it needs a person"
         case actions.Plan(call):
             return f"check the call of {call.tool}, and run it unless its operation is already done"
+        case actions.Attempt(call, doubt=Rewind()):
+            return f"ask the reconciler whether {call.tool} ran before the restore, or block if it has none"
         case actions.Attempt(call) if call.in_doubt:
             return f"run {call.tool} again under the same idempotency key"
         case actions.Attempt(call):

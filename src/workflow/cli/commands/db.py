@@ -1,9 +1,11 @@
 """`workflow db upgrade` and `workflow db status`."""
 
+from contextlib import closing
+
 import click
 
 from workflow.cli import options
-from workflow.cli.terminal import say, say_json
+from workflow.cli.terminal import UNFINISHED, say, say_json
 
 
 @click.group()
@@ -38,18 +40,22 @@ def upgrade(db: str | None, as_json: bool) -> None:
 def status(db: str | None, as_json: bool) -> None:
     """Say whether this release can use the log.
 
-    Exits 2, naming the next step, if it cannot. Creates nothing.
+    Exits 2, naming the next step, if it cannot, and 3 if the log is rewound. Creates nothing.
     """
+    from workflow.cli.commands.recover import say_if_rewound
     from workflow.database import schema
-    from workflow.database.connections import Database
+    from workflow.database.store import Store
 
-    database = Database(db)
-    try:
-        found, needed = schema.revision_of(database), schema.REVISION
+    with closing(Store(db)) as store:
+        database, needed = store.database, schema.REVISION
+        found = schema.revision_of(database)
+        continuity = store.continuity() if found == needed else None
+        rewound, careful = continuity.rewound if continuity else None, bool(continuity and continuity.careful_since)
         if as_json:
-            say_json({"database": str(database), "revision": found, "needed": needed, "current": found == needed})
+            revisions = {"database": str(database), "revision": found, "needed": needed, "current": found == needed}
+            say_json({"rewound": rewound, "careful": careful} | revisions)
         schema.ensure_current(database, set_up=False)
-    finally:
-        database.close()
     if not as_json:
+        say_if_rewound(rewound, careful=careful)
         say(f"{database} is up to date, at revision {found}.")
+    raise click.exceptions.Exit(UNFINISHED if rewound else 0)

@@ -3,6 +3,7 @@
 import click
 
 from workflow.cli import options
+from workflow.cli.commands.recover import say_if_rewound
 from workflow.cli.terminal import one_line, say, say_json
 
 
@@ -33,6 +34,7 @@ def stats(db: str | None, as_json: bool) -> None:
         "Live workers": f"{found.live_workers:,}",
         "Held by dead workers": f"{found.abandoned:,}",
     }
+    say_if_rewound(found.rewound, careful=found.careful)
     say(tally(found.tasks))
     for name, value in lines.items():
         say(f"{f'{name}:':<22}{value}")

@@ -53,6 +53,7 @@ class Whereabouts(NamedTuple):
 class Continuity(NamedTuple):
     rewound: str | None  # the evidence
     careful_since: Moment | None
+    epoch: int
 
 
 def read_identity(connection: Connection) -> LogIdentity:
@@ -83,7 +84,7 @@ def read_continuity(connection: Connection, database: Database, now: Moment) -> 
                 evidence = silence_of(min(awaited))
             elif not (awaited or log.vouched_timeline == here.timeline or witness_vouches(connection, log, seen)):
                 evidence = UNVOUCHED
-    return Continuity(evidence, careful_since(log))
+    return Continuity(evidence, careful_since(log), log.epoch)
 
 
 def careful_since(log: LogIdentity) -> Moment | None:

@@ -17,7 +17,7 @@ from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.attempt import RunningAttempt, Work
 from workflow.ledger.operation import Refused
-from workflow.loop import outcomes
+from workflow.loop import careful, outcomes
 from workflow.loop.actions import Attempt
 from workflow.loop.decide import decide
 from workflow.runtime.driving.held_task import HeldTask
@@ -80,6 +80,10 @@ class TaskAttempts:
         held, call, now = self._held, attempt.call, self._held.moment()
         before = attempt.operation or held.new_operations.get(call.operation_id or "")
         sensitive = dumps(sorted(tool.sensitive)) if tool.sensitive else None
+        if attempt.doubt and before:
+            held.observed.just_planned.discard(call.call_id)
+            held.write(careful.doubted(held.state, attempt, attempt.doubt, before, sensitive, now))
+            return False
         opened = outcomes.started(
             held.state, attempt, before, held.journal.worker, secrets.token_hex(4), sensitive, now
         )

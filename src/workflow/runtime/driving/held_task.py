@@ -8,7 +8,7 @@ from typing import Any
 
 from workflow.ledger import lookalikes
 from workflow.ledger.attempt import RunningAttempt
-from workflow.ledger.operation import FAILED, NEW, OpenAttempt, Operation
+from workflow.ledger.operation import FAILED, NEW, OpenAttempt, Operation, Rewind
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Step
 from workflow.loop.actions import Observed, Write
@@ -28,6 +28,8 @@ class HeldTask:
         self.now, self.moment = resources.store.clock.now, resources.store.clock.moment
         paused_tools = ChainMap(run.tools_down, resources.breakers.paused_until) if run.many else {}
         self.observed = Observed(prepared.terms, paused_tools)
+        if careful := self.store.writer.lookout.careful:
+            self.observed.careful = Rewind(*careful)
         self.new_operations: dict[str, Operation] = {}  # as each plan derived it, by id
         # Attempts, each with its call.
         self.unlaunched: dict[RunningAttempt, Call] = {}  # their start is staged

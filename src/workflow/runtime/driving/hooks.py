@@ -11,7 +11,7 @@ from workflow.core.usercode import call_hook, trace_of
 from workflow.definition.context import Applied, NotApplied, ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.identity import Identity
-from workflow.ledger.operation import Awaiting, Operation, Result
+from workflow.ledger.operation import ANY_ARGUMENTS, Awaiting, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import finished_result_json
 from workflow.ledger.waits import Pending
@@ -114,7 +114,9 @@ class Hooks:
         arguments = self.arguments(tool, call)
         held, operation = self._held, replay.operation
         left_out = frozenset(loads(operation.sensitive or "[]"))
-        same = tool.has_digest(arguments, operation.digest, self._salt(tool), left_out)
+        same = operation.digest == ANY_ARGUMENTS or tool.has_digest(
+            arguments, operation.digest, self._salt(tool), left_out
+        )
         if same and (left_out or held.journal.masker):
             first = await held.store.read_async(lambda connection: read_first_call(connection, operation))
             # Once they are erased, the sensitive arguments can no longer be told from any others.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from workflow.core.codes import NoReplyCause, Status
+from workflow.core.errors import LogRewound
 from workflow.core.text import Json, label
 from workflow.ledger.operation import (
     BY_RESPONSE,
@@ -39,6 +40,7 @@ from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.routing import Routing
 from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
+from workflow.runtime.runs import Stop
 
 if TYPE_CHECKING:
     from workflow.responses.model import Model
@@ -103,6 +105,11 @@ class Requester:
         step = self._routing.marked(step)
         if problem:
             step = changed(step, operation_id=None)  # the request is never sent, so it can have no effect
+        if step.operation_id and held.observed.careful:
+            await held.commit()
+            why = "A request could run a write on an MCP server, and careful mode cannot tell whether it has before."
+            held.run.stop(Stop(LogRewound.code, f"{why} Check the server, then run: workflow recover --finish"))
+            return
         self._operation = self._hosted_operation(step.operation_id) if step.operation_id else None
         held.write(Write([step], self._operation))
         if problem:

@@ -1,0 +1,106 @@
+"""The log that a backup replaced, as far as it can still be read. Nothing is written to it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from workflow.core.codes import FINISHED, Decision, Status
+from workflow.core.errors import InputError
+from workflow.database.continuity.evidence import read_identity
+from workflow.database.store import Store
+from workflow.ledger import forgotten
+from workflow.ledger.identity import NO_LIKENESS
+from workflow.ledger.operation import NO_TASK, Operation, Result
+from workflow.log import steps
+from workflow.loop.decisions import ASKS_CONSENT
+from workflow.store import rewinds
+from workflow.store.decisions import Author, decide_on_task
+from workflow.store.first_calls import read_first_call
+from workflow.store.tasks import Selection, pages, read_logs, read_rows
+
+_UNMATCHED = "It had a side effect after the backup, which a second run would not recognize as the same."
+
+
+class DamagedLog:
+    """Each `take_` method returns how many it took, and with no author changes nothing."""
+
+    def __init__(self, url: str, restored: Store) -> None:
+        self._damaged, self._restored = Store(url), restored
+        self._unmatched: set[str] = set()
+        try:
+            self._damaged.open()
+            if self._damaged.database.url == restored.database.url:
+                raise InputError(f"{self} is the log that is being recovered. Name the damaged one that it replaces.")
+            if self._damaged.read(read_identity).id != restored.read(read_identity).id:
+                raise InputError(
+                    f"{restored.database} was not restored from a backup of {self}: they are different logs. "
+                    "Name the log that the backup was taken from."
+                )
+            self.naming = self._damaged.read(rewinds.read_naming)
+        except BaseException:
+            self.close()
+            raise
+
+    def __str__(self) -> str:
+        return str(self._damaged.database)
+
+    def close(self) -> None:
+        self._damaged.close()
+
+    def operations(self) -> Iterator[Operation]:
+        """Those that a later call can meet. The tasks of the others are cancelled by `take_cancellations`."""
+        after, now = "", self._restored.clock.moment()
+        scoped = self.naming.within_a_task
+        while page := self._damaged.read(partial(rewinds.effects_after, operation_id=after, now=now)):
+            kept = self._restored.read(partial(rewinds.read_operations, ids=[each.id for each in page], now=now))
+            for found, stored in zip(page, kept, strict=True):
+                if not forgotten.is_news(found, stored):
+                    continue
+                is_bound = found.task_id != NO_TASK and (found.likeness == NO_LIKENESS or found.tool in scoped)
+                if is_bound and stored is None:
+                    self._unmatched.add(found.task_id)
+                    continue
+                masked = self._damaged.read(partial(read_first_call, operation=found)).masked_result
+                yield found._replace(result=Result(json=found.data, masked=masked))
+            after = page[-1].id
+
+    def take_cancellations(self, author: Author | None) -> int:
+        taken = set[str]()
+        unmatched = self._damaged.read(partial(read_rows, ids=sorted(self._unmatched))).values()
+        for page in chain(pages(self._damaged, Selection(statuses=[Status.CANCELLED])), ([row] for row in unmatched)):
+            kept = self._restored.read(partial(read_rows, ids=[row.id for row in page]))
+            lost = [row for row in page if row.id not in kept or kept[row.id].status not in FINISHED]
+            taken.update(row.id for row in lost)
+            if author is None:
+                continue
+            for log in self._damaged.read(partial(read_logs, rows=lost)):
+                signer = replace(author, reason=_UNMATCHED)
+                if log.row.status == Status.CANCELLED:
+                    signer = _as_at_first(author, log.state().halt)
+                cancel = partial(decide_on_task, task_id=log.row.id, decision=Decision.CANCEL, call_id=None)
+                decide = cancel if log.row.id in kept else partial(rewinds.submit_as_cancelled, log=log)
+                self._restored.write(partial(decide, author=signer)).result()
+        return len(taken)
+
+    def take_denials(self, author: Author | None) -> int:
+        """Of the calls that wait for a person. One that the model has yet to make again will wait in its turn."""
+        taken = 0
+        for page in pages(self._restored, Selection(statuses=[Status.BLOCKED])):
+            asking = [row for row in page if row.code in ASKS_CONSENT]
+            later = self._damaged.read(partial(read_rows, ids=[row.id for row in asking]))
+            later_logs = {log.row.id: log for log in self._damaged.read(partial(read_logs, rows=list(later.values())))}
+            for log in self._restored.read(partial(read_logs, rows=[row for row in asking if row.id in later])):
+                call_id = halt.call_id if isinstance(halt := log.state().halt, steps.Blocked) else None
+                since = later_logs[log.row.id].steps[log.row.last_seq :]
+                decisions = (step for step in since if isinstance(step, steps.Decided) and step.call_id == call_id)
+                if denial := next((step for step in decisions if step.action is Decision.DENY), None):
+                    taken += 1
+                    if author:
+                        deny = partial(decide_on_task, task_id=log.row.id, decision=Decision.DENY, call_id=call_id)
+                        self._restored.write(partial(deny, author=_as_at_first(author, denial))).result()
+        return taken
+
+
+def _as_at_first(author: Author, decision: steps.Step | None) -> Author:
+    return replace(author, by=decision.actor, reason=decision.message) if decision else author

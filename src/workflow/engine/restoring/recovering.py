@@ -1,0 +1,122 @@
+"""`Operator.recover`. All that it is given is checked first. Each page that it stores can be stored again."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from workflow.core.codes import FINISHED, Status
+from workflow.core.errors import InputError
+from workflow.core.text import Json
+from workflow.database.store import Store
+from workflow.engine.records import Records
+from workflow.engine.restoring.damaged_log import DamagedLog
+from workflow.ledger import forgotten
+from workflow.ledger.operation import Operation
+from workflow.loop.task import Task
+from workflow.store import rewinds
+from workflow.store.decisions import Author
+from workflow.store.rewinds import WayOn
+from workflow.store.tasks import PAGE
+
+
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    """How the log stands afterwards, and what was put back. With `dry_run`, how it would."""
+
+    rewound: str | None  # the evidence
+    careful: bool
+    last_commit_at: datetime | None  # this and `unfinished` are only in a report
+    unfinished: list[Task] = field(default_factory=list)
+    effects: int = 0
+    unsettled: int = 0  # operations that the damaged log had started, and had no outcome for
+    cancellations: int = 0
+    denials: int = 0
+
+    def to_json(self) -> Json:
+        plain = ("rewound", "careful", "effects", "unsettled", "cancellations", "denials")
+        tasks = [{"id": each.id, "status": each.status, "input": input_of(each)} for each in self.unfinished]
+        last = self.last_commit_at and self.last_commit_at.isoformat()
+        return {name: getattr(self, name) for name in plain} | {"last_commit_at": last, "unfinished": tasks}
+
+
+def input_of(task: Task) -> object:
+    return task.state.submission.get("input")
+
+
+def report(records: Records) -> Recovery:
+    store = records.open()
+    found, last = store.continuity(), store.read(rewinds.last_commit_at)
+    pages = records.pages({"status": set(Status) - FINISHED})
+    unfinished = [task for page in pages for task in records.tasks(page)]
+    at = None if last is None else datetime.fromtimestamp(last, UTC)
+    return Recovery(found.rewound, found.careful_since is not None, at, unfinished)
+
+
+def way_on(chosen: Mapping[WayOn, bool]) -> WayOn | None:
+    ways = [way for way, is_chosen in chosen.items() if is_chosen]
+    if len(ways) > 1:
+        raise InputError("Choose one of: nothing lost, carefully, finish.")
+    return ways[0] if ways else None
+
+
+def recover(
+    records: Records,
+    way: WayOn | None,
+    from_log: str | None,
+    from_file: str | os.PathLike[str] | None,
+    author: Author,
+    *,
+    dry_run: bool,
+) -> Recovery:
+    from workflow.engine.restoring.found_effects import read_effects
+
+    with ExitStack() as stack:
+        # An engine's own writer refuses everything while the log is rewound.
+        url, clock = records.store.database.url.render_as_string(hide_password=False), records.store.clock
+        store = stack.enter_context(closing(Store(url, clock=clock)))
+        store.open()
+        before = store.continuity()
+        changes = way is not None and rewinds.changes_anything(way, before)
+        damaged = None if from_log is None else stack.enter_context(closing(DamagedLog(from_log, store)))
+        naming = damaged.naming if damaged else store.read(rewinds.read_naming)
+        listed = [] if from_file is None else read_effects(Path(from_file), records, naming)
+
+        signer, effects, unsettled, decided = None if dry_run else author, set[str](), set[str](), (0, 0)
+        if signer and (damaged or listed):
+            store.write(partial(rewinds.adopt_naming, later=naming)).result()
+        if damaged:
+            _put_back(store, damaged.operations(), signer, effects, unsettled)
+            decided = damaged.take_cancellations(signer), damaged.take_denials(signer)
+        _put_back(store, listed, signer, effects, unsettled)
+        if signer:
+            sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
+            for source in sources:
+                store.write(partial(rewinds.log_use, what=source, author=author)).result()
+            if way:
+                store.write(lambda db: rewinds.go_on(db, store.database, way, author, clock.moment())).result()
+        after = before if dry_run else store.continuity()
+    rewound, careful = after.rewound, after.careful_since is not None
+    if dry_run and changes:
+        rewound, careful = None, careful if way is WayOn.NOTHING_LOST else way is WayOn.CAREFULLY
+    return Recovery(rewound, careful, None, [], len(effects), len(unsettled - effects), *decided)
+
+
+def _put_back(
+    store: Store, found: Iterable[Operation], author: Author | None, effects: set[str], unsettled: set[str]
+) -> None:
+    """Adds the ids of those that are news to `effects` or `unsettled`. With no author, it changes nothing."""
+    remaining = iter(found)
+    while page := list(islice(remaining, PAGE)):
+        now = store.clock.moment()
+        stored = store.read(partial(rewinds.read_operations, ids=[each.id for each in page], now=now))
+        news = [each for each, known in zip(page, stored, strict=True) if forgotten.is_news(each, known)]
+        for each in news:
+            (unsettled if each.unsettled else effects).add(each.id)
+        if author and news:
+            signed = author.event(rewinds.RECOVER)
+            store.write(partial(forgotten.put_back, operations=news, by=author.by, signed=signed, now=now)).result()

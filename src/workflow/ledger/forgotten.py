@@ -1,0 +1,39 @@
+"""Puts back operations that a rewound log has forgotten, on the word of another log or of another system."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection
+
+from workflow.core.clock import Moment
+from workflow.core.codes import Verdict
+from workflow.core.text import Json
+from workflow.database.tables import events
+from workflow.ledger import waiters
+from workflow.ledger.operation import NO_TASK, SUCCEEDED, Doubt, Operation, Recall, Rewind, Start, must, transition
+from workflow.ledger.storage import lock_operation, store_operation, verdict_event
+
+
+def is_news(found: Operation, stored: Operation | None) -> bool:
+    """Whether `found`, which has succeeded or is unsettled, says more than the log does."""
+    if stored is None:
+        return True
+    return stored.status is not SUCCEEDED and (found.status is SUCCEEDED or found.attempt > stored.attempt)
+
+
+def put_back(connection: Connection, operations: Sequence[Operation], by: str, signed: Json, now: Moment) -> None:
+    """`signed` has the fields of an event that say who decided, and why."""
+    for found in sorted(operations, key=lambda each: each.id):
+        stored = lock_operation(connection, found.id, now)
+        if not is_news(found, stored):
+            continue
+        before = stored or Operation(found.id, found.tenant, found.tool, found.likeness)
+        shown = {"key": found.key, "digest": found.digest, "sensitive": found.sensitive}
+        attempt = Start(NO_TASK, None, found.policy, None, "", found.reconcilable, **shown)
+        if found.status is SUCCEEDED:
+            after = must(transition(before, Recall(attempt, f"operator:{by}", found.result), now))
+            event = verdict_event(after, Verdict.APPLIED, by, None) | {"task_id": after.task_id or None}
+            connection.execute(events.insert().values(signed | event | {"message": signed["message"]}))
+        else:
+            after = must(transition(before, Doubt(attempt, Rewind(0, now)), now))
+        store_operation(connection, after)
+        waiters.wake(connection, after.id)

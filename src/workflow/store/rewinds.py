@@ -1,0 +1,140 @@
+"""Stores an operator's decisions on a rewound log, and reads what a damaged one knows beyond it."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from sqlalchemy import Connection, func, select
+
+from workflow.core.clock import Moment
+from workflow.core.codes import Decision, Status
+from workflow.core.errors import DecisionRefused
+from workflow.core.text import Json, dumps
+from workflow.database import queue
+from workflow.database.connections import Database
+from workflow.database.continuity.evidence import Continuity, careful_since, read_identity, read_whereabouts
+from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
+from workflow.ledger.identity import WITHIN_A_TASK, Keying
+from workflow.ledger.operation import FAILED, Operation
+from workflow.ledger.policy import Effect
+from workflow.ledger.storage import read_operation
+from workflow.log.steps import Submitted, changed
+from workflow.store.appends import Append, Release, append_all
+from workflow.store.decisions import Author, decide_on_task
+from workflow.store.registry import read_salts
+from workflow.store.tasks import PAGE, Log
+
+RECOVER = "recover"
+
+
+class WayOn(StrEnum):
+    NOTHING_LOST = "nothing_lost"
+    CAREFULLY = "carefully"
+    FINISH = "finish"
+
+
+class Naming(NamedTuple):
+    """The rows that say how each tool names its operations."""
+
+    keyed_tools: list[Json]
+    salts: dict[str, str]
+
+    @property
+    def tools(self) -> set[str]:
+        return {row["tool"] for row in self.keyed_tools}
+
+    def add(self, agent: str, tool: str, keying: Keying, *, is_salted: bool) -> None:
+        self.keyed_tools.append({"agent": agent, "tool": tool, "accepted_at": None, **keying._asdict()})
+        if is_salted:
+            self.salts[tool] = self.salts["*"]
+
+    @property
+    def within_a_task(self) -> set[str]:
+        return {row["tool"] for row in self.keyed_tools if row["signature"].endswith(WITHIN_A_TASK)}
+
+
+def changes_anything(way: WayOn, found: Continuity) -> bool:
+    """False for a decision that has been made already. Raises DecisionRefused."""
+    if way is WayOn.FINISH and found.rewound:
+        raise DecisionRefused(f"The log is rewound, so nothing can be finished. {found.rewound} Run: workflow recover")
+    if way is WayOn.FINISH:
+        return found.careful_since is not None
+    return found.rewound is not None or (way is WayOn.CAREFULLY and found.careful_since is None)
+
+
+def go_on(connection: Connection, database: Database, way: WayOn, author: Author, now: Moment) -> None:
+    """Whatever evidence there is has been put on record by this transaction's start."""
+    connection.execute(select(identity.c.id).with_for_update()).all()
+    log = read_identity(connection)
+    if not changes_anything(way, Continuity(log.evidence, careful_since(log), log.epoch)):
+        return
+    log_use(connection, f"{way}: {log.evidence}" if log.evidence else way, author)
+    if way is WayOn.FINISH:
+        connection.execute(identity.update().values(careful_since=None))
+        return
+    here = read_whereabouts(connection, database)
+    connection.execute(
+        identity.update().values(
+            # From the clock, so that it is later than an epoch which the restore took away.
+            epoch=max(log.epoch + 1, round(now.at * 1000)),
+            home=here.home,
+            timeline=here.timeline,
+            vouched_timeline=None,
+            evidence=None,
+            noticed_at=None,
+            # A log that is moved in careful mode stays in it.
+            careful_since=dumps(now) if way is WayOn.CAREFULLY else log.careful_since,
+        )
+    )
+    # No worker of an earlier epoch will work again, though it may live on and renew its lease.
+    queue.requeue(connection, select(tasks.c.id).where(tasks.c.worker.is_not(None)))
+
+
+def log_use(connection: Connection, what: str, author: Author) -> None:
+    connection.execute(events.insert().values(author.event(RECOVER) | {"status": str(what)}))
+
+
+def last_commit_at(connection: Connection) -> float | None:
+    """Of a step or a decision, from before the rewind was noticed."""
+    noticed_at = read_identity(connection).noticed_at or float("inf")
+    latest = (select(func.max(table.c.at)).where(table.c.at < noticed_at) for table in (steps, events))
+    return max(filter(None, map(connection.scalar, latest)), default=None)
+
+
+def read_naming(connection: Connection) -> Naming:
+    return Naming([dict(row) for row in connection.execute(select(keyed_tools)).mappings()], read_salts(connection))
+
+
+def adopt_naming(connection: Connection, later: Naming) -> None:
+    """Of the tools that were first deployed after the backup, so that their operations keep their ids."""
+    own = read_naming(connection)
+    new = later.tools - own.tools
+    if rows := [row for row in later.keyed_tools if row["tool"] in new]:
+        connection.execute(keyed_tools.insert(), rows)
+    if rows := [{"tool": name, "salt": later.salts[name]} for name in new & (later.salts.keys() - own.salts.keys())]:
+        connection.execute(salts.insert(), rows)
+
+
+def effects_after(connection: Connection, operation_id: str, now: Moment) -> list[Operation]:
+    """A page of the operations that may have had an effect. A transactional tool's was rewound with the log."""
+    outside = (operations.c.status != FAILED.value, operations.c.effect != Effect.TRANSACTIONAL.value)
+    page = select(operations.c.id).where(operations.c.id > operation_id, *outside).order_by(operations.c.id)
+    return list(filter(None, read_operations(connection, connection.scalars(page.limit(PAGE)).all(), now)))
+
+
+def read_operations(connection: Connection, ids: Sequence[str], now: Moment) -> list[Operation | None]:
+    return [read_operation(connection, each, now) for each in ids]
+
+
+def submit_as_cancelled(connection: Connection, log: Log, author: Author) -> None:
+    """Keeps a task that was submitted after the backup from being run again under its id."""
+    row, submitted = log.row, log.steps[0]
+    if not isinstance(submitted, Submitted):
+        return
+    # What it followed may be lost as well, and an erased task has nothing left to say.
+    submitted = changed(submitted, parent=None, content=submitted.content or "{}")
+    kept = ("id", "agent", "fingerprint", "tenant", "created_at", "salt")
+    new_task = {name: getattr(row, name) for name in kept} | {"batch": submitted.batch}
+    queued = Release(Status.QUEUED, due_at=row.created_at)
+    append_all(connection, [Append(row.id, 0, 0, [submitted], release=queued, new_task=new_task)])
+    decide_on_task(connection, row.id, Decision.CANCEL, None, author)
