@@ -34,6 +34,7 @@ LIMITS = {
     "definition.reading.MAX_INTEGER_DIGITS",
     "A tool's result": "ledger.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
     "The code or message of a tool's error": "ledger.envelope.MAX_ERROR_CHARS",
+    "The message of a denial": "loop.approvals.MAX_DENIAL_CHARS",
     "A stored traceback": "core.usercode._MAX_TRACE_CHARS",
     "A stored message from the API": "core.text.MAX_MESSAGE_CHARS",
     "Calls in one response": "responses.replies.MAX_CALLS_PER_RESPONSE",

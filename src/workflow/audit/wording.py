@@ -56,6 +56,8 @@ def _words(step: Step, before: Step | None) -> list[object]:
             return [f"turn {step.turn}:", _REPAIRS.get(step.change, step.change)]
         case steps.CallMade():
             return [call, step.detached and "(detached)", step.status, step.content]
+        case steps.CallEdited():
+            return [call, f"by {step.actor}", step.content]
         case steps.ToolPlanned():
             return [call, step.effect, step.operation_id, step.content and f"key {step.content}"]
         case steps.ToolStarted() | steps.ToolFinished():
@@ -69,8 +71,15 @@ def _words(step: Step, before: Step | None) -> list[object]:
         case steps.Decided():
             calls = [f"({call_id} was {phase})" for call_id, phase in (step.calls or {}).items()]
             calls += [f"(without the result of {call_id})" for call_id in step.without or ()]
-            return [step.action, step.call_id, f"by {step.actor}", step.message and dumps(step.message), *calls]
-        case steps.Waiting(until=until) if until:
+            return [
+                step.action,
+                step.call_id,
+                f"by {step.actor}",
+                step.message and dumps(step.message),
+                step.content,
+                *calls,
+            ]
+        case steps.Waiting(until=until) | steps.Blocked(until=until) if until:
             return [call, step.reason, step.message, f"Until {datetime.fromtimestamp(until, UTC):%Y-%m-%d %H:%M:%S}."]
         case _:
             return [call, row.status, row.code, step.message]

@@ -67,6 +67,7 @@ class ToolOptions(TypedDict, total=False):
     idempotency_window: float | None
     authorize: Hook | None
     approval: bool | Hook
+    approval_timeout: float | None
     sensitive: str | Sequence[str] | set[str] | frozenset[str]
     detached: bool
     concurrency: int | None
@@ -119,6 +120,10 @@ class Tool(Generic[P, R]):
         self.approval = declared.get("approval", False)
         if not isinstance(self.approval, bool):
             self._check_hook("approval", self.approval)
+        timeout = declared.get("approval_timeout")
+        self.approval_timeout = None if timeout is None else options.seconds("approval_timeout", timeout)
+        if timeout is not None and not self.approval:
+            raise DefinitionError("approval_timeout applies to an approval. Add approval, or remove approval_timeout.")
         self.sensitive = frozenset(options.names("sensitive", declared.get("sensitive", ())))
         self.sensitive |= secret_fields(self._parameters.schema)
         self.detached = options.flag("detached", declared.get("detached", False))
@@ -215,6 +220,7 @@ class Tool(Generic[P, R]):
             bool(self.approval),
             self.exact_key,
             self.has_key and not self.scope,
+            approval_timeout=self.approval_timeout,
         )
 
     def reconciler(self, function: Reconciler) -> Reconciler:

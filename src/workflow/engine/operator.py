@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import islice
 from types import TracebackType
@@ -18,7 +18,7 @@ from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
 from workflow.core.codes import Decision, Status, Verdict
 from workflow.core.errors import DecisionRefused, InputError, ToolError
-from workflow.core.text import Json, label
+from workflow.core.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.engine.batch_control import Batch, list_batches, set_paused
 from workflow.engine.erasing import erase_matching, erase_named
@@ -28,6 +28,7 @@ from workflow.engine.restoring import recovering
 from workflow.engine.restoring.recovering import Recovery
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.waits import error_json
+from workflow.loop.approvals import MAX_DENIAL_CHARS, Amendment, steps_of
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
@@ -120,23 +121,34 @@ class Operator:
         id: str,
         *,
         call: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
         by: str | None = None,
         reason: str | None = None,
         dry_run: bool = False,
     ) -> Task:
-        """Let the call that the task is blocked on run. Naming the `call` guards against approving a later one."""
-        return self._decide(id, Decision.APPROVE, call, by, reason, dry_run)
+        """Let the call that the task is blocked on run. Naming the `call` guards against approving a later one.
+
+        `arguments` replace those of the same names, and the model is told so.
+        """
+        if not isinstance(arguments, Mapping | None):
+            raise InputError('The arguments must be an object, such as {"cents": 500}.')
+        edit = Amendment(arguments=None if arguments is None else loads(_result(arguments)))
+        return self._decide(id, Decision.APPROVE, call, by, reason, dry_run, amendment=edit)
 
     def deny(
         self,
         id: str,
         *,
         call: str | None = None,
+        message: str | None = None,
         by: str | None = None,
         reason: str | None = None,
         dry_run: bool = False,
     ) -> Task:
-        return self._decide(id, Decision.DENY, call, by, reason, dry_run)
+        """Refuse the call that the task is blocked on. The model is given the `message`, and never the `reason`."""
+        if message is not None and not (isinstance(message, str) and len(message) <= MAX_DENIAL_CHARS):
+            raise InputError(f"The message must be text of at most {MAX_DENIAL_CHARS:,} characters.")
+        return self._decide(id, Decision.DENY, call, by, reason, dry_run, amendment=Amendment(message=message))
 
     def cancel(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """Start nothing more. A side effect in flight is unknown until it reports back or is resolved."""
@@ -289,15 +301,18 @@ class Operator:
         reason: str | None,
         dry_run: bool,
         without: Sequence[str] = (),
+        amendment: Amendment = Amendment(),  # noqa: B008
     ) -> Task:
         author = self._records.author(by, reason)
         if dry_run:
             task = self.get(id)
-            judge(task.state, task.status, decision, call, without)
+            steps_of(task.state, judge(task.state, task.status, decision, call, without), amendment, author.now.at)
             return task
         self._records.rows([id])
         self.open().write(
-            lambda connection: decisions.decide_on_task(connection, id, decision, call, author, without=without)
+            lambda connection: decisions.decide_on_task(
+                connection, id, decision, call, author, without=without, amendment=amendment
+            )
         ).result()
         return self.get(id)
 

@@ -30,6 +30,7 @@ class Kind(StrEnum):
     FUNCTION_CALL = "function_call"
     MCP_APPROVAL_REQUEST = "mcp_approval_request"
     MCP_APPROVAL_RESPONSE = "mcp_approval_response"
+    CALL_EDITED = "call_edited"
     TOOL_PLANNED = "tool_planned"
     TOOL_DENIED = "tool_denied"
     TOOL_STARTED = "tool_started"
@@ -60,6 +61,7 @@ _CLASSES: dict[str, tuple[type[Step], dict[str, str]]] = {
     Kind.FUNCTION_CALL: (steps.FunctionCall, {}),
     Kind.MCP_APPROVAL_REQUEST: (steps.McpApprovalRequest, {}),
     Kind.MCP_APPROVAL_RESPONSE: (steps.McpApprovalResponse, {}),
+    Kind.CALL_EDITED: (steps.CallEdited, {}),
     Kind.TOOL_PLANNED: (steps.ToolPlanned, {"effect": "status", "max_attempts": "attempts"}),
     Kind.TOOL_DENIED: (steps.ToolDenied, {}),
     Kind.TOOL_STARTED: (steps.ToolStarted, {}),

@@ -145,7 +145,9 @@ class Masker:
             return {name: self._replied(name, part) for name, part in value.items()}
         if isinstance(step, steps.Submitted | steps.Validation | steps.Misreport | steps.Completed):
             return {name: self._submitted(name, part) for name, part in value.items()}
-        return value if isinstance(step, steps.McpApprovalResponse) else self._fields(value, names)
+        if isinstance(step, steps.McpApprovalResponse):
+            return {name: self._fields(part, names) if name == "reason" else part for name, part in value.items()}
+        return self._fields(value, names)
 
     def _replied(self, name: str, part: Any) -> Any:
         if name in ("output", "partial_output"):

@@ -203,6 +203,11 @@ class McpApprovalRequest(CallMade):
 
 
 @_step
+class CallEdited(CallStep):
+    """Its content is the arguments that a person put in place of the model's."""
+
+
+@_step
 class ToolPlanned(CallStep):
     """Its content is the key. A call that has not started is planned again if a deploy changes its effect or key."""
 
@@ -287,7 +292,7 @@ class Misreport(Step):
 
 @_step
 class Decided(Step):
-    """An operator's decision. Its message is their reason."""
+    """An operator's decision. Its message is their reason, and its content what the model is `told`."""
 
     action: Decision
     call_id: str | None = None
@@ -321,6 +326,7 @@ class Blocked(Held):
     reason: BlockReason
     attempt: int | None = None  # the one whose outcome is unknown
     lookalike: str | None = None
+    until: float | None = None  # when the call is denied, if nobody has approved it
 
 
 @_step

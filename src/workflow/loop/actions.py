@@ -20,6 +20,7 @@ class ToolTerms(NamedTuple):
     may_need_approval: bool = False
     exact_key: bool = False
     has_shared_key: bool = True  # a key, and no scope
+    approval_timeout: float | None = None
 
 
 class Pause(NamedTuple):
@@ -119,12 +120,13 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Go on when a person decides, or when `operation` changes."""
+    """Go on when a person decides, at `until`, or when `operation` changes."""
 
     reason: BlockReason
     message: str
     call: Call | None = None
     operation: Operation | None = None
+    until: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
-from workflow.loop import careful, outcomes, pending
+from workflow.loop import approvals, careful, outcomes, pending
 from workflow.loop.actions import (
     Attempt,
     Block,
@@ -36,8 +36,10 @@ _LOOKS_IN_A_LEASE = 8
 def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, may_rerun: bool = True) -> CallAction:
     if call.hosted:
         return _for_hosted_call(state, call)
+    if call.approve_by and call.consent is Consent.NOT_ASKED and not call.attempt and now.at >= call.approve_by:
+        return approvals.expired(state, call)
     if call.phase is Phase.NEW:
-        return _for_new_call(state, call, observed)
+        return _for_new_call(state, call, now, observed)
     if call.phase is Phase.SLEEPING:
         return pending.for_sleep(state, call, now)
     if (operation_id := call.operation_id) and operation_id not in observed.operations:  # noqa: SIM102
@@ -63,13 +65,15 @@ def _must_look(state: State, call: Call, observed: Observed) -> bool:
     return not just_planned or state.side_effects_closed or tool is None or _may_need_approval(call, tool)
 
 
-def _for_new_call(state: State, call: Call, observed: Observed) -> CallAction:
+def _for_new_call(state: State, call: Call, now: Moment, observed: Observed) -> CallAction:
     if call.consent is Consent.DENIED:
         return outcomes.denial(state, call, None)
     tool = observed.tool_for(call)
     if call.step.undeclared and (tool is None or tool.name != call.tool):
         offered = list(dict.fromkeys(each.name for each in observed.tools.values()))
         return outcomes.refusal(state, call, CallError.UNKNOWN_TOOL, f"There is no such tool. Use one of: {offered}")
+    if tool and call.edit and (misfit := observed.misfits.get(call.call_id)):
+        return approvals.ask(call, tool, f"The edited arguments do not fit {call.tool}: {misfit}", now)
     return Plan(call, tool) if tool else _tool_is_gone(call, None)
 
 
@@ -104,7 +108,7 @@ def _for_planned_call(
         return Block(BlockReason.LOOKALIKE, outcomes.lookalike_message(state, call, other), call, other)
     ask_approval = _may_need_approval(call, tool)
     if ask_approval and (why := observed.needs_approval.get(call.call_id)):
-        return Block(BlockReason.APPROVAL, why, call)
+        return approvals.ask(call, tool, why, now)
     policy = _policy_of_next_attempt(call, tool)
     doubt = careful.reason_to_doubt(operation, policy, observed) if call.operation_id else None
     attempt = Attempt(call, tool, operation, policy, ask_approval, unless_lookalike, doubt)

@@ -10,6 +10,7 @@ from typing import Any
 from workflow.core.codes import (
     CUT_OFF,
     AttemptOutcome,
+    BlockReason,
     Decision,
     Ending,
     Failure,
@@ -187,6 +188,16 @@ def _call(state: State, step: steps.CallMade) -> None:
     state.answer_text = None
 
 
+def _call_edited(state: State, step: steps.CallEdited) -> None:
+    call = state.calls[step.call_id]
+    call.edit, call.phase, call.plan, call.operation_id = step, Phase.NEW, None, None
+
+
+def _blocked(state: State, step: steps.Blocked) -> None:
+    if step.reason is BlockReason.APPROVAL and (call := state.calls.get(step.call_id or "")):
+        call.consent, call.approve_by = Consent.NOT_ASKED, step.until
+
+
 def _tool_planned(state: State, step: steps.ToolPlanned) -> None:
     call = state.calls[step.call_id]
     call.phase, call.plan, call.operation_id = Phase.PLANNED, step, step.operation_id
@@ -272,6 +283,8 @@ def _output(state: State, step: steps.CallAnswered) -> None:
         state.history.add(call.step.seq, dict(step.value() or {}))
         return
     state.history.add(call.step.seq, _output_item(call, step.content))
+    if call.told and call.consent is not Consent.DENIED:
+        state.history.add(step.seq, {"role": "user", "content": call.told})
     state.tool_errors += step.status is OutputStatus.ERROR
     if step.ends_task:
         state.ending = Ending(step.code or "", step.message or "")
@@ -296,10 +309,13 @@ def _decided(state: State, step: steps.Decided) -> None:
         _retry(state, step)
     elif step.call_id is not None:
         call = state.calls[step.call_id]
+        if step.content or step.action is Decision.DENY:
+            call.told = (step.value() or {}).get("told")
         if step.action is Decision.DENY:
             call.consent, call.same_as = Consent.DENIED, step.lookalike
         elif step.lookalike:
-            call.separate = True  # which says nothing of whether the tool's own rule needs an approval
+            # That says nothing of the tool's own rule for approval, or of what an edited call looks like.
+            call.separate = call.plan is not None
         else:
             call.consent = Consent.APPROVED
 
@@ -337,6 +353,8 @@ _HANDLERS: dict[type[Step], Callable[[State, Any], None]] = {
     steps.FunctionCall: _call,
     steps.McpApprovalRequest: _call,
     steps.McpApprovalResponse: _output,
+    steps.CallEdited: _call_edited,
+    steps.Blocked: _blocked,
     steps.ToolPlanned: _tool_planned,
     steps.ToolDenied: _tool_denied,
     steps.ToolStarted: _tool_started,

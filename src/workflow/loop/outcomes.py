@@ -82,6 +82,8 @@ def denial(state: State, call: Call, lookalike: Operation | None) -> Write:
     if lookalike:
         done = "has been carried out" if lookalike.status is SUCCEEDED else "has been attempted"
         message += f" It is the same as operation {lookalike.id}, with the key {_quoted(lookalike.key)}, which {done}."
+    if call.told:
+        message += f" Their message: {call.told}"
     return refusal(state, call, CallError.APPROVAL_DENIED, message)
 
 
@@ -104,7 +106,8 @@ def _quoted(key: str | None) -> str:
 
 
 def hosted_answer(call: Call, *, approve: bool) -> Write:
-    content = dumps({"type": "mcp_approval_response", "approval_request_id": call.call_id, "approve": approve})
+    answer = {"type": "mcp_approval_response", "approval_request_id": call.call_id, "approve": approve}
+    content = dumps(answer | {"reason": call.told} if call.told else answer)
     status = "approved" if approve else "denied"
     return Write([steps.McpApprovalResponse(**of_call(call), status=status, content=content)])
 

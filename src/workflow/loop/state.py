@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from workflow.core.codes import Ending, Status, Verdict
 from workflow.core.text import Json
@@ -41,6 +42,9 @@ class Call:
     plan: steps.ToolPlanned | None = None
     operation_id: str | None = None
     consent: Consent = Consent.NOT_ASKED
+    approve_by: float | None = None
+    edit: steps.CallEdited | None = None
+    told: str | None = None  # what the model is told of a person's edit, or their message with a denial
     separate: bool = False  # a person has said that it is not the operation that it looks like
     same_as: str | None = None  # the operation that it was denied for looking like
     attempt: int = 0  # the latest
@@ -55,8 +59,15 @@ class Call:
 
     @property
     def arguments(self) -> str:
-        """As the model sent them."""
+        """As the model sent them, or as a person has edited them."""
+        if self.edit:
+            return self.edit.content or ""
         return (self.step.value() if self.step.status == "malformed" else self.step.content) or ""
+
+    @property
+    def values(self) -> Any:
+        """`arguments`, parsed."""
+        return (self.edit or self.step).value()
 
     @property
     def detached(self) -> bool:

@@ -144,7 +144,7 @@ class Task(Generic[Answer]):
             CallRecord(
                 call.step.wire_id or call.call_id,
                 call.tool,
-                call.step.value(),
+                call.values,
                 call.operation_id,
                 call.output.value() if call.output else None,
                 call.call_id,
@@ -197,7 +197,7 @@ class Task(Generic[Answer]):
         step, need = self.state.halt, need_of(self.state)
         if not isinstance(step, steps.Blocked | steps.Waiting):
             return None
-        call, until = self.state.calls.get(step.call_id or ""), step.until if isinstance(step, steps.Waiting) else None
+        call, until = self.state.calls.get(step.call_id or ""), step.until
         command = one_command(need) if need else None
         if step.reason is WaitReason.DELIVERY:
             way = ways_to_deliver(step.operation_id or "")[0]
@@ -208,7 +208,7 @@ class Task(Generic[Answer]):
             operation_id=step.operation_id,
             call_id=step.call_id,
             tool=call.tool if call else step.tool,
-            arguments=call.step.value() if call else None,
+            arguments=call.values if call else None,
             command=command,
             until=datetime.fromtimestamp(until, UTC) if until else None,
             attempt=need.attempt if need else None,

@@ -1,6 +1,7 @@
 """What the engine says to the model in its own words. Each use is stored in its step, so these may be reworded."""
 
 REPAIR = "Your answer was rejected: {problem}\nAnswer again, corrected. Start no new side effect."
+EDITED = "Before approving your call of {tool}, a person changed these of its arguments: {changes}"
 NOT_RUN = "The task was cancelled before this ran."
 _LOST = "A reply was lost. An operator reports that the MCP calls in it {}. Do not make them again."
 HOSTED_APPLIED = _LOST.format("were carried out, with this result: {result}")

@@ -16,6 +16,7 @@ from workflow.log.codec import Kind
 from workflow.log.steps import Step, changed
 from workflow.loop import actions
 from workflow.loop.actions import Action, Observed, ToolTerms
+from workflow.loop.approvals import has_expired
 from workflow.loop.calls import decide_call
 from workflow.loop.decide import decide
 from workflow.loop.fold import apply
@@ -116,7 +117,12 @@ def forecast(
     watched = read(log.row.operation_id) if log.row.operation_id else None
     if state.status is Status.RUNNING:
         rehearsal.pretend(steps.Resumed(cause=ResumeCause.CRASH))
-    elif status is Status.BLOCKED and (need := need_of(state)) and _is_unchanged(watched, log):
+    elif (
+        status is Status.BLOCKED
+        and (need := need_of(state))
+        and _is_unchanged(watched, log)
+        and not has_expired(state, now.at)
+    ):
         if not (agent and is_lifted(log, agent, read, now)):
             return Forecast(
                 state.task_id, status, stopped_at, f"stay blocked ({need.reason}) until: {one_command(need)}"

@@ -13,6 +13,7 @@ from workflow.database import queue
 from workflow.ledger.operation import Abandon, Operation, must, transition
 from workflow.ledger.storage import lock_operation
 from workflow.log.steps import changed
+from workflow.loop.approvals import Amendment, steps_of
 from workflow.loop.decisions import judge, operations_of
 from workflow.loop.state import State
 from workflow.store.appends import Append, Release, append_all
@@ -41,6 +42,7 @@ def decide_on_task(
     *,
     at_seq: int | None = None,
     without: Sequence[str] = (),
+    amendment: Amendment = Amendment(),  # noqa: B008
 ) -> None:
     """With `at_seq`, it is refused if the task has taken a step since that one."""
     row = lock_row(connection, task_id)
@@ -51,18 +53,22 @@ def decide_on_task(
     log = read_logs(connection, [row])[0]
     state = log.state()
     step = judge(state, Status(row.status), decision, call_id, without)
-    step = changed(
-        step, seq=row.last_seq + 1, at=author.now.at, actor=author.by, message=author.reason, origin=author.origin
-    )
+    step = changed(step, message=author.reason, origin=author.origin)
+    written = [
+        changed(each, seq=seq, at=author.now.at, actor=author.by)
+        for seq, each in enumerate(steps_of(state, step, amendment, author.now.at), row.last_seq + 1)
+    ]
     if masker := masker_of(log):
-        step = masker.mask(step)
+        written = [masker.mask(each) for each in written]
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
         # A background response goes on being paid for, so the task stays due until a worker has cancelled that too.
         due_at = row.created_at if state.background_response else None
-        release = Release(Status.CANCELLED, due_at=due_at, finished_at=step.at)
+        release = Release(Status.CANCELLED, due_at=due_at, finished_at=author.now.at)
         changes = _abandoned(connection, state, author.now)
-    append_all(connection, [Append(row.id, row.token, row.last_seq, [step], row.tool_errors, changes, release=release)])
+    append_all(
+        connection, [Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)]
+    )
     queue.notify(connection)
 
 

@@ -8,6 +8,7 @@ from workflow.database.tables import steps
 from workflow.ledger import envelope
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind
+from workflow.store.arguments import AS_RUN
 
 
 class FirstCall(NamedTuple):
@@ -16,7 +17,7 @@ class FirstCall(NamedTuple):
 
 
 def read_first_call(connection: Connection, operation: Operation) -> FirstCall:
-    of_call = select(steps.c.kind, steps.c.content, steps.c.masked).where(
+    of_call = select(steps.c.kind, AS_RUN, steps.c.masked).where(
         steps.c.task_id == operation.task_id,
         steps.c.call_id == operation.call_id,
         steps.c.kind.in_([Kind.FUNCTION_CALL.value, Kind.FUNCTION_CALL_OUTPUT.value]),

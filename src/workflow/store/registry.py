@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Row, bindparam, select, text
 from workflow.database.tables import events, keyed_tools, operations, salts, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
 from workflow.store.appends import Registered
+from workflow.store.arguments import AS_RUN
 from workflow.store.decisions import Author
 
 ACCEPT = "accept"
@@ -36,9 +37,7 @@ _ONE_AT_A_TIME = text(f"SELECT pg_advisory_xact_lock({int.from_bytes(b'registry'
 _IS_CALL = text("(workflow_steps.kind = 'function_call' OR workflow_steps.kind = 'mcp_approval_request')")
 _MADE_IT = (steps.c.task_id == operations.c.task_id) & (steps.c.call_id == operations.c.call_id) & _IS_CALL
 _SALT = select(tasks.c.salt).where(tasks.c.id == operations.c.task_id).correlate(operations).scalar_subquery()
-_CALLS = select(
-    operations.c.id, operations.c.tenant, operations.c.task_id, operations.c.call_id, steps.c.content, _SALT
-)
+_CALLS = select(operations.c.id, operations.c.tenant, operations.c.task_id, operations.c.call_id, AS_RUN, _SALT)
 _SET_LIKENESS = operations.update().where(operations.c.id == bindparam("operation_id"))
 
 

@@ -1,5 +1,6 @@
 """`workflow approve`, `deny`, `cancel` and `retry`. The next resume or worker carries the task on."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,7 +9,7 @@ from workflow.cli import bulk, hints, options
 from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
 from workflow.core.codes import FINISHED, BlockReason, Decision, Status
 from workflow.core.errors import DecisionRefused, InputError, WorkflowError
-from workflow.core.text import dumps
+from workflow.core.text import dumps, loads
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
@@ -25,24 +26,32 @@ _approval = options.together(
 
 
 @click.command()
+@click.option("--arguments", metavar="JSON", help="An object of the arguments to change. The model is told.")
 @_approval
-def approve(**given: Any) -> None:
+def approve(arguments: str | None, **given: Any) -> None:
     """Let the calls that tasks wait on run, by id or by filter.
 
     Each approval is for one call's exact arguments, which are printed. See them first with --dry-run.
     Calls that the command does not name are listed, and need a yes.
     """
-    _answer_approvals(Decision.APPROVE, "approved", **given)
+    try:
+        edit = None if arguments is None else loads(arguments)
+    except ValueError as error:
+        raise InputError(f"""--arguments is not JSON: {error}. Give an object such as '{{"cents": 500}}'.""") from None
+    if arguments is not None and not (isinstance(edit, dict) and len(given["ids"]) == 1):
+        raise InputError("--arguments is a JSON object, for the call of one task. Give that task's id, and no other.")
+    _answer_approvals(Decision.APPROVE, "approved", {"arguments": edit}, **given)
 
 
 @click.command()
+@click.option("--message", metavar="TEXT", help="For the model, which never sees --reason.")
 @_approval
-def deny(**given: Any) -> None:
+def deny(message: str | None, **given: Any) -> None:
     """Refuse the calls that tasks wait on, by id or by filter.
 
     The model gets APPROVAL_DENIED and goes on. Calls that the command does not name are listed, and need a yes.
     """
-    _answer_approvals(Decision.DENY, "denied", **given)
+    _answer_approvals(Decision.DENY, "denied", {"message": message}, **given)
 
 
 @click.command()
@@ -149,6 +158,7 @@ def retry(
 def _answer_approvals(
     verb: Decision,
     past: str,
+    amendment: dict[str, Any],
     *,
     ids: tuple[str, ...],
     call: str | None,
@@ -183,7 +193,7 @@ def _answer_approvals(
             raise DecisionRefused(f"Task {task.id} lacks a tool. Deny it by its id, or with --code tool_changed.")
         waiting = task.state.calls[decided.call_id or ""]
         why = f"  {task.blocked.message}" if decided.lookalike and task.blocked else ""
-        calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.step.value()) + why
+        calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.values) + why
         decided_before = any(
             each.separate or each.consent is not Consent.NOT_ASKED for each in task.state.calls.values()
         )
@@ -193,9 +203,10 @@ def _answer_approvals(
         return hints.command(verb, "--call", calls[id][0], ids=[id])
 
     def apply(id: str) -> None:
-        decide = operator.approve if verb is Decision.APPROVE else operator.deny
-        task = decide(id, call=calls[id][0], by=by, reason=reason, dry_run=dry_run)
-        report(dumps(as_object(task)) if as_json else one_line(f"{id}  {outcome}  {calls[id][1]}"))
+        decide: Callable[..., Task] = operator.approve if verb is Decision.APPROVE else operator.deny
+        task = decide(id, call=calls[id][0], by=by, reason=reason, dry_run=dry_run, **amendment)
+        edited = f", changing {', '.join(names)}" if (names := amendment.get("arguments")) else ""
+        report(dumps(as_object(task)) if as_json else one_line(f"{id}  {outcome}  {calls[id][1]}{edited}"))
         if dry_run and not as_json:
             report(one_line(f"    to {verb} just this: {exact_command(id)}"))
 

@@ -285,7 +285,9 @@ class Driver:
             held.stage(step)
         watched = (hold.operation.id, hold.operation.version) if hold.operation else (None, None)
         if isinstance(hold, Block):
-            return await self._release(Release(Status.BLOCKED, hold.reason, None, *watched))
+            return await self._release(
+                Release(Status.BLOCKED, hold.reason, None, *watched)._replace(wake_at=hold.until)
+            )
         release = Release(Status.WAITING, hold.reason, hold.until, *watched)
         if hold.may_take_days:
             held.journal.also_watched = self._pending_detached()
@@ -385,7 +387,7 @@ def _step_for(hold: Wait | Block) -> steps.Waiting | steps.Blocked:
         about["lookalike"] = operation.id
     elif operation and hold.reason is BlockReason.OUTCOME_UNKNOWN:
         about["attempt"] = operation.attempt
-    return steps.Blocked(**about, reason=hold.reason, message=brief(hold.message))
+    return steps.Blocked(**about, reason=hold.reason, until=hold.until, message=brief(hold.message))
 
 
 def _what_holds(step: Step | None) -> tuple[object, ...]:

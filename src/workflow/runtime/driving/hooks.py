@@ -47,7 +47,7 @@ class Hooks:
             if not call.attempt:
                 await self._derive_operation(plan, tool, arguments)
         except ValueError as error:
-            if call.plan is None:
+            if call.plan is None and call.edit is None:  # a bad edit goes back to the person
                 self._refuse(call, CallError.INVALID_ARGUMENTS, str(error))
             held.observed.misfits[call.call_id] = str(error)
         except _KeyFailed as failure:
