@@ -13,6 +13,7 @@ from sqlalchemy import Connection, Engine, text
 from workflow.core.errors import InputError
 from workflow.core.text import Json, storable
 from workflow.database.connections import Database
+from workflow.store.where import Where, conditions_of, matches
 
 # A row can hold megabytes, and a round trip for this many costs little.
 ROWS_AT_ONCE = 200
@@ -25,6 +26,7 @@ class AuditFilters(TypedDict, total=False):
     agent: str | None
     tenant: str | None
     tool: str | None
+    where: Where | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +38,20 @@ class Query:
     time: str  # the column that `since` and `until` apply to
     has_tool: bool = False  # otherwise the tool filter picks the tasks that called it
 
-    def printed(self, filters: AuditFilters) -> str:
+    def printed(self, filters: AuditFilters, *, sqlite: bool) -> str:
         """With the values written in, to copy and adapt."""
-        return self._filtered(filters, lambda _, value: "'" + value.replace("'", "''") + "'") + ";"
+        return self._filtered(filters, lambda _, value: "'" + value.replace("'", "''") + "'", sqlite) + ";"
 
-    def bound(self, filters: AuditFilters) -> tuple[str, dict[str, str]]:
-        return self._filtered(filters, lambda name, _: f":{name}"), _values(filters)
+    def bound(self, filters: AuditFilters, *, sqlite: bool) -> tuple[str, dict[str, str]]:
+        values: dict[str, str] = {}
 
-    def _filtered(self, filters: AuditFilters, spell: Callable[[str, str], str]) -> str:
+        def parameter(name: str, value: str) -> str:
+            values[name := f"{name}_{len(values)}"] = value
+            return f":{name}"
+
+        return self._filtered(filters, parameter, sqlite), values
+
+    def _filtered(self, filters: AuditFilters, spell: Callable[[str, str], str], sqlite: bool) -> str:
         called = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE kind = 'function_call' AND name = {})"
         conditions = {
             "since": f"v.{self.time} >= {{}}",
@@ -53,6 +61,9 @@ class Query:
             "tool": "v.tool = {}" if self.has_tool else called,
         }
         given = [conditions[name].format(spell(name, value)) for name, value in _values(filters).items()]
+        for condition in () if filters.get("where") is None else conditions_of(filters.get("where")):
+            chosen = matches("p.id", condition, spell, sqlite=sqlite)
+            given.append(f"v.task_id IN (SELECT p.id FROM workflow_tasks p WHERE {chosen})")
         return cleandoc(self.sql).format(filters="".join(f"\n  AND {condition}" for condition in given))
 
 
@@ -60,7 +71,7 @@ class Rows:
     """A query's rows, as dicts, from one snapshot. They can be read once."""
 
     def __init__(self, database: Database, query: Query, filters: AuditFilters) -> None:
-        self._stream = _stream(database, *query.bound(filters))
+        self._stream = _stream(database, *query.bound(filters, sqlite=database.is_sqlite))
         self.columns = list(next(self._stream))
 
     def __iter__(self) -> Iterator[Json]:
@@ -122,7 +133,7 @@ def _values(filters: AuditFilters) -> dict[str, str]:
     return {
         name: _moment(name, value) if name in ("since", "until") else storable(str(value))
         for name, value in filters.items()
-        if value is not None
+        if value is not None and name != "where"
     }
 
 

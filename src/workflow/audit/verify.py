@@ -8,10 +8,12 @@ from sqlalchemy import Connection, func, select, text
 
 from workflow.audit.checks import Breach, StoredRow, TaskCheck
 from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
+from workflow.core.codes import FINISHED
 from workflow.database.connections import Database
 from workflow.database.tables import definitions, events, operations, steps, tasks
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import RequestSent, Step, Unreadable
+from workflow.store.pruning import PRUNE
 from workflow.store.tasks import PAGE, TaskRow
 
 _STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.task_id)
@@ -25,6 +27,7 @@ _OPERATIONS_WITH_NO_START = text("""
         SELECT 1 FROM workflow_steps s
         WHERE s.task_id = o.task_id AND s.operation_id = o.id
             AND (s.kind = 'request' OR s.kind = 'tool_started' AND s.call_id = o.call_id))
+    AND NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = o.task_id AND t.prune_id IS NOT NULL)
 """)
 
 
@@ -59,7 +62,8 @@ class Verification:
 
 
 def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Breach]:
-    unread = {row.id: row for row in rows}
+    yield from _of_pruned(connection, [row for row in rows if row.prune_id is not None])
+    unread = {row.id: row for row in rows if row.prune_id is None}
     of_page = steps.c.task_id.in_(list(unread))
     named = select(steps.c.operation_id).where(of_page, steps.c.operation_id.is_not(None))
     stored = {row.id: row for row in connection.execute(_OPERATIONS.where(operations.c.id.in_(named))).all()}
@@ -88,6 +92,19 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
                 yield Breach("unreadable", task_id, message, lost.seq)
     for task_id in unread:
         yield Breach("gap", task_id, "The task has no steps.", 1)
+
+
+def _of_pruned(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Breach]:
+    if not rows:
+        return
+    prunings = select(events.c.id).where(events.c.id.in_({row.prune_id for row in rows}), events.c.action == PRUNE)
+    logged = set(connection.execute(prunings).scalars())
+    left = set(connection.scalars(select(steps.c.task_id).where(steps.c.task_id.in_([row.id for row in rows]))))
+    for row in rows:
+        if row.prune_id not in logged:
+            yield Breach("erasure", row.id, "The task is marked as pruned, but no pruning is logged.")
+        elif row.id in left or row.erased_at is None or not row.is_over or row.status not in FINISHED:
+            yield Breach("erasure", row.id, "The task is marked as pruned, but is unfinished or still has steps.")
 
 
 def _readable(row: StepRow) -> Step:

@@ -39,6 +39,7 @@ _COMMANDS = {
     "verify": "audit",
     "export": "audit",
     "erase": "erase",
+    "prune": "prune",
     "ui": "ui",
     "db": "db",
 }

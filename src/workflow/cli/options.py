@@ -122,6 +122,25 @@ signed = together(
     click.option("--reason", metavar="TEXT", help="Why, for the log."),
 )
 
+
+def _conditions(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    found: dict[str, str] = {}
+    for field, sign, value in (each.partition("=") for each in given):
+        if not sign:
+            raise click.BadParameter(f"{field!r} has no value. Write it as context.user=u1.")
+        if found.setdefault(field.strip(), value) != value:
+            raise click.BadParameter(f"{field} is given twice, and no task has both values. Give one at a time.")
+    return found or None
+
+
+where = click.option(
+    "--where",
+    multiple=True,
+    callback=_conditions,
+    metavar="FIELD=VALUE",
+    help="Only tasks with this context or metadata, such as context.user=u1. May be repeated.",
+)
+
 agent_filter = click.option("--agent", type=Name(), metavar="NAME", help="Only this agent's tasks.")
 
 # Goes with `agent_filter` or `app()`, which give `--agent`.
@@ -145,6 +164,7 @@ filters = together(
     ),
     click.option("--older-than", type=Age(), help="Submitted longer ago than this, such as 15m, 2h or 30d."),
     click.option("--newer-than", type=Age(), help="Submitted more recently than this."),
+    where,
 )
 
 

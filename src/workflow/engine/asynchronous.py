@@ -163,6 +163,7 @@ class AsyncEngine:
     timeline = _threaded(Operator.timeline)
     request_body = _threaded(Operator.request_body)
     erase = _threaded(Operator.erase)
+    prune = _threaded(Operator.prune)
 
     async def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
         """Let an agent run although its keyed tools were renamed, dropped or keyed anew. Returns the changes."""

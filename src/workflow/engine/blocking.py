@@ -165,4 +165,5 @@ class Engine:
     timeline = _delegated(Operator.timeline)
     request_body = _delegated(Operator.request_body)
     erase = _delegated(Operator.erase)
+    prune = _delegated(Operator.prune)
     list = _delegated(Operator.list)

@@ -1,15 +1,15 @@
-"""Chooses the tasks to erase."""
+"""Chooses the tasks to erase or prune."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 from workflow.core.errors import DecisionRefused, InputError
-from workflow.core.text import label
-from workflow.database.store import Store
-from workflow.engine.records import Records
-from workflow.store import erasing
+from workflow.engine.records import Filters, Records
+from workflow.store import erasing, pruning
 from workflow.store.decisions import Author
 from workflow.store.erasing import Erasure
+from workflow.store.pruning import Pruning
 from workflow.store.tasks import Selection, TaskRow, pages
 
 
@@ -24,17 +24,28 @@ def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> 
     return list(erasing.erase(records.store, rows, author))
 
 
-def erase_matching(
-    store: Store, tenant: str | None, older_than: float | timedelta | None, author: Author | None
-) -> list[Erasure]:
-    return list(erasing.erase(store, _unerased(store, tenant, older_than), author))
+def erase_matching(records: Records, filters: Filters, author: Author | None) -> list[Erasure]:
+    """One person's results are erased wherever they were replayed. An old task's are not: the copies may be recent."""
+    rows = (row for row in _newest_first(records, _selection(records, filters)) if row.erased_at is None)
+    found = list(erasing.erase(records.store, rows, author, with_copies=filters.get("where") is not None))
+    whole = {each.task_id for each in found if each.outcome in ("erased", "would_erase")}
+    return [each for each in found if not (each.outcome.endswith("copy") and each.task_id in whole)]
 
 
-def _unerased(store: Store, tenant: str | None, older_than: float | timedelta | None) -> Iterable[TaskRow]:
-    seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
-    # None means "any tenant" to a selection, so nothing else may turn into it.
-    if not isinstance(tenant, str | None) or not (seconds is None or seconds >= 0):
-        raise InputError("The tenant must be text, and the age zero or more.")
-    before = None if seconds is None else store.clock.now() - seconds
-    found = pages(store, Selection(tenant=label(tenant), created_before=before), newest_first=True)
-    return (row for page in found for row in page if row.erased_at is None)
+def prune_matching(records: Records, filters: Filters, author: Author | None) -> list[Pruning]:
+    if filters.get("older_than") is None:
+        raise InputError("Say how old a task must be to be pruned, with older_than.")
+    selection = _selection(records, filters)
+    ended = replace(selection, finished_before=selection.created_before)
+    return list(pruning.prune(records.store, _newest_first(records, ended), author))
+
+
+def _selection(records: Records, filters: Filters) -> Selection:
+    selection, age = records.selection(filters), filters.get("older_than") or 0
+    if not (age.total_seconds() if isinstance(age, timedelta) else age) >= 0:
+        raise InputError("The age must be zero or more.")
+    return selection
+
+
+def _newest_first(records: Records, selection: Selection) -> Iterable[TaskRow]:
+    return (row for page in pages(records.store, selection, newest_first=True) for row in page)

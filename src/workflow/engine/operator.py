@@ -21,7 +21,7 @@ from workflow.core.errors import DecisionRefused, InputError, ToolError
 from workflow.core.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.engine.batch_control import Batch, list_batches, set_paused
-from workflow.engine.erasing import erase_matching, erase_named
+from workflow.engine.erasing import erase_matching, erase_named, prune_matching
 from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
 from workflow.engine.restoring import recovering
@@ -33,8 +33,10 @@ from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
 from workflow.store.erasing import Erasure
+from workflow.store.pruning import Pruning
 from workflow.store.rewinds import WayOn
 from workflow.store.tasks import count_by_status, unknown_by_task
+from workflow.store.where import Where
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
@@ -275,6 +277,8 @@ class Operator:
         self,
         *ids: str,
         tenant: str | None = None,
+        batch: str | None = None,
+        where: Where | None = None,
         older_than: float | timedelta | None = None,
         dry_run: bool = False,
         by: str | None = None,
@@ -282,15 +286,29 @@ class Operator:
     ) -> builtins.list[Erasure]:
         """Remove tasks' content for good. Their operations are still never repeated.
 
-        Of tasks named by id, none is erased if one is refused. Of those that match `tenant` and `older_than` (seconds
-        since they were submitted), the refused ones are listed and the rest are erased.
+        Of tasks named by id, none is erased if one is refused. Of those that match the filters, the refused ones are
+        listed and the rest are erased. With `where`, so are the copies of their results that other tasks were given.
         """
-        if bool(ids) == (tenant is not None or older_than is not None):
-            raise InputError("Say what to erase: either task ids, or a tenant, an age or both.")
+        filters: Filters = {"tenant": tenant, "batch": batch, "where": where, "older_than": older_than}
+        if bool(ids) == any(value is not None for value in filters.values()):
+            raise InputError("Say what to erase: either task ids, or filters such as a tenant or an age.")
         author = None if dry_run else self._records.author(by, reason)
-        return (
-            erase_named(self._records, ids, author) if ids else erase_matching(self.open(), tenant, older_than, author)
-        )
+        return erase_named(self._records, ids, author) if ids else erase_matching(self._records, filters, author)
+
+    def prune(
+        self,
+        *,
+        older_than: float | timedelta,
+        tenant: str | None = None,
+        batch: str | None = None,
+        where: Where | None = None,
+        dry_run: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> builtins.list[Pruning]:
+        """Delete the steps of tasks that ended over `older_than` seconds ago. Nothing of theirs ever runs again."""
+        filters: Filters = {"tenant": tenant, "batch": batch, "where": where, "older_than": older_than}
+        return prune_matching(self._records, filters, None if dry_run else self._records.author(by, reason))
 
     def _decide(
         self,

@@ -18,6 +18,7 @@ from workflow.loop.state import State
 from workflow.loop.task import Task
 from workflow.store.decisions import Author
 from workflow.store.tasks import Log, Selection, TaskRow, pages, read_logs, read_rows
+from workflow.store.where import Where, conditions_of
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
@@ -31,6 +32,7 @@ class Filters(TypedDict, total=False):
     code: str | None  # a failure's code, or the reason for a block or a wait
     older_than: float | timedelta | None  # seconds since the task was submitted
     newer_than: float | timedelta | None
+    where: Where | None  # such as {"context.user": "u1"}
 
 
 class Records:
@@ -106,4 +108,5 @@ class Records:
             code=label(filters.get("code")),
             created_before=since(filters.get("older_than")),
             created_after=since(filters.get("newer_than")),
+            where=() if filters.get("where") is None else conditions_of(filters.get("where")),
         )

@@ -22,6 +22,7 @@ from workflow.database.store import Store
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.storage import read_operation
+from workflow.store import copies
 from workflow.store.decisions import Author
 from workflow.store.remasking import masker_of
 from workflow.store.tasks import ERASED_FINGERPRINT, PAGE, TaskRow, read_logs, read_rows
@@ -47,22 +48,27 @@ _AWAITED = text("""
 @dataclass(frozen=True, slots=True)
 class Erasure:
     task_id: str
-    outcome: Literal["erased", "would_erase", "already_erased", "refused"]
-    reason: str | None = None  # why it was refused
+    outcome: Literal["erased", "would_erase", "already_erased", "refused", "erased_copy", "would_erase_copy"]
+    reason: str | None = None  # why it was refused, or whose result it had a copy of
 
 
-def erase(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Erasure]:
+def erase(
+    store: Store, rows: Iterable[TaskRow], author: Author | None, *, with_copies: bool = False
+) -> Iterator[Erasure]:
     """With no author, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
     remaining, follow_ups_gone = iter(rows), set[str]()
     while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
         ids, began = [row.id for row in group], time.monotonic()
         if author is None:
-            judged = store.read(partial(_judge, ids=ids, gone=follow_ups_gone, now=store.clock.moment(), lock=False))
+            judged = store.read(partial(judge, ids=ids, gone=follow_ups_gone, now=store.clock.moment(), lock=False))
             follow_ups_gone |= {
                 row.id for row, each in zip(group, judged, strict=True) if row.parent_id and not each.reason
             }
+            if with_copies:
+                owners = [each.task_id for each in judged if not each.reason]
+                judged += _of_copies(store.read(partial(copies.find_copies, owners=owners)), done=False)
         else:
-            judged = store.write(partial(_erase, ids=ids, author=author)).result()
+            judged = store.write(partial(_erase, ids=ids, author=author, with_copies=with_copies)).result()
             if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
                 time.sleep(time.monotonic() - began)  # other processes poll for the lock, and must find it free
         yield from judged
@@ -70,21 +76,37 @@ def erase(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Itera
         _scrub_sqlite(store.database)
 
 
-def _erase(connection: Connection, ids: Sequence[str], author: Author) -> list[Erasure]:
-    judged = _judge(connection, ids, (), author.now, lock=True)
+def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copies: bool) -> list[Erasure]:
+    judged = judge(connection, ids, (), author.now, lock=True)
     if new := [each.task_id for each in judged if each.outcome == "would_erase"]:
         # The triggers let content be cleared only once this is logged.
         connection.execute(events.insert(), _erase_events(connection, new, author))
-        connection.execute(tasks.update().where(_holds_a_secret(new)).values(fingerprint=ERASED_FINGERPRINT))
-        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.now.at, salt=None))
+        connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.now.at))
     # Those erased before are cleared again, since a frozen worker's result may have arrived since.
     cleared = [each.task_id for each in judged if not each.reason]
+    found = copies.find_copies(connection, cleared) if with_copies else []
+    copies.erase_copies(connection, found, author)
+    clear_rows(connection, cleared)
     words = {"message": None, "masked": None, "content": None, "first_shown": None}
     has_words = steps.c.content.is_not(None) | steps.c.message.is_not(None) | steps.c.trace.is_not(None)
     connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))
     connection.execute(events.update().where(events.c.task_id.in_(cleared), events.c.action != ERASE).values(words))
-    connection.execute(operations.update().where(*_owned_by(cleared)).values(key=None, result=None, masked_result=None))
-    return [Erasure(each.task_id, "erased") if each.outcome == "would_erase" else each for each in judged]
+    erased = [Erasure(each.task_id, "erased") if each.outcome == "would_erase" else each for each in judged]
+    return erased + _of_copies(found, done=True)
+
+
+def clear_rows(connection: Connection, ids: Sequence[str]) -> None:
+    """Clears the rows that outlast the tasks' steps. It reads those steps, so it comes first."""
+    connection.execute(tasks.update().where(_holds_a_secret(ids)).values(fingerprint=ERASED_FINGERPRINT))
+    connection.execute(tasks.update().where(tasks.c.id.in_(ids), tasks.c.salt.is_not(None)).values(salt=None))
+    connection.execute(operations.update().where(*_owned_by(ids)).values(key=None, result=None, masked_result=None))
+
+
+def _of_copies(found: Sequence[copies.Copy], *, done: bool) -> list[Erasure]:
+    said = "It was given a result of task {}. If its own words may quote that, erase it too."
+    owners = {copy.task_id: copy.owner for copy in found}
+    outcome: Literal["erased_copy", "would_erase_copy"] = "erased_copy" if done else "would_erase_copy"
+    return [Erasure(holder, outcome, said.format(owner)) for holder, owner in owners.items()]
 
 
 def _erase_events(connection: Connection, ids: list[str], author: Author) -> list[Json]:
@@ -107,7 +129,7 @@ def _owned_by(ids: Sequence[str]) -> list[ColumnElement[bool]]:
     return [operations.c.id.in_(named), operations.c.task_id.in_(ids)]
 
 
-def _judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: Moment, lock: bool) -> list[Erasure]:
+def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: Moment, lock: bool) -> list[Erasure]:
     """`gone` holds the follow-ups that a dry run has pretended to erase."""
     columns = operations.c.id, operations.c.task_id, operations.c.status, operations.c.attempts
     owned = select(*columns).where(*_owned_by(ids)).order_by(operations.c.id)

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
 
-from workflow.core.codes import Status
+from workflow.core.codes import Decision, Status
 from workflow.core.text import Json, loads
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
-from workflow.log.codec import StepRow, decode
-from workflow.log.steps import Step, Submitted
+from workflow.log.codec import StepRow, decode, row_of
+from workflow.log.steps import Completed, Decided, Failed, Limits, Step, Submitted, changed
 from workflow.loop.fold import fold
 from workflow.loop.state import State
+from workflow.store.where import Condition, Matches
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200
@@ -97,9 +98,13 @@ class Selection:
     created_after: float | None = None
     batch: str | None = None
     unfinished: bool = False
+    finished_before: float | None = None
+    where: Sequence[Condition] = ()
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        found: list[ColumnElement[bool]] = []
+        found: list[ColumnElement[bool]] = [tasks.c.prune_id.is_(None), *map(Matches, self.where)]
+        if self.finished_before is not None:
+            found.append(tasks.c.finished_at < self.finished_before)
         if self.statuses:
             found.append(tasks.c.status.in_([str(status) for status in self.statuses]))
         if self.agents:
@@ -175,7 +180,7 @@ def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool =
     found = _read_steps(connection, [row.id for row in rows], masked)
     logs = []
     for row in rows:
-        stored = found[row.id][: row.last_seq]
+        stored = found[row.id][: row.last_seq] if row.prune_id is None else _outline(row)
         decoded = [decode(each) for each in stored]
         logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked)))
     return logs
@@ -193,6 +198,16 @@ def read_context(connection: Connection, task_id: str) -> Json:
 def read_definition(connection: Connection, digest: str) -> Json:
     body: Json = loads(connection.execute(select(definitions.c.body).where(definitions.c.hash == digest)).scalar_one())
     return body
+
+
+def _outline(row: TaskRow) -> list[StepRow]:
+    """A pruned task's first and last step, as far as its row tells them. It then reads as any erased task does."""
+    first = Submitted(
+        seq=1, at=row.created_at, agent=row.agent, tenant=row.tenant, batch=row.batch, limits=Limits(0, 0)
+    )
+    ends: dict[str, Step] = {Status.COMPLETED: Completed(), Status.CANCELLED: Decided(action=Decision.CANCEL)}
+    last = changed(ends.get(row.status) or Failed(code=row.code or ""), seq=row.last_seq, at=row.finished_at)
+    return [row_of(first), row_of(last)]
 
 
 def _ancestors(connection: Connection, own: list[Step], masked: bool) -> list[tuple[str, list[Step]]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from itertools import chain, islice
@@ -45,6 +46,7 @@ _filters = options.together(
     click.option("--agent", type=options.Name(), metavar="NAME", help="Only this agent's tasks."),
     click.option("--tenant", type=options.Name(), metavar="NAME", help="Only this tenant's tasks."),
     click.option("--tool", type=options.Name(), metavar="NAME", help="Only this tool, or the tasks that called it."),
+    options.where,
 )
 
 
@@ -76,13 +78,15 @@ def audit(
     """
     from workflow.audit.queries import Rows
     from workflow.audit.reports import REPORTS, report
+    from workflow.database.connections import Database
     from workflow.engine.operator import Operator
 
     form = _chosen(form, as_json, as_csv) or "table"
     if name is None:
         _print(form, ["name", "shows"], ({"name": name, "shows": query.about} for name, query in REPORTS.items()))
     elif sql:
-        query = report(name).printed(filters)
+        with closing(Database(db)) as database:
+            query = report(name).printed(filters, sqlite=database.is_sqlite)
         say(dumps({"sql": query}) if form == "jsonl" else query)
     else:
         with Operator(db) as operator:

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -13,29 +14,30 @@ from workflow.cli.terminal import FAILED, note, say, say_json
 @click.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--tenant", type=options.Name(), metavar="NAME", help="This tenant's tasks.")
+@click.option("--batch", type=options.Name(), metavar="NAME", help="This batch's tasks.")
+@options.where
 @click.option("--older-than", type=options.Age(), help="Tasks submitted longer ago than this, such as 90d.")
 @click.option("--dry-run", is_flag=True, help="Say what would be erased, and change nothing.")
 @options.signed
 @options.everywhere
 def erase(
     ids: tuple[str, ...],
-    tenant: str | None,
-    older_than: float | None,
     dry_run: bool,
     by: str | None,
     reason: str | None,
     db: str | None,
     as_json: bool,
+    **chosen: Any,
 ) -> None:
     """Remove finished tasks' content for good.
 
     Ids, times, codes and counts stay, and an erased operation is still never repeated. Exits 1 if a task that
-    matches --tenant or --older-than had to be kept.
+    matches the filters had to be kept. With --where, the copies of its results in other tasks are erased too.
     """
     from workflow.engine.operator import Operator
 
     with Operator(db) as operator:
-        erasures = operator.erase(*ids, tenant=tenant, older_than=older_than, dry_run=dry_run, by=by, reason=reason)
+        erasures = operator.erase(*ids, dry_run=dry_run, by=by, reason=reason, **chosen)
     for each in erasures:
         line = f"{each.task_id}: {each.outcome.replace('_', ' ')}{f'. {each.reason}' if each.reason else ''}"
         say_json(asdict(each)) if as_json else say(line)

@@ -1,0 +1,78 @@
+"""Deletes old tasks' steps and events, and keeps what stops a task id or an operation from running again.
+
+That is one narrow row for each. A task may be pruned when it may be erased.
+"""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+from sqlalchemy import Connection, func, select
+
+from workflow.database.store import Store
+from workflow.database.tables import events, keyed_tools, metadata, operations, tasks
+from workflow.ledger.identity import WITHIN_A_TASK
+from workflow.store import erasing
+from workflow.store.decisions import Author
+from workflow.store.erasing import TASKS_PER_TRANSACTION, Erasure
+from workflow.store.tasks import TaskRow, read_rows
+
+PRUNE = "prune"
+
+_OF_A_TASK = [table for table in metadata.tables.values() if "task_id" in table.c and table is not operations]
+
+
+@dataclass(frozen=True, slots=True)
+class Pruning:
+    task_id: str
+    outcome: Literal["pruned", "would_prune", "kept"]
+    reason: str | None = None  # why it was kept
+
+
+def prune(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Pruning]:
+    """With no author, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
+    remaining, samples, follow_ups_gone = iter(rows), store.read(_samples_for_keys), set[str]()
+    while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
+        began, ids = time.monotonic(), [row.id for row in group if row.id not in samples]
+        yield from (Pruning(row.id, "kept", samples[row.id]) for row in group if row.id in samples)
+        if author is None:
+            now = store.clock.moment()
+            judged = store.read(partial(erasing.judge, ids=ids, gone=follow_ups_gone, now=now, lock=False))
+            follow_ups_gone |= {row.id for row in group if row.parent_id} & {e.task_id for e in judged if not e.reason}
+        else:
+            judged = store.write(partial(_prune, ids=ids, author=author)).result()
+            if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
+                time.sleep(time.monotonic() - began)  # other processes poll for the lock, and must find it free
+        for each in judged:
+            yield Pruning(each.task_id, "kept" if each.reason else "pruned" if author else "would_prune", each.reason)
+
+
+def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[Erasure]:
+    judged = erasing.judge(connection, ids, (), author.now, lock=True)
+    allowed = read_rows(connection, [each.task_id for each in judged if not each.reason])
+    if going := [row.id for row in allowed.values() if row.prune_id is None]:
+        # One event for them all, since one each would outweigh what is kept. The guards look for it.
+        event = events.insert().values(author.event(PRUNE) | {"status": f"tasks: {len(going)}"})
+        prune_id = connection.execute(event.returning(events.c.id)).scalar_one()
+        erasing.clear_rows(connection, going)
+        marked = {"prune_id": prune_id, "erased_at": func.coalesce(tasks.c.erased_at, author.now.at)}
+        connection.execute(tasks.update().where(tasks.c.id.in_(going)).values(marked))
+        for table in _OF_A_TASK:
+            connection.execute(table.delete().where(table.c.task_id.in_(going)))
+    return judged
+
+
+def _samples_for_keys(connection: Connection) -> Mapping[str, str]:
+    """A key function is judged by what it gives for stored calls. With none left, a change could go unnoticed."""
+    signature = keyed_tools.c.signature
+    computed = select(keyed_tools.c.tool).where(signature.startswith("function"), ~signature.endswith(WITHIN_A_TASK))
+    latest = select(tasks.c.id).join_from(operations, tasks, tasks.c.id == operations.c.task_id)
+    latest = latest.where(tasks.c.erased_at.is_(None)).order_by(operations.c.started_at.desc()).limit(1)
+    return {
+        task_id: f"It holds the latest call of {name}, on which a change to that tool's key function is tried."
+        for name in connection.execute(computed.distinct()).scalars().all()
+        if (task_id := connection.scalar(latest.where(operations.c.tool == name)))
+    }
