@@ -160,6 +160,11 @@ def test_a_tool_that_keeps_failing_stops_the_run_before_it_blocks_every_row(shop
     assert stopped.stop.code == "TOOL_PAUSED"
     # Five to notice, those in flight by then, and three trials.
     assert stopped.counts["blocked"] <= len(entered) <= 5 + concurrency - 1 + 3
+    if trouble == "raises":  # closing an engine waits for a hung tool
+        before = len(entered)
+        with Engine([agent], shop.url, clock=SettableClock(skip_waits=concurrency == 1)) as engine:
+            engine.resume()
+            assert (engine.last_stop.code, len(entered)) == ("TOOL_PAUSED", before + 1)
     lost, broken = len(entered), False
     with Engine([agent], shop.url, clock=SettableClock(skip_waits=concurrency == 1)) as engine:
         assert engine.batch(agent, path, concurrency=concurrency).counts == {"completed": 30 - lost, "blocked": lost}

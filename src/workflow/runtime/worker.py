@@ -60,6 +60,9 @@ class Worker:
         if self.stopping:
             run.stop(ASKED_TO_STOP)
         try:
+            if run.many:
+                tools = (tool for agent in self.resources.agents.values() for tool in agent.tools.values())
+                await self.resources.breakers.recall(self.store, tools)
             yield run
         except BaseException as error:
             run.stop(ASKED_TO_STOP)

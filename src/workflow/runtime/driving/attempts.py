@@ -38,7 +38,7 @@ class TaskAttempts:
         """Returns without starting it if anything stands in its way. `decide` then says what comes next."""
         held, call, tool = self._held, attempt.call, self._held.prepared.agent.tools[attempt.tool.name]
         arguments, started = self._hooks.arguments(tool, call), False
-        release, waited = await self._take_permits(tool)
+        release, waited = await self._take_permits(tool, is_first=not call.failures)
         try:
             if not await self._hooks.is_authorized(tool, call, arguments):
                 return
@@ -61,14 +61,6 @@ class TaskAttempts:
         state = held.state
         call = held.unrecorded[running] = state.calls[held.launched.pop(running).call_id]
         held.observed.running.discard(call.call_id)
-        breakers, first = held.resources.breakers, not call.failures
-        if held.run.many and breakers.ended(running.name, state.task_id, end.outcome, held.now(), first_attempt=first):
-            message = f"The tool {running.name} keeps timing out or raising. See why: workflow show {state.task_id}"
-            if held.run.standing:  # the breaker goes on with its trials
-                logger.warning("%s", message)
-            else:
-                held.run.tools_down[running.name] = math.inf
-                held.run.held_up(Stop(TOOL_PAUSED, message, f"tool {running.name}"), held.now(), state.agent)
         # A transactional tool has committed its operation's success itself.
         operation = None if running.is_transactional and end.data is not None else running.operation
         held.observed.operations.pop(call.operation_id or "", None)
@@ -100,14 +92,17 @@ class TaskAttempts:
         mask = partial(held.journal.masker.result, tool.name)
         work = Work(tool.name, partial(_enter, tool, context, arguments), tool.is_async, mask)
 
+        first = not call.failures
+        trial = first and held.resources.breakers.trial_permit(tool.name) is not None
+
         def on_end(ended: RunningAttempt) -> None:
+            if held.run.many:  # before the next trial has its permit
+                self._tell_breaker(ended, first=first, trial=trial)
             release()
             held.post(lambda: self.finish(ended))
 
         running = RunningAttempt(held.resources.attempts, work, Timer(now, attempt.policy.timeout), operation, on_end)
         held.observed.just_planned.discard(call.call_id)
-        if held.run.many and not call.failures:
-            held.resources.breakers.started(tool.name, context.task_id, now.at)
         if operation is None:
             held.stage(step)
             held.unlaunched[running] = call  # reads that are next together start with one commit
@@ -118,6 +113,20 @@ class TaskAttempts:
             return False
         held.observed.running.add(call.call_id)
         return True
+
+    def _tell_breaker(self, running: RunningAttempt, *, first: bool, trial: bool) -> None:
+        held, end = self._held, running.reported
+        if end and held.resources.breakers.ended(
+            running.name, held.state.task_id, end.outcome, held.now(), first=first, trial=trial
+        ):
+            message = (
+                f"The tool {running.name} keeps timing out or raising. See why: workflow show {held.state.task_id}"
+            )
+            if held.run.standing:  # the breaker goes on with its trials
+                logger.warning("%s", message)
+            else:
+                held.run.tools_down[running.name] = math.inf
+                held.run.held_up(Stop(TOOL_PAUSED, message, f"tool {running.name}"), held.now(), held.state.agent)
 
     async def _commit_start(self, running: RunningAttempt, opening: Opening) -> bool:
         """If we die inside the tool, this row is the only sign that money may have moved."""
@@ -132,10 +141,12 @@ class TaskAttempts:
                 running.discard()
         return stored
 
-    async def _take_permits(self, tool: Tool) -> tuple[Callable[[], None], bool]:
+    async def _take_permits(self, tool: Tool, *, is_first: bool) -> tuple[Callable[[], None], bool]:
         """What an attempt needs before its start is written. Returns how to give it back, and whether we waited."""
         held = self._held
         task_id, gate, caps = held.state.task_id, held.resources.gate, held.resources.caps(tool)
+        trial = held.resources.breakers.trial_permit(tool.name) if held.run.many and is_first else None
+        caps = [trial, *caps] if trial else caps
         waited = not gate.is_open_to(task_id) or any(cap.locked() for cap in caps)
         if waited:
             await held.commit()
@@ -150,6 +161,8 @@ class TaskAttempts:
             for cap in caps:
                 await cap.acquire()
                 taken.append(cap.release)
+                if cap is trial and not held.resources.breakers.trial_permit(tool.name):
+                    taken.pop()()  # the trial that we waited for went well
         except BaseException:
             release()
             raise
