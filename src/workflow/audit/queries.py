@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 from sqlalchemy import Connection, Engine, text
 
 from workflow.core.errors import InputError
+from workflow.core.money import COST_DIGITS
 from workflow.core.text import Json, storable
 from workflow.database.connections import Database
 from workflow.store.where import Where, conditions_of, matches
@@ -25,6 +26,7 @@ class AuditFilters(TypedDict, total=False):
     until: datetime | timedelta | None
     agent: str | None
     tenant: str | None
+    batch: str | None
     tool: str | None
     where: Where | None
 
@@ -58,6 +60,7 @@ class Query:
             "until": f"v.{self.time} < {{}}",
             "agent": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE agent = {})",
             "tenant": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE tenant = {})",
+            "batch": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE batch = {})",
             "tool": "v.tool = {}" if self.has_tool else called,
         }
         given = [conditions[name].format(spell(name, value)) for name, value in _values(filters).items()]
@@ -123,7 +126,7 @@ def _plain(name: str, value: Any) -> Any:
     if name in _BOOLEANS:
         return bool(value)
     if isinstance(value, Decimal | float):
-        return round(float(value), 3)
+        return round(float(value), COST_DIGITS if name == "cost" else 3)
     return value.isoformat() if isinstance(value, date) else value
 
 

@@ -86,6 +86,17 @@ REPORTS = {
         ORDER BY day, t.agent, v.model""",
         "requested_at",
     ),
+    "costs": Query(
+        "US dollars by day (UTC), tenant and batch. Null where any response has no known price.",
+        """
+        SELECT date(v.requested_at) AS day, t.tenant, t.batch, count(*) AS responses,
+          count(*) - count(v.cost) AS unpriced, CASE WHEN count(v.cost) = count(*) THEN sum(v.cost) END AS cost
+        FROM workflow_audit_responses v JOIN workflow_audit_tasks t ON t.task_id = v.task_id
+        WHERE (v.input_tokens > 0 OR v.status = 'completed'){filters}
+        GROUP BY date(v.requested_at), t.tenant, t.batch
+        ORDER BY day, COALESCE(t.tenant, ''), COALESCE(t.batch, '')""",
+        "requested_at",
+    ),
     "slow-tools": Query(
         "Tools by the mean time of an attempt.",
         """

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select, true
 
 from workflow.core.clock import Moment
 from workflow.core.codes import SET_ASIDE, BlockReason, Status
@@ -11,6 +11,7 @@ from workflow.database.continuity.evidence import Continuity
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
+from workflow.store import named_batches
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
 _PAUSES = [*map(str, SET_ASIDE), *SET_ASIDE.values()]
@@ -54,8 +55,10 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity | 
             blocked[BlockReason(code)] += count
         if worker is not None and worker not in live:
             abandoned += count
-    ready_at, oldest = _longest_ready(connection, now)
-    due = select(func.count()).where(tasks.c.due_at <= now)
+    held_back = [batch.name for batch in named_batches.read_all(connection) if batch.hold]
+    is_free = func.coalesce(tasks.c.batch, "").not_in(held_back) if held_back else true()
+    ready_at, oldest = _longest_ready(connection, now, is_free)
+    due = select(func.count()).where(tasks.c.due_at <= now, is_free)
     unknown = select(func.count()).where(operations.c.status == OperationStatus.UNKNOWN.value)
     return Stats(
         rewound=continuity.rewound if continuity else None,
@@ -72,7 +75,7 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity | 
     )
 
 
-def _longest_ready(connection: Connection, now: float) -> tuple[float, str | None]:
+def _longest_ready(connection: Connection, now: float, is_free: ColumnElement[bool]) -> tuple[float, str | None]:
     """A task that is queued again is due from its submission, to go first. An alert must not take that for a wait."""
     latest = func.max if connection.dialect.name == "sqlite" else func.greatest
     woken_at = latest(tasks.c.due_at, steps.c.at, func.coalesce(operations.c.settled_at, 0))
@@ -82,7 +85,7 @@ def _longest_ready(connection: Connection, now: float) -> tuple[float, str | Non
         .select_from(tasks.outerjoin(steps, LAST_STEP).outerjoin(operations, operations.c.id == steps.c.operation_id))
         .where(tasks.c.last_seq > 1)
     )
-    firsts = (query.where(tasks.c.due_at <= now).order_by("since").limit(1) for query in (new, begun))
+    firsts = (query.where(tasks.c.due_at <= now, is_free).order_by("since").limit(1) for query in (new, begun))
     return min(
         ((row.since, row.id) for query in firsts for row in connection.execute(query).all()), default=(now, None)
     )

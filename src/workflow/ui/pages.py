@@ -22,6 +22,7 @@ from workflow.audit.timeline import find_task, read_timeline
 from workflow.audit.touches import read_touches
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
+from workflow.core.money import dollars
 from workflow.core.text import dumps
 from workflow.database import urls
 from workflow.database.connections import READ_CONNECTIONS
@@ -83,7 +84,7 @@ class _Site:
             lstrip_blocks=True,
         )
         filters: list[Any] = [formats.spaced, formats.preview, formats.number, formats.duration, formats.moment, dumps]
-        filters += [formats.isolated, formats.brief, formats.raised, blanks_in]
+        filters += [formats.isolated, formats.brief, formats.raised, dollars, blanks_in]
         self._templates.filters |= {each.__name__: each for each in filters}
         known: dict[str, Any] = {"url": formats.url, "task_url": formats.task_url, "commands": commands}
         known |= {"PREVIEW": overview.PREVIEW_CHARS}
@@ -107,7 +108,7 @@ class _Site:
         return endpoint
 
     def overview(self, request: Request, connection: "Connection") -> Response:
-        chosen = {key: parameters.name(request, key) for key in ("q", "agent", "tenant", "code")}
+        chosen = {key: parameters.name(request, key) for key in ("q", "agent", "tenant", "batch", "code")}
         choices = {
             "status": [status.value for status in Status],
             "having": list(_HAVING),
@@ -118,6 +119,7 @@ class _Site:
             statuses=[Status(status)] if (status := chosen["status"]) else (),
             agents=[agent] if (agent := chosen["agent"]) else (),
             tenant=chosen["tenant"],
+            batch=chosen["batch"],
         )
         having = cast(Literal["unknown", "tool_errors"] | None, chosen["having"])
         search = overview.Search(

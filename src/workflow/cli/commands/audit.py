@@ -45,6 +45,7 @@ _filters = options.together(
     click.option("--until", type=Moment(), help="Before this time."),
     click.option("--agent", type=options.Name(), metavar="NAME", help="Only this agent's tasks."),
     click.option("--tenant", type=options.Name(), metavar="NAME", help="Only this tenant's tasks."),
+    click.option("--batch", type=options.Name(), metavar="NAME", help="Only this batch's tasks."),
     click.option("--tool", type=options.Name(), metavar="NAME", help="Only this tool, or the tasks that called it."),
     options.where,
 )

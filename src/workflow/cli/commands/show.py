@@ -12,6 +12,7 @@ from workflow.cli import hints, options
 from workflow.cli.terminal import say, say_json
 from workflow.core.codes import FINISHED, Status
 from workflow.core.errors import InputError
+from workflow.core.money import dollars
 from workflow.core.text import Json, dumps
 
 if TYPE_CHECKING:
@@ -93,11 +94,12 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
 def _heading(timeline: Timeline) -> Iterator[str]:
     task = timeline.task
     yield f"Task {task.id}: {task.status}{' (erased)' if task.erased else ''}"
-    known = {"agent": task.agent, "tenant": task.tenant, "follows": timeline.follows}
+    known = {"agent": task.agent, "tenant": task.tenant, "batch": task.batch, "follows": timeline.follows}
     yield "  " + ", ".join(f"{name} {value}" for name, value in known.items() if value)
     took = f", took {(task.finished_at - task.created_at).total_seconds():.3f} s" if task.finished_at else ""
     tokens = f"{task.usage.input_tokens:,} tokens in, {task.usage.output_tokens:,} out"
-    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{took}, {tokens}"
+    cost = "" if task.cost is None else f", {dollars(task.cost)}"
+    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{took}, {tokens}{cost}"
     if timeline.found_by != "task":
         yield f"  > marks the steps of that {timeline.found_by}"
 
