@@ -10,11 +10,12 @@ from pathlib import Path
 from sqlalchemy import text
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from workflow import Agent, Applied, DatabaseError, Engine, NotApplied, ToolContext, tool
+from workflow import Agent, Applied, DatabaseError, Engine, LogRewound, NotApplied, ToolContext, tool
 from workflow.testing import Turn, call, say
 
 LEASE_SECONDS, TIMEOUT_SECONDS, SETTLE_SECONDS = 2.0, 10.0, 5.0
 CONCURRENCY = 8
+REWOUND = 3  # a worker's exit code
 TOOLS = ("read", "transactional", "idempotent", "reconciled_write", "blind_write")
 POSTINGS = "CREATE TABLE postings (order_id TEXT NOT NULL)"
 
@@ -65,6 +66,7 @@ def build_agent(ledger: Ledger) -> Agent:
         """Refund an order."""
         return ledger.send(order)
 
+    @idempotent.reconciler
     @reconciled_write.reconciler
     def find_refund(ctx: ToolContext, order: str) -> Applied | NotApplied:
         return Applied(order) if ledger.effects(order, by=time.time()) else NotApplied()
@@ -92,5 +94,8 @@ def work(database: str, ledger: Ledger, environment: dict[str, str]) -> None:
     # A worker does not start while its database is down. A supervisor would start it again.
     patience = {"stop": stop_after_delay(120), "wait": wait_fixed(0.2), "reraise": True}
     Retrying(retry=retry_if_exception_type(DatabaseError), **patience)(engine.open)
-    with engine:
-        engine.work(concurrency=CONCURRENCY)
+    try:
+        with engine:
+            engine.work(concurrency=CONCURRENCY)
+    except LogRewound:
+        raise SystemExit(REWOUND) from None

@@ -32,9 +32,19 @@ class Fleet:
     def running(self) -> set[int]:
         """The process ids of those that are not frozen."""
         for pid, worker in self._workers.items():
+            if worker.exitcode == app.REWOUND:
+                raise SystemExit(f"A false alarm: worker {pid} found the log rewound, with no restore.")
             if worker.exitcode is not None:
                 raise SystemExit(f"Worker {pid} ended by itself, with the exit code {worker.exitcode}.")
         return self._workers.keys() - self.frozen
+
+    async def until_rewound(self, seconds: float) -> None:
+        """Every worker must stop by itself."""
+        async with asyncio.timeout(seconds):
+            while any(worker.exitcode is None for worker in self._workers.values()):
+                await asyncio.sleep(0.05)
+        if (codes := {worker.exitcode for worker in self._workers.values()}) != {app.REWOUND}:
+            raise SystemExit(f"After the restore, the workers ended with the exit codes {codes}.")
 
     def kill(self, pid: int) -> None:
         worker = self._workers.pop(pid)

@@ -8,13 +8,16 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from tenacity import Retrying, stop_after_attempt
 
 from scripts.chaos import app
 from scripts.chaos.fleet import Fleet
+from tests.restores.backups import Backup
 from tests.support.postgres import Postgres
 from tests.support.sql import column, query
-from workflow import AsyncEngine, Task
+from workflow import AsyncEngine, Operator, Task
 from workflow.testing import ScriptedServer
 
 # Longer than the lease, and shorter than the deadline plus settle.
@@ -22,11 +25,17 @@ FREEZE_SECONDS = (app.LEASE_SECONDS * 1.25, app.LEASE_SECONDS * 2.5)
 # Nothing waits this long for a reason, so a run that makes no progress for this long is stuck.
 STUCK_SECONDS = 120.0
 FAULTS = ("repeated_effects", "lost_effects", "wrong_answers", "unfinished", "rejected_requests", "log_breaches")
+FAULTS += ("false_alarms", "started_before_the_rewind_was_seen")
+
+Plan = list[dict[str, str]]
 
 _INSIDE_A_SIDE_EFFECT = """
     SELECT t.worker FROM workflow_tasks t JOIN workflow_operations o ON o.task_id = t.id
     WHERE t.worker IS NOT NULL AND o.status = 'started'
 """
+_STARTS_SINCE = (
+    "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_started' AND operation_id IS NOT NULL AND at > :at"
+)
 _EVIDENCE = {
     "takeovers": "SELECT count(*) FROM workflow_steps WHERE kind = 'resumed' AND status = 'crash'",
     "attempts_cut_off": "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_finished' AND status = 'interrupted'",
@@ -37,13 +46,23 @@ _EVIDENCE = {
 }
 
 
-def plan_tasks(count: int, chance: random.Random) -> list[dict[str, str]]:
+class Wave(NamedTuple):
+    numbers: range  # of its tasks
+    kills: bool  # or else it freezes
+    restarts: bool
+
+
+def plan_tasks(count: int, chance: random.Random) -> Plan:
     """One in ten asks for the same operation as the task before it, unless that could wait for a person."""
-    tasks: list[dict[str, str]] = []
+    tasks: Plan = []
     for number in range(count):
         again = tasks and tasks[-1]["tool"] != "blind_write" and chance.random() < 0.1
         tasks.append(tasks[-1] if again else {"tool": chance.choice(app.TOOLS), "order": f"order-{number}"})
     return tasks
+
+
+async def _submit(engine: AsyncEngine, plan: Plan, wave: Wave) -> None:
+    await asyncio.gather(*(engine.submit("chaos", json.dumps(plan[n]), id=str(n)) for n in wave.numbers))
 
 
 class Storm:
@@ -51,29 +70,27 @@ class Storm:
         self.postgres, self.server, self.ledger = postgres, server, app.Ledger(folder)
         self.database = postgres.create_database() if postgres else f"sqlite:///{folder / 'workflow.db'}"
         self.chance = random.Random(seed)
+        self.false_alarms = 0
         self.blows: Counter[str] = Counter(sigkills=0, sigstops=0, postgres_restarts=0)
 
-    async def run(self, tasks: int, signals: int, restarts: int, workers: int) -> dict[str, Any]:
+    async def run(self, tasks: int, signals: int, restarts: int, workers: int, *, restore: bool) -> dict[str, Any]:
         began, plan = time.monotonic(), plan_tasks(tasks, self.chance)
         restart_waves = self.chance.sample(range(signals), restarts)
         kills = self.chance.sample(range(signals), signals // 2)
+        waves = [
+            Wave(range(n * tasks // signals, (n + 1) * tasks // signals), n in kills, n in restart_waves)
+            for n in range(signals)
+        ]
         query(self.database, app.POSTINGS)
+        first_half = waves[: signals // 2] if restore else []
+        restored = await self._until_the_restore(plan, first_half, workers) if restore else {}
         async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
             with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
-                for wave in range(signals):
-                    numbers = range(wave * tasks // signals, (wave + 1) * tasks // signals)
-                    # Two workers stay awake, so that there is always one to take over.
-                    while len(fleet.running()) < 3:
-                        await asyncio.sleep(0.05)
-                    await asyncio.gather(*(engine.submit("chaos", json.dumps(plan[n]), id=str(n)) for n in numbers))
-                    await self._until(engine, fleet, ["queued"], at_most=len(numbers) // 2)
-                    await self._signal(fleet, kill=wave in kills)
-                    if wave in restart_waves:
-                        await asyncio.to_thread(self.postgres.restart, "immediate")
-                        self.blows["postgres_restarts"] += 1
-                    if wave % 10 == 9:
-                        print(f"{numbers.stop} tasks submitted, {wave + 1} signals sent", file=sys.stderr)
+                for wave in first_half:
+                    await _submit(engine, plan, wave)
+                await self._weather(engine, fleet, plan, waves[len(first_half) :])
                 drained = await self._until(engine, fleet, ["queued", "running", "waiting"], at_most=0)
+            self.false_alarms += bool((await engine.stats()).rewound)
             if drained:
                 # The last worker to thaw may have woken blocked tasks with late results, just as the fleet was ended.
                 os.environ.update(self.server.env)
@@ -82,10 +99,44 @@ class Storm:
             breaches = await engine.verify()
         for breach in breaches:
             print(f"Breach: {breach}", file=sys.stderr)
-        verdict = self._judge(plan, found) | {"log_breaches": len(breaches)}
+        verdict = (
+            self._judge(plan, found) | {"log_breaches": len(breaches), "false_alarms": self.false_alarms} | restored
+        )
         evidence = {name: column(self.database, statement)[0] for name, statement in _EVIDENCE.items()}
         seconds = round(time.monotonic() - began)
         return {"tasks": tasks, **self.blows, **verdict, **evidence, "seconds": seconds}
+
+    async def _weather(self, engine: AsyncEngine, fleet: Fleet, plan: Plan, waves: list[Wave]) -> None:
+        for wave in waves:
+            # Two workers stay awake, so that there is always one to take over.
+            while len(fleet.running()) < 3:
+                await asyncio.sleep(0.05)
+            await _submit(engine, plan, wave)
+            await self._until(engine, fleet, ["queued"], at_most=len(wave.numbers) // 2)
+            await self._signal(fleet, kill=wave.kills)
+            if wave.restarts:
+                await asyncio.to_thread(self.postgres.restart, "immediate")
+                self.blows["postgres_restarts"] += 1
+            if (sent := self.blows["sigkills"] + self.blows["sigstops"]) % 10 == 0:
+                print(f"{wave.numbers.stop} tasks submitted, {sent} signals sent", file=sys.stderr)
+
+    async def _until_the_restore(self, plan: Plan, waves: list[Wave], workers: int) -> dict[str, int]:
+        """The backup is taken half way through these waves, and restored in place while the workers run."""
+        async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
+            with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
+                await self._weather(engine, fleet, plan, waves[: len(waves) // 2])
+                backup = await asyncio.to_thread(Backup, self.database, self.ledger.folder)
+                backed_up_at = time.time()
+                await self._weather(engine, fleet, plan, waves[len(waves) // 2 :])
+                self.false_alarms += bool((await engine.stats()).rewound)
+                lost = column(self.database, _STARTS_SINCE, at=backed_up_at)[0]
+                # The restore can lose a deadlock with a worker.
+                await asyncio.to_thread(Retrying(stop=stop_after_attempt(20), reraise=True), backup.restore)
+                await fleet.until_rewound(STUCK_SECONDS)
+        unnoticed = column(self.database, _STARTS_SINCE, at=backed_up_at)[0]
+        with Operator(self.database) as operator:
+            operator.recover(carefully=True, by="chaos")
+        return {"attempts_forgotten": lost, "started_before_the_rewind_was_seen": unnoticed}
 
     async def _until(self, engine: AsyncEngine, fleet: Fleet, statuses: list[str], *, at_most: int) -> bool:
         """False if it gave up on tasks that are stuck, which the report then counts as unfinished."""
@@ -113,7 +164,7 @@ class Storm:
         fleet.kill(pid) if kill else fleet.freeze(pid, seconds)
         self.blows["sigkills" if kill else "sigstops"] += 1
 
-    def _judge(self, plan: list[dict[str, str]], found: list[Task]) -> dict[str, int]:
+    def _judge(self, plan: Plan, found: list[Task]) -> dict[str, int]:
         postings = Counter(column(self.database, "SELECT order_id FROM postings"))
         tally = Counter(dict.fromkeys(("completed", "blocked_as_unknown", *FAULTS), 0))
         effects = {each["order"]: postings[each["order"]] + self.ledger.effects(each["order"]) for each in plan}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from scripts.exhaustive.canon import CLOCK_STEP, ONE_TICK, Shift
-from scripts.exhaustive.scenarios import Scenario
+from scripts.exhaustive.scenarios import Scenario, ticks
 from scripts.exhaustive.search import Move
 from scripts.exhaustive.workers import Workers, faults, heard, name, revived, unheard, without
 from scripts.exhaustive.world import REPEATED, TASKS, Attempt, Driver, Effect, Task, World, broken_promise, is_end, put
@@ -161,7 +161,7 @@ def verdicts(model: Model, world: World) -> Iterator[Move]:
         commands.append((said, Verdict.NOT_APPLIED, earlier))
         commands.append((said, Verdict.NOT_APPLIED, None))
     for reading, (said, verdict, named) in product(model.readings(world), commands):
-        if row := model.rules.resolved(reading, verdict, named):
+        if row := model.rules.resolved(reading, verdict, named, world.restored):
             label = f"the operator {said} {verdict}" + (f" --attempt {named}" if named else "")
             yield Move(label, model.store(world, row), helps=said == "looks, and says")
 
@@ -180,10 +180,29 @@ def decisions(model: Model, world: World) -> Iterator[Move]:
             yield Move(f"task {TASKS[number]} is cancelled", model.store(after, row) if row else after, helps=False)
 
 
+def restores(model: Model, world: World) -> Iterator[Move]:
+    if not model.scenario.restores:
+        return
+    if world.restored is not None:
+        if world.effect and model.scenario.operator and (row := model.rules.recalled(world.row)):
+            yield Move("the operator puts the effect back", model.store(world, row), helps=False)
+        return
+    if model.scenario.backups and world.backup is None and not is_end(world):
+        yield Move("a backup is taken", world._replace(backup=(world.row, world.tasks)), helps=False)
+    row, tasks = world.backup or (model.start.row, model.start.tasks)
+    # The log no longer knows these attempts by their numbers, but their requests may still land.
+    lost = tuple(unheard(each)._replace(number=0, gone=None) for each in world.attempts)
+    after = world._replace(row=row, tasks=tasks, drivers=(), attempts=lost, backup=None, restored=0)
+    yield Move("the log is restored", after, helps=False)
+
+
 def time(model: Model, world: World) -> Iterator[Move]:
     after = _shifted(model, world, ONE_TICK)
     if (effect := world.effect) and effect.key and effect.age < model.canon.longest_window:
         after = after._replace(effect=effect._replace(age=effect.age + 1))
+    if world.restored is not None:
+        longest = max(ticks(tool.policy.reach) for tool in model.scenario.tools if tool)
+        after = after._replace(restored=min(world.restored + 1, longest))
     yield Move("a tick passes", after)
     if model.scenario.clock_steps and not world.clock_stepped:
         yield from faults(_clock_steps(model, world._replace(clock_stepped=True)))
@@ -220,9 +239,10 @@ def _shifted(model: Model, world: World, shift: Shift) -> World:
 
     return world._replace(
         row=canon.shifted(world.row, shift),
+        backup=world.backup and (canon.shifted(world.backup[0], shift), world.backup[1]),
         drivers=tuple(map(driver_then, world.drivers)),
         attempts=tuple(map(attempt_then, world.attempts)),
     )
 
 
-MOVES = (claims, thaws, landings, endings, requests, crashes, lapses, verdicts, decisions, time)
+MOVES = (claims, thaws, landings, endings, requests, crashes, lapses, verdicts, decisions, restores, time)

@@ -16,9 +16,11 @@ from workflow.core.codes import AttemptOutcome, Decision, ResumeCause, Status, V
 from workflow.core.errors import DecisionRefused, ToolError
 from workflow.ledger import deliveries
 from workflow.ledger.ending import AttemptEnd
+from workflow.ledger.forgotten import refusal_after
 from workflow.ledger.operation import (
     LONG_AGO,
     NEW,
+    NO_TASK,
     Abandon,
     Awaiting,
     Confirm,
@@ -26,9 +28,12 @@ from workflow.ledger.operation import (
     Event,
     LateEnd,
     Operation,
+    Recall,
     Refused,
     Result,
+    Rewind,
     RuleOut,
+    Start,
     Succeed,
     must,
     transition,
@@ -36,7 +41,7 @@ from workflow.ledger.operation import (
 from workflow.ledger.policy import Effect
 from workflow.ledger.waits import error_json
 from workflow.log import steps
-from workflow.loop import outcomes
+from workflow.loop import careful, outcomes
 from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Reconcile, Replay, ToolTerms, Wait, Write
 from workflow.loop.decide import decide
 from workflow.loop.decisions import judge, operations_of
@@ -87,10 +92,19 @@ class Rules:
         return self._canon.row(row.operation._replace(open_attempts=tuple(joined)))
 
     def next_action(
-        self, log: Log, reading: Row | None, planned: bool, just_planned: bool, host: int, release: int
+        self,
+        log: Log,
+        reading: Row | None,
+        planned: bool,
+        just_planned: bool,
+        host: int,
+        release: int,
+        restored: int | None,
     ) -> Need | Commit:
         tool, now = self._scenario.tools[release], self._canon.now(host)
         observed = Observed({_TOOL: tool} if tool else {})
+        if restored is not None and self._scenario.careful_mode:
+            observed.careful = Rewind(1, now.plus(-restored * TICK))
         if reading:
             observed.operations[OPERATION] = None if reading.operation.status is NEW else reading.operation
         if planned:
@@ -108,6 +122,9 @@ class Rules:
                 return self._commit(log, reading, action)
             case Replay():
                 write = outcomes.replay(log.state, action.call, action.operation, same_arguments=True)
+                return self._commit(log, reading, write)
+            case Attempt(doubt=Rewind() as rewind):
+                write = careful.doubted(log.state, action, rewind, reading.operation, None, now)
                 return self._commit(log, reading, write)
             case Attempt():
                 return self._start(log, action, tool, host)
@@ -155,11 +172,19 @@ class Rules:
         kept = {**operation.deliveries, operation.attempt: Delivery(succeeded, said)}
         return after and self._next(operation, after._replace(deliveries=kept))
 
-    def resolved(self, reading: Row, verdict: Verdict, attempt: int | None) -> Row | None:
+    def resolved(self, reading: Row, verdict: Verdict, attempt: int | None, restored: int | None) -> Row | None:
         by, now = "operator:someone", self._canon.now(0)
         event = Confirm(by, _FOUND, attempt) if verdict is Verdict.APPLIED else RuleOut(by, attempt, now)
+        rewind = None if restored is None else Rewind(1, now.plus(-restored * TICK))
+        if rewind and refusal_after(rewind, reading.operation, event, now):
+            return None
         row = self._after(reading, event, 0)
         return row and self.with_verdict(row, verdict)
+
+    def recalled(self, row: Row) -> Row | None:
+        attempt = Start(NO_TASK, None, self._scenario.tools[0].policy)
+        after = self._after(row, Recall(attempt, "operator:someone", _FOUND), 0)
+        return after and self.with_verdict(after, Verdict.APPLIED)
 
     def with_verdict(self, row: Row, verdict: Verdict) -> Row:
         operation = row.operation

@@ -33,9 +33,12 @@ class Scenario:
     pending: bool = False  # the tool may return `Pending`, and the other side delivers: early, late or again
     clock_steps: bool = False  # once, by two ticks either way
     two_hosts: bool = False
+    restores: bool = False  # once, to the start, with every worker stopped; then careful mode
+    backups: bool = False  # or to a backup that is taken at any moment
     # What the guarantees do not survive:
     compare_and_set: bool = True
     fencing: bool = True
+    careful_mode: bool = True
 
     @property
     def can_be_unknown(self) -> bool:
@@ -81,6 +84,9 @@ SCENARIOS = {
     "pending-shared": Scenario((RECONCILED,), attempts=1, pending=True, cancels=True),
     "pending-frozen": Scenario((RECONCILED,), tasks=1, attempts=2, pending=True, frozen=1),
     "pending-twice": Scenario((WRITE,), attempts=2, pending=True, crashes=False, operator=True),
+    "restore": Scenario((RECONCILED,), attempts=2, restores=True, **_PEOPLE),
+    "restore-idempotent": Scenario((IDEMPOTENT,), attempts=1, restores=True, operator=True),
+    "restore-any-backup": Scenario((RECONCILED,), tasks=1, attempts=2, restores=True, backups=True, operator=True),
     "clock-one-host": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True),
     "clock-two-hosts": Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True, two_hosts=True),
 }

@@ -65,7 +65,9 @@ class Workers:
 
     def run(self, world: World, driver: Driver, said: str) -> Iterator[Move]:
         rules, log, reading = self.rules, driver.log, driver.reading
-        action = rules.next_action(log, reading, driver.planned, driver.just_planned, driver.host, driver.release)
+        action = rules.next_action(
+            log, reading, driver.planned, driver.just_planned, driver.host, driver.release, world.restored
+        )
         if action is Need.LOOK or (action is Need.RECONCILE and driver.stale):
             for reading in self.readings(world):
                 driver = driver._replace(reading=reading, stale=False)

@@ -130,6 +130,8 @@ class World(NamedTuple):
     effect: Effect | None = None
     requests: tuple[Request, ...] = ()
     clock_stepped: bool = False
+    backup: tuple[Row, tuple[Task, ...]] | None = None
+    restored: int | None = None  # how long ago, for as long as that matters
     broken: str | None = None  # by the move that led here
 
 

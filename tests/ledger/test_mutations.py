@@ -162,3 +162,18 @@ def test_on_one_wall_clocks_word(measure, two_hosts, monkeypatch):
     monkeypatch.setattr(Moment, measure, lambda now, earlier: max(0.0, now.at - earlier.at))
     scenario = Scenario((IDEMPOTENT_RECONCILED,), tasks=1, attempts=1, clock_steps=True, two_hosts=two_hosts)
     assert_caught(scenario, REPEATED)
+
+
+RESTORES = Scenario((RECONCILED,), tasks=1, attempts=2, restores=True)
+
+
+@pytest.mark.slow
+def test_without_careful_mode():
+    assert_caught(replace(RESTORES, careful_mode=False), REPEATED)
+
+
+@pytest.mark.slow
+def test_without_the_wait_for_a_forgotten_request(monkeypatch):
+    whole = rules._doubted
+    monkeypatch.setattr(rules, "_doubted", lambda before, *rest: whole(before, *rest) | {"landing": before.landing})
+    assert_caught(RESTORES, REPEATED)

@@ -11,11 +11,12 @@ from tests.support.postgres import find_binaries
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect(kind):
+@pytest.mark.parametrize(("kind", "restore"), [("sqlite", False), ("postgres", False), ("sqlite", True)])
+def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect(kind, restore):
     if kind == "postgres" and find_binaries() is None:
         missing("Postgres (initdb and pg_ctl)")
     options = [f"--database={kind}", "--tasks=200", "--signals=6", "--restarts=1", "--workers=4", "--seed=1"]
+    options += ["--restore"] * restore
     command = [sys.executable, "-m", "scripts.chaos", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -23,3 +24,4 @@ def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect(ki
     assert (report["repeated_effects"], report["lost_effects"]) == (0, 0)
     assert report["completed"] + report["blocked_as_unknown"] == 200
     assert report["attempts_cut_off"] > 0, "no signal met a running tool"
+    assert not restore or report["attempts_forgotten"] > 0

@@ -5,7 +5,7 @@ import pytest
 from tests.restores.backups import Backup, refund, refunding
 from tests.support.payments import decline, drop, pay_and_drop
 from tests.support.rig import codes, data
-from workflow import Engine, LogRewound, NotApplied, ToolContext, tool
+from workflow import DecisionRefused, Engine, LogRewound, NotApplied, ToolContext, tool
 
 
 def session(rig, *tools):
@@ -147,3 +147,20 @@ def test_a_process_from_before_the_recovery_never_works_again(sqlite_rig, paymen
     with pytest.raises(LogRewound, match="Start the process again"):
         earlier.run("clerk", refunding("2"))
     assert len(payments.refunds) == 2
+
+
+def test_an_old_attempt_is_not_ruled_out_while_a_forgotten_one_can_land(sqlite_rig, payments, tmp_path):
+    payments.cues.append(drop)
+    with session(sqlite_rig, payments.tool()) as engine:
+        operation_id = refund(engine, "1").blocked.operation_id
+        sqlite_rig.clock.advance(71)
+        backup = Backup(sqlite_rig.url, tmp_path)
+        engine.resolve(operation_id, not_applied=True)
+        engine.wait("ticket-1")
+    backup.restore()
+    engine = sqlite_rig.engine(payments.tool())
+    with pytest.raises(DecisionRefused, match="The log is rewound"):
+        engine.resolve(operation_id, failed=True)
+    engine.recover(carefully=True)
+    with pytest.raises(DecisionRefused, match="In 70 s, check again"):
+        engine.resolve(operation_id, failed=True)

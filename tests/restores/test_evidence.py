@@ -8,7 +8,7 @@ import pytest
 
 from tests.restores.backups import Backup, refund, refunding, sqlite_backup
 from tests.support.rig import LEASE, Rig, StoppedClock
-from workflow import Engine, LogRewound, Operator
+from workflow import Engine, LogRewound, Operator, ToolContext, tool
 
 
 def run_and_close(rig, payments, *orders, url=None, **options):
@@ -163,3 +163,19 @@ def test_a_damaged_witness_says_nothing(sqlite_rig, payments, tmp_path, monkeypa
     (file,) = (tmp_path / "state").glob("*/*")
     file.write_bytes(file.read_bytes().replace(b'",', b'",9', 1))
     assert run_and_close(sqlite_rig, payments, "2") == ["completed"]
+
+
+def test_a_transactional_tool_that_was_about_to_begin_commits_nothing(sqlite_rig, tmp_path):
+    @tool(name="refund", effect="transactional", key="order_id")
+    def post(ctx: ToolContext, order_id: str, cents: int) -> None:
+        ctx.connection.exec_driver_sql("INSERT INTO books VALUES (?)", (order_id,))
+
+    def restore_once_it_has_started(point):
+        if point == "after commit" and sqlite_rig.operations():
+            backup.restore()
+
+    sqlite_rig.query("CREATE TABLE books (order_id TEXT)")
+    backup = Backup(sqlite_rig.url, tmp_path)
+    with pytest.raises(LogRewound):
+        refund(sqlite_rig.engine(post, probe=restore_once_it_has_started), "1")
+    assert (sqlite_rig.query("SELECT * FROM books"), sqlite_rig.operations()) == ([], [])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from workflow.core.clock import Timer
 from workflow.core.codes import AttemptOutcome
-from workflow.core.errors import DatabaseError, ToolError
+from workflow.core.errors import DatabaseError, LogRewound, ToolError
 from workflow.core.threads import helper_threads, tool_threads
 from workflow.core.usercode import trace_of
 from workflow.database.outages import DatabaseAway
@@ -237,6 +237,8 @@ class RunningAttempt:
             stored = write()
         if error and has_result:
             advice = f"Record that with: workflow resolve {operation_id} --applied RESULT_JSON"
+            if isinstance(error, LogRewound):
+                advice = "Put it back with: workflow recover --from FILE"
             logger.error("Operation %s succeeded, but the log may not say so. %s\n%s", operation_id, advice, error)
         elif error:
             logger.error("The late end of operation %s could not be stored: %s", operation_id, error)

@@ -9,7 +9,19 @@ from workflow.core.codes import Verdict
 from workflow.core.text import Json
 from workflow.database.tables import events
 from workflow.ledger import waiters
-from workflow.ledger.operation import NO_TASK, SUCCEEDED, Doubt, Operation, Recall, Rewind, Start, must, transition
+from workflow.ledger.operation import (
+    NO_TASK,
+    SUCCEEDED,
+    Doubt,
+    Event,
+    Operation,
+    Recall,
+    Refused,
+    Rewind,
+    Start,
+    must,
+    transition,
+)
 from workflow.ledger.storage import lock_operation, store_operation, verdict_event
 
 
@@ -18,6 +30,15 @@ def is_news(found: Operation, stored: Operation | None) -> bool:
     if stored is None:
         return True
     return stored.status is not SUCCEEDED and (found.status is SUCCEEDED or found.attempt > stored.attempt)
+
+
+def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Moment) -> Refused | None:
+    """An attempt that is unsettled in the backup may have been followed by another, which can still land."""
+    if not operation.unsettled:
+        return None
+    attempt = Start(operation.task_id, operation.call_id, operation.policy)
+    after = transition(must(transition(operation, Doubt(attempt, rewind), now)), event, now)
+    return after if isinstance(after, Refused) else None
 
 
 def put_back(connection: Connection, operations: Sequence[Operation], by: str, signed: Json, now: Moment) -> None:

@@ -41,6 +41,7 @@ _WITH_OUTPUT = (
 _VERDICTS = select(events.c.action, events.c.attempt, events.c.status, events.c.content).where(
     events.c.operation_id == bindparam("id"), (events.c.action == RESOLVE) | (events.c.action == DELIVER)
 )
+_STILL_THERE = "AND EXISTS (SELECT 1 FROM workflow_operations o WHERE o.id = r.id)"
 
 
 class Stale(Exception):
@@ -74,6 +75,12 @@ def store_operation(connection: Connection, operation: Operation) -> None:
         raise Stale
 
 
+def replace_operation(connection: Connection, operation: Operation) -> None:
+    """For a write that no check for a rewind precedes. A row that a restore has taken away is not made anew."""
+    if not bulk.run(connection, _swap(connection.dialect.name, _STILL_THERE), [_to_row(operation)]):
+        raise Stale
+
+
 def swap_operations(connection: Connection, changed: Iterable[Operation]) -> set[str]:
     """Store each operation over the version before it. Returns the ids of those that were stored."""
     rows = [_to_row(operation) for operation in sorted(changed, key=lambda operation: operation.id)]
@@ -97,12 +104,12 @@ def verdict_event(operation: Operation, verdict: Verdict, actor: str, reason: st
 
 
 @cache
-def _swap(dialect: str) -> TextClause:
+def _swap(dialect: str, condition: str = "") -> TextClause:
     changing = ", ".join(
         f'"{column.name}" = excluded."{column.name}"' for column in operations.c if column.name not in ("id", "watched")
     )
     return text(f"""
-        {bulk.insert(dialect, operations)} ON CONFLICT (id) DO UPDATE SET {changing},
+        {bulk.insert(dialect, operations)} {condition} ON CONFLICT (id) DO UPDATE SET {changing},
             watched = CASE WHEN workflow_operations.watched IS NOT NULL THEN {HAS_CHANGED} END
         WHERE workflow_operations.version = excluded.version - 1 RETURNING id
     """)

@@ -13,7 +13,7 @@ from workflow.database.connections import Database
 from workflow.database.outages import SILENCE_SECONDS, silence_limited
 from workflow.database.sqlite_file import FileDisplaced
 from workflow.ledger.operation import Operation
-from workflow.ledger.storage import store_operation
+from workflow.ledger.storage import replace_operation
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class ToolTransaction:
             if operation is not None:
                 if not self._database.is_sqlite:
                     connection.execute(text("CLOSE workflow_guard"))
-                store_operation(connection, operation)
+                replace_operation(connection, operation)
                 with self._statement:
                     self._refuse_if_ended()
                     self._ours = True

@@ -13,6 +13,7 @@ from workflow.core.errors import DecisionRefused, NotFound
 from workflow.database.store import Store
 from workflow.database.tables import events
 from workflow.ledger import waiters
+from workflow.ledger.forgotten import refusal_after
 from workflow.ledger.operation import (
     FAILED,
     LONG_AGO,
@@ -25,6 +26,7 @@ from workflow.ledger.operation import (
     Operation,
     Refused,
     Result,
+    Rewind,
     RuleOut,
     transition,
 )
@@ -71,7 +73,7 @@ def resolve(
         event: Confirm | RuleOut = RuleOut(by, finding.attempt, now)
         if finding.verdict is Verdict.APPLIED:
             event = Confirm(by, Result(json=result, masked=result and mask(operation, result)), finding.attempt)
-        settled = transition(operation, event, now)
+        settled = (rewind and refusal_after(rewind, operation, event, now)) or transition(operation, event, now)
         if isinstance(settled, Refused):
             raise DecisionRefused(_explained(operation, settled))
         return settled
@@ -84,7 +86,10 @@ def resolve(
         waiters.wake(connection, settled.id)
         return settled
 
-    operation = store.read(read)
+    operation, log = store.read(read), store.continuity()
+    if log.rewound and finding.verdict is not Verdict.APPLIED:
+        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run: workflow recover")
+    rewind = log.careful_since and Rewind(log.epoch, log.careful_since)
     # Whatever else is wrong with the finding is said at once, and not after the wait for a silent worker.
     if_silent_is_dead = [
         each._replace(worker_gone=LONG_AGO) if each.lapsed_lease else each for each in operation.open_attempts
