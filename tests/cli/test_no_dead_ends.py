@@ -6,10 +6,13 @@ A scene leaves the task "t" in that state, takes away the outside cause if there
 import re
 import shlex
 import signal
+import time
 
 import pytest
 
+from tests.core.test_codes_page import tables
 from tests.support.log import copied
+from tests.support.rig import StoppedClock
 from tests.support.waiting import eventually
 from workflow import load_app
 from workflow.testing import Fault, Hold, Reply, call, raw_call, refuse, say
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 REFUND, WIRE = (call(name, order_id="1", cents=5) for name in ("refund", "wire"))
 COMMAND = re.compile(r"(?:^|: +)workflow ([a-z]+ .*)$", re.MULTILINE)
-MOVES = ("retry", "resume", "resolve", "approve", "deny", "cancel", "unpause")
+MOVES = ("retry", "resume", "resolve", "approve", "deny", "cancel", "unpause", "deliver", "batch")
 
 
 def agent(desk, options="", tools="refund, wire", more=""):
@@ -50,8 +53,7 @@ def after_a_refund(entry, options=""):
 def limited(options):
     def scene(desk):
         agent(desk, options)
-        text = run(desk, Reply(REFUND, usage={"input_tokens": 1000}))
-        return text
+        return run(desk, Reply(REFUND, usage={"input_tokens": 1000}))
 
     return scene
 
@@ -161,6 +163,72 @@ def behind_an_operation(desk):
     return shown
 
 
+def waits_for(entry):
+    def scene(desk):
+        agent(desk, tools="sign, nap", more=WAITS)
+        return run(desk, entry)
+
+    return scene
+
+
+def submit_a_batch(desk, *ids):
+    (desk.folder / "rows.csv").write_text("id,input\n" + "".join(f"{id},Help\n" for id in ids))
+    return ["batch", "rows.csv", "--app", str(desk.app)]
+
+
+def over_the_budget(limit, advice, next_limit):
+    def scene(desk):
+        agent(desk, PRICES)
+        desk.server.script = [Reply(REFUND, usage={"input_tokens": 1000}), say("done")]
+        command = submit_a_batch(desk, "t")
+        assert advice in printed(desk, *command, *limit.split())
+        return f"workflow {shlex.join(command)} {next_limit}"
+
+    return scene
+
+
+def paused_batch(desk):
+    desk.server.script = [REFUND, say("done")]
+    command = submit_a_batch(desk, "t")
+    printed(desk, *command, "--submit-only")
+    return printed(desk, "pause", "rows.csv") + printed(desk, *command)
+
+
+def refunds_are_down(desk, count):
+    desk.server.script = [lambda turn: call("refund", order_id=f"down-{turn.input}", cents=5), say("done")]
+    desk.submit(*(f"other{number}" for number in range(count)), clock=StoppedClock(time.time() - 200))
+
+
+def held_by_a_worker(cause):
+    def scene(desk):
+        cause(desk)
+        clock = StoppedClock(time.time() - 100)  # so that the pause is over for the commands
+        clock.skip_waits = False
+        desk.submit("t", clock=clock)
+        engine = desk.open(*load_app(str(desk.app)), clock=clock)
+        work = desk.meanwhile(engine.work, concurrency=1)
+        eventually(lambda: engine.get("t").waiting)
+        engine.stop()
+        work.result()
+        (desk.folder / "up").touch()
+        return printed(desk, "show", "t")
+
+    return scene
+
+
+def key_is_refused_once(desk):
+    desk.server.inject(Fault.http(401))
+
+
+def stopped_by_a_tool(desk):
+    refunds_are_down(desk, 5)
+    printed(desk, "resume")
+    desk.submit("trial", "t")
+    text = printed(desk, "resume", "--concurrency", 1)
+    (desk.folder / "up").touch()
+    return text
+
+
 BOOM = '''
 import os, signal
 @tool(effect="read")
@@ -179,6 +247,17 @@ def pay(order_id: str) -> None:
 @pay.reconciler
 def find(ctx, order_id):
     return NotApplied()
+'''
+WAITS = '''
+from workflow import Pending, Sleep
+@tool(scope="call")
+def sign() -> Pending:
+    """Ask for a signature."""
+    return Pending(timeout=86400)
+@tool(effect="read")
+def nap() -> Sleep:
+    """Wait."""
+    return Sleep(2)
 '''
 PRICES = 'prices={"input": 1000, "output": 1}'
 
@@ -211,9 +290,23 @@ SCENES = [
     ("backoff", waiting(faults=[Fault.http(500, retry_after=1.5)]), ["resume"]),
     ("settle", waiting(call("pay", order_id="1"), tools="pay", more=SETTLES), ["resume"]),
     ("background", waiting(options='delivery="background"'), ["resume"]),
+    ("delivery", waits_for(call("sign")), ["deliver .*--result", "deliver .*--error"]),
+    ("sleep", waiting(call("nap"), tools="nap", more=WAITS), ["resume"]),
+    ("TOKEN_LIMIT", over_the_budget("--token-budget 900", "the same command", "--token-budget 900"), ["batch"]),
+    ("COST_LIMIT", over_the_budget("--max-cost 0.9", "a higher --max-cost", "--max-cost 2"), ["batch"]),
+    ("BATCH_PAUSED", paused_batch, ["unpause"]),
+    ("TOOL_PAUSED", stopped_by_a_tool, ["resume"]),
+    ("tool_paused", held_by_a_worker(lambda desk: refunds_are_down(desk, 5)), ["resume"]),
+    ("client_paused", held_by_a_worker(key_is_refused_once), ["resume"]),
     ("operation", behind_an_operation, ["resolve .*--failed"]),
 ]
 CASES = [(code, scene, first) for code, scene, firsts in SCENES for first in firsts]
+
+
+def test_every_code_in_the_reference_has_a_scene():
+    headings = ("Failed tasks", "Stopped runs", "Blocked tasks", "Waiting tasks")
+    listed = {code for heading in headings for code, _ in tables()[heading]}
+    assert {code for code, _, _ in SCENES} == listed | {"queued", "running"}
 
 
 def moves(desk, text):
@@ -225,7 +318,8 @@ def moves(desk, text):
 def test_the_printed_commands_reach_an_end_that_can_be_followed_up(sqlite_desk, code, scene, first):
     desk = sqlite_desk
     text = scene(desk)
-    assert code in desk.query("SELECT status, code FROM workflow_tasks WHERE id = 't'")[0], text
+    standing = desk.query("SELECT status, code FROM workflow_tasks WHERE id = 't'")[0]
+    assert code in standing or f"Stopped early ({code})" in text, text
     chosen = [each for each in moves(desk, text) if re.match(first, each)]
     for _ in range(3):
         assert chosen, text
