@@ -10,6 +10,7 @@ from tests.restores.backups import Backup, refund, refunding, sqlite_backup
 from tests.support.log import error_of
 from tests.support.payments import drop, pay_and_drop
 from tests.support.rig import Rig, codes, data
+from tests.ui.serving import serving
 from workflow import Engine, InputError, Operator
 
 
@@ -59,6 +60,8 @@ def test_it_is_shown_first(rewound):
     assert rewound.output("stats").startswith("The log is rewound")
     assert rewound.output("db", "status", exits=3).startswith("The log is rewound")
     assert rewound.objects("stats")[0]["rewound"] == rewound.objects("db", "status", exits=3)[0]["rewound"] is not None
+    with serving(rewound.url) as site:
+        assert site.get("/").all("<h1>(.*?)</h1>")[0].startswith("The log is rewound")
     rewound.output("recover", "--carefully")
     assert rewound.output("db", "status").startswith("The log is in careful mode")
 

@@ -42,7 +42,7 @@ class Stats:
         return asdict(self)
 
 
-def read_stats(connection: Connection, moment: Moment, continuity: Continuity | None = None) -> Stats:
+def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -> Stats:
     now = moment.at
     statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
     live, abandoned = live_workers(connection, moment), 0
@@ -61,8 +61,8 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity | 
     due = select(func.count()).where(tasks.c.due_at <= now, is_free)
     unknown = select(func.count()).where(operations.c.status == OperationStatus.UNKNOWN.value)
     return Stats(
-        rewound=continuity.rewound if continuity else None,
-        careful=bool(continuity and continuity.careful_since),
+        rewound=continuity.rewound,
+        careful=continuity.careful_since is not None,
         tasks=statuses,
         queue_depth=connection.execute(due).scalar_one(),
         oldest_waiting_task=oldest,

@@ -139,7 +139,7 @@ class _Site:
             havings=_HAVING,
             live=live_workers(connection, self._store.clock.moment()),
             windows=chart.WINDOWS,
-            stats=read_stats(connection, self._store.clock.moment()),
+            stats=read_stats(connection, self._store.clock.moment(), self._store.continuity()),
             needs=overview.read_needs(connection, _NEEDS_SHOWN),
             chart=chart.Chart(window, buckets),
             page=overview.read_task_page(connection, search, TASKS_A_PAGE, older_than=older, newer_than=newer),
