@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -88,3 +89,18 @@ def test_a_long_list_is_whole_and_ends_quietly_when_its_reader_leaves(sqlite_des
     process = desk.start("list", stdout=writer)
     os.close(writer)
     assert process.communicate()[1] == ""
+
+
+def test_many_unknown_outcomes_take_a_line_each_with_their_arguments(desk):
+    orders = [f"lost-{number}" for number in range(4)]
+    desk.submit(*(f"refund {order}" for order in orders))
+    resumed, listed = desk("resume", exits=3), desk("list")
+    for result in (resumed, listed):
+        assert result.stdout.count("--not-applied") == 1 and "3 more like" in result.stderr
+    rows = listed.stdout.splitlines()[1:5]
+    assert all(
+        f'refund {{"order_id":"{order}","cents":98765}} op_' in row
+        for order, row in zip(orders[::-1], rows, strict=True)
+    )
+    unsettled = sorted(json.loads(row["arguments"])["order_id"] for row in desk.objects("audit", "unsettled"))
+    assert unsettled == orders

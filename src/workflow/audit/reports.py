@@ -10,7 +10,9 @@ REPORTS = {
         "Operations in flight, or whose outcome nobody knows.",
         """
         SELECT v.operation_id, v.tool, v.key, v.tenant, v.status, v.attempts, v.started_at, v.task_id,
-          t.status AS task_status
+          t.status AS task_status,
+          (SELECT c.arguments FROM workflow_audit_calls c WHERE c.task_id = v.task_id AND c.call_id = v.call_id)
+            AS arguments
         FROM workflow_audit_operations v JOIN workflow_audit_tasks t ON t.task_id = v.task_id
         WHERE v.status IN ('started', 'unknown', 'pending'){filters}
         ORDER BY v.started_at, v.operation_id""",

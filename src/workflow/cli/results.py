@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from workflow.cli import hints
-from workflow.cli.tasks import as_object, outcome, tally
+from workflow.cli.tasks import Brief, as_object, outcome, tally
 from workflow.cli.terminal import note, one_line, report
 from workflow.core.codes import FINISHED, BlockReason, Status
 from workflow.core.errors import WorkflowError
@@ -30,7 +30,7 @@ class Results:
 
     def __init__(self, as_json: bool) -> None:
         self.counts: Counter[Status] = Counter()
-        self._as_json = as_json
+        self._as_json, self._brief = as_json, Brief()
 
     @contextmanager
     def explaining_silence(self, engine: "AsyncEngine", ids: Sequence[str], filters: "Filters") -> Iterator[None]:
@@ -62,9 +62,16 @@ class Results:
                 [hold.operation_id] if hold and hold.operation_id and hold.reason == BlockReason.OUTCOME_UNKNOWN else []
             )
         self.counts[task.status] += 1
-        report(dumps(as_object(task, unknown)) if self._as_json else outcome(task, unknown))
+        if self._as_json:
+            report(dumps(as_object(task, unknown)))
+        elif self._brief.is_first_of_its_kind(task, unknown):
+            report(outcome(task, unknown))
+        else:
+            report(f"{task.id}  {task.status}  {self._brief.line(task, unknown)}".rstrip())
 
     def conclude(self, engine: "AsyncEngine") -> None:
+        if remark := self._brief.remark():
+            note(remark)
         if stop := engine.last_stop:
             note(one_line(f"Stopped early ({stop.code}): {stop.message}" if stop.code else stop.message))
         note(f"{tally(self.counts)}." if self.counts else "No task was run.")

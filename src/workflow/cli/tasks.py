@@ -1,5 +1,6 @@
 """A task as the operator reads it: how it stands, why, and the commands that move it on."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +68,42 @@ def outcome(task: Task, unknown: Sequence[str] = ()) -> str:
     return "\n".join([f"{task.id}  {task.status}  {summary(task)}".rstrip(), *details(task, unknown)])
 
 
+class Brief:
+    """For many tasks: a line each, and the commands only for the first of each kind."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def line(self, task: Task, unknown: Sequence[str]) -> str:
+        hold = task.blocked
+        if hold and hold.tool and not task.erased:
+            call = call_text(hold.tool, hold.arguments)
+            if hold.reason == BlockReason.OUTCOME_UNKNOWN:
+                return f"{hold.reason}: {call} {hold.operation_id}"
+            return f"{hold.reason}: {call} {one_line(hold.message, _MESSAGE_CHARS)}"
+        left = (f"[outcome unknown: {_call_of(task, id)} {id}]" for id in unknown if task.status in FINISHED)
+        return " ".join(filter(None, [summary(task), *left]))
+
+    def is_first_of_its_kind(self, task: Task, unknown: Sequence[str]) -> bool:
+        if not details(task, unknown):
+            return False
+        hold = task.blocked or task.waiting
+        self._seen[kind := hold.reason if hold else f"ended {bool(unknown)}"] += 1
+        return self._seen[kind] == 1
+
+    def remark(self) -> str | None:
+        more = self._seen.total() - len(self._seen)
+        advice = f"For the commands of {'it' if more == 1 else 'each'}: {hints.command('show', ids=['ID'])}"
+        if self._seen[BlockReason.OUTCOME_UNKNOWN] > 1:
+            advice += f"\nTo resolve many from a file, start with: {hints.command('audit', 'unsettled', '--csv')}"
+        return f"{more:,} more like those with commands above. {advice}" if more else None
+
+
+def _call_of(task: Task, operation_id: str) -> str:
+    call = next((call for call in task.calls[::-1] if call.operation_id == operation_id), None)
+    return call_text(call.tool, call.arguments) if call else "a hosted MCP call"
+
+
 def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
     pairs = _unblocking(task, task.blocked) if task.blocked else []
     if (wait := task.waiting) and wait.reason == WaitReason.DELIVERY:
@@ -76,7 +113,7 @@ def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
     if task.status in FINISHED:
         for operation_id in unknown:
             call = next((call for call in task.calls[::-1] if call.operation_id == operation_id), None)
-            pairs.append(("outcome unknown", call_text(call.tool, call.arguments) if call else "a hosted MCP call"))
+            pairs.append(("outcome unknown", _call_of(task, operation_id)))
             attempt = task.state.calls[call.unique_id].attempt if call else 1
             pairs += _commands(
                 Need(BlockReason.OUTCOME_UNKNOWN, task.id, None, operation_id, attempt, task_has_ended=True)

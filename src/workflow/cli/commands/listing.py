@@ -32,7 +32,7 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
 
     The newest come first.
     """
-    from workflow.cli.tasks import as_object, tally
+    from workflow.cli.tasks import Brief, as_object, details, summary, tally
     from workflow.core.codes import FINISHED
     from workflow.engine.operator import Operator
 
@@ -40,16 +40,25 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
     with Operator(db, masked=True) as operator:
         unknown = operator.unknown_operations()
         tasks = _among(operator, unknown, filters) if only_unknown else operator.each(newest_first=True, **filters)
-        unlisted, shown = set(unknown), 0
+        unlisted, shown, brief, advice = set(unknown), 0, Brief(), []
         widths = [0] * (len(_HEADER) - 1)
         for page in _pages(islice(tasks, limit)):
             if as_json:
                 for task in page:
                     say_json(as_object(task, unknown.get(task.id, ())))
             else:
-                _print_rows(page, unknown, widths, with_header=not shown)
+                _print_rows(
+                    page, [brief.line(task, unknown.get(task.id, ())) for task in page], widths, with_header=not shown
+                )
+                for task in page:
+                    if brief.is_first_of_its_kind(task, own := unknown.get(task.id, ())):
+                        advice += ["", f"{task.id}  {summary(task) or task.status}", *details(task, own)]
             unlisted.difference_update(task.id for task in page)
             shown += len(page)
+        if advice:
+            say("\n".join(advice))
+        if remark := brief.remark():
+            note(remark)
         if not shown:
             note("No task matches." if filters or only_unknown else "There are no tasks yet.")
         elif not (as_json or only_unknown):
@@ -73,22 +82,17 @@ def _pages(items: Iterable[Any]) -> Iterator[list[Any]]:
         yield page
 
 
-def _print_rows(page: list["Task"], unknown: dict[str, list[str]], widths: list[int], *, with_header: bool) -> None:
-    from workflow.cli.tasks import details, summary
-
+def _print_rows(page: list["Task"], said: list[str], widths: list[int], *, with_header: bool) -> None:
     def line(cells: Sequence[str]) -> str:
         return "  ".join([*(cell.ljust(width) for cell, width in zip(cells, widths, strict=False)), cells[-1]]).rstrip()
 
     now = datetime.now(UTC)
     rows = [
-        (task.id, task.status, _age(now, task.created_at), one_line(task.agent), task.tenant or "-", summary(task))
-        for task in page
+        (task.id, task.status, _age(now, task.created_at), one_line(task.agent), task.tenant or "-", detail)
+        for task, detail in zip(page, said, strict=True)
     ]
     widths[:] = [max(width, *(len(row[index]) for row in (_HEADER, *rows))) for index, width in enumerate(widths)]
-    lines = [line(_HEADER)] if with_header else []
-    for task, row in zip(page, rows, strict=True):
-        lines += [line(row), *details(task, unknown.get(task.id, ()))]
-    say("\n".join(lines))
+    say("\n".join(map(line, [_HEADER, *rows] if with_header else rows)))
 
 
 def _age(now: datetime, then: datetime) -> str:

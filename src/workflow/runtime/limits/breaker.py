@@ -63,7 +63,7 @@ class _Breaker:
         self.is_down, self._failed_trials = True, _FAILED_TRIALS_THAT_STOP_A_RUN - 1
 
     def ended(self, task_id: str, outcome: AttemptOutcome, now: float, *, first: bool, trial: bool) -> bool:
-        if outcome in (AttemptOutcome.OK, AttemptOutcome.ERROR):
+        if outcome in (AttemptOutcome.OK, AttemptOutcome.PENDING, AttemptOutcome.ERROR):
             self._failing.clear()
             self.is_down, self._failed_trials, self.paused_until = False, 0, 0.0
         elif trial and self.is_down:
