@@ -163,3 +163,10 @@ def test_neither_outside_data_nor_a_broken_picture_is_sent_as_an_image(sqlite_ri
     assert found[2]["id"] == "re_1" and "not a PNG" in found[2]["chart"]["unavailable"]
     with pytest.raises(InputError, match="exactly one"):
         Image(PNG, url="https://example.com/x.png")
+
+
+def test_a_picture_that_is_too_large_for_the_model_is_left_out_and_the_rest_is_kept(sqlite_rig):
+    sqlite_rig.server.context_limit = 5000
+    given(sqlite_rig, {"chart": Image(PNG * 500), "id": "re_1"})
+    [told] = outputs(sqlite_rig.requests[-1])
+    assert "re_1" in told and "base64" not in told

@@ -16,7 +16,7 @@ from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
 from workflow.core.codes import Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.core.text import Json, label, loads
+from workflow.core.text import Json, label, loads, response_label
 from workflow.database.tables import events
 from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent
@@ -135,7 +135,7 @@ class Timeline:
 def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
     for kind, query in _FINDERS:
         limited = text(f"SELECT DISTINCT * FROM ({query}) AS found LIMIT {_CANDIDATES}")
-        found = sorted(connection.execute(limited, {"id": label(any_id)}).scalars().all())
+        found = sorted(connection.execute(limited, {"id": response_label(any_id)}).scalars().all())
         if len(found) > 1 and kind != "operation":
             raise InputError(f"Several tasks have the {kind} id {any_id}. Give a task's id: {', '.join(found)}")
         if found:

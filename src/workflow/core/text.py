@@ -13,6 +13,8 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 
 # Long enough for any real id, and short enough for a Postgres index entry at four bytes a character.
 MAX_NAME_CHARS = 256
+# LiteLLM's proxy packs its routing into a response's id. As ASCII, this many still fit an index entry.
+MAX_RESPONSE_ID_CHARS = 2000
 # Far above real data, and low enough that every JSON reader of the log copes.
 MAX_DEPTH = 100
 MAX_MESSAGE_CHARS = 2000
@@ -82,6 +84,12 @@ def is_name(value: object) -> bool:
 def label(value: object) -> str | None:
     """Fit an outside value into an indexed column. The step's content keeps the exact form."""
     return storable(value[:MAX_NAME_CHARS]) if isinstance(value, str) else None
+
+
+def response_label(value: object) -> str | None:
+    """Like `label`, for an id that has to be sent back whole."""
+    is_plain = isinstance(value, str) and value.isascii() and value.isprintable()
+    return str(value)[:MAX_RESPONSE_ID_CHARS] if is_plain else label(value)
 
 
 def brief(message: object) -> str:

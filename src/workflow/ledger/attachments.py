@@ -98,9 +98,15 @@ def media_type(name: str | Path) -> str:
 
 
 def output_of(envelope: str | None) -> str | list[Json] | None:
-    """A call's output: its envelope, followed by any attachments, whose places in it then hold their numbers."""
-    if envelope is None or f'{{"{KEY}":{{' not in envelope:
-        return envelope
+    """A call's output: its envelope, followed by any attachments."""
+    text, parts = split(envelope or "")
+    return [{"type": "input_text", "text": text}, *parts] if parts else envelope
+
+
+def split(envelope: str) -> tuple[str, list[Json]]:
+    """The envelope with a number in place of each attachment, and the attachments."""
+    if f'{{"{KEY}":{{' not in envelope:
+        return envelope, []
     parts: list[Json] = []
 
     def numbered(value: Any) -> Any:
@@ -113,5 +119,4 @@ def output_of(envelope: str | None) -> str | list[Json] | None:
             return {"attachment": len(parts)}
         return {name: numbered(each) for name, each in value.items()}
 
-    text = dumps(numbered(loads(envelope)))
-    return [{"type": "input_text", "text": text}, *parts]
+    return dumps(numbered(loads(envelope))), parts

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from workflow.core.codes import Failure, NoReplyCause
 from workflow.core.commands import command_line
-from workflow.core.text import Json, brief, dumps, label, loads, storable, too_deep
+from workflow.core.text import Json, brief, dumps, label, loads, response_label, storable, too_deep
 from workflow.log import steps
 from workflow.log.steps import Step, changed
 from workflow.loop import wording
@@ -81,7 +81,11 @@ def steps_for_reply(
     """The response, and its calls or a repair. `offered` has the names of the request's tools, if they are known."""
     wire, asked = reply.to_store(), calls_in(reply.wire)
     fields = _of_request(state, reply.request_id)
-    fields |= {"response_id": label(wire.get("id")), "model": label(wire.get("model")), "status": label(wire["status"])}
+    fields |= {
+        "response_id": response_label(wire.get("id")),
+        "model": label(wire.get("model")),
+        "status": label(wire["status"]),
+    }
     fields |= {"input_tokens": reply.tokens("input_tokens"), "output_tokens": reply.tokens("output_tokens")}
     fields["cached_tokens"] = reply.tokens("input_tokens_details", "cached_tokens")
     fields["reasoning_tokens"] = reply.tokens("output_tokens_details", "reasoning_tokens")

@@ -11,7 +11,7 @@ import openai
 from openai import AsyncOpenAI, RequestOptions
 
 from workflow.core.codes import NoReplyCause
-from workflow.core.text import MAX_DEPTH, Json, dumps, is_name, loads, too_deep
+from workflow.core.text import MAX_DEPTH, Json, dumps, is_name, loads, response_label, too_deep
 from workflow.responses.client import web_address
 from workflow.responses.credentials import credentials_in, items_without, request_behind, text_without, value_without
 from workflow.responses.failures import classify, stream_error, unprepared
@@ -179,7 +179,8 @@ class Model:
             return found
         wire, request, request_id = found.value, found.response.request, found.response.headers.get("x-request-id")
         output, error = field_of(wire, "output") or [], field_of(wire, "error")
-        is_response = is_name(field_of(wire, "id")) and isinstance(wire.get("status"), str) and isinstance(output, list)
+        has_id = bool(kept := response_label(field_of(wire, "id"))) and kept == wire["id"]
+        is_response = has_id and isinstance(wire.get("status"), str) and isinstance(output, list)
         if not is_response or not all(isinstance(item, dict) for item in output):
             miss = NoReply(NoReplyCause.TRANSIENT, "The reply is not a response with an id, a status and output.")
             miss = stream_error(error) if isinstance(error, dict) else miss  # gateways send these under HTTP 200

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from workflow.core.text import Json, dumps, loads
 from workflow.ledger import envelope
+from workflow.ledger.attachments import split
 from workflow.responses.complaints import Complaint
 
 # In one turn. Enough to bring a result of the largest size down to a line.
@@ -63,7 +64,7 @@ class Output(Json):
         """Still says whether the call succeeded."""
         if not self.envelope:
             return self  # it was erased
-        told = loads(self.envelope)
+        told = loads(split(self.envelope)[0])  # the start of an image would be so much base64
         named, error = told.get("call_id"), told["error"]
         if told["ok"]:
             start = {"start": dumps(told["data"])[:chars]} if chars else {}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from workflow.core.codes import NoReplyCause, Status
 from workflow.core.errors import LogRewound
-from workflow.core.text import Json, label
+from workflow.core.text import Json, label, response_label
 from workflow.ledger.operation import (
     BY_RESPONSE,
     Confirm,
@@ -201,7 +201,7 @@ class Requester:
         return reply
 
     def _started(self, response_id: str, request_id: str | None = None) -> steps.ResponseStarted:
-        state, ids = self._held.state, (label(response_id), label(request_id))
+        state, ids = self._held.state, (response_label(response_id), label(request_id))
         return steps.ResponseStarted(
             turn=state.turn + 1, attempt=state.request_attempt, response_id=ids[0], request_id=ids[1]
         )
