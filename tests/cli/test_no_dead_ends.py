@@ -326,7 +326,8 @@ def test_the_printed_commands_reach_an_end_that_can_be_followed_up(sqlite_desk, 
         text = printed(desk, *shlex.split(chosen[0]))
         if desk.statuses()["t"] in ("completed", "cancelled"):
             break
-        chosen = moves(desk, text)
+        again = [shlex.join(submit_a_batch(desk, "t"))] if "`workflow batch` command again" in text else []
+        chosen = moves(desk, text) or again
     assert desk.statuses()["t"] == ("cancelled" if first == "cancel" else "completed"), text
     assert len(desk.effects) == len(set(desk.effects))
     if code != "unreadable":
