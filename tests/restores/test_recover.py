@@ -107,6 +107,8 @@ def test_an_effect_from_a_file_is_not_repeated(rewound, payments, tmp_path, name
     assert "put back" in error_of(rewound.workflow("show", payments.attempts[0].operation_id, exits=2))
     assert data(engine.wait("ticket-007")) == data(refund(engine, "007", id="next", tenant="acme")) == [{"id": "re_1"}]
     assert (len(payments.refunds), engine.verify()) == (1, [])
+    engine.erase(tenant="acme")
+    assert "re_1" not in rewound.everything_stored()
 
 
 def test_a_key_that_a_spreadsheet_respelled_is_a_lookalike(rewound, payments, tmp_path):

@@ -20,7 +20,7 @@ from workflow.core.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, operations, steps, tasks
-from workflow.ledger.operation import OperationStatus
+from workflow.ledger.operation import NO_TASK, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.store import copies
 from workflow.store.decisions import Author
@@ -99,7 +99,10 @@ def clear_rows(connection: Connection, ids: Sequence[str]) -> None:
     """Clears the rows that outlast the tasks' steps. It reads those steps, so it comes first."""
     connection.execute(tasks.update().where(_holds_a_secret(ids)).values(fingerprint=ERASED_FINGERPRINT))
     connection.execute(tasks.update().where(tasks.c.id.in_(ids), tasks.c.salt.is_not(None)).values(salt=None))
-    connection.execute(operations.update().where(*_owned_by(ids)).values(key=None, result=None, masked_result=None))
+    # What was put back after a restore has no task of its own, so it goes with the first that was given it.
+    connection.execute(
+        operations.update().where(*_owned_by(ids, NO_TASK)).values(key=None, result=None, masked_result=None)
+    )
 
 
 def _of_copies(found: Sequence[copies.Copy], *, done: bool) -> list[Erasure]:
@@ -124,9 +127,9 @@ def _holds_a_secret(ids: Sequence[str]) -> ColumnElement[bool]:
     return tasks.c.id.in_(masked)
 
 
-def _owned_by(ids: Sequence[str]) -> list[ColumnElement[bool]]:
+def _owned_by(ids: Sequence[str], *other_owners: str) -> list[ColumnElement[bool]]:
     named = select(steps.c.operation_id).where(steps.c.task_id.in_(ids))
-    return [operations.c.id.in_(named), operations.c.task_id.in_(ids)]
+    return [operations.c.id.in_(named), operations.c.task_id.in_([*ids, *other_owners])]
 
 
 def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: Moment, lock: bool) -> list[Erasure]:
