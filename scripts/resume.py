@@ -46,6 +46,8 @@ async def resume(engine: AsyncEngine, ids: list[str], results: TextIO) -> int:
         except DatabaseError as error:
             print(f"Error: {error}", file=sys.stderr)
             return 3
+    if stop := engine.last_stop:
+        print(f"Stopped early ({stop.code}): {stop.message}" if stop.code else stop.message, file=sys.stderr)
     if statuses & {Status.FAILED, Status.CANCELLED}:
         return 1
     return 3 if engine.last_stop or statuses - {Status.COMPLETED} else 0

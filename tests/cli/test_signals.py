@@ -30,7 +30,7 @@ def stop_politely(desk, words, number):
     assert desk.statuses() == {"refund-slow": "running", "refund-2": "queued"}
     (desk.folder / "go").touch()
     stderr = process.communicate()[1]
-    assert process.returncode == 3 and "Traceback" not in stderr, stderr
+    assert process.returncode == (0 if words[0] == "worker" else 3) and "Traceback" not in stderr, stderr
     assert column(desk.url, "SELECT status FROM workflow_operations") == ["succeeded"]
     assert len(desk.server.requests) == 1
     desk("resume")

@@ -32,6 +32,7 @@ from workflow.database.store import Store
 from workflow.store.tasks import Selection, read_rows
 from workflow.ui import chart, formats, parameters, story
 from workflow.ui.commands import Commands, blanks_in
+from workflow.ui.metrics import Answer, Monitor
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -64,12 +65,22 @@ def application(store: Store, app: str | None = None) -> Starlette:
         "/step": site.step,
     }
     routes = [Route(path, site.reading(page), methods=["GET"]) for path, page in pages.items()]
+    monitor = Monitor(store)
+    routes += [Route("/metrics", _plain(monitor.metrics)), Route("/healthz", _plain(monitor.health))]
     return Starlette(
         routes=[*routes, Mount("/static", StaticFiles(packages=[("workflow.ui", "static")]))],
         # Another site can point a name of its own at 127.0.0.1, but the browser then sends that name.
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])],
         exception_handlers={WorkflowError: site.problem, HTTPException: site.problem},
     )
+
+
+def _plain(read: Callable[[], Answer]) -> Callable[[Request], Response]:
+    def endpoint(request: Request) -> Response:
+        answer = read()
+        return Response(answer.body, answer.status, _HEADERS, answer.content_type)
+
+    return endpoint
 
 
 class _Site:

@@ -9,6 +9,7 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.lifetime import load_agents, with_engine
+from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
 from workflow.core.codes import FINISHED, Status
 from workflow.core.errors import InputError, NotFound
@@ -95,11 +96,14 @@ def run(
 @click.option("--until-idle", is_flag=True, help="End when nothing is queued, running or on a timer.")
 @options.pace
 @options.lease
+@metrics_options
 @options.everywhere
 def worker(
     app: str,
     agent: str | None,
     until_idle: bool,
+    metrics_host: str | None,
+    metrics_port: int | None,
     concurrency: int,
     token_budget: int | None,
     db: str | None,
@@ -111,8 +115,13 @@ def worker(
     Prints each task as it ends or blocks. SIGTERM or Ctrl-C lets running tools finish; a second signal exits at once.
     """
     from workflow.cli.results import Results, unfinished
+    from workflow.runtime.runs import ASKED_TO_STOP
 
     agents = load_agents(app, agent)
+
+    async def watched(engine: "AsyncEngine") -> int:
+        with monitored(engine.store, metrics_host, metrics_port):
+            return await work(engine)
 
     async def work(engine: "AsyncEngine") -> int:
         results = Results(as_json)
@@ -126,10 +135,12 @@ def worker(
         left = await unfinished(engine, {})
         if left:
             note(f"{counted(left.total(), 'task')} still unfinished. See: {_listing(left)}")
+        if engine.last_stop is ASKED_TO_STOP and not until_idle:
+            return 0  # the only way for a standing worker to end well, and a supervisor takes the rest for failures
         # A task that blocked may since have been unblocked and finished.
         return exit_code(results.counts.keys() & FINISHED, stopped_early=bool(left))
 
-    raise click.exceptions.Exit(with_engine(agents, db, work, **settings))
+    raise click.exceptions.Exit(with_engine(agents, db, watched, **settings))
 
 
 @click.command()

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import click
 
 from workflow.cli import options
+from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import note, say, say_json
 from workflow.core.errors import InputError
 
@@ -24,8 +25,9 @@ _EXTRA = ("jinja2", "starlette", "uvicorn")
     metavar="N",
     help=f"On 127.0.0.1. With 0, any free port. [default: {DEFAULT_PORT}]",
 )
+@metrics_options
 @options.everywhere
-def ui(port: int, db: str | None, as_json: bool) -> None:
+def ui(port: int, metrics_host: str | None, metrics_port: int | None, db: str | None, as_json: bool) -> None:
     """Serve a read-only page of the log on this machine.
 
     It shows what needs a person, with the commands to copy. Sensitive values are masked.
@@ -41,11 +43,12 @@ def ui(port: int, db: str | None, as_json: bool) -> None:
         app = application(store, _app_for_commands())
         url = "http://{}:{}/".format(*listener.getsockname())
         note(f"Showing {store.database}. Press Ctrl-C to stop.")
-        if as_json:
-            say_json({"url": url})
-        else:
-            say(url)
-        serve(app, listener)
+        with monitored(store, metrics_host, metrics_port):
+            if as_json:
+                say_json({"url": url})
+            else:
+                say(url)
+            serve(app, listener)
 
 
 def _app_for_commands() -> str | None:

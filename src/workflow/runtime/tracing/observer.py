@@ -12,6 +12,9 @@ from workflow.loop.events import Discarded, Event, StepStored
 from workflow.loop.state import State
 from workflow.runtime.tracing.logs import log_step, logging_ids
 
+# Each hears of every step that this process stores.
+step_listeners: list[Callable[[Step], None]] = []
+
 
 def _is_tracing() -> bool:
     """A program that has not imported OpenTelemetry has set up no tracing, and so does not pay for its import."""
@@ -60,6 +63,8 @@ class Observer:
     def stored(self, stored: Sequence[Step]) -> None:
         for step in stored:
             log_step(self._task_id, step)
+            for hear in step_listeners:
+                hear(step)
             if self._spans:
                 self._spans.stored(self._task_id, step)
             if self._listener:

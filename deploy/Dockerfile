@@ -1,0 +1,20 @@
+# From the project's root: docker build --file deploy/Dockerfile --tag workflow .
+FROM python:3.13-slim AS build
+RUN pip install --no-cache-dir "uv>=0.9,<1"
+WORKDIR /source
+COPY pyproject.toml uv.lock README.md LICENSE ./
+COPY migrations migrations
+COPY src src
+RUN UV_PROJECT_ENVIRONMENT=/opt/workflow uv sync --frozen --no-dev --no-editable --compile-bytecode --extra ui
+
+FROM python:3.13-slim
+RUN useradd --uid 10001 --create-home --home-dir /var/lib/workflow workflow
+COPY --from=build /opt/workflow /opt/workflow
+ENV PATH=/opt/workflow/bin:$PATH XDG_STATE_HOME=/var/lib/workflow/state PYTHONUNBUFFERED=1
+USER 10001
+# Mount this folder, never a single file in it: it holds the witness, and a SQLite log with its WAL.
+VOLUME /var/lib/workflow
+WORKDIR /var/lib/workflow
+EXPOSE 9464
+ENTRYPOINT ["workflow"]
+CMD ["worker", "--metrics-host", "0.0.0.0", "--metrics-port", "9464"]
