@@ -91,8 +91,11 @@ def test_with_ids_a_changed_column_is_named_and_can_be_ignored_or_skipped(submit
     with pytest.raises(InputError, match=r"row 1: .* another 'status'.*--ignore-column status"):
         submit(later)
     assert submit(later, ignore_columns=["status"]).new == 1
+    with pytest.raises(InputError, match=r"only bad rows.*'status'"):
+        submit(later, skip_bad_rows=True)
+    later.append({"id": "3", "input": "c"})
     assert submit(later, skip_bad_rows=True, output=tmp_path / "out.jsonl").skipped == 2
-    assert [each["status"] for each in records(tmp_path / "out.jsonl")] == ["skipped", "skipped"]
+    assert [each["status"] for each in records(tmp_path / "out.jsonl")] == ["skipped", "skipped", "queued"]
 
 
 @pytest.mark.parametrize("with_id", [True, False])

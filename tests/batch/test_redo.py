@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.refunds import records
 from tests.support.rig import codes
-from workflow import InputError, tool
+from workflow import InputError, Pending, ToolError, tool
 from workflow.testing import call, refuse, say
 
 ROWS = [{"id": "t1", "input": "A1"}, {"id": "t2", "input": "B2"}]
@@ -95,6 +95,26 @@ def test_no_side_effect_starts_if_the_tool_that_acted_is_gone(sqlite_rig, sent):
     batch(sqlite_rig, mailer(sent, scope="call"), "first hello", ROWS[:1])
     engine, _ = batch(sqlite_rig, mailer(sent, scope="call", name="send"), "second hello", ROWS[:1], redo_changed=True)
     assert (codes(engine.get("t1.redo-1")), len(sent)) == (["SIDE_EFFECTS_CLOSED"], 1)
+
+
+def test_a_question_that_nobody_answered_is_not_sent_again(sqlite_rig, sent):
+    @tool(scope="call")
+    def ask(order: str, text: str) -> Pending:
+        """Ask the customer."""
+        sent.append(text)
+        return Pending(timeout=5, otherwise=ToolError("NO_ANSWER", "Nobody answered."))
+
+    batch(sqlite_rig, ask, "first why", ROWS[:1])
+    engine, _ = batch(sqlite_rig, ask, "second why", ROWS[:1], redo_changed=True)
+    assert [codes(task) for task in engine.get_many(["t1", "t1.redo-1"])] == [["NO_ANSWER"], ["SIDE_EFFECTS_CLOSED"]]
+    assert sent == ["why"]
+
+
+def test_an_mcp_server_that_may_have_written_cannot_do_so_unasked_in_a_redo(sqlite_rig):
+    server = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example", "require_approval": "never"}
+    batch(sqlite_rig, server, "first", ROWS[:1])
+    batch(sqlite_rig, server, "second", ROWS[:1], redo_changed=True)
+    assert [body["tools"][0]["require_approval"] for body in sqlite_rig.requests] == ["never", "always"]
 
 
 def test_an_unfinished_redo_is_carried_on_and_a_cancelled_one_is_taken_back(sqlite_rig, sent, tmp_path):

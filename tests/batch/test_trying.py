@@ -108,6 +108,13 @@ def test_a_rehearsal_says_what_a_real_run_would_do_and_changes_no_row(rig, tmp_p
     assert [each.would for each in engine.batch("clerk", other, rehearse=True).rehearsal.calls] == ["refuse"]
 
 
+def test_a_rehearsal_keeps_to_the_most_that_may_be_spent(sqlite_rig):
+    engine = sqlite_rig.open(sqlite_rig.agent(prices={"input": 1e6, "output": 1e6}))
+    summary = engine.batch("clerk", [{"input": turns()}] * 5, rehearse=True, max_cost=1, concurrency=1)
+    assert (summary.stop.code, len(sqlite_rig.requests)) == ("COST_LIMIT", 1)
+    assert summary.rehearsal.estimated_cost == pytest.approx(5 * summary.rehearsal.cost)
+
+
 def test_a_rehearsal_lets_no_mcp_server_write(sqlite_rig):
     server = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example", "require_approval": "never"}
     engine = sqlite_rig.open(sqlite_rig.agent(server))

@@ -39,6 +39,7 @@ class StandIn:
         self._would: dict[tuple[str, str], str] = {}
         self.agent = copy.copy(agent)
         self.agent.tools = MappingProxyType({name: self._harmless(tool) for name, tool in agent.tools.items()})
+        self.agent.delivery = agent.delivery if agent.delivery == "stream" else "plain"  # nothing outlasts the process
         # Nobody gives the approval, so the MCP server never acts.
         self.agent.hosted_tools = tuple(
             hosted | {"require_approval": "always"} if _writes_unasked(hosted) else hosted

@@ -208,14 +208,16 @@ class RowReader:
             elif problem:
                 problems.add(problem)
         problems.raise_if_any()
-        if self._count and self._first_line is None:
-            first = self.at(0)
-            raise InputError(
-                f"{self.name} has only bad rows. The first is {reading.unit} {first.line}: {first.problem}"
-            )
+        self.refuse_if_all_skipped(self._count if self._first_line is None else 0)
         if self._count:
             unused = sorted(reading.ignored - reading.dropped)
             reading.notes += (f"There is no column {quoted(name)} to ignore." for name in unused)
+
+    def refuse_if_all_skipped(self, skipped: int) -> None:
+        """That is a wrong file or a wrong option, and must not pass for a night's work."""
+        if skipped and skipped == self._count:
+            first, unit = self.at(0), self.reading.unit
+            raise InputError(f"{self.name} has only bad rows. The first is {unit} {first.line}: {first.problem}")
 
     def _try_to_add(self, record: Record, check: Callable[[Row], object] | None) -> BadLine | None:
         try:

@@ -68,6 +68,7 @@ class Survey:
                 self._place(plan, each, edited.get(each.row.id), outdated)
         self._problems.raise_if_any()
         whole = plan.whole
+        rows.refuse_if_all_skipped(whole.skipped)
         is_shared = whole.new < whole.rows - whole.skipped and not (rows.has_ids or self._choices.continue_)
         # Read last, so that a twin of this command that began meanwhile is known by its digest too.
         if is_shared and self._store and rows.digest not in self._files(self._store):

@@ -80,7 +80,7 @@ def of_rehearsal(summary: "BatchSummary", rehearsal: "Rehearsal", output: str | 
     yield from _groups("Failed", rehearsal.failures)
     yield from _stop(summary)
     if rehearsal.estimated_tokens is not None:
-        whole = f"All {counted(rehearsal.pending, 'row')} would use about {rehearsal.estimated_tokens:,} tokens"
+        whole = f"Running the {counted(rehearsal.pending, 'row')} would use about {rehearsal.estimated_tokens:,} tokens"
         if rehearsal.cost is None or rehearsal.estimated_cost is None:
             yield f"{whole}. No price is known for the model: give it with Agent(prices=...)."
         else:

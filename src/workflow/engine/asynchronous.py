@@ -333,9 +333,7 @@ class AsyncEngine:
                 return await helper_threads.call(batching.preview, self.store, job)
             if rehearse:
                 async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-                    rates = requests_per_minute or self._rates[0], tokens_per_minute or self._rates[1]
-                    at_once = concurrency or DEFAULT_CONCURRENCY
-                    return await rehearsing.rehearse(self.store, job, run, concurrency=at_once, rates=rates)
+                    return await rehearsing.rehearse(self.store, job, run, settings, self._rates)
             await self._open()
             summary = await self.run_job(
                 job,

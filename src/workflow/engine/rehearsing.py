@@ -14,18 +14,21 @@ from workflow.batch.rehearsal import StandIn
 from workflow.batch.results.records import RowResult
 from workflow.batch.rows import Row
 from workflow.batch.summary import BatchSummary, Rehearsal
+from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
+from workflow.engine.batch_opening import open_batch
 from workflow.engine.batching import preview
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
 from workflow.store import batches, tasks
+from workflow.store.named_batches import BatchSettings
 
 
 async def rehearse(
-    store: Store, job: Job, run: Run, *, concurrency: int, rates: tuple[float | None, float | None]
+    store: Store, job: Job, run: Run, settings: BatchSettings, rates: tuple[float | None, float | None]
 ) -> BatchSummary:
     """`store` is the real log. It is not written to, and is not created if it is not there."""
     summary = await helper_threads.call(preview, store, job)
@@ -38,7 +41,10 @@ async def rehearse(
             stand_in = await helper_threads.call(StandIn, job.agent, real)
             worker = Worker(Resources(scratch, {job.agent.name: stand_in.agent}, *rates))
             try:
-                await _carry(worker, real, job, run, concurrency)
+                # Its limits hold as in a real run, but count from nothing.
+                job.batch = run.batch = settings.name
+                await open_batch(worker.resources, job, replace(settings, delivery=None))
+                await _carry(worker, real, job, run, settings.concurrency or DEFAULT_CONCURRENCY)
             finally:
                 await worker.close()
             summary.tokens, summary.stop, summary.first_inputs = run.tokens, run.stopped, {}

@@ -7,6 +7,7 @@ is given one of their operations. The ledger then replays it, or refuses it for 
 
 from collections.abc import Callable, Collection, Sequence
 
+from workflow.core.codes import AttemptOutcome
 from workflow.core.text import Json
 from workflow.log import steps
 from workflow.loop.state import Call, State
@@ -22,6 +23,10 @@ def account_of(earlier: Sequence[tuple[State, Sequence[steps.Step]]], deployed: 
     for state, stored in earlier:
         # What an MCP server did has no operation that a call could be given.
         untraceable |= any(isinstance(step, steps.RequestSent) and step.operation_id for step in stored)
+        # A request that was sent and never answered has failed, so the ledger would let it be sent again.
+        finished = (step for step in stored if isinstance(step, steps.ToolFinished))
+        sent = (state.calls[step.call_id] for step in finished if step.outcome is AttemptOutcome.PENDING)
+        untraceable |= any(call.operation_id and not _may_have_acted(call) for call in sent)
         for call in state.calls.values():
             if call.plan and call.operation_id and _may_have_acted(call):
                 name = call.plan.recorded_as or call.plan.tool

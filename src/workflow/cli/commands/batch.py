@@ -12,7 +12,6 @@ from workflow.cli import batch_reports, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes, with_engine
 from workflow.cli.terminal import exit_code, note, one_line, report, say, say_json, user_code
 from workflow.core.codes import Status
-from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from workflow.batch.summary import BatchSummary
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.operator import Operator
+    from workflow.store.named_batches import BatchSettings
 
 
 @click.command()
@@ -135,9 +135,7 @@ def batch(
             _dry_run(job, db, as_json=as_json)
             return
         if rehearse:
-            rates = requests_per_minute, tokens_per_minute
-            at_once = concurrency or DEFAULT_CONCURRENCY
-            raise click.exceptions.Exit(_rehearse(job, db, at_once, token_budget, rates, as_json=as_json))
+            raise click.exceptions.Exit(_rehearse(job, db, settings, as_json=as_json))
         summary = with_engine(
             [chosen],
             db,
@@ -182,23 +180,15 @@ def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
         say(line)
 
 
-def _rehearse(
-    job: "Job",
-    db: str | None,
-    concurrency: int,
-    token_budget: int | None,
-    rates: tuple[int | None, int | None],
-    *,
-    as_json: bool,
-) -> int:
+def _rehearse(job: "Job", db: str | None, settings: "BatchSettings", *, as_json: bool) -> int:
     """Returns the exit code."""
     from workflow.database.store import Store
     from workflow.engine.rehearsing import rehearse
     from workflow.runtime.runs import Run
 
     with closing(Store(db)) as store, user_code(), warnings_as_notes():
-        run = Run(many=True, token_budget=token_budget)
-        summary = asyncio.run(rehearse(store, job, run, concurrency=concurrency, rates=rates))
+        run = Run(many=True, token_budget=settings.token_budget)
+        summary = asyncio.run(rehearse(store, job, run, settings, (None, None)))
         if not store.is_open:
             note(f"There is no log in {store.database} yet, so every row counts as new.")
     if (rehearsal := summary.rehearsal) is None:
@@ -208,4 +198,4 @@ def _rehearse(
         calls = [asdict(call) for call in rehearsal.calls]
         say_json({name: getattr(rehearsal, name) for name in names} | {"tokens": summary.tokens, "calls": calls})
     _tell(batch_reports.of_rehearsal(summary, rehearsal, str(job.output) if job.output else None), as_json=as_json)
-    return exit_code(rehearsal.counts.keys() - {Status.BLOCKED})
+    return exit_code(rehearsal.counts.keys() & {Status.FAILED}, stopped_early=summary.stop is not None)
