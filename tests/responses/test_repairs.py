@@ -6,7 +6,7 @@ import pytest
 
 from workflow import ToolError, tool
 from workflow.responses.repairs import MAX_REPAIRS
-from workflow.testing import Fault, Reply, call, code_interpreter, reasoning, say
+from workflow.testing import Fault, Reply, call, code_interpreter, mcp_call, reasoning, say
 
 REFUND = call("refund", order="1")
 HISTORIES = ["local", "chain", "conversation"]
@@ -168,3 +168,35 @@ def test_a_rebuilt_request_shows_no_part_of_a_sensitive_value_that_was_cut(chat)
     chat.server.context_limit = 2_000
     assert chat.run([call("find"), say("done")], tools=[find]).answer == "done"
     assert "4111" in str(chat.server.requests[-1]) and "4111" not in str(chat.engine.request_body("t", 2))
+
+
+def test_a_left_out_side_effect_is_listed_as_a_person_edited_it_and_can_be_erased(chat):
+    @tool(scope="call", approval=True)
+    def refund(order: str) -> None:
+        """Refund an order."""
+
+    chat.run([REFUND, say("z" * 9_000), say("done")], tools=[refund])
+    chat.engine.approve("t", arguments={"order": "edited"})
+    chat.engine.wait("t")
+    chat.server.context_limit, chat.server.script = 1_000, [say("done")]
+    assert chat.again("More", id="next", follows="t").answer == "done"
+    listed, _ = chat.server.requests[-1]["input"]
+    assert "edited" in listed["content"]
+    chat.engine.erase("t", "next")
+    assert (chat.engine.get("next").status, chat.engine.verify()) == ("completed", [])
+    assert "edited" not in str(chat.column("SELECT facts FROM workflow_steps WHERE task_id = 'next'"))
+
+
+def test_a_hosted_write_is_not_sent_again_after_a_refusal_that_names_no_cause(chat):
+    desk = {"type": "mcp", "server_label": "desk", "server_url": "https://mcp.example.com"}
+    chat.run([[reasoning(), mcp_call("desk", "close")], Fault.http(400, None, "No")], tools=[desk])
+    chat.engine.approve("t")
+    assert (chat.engine.wait("t").blocked.reason, len(chat.server.requests)) == ("outcome_unknown", 2)
+    assert chat.engine.verify() == []
+
+
+def test_items_of_any_shape_survive_every_repair(chat):
+    odd = [{"type": ["a"], "id": 1}, {"type": {}, "id": [], "role": []}, {"type": "message", "content": 5}]
+    task = chat.run([Reply(fields={"output": [*odd, REFUND | {"call_id": "c"}]})])
+    chat.server.errors.clear()  # the scripted server cannot read them either, and refuses each request
+    assert (task.error.code, chat.refunds) == ("REQUEST_REJECTED", ["1"])

@@ -85,7 +85,7 @@ def _closing(parent: State, first: steps.Submitted) -> list[Json]:
 
 def _output_item(call: Call, envelope: str | None) -> Output:
     item = {"type": "function_call_output", "call_id": call.step.wire_id or call.call_id, "output": output_of(envelope)}
-    return Output(item, call.call_id, call.tool, envelope or "", is_effect=call.operation_id is not None)
+    return Output(item, call.call_id, envelope or "", (call.tool, call.arguments) if call.operation_id else None)
 
 
 def _unreadable(state: State, step: Step, problem: str) -> None:

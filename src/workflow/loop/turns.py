@@ -149,7 +149,9 @@ def _mended(state: State, step: _Ended, miss: NoReply, fixed: Container[str]) ->
     elif len(history.on_trial) < MAX_REPAIRS and history.answered_seq:
         repair = next_repair(complaint, *history.repaired(), history.answered_seq, _NOTES)
     if repair:
-        return changed(step, code=None), [repair_step(state, repair)]
+        # A refusal that names no cause may have come after a hosted write, which must not be sent again unasked.
+        in_doubt = step.in_doubt or (complaint is Complaint.UNCLEAR and step.operation_id is not None)
+        return changed(step, code=None, in_doubt=in_doubt), [repair_step(state, repair)]
     # A follow-up's model has seen none of what its parent was left holding.
     last = takewhile(lambda item: not is_from_model(item), reversed(history.after(0)))
     unseen = [item.call_id for item in last if isinstance(item, Output)][::-1]

@@ -138,7 +138,8 @@ class Model:
                 self.on_headers(error.response.headers)
             request = response.request if response else request_behind(error)
             is_ours = request is not None and request.url.host == self._client.base_url.host
-            began = is_ours or patience.expired() or (watched is not None and watched.was_read)
+            is_answer = isinstance(error, openai.APIError) and not isinstance(error, openai.OAuthError)
+            began = is_ours or is_answer or patience.expired() or (watched is not None and watched.was_read)
             miss = self._scrubbed(classify(error) if response or began else unprepared(error), request)
         return miss if response is None or gathering is None else self._gathered(gathering, response, miss)
 

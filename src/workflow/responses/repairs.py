@@ -53,12 +53,12 @@ class Repair(NamedTuple):
 class Output(Json):
     """A function_call_output item that the engine made."""
 
-    __slots__ = ("call_id", "envelope", "is_effect", "tool")
+    __slots__ = ("call_id", "effect", "envelope")
 
-    def __init__(self, item: Json, call_id: str, tool: str, envelope: str, *, is_effect: bool) -> None:
-        """`call_id` is the call's name in the log."""
+    def __init__(self, item: Json, call_id: str, envelope: str, effect: tuple[str, str] | None) -> None:
+        """`call_id` is the call's name in the log. A side effect has its tool, and the arguments that it ran with."""
         super().__init__(item)
-        self.call_id, self.tool, self.envelope, self.is_effect = call_id, tool, envelope, is_effect
+        self.call_id, self.envelope, self.effect = call_id, envelope, effect
 
     def cut(self, chars: int, note: str) -> "Output":
         """Still says whether the call succeeded."""
@@ -73,11 +73,11 @@ class Output(Json):
         else:
             message = f"{error['message'][:chars]} [{note}]".lstrip()
             text = envelope.failure(error["code"], message, error["retryable"], call_id=named)
-        return Output({**self, "output": text}, self.call_id, self.tool, self.envelope, is_effect=self.is_effect)
+        return Output({**self, "output": text}, self.call_id, self.envelope, self.effect)
 
 
 class _Digest(Json):
-    """Stands for turns that were left out, and is never left out itself."""
+    """Lists the side effects of turns that were left out, and so is never left out itself."""
 
 
 _LADDERS = {
@@ -136,7 +136,7 @@ def _size(entries: Sequence[Entry]) -> int:
 
 
 def is_from_model(item: Json) -> bool:
-    return item.get("type") not in _CLOSES and item.get("role", "assistant") == "assistant"
+    return str(item.get("type")) not in _CLOSES and item.get("role", "assistant") == "assistant"
 
 
 def _without_stale_ids(entries: list[Entry]) -> Iterator[Entry]:
@@ -145,7 +145,7 @@ def _without_stale_ids(entries: list[Entry]) -> Iterator[Entry]:
     for from_model, group in groupby(entries, lambda entry: is_from_model(entry[1])):
         reply, is_stale = [], False
         for stamp, item in group:
-            kind, item_id, earlier = item.get("type"), item.get("id"), None
+            kind, item_id, earlier = str(item.get("type")), item.get("id"), None
             if isinstance(item_id, str):
                 earlier, seen[item_id] = seen.get(item_id), item
             is_unsealed = kind == "reasoning" and not item.get("encrypted_content")
@@ -215,19 +215,16 @@ def _end_of_oldest(entries: list[Entry], start: int, answered_seq: int) -> int:
 
 
 def _digested(oldest: list[Entry], note: str) -> list[Entry]:
-    arguments: dict[str, object] = {}
     effects = []
     for _, item in oldest:
-        if item.get("type") == "function_call":
-            arguments[str(item.get("call_id"))] = item.get("arguments")
-        elif item.get("type") == "mcp_call":
+        if item.get("type") == "mcp_call":
             effects.append(_effect(item.get("name"), item.get("arguments"), {"ok": not item.get("error")}))
-        elif isinstance(item, Output) and item.is_effect and item.envelope:
+        elif isinstance(item, Output) and item.effect and item.envelope:
             told = loads(item.envelope)
             outcome = {"call_id": item.call_id, "ok": told["ok"], "error": told["error"]["code"]}
-            effects.append(_effect(item.tool, arguments.get(item["call_id"]), outcome))
+            effects.append(_effect(*item.effect, outcome))
     # It is in the model's voice, because the arguments are the model's words.
-    digest = _Digest(type="message", role="assistant", content=f"{note} {dumps(effects)}")
+    digest = (_Digest if effects else dict)(type="message", role="assistant", content=f"{note} {dumps(effects)}")
     return [*filter(_stays, oldest), (oldest[-1][0], digest)]
 
 

@@ -56,6 +56,8 @@ _UNREADABLE_PATIENCE_SECONDS = 45.0
 _HOSTED_SETTLE_SECONDS = 10.0
 # A background request is accepted before it is throttled, which the pacer takes for a success.
 _THROTTLED_RESPONSES_THAT_STOP_A_RUN = 20
+# Were the timer ahead of the log's clock, another request would be sent for the last instant.
+_CLOCK_SLACK_SECONDS = 0.1
 _PAST_THE_DEADLINE = NoReply(NoReplyCause.LOST, "The task's deadline passed before the response came.")
 
 
@@ -187,7 +189,7 @@ class Requester:
         left = math.inf if body.get("background") else self._seconds_left()
         reply: ModelReply | NoReply = _PAST_THE_DEADLINE
         with suppress(TimeoutError):
-            async with asyncio.timeout(None if left == math.inf else left):
+            async with asyncio.timeout(None if left == math.inf else left + _CLOCK_SLACK_SECONDS):
                 reply = await self._model.create(
                     body,
                     lambda response_id: held.post(lambda: held.stage(self._started(response_id))),
