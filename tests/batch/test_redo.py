@@ -43,7 +43,7 @@ def batch(rig, mail, instructions, rows=ROWS, **options):
     return engine, engine.batch("clerk", rows, **options)
 
 
-@pytest.mark.parametrize("hidden", [(), ["text"]], ids=["plain", "sensitive"])
+@pytest.mark.parametrize("hidden", [(), pytest.param(["text"], marks=pytest.mark.slow)], ids=["plain", "sensitive"])
 @pytest.mark.parametrize(
     "scope", [{"key": "order"}, {"scope": "task"}, {"scope": "call"}, {"key": "order", "scope": "task"}]
 )
@@ -117,6 +117,7 @@ def test_an_mcp_server_that_may_have_written_cannot_do_so_unasked_in_a_redo(sqli
     assert [body["tools"][0]["require_approval"] for body in sqlite_rig.requests] == ["never", "always"]
 
 
+@pytest.mark.slow
 def test_an_unfinished_redo_is_carried_on_and_a_cancelled_one_is_taken_back(sqlite_rig, sent, tmp_path):
     mail, output = mailer(sent, scope="call"), tmp_path / "out.jsonl"
     batch(sqlite_rig, mail, "first hello", prefix="p-")
@@ -127,6 +128,7 @@ def test_an_unfinished_redo_is_carried_on_and_a_cancelled_one_is_taken_back(sqli
     assert len(engine.ids()) == 4
 
 
+@pytest.mark.slow
 def test_an_edited_row_is_refused_until_it_is_redone(sqlite_rig, sent):
     mail, edited = mailer(sent, scope="task"), [{"id": "t1", "input": "A1 please"}]
     batch(sqlite_rig, mail, "ok hello", ROWS[:1])

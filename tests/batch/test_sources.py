@@ -157,6 +157,7 @@ def test_standard_input_is_read_and_an_empty_pipe_is_refused(monkeypatch):
         piped("")
 
 
+@pytest.mark.slow
 def test_an_array_is_read_a_piece_at_a_time_wherever_the_pieces_end(save):
     chance = random.Random(7)
     inputs = ["<" + chance.choice('],"\\}退') * chance.choice([1, 900, 9000]) for _ in range(1200)] + ["x" * 150_000]

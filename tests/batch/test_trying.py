@@ -34,12 +34,14 @@ def test_a_limit_runs_the_next_rows_and_leaves_nothing_for_workers(shop):
     assert "5 completed" in invoke("batch", "in.jsonl", "--limit", "2").stdout
 
 
+@pytest.mark.slow
 def test_a_limit_holds_for_rows_that_are_stored_already(shop):
     invoke("batch", "in.jsonl", "--submit-only")
     assert "2 completed" in invoke("batch", "in.jsonl", "--limit", "2").stdout
     assert shop.refunded() == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_creates_no_log_and_the_real_run_then_does_everything(shop):
     script = shop.server.script
     shop.server.script = lambda turn: say("done") if turn.outputs else script(turn)
@@ -56,7 +58,7 @@ def test_a_rehearsal_creates_no_log_and_the_real_run_then_does_everything(shop):
     assert shop.refunded() == list("abcde")
 
 
-@pytest.mark.parametrize("hidden", [(), ["order"]], ids=["plain", "sensitive"])
+@pytest.mark.parametrize("hidden", [(), pytest.param(["order"], marks=pytest.mark.slow)], ids=["plain", "sensitive"])
 def test_a_rehearsal_says_what_a_real_run_would_do_and_changes_no_row(rig, tmp_path, hidden):
     paid, read = [], []
 
