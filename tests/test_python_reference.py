@@ -37,6 +37,7 @@ LIMITS = {
     "The message of a denial": "loop.approvals.MAX_DENIAL_CHARS",
     "A stored traceback": "core.usercode._MAX_TRACE_CHARS",
     "A stored message from the API": "core.text.MAX_MESSAGE_CHARS",
+    "A response's id": "core.text.MAX_RESPONSE_ID_CHARS",
     "Calls in one response": "responses.replies.MAX_CALLS_PER_RESPONSE",
     "Calls of one task at once": "loop.decide.MAX_RUNNING_CALLS",
     "A hook's time": "definition.tool.MIN_HOOK_SECONDS",

@@ -83,6 +83,40 @@ def test_a_tool_that_is_down_holds_only_the_tasks_that_call_it(sqlite_rig):
     assert (engine.last_stop.code, len(entered), engine.stats().paused) == ("TOOL_PAUSED", 8, {"tool refund": 4})
 
 
+@pytest.mark.slow
+def test_the_calls_behind_a_trial_that_hangs_give_up_their_slots(sqlite_rig):
+    latch, entered, clock = sqlite_rig.latch(), [], SettableClock()
+
+    @tool(scope="task")
+    def refund() -> None:
+        entered.append(1)
+        if len(entered) <= 5:
+            raise ConnectionError
+        latch.hold()
+
+    engine = sqlite_rig.open(sqlite_rig.agent(refund), sqlite_rig.agent(name="healthy"), clock=clock)
+    submit(engine, "clerk", 5, call("refund"))
+    engine.resume(concurrency=1)
+    submit(engine, "clerk", 4, call("refund"), tenant="later")
+    working = sqlite_rig.meanwhile(engine.work, concurrency=2)
+    try:
+        latch.wait()
+        healthy = submit(engine, "healthy", 3)
+        eventually(lambda: statuses(engine, healthy) == {"completed"}, 30)
+        assert len(entered) == 6
+    finally:
+        latch.open()
+        engine.stop()
+        working.result()
+
+
+def test_a_budget_in_dollars_needs_a_price_for_every_model(sqlite_rig):
+    with pytest.raises(DefinitionError, match="no price is known for the model homemade"):
+        sqlite_rig.open(sqlite_rig.agent(model="gpt-4o", fallbacks=["homemade"], cost_budget=1)).prepare()
+    task = sqlite_rig.open(sqlite_rig.agent(model="gpt-4o", cost_budget=1)).run("clerk", "Hi", model="homemade")
+    assert ("no price is known" in task.error.message, sqlite_rig.requests) == (True, [])
+
+
 def test_a_long_retry_after_holds_no_slot(sqlite_rig, other):
     other.script = lambda turn: Fault.http(429, "rate_limit_exceeded", retry_after=300)
     limited = sqlite_rig.agent(name="limited", client=other.client())

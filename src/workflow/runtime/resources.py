@@ -19,6 +19,7 @@ from workflow.definition.tool import Tool
 from workflow.ledger.attempt import Attempts
 from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
+from workflow.responses.prices import Prices
 from workflow.runtime.deploys import Deploys
 from workflow.runtime.limits.batches import KnownBatches
 from workflow.runtime.limits.breaker import Breakers
@@ -49,14 +50,21 @@ class PreparedAgent:
         return self.routes[0].model.span_provider if self.routes else "openai"
 
     def require_price(self, budget: str, now: float) -> None:
-        _require_price(self.agent, self.routes, budget, now)
+        # Where the client depends on the task, its address is not known yet.
+        names = [self.fields["model"], *(name for _, name in self.agent.fallbacks)]
+        models = _priced(self.routes) or [(name, Prices("", self.agent.prices)) for name in names]
+        _require_price(self.agent, models, budget, now)
 
 
-def _require_price(agent: Agent, routes: Sequence[Route], budget: str, now: float) -> None:
-    for route in routes:
-        if not route.prices.knows(route.model_name, now):
+def _priced(routes: Sequence[Route]) -> list[tuple[str, Prices]]:
+    return [(route.model_name, route.prices) for route in routes]
+
+
+def _require_price(agent: Agent, models: Sequence[tuple[str, Prices]], budget: str, now: float) -> None:
+    for name, prices in models:
+        if not prices.knows(name, now):
             raise DefinitionError(
-                f"{budget} cannot be kept, since no price is known for the model {route.model_name}. Give agent "
+                f"{budget} cannot be kept, since no price is known for the model {name}. Give agent "
                 f'{agent.name} prices={{"input": ..., "output": ...}}, in dollars for a million tokens.'
             )
 
@@ -127,7 +135,7 @@ class Resources:
         choices = [(client, model), *((own or client, name) for own, name in agent.fallbacks)]
         routes = [self._routes.through(*choice, agent) for choice in choices]
         if agent.cost_budget is not None:
-            _require_price(agent, routes, "cost_budget", self.store.clock.now())
+            _require_price(agent, _priced(routes), "cost_budget", self.store.clock.now())
         return routes
 
     async def _prepare(self, agent: Agent) -> PreparedAgent:

@@ -1,5 +1,6 @@
 """Starts a task's attempts, and records their ends."""
 
+import asyncio
 import logging
 import math
 import secrets
@@ -28,6 +29,7 @@ from workflow.store.appends import Opening
 logger = logging.getLogger("workflow")
 
 _NO_THREAD_SECONDS = 0.05
+_TRIAL_WAIT_IN_SLOT_SECONDS, _SLOW_TRIAL_PAUSE_SECONDS = 1.0, 5.0
 
 
 class TaskAttempts:
@@ -37,6 +39,8 @@ class TaskAttempts:
     async def start(self, attempt: Attempt) -> None:
         """Returns without starting it if anything stands in its way. `decide` then says what comes next."""
         held, call, tool = self._held, attempt.call, self._held.prepared.agent.tools[attempt.tool.name]
+        if held.run.many and not call.failures and await self._waited_for_trial(tool):
+            return
         arguments, started = self._hooks.arguments(tool, call), False
         release, waited = await self._take_permits(tool, is_first=not call.failures)
         try:
@@ -140,6 +144,19 @@ class TaskAttempts:
             if not stored:
                 running.discard()
         return stored
+
+    async def _waited_for_trial(self, tool: Tool) -> bool:
+        """A trial of a tool that hangs takes its whole timeout, and those behind it must not fill the slots."""
+        held, breakers = self._held, self._held.resources.breakers
+        if (permit := breakers.trial_permit(tool.name)) is None or not permit.locked():
+            return False
+        await held.commit_news()
+        try:
+            async with asyncio.timeout(_TRIAL_WAIT_IN_SLOT_SECONDS), permit:
+                pass
+        except TimeoutError:
+            breakers.paused_until[tool.name] = held.now() + _SLOW_TRIAL_PAUSE_SECONDS
+        return True
 
     async def _take_permits(self, tool: Tool, *, is_first: bool) -> tuple[Callable[[], None], bool]:
         """What an attempt needs before its start is written. Returns how to give it back, and whether we waited."""
