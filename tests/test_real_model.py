@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import litellm
 from tests.support.sql import column
 
 APP = str(Path(__file__).parent / "support" / "local_model_app.py")
@@ -22,12 +23,27 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(scope="module")
+def model():
+    return os.environ.get("WORKFLOW_TEST_MODEL") or pytest.fail("Set WORKFLOW_TEST_MODEL too.", pytrace=False)
+
+
+@pytest.fixture(scope="module", params=["direct", "litellm"])
+def base_url(request, model, tmp_path_factory):
+    server = os.environ["WORKFLOW_TEST_BASE_URL"]
+    if request.param == "direct":
+        yield server
+        return
+    program = os.environ.get("WORKFLOW_TEST_LITELLM") or pytest.skip("WORKFLOW_TEST_LITELLM is not set")
+    with litellm.proxy(program, server, model, tmp_path_factory.mktemp("litellm")) as url:
+        yield url
+
+
 @pytest.fixture
-def workflow(tmp_path, sqlite_url, delivery):
-    model = os.environ.get("WORKFLOW_TEST_MODEL") or pytest.fail("Set WORKFLOW_TEST_MODEL too.", pytrace=False)
+def workflow(tmp_path, sqlite_url, delivery, model, base_url):
     settings = {
-        "OPENAI_BASE_URL": os.environ["WORKFLOW_TEST_BASE_URL"],
-        "OPENAI_API_KEY": "unused",
+        "OPENAI_BASE_URL": base_url,
+        "OPENAI_API_KEY": litellm.KEY,
         "OPENAI_RESPONSES_MODEL": model,
         "DELIVERY": delivery,
     }
