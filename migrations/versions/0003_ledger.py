@@ -338,6 +338,35 @@ def drop_named_batches():
     op.drop_table("workflow_named_batches")
 
 
+def add_jobs():
+    def table(name, required, optional):
+        columns = [sa.Column(column, kind, nullable=False) for column, kind in required.items()]
+        columns += [sa.Column(column, kind) for column, kind in optional.items()]
+        op.create_table(name, sa.Column("id", sa.Text, primary_key=True), *columns)
+
+    def index(table, name, columns, where):
+        condition = {"sqlite_where": sa.text(where), "postgresql_where": sa.text(where)} if where else {}
+        op.create_index(f"{table}_{name}", table, columns, **condition)
+
+    shared = {"agent": sa.Text, "model": sa.Text, "task_id": sa.Text, "size": sa.BigInteger, "created_at": sa.Double}
+    counts = {"requests": sa.Integer, "uploads": sa.Integer, "failures": sa.Integer}
+    progress = {"due_at": sa.Double, "worker": sa.Text, "file_id": sa.Text, "provider_id": sa.Text}
+    progress |= {"emptied_at": sa.Double, "next_size": sa.BigInteger}
+    table("workflow_jobs", shared | counts, {"batch": sa.Text} | progress)
+    index("workflow_jobs", "open", ["agent", "due_at"], "due_at IS NOT NULL")
+    index("workflow_jobs", "created", ["agent", "created_at"], None)
+    outcome = {"job_id": sa.Text, "is_news": sa.SmallInteger, "result": sa.Text}
+    table("workflow_job_requests", shared | {"turn": sa.Integer}, {"batch": sa.Text} | outcome)
+    index("workflow_job_requests", "unsent", ["agent", "batch", "model", "created_at"], "job_id IS NULL")
+    index("workflow_job_requests", "in_job", ["job_id", "id"], "job_id IS NOT NULL")
+    index("workflow_job_requests", "news", ["is_news"], "is_news IS NOT NULL")
+
+
+def drop_jobs():
+    op.drop_table("workflow_job_requests")
+    op.drop_table("workflow_jobs")
+
+
 def upgrade():
     add_identity()
     connection = op.get_bind()
@@ -372,6 +401,7 @@ def upgrade():
     replace_views(views(connection.dialect.name == "sqlite"))
     add_money(connection.dialect.name == "sqlite")
     add_named_batches()
+    add_jobs()
     add_waits(connection.dialect.name == "sqlite")
     upgrade_evidence()  # last, so that the guards cover every column
 
@@ -380,6 +410,7 @@ def downgrade():
     drop_identity()
     downgrade_evidence()
     drop_waits(op.get_bind().dialect.name == "sqlite")
+    drop_jobs()
     drop_named_batches()
     drop_money(op.get_bind().dialect.name == "sqlite")
     before = earlier().views(op.get_bind().dialect.name == "sqlite")

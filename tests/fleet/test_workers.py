@@ -77,10 +77,10 @@ def test_processes_share_one_sqlite_file_and_take_over_from_a_killed_one(open_sh
 def test_a_batch_and_a_worker_share_the_rows(open_shop, request, url, tmp_path):
     shop = open_shop(request.getfixturevalue(url))
     orders = [str(n) for n in range(15)]
-    hold = shop.server.hold(4)  # two each
+    hold = shop.server.hold(16 + 2)  # every slot of both
     with working([support], shop.url, concurrency=2), Engine([support], shop.url) as engine:
         with ThreadPoolExecutor(1) as thread:
-            batch = thread.submit(engine.batch, support, write_rows(tmp_path / "in.jsonl", orders * 2), concurrency=2)
+            batch = thread.submit(engine.batch, support, write_rows(tmp_path / "in.jsonl", orders * 2))
             try:
                 hold.wait()
             finally:

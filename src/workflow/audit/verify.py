@@ -11,6 +11,7 @@ from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
 from workflow.core.codes import FINISHED
 from workflow.database.connections import Database
 from workflow.database.tables import definitions, events, operations, steps, tasks
+from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import RequestSent, Step, Unreadable
 from workflow.store.pruning import PRUNE
@@ -22,8 +23,9 @@ _STEPS_WITH_NO_TASK = text("""
     SELECT task_id FROM (SELECT DISTINCT task_id FROM workflow_steps) s
     WHERE NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = s.task_id)
 """)
-_OPERATIONS_WITH_NO_START = text("""
-    SELECT task_id, id FROM workflow_operations o WHERE o.task_id <> '' AND NOT EXISTS (
+# A job is many tasks' operation, so none of their steps starts it.
+_OPERATIONS_WITH_NO_START = text(f"""
+    SELECT task_id, id FROM workflow_operations o WHERE o.task_id <> '' AND o.tool <> '{CREATE_JOB}' AND NOT EXISTS (
         SELECT 1 FROM workflow_steps s
         WHERE s.task_id = o.task_id AND s.operation_id = o.id
             AND (s.kind = 'request' OR s.kind = 'tool_started' AND s.call_id = o.call_id))

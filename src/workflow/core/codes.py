@@ -71,6 +71,7 @@ class WaitReason(StrEnum):
     SETTLE = "settle"
     OPERATION = "operation"
     BACKGROUND = "background"
+    JOB = "job"
     CLIENT_PAUSED = "client_paused"
     TOOL_PAUSED = "tool_paused"
     DELIVERY = "delivery"

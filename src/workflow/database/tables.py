@@ -168,3 +168,27 @@ batch_spending = Table(
     Column("worker", Text, primary_key=True),
     *_required(responses=BigInteger, unpriced=BigInteger, tokens=BigInteger, cost=Double),
 )
+
+# For the provider's Batch API. See `store/jobs.py` and `store/job_requests.py`.
+jobs = Table(
+    "workflow_jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(agent=Text, model=Text, task_id=Text, requests=Integer, size=BigInteger, created_at=Double),
+    *_required(uploads=Integer, failures=Integer),
+    *_optional(batch=Text, due_at=Double, worker=Text, file_id=Text, provider_id=Text),
+    *_optional(emptied_at=Double, next_size=BigInteger),
+    _partial_index("workflow_jobs_open", "agent", "due_at"),
+    Index("workflow_jobs_created", "agent", "created_at"),
+)
+
+job_requests = Table(
+    "workflow_job_requests",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(agent=Text, model=Text, task_id=Text, size=BigInteger, created_at=Double, turn=Integer),
+    *_optional(batch=Text, job_id=Text, is_news=SmallInteger, result=Text),
+    _partial_index("workflow_job_requests_unsent", "agent", "batch", "model", "created_at", where="job_id IS NULL"),
+    _partial_index("workflow_job_requests_in_job", "job_id", "id", where="job_id IS NOT NULL"),
+    _partial_index("workflow_job_requests_news", "is_news"),
+)

@@ -76,7 +76,7 @@ class Agent(Generic[Answer]):
         fallbacks: Sequence[str | tuple[AsyncOpenAI, str]] = (),
         lifespan: Callable[..., Any] | None = None,
         history: Literal["local", "chain", "conversation"] = "local",
-        delivery: Literal["plain", "stream", "background"] = "plain",
+        delivery: Literal["plain", "stream", "background", "batch"] = "plain",
         mask: Iterable[str | re.Pattern[str]] = (),
     ) -> None:
         self.name = name
@@ -108,6 +108,8 @@ class Agent(Generic[Answer]):
             self.request_options = _request_options(request_options)
             with options.defining("answer"):
                 self.format = None if self.answer is None else AnswerFormat(self.answer)
+            if delivery == "batch" and (obstacle := self.batch_api_obstacle()):
+                raise DefinitionError(f'delivery="batch" cannot be used with {obstacle}. Change one of the two.')
         self.limits = Limits(self.max_turns, self.max_repairs, self.token_budget, self.deadline, self.cost_budget)
 
     def __repr__(self) -> str:
@@ -123,6 +125,24 @@ class Agent(Generic[Answer]):
         tools = self.tools.values()
         return {tool.operation: tool.terms for tool in tools} | {tool.name: tool.terms for tool in tools}
 
+    def batch_api_obstacle(self) -> str | None:
+        """What keeps its requests from going through the provider's Batch API."""
+        obstacles = {
+            "an MCP server, whose writes would be in doubt for hours": any(
+                hosted["type"] == "mcp" for hosted in self.hosted_tools
+            ),
+            'history="conversation"': self.history == "conversation",
+            "fallbacks, or a client that depends on the task": bool(self.fallbacks) or callable(self.client),
+            "a credential in the request, which would sit in a file": self.stored_fields() != self.request_fields(),
+        }
+        return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+    def uses_batch_api(self, batch_delivery: str | None) -> bool:
+        """`batch_delivery` is that of the task's batch, which overrides the agent's."""
+        if batch_delivery == "batch":
+            return self.delivery == "batch" or self.batch_api_obstacle() is None
+        return batch_delivery is None and self.delivery == "batch"
+
     def _check_plain_options(self) -> None:
         if not is_name(self.name):
             raise DefinitionError(f"name is not usable. Give text of 1 to {MAX_NAME_CHARS} characters.")
@@ -131,7 +151,7 @@ class Agent(Generic[Answer]):
         if not isinstance(self.instructions, str | None):
             raise DefinitionError("instructions is not text. Give a str.")
         options.one_of("history", self.history, ("local", "chain", "conversation"))
-        options.one_of("delivery", self.delivery, ("plain", "stream", "background"))
+        options.one_of("delivery", self.delivery, ("plain", "stream", "background", "batch"))
         if self.validator is not None:
             options.check_callable("validator", self.validator, ("answer", "task"))
         if self.lifespan is not None:
@@ -191,7 +211,7 @@ class Agent(Generic[Answer]):
             fields["text"] = fields.get("text", {}) | {"format": self.format.wire}
         # A background response that is not stored is gone in minutes, and a resume could not fetch it.
         fields["store"] = self.history != "local" or self.delivery == "background"
-        if self.delivery != "plain":
+        if self.delivery in ("stream", "background"):
             fields[self.delivery] = True
         found = [
             include for kind, include in INCLUDES.items() for hosted in self.hosted_tools if kind in hosted["type"]

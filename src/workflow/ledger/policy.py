@@ -3,6 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+# What the creation of a job in the provider's Batch API is recorded as. No tool can have this name.
+CREATE_JOB = "batch_api:create_job"
+
 
 class Effect(StrEnum):
     READ = "read"

@@ -119,6 +119,7 @@ class RequestSent(TurnStep):
     history: str | None = None  # "chain" or "conversation"; None if it is kept here
     fields: Json | None = None  # the body's fields that are particular to this request
     background: bool = False
+    job_bytes: int | None = None  # its size in a job's file, if it goes through the provider's Batch API
 
 
 @_step
@@ -134,6 +135,7 @@ class RequestEnded(TurnStep):
     code: str | None = None  # set if the task fails for it
     api_code: str | None = None
     in_doubt: bool = False  # a hosted write may have run
+    job: str | None = None  # the operation that created the job that it was in
     retry_at: float = 0.0
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from workflow.core.codes import BlockReason, Verdict, WaitReason
 from workflow.ledger.operation import Operation, Rewind
 from workflow.ledger.policy import Policy
-from workflow.log.steps import Step
+from workflow.log.steps import RequestSent, Step
 from workflow.loop.state import Call
 
 
@@ -95,6 +95,13 @@ class Fetch:
 
 
 @dataclass(frozen=True, slots=True)
+class Collect:
+    """Take the request's result, if its job has brought one."""
+
+    request: RequestSent
+
+
+@dataclass(frozen=True, slots=True)
 class Validate:
     text: str
 
@@ -135,7 +142,7 @@ class Done:
 
 
 CallAction = Write | Look | Plan | Attempt | Replay | Reconcile | Join | Wait | Block
-Action = CallAction | SendRequest | Fetch | Validate | Done
+Action = CallAction | SendRequest | Fetch | Collect | Validate | Done
 
 
 @dataclass(slots=True)
@@ -149,6 +156,7 @@ class Observed:
     careful: Rewind | None = None
     running: set[str] = field(default_factory=set)  # call ids
     requesting: bool = False
+    awaits_job: bool = False  # `Collect` found no result
     next_fetch_at: float = 0.0
     # What `Look` found, by the id looked for.
     operations: dict[str, Operation | None] = field(default_factory=dict)

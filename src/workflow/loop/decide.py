@@ -18,6 +18,7 @@ from workflow.loop.actions import (
     Action,
     Attempt,
     Block,
+    Collect,
     Done,
     Fetch,
     Join,
@@ -128,6 +129,8 @@ def _for_model(state: State, now: Moment, observed: Observed, ending: Ending | N
 
 
 def _for_open_request(state: State, request: steps.RequestSent, now: Moment, observed: Observed) -> Action:
+    if request.job_bytes:
+        return Wait(WaitReason.JOB) if observed.awaits_job else Collect(request)
     if response_id := state.background_response:
         return _fetch_when_due(response_id, now, observed, cancel=False)
     if request.operation_id and request.operation_id not in observed.operations:

@@ -50,7 +50,7 @@ class Model:
     """Posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it."""
 
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
-        self._client = client
+        self.client = client
         self._secrets = secrets
         self.on_headers: Callable[[Mapping[str, str]], None] = lambda _: None  # of each reply to `create`
         # The models that have refused to include encrypted reasoning, so that later tasks need not ask.
@@ -137,17 +137,17 @@ class Model:
             if isinstance(error, openai.RateLimitError) and path == self._responses_url:
                 self.on_headers(error.response.headers)
             request = response.request if response else request_behind(error)
-            is_ours = request is not None and request.url.host == self._client.base_url.host
+            is_ours = request is not None and request.url.host == self.client.base_url.host
             is_answer = isinstance(error, openai.APIError) and not isinstance(error, openai.OAuthError)
             began = is_ours or is_answer or patience.expired() or (watched is not None and watched.was_read)
-            miss = self._scrubbed(classify(error) if response or began else unprepared(error), request)
+            miss = self.scrubbed(classify(error) if response or began else unprepared(error), request)
         return miss if response is None or gathering is None else self._gathered(gathering, response, miss)
 
     async def _open(self, path: str, content: bytes | _WatchedBody | None, options: RequestOptions) -> httpx2.Response:
         """The reply, with its body still to be read."""
         unread: Any = {"cast_to": httpx2.Response, "options": options, "stream": True}
         response: httpx2.Response = await (
-            self._client.get(path, **unread) if content is None else self._client.post(path, content=content, **unread)
+            self.client.get(path, **unread) if content is None else self.client.post(path, content=content, **unread)
         )
         return response
 
@@ -169,7 +169,7 @@ class Model:
             text = _as_json(outcome)
             return _Read(outcome if text else None, text, response)
         if gathering.error:
-            miss = self._scrubbed(stream_error(gathering.error), response.request)
+            miss = self.scrubbed(stream_error(gathering.error), response.request)
         partial = gathering.partial()
         text = _as_json(partial)
         kept = items_without(partial, self._secrets) if text and not too_deep(partial, text) else None
@@ -178,15 +178,20 @@ class Model:
     def _reply(self, found: _Read | NoReply) -> ModelReply | NoReply:
         if isinstance(found, NoReply):
             return found
-        wire, request, request_id = found.value, found.response.request, found.response.headers.get("x-request-id")
+        return self.checked(found.value, found.text, found.response.request, found.response.headers.get("x-request-id"))
+
+    def checked(
+        self, wire: Any, text: str, request: httpx2.Request | None, request_id: str | None
+    ) -> ModelReply | NoReply:
+        """`wire` ought to be a response, and was read from `text`."""
         output, error = field_of(wire, "output") or [], field_of(wire, "error")
         has_id = bool(kept := response_label(field_of(wire, "id"))) and kept == wire["id"]
         is_response = has_id and isinstance(wire.get("status"), str) and isinstance(output, list)
         if not is_response or not all(isinstance(item, dict) for item in output):
             miss = NoReply(NoReplyCause.TRANSIENT, "The reply is not a response with an id, a status and output.")
             miss = stream_error(error) if isinstance(error, dict) else miss  # gateways send these under HTTP 200
-            return self._scrubbed(replace(miss, request_id=request_id), request)
-        if too_deep(wire, found.text):
+            return self.scrubbed(replace(miss, request_id=request_id), request)
+        if too_deep(wire, text):
             return replace(_TOO_DEEP, request_id=request_id)
         if self._secrets:
             wire |= {name: value_without(part, self._secrets) for name, part in wire.items() if name not in _OWN_FIELDS}
@@ -200,12 +205,12 @@ class Model:
                 return replace(miss, request_id=request_id, partial=wire["output"], response_ended=True)
         return ModelReply(wire, request_id)
 
-    def _scrubbed(self, miss: NoReply, request: httpx2.Request | None) -> NoReply:
+    def scrubbed(self, miss: NoReply, request: httpx2.Request | None) -> NoReply:
         return replace(miss, message=text_without(miss.message, self._credentials(request)))
 
     def _credentials(self, request: httpx2.Request | None) -> list[str]:
         """Read each time, since a client can renew its key."""
-        return [*self._secrets, *(credentials_in(request) if request else ()), self._client.api_key]
+        return [*self._secrets, *(credentials_in(request) if request else ()), self.client.api_key]
 
 
 def _as_json(value: object) -> str:

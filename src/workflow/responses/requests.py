@@ -30,6 +30,8 @@ def body(
     if history.has(Change.INCLUDE):
         include = [name for name in whole.pop("include", ()) if name != ENCRYPTED_REASONING]
         whole |= {"include": include} if include else {}
+    if request.job_bytes:
+        whole = {name: value for name, value in whole.items() if name not in ("stream", "background")}
     if instructions is not None:
         whole["instructions"] = instructions
     if approval_forced and "tools" in whole:

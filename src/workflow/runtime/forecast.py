@@ -162,6 +162,8 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
             return f"send the request for turn {state.turn + 1}"
         case actions.Fetch(response_id, cancel):
             return f"{'cancel' if cancel else 'fetch'} the background response {response_id}"
+        case actions.Collect():
+            return "take its response from the Batch API, or wait for that"
         case actions.Validate():
             return "check the stored answer"
         case actions.Wait(WaitReason.DELIVERY, until, _, Operation() as pending):

@@ -77,6 +77,12 @@ class Run:
         if not self.many or self._held_up_agents >= self.agents:
             self.stop(why)
 
+    def pass_over(self, batch: str | None, why: Stop) -> None:
+        """A batch is paused or has spent its budget. That stops only a run that was started for it."""
+        self.held_back = why
+        if batch == self.batch:
+            self.stop(why)
+
     def spend(self, tokens: int) -> None:
         self.tokens += tokens
         if self._token_budget is not None and self.tokens >= self._token_budget:

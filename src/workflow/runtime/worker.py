@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from workflow.core.codes import FINISHED, SET_ASIDE, Status
+from workflow.core.codes import FINISHED, SET_ASIDE, Status, WaitReason
 from workflow.core.text import Json
 from workflow.core.threads import helper_threads
 from workflow.database.listener import listening
@@ -15,11 +15,13 @@ from workflow.log.steps import Submitted
 from workflow.loop.state import State
 from workflow.runtime.driving.driver import Driver
 from workflow.runtime.driving.journal import Lost
+from workflow.runtime.jobs.courier import Courier, StandingRounds
+from workflow.runtime.jobs.waiting import Resting, until_some_move
 from workflow.runtime.limits.fairness import FairClaims
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
 from workflow.runtime.unblocking import Unblocker
-from workflow.runtime.watcher import Watcher, is_at_rest
+from workflow.runtime.watcher import Watcher
 from workflow.store import claims, lanes
 from workflow.store.appends import Release
 from workflow.store.claims import Claim
@@ -49,6 +51,7 @@ class Worker:
         self.watcher = Watcher(self.store)
         resources.on_woken = self.watcher.hear_of
         self.stopping = False
+        self._courier = Courier(resources)
         self._runs: set[Run] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -97,7 +100,10 @@ class Worker:
             return False, None
         if _ends_carrying(release):
             return True, driver.state
-        due = await self.watcher.until_due(driver.task_id, run, release.due_at if release else None)
+        if _awaits_job(release):
+            due = bool((await self._until_some_move(run, [driver.task_id])).moved)
+        else:
+            due = await self.watcher.until_due(driver.task_id, run, release.due_at if release else None)
         return True, await self.carry(run, driver.task_id) if due else None
 
     async def carry(self, run: Run, task_id: str) -> State | None:
@@ -105,27 +111,30 @@ class Worker:
 
         Returns its state if this run finished it.
         """
-        slot = asyncio.Semaphore(0)
-        return (await asyncio.shield(self._spawn(self._carry(run, task_id, slot)))).state
+        while True:
+            carried = await asyncio.shield(self._spawn(self._carry(run, task_id, asyncio.Semaphore(0))))
+            if carried.final or carried.state or not (await self._until_some_move(run, [task_id])).moved:
+                return carried.state
 
     async def carry_all(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Carried]:
         """Carry each task, `concurrency` at a time. Ids that a stopped run did not reach are not reported."""
+        hanging: list[str] = []
         while True:
-            hanging: list[str] = []
             async with aclosing(self._carry_each(run, ids, concurrency)) as results:
                 async for carried in results:
                     if not carried.final:
                         hanging.append(carried.task_id)
                     yield carried
             # A later task of this run may have settled the operation that an earlier one hangs on.
-            moved = set() if run.stopped or not hanging else await self._moved(hanging)
-            if not moved:
+            resting = None if run.stopped else await self._until_some_move(run, hanging)
+            if not (resting and resting.moved):
                 for task_id in hanging:
                     yield Carried(task_id, None)
+                await asyncio.shield(self._spawn(self._courier.tidy(run)))
                 if run.held_back:
                     run.stop(run.held_back)
                 return
-            ids = _each(sorted(hanging, key=lambda task_id: task_id not in moved))
+            ids, hanging = _each(resting.moved + resting.others), resting.in_jobs
 
     async def work(
         self,
@@ -164,6 +173,7 @@ class Worker:
 
         unblocker, fairly = Unblocker(store, self.resources.agents), FairClaims(store)
         run.polls = True
+        rounds = StandingRounds(self._courier, run, self._spawn, ended)
         run.on_stop.add(changed.set)
         swept_at = float("-inf")
         with listening(store.database, partial(_from_thread, asyncio.get_running_loop(), changed.set)):
@@ -176,7 +186,9 @@ class Worker:
                     await asyncio.shield(self._spawn(claim_lifted(concurrency - len(active))))
                 pause = 0.01 if unblocker.is_part_way else _POLL_SECONDS
                 if (free := concurrency - len(active)) > 0:
-                    due, busy = await store.read_async(lambda connection: lanes.outlook(connection, agents))
+                    due, busy, has_jobs = await store.read_async(lambda connection: lanes.outlook(connection, agents))
+                    is_idle = not (active or any(lane.ready_at <= store.clock.now() for lane in due))
+                    busy |= rounds.keep_up(has_jobs=has_jobs, is_idle=is_idle)
                     if not (run.standing or busy or active or unblocker.is_part_way):
                         if until_idle and not due:
                             break
@@ -193,6 +205,7 @@ class Worker:
                         await changed.wait()
         if failures:
             run.stop(ASKED_TO_STOP)
+        active.update([rounds.under_way] if rounds.under_way and not rounds.under_way.done() else [])
         while active:
             await asyncio.wait(active)
         if failures:
@@ -254,6 +267,8 @@ class Worker:
                 return Carried(task_id, driver.state, final=release.operation_id is None)
             if release and release.status is Status.QUEUED and release.code in SET_ASIDE.values():
                 return Carried(task_id, None)
+            if _awaits_job(release):
+                return Carried(task_id, None, final=False)
             driver = log = None  # a parked task keeps nothing in memory
             if not await self.watcher.until_due(task_id, run, release.due_at if release else None):
                 return Carried(task_id, None, final=bool(run.stopped))
@@ -267,16 +282,13 @@ class Worker:
             if not isinstance(found, HeldBack):
                 return found
             if found.why:
-                run.held_back = Stop(*found.why)
-                if found.batch == run.batch:
-                    run.stop(run.held_back)
+                run.pass_over(found.batch, Stop(*found.why))
                 return found
             await asyncio.sleep(_FULL_BATCH_SECONDS)
         return None
 
-    async def _moved(self, ids: list[str]) -> set[str]:
-        found = await self.store.read_async(lambda connection: claims.progress_of(connection, ids))
-        return {task_id for task_id in ids if not is_at_rest(found[task_id], self.store.clock.now())}
+    async def _until_some_move(self, run: Run, ids: list[str]) -> Resting:
+        return await until_some_move(self.store, self._courier, run, ids, self._spawn)
 
     async def _driver(self, run: Run, log: Log) -> Driver:
         return Driver.of_claim(self.resources, await self.resources.prepared(log.row.agent), run, log)
@@ -304,6 +316,10 @@ class Worker:
         # Taking the exception also silences it: when many drivers meet one fault, their run reports it once.
         if task.cancelled() or task.exception():
             self.watcher.give_back_strays()
+
+
+def _awaits_job(release: Release | None) -> bool:
+    return release is not None and release.code == WaitReason.JOB and release.due_at is None
 
 
 def _ends_carrying(release: Release | None) -> bool:

@@ -17,7 +17,7 @@ from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.storage import Stale, swap_operations
 from workflow.log.codec import encode
 from workflow.log.steps import ResponseReceived, Step
-from workflow.store import named_batches
+from workflow.store import job_requests, named_batches
 
 _ACCEPTED_AT = text("SELECT accepted_at FROM workflow_keyed_tools WHERE agent = :agent AND tool = :tool")
 
@@ -103,6 +103,7 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
         bulk.add(connection, tables.steps, rows)
     in_batches = [(append.batch, step) for append in live if append.batch for step in append.steps]
     named_batches.spend(connection, [(batch, step) for batch, step in in_batches if isinstance(step, ResponseReceived)])
+    job_requests.follow(connection, ((append.task_id, step) for append in live for step in append.steps))
     if events := [event for append in live for event in append.events]:
         connection.execute(tables.events.insert(), events)
     for append in live:

@@ -33,6 +33,7 @@ class Progress(NamedTuple):
     owner_due_at: float | None
     operation_has_news: bool | None
     wake_at: float | None
+    code: str | None
 
 
 class Survey(NamedTuple):
@@ -87,7 +88,7 @@ _ANY_TO_WAKE = select(waiters.CHANGED.exists() | _TIME_IS_UP.exists())
 _HOLDERS = select(tasks.c.worker).where(tasks.c.worker.is_not(None)).distinct()
 _PROGRESS = (
     select(tasks.c.id, tasks.c.status, tasks.c.worker, tasks.c.due_at, _owner.c.worker, _owner.c.due_at)
-    .add_columns(waiters.HAS_NEWS, tasks.c.wake_at)
+    .add_columns(waiters.HAS_NEWS, tasks.c.wake_at, tasks.c.code)
     .outerjoin(operations, operations.c.id == tasks.c.operation_id)
     .outerjoin(_owner, _owner.c.id == operations.c.task_id)
     .where(tasks.c.id.in_(bindparam("ids", expanding=True)))

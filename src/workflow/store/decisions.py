@@ -16,6 +16,7 @@ from workflow.log.steps import changed
 from workflow.loop.approvals import Amendment, steps_of
 from workflow.loop.decisions import judge, operations_of
 from workflow.loop.state import State
+from workflow.store import job_requests
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.claims import Claim, claim_named
 from workflow.store.remasking import masker_of
@@ -66,6 +67,8 @@ def decide_on_task(
         due_at = row.created_at if state.background_response else None
         release = Release(Status.CANCELLED, due_at=due_at, finished_at=author.now.at)
         changes = _abandoned(connection, state, author.now)
+        if state.request and state.request.job_bytes:
+            job_requests.forget(connection, [job_requests.id_of(row.id, state.request)])
     append_all(
         connection, [Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)]
     )

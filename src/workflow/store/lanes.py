@@ -15,7 +15,7 @@ from workflow.core.codes import Ending
 from workflow.database import tables
 from workflow.database.tables import tasks
 from workflow.ledger import waiters
-from workflow.store import named_batches
+from workflow.store import jobs, named_batches
 from workflow.store.claims import Claim, claim_named
 from workflow.store.named_batches import BatchRow
 from workflow.store.tasks import Log
@@ -49,6 +49,7 @@ class Lane(NamedTuple):
 class Outlook(NamedTuple):
     lanes: list[Lane]  # less those of batches that are paused or have spent their budget
     is_busy: bool  # some task is being run, or is about to be woken
+    has_jobs: bool  # something is on its way to or from the provider's Batch API
 
 
 class HeldBack(NamedTuple):
@@ -59,10 +60,10 @@ class HeldBack(NamedTuple):
 def outlook(connection: Connection, agents: Sequence[str]) -> Outlook:
     # One statement, so that a task that moves between a lane and a worker is seen in one of them.
     found = connection.execute(_outlook(tuple(agents))).all() if agents else []
-    heads = [row for row in found if row[0] is not None]
+    heads, flags = [row for row in found if row[0] is not None], [row[1] for row in found if row[0] is None]
     batches = named_batches.read(connection, {key for _, key, _ in heads if key[:1].strip()})
     lanes = [Lane(agent, key, due_at, batches.get(key)) for agent, key, due_at in heads]
-    return Outlook([lane for lane in lanes if not (lane.batch and lane.batch.hold)], len(heads) < len(found))
+    return Outlook([lane for lane in lanes if not (lane.batch and lane.batch.hold)], "busy" in flags, "jobs" in flags)
 
 
 @lru_cache(maxsize=32)
@@ -84,7 +85,10 @@ def _outlook(agents: tuple[str, ...]) -> Any:
         select(tasks.c.id).where(tasks.c.worker.is_not(None), mine).exists() | waiters.WITH_NEWS.where(mine).exists()
     )
     heads = select(walk.c.name, walk.c.lane, due_at).where(walk.c.lane.is_not(None))
-    return union_all(heads, select(null(), null(), null()).where(is_busy))
+    flags = {"'busy'": is_busy, "'jobs'": jobs.any_for(agents)}
+    return union_all(
+        heads, *(select(null(), literal_column(name), null()).where(holds) for name, holds in flags.items())
+    )
 
 
 def _queued(*columns: Any) -> Select[Any]:

@@ -19,6 +19,7 @@ from workflow.loop.actions import (
     Action,
     Attempt,
     Block,
+    Collect,
     Done,
     Fetch,
     Join,
@@ -34,6 +35,7 @@ from workflow.loop.actions import (
 from workflow.loop.decide import decide
 from workflow.loop.recovery import CRASHES_BEFORE_ISOLATING_REQUESTS, CRASHES_BEFORE_ISOLATION
 from workflow.loop.state import State
+from workflow.runtime.driving import job_requester
 from workflow.runtime.driving.answers import validate
 from workflow.runtime.driving.attempts import TaskAttempts
 from workflow.runtime.driving.earlier_steps import EarlierSteps
@@ -152,7 +154,9 @@ class Driver:
             held.resources.gate.end_isolation(self.task_id)
         if self._batch and isinstance(action, _NEW_WORK) and not await self._batch_allows(self._batch, action):
             return None
-        is_long = isinstance(action, Wait) and action.may_take_days and not self._busy
+        is_long = (
+            isinstance(action, Wait) and (action.may_take_days or action.reason is WaitReason.JOB) and not self._busy
+        )
         if (
             (stop := held.run.stopped or self._batch_stop)
             and isinstance(action, (*_NEW_WORK, Join, Wait))
@@ -180,6 +184,10 @@ class Driver:
                 await self._hooks.replay(action)
             case Reconcile():
                 await self._hooks.reconcile(action)
+            case SendRequest() if self._uses_batch_api:
+                await job_requester.leave_request(held)
+            case Collect():
+                await job_requester.collect(held, action.request)
             case SendRequest():
                 await self._requester.request()
             case Fetch():
@@ -203,6 +211,10 @@ class Driver:
     def _busy(self) -> bool:
         return bool(self._held.observed.running) or self._held.observed.requesting
 
+    @property
+    def _uses_batch_api(self) -> bool:
+        return self._held.prepared.agent.uses_batch_api(self._batch.delivery if self._batch else None)
+
     async def _batch_allows(self, gate: BatchGate, action: Action) -> bool:
         """False after a wait for the batch's rates. A pause or a spent budget stops this task as if its run had."""
         held = self._held
@@ -210,7 +222,7 @@ class Driver:
             return True
         found: Stop | float | None = await gate.hold()
         if found is None and isinstance(action, SendRequest):
-            found = await gate.before_request(self.state, is_paced=True)
+            found = await gate.before_request(self.state, is_paced=not self._uses_batch_api)
         if isinstance(found, float):
             await self._join(held.store.clock.seconds_until(found))
             return False
@@ -276,6 +288,7 @@ class Driver:
     def _look_again(self) -> None:
         self._held.observed.operations.clear()
         self._held.observed.lookalikes.clear()
+        self._held.observed.awaits_job = False
 
     async def _release_held(self, hold: Wait | Block) -> Release:
         held, step = self._held, steps.changed(_step_for(hold), **self._pause_behind(hold))
@@ -371,6 +384,7 @@ _WAITING_FOR = {
     WaitReason.SETTLE: "Waiting until the attempt that was cut off can no longer take effect.",
     WaitReason.OPERATION: "Waiting for another call's attempt at the same operation to be settled.",
     WaitReason.BACKGROUND: "Waiting for a background response.",
+    WaitReason.JOB: "Waiting for a job in the provider's Batch API.",
     WaitReason.DELIVERY: "Waiting for the outcome to be delivered.",
     WaitReason.SLEEP: "Sleeping.",
 }

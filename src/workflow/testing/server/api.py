@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from workflow.testing.script import Fault, Hold, Json, Reply, Script, ScriptError, Turn
+from workflow.testing.server.batch_api import BatchEndpoints
 from workflow.testing.server.checks import Rejection, check_history, check_request, check_unique, read_items
 from workflow.testing.server.events import unfinished
 from workflow.testing.server.generation import Generation
@@ -27,6 +28,14 @@ ROUTES = {
     "create_conversation": "POST /conversations",
     "list_items": "GET /conversations/([^/]+)/items",
     "add_items": "POST /conversations/([^/]+)/items",
+    "upload_file": "POST /files",
+    "list_files": "GET /files",
+    "download_file": "GET /files/([^/]+)/content",
+    "delete_file": "DELETE /files/([^/]+)",
+    "create_job": "POST /batches",
+    "list_jobs": "GET /batches",
+    "retrieve_job": "GET /batches/([^/]+)",
+    "cancel_job": "POST /batches/([^/]+)/cancel",
 }
 MAX_ITEMS_PER_WRITE = 20
 DEFAULT_PAGE_ITEMS = 20
@@ -107,13 +116,14 @@ class Api:
         self._chains: dict[str, list[Json]] = {}
         self._items: dict[str, Json] = {}
         self._locked: set[str] = set()
+        self.batch_api = BatchEndpoints(self._answer_in_job)
         self._expired: set[str] = set()  # the ids of runs of code whose containers are gone
 
     async def _handle(self, connection: Connection, request: Request, content: bytes) -> None:
         self.http_requests.append(request)
         try:
             route, named_id = _route(request)
-            body = _parse(content)
+            body = {"content": content} if route == "upload_file" else _parse(content)
             if route == "create":
                 self.requests.append(body)
             self._check_headers(request.headers)
@@ -299,6 +309,54 @@ class Api:
                 raise Rejection(f"Item with id '{after}' not found.", "after", status=404)
             items = items[ids.index(after) + 1 :]
         return _page(items, limit)
+
+    async def _upload_file(self, exchange: Exchange) -> Json:
+        return self.batch_api.upload(exchange.request.headers.get("content-type", ""), exchange.body["content"])
+
+    async def _list_files(self, exchange: Exchange) -> Json:
+        return self.batch_api.list_files(exchange.request.query)
+
+    async def _download_file(self, exchange: Exchange) -> None:
+        if not exchange.lost:
+            exchange.connection.send(200, self.batch_api.content(exchange.id), "application/octet-stream")
+
+    async def _delete_file(self, exchange: Exchange) -> Json:
+        return self.batch_api.delete(exchange.id)
+
+    async def _create_job(self, exchange: Exchange) -> Json:
+        return self.batch_api.create(exchange.body)
+
+    async def _list_jobs(self, exchange: Exchange) -> Json:
+        return self.batch_api.list_jobs(exchange.request.query)
+
+    async def _retrieve_job(self, exchange: Exchange) -> Json:
+        # Shielded, since a job goes on whether or not its client is still there.
+        return await asyncio.shield(self.batch_api.retrieve(exchange.id))
+
+    async def _cancel_job(self, exchange: Exchange) -> Json:
+        return self.batch_api.cancel(exchange.id)
+
+    async def _answer_in_job(self, body: Json) -> tuple[int, Json] | None:
+        """From the script, `Fault.http` gives a line in the error file, and any other fault no line at all."""
+        try:
+            if body.get("stream") or body.get("background"):
+                raise Rejection("A request in a batch cannot be streamed or run in the background.")
+            turn, _ = self._read(body)
+            reply = await resolve(entry_for(self.script, turn), turn)
+        except Rejection as rejection:
+            self.rejections.append(rejection.with_traceback(None))
+            return rejection.status, rejection.body
+        except ScriptError as error:
+            self.errors.append(error)
+            return 400, Rejection(f"The scripted server failed. {error}", code="script_error").body
+        if isinstance(reply, Fault):
+            return (reply.status, {"error": reply.error}) if reply.kind == "http" else None
+        response = self._model.respond(turn, reply, context_tokens(turn)) | reply.fields
+        self.generations.append(response)
+        if response["store"]:
+            self._chains[response["id"]] = turn.items + response["output"]
+            self._items.update((item["id"], item) for item in response["output"])
+        return 200, response
 
     def _written_items(self, body: Json, earlier: list[Json]) -> list[Json]:
         items = read_items(body.get("items") or [], "items", self._items, self._model.emitted)

@@ -39,6 +39,7 @@ class ScriptedServer(Api):
     - `rejections`: what it refused, each with `status`, `message`, `param` and `code`.
     - `mcp_effects`: the `mcp_call` item of every MCP call that ran.
     - `conversations`: the items of each conversation, by id.
+    - `batch_api`: the Batch API's files and jobs, and its settings. See `BatchEndpoints`.
     - `errors`: exceptions from the script. The client gets a 400 `script_error`, and `stop()` raises the first.
 
     A client that disconnects cancels its foreground response, but not the MCP effects in it.
@@ -83,7 +84,8 @@ class ScriptedServer(Api):
         """Give one fault each to the next `POST /responses` requests, or to those of another endpoint.
 
         `on` is `create`, `retrieve`, `cancel`, `compact`, `input_tokens`, `create_conversation`, `list_items` or
-        `add_items`.
+        `add_items`. For the Batch API it is `upload_file`, `list_files`, `download_file`, `delete_file`, `create_job`,
+        `list_jobs`, `retrieve_job` or `cancel_job`.
         """
         if on not in ROUTES:
             raise ValueError(f"There is no endpoint {on!r}. Choose from: {', '.join(ROUTES)}.")

@@ -1,0 +1,96 @@
+"""The requests that go through the provider's Batch API. One has a row from its step until the step that answers it.
+
+The row holds no part of the request, which is rebuilt from the log. It holds the result until the task has stored that.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy import Connection, TextClause, select, text
+
+from workflow.core.codes import WaitReason
+from workflow.core.text import Json, dumps
+from workflow.database import bulk, queue
+from workflow.database.tables import job_requests, tasks
+from workflow.log.steps import RequestEnded, RequestSent, Step, TurnStep
+
+_request = job_requests.c
+
+
+class JobResult(NamedTuple):
+    job_id: str | None
+    result: str | None  # None until the job has ended
+
+
+def id_of(task_id: str, step: TurnStep) -> str:
+    """The request's `custom_id`. A task's own id is not the provider's business."""
+    return hashlib.sha256(dumps([task_id, step.turn, step.attempt]).encode()).hexdigest()[:32]
+
+
+def follow(connection: Connection, stored: Iterable[tuple[str, Step]]) -> None:
+    """In the transaction that stores these steps. Each comes with its task's id."""
+    opened: list[Json] = []
+    answered: list[str] = []
+    for task_id, step in stored:
+        if isinstance(step, RequestSent) and step.job_bytes:
+            row = {"id": id_of(task_id, step), "task_id": task_id, "turn": step.turn, "model": step.model}
+            opened.append(row | {"size": step.job_bytes, "created_at": step.at})
+        elif isinstance(step, RequestEnded) and step.job:
+            answered.append(id_of(task_id, step))
+    if opened:
+        bulk.run(connection, _statements(connection.dialect.name)[0], opened)
+    if answered:
+        forget(connection, answered)
+
+
+def forget(connection: Connection, ids: list[str]) -> None:
+    connection.execute(job_requests.delete().where(_request.id.in_(ids)))
+
+
+def read_result(connection: Connection, id: str) -> JobResult | None:
+    row = connection.execute(select(_request.job_id, _request.result).where(_request.id == id)).first()
+    return JobResult(*row) if row else None
+
+
+def answer(connection: Connection, job_id: str, results: dict[str, str]) -> None:
+    """By request id. The first result for a request counts."""
+    rows: list[Json] = [{"id": id, "job_id": job_id, "result": result} for id, result in results.items()]
+    bulk.run(connection, _statements(connection.dialect.name)[1], rows)
+
+
+def has_news(connection: Connection) -> bool:
+    return connection.execute(select(_request.id).where(_request.is_news.is_not(None)).limit(1)).first() is not None
+
+
+def wake_answered(connection: Connection, limit: int) -> list[str]:
+    """A task that is not waiting yet keeps its news for a later call. Returns those that were made due."""
+    is_waiting = (tasks.c.code == WaitReason.JOB.value) & tasks.c.worker.is_(None) & tasks.c.due_at.is_(None)
+    waits = select(is_waiting).where(tasks.c.id == _request.task_id).scalar_subquery()
+    news = select(_request.task_id, _request.id).where(_request.is_news.is_not(None), waits).limit(limit)
+    ids = {row.task_id: row.id for row in connection.execute(news).all()}
+    woken = queue.requeue(connection, select(tasks.c.id).where(tasks.c.id.in_(ids), is_waiting)) if ids else []
+    if woken:
+        told = _request.id.in_([ids[task_id] for task_id in woken])
+        connection.execute(job_requests.update().where(told).values(is_news=None))
+        queue.notify(connection)
+    return woken
+
+
+@cache
+def _statements(dialect: str) -> tuple[TextClause, TextClause]:
+    rows = bulk.rows(dialect, bulk.types_of(job_requests))
+    add = f"""
+        INSERT INTO workflow_job_requests (id, task_id, turn, model, size, created_at, agent, batch)
+        SELECT r.id, r.task_id, r.turn, r.model, r.size, r.created_at, t.agent, t.batch
+        FROM {rows} CROSS JOIN workflow_tasks t WHERE t.id = r.task_id RETURNING id
+    """
+    # The `||` keeps the planner on the primary key.
+    give = f"""
+        UPDATE workflow_job_requests SET result = r.result, is_news = 1 FROM {rows}
+        WHERE workflow_job_requests.id = r.id AND workflow_job_requests.job_id || '' = r.job_id
+            AND workflow_job_requests.result IS NULL
+        RETURNING workflow_job_requests.id
+    """
+    return text(add), text(give)

@@ -1,0 +1,199 @@
+"""Jobs for the provider's Batch API. A job's id is that of the operation that creates it there.
+
+A request is in one job at a time. It goes into another only once its job is known not to have run it.
+A worker holds a job while it takes one step with it, and every write but an attempt's end checks that it still does.
+"""
+
+import secrets
+from collections.abc import Collection
+from math import ceil
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, func, select
+
+from workflow.core.clock import Moment
+from workflow.core.codes import Ending
+from workflow.database import liveness
+from workflow.database.tables import job_requests, jobs
+from workflow.ledger.storage import Stale
+from workflow.store import named_batches
+from workflow.store.tasks import PAGE
+
+# The provider's limits on one file, which is for one model.
+MAX_JOB_REQUESTS = 50_000
+MAX_JOB_BYTES = 200_000_000
+# Under a budget, the first job is kept this small, since nothing yet says what a response costs.
+FIRST_JOB_UNDER_A_BUDGET = 100
+# The provider takes 2,000 jobs an hour.
+_SPACING_SECONDS = 2.0
+# For this long after a job met the limit on enqueued tokens, its model gets one smaller job at a time.
+_CROWDED_SECONDS = 3600.0
+_CROWDED_SPACING_SECONDS = 30.0
+
+_job, _request = jobs.c, job_requests.c
+_IS_OPEN, _IS_UNSENT = _job.due_at.is_not(None), _request.job_id.is_(None)
+_HAS_REQUESTS = select(_request.id).where(_request.job_id == _job.id).exists()
+
+
+class JobRow(NamedTuple):
+    id: str
+    agent: str
+    model: str
+    task_id: str  # the first of its tasks, under which its operation is listed
+    requests: int
+    size: int
+    created_at: float
+    uploads: int  # begun
+    failures: int  # calls to the provider that have failed in a row
+    batch: str | None
+    due_at: float | None  # None once its files are deleted
+    worker: str | None
+    file_id: str | None
+    provider_id: str | None
+    emptied_at: float | None  # when it was first seen to have no request left
+    next_size: int | None  # if it met the limit on enqueued tokens: how large the next may be
+
+
+class Unsent(NamedTuple):
+    """Requests that could share a job."""
+
+    agent: str
+    batch: str | None
+    model: str
+    since: float
+
+
+class Formed(NamedTuple):
+    job_id: str | None = None
+    again_at: float | None = None  # when it is worth trying again, if no job is in the way
+    hold: Ending | None = None
+
+
+def any_for(agents: Collection[str]) -> Any:
+    """Whether these agents have anything on its way to or from the provider."""
+    is_open = select(_job.id).where(_IS_OPEN, _job.agent.in_(agents)).exists()
+    is_unsent = select(_request.id).where(_IS_UNSENT, _request.agent.in_(agents)).exists()
+    return is_open | is_unsent | select(_request.id).where(_request.is_news.is_not(None)).exists()
+
+
+def exist_for(connection: Connection, agents: Collection[str]) -> bool:
+    return bool(connection.scalar(select(any_for(agents))))
+
+
+def unsent(connection: Connection, agents: Collection[str]) -> list[Unsent]:
+    groups = (_request.agent, _request.batch, _request.model)
+    query = select(*groups, func.min(_request.created_at)).where(_IS_UNSENT, _request.agent.in_(agents))
+    return [Unsent(*row) for row in connection.execute(query.group_by(*groups)).all()]
+
+
+def due_times(connection: Connection, agents: Collection[str]) -> dict[str, float]:
+    """By job. One whose tasks have all been cancelled is due at once."""
+    query = select(_job.id, _job.due_at, _job.emptied_at.is_(None) & ~_HAS_REQUESTS)
+    rows = connection.execute(query.where(_IS_OPEN, _job.agent.in_(agents)).order_by(_job.created_at)).all()
+    return {id: 0.0 if is_emptied else due_at for id, due_at, is_emptied in rows}
+
+
+def form(connection: Connection, group: Unsent, now: float) -> Formed:
+    """Put as many of the requests in a new job as every limit allows."""
+    most, most_bytes = MAX_JOB_REQUESTS, MAX_JOB_BYTES
+    if group.batch is not None:
+        if (batch := named_batches.read_locked(connection, [group.batch]).get(group.batch)) is None:
+            return Formed(again_at=now + _SPACING_SECONDS)
+        if batch.hold:
+            return Formed(hold=batch.hold)
+        if batch.has_budget:
+            in_jobs = select(func.count()).where(_request.batch == batch.name, ~_IS_UNSENT)
+            left = FIRST_JOB_UNDER_A_BUDGET if batch.requests_left is None else ceil(batch.requests_left)
+            most = min(most, left - connection.execute(in_jobs).scalar_one())
+
+    lately = (_job.agent == group.agent, _job.model == group.model, _job.created_at > now - _CROWDED_SECONDS)
+    latest, next_size = connection.execute(
+        select(func.max(_job.created_at), func.min(_job.next_size)).where(*lately)
+    ).one()
+    if next_size is not None:
+        most_bytes = next_size
+        most = 0 if _others_open(connection, group.model, "") else most
+    ready_at = (latest or 0.0) + (_SPACING_SECONDS if next_size is None else _CROWDED_SPACING_SECONDS)
+    if most < 1 or now < ready_at:
+        return Formed(again_at=max(ready_at, now + _SPACING_SECONDS) if most < 1 else ready_at)
+
+    in_group = (_request.agent == group.agent, _request.batch == group.batch, _request.model == group.model)
+    # Later turns first, so that a limit leaves few tasks half done.
+    query = select(_request.id, _request.size, _request.task_id).where(_IS_UNSENT, *in_group)
+    query = query.order_by(_request.turn.desc(), _request.created_at).limit(most).with_for_update(skip_locked=True)
+    ids: list[str] = []
+    size, first_task = 0, None
+    for id, its_size, task_id in connection.execute(query).all():
+        if ids and size + its_size > most_bytes:
+            break
+        ids.append(id)
+        size, first_task = size + its_size, first_task or task_id
+    if not ids:
+        return Formed(again_at=now + _SPACING_SECONDS)
+    job_id = f"op_{secrets.token_hex(16)}"
+    row = {"id": job_id, "agent": group.agent, "batch": group.batch, "model": group.model, "task_id": first_task}
+    counts = {"requests": len(ids), "size": size, "uploads": 0, "failures": 0}
+    connection.execute(jobs.insert().values(**row, **counts, created_at=now, due_at=now))
+    for start in range(0, len(ids), 5 * PAGE):
+        connection.execute(
+            job_requests.update().where(_request.id.in_(ids[start : start + 5 * PAGE])).values(job_id=job_id)
+        )
+    return Formed(job_id, now + _SPACING_SECONDS)
+
+
+def take(connection: Connection, job_id: str, worker: str, now: Moment) -> JobRow | None:
+    """None if it has ended, or another live worker holds it."""
+    row = connection.execute(select(jobs).where(_job.id == job_id, _IS_OPEN).with_for_update(skip_locked=True)).first()
+    if row is None or (row.worker not in (None, worker) and row.worker in liveness.live_workers(connection, now)):
+        return None
+    values: dict[str, Any] = {"worker": worker}
+    if row.emptied_at is None and not connection.scalar(
+        select(_HAS_REQUESTS).select_from(jobs).where(_job.id == job_id)
+    ):
+        values["emptied_at"] = now.at
+    connection.execute(jobs.update().where(_job.id == job_id).values(values))
+    return JobRow(*row)._replace(**values)
+
+
+def change(connection: Connection, job: JobRow, **values: Any) -> JobRow:
+    """Raises Stale if the job has gone to another worker. With no values, it only checks that."""
+    held = jobs.update().where(_job.id == job.id, _job.worker == job.worker)
+    if not connection.execute(held.values({"worker": job.worker} | values)).rowcount:
+        raise Stale
+    return job._replace(**values)
+
+
+def unanswered(connection: Connection, job_id: str, after: str, limit: int) -> dict[str, str]:
+    """The ids of tasks, by the ids of their requests, in that order."""
+    query = select(_request.id, _request.task_id).where(_request.job_id == job_id, _request.result.is_(None))
+    rows = connection.execute(query.where(_request.id > after).order_by(_request.id).limit(limit)).all()
+    return {row.id: row.task_id for row in rows}
+
+
+def answer_the_rest(connection: Connection, job: JobRow, result: str) -> None:
+    change(connection, job)
+    rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None))
+    connection.execute(rest.values(result=result, is_news=1))
+
+
+def put_back(connection: Connection, job: JobRow) -> None:
+    """For a job that is known to have run nothing."""
+    change(connection, job)
+    rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None))
+    connection.execute(rest.values(job_id=None))
+
+
+def make_room(connection: Connection, job: JobRow, result: str) -> None:
+    """The job met the limit on enqueued tokens. `result` is for a request that cannot fit even by itself."""
+    was_alone = not _others_open(connection, job.model, job.id)
+    if was_alone and job.requests == 1:
+        answer_the_rest(connection, job, result)
+    elif job.next_size is None:
+        change(connection, job, next_size=job.size // 2 if was_alone else job.size)
+        put_back(connection, job)
+
+
+def _others_open(connection: Connection, model: str, job_id: str) -> bool:
+    return (
+        connection.execute(select(_job.id).where(_IS_OPEN, _job.model == model, _job.id != job_id)).first() is not None
+    )
