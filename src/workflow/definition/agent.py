@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
 Declared = TypeVar("Declared", default=str)
+# With `| None`, mypy would not read `answer=A | B` as a type. With a bare None, Pyright would take that for the type.
+_TEXT: Any = None
 
 DEFAULT_MODEL = "gpt-6-astra"
 # Room for a long errand, and an end to a model that goes in circles.
@@ -61,8 +63,7 @@ class Agent(Generic[Answer]):
         model: str | None = None,
         instructions: str | None = None,
         tools: Iterable[Tool | Mapping[str, Any]] = (),
-        # With `| None`, mypy would not read `answer=A | B` as a type.
-        answer: TypeForm[Declared] = None,  # type: ignore[assignment]  # noqa: RUF013
+        answer: TypeForm[Declared] = _TEXT,
         validator: Callable[..., Any] | None = None,
         first_tool_choice: str | Tool | Mapping[str, Any] | None = None,
         max_turns: int = DEFAULT_MAX_TURNS,
