@@ -81,6 +81,8 @@ EVIDENCE = {
     "workflow_steps": {"origin": sa.Text, "first_shown": sa.Text},
     "workflow_events": {"origin": sa.Text, "first_shown": sa.Text},
 }
+# `verify` compares a log's guards with what the functions below give, so they must work outside a migration.
+REFUSAL = "The log is append-only. To remove the content of a task, run: workflow erase"
 WORDS = ("message", "masked", "content", "trace", "first_shown")
 
 
@@ -109,10 +111,13 @@ def allowed_changes(table, columns, same):
 
 def sqlite_guards(table, columns):
     may_update, may_delete = allowed_changes(table, columns, "IS")
-    refuse = f"BEGIN SELECT RAISE(ABORT, '{earlier().REFUSAL}'); END"
+    refuse = f"BEGIN SELECT RAISE(ABORT, '{REFUSAL}'); END"
     yield f"CREATE TRIGGER {table}_no_update BEFORE UPDATE ON {table} WHEN NOT {may_update} {refuse}"
     yield f"CREATE TRIGGER {table}_no_delete BEFORE DELETE ON {table} WHEN NOT {may_delete} {refuse}"
-    yield list(earlier().sqlite_triggers(table, (), ()))[-1]
+    # INSERT OR REPLACE deletes a row without firing the trigger above.
+    same_key = "task_id = NEW.task_id AND seq = NEW.seq" if table == "workflow_steps" else "id = NEW.id"
+    taken = f"EXISTS (SELECT 1 FROM {table} WHERE {same_key})"
+    yield f"CREATE TRIGGER {table}_no_replace BEFORE INSERT ON {table} WHEN {taken} {refuse}"
 
 
 def postgres_guard_body(table, columns):
@@ -124,7 +129,7 @@ def postgres_guard_body(table, columns):
             ELSIF TG_OP = 'DELETE' THEN
                 IF {may_delete} THEN RETURN OLD; END IF;
             END IF;
-            RAISE EXCEPTION '{earlier().REFUSAL}';
+            RAISE EXCEPTION '{REFUSAL}';
         END """
 
 

@@ -24,7 +24,7 @@ def look_up(text: str) -> str:
     raise ToolError("NOT_FOUND", f"Nothing for {text}")
 
 
-@tool(key="text", effect="transactional")
+@tool(key="text", effect="transactional", operation="memo")
 def note(text: str) -> dict:
     """Keep a note."""
     return {"noted": text}

@@ -85,6 +85,7 @@ def test_each_kind_of_damage_is_named_and_no_sound_task_is(own_history, group):
             query(url, f"DROP TRIGGER {trigger}{'' if url.startswith('sqlite') else f' ON {table}'}")
     for _, _, damage in GROUPS[group]:
         query(url, damage)
+    own_history.output("db", "upgrade")  # puts the triggers back
     result = own_history.workflow("verify")
     lines = (line.replace(",", ":").split(": ") for line in result.stdout.splitlines())
     found = {(code, task.removeprefix("task ")) for code, task, *_ in lines}

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from workflow.audit.breach import Breach
+from workflow.audit.shown_checks import ShownCheck
 from workflow.core.codes import FINISHED, AttemptOutcome, Status, Verdict
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.policy import Effect
@@ -35,15 +36,6 @@ _HOLDS_CONTENT = (Kind.SUBMITTED, Kind.RESPONSE, Kind.COMPLETED, *CALLS, *_OUTPU
 _, _STARTED, _SUCCEEDED, _FAILED, _UNKNOWN, _PENDING = OperationStatus
 
 
-@dataclass(frozen=True, slots=True)
-class Breach:
-    code: str
-    task_id: str
-    message: str
-    seq: int | None = None
-    operation_id: str | None = None
-
-
 class TaskCheck:
     def __init__(
         self,
@@ -60,7 +52,7 @@ class TaskCheck:
         self._state = State(row.id)
         self._of_call: dict[str, list[StepRow]] = defaultdict(list)
 
-    def breaches(self) -> Iterator[Breach]:
+    def breaches(self, masked_again: Mapping[int, str]) -> Iterator[Breach]:
         yield from self._sequence()
         yield from self._content()
         for step, decoded in zip(self._steps, self._decoded, strict=True):
@@ -84,6 +76,8 @@ class TaskCheck:
         for call in self._state.calls.values():
             yield from self._operation_of(call)
         yield from self._hosted_operations()
+        shown = ShownCheck(self._row, self._decoded, self._state, self._events, self._operation_events)
+        yield from shown.breaches(self._operations, masked_again)
         for event in self._events:
             if event.action == LATE_SUCCESS and event.status == CONTRADICTION:
                 message = f"Attempt {event.attempt} succeeded after it was ruled out. Check for a repeated effect."

@@ -6,10 +6,12 @@ from itertools import groupby
 
 from sqlalchemy import Connection, func, select, text
 
-from workflow.audit.checks import Breach, StoredRow, TaskCheck
+from workflow.audit.breach import Breach
+from workflow.audit.checks import StoredRow, TaskCheck
 from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
 from workflow.core.codes import FINISHED
 from workflow.database.connections import Database
+from workflow.database.guards import broken_guards
 from workflow.database.tables import definitions, events, operations, steps, tasks
 from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
@@ -17,8 +19,7 @@ from workflow.log.steps import RequestSent, Step, Unreadable
 from workflow.store.pruning import PRUNE
 from workflow.store.tasks import PAGE, TaskRow
 
-_STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.task_id)
-_OPERATIONS = select(*(column for column in operations.c if column.name not in ("result", "masked_result")))
+_STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.first_shown, steps.c.task_id)
 _STEPS_WITH_NO_TASK = text("""
     SELECT task_id FROM (SELECT DISTINCT task_id FROM workflow_steps) s
     WHERE NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = s.task_id)
@@ -30,6 +31,15 @@ _OPERATIONS_WITH_NO_START = text(f"""
         WHERE s.task_id = o.task_id AND s.operation_id = o.id
             AND (s.kind = 'request' OR s.kind = 'tool_started' AND s.call_id = o.call_id))
     AND NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = o.task_id AND t.prune_id IS NOT NULL)
+""")
+# These have no steps: what was put back after a restore has only its event, and what was pruned has nothing to show.
+_UNLIKE_THEIR_RECORD = text("""
+    SELECT NULL, id FROM workflow_operations o WHERE o.task_id = '' AND o.status = 'succeeded' AND NOT EXISTS (
+        SELECT 1 FROM workflow_events e
+        WHERE e.operation_id = o.id AND e.at = o.settled_at AND 'operator:' || e.actor = o.settled_by)
+    UNION ALL
+    SELECT t.id, o.id FROM workflow_operations o JOIN workflow_tasks t ON t.id = o.task_id
+    WHERE t.prune_id IS NOT NULL AND COALESCE(o.key, o.result, o.masked_result) IS NOT NULL
 """)
 
 
@@ -57,6 +67,12 @@ class Verification:
                 if len(rows) < PAGE:
                     break
             with snapshot(engine) as connection:
+                for name in broken_guards(connection):
+                    advice = "Find out who changed it, and restore it with: workflow db upgrade"
+                    yield Breach("guard", None, f"The append-only trigger {name} is missing or changed. {advice}")
+                for task_id, operation_id in connection.execute(_UNLIKE_THEIR_RECORD):
+                    message = "The operation is not as a recovery or a pruning left it."
+                    yield Breach("operation_row", task_id, message, None, operation_id)
                 for (task_id,) in connection.execute(_STEPS_WITH_NO_TASK):
                     yield Breach("task_row", task_id, "The task has steps but no row.")
                 for task_id, operation_id in connection.execute(_OPERATIONS_WITH_NO_START):
@@ -68,7 +84,7 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
     unread = {row.id: row for row in rows if row.prune_id is None}
     of_page = steps.c.task_id.in_(list(unread))
     named = select(steps.c.operation_id).where(of_page, steps.c.operation_id.is_not(None))
-    stored = {row.id: row for row in connection.execute(_OPERATIONS.where(operations.c.id.in_(named))).all()}
+    stored = {row.id: row for row in connection.execute(select(operations).where(operations.c.id.in_(named))).all()}
     by_task: dict[str, list[StoredRow]] = defaultdict(list)
     for event in connection.execute(select(events).where(events.c.task_id.in_(list(unread)))).all():
         by_task[event.task_id].append(event)
@@ -82,12 +98,14 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
     for task_id, group in groupby(
         connection.execute(in_order, execution_options={"yield_per": ROWS_AT_ONCE}), lambda row: row[-1]
     ):
-        row, stored_steps = unread.pop(task_id), [StepRow._make(each[:-1]) for each in group]
+        found = list(group)
+        row, stored_steps = unread.pop(task_id), [StepRow._make(each[:-2]) for each in found]
+        masked_again = {each.seq: each[-2] for each in found if each[-2] is not None}
         log = [_readable(each) for each in stored_steps]
         if unreadable := [step for step in log if isinstance(step, Unreadable)]:
             yield from (Breach("unreadable", task_id, f"The step {step.problem}.", step.seq) for step in unreadable)
         else:
-            yield from TaskCheck(row, stored_steps, log, stored, by_task[task_id], by_operation).breaches()
+            yield from TaskCheck(row, stored_steps, log, stored, by_task[task_id], by_operation).breaches(masked_again)
             requests = (step for step in log if isinstance(step, RequestSent))
             if lost := next((step for step in requests if step.definition not in defined), None):
                 message = "The request's instructions and tools are not stored, so it cannot be rebuilt."

@@ -36,6 +36,7 @@ _COMMANDS = {
     "accept": "apps",
     "recover": "recover",
     "audit": "audit",
+    "seal": "seal",
     "verify": "audit",
     "export": "audit",
     "erase": "erase",

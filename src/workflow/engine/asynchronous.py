@@ -160,6 +160,7 @@ class AsyncEngine:
     recover = _threaded(Operator.recover)
     audit = _threaded(Operator.audit)
     verify = _threaded(Operator.verify)
+    seal = _threaded(Operator.seal)
     timeline = _threaded(Operator.timeline)
     request_body = _threaded(Operator.request_body)
     erase = _threaded(Operator.erase)

@@ -162,6 +162,7 @@ class Engine:
     audit = _delegated(Operator.audit)
     export = _delegated(Operator.export)
     verify = _delegated(Operator.verify)
+    seal = _delegated(Operator.seal)
     timeline = _delegated(Operator.timeline)
     request_body = _delegated(Operator.request_body)
     erase = _delegated(Operator.erase)

@@ -7,12 +7,15 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import islice
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from workflow.audit import reports
-from workflow.audit.checks import Breach
+from workflow.audit.breach import Breach
 from workflow.audit.queries import AuditFilters, Rows
+from workflow.audit.seal.compare import Comparison
+from workflow.audit.seal.file import Seal, SealFile, write_seal
 from workflow.audit.stats import Stats, read_stats
 from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
@@ -261,9 +264,15 @@ class Operator:
         """Every row of an audit view, streamed from one snapshot."""
         return Rows(self.open().database, reports.export(view), filters)
 
-    def verify(self) -> builtins.list[Breach]:
-        """Each place where the log breaks a guarantee. Empty for a sound log."""
-        return builtins.list(Verification(self.open().database))
+    def verify(self, *, seal: str | Path | None = None) -> builtins.list[Breach]:
+        """Each place where the log breaks a guarantee, or differs from the file `seal`. Empty for a sound log."""
+        database = self.open().database
+        changes = () if seal is None else Comparison(database, SealFile(Path(seal)))
+        return [*Verification(database), *changes]
+
+    def seal(self, output: str | Path) -> Seal:
+        """Write digests of the log to a new file, which is to be kept where the database's owner cannot write."""
+        return write_seal(self.open().database, Path(output))
 
     def timeline(self, id: str) -> Timeline:
         """The story of a task, found by its own id or that of an operation, a call, a response or a request."""

@@ -6,6 +6,7 @@ so that `verify` can tell that the change only hid something, and a seal that wa
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Connection, Row, select
@@ -29,8 +30,12 @@ def masker_of(log: Log, operation: Operation | None = None) -> Masker:
 
 
 def first_shown(stored: str) -> Shown:
-    first: list[str | None] = loads(stored)[:-1]
-    return first
+    """A damaged cell gives what nothing was ever shown as."""
+    with suppress(ValueError):
+        match loads(stored):
+            case [str() | None as masked, str() | None as message, str() | None as trace, _]:
+                return masked, message, trace
+    return stored, stored, stored
 
 
 def first_shown_cell(first: Shown, now: Shown) -> str:

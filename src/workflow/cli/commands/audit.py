@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import click
@@ -117,23 +118,30 @@ def export(
 
 
 @click.command()
+@click.option("--seal", type=click.Path(path_type=Path), metavar="FILE", help="Also name what changed since this seal.")
 @options.everywhere
-def verify(db: str | None, as_json: bool) -> None:
+def verify(seal: Path | None, db: str | None, as_json: bool) -> None:
     """Check the log against the guarantees.
 
     Names each breach, and exits 1 if there is any. Workers may go on running.
     """
+    from workflow.audit.seal.compare import Comparison
+    from workflow.audit.seal.file import SealFile
     from workflow.audit.verify import Verification
     from workflow.engine.operator import Operator
 
     count = 0
     with Operator(db) as operator:
         verification = Verification(operator.open().database)
-        for breach in verification:
+        comparison = None if seal is None else Comparison(operator.open().database, SealFile(seal))
+        for breach in chain(verification, comparison or ()):
             count += 1
             where = {"task": breach.task_id, "step": breach.seq, "operation": breach.operation_id}
-            place = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
+            place = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None) or "the log"
             say_json(asdict(breach)) if as_json else say(_one_line(f"{breach.code}: {place}: {breach.message}"))
+    if comparison:
+        since = f"Since then, erased: {comparison.erased:,}. Pruned: {comparison.pruned:,}."
+        note(_one_line(f"Sealed at {comparison.seal.header['sealed_at']}. {since} Digest: {comparison.seal.digest}"))
     note(f"Tasks: {verification.tasks:,}. Steps: {verification.steps:,}. Breaches: {count:,}.")
     if count:
         sys.exit(FAILED)

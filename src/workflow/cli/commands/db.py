@@ -5,7 +5,7 @@ from contextlib import closing
 import click
 
 from workflow.cli import options
-from workflow.cli.terminal import UNFINISHED, say, say_json
+from workflow.cli.terminal import UNFINISHED, note, say, say_json
 
 
 @click.group()
@@ -17,12 +17,14 @@ def db() -> None:
 @options.everywhere
 def upgrade(db: str | None, as_json: bool) -> None:
     """Create the log, or bring it to this release's revision."""
-    from workflow.database import schema
+    from workflow.database import guards, schema
     from workflow.database.connections import Database
 
     database = Database(db)
     try:
         before = schema.upgrade(database)
+        if before == schema.REVISION and (restored := guards.restore_if_broken(database)):
+            note(f"Restored the append-only triggers {', '.join(restored)}, and logged that. Run: workflow verify")
     finally:
         database.close()
     if as_json:
@@ -43,7 +45,7 @@ def status(db: str | None, as_json: bool) -> None:
     Exits 2, naming the next step, if it cannot, and 3 if the log is rewound. Creates nothing.
     """
     from workflow.cli.commands.recover import say_if_rewound
-    from workflow.database import schema
+    from workflow.database import guards, schema
     from workflow.database.store import Store
 
     with closing(Store(db)) as store:
@@ -55,6 +57,7 @@ def status(db: str | None, as_json: bool) -> None:
             revisions = {"database": str(database), "revision": found, "needed": needed, "current": found == needed}
             say_json({"rewound": rewound, "careful": careful} | revisions)
         schema.ensure_current(database, set_up=False)
+        guards.require_intact(database)
     if not as_json:
         say_if_rewound(rewound, careful=careful)
         say(f"{database} is up to date, at revision {found}.")

@@ -1,0 +1,164 @@
+"""Names what has changed since a seal, and tells that from further work and from logged erasures and prunings.
+
+It relies on the checks that `verify` makes anyway: that an erasure or a pruning is logged, that a mask only hides, and
+that a row which has moved on fits its steps.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Table, select
+
+from workflow.audit.breach import Breach
+from workflow.audit.queries import snapshot, snapshots
+from workflow.audit.seal.digests import (
+    DIGEST_CHARS,
+    NO_WORDS,
+    Digests,
+    EventDigests,
+    OperationDigests,
+    TaskDigests,
+    views,
+)
+from workflow.audit.seal.file import SealFile
+from workflow.core.errors import InputError
+from workflow.database.connections import Database
+from workflow.database.tables import events, identity, metadata, operations, steps, tasks
+from workflow.ledger.operation import NO_TASK
+from workflow.store.copies import ERASE_COPY, is_erased_copy
+from workflow.store.tasks import TaskRow, read_rows
+
+CHANGED, REMOVED = "changed", "removed"
+
+
+class Comparison:
+    """Iterate over it for the breaches. The counts are of the sealed tasks that were erased or pruned since."""
+
+    def __init__(self, database: Database, seal: SealFile) -> None:
+        self._database, self.seal = database, seal
+        self._digests = Digests(seal.header["columns"])
+        self.erased = self.pruned = 0
+
+    def __iter__(self) -> Iterator[Breach]:
+        self.erased = self.pruned = 0
+        with snapshots(self._database) as engine:
+            with snapshot(engine) as connection:
+                found = list(self._of_the_log(connection))
+            yield from found
+            for name, sealed in self.seal.pages():
+                with snapshot(engine) as connection:
+                    found = list(self._page(connection, metadata.tables[name], sealed))
+                yield from found
+
+    def _of_the_log(self, connection: Connection) -> Iterator[Breach]:
+        header, (worded_by, found) = self.seal.header, views(connection)
+        if connection.scalar(select(identity.c.id)) != header["log"]:
+            message = f"This is not the log that {self.seal.path} was made of. Check --db, since it has another id."
+            yield Breach(CHANGED, None, message)
+        for name, sealed in header["views"].items():
+            if name not in found:
+                yield Breach(REMOVED, None, f"The view {name} is gone.")
+            elif worded_by == header["views_of"] and found[name] != sealed:
+                yield Breach(CHANGED, None, f"The view {name} has been redefined.")
+        for name, columns in header["columns"].items():
+            if not (name in metadata.tables and set(columns) <= set(metadata.tables[name].c.keys())):
+                raise InputError(f"{self.seal.path} was made by a newer release. Upgrade the package.")
+
+    def _page(self, connection: Connection, table: Table, sealed: Sequence[Sequence[Any]]) -> Iterator[Breach]:
+        found = {row[0]: row for row in self._digests.rows(connection, table, [row[0] for row in sealed])}
+        differing = [(then, now) for then in sealed if (now := found.get(then[0])) is None or list(now) != then]
+        if table is tasks:
+            for then, now in differing:
+                yield from self._task(connection, TaskDigests(*then), now)
+        elif table is operations or table is events:
+            owners = read_rows(connection, list({then[1] for then, _ in differing if then[1]}))
+            for then, now in differing:
+                if table is events:
+                    yield from _event(EventDigests(*then), now, owners.get(then[1]))
+                else:
+                    yield from _operation(connection, OperationDigests(*then), now, owners.get(then[1]))
+        else:
+            for then, now in differing:
+                yield Breach(CHANGED if now else REMOVED, None, f"The row {then[0]} of {table.name} {_how(now)}.")
+
+    def _task(self, connection: Connection, then: TaskDigests, now: TaskDigests | None) -> Iterator[Breach]:
+        if now is None:
+            yield Breach(REMOVED, then.id, "The task is gone.")
+            return
+        is_erased = then.erased_at is None and now.erased_at is not None
+        is_pruned = then.prune_id is None and now.prune_id is not None
+        self.pruned += is_pruned
+        self.erased += is_erased and not is_pruned
+        has_moved_on = now.last_seq > then.last_seq and then.erased_at is None
+        if (
+            now.submission != then.submission
+            or not (is_erased or (now.erased_at == then.erased_at and (is_pruned or now.erasable == then.erasable)))
+            or not (is_pruned or now.prune_id == then.prune_id)
+            or not (has_moved_on or (now.last_seq == then.last_seq and then.ending in (None, now.ending)))
+        ):
+            yield Breach(CHANGED, then.id, "The task's row has changed.")
+        if is_pruned:
+            return
+        kept = {each[:DIGEST_CHARS]: each[DIGEST_CHARS:] for each in now.steps}
+        for seq, sealed in enumerate(then.steps, 1):
+            words = kept.get(sealed[:DIGEST_CHARS])
+            if words is None:
+                exists = connection.scalar(select(steps.c.seq).where(steps.c.task_id == then.id, steps.c.seq == seq))
+                yield Breach(CHANGED if exists else REMOVED, then.id, f"The step {_how(exists)}.", seq)
+            elif words != sealed[DIGEST_CHARS:] and not (
+                words == NO_WORDS if now.erased_at is not None else _is_an_erased_copy(connection, then.id, seq)
+            ):
+                yield Breach(CHANGED, then.id, "The step's content has changed.", seq)
+
+
+def _event(then: EventDigests, now: EventDigests | None, task: TaskRow | None) -> Iterator[Breach]:
+    if now is None:
+        is_explained = task is not None and task.prune_id is not None
+    else:
+        is_erased = task is not None and task.erased_at is not None and then.action != "erase"
+        is_explained = now.kept == then.kept and is_erased and now.words == NO_WORDS
+    if not is_explained:
+        message = f"The {then.action} that was logged as event {then.id} {_how(now)}."
+        yield Breach(CHANGED if now else REMOVED, then.task_id, message, None, then.operation_id)
+
+
+def _operation(
+    connection: Connection, then: OperationDigests, now: OperationDigests | None, task: TaskRow | None
+) -> Iterator[Breach]:
+    if now is None or not _follows(connection, then, now, task):
+        yield Breach(CHANGED if now else REMOVED, then.task_id or None, f"The operation {_how(now)}.", None, then.id)
+
+
+def _follows(connection: Connection, then: OperationDigests, now: OperationDigests, task: TaskRow | None) -> bool:
+    if now.name != then.name or then.likeness not in (None, now.likeness) or then.success not in (None, now.success):
+        return False
+    # Each change raises the version, and none raises it alone.
+    if now.version < then.version or (now.version == then.version) != (now.state == then.state):
+        return False
+    if now.version > then.version and then.success is None:
+        return True
+    if task is not None and task.erased_at is not None:
+        return now.result == now.shown == NO_WORDS
+    if now.task_id == NO_TASK and now.result == now.shown == NO_WORDS:
+        # It is erased with a task that was given it, and a pruning leaves no sign of which that was.
+        return connection.scalar(select(tasks.c.id).where(tasks.c.erased_at.is_not(None)).limit(1)) is not None
+    return now.result == then.result and (now.shown == then.shown or _was_masked_again(connection, then.task_id))
+
+
+def _was_masked_again(connection: Connection, task_id: str) -> bool:
+    return any(
+        connection.scalar(select(table.c.at).where(table.c.task_id == task_id, table.c.first_shown.is_not(None)))
+        for table in (steps, events)
+    )
+
+
+def _is_an_erased_copy(connection: Connection, task_id: str, seq: int) -> bool:
+    logged = (events.c.task_id == task_id) & (events.c.operation_id == steps.c.operation_id)
+    query = select(steps.c.content).join(events, logged & (events.c.action == ERASE_COPY))
+    query = query.where(steps.c.task_id == task_id, steps.c.seq == seq, steps.c.status == "replayed")
+    cleared = (steps.c[name].is_(None) for name in ("masked", "message", "trace"))
+    return is_erased_copy(connection.scalar(query.where(*cleared)) or "")
+
+
+def _how(still_there: object) -> str:
+    return "has changed" if still_there else "is gone"

@@ -1,0 +1,176 @@
+"""What a seal holds of each row.
+
+A row's digests are split by what may rightly happen to its columns: nothing, an erasure, or further work. The columns
+come from `database/tables.py`, and a seal names them, so that it still holds after an upgrade has added more.
+
+Whatever an erasure removes is hashed with its task's salt, which is erased too. Otherwise a seal would confirm a guess
+at an erased value. These digests are a stored format: a change here breaks every seal.
+"""
+
+from base64 import b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Select, Table, select, text
+
+from workflow.audit.queries import ROWS_AT_ONCE
+from workflow.database.schema import REVISION
+from workflow.database.tables import definitions, events, operations, salts, steps, tasks
+from workflow.store.remasking import first_shown
+
+DIGEST_CHARS = 20  # 120 bits
+SEALED = (tasks, steps, operations, events, definitions, salts)
+# Rows of these are never changed or deleted.
+CONSTANT = (definitions, salts)
+
+_WORDS = ("content", "masked", "message", "trace", "first_shown")
+_OF_A_SUBMISSION = ("agent", "tenant", "parent_id", "created_at", "batch", "caller_id", "role")
+_OF_AN_ERASURE = ("fingerprint", "salt", "erased_at", "prune_id")
+_OF_A_NAME = ("tool", "tenant", "started_at")
+_OF_A_SUCCESS = (
+    "status",
+    "attempt",
+    "task_id",
+    "call_id",
+    "effect",
+    "digest",
+    "settled_at",
+    "settled_by",
+    "output_seq",
+)
+# These change without a new version: by erasing, by masking again, and as tasks begin to wait.
+_BESIDE_THE_VERSION = ("version", "key", "result", "masked_result", "key_likeness", "tenant_likeness", "watched")
+
+_VIEWS = {
+    "sqlite": text("SELECT name, sql FROM sqlite_master WHERE type = 'view' AND name GLOB 'workflow_audit_*'"),
+    "postgresql": text(
+        "SELECT relname, pg_get_viewdef(oid) FROM pg_class"
+        " WHERE relkind = 'v' AND starts_with(relname, 'workflow_audit_') AND pg_table_is_visible(oid)"
+    ),
+}
+
+
+class TaskDigests(NamedTuple):
+    id: str
+    last_seq: int
+    erased_at: float | None
+    prune_id: int | None
+    submission: str
+    erasable: str
+    ending: str | None  # the rest of the row, once nothing is left to run
+    steps: list[str]  # for each, the digest of what is kept and then that of its words
+
+
+class EventDigests(NamedTuple):
+    id: int
+    task_id: str | None
+    operation_id: str | None
+    action: str
+    kept: str
+    words: str
+
+
+class OperationDigests(NamedTuple):
+    id: str
+    task_id: str
+    version: int
+    name: str
+    success: str | None
+    state: str
+    likeness: str | None  # format version 1 had none, and a worker adds it
+    result: str
+    shown: str
+
+
+def digest(*values: object) -> str:
+    # Not `repr`, which depends on Python's version of Unicode.
+    return b64encode(sha256(ascii(values).encode()).digest()[:15]).decode()
+
+
+NO_WORDS = "-" * DIGEST_CHARS
+
+
+def todays_columns() -> dict[str, list[str]]:
+    return {table.name: table.c.keys() for table in SEALED}
+
+
+class Digests:
+    """Reads rows as a seal with these columns would have."""
+
+    def __init__(self, columns: Mapping[str, Sequence[str]]) -> None:
+        self._columns = columns
+
+    def rows(self, connection: Connection, table: Table, keys: Sequence[Any]) -> list[Any]:
+        """A tuple for each of these rows that exists. It begins with the row's key."""
+        if table in CONSTANT:
+            query = select(key_of(table), *(table.c[name] for name in self._columns[table.name]))
+            return [(row[0], digest(row[1:])) for row in connection.execute(query.where(key_of(table).in_(keys)))]
+        read = self._tasks if table is tasks else self._events if table is events else self._operations
+        return list(read(connection, keys))
+
+    def _tasks(self, connection: Connection, ids: Sequence[str]) -> Iterator[TaskDigests]:
+        rows = {row.id: row for row in connection.execute(select(tasks).where(tasks.c.id.in_(ids))).all()}
+        found = dict[str, list[str]]()
+        query = self._with_words(steps).where(steps.c.task_id.in_(ids)).order_by(steps.c.task_id, steps.c.seq)
+        stored = connection.execute(query.add_columns(steps.c.task_id), execution_options={"yield_per": ROWS_AT_ONCE})
+        for task_id, group in groupby(stored, lambda row: row[-1]):
+            salt = rows[task_id].salt if task_id in rows else None
+            found[task_id] = [digest(row[5:]) + _words(salt, *row[:5]) for row in group]
+        fixed = [name for name in self._columns[tasks.name] if name in _OF_A_SUBMISSION]
+        rest = [name for name in self._columns[tasks.name] if name not in (*fixed, *_OF_AN_ERASURE)]
+        for row in rows.values():
+            is_over = row.finished_at is not None and row.due_at is None and row.worker is None
+            parts = _of(row, fixed), digest(row.fingerprint, row.salt), _of(row, rest) if is_over else None
+            yield TaskDigests(row.id, row.last_seq, row.erased_at, row.prune_id, *parts, found.get(row.id, []))
+
+    def _events(self, connection: Connection, ids: Sequence[int]) -> Iterator[EventDigests]:
+        query = self._with_words(events).add_columns(tasks.c.salt).outerjoin(tasks, tasks.c.id == events.c.task_id)
+        for row in connection.execute(query.where(events.c.id.in_(ids))).all():
+            # An erasure's own reason outlasts the salt.
+            words = _words(None if row.action == "erase" else row.salt, row[0], row[1], row[2], None, row[3])
+            yield EventDigests(row.id, row.task_id, row.operation_id, row.action, digest(row[4:-1]), words)
+
+    def _operations(self, connection: Connection, ids: Sequence[str]) -> Iterator[OperationDigests]:
+        query = select(operations, tasks.c.salt).outerjoin(tasks, tasks.c.id == operations.c.task_id)
+        state = [name for name in self._columns[operations.name] if name not in _BESIDE_THE_VERSION]
+        for row in connection.execute(query.where(operations.c.id.in_(ids))).all():
+            yield OperationDigests(
+                *(row.id, row.task_id, row.version, _of(row, _OF_A_NAME)),
+                success=_of(row, _OF_A_SUCCESS) if row.status == "succeeded" else None,
+                state=_of(row, state),
+                likeness=None if row.key_likeness is None else digest(row.key_likeness, row.tenant_likeness),
+                result=_words(row.salt, row.result, None, None, None, None),
+                shown=_words(row.salt, row.key, row.masked_result, None, None, None),
+            )
+
+    def _with_words(self, table: Table) -> Select[Any]:
+        kept = (table.c[name] for name in self._columns[table.name] if name not in _WORDS)
+        return select(*(table.c[name] for name in _WORDS if name in table.c), *kept)
+
+
+def key_of(table: Table) -> ColumnElement[Any]:
+    return next(iter(table.primary_key))
+
+
+def views(connection: Connection) -> tuple[str, dict[str, str]]:
+    """Each view's digest, and what those depend on: an upgrade of the log or of Postgres rewords them."""
+    dialect = connection.dialect
+    server = (dialect.server_version_info or ())[:1]
+    found = {name: digest(sql) for name, sql in connection.execute(_VIEWS[dialect.name]).all()}
+    return f"{REVISION} {dialect.name} {server}", found
+
+
+def _of(row: Any, names: Sequence[str]) -> str:
+    values = row._mapping
+    return digest([values[name] for name in names])
+
+
+def _words(salt: str | None, content: object, masked: object, message: object, trace: object, cell: str | None) -> str:
+    """As they were first written, since a later value may have been masked in them."""
+    if cell is not None:
+        masked, message, trace = first_shown(cell)
+    elif content is None and masked is None and message is None and trace is None:
+        return NO_WORDS
+    return digest(salt, content, masked, message, trace)
