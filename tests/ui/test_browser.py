@@ -164,7 +164,7 @@ def test_back_and_clear_leave_the_boxes_as_the_list_is_filtered(page):
 @pytest.mark.slow
 def test_hebrew_around_a_latin_id_reads_from_the_right(page, own_history):
     with shop_at(own_history.url) as shop:
-        shop.engine.submit("support", "החזר A123 בבקשה", id="hebrew")
+        shop.engine.submit("support", "החזר A123 בבקשה" + " תודה" * 50, id="hebrew")
     lefts = """element => ["החזר", "A123", "בבקשה"].map(word => {
         const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range();
         while (!texts.nextNode().data.includes(word));
@@ -175,7 +175,8 @@ def test_hebrew_around_a_latin_id_reads_from_the_right(page, own_history):
     for path, place in (("/", "#row-hebrew .wide"), ("/tasks/hebrew", "#exchange pre"), ("/tasks/hebrew", "#step-1")):
         page.goto(path)
         first, second, third = page.eval_on_selector(place, lefts)
-        assert first > second > third, place
+        box = page.locator(place).bounding_box()
+        assert box["x"] + box["width"] > first > second > third, place
 
 
 @pytest.mark.slow

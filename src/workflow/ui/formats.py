@@ -55,7 +55,7 @@ def preview(content: str) -> Markup:
     """The start of a submission or an answer, without its wrapping or its escapes."""
     found = _PREVIEWED.match(content[:PREVIEW_CHARS])
     if found and found["text"] is not None:
-        return Markup("<bdi>{}</bdi>").format(f"{harmless(_unescaped(found['text']))}{'' if found['end'] else '…'}")
+        return Markup.escape(f"{harmless(_unescaped(found['text']))}{'' if found['end'] else '…'}")
     return brief(found["value"] if found else content, is_cut=len(content) > PREVIEW_CHARS)
 
 

@@ -10,6 +10,7 @@ const main = document.querySelector("main");
 const follow = document.getElementById("follow");
 const stale = document.getElementById("stale");
 let following = true;
+let isTouch = false;
 
 // Nodes are kept where they can be, and with them the focus, a half-typed filter and what was unfolded.
 function patch(old, fresh) {
@@ -70,7 +71,7 @@ function isSelecting() {
 
 // On a touch screen, whatever was tapped last stays hovered.
 function isPointing() {
-  const isHovering = !matchMedia("(hover: none)").matches && main.querySelector(":is(tbody tr, details, a, .commands):hover");
+  const isHovering = !isTouch && main.querySelector(":is(tbody tr, details, a, .commands):hover");
   return Boolean(isHovering || main.querySelector(":is(tbody, details, .commands) :focus-visible"));
 }
 
@@ -101,6 +102,8 @@ async function tick() {
   }
   setTimeout(tick, Math.max(PERIOD_MS, REST_FACTOR * (performance.now() - began)));
 }
+
+document.addEventListener("pointerover", ({ pointerType }) => (isTouch = pointerType === "touch"));
 
 document.addEventListener("input", ({ target }) => {
   if (!target.matches("[data-fills]")) return;
