@@ -135,3 +135,13 @@ def test_sigterm_lets_the_scripts_running_tool_finish(sqlite_desk):
     (desk.folder / "go").touch()
     assert process.wait() == 3
     assert column(desk.url, "SELECT status FROM workflow_operations") == ["succeeded"]
+
+
+@slow
+def test_the_script_says_why_it_stopped_and_tries_a_tool_that_was_down_once(sqlite_desk):
+    desk = sqlite_desk
+    desk.unknown(*(f"down-{number}" for number in range(5)))
+    desk.submit(*(f"refund down-again-{number}" for number in range(4)))
+    process = desk.start(desk.app, program=[SCRIPT])
+    assert "Stopped early (TOOL_PAUSED): The tool refund" in process.communicate()[1] and process.returncode == 3
+    assert desk.objects("stats")[0]["unknown_operations"] == 6
