@@ -140,7 +140,7 @@ def waiting(*script, faults=(), **app):
         agent(desk, **app)
         desk.server.script = [*script, say("done")]
         desk.server.inject(*faults)
-        hold = desk.server.hold() if "background" in app.get("options", "") else Hold()
+        hold = desk.server.hold() if "delivery" in app.get("options", "") else Hold()
         desk.clock.skip_waits = False
         engine = desk.open(*load_app(str(desk.app)))
         work = desk.meanwhile(engine.run, "support", "Help", id="t")
@@ -298,6 +298,7 @@ SCENES = [
     ("TOOL_PAUSED", stopped_by_a_tool, ["resume"]),
     ("tool_paused", held_by_a_worker(lambda desk: refunds_are_down(desk, 5)), ["resume"]),
     ("client_paused", held_by_a_worker(key_is_refused_once), ["resume"]),
+    ("job", waiting(options='delivery="batch"'), ["resume"]),
     ("operation", behind_an_operation, ["resolve .*--failed"]),
 ]
 CASES = [(code, scene, first) for code, scene, firsts in SCENES for first in firsts]

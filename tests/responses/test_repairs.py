@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from workflow import ToolError, tool
+from workflow import Agent, Applied, NotApplied, ToolError, tool
 from workflow.responses.repairs import MAX_REPAIRS
-from workflow.testing import Fault, Reply, call, code_interpreter, mcp_call, reasoning, say
+from workflow.testing import Fault, Reply, call, code_interpreter, crash_everywhere, mcp_call, reasoning, say
 
 REFUND = call("refund", order="1")
 HISTORIES = ["local", "chain", "conversation"]
@@ -200,3 +200,29 @@ def test_items_of_any_shape_survive_every_repair(chat):
     task = chat.run([Reply(fields={"output": [*odd, REFUND | {"call_id": "c"}]})])
     chat.server.errors.clear()  # the scripted server cannot read them either, and refuses each request
     assert (task.error.code, chat.refunds) == ("REQUEST_REJECTED", ["1"])
+
+
+@pytest.mark.slow
+def test_a_crash_anywhere_among_repairs_repeats_nothing_and_reaches_the_answer():
+    paid = []
+
+    @tool(key="order", settle=0)
+    def refund(order: str) -> str:
+        """Refund an order."""
+        paid.append(order)
+        return "x" * 20_000
+
+    @refund.reconciler
+    def find(ctx, order):
+        return Applied("x" * 20_000) if paid else NotApplied()
+
+    def picky(turn):
+        if any(item.get("type") == "reasoning" for item in turn.items):
+            return Fault.http(400, "invalid_encrypted_content")
+        return Fault.http(413) if len(str(turn.items)) > 10_000 else say("done")
+
+    def check(outcome):
+        assert (outcome.task.answer, paid) == ("done", ["1"])
+
+    script = [[reasoning(), REFUND], picky]
+    assert len(crash_everywhere(Agent("a", tools=[refund]), "Help", script, check, reset=paid.clear)) > 10

@@ -42,6 +42,8 @@ class Live:
             self._line(f"  {step.name}: {step.code or step.status}{', from an earlier call' if replayed else ''}")
         elif step.kind == Kind.REQUEST_FAILED:
             self._line(f"  the request failed ({', '.join(filter(None, [step.status, step.code]))})")
+        elif step.kind == Kind.REPAIR:
+            self._line(f"  repairing the request ({step.status})")
         elif step.kind == Kind.WAITING:
             self._line(f"  waiting ({step.code})")
 
