@@ -55,21 +55,21 @@ _RENEW = """
     WHERE workflow_workers.commits < excluded.commits
     RETURNING {}, {}
 """
-_RENEW_SQLITE = text(_RENEW.format("0", lookout.SQLITE_READINGS, "NULL"))
+_RENEW_SQLITE = text(_RENEW.format("0", lookout.SQLITE_READING, "NULL"))
 # A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
 # The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
 # believe. JIT is off because the cost of a disabled plan would set it off.
 _RENEW_POSTGRES = text(
     _RENEW.format(
         TIMELINE,
-        lookout.POSTGRES_READINGS,
+        lookout.POSTGRES_READING,
         """
-        CAST(extract(epoch FROM clock_timestamp()) AS float8),
+        CAST(extract(epoch FROM clock_timestamp()) AS float8), concat(
         set_config('idle_in_transaction_session_timeout', :lease_ms, true),
         set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
         set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
         set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
-        CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+        CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END)
     """,
     )
 )
@@ -251,10 +251,10 @@ class Writer:
         answered_at = time.monotonic()
         self._note_renewal()
         if row:
-            *readings, its_time = row[: lookout.READINGS + 1]
+            reading, its_time = row[:2]
             if its_time is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
                 self._clock.read_database(its_time, asked_at, answered_at)
-            self.lookout.check(connection, readings, now)
+            self.lookout.check(connection, reading, now)
         return row is not None
 
     def _note_renewal(self) -> None:

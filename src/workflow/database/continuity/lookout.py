@@ -5,8 +5,6 @@ therefore seen by the very transaction that would have started the next side eff
 """
 
 import time
-from collections.abc import Sequence
-from typing import Any
 
 from sqlalchemy import Connection
 
@@ -18,12 +16,13 @@ from workflow.database.continuity.evidence import LogIdentity
 from workflow.database.continuity.witness import Mark, Witness
 from workflow.database.tables import identity
 
-# For the RETURNING clause of the renewal, in the order that `Lookout.check` takes them.
-_READINGS = """
-    previous_commits, (SELECT w.commits FROM workflow_workers w WHERE w.id = :seen_writer), timeline,
-    (SELECT {} || ' ' || (i.evidence IS NULL) || (i.careful_since IS NULL) FROM workflow_identity i)"""
-READINGS = 4
-SQLITE_READINGS, POSTGRES_READINGS = _READINGS.format("i.epoch"), _READINGS.format("i.tableoid || ' ' || i.epoch")
+# For the RETURNING clause of the renewal. It is one text, since each column of a result costs the driver time.
+_READING = """
+    COALESCE(previous_commits, 0)
+    || ' ' || COALESCE((SELECT w.commits FROM workflow_workers w WHERE w.id = :seen_writer), 0) || ' ' || timeline
+    || ' ' || COALESCE(
+        (SELECT {} || ' ' || (i.evidence IS NULL) || (i.careful_since IS NULL) FROM workflow_identity i), '')"""
+SQLITE_READING, POSTGRES_READING = _READING.format("i.epoch"), _READING.format("i.tableoid || ' ' || i.epoch")
 
 
 def rewound(database: Database, why: str) -> LogRewound:
@@ -44,7 +43,7 @@ class Lookout:
         self._seen: Mark | None = None
         self._epoch = self._timeline = 0
         self._at = 0.0
-        self._sound: tuple[object, ...] = ()  # the readings at the last full check, if it found nothing
+        self._sound: tuple[object, ...] = ()  # the reading at the last full check, if it found nothing
         self._waiting_since: float | None = None
         self._worked_in_epoch: int | None = None
         self._is_outdated = False
@@ -63,15 +62,15 @@ class Lookout:
         self._seen = self._witness.read() if self._witness else None
         return self._seen.writer if self._seen else None
 
-    def check(self, connection: Connection, readings: Sequence[Any], now: Moment) -> None:
-        own_commits, seen_commits, *state = readings
+    def check(self, connection: Connection, reading: str, now: Moment) -> None:
+        own_commits, seen_commits, state = reading.split(" ", 2)
         own, seen, self._at = self._own, self._seen, now.at
-        is_whole = own is not None and (own_commits or 0) >= own.commits
-        is_whole = is_whole and (seen is None or (seen_commits or 0) >= seen.commits)
-        if not (is_whole and self._sound == (connection, *state)):
+        is_whole = own is not None and int(own_commits) >= own.commits
+        is_whole = is_whole and (seen is None or int(seen_commits) >= seen.commits)
+        if not (is_whole and self._sound == (connection, state)):
             self._sound = ()
-            if self._check_fully(connection, own_commits, now):
-                self._sound = (connection, *state)
+            if self._check_fully(connection, int(own_commits) or None, now):
+                self._sound = (connection, state)
 
     def committed(self, commits: int, *, has_jobs: bool) -> None:
         self._own = Mark(self._writer_id, commits, self._at, self._epoch, self._timeline)
