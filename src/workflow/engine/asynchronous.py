@@ -9,7 +9,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from workflow.batch.job import Job
 from workflow.batch.rows import RowOptions, Rows
@@ -292,6 +292,7 @@ class AsyncEngine:
         tokens_per_minute: float | None = None,
         token_budget: int | None = None,
         max_cost: float | None = None,
+        delivery: Literal["batch", "direct"] | None = None,
         submit_only: bool = False,
         dry_run: bool = False,
         on_progress: Callable[[BatchProgress], object] | None = None,
@@ -312,6 +313,7 @@ class AsyncEngine:
             tokens_per_minute=tokens_per_minute,
             token_budget=token_budget,
             max_cost=max_cost,
+            delivery=delivery,
         )
         known = self.app.agent(agent)
         if rehearse and (dry_run or submit_only):

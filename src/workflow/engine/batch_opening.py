@@ -3,7 +3,7 @@
 from functools import partial
 
 from workflow.batch.job import Job
-from workflow.core.errors import InputError
+from workflow.core.errors import DefinitionError, InputError
 from workflow.core.threads import helper_threads
 from workflow.database.store import Store
 from workflow.runtime.resources import Resources
@@ -13,6 +13,8 @@ from workflow.store.named_batches import BatchRow, BatchSettings
 
 async def open_batch(resources: Resources, job: Job, settings: BatchSettings) -> BatchRow:
     store = resources.store
+    if settings.delivery == "batch" and (obstacle := job.agent.batch_api_obstacle()):
+        raise DefinitionError(f"The Batch API cannot be used with {obstacle}. Leave out --delivery batch.")
     if settings.max_cost is not None:
         (await resources.prepared(job.agent.name)).require_price("--max-cost", store.clock.now())
     if settings.max_cost is not None or settings.delivery == "batch":

@@ -66,6 +66,11 @@ if TYPE_CHECKING:
 @click.option(
     "--max-cost", type=options.Dollars(), help="Hold the batch once it has cost this much, over all its runs."
 )
+@click.option(
+    "--delivery",
+    type=click.Choice(["batch", "direct"]),
+    help="batch uses the provider's Batch API: half the price, and up to a day for each turn. It is remembered.",
+)
 @options.batch_pace
 @options.app()
 @options.lease
@@ -79,6 +84,7 @@ def batch(
     name: str | None,
     priority: int,
     max_cost: float | None,
+    delivery: str | None,
     concurrency: int | None,
     requests_per_minute: int | None,
     tokens_per_minute: int | None,
@@ -125,6 +131,7 @@ def batch(
         tokens_per_minute=tokens_per_minute,
         token_budget=token_budget,
         max_cost=max_cost,
+        delivery=delivery,
     )
     chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.

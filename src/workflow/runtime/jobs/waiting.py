@@ -1,7 +1,6 @@
 """For a run that has done what it can with its tasks: which of them can go on, waiting for jobs if need be."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,8 +13,8 @@ from workflow.runtime.watcher import is_at_rest
 from workflow.store import claims
 
 _IDS_AT_ONCE = 2000
-# However many tasks wait, looking at them takes this share of the time at most.
-_LOOKING_SHARE = 0.1
+# The more tasks wait, the less often they are looked at, so that looking takes a small share of the time.
+_REST_SECONDS_A_TASK = 0.0002
 
 Spawn = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
@@ -30,12 +29,11 @@ async def until_some_move(store: Store, courier: Courier, run: Run, ids: list[st
     """Returns at once unless some wait for a job. `spawn` runs what must not be cancelled with the caller."""
     next_at: float | None = 0.0
     while True:
-        began = time.monotonic()
         found = await _sort(store, ids)
         if found.moved or not found.in_jobs or run.stopped or (next_at is None and run.held_back):
             return found
         if next_at != 0.0:
-            await courier.rest(run, next_at, (time.monotonic() - began) / _LOOKING_SHARE)
+            await courier.rest(run, next_at, max(0.01, len(ids) * _REST_SECONDS_A_TASK))
         next_at = await asyncio.shield(spawn(courier.make_round(run, is_gathered=True)))
 
 
