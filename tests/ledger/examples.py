@@ -31,6 +31,7 @@ from workflow.ledger.operation import (
     Start,
     Succeed,
     Suspend,
+    Undo,
 )
 from workflow.ledger.policy import Effect, Policy
 
@@ -98,6 +99,7 @@ ALLOWED = [
     ),
     *((operation(status), Suspend(DUE), PENDING) for status in UNSETTLED),
     (operation(PENDING), Abandon(), PENDING),
+    (operation(SUCCEEDED), Undo("op_undo"), SUCCEEDED),
     *((operation(status, open_attempts=RUNNING), DeliverResult(RESULT), SUCCEEDED) for status in (*UNSETTLED, PENDING)),
     (operation(PENDING), DeliverError(), FAILED),
     (operation(PENDING, attempt=2), DeliverError(2), FAILED),

@@ -1,7 +1,7 @@
 """A signing service that answers days later, and whose requests are counted outside the log."""
 
 from tests.support.rig import turns
-from workflow import Applied, NotApplied, Pending, ToolContext, ToolError, tool
+from workflow import Applied, EndTask, NotApplied, Pending, ToolContext, ToolError, tool
 from workflow.testing import call
 
 DAY = 86400
@@ -31,6 +31,48 @@ class Signatures:
         if reconciler:
             sign.reconciler(find)
         return sign
+
+
+class Seats:
+    """An airline. `log` has each effect in order, and `held` the trips that have a seat."""
+
+    def __init__(self, inside=lambda name, ctx: None, **undo_options):
+        self.log, self.held, self.keys = [], [], []
+
+        @tool(key="trip")
+        def reserve(ctx: ToolContext, trip: str, seat: str = "1A") -> str:
+            self.log.append(f"reserve {trip}")
+            self.held.append(trip)
+            self.keys.append(ctx.idempotency_key)
+            inside("reserve", ctx)
+            return f"booking {len(self.keys)}"
+
+        @tool(undoes=reserve, **undo_options)
+        def release(ctx: ToolContext, trip: str) -> str:
+            inside("before release", ctx)
+            self.held.remove(trip)
+            self.log.append(f"release {trip}")
+            inside("release", ctx)
+            return ctx.undoing.result
+
+        self.reserve, self.release = reserve, release
+
+
+@tool(scope="call")
+def give_up() -> None:
+    raise EndTask("NO_HOTEL", "There is no room.")
+
+
+def reserve(trip="a"):
+    return call("reserve", trip=trip)
+
+
+def release(trip="a"):
+    return call("release", trip=trip)
+
+
+def started(engine, role):
+    return [task for task in engine.list() if task.role == role]
 
 
 def waiting(engine, id="t"):

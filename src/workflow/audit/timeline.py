@@ -22,7 +22,8 @@ from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent
 from workflow.loop.task import Task
 from workflow.loop.turns import request_body
-from workflow.store.tasks import Log, read_definition, read_logs, read_rows
+from workflow.store.family import descendants
+from workflow.store.tasks import Log, TaskRow, read_definition, read_logs, read_rows
 
 IdKind = Literal["task", "operation", "call", "response", "request"]
 
@@ -100,6 +101,19 @@ _FINDINGS = {
 
 
 @dataclass(frozen=True, slots=True)
+class Started:
+    """A task that this one started, or that one of those did."""
+
+    id: str
+    caller: str | None
+    depth: int  # from 1
+    role: str | None
+    agent: str
+    status: str
+    code: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Timeline:
     task: Task
     found_by: IdKind
@@ -109,6 +123,7 @@ class Timeline:
     operations: list[Json]  # rows of workflow_audit_operations
     mismatches: list[Mismatch]
     retrieval: Retrieval | None  # None if the model ran no search
+    started: list[Started]  # each directly after its caller
 
     def moments(self) -> list[Entry | Event]:
         """The steps in their order, with each event placed among them by its time."""
@@ -123,6 +138,7 @@ class Timeline:
     def to_json(self) -> Json:
         return self.task.to_json() | {
             "follows": self.follows,
+            "started": [asdict(each) for each in self.started],
             "erased": self.task.erased,
             "steps": [entry.to_json() for entry in self.entries],
             "events": [asdict(event) | {"at": event.at.isoformat()} for event in self.events],
@@ -164,6 +180,7 @@ def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Ti
         operations=[plain_row(row) for row in operations],
         mismatches=[] if task.erased else mismatches(log),
         retrieval=_retrieval(task),
+        started=_started(connection, log.row.id),
     )
 
 
@@ -241,6 +258,19 @@ def _events(connection: Connection, task_id: str) -> list[Event]:
         )
         for row in rows
     ]
+
+
+def _started(connection: Connection, task_id: str) -> list[Started]:
+    by_caller: dict[str | None, list[TaskRow]] = {}
+    for row in descendants(connection, [task_id]):
+        by_caller.setdefault(row.caller_id, []).append(row)
+
+    def below(caller: str, depth: int) -> Iterator[Started]:
+        for row in by_caller.get(caller, ()):
+            yield Started(row.id, caller, depth, row.role, row.agent, row.status, row.code)
+            yield from below(row.id, depth + 1)
+
+    return list(below(task_id, 1))
 
 
 def _retrieval(task: Task) -> Retrieval | None:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, func, select, text
 
 from workflow.audit.breach import Breach
 from workflow.audit.checks import StoredRow, TaskCheck
+from workflow.audit.family_checks import family_breaches
 from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
 from workflow.core.codes import FINISHED
 from workflow.database.connections import Database
@@ -106,6 +107,7 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
             yield from (Breach("unreadable", task_id, f"The step {step.problem}.", step.seq) for step in unreadable)
         else:
             yield from TaskCheck(row, stored_steps, log, stored, by_task[task_id], by_operation).breaches(masked_again)
+            yield from family_breaches(connection, task_id, log)
             requests = (step for step in log if isinstance(step, RequestSent))
             if lost := next((step for step in requests if step.definition not in defined), None):
                 message = "The request's instructions and tools are not stored, so it cannot be rebuilt."

@@ -59,11 +59,19 @@ def _words(step: Step, before: Step | None) -> list[object]:
         case steps.CallEdited():
             return [call, f"by {step.actor}", step.content]
         case steps.ToolPlanned():
-            return [call, step.effect, step.operation_id, step.content and f"key {step.content}"]
+            return [
+                call,
+                step.effect,
+                step.operation_id,
+                step.content and f"key {step.content}",
+                step.undoes and f"undoes {step.undoes}",
+            ]
         case steps.ToolStarted() | steps.ToolFinished():
             return [call, attempt, row.status, row.code]
         case steps.Reconciled():
             return [call or step.operation_id, attempt, step.verdict, step.by and f"by {step.by}"]
+        case steps.ChildEnded():
+            return [call, step.child, step.status, f"({step.tokens[0]} in, {step.tokens[1]} out)"]
         case steps.FunctionCallOutput():
             return [call, step.content or step.code or step.status]
         case steps.Misreport():

@@ -41,6 +41,7 @@ class StandIn:
         self.agent.delivery = "plain" if agent.delivery == "batch" else agent.delivery  # nobody waits a day for this
         self.agent.tools = MappingProxyType({name: self._harmless(tool) for name, tool in agent.tools.items()})
         self.agent.delivery = agent.delivery if agent.delivery == "stream" else "plain"  # nothing outlasts the process
+        self.agent.on_blocked = self.agent.on_finished = None
         # Nobody gives the approval, so the MCP server never acts.
         self.agent.hosted_tools = tuple(
             hosted | {"require_approval": "always"} if _writes_unasked(hosted) else hosted
@@ -68,6 +69,7 @@ class StandIn:
         stub.function, stub.takes_context, stub.is_async = partial(self._in_place_of, tool), True, True
         stub.policy = tool.policy._replace(effect=Effect.WRITE, window=None, timeout=2 * tool.hook_seconds)
         stub.approval, stub.reconcile = False, None
+        stub.child = stub.undo = stub.undoes = None
         return stub
 
     async def _in_place_of(self, tool: Tool, ctx: ToolContext, /, **arguments: Any) -> Any:

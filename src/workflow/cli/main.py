@@ -32,6 +32,7 @@ _COMMANDS = {
     "approve": "decisions",
     "deny": "decisions",
     "cancel": "decisions",
+    "undo": "undo",
     "retry": "decisions",
     "accept": "apps",
     "recover": "recover",

@@ -110,6 +110,8 @@ def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
         pairs = _unblocking(task, wait) + _printed(ways_to_deliver(wait.operation_id or ""))
     if task.waiting and task.waiting.reason == WaitReason.OPERATION and task.waiting.operation_id:
         pairs.append(("to see what holds it", hints.command("show", ids=[task.waiting.operation_id])))
+    if wait and wait.reason == WaitReason.CHILD:
+        pairs = [("to see them", hints.command("show", ids=[task.id]))]
     if task.status in FINISHED:
         for operation_id in unknown:
             call = next((call for call in task.calls[::-1] if call.operation_id == operation_id), None)

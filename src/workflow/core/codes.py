@@ -27,6 +27,10 @@ class CallError(StrEnum):
     OPERATION_CONFLICT = "OPERATION_CONFLICT"
     SIDE_EFFECTS_CLOSED = "SIDE_EFFECTS_CLOSED"
     TOOL_EXECUTION_FAILED = "TOOL_EXECUTION_FAILED"
+    NOTHING_TO_UNDO = "NOTHING_TO_UNDO"
+    STILL_IN_USE = "STILL_IN_USE"
+    CHILD_FAILED = "CHILD_FAILED"
+    TOO_MANY_CHILDREN = "TOO_MANY_CHILDREN"
     OUTCOME_UNKNOWN = "OUTCOME_UNKNOWN"
 
     @property
@@ -48,6 +52,7 @@ class Failure(StrEnum):
     TOKEN_LIMIT = "TOKEN_LIMIT"
     COST_LIMIT = "COST_LIMIT"
     DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
+    TOOL_FAILED = "TOOL_FAILED"
 
 
 class Ending(NamedTuple):
@@ -76,6 +81,7 @@ class WaitReason(StrEnum):
     TOOL_PAUSED = "tool_paused"
     DELIVERY = "delivery"
     SLEEP = "sleep"
+    CHILD = "child"
 
 
 # Stop codes of a run that are no task's failure.
@@ -130,6 +136,14 @@ class NoReplyCause(StrEnum):
     UNAVAILABLE = "unavailable"  # the key, the quota or the provider: not this task's fault
     DIVERGED = "diverged"  # the server's history is gone, or is not the log's
     REJECTED = "rejected"
+
+
+class Role(StrEnum):
+    """Why one task started another."""
+
+    CHILD = "child"
+    UNDO = "undo"
+    NOTICE = "notice"
 
 
 class Decision(StrEnum):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal
 
+from pydantic import AfterValidator, StringConstraints
 from typing_extensions import TypeForm, TypeVar
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import MAX_NAME_CHARS, is_name
+from workflow.core.errors import DefinitionError, InputError
+from workflow.core.text import MAX_NAME_CHARS, dumps, is_name
 from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.binding import awaits_instance
@@ -37,6 +39,8 @@ DEFAULT_MODEL = "gpt-6-astra"
 DEFAULT_MAX_TURNS = 16
 # A model that has been told twice what is wrong rarely does better the third time.
 DEFAULT_MAX_REPAIRS = 2
+# Each level can multiply the number of tasks.
+MAX_CHILD_DEPTH = 5
 
 # Request fields that the engine owns, and arguments of the SDK that are no fields at all, each with its fix.
 _NOT_OPTIONS = {
@@ -76,6 +80,8 @@ class Agent(Generic[Answer]):
         client: AsyncOpenAI | Callable[[Task], AsyncOpenAI | Awaitable[AsyncOpenAI]] | None = None,
         fallbacks: Sequence[str | tuple[AsyncOpenAI, str]] = (),
         lifespan: Callable[..., Any] | None = None,
+        on_blocked: Tool | None = None,
+        on_finished: Tool | None = None,
         history: Literal["local", "chain", "conversation"] = "local",
         delivery: Literal["plain", "stream", "background", "batch"] = "plain",
         mask: Iterable[str | re.Pattern[str]] = (),
@@ -104,6 +110,11 @@ class Agent(Generic[Answer]):
             self.prices = None if prices is None else _prices(prices)
             self.deadline = None if deadline is None else options.seconds("deadline", deadline)
             self.tools, self.hosted_tools = _sort_tools(tools)
+            self.on_blocked, self.on_finished = _hook("on_blocked", on_blocked), _hook("on_finished", on_finished)
+            self.depth: int = max((child.depth + 1 for child in self.children), default=0)
+            if self.depth > MAX_CHILD_DEPTH:
+                raise DefinitionError(f"its children are nested over {MAX_CHILD_DEPTH} deep. Use fewer levels.")
+            self.runnable  # noqa: B018
             self.first_tool_choice = self._tool_choice(first_tool_choice)
             self.mask = mask_patterns(mask)
             self.request_options = _request_options(request_options)
@@ -118,13 +129,81 @@ class Agent(Generic[Answer]):
 
     @property
     def hides_values(self) -> bool:
-        return bool(self.mask) or any(tool.sensitive for tool in self.tools.values())
+        return bool(self.masks) or any(tool.sensitive for agent in self.tree for tool in agent.runnable.values())
+
+    @property
+    def masks(self) -> list[str]:
+        """With its children's, whose answers it holds."""
+        return list(dict.fromkeys(pattern for agent in self.tree for pattern in agent.mask))
+
+    @property
+    def children(self) -> list[Agent]:
+        return [tool.child for tool in self.tools.values() if tool.child]
+
+    @property
+    def tree(self) -> list[Agent]:
+        """This agent, and each that its tasks can start at any depth."""
+        return list(dict.fromkeys([self, *(each for child in self.children for each in child.tree)]))
+
+    @property
+    def runnable(self) -> dict[str, Tool]:
+        """The model's tools, and those that only the engine calls. Not kept, since an undo may be declared later."""
+        found = dict(self.tools)
+        for tool in filter(None, (*(each.undo for each in self.tools.values()), self.on_blocked, self.on_finished)):
+            if found.setdefault(tool.name, tool) is not tool:
+                raise DefinitionError(f"two different tools are named {tool.name!r}. Rename one with @tool(name=...).")
+        return found
+
+    @property
+    def starts_tasks(self) -> bool:
+        return bool(self.on_blocked or self.on_finished or any(tool.child or tool.undo for tool in self.tools.values()))
+
+    def typed(self, task: Task) -> Task:
+        """With its answer as this agent's type. If that type has changed since, the JSON is all that can be given."""
+        if task.answer is None or self.format is None or task.state.has_no_model:
+            return task
+        try:
+            return replace(task, answer=self.format.load(dumps(task.answer)))
+        except ValueError:
+            return task
+
+    def can_undo(self, name: str) -> bool:
+        """Whether a call of that tool can leave something that the engine can undo."""
+        tool = self.tools.get(name)
+        return tool is not None and bool(tool.undo or (tool.child and any(map(tool.child.can_undo, tool.child.tools))))
+
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        authorize: Callable[..., Any] | None = None,
+        approval: bool | Callable[..., Any] = False,
+        approval_timeout: float | None = None,
+    ) -> Tool:
+        """A tool with one parameter, `input`. Each call runs a child task of this agent, and gives its answer."""
+
+        def ask(input: Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_not_empty)]) -> None:
+            raise InputError(f"Only a task can call agent {self.name} as a tool. Use Engine.run.")
+
+        made = Tool(
+            ask,
+            name=name or re.sub(r"[^a-zA-Z0-9_-]", "_", self.name)[:64],
+            description=description
+            or f"Give the agent {self.name} a task, and get its answer. It sees only the input.",
+            scope="call",
+            authorize=authorize,
+            approval=approval,
+            approval_timeout=approval_timeout,
+        )
+        made.child = self
+        return made
 
     @property
     def terms(self) -> dict[str, ToolTerms]:
         """Today's tools for `decide`. Not kept, since a reconciler may be declared after the agent."""
-        tools = self.tools.values()
-        return {tool.operation: tool.terms for tool in tools} | {tool.name: tool.terms for tool in tools}
+        terms = [(tool, tool.terms._replace(is_offered=name in self.tools)) for name, tool in self.runnable.items()]
+        return {tool.operation: each for tool, each in terms} | {tool.name: each for tool, each in terms}
 
     def batch_api_obstacle(self) -> str | None:
         """What keeps its requests from going through the provider's Batch API."""
@@ -221,6 +300,18 @@ class Agent(Generic[Answer]):
         return fields
 
 
+def _not_empty(input: str) -> str:
+    if not input:
+        raise ValueError("say what the task is")
+    return input
+
+
+def _hook(option: str, tool: object) -> Tool | None:
+    if tool is not None and not (isinstance(tool, Tool) and tool.task_parameter):
+        raise DefinitionError(f"{option} is not a tool that takes the task. Put @tool on a def f(task: Task).")
+    return tool
+
+
 def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[str, Tool], tuple[Hosted, ...]]:
     if isinstance(declared, str | Mapping) or not isinstance(declared, Iterable):
         raise DefinitionError("tools is not a list. Write tools=[...].")
@@ -228,6 +319,8 @@ def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[s
     hosted = []
     for entry in declared:
         if isinstance(entry, Tool):
+            if entry.task_parameter:
+                raise DefinitionError(f"{entry.name} takes the Task. Give it as on_blocked or on_finished.")
             if awaits_instance(entry.function):
                 raise DefinitionError(f"{entry.function.__qualname__} is a method. Give the tool of an instance.")
             if tools.setdefault(entry.name, entry) is not entry:
@@ -276,17 +369,19 @@ def _request_options(declared: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def check_agents(agents: Iterable[Agent]) -> dict[str, Agent]:
-    """Agents by name. Operations belong to no agent, so a name that they are recorded under is one tool's."""
+    """Agents by name, with their children. A name that operations are recorded under is one tool's, in them all."""
     if not isinstance(agents, Iterable):
         raise DefinitionError("The agents are not a list. Write [agent].")
     by_name: dict[str, Agent] = {}
     owners: dict[str, Agent] = {}
-    for agent in agents:
+    given = list(agents)
+    for agent in given:
         if not isinstance(agent, Agent):
             raise DefinitionError(f"A {type(agent).__name__} is not an agent. Give a list of Agent objects.")
+    for agent in (*given, *(each for parent in given for each in parent.tree[1:])):
         if by_name.setdefault(agent.name, agent) is not agent:
             raise DefinitionError(f"Two different agents are named {agent.name!r}. Rename one.")
-        for tool in agent.tools.values():
+        for tool in (each for each in agent.tools.values() if not each.child):
             owner = owners.setdefault(tool.operation, agent)
             others = [each for each in owner.tools.values() if each.operation == tool.operation]
             if tool not in others and {each.policy.effect for each in (tool, *others)} != {Effect.READ}:

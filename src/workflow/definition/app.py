@@ -39,8 +39,9 @@ def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
 
 def pick_agent(agents: Iterable[Agent], name: str | None = None) -> Agent:
     by_name = check_agents(agents)
-    if name is None and len(by_name) == 1:
-        return next(iter(by_name.values()))
+    children = {child for agent in by_name.values() for child in agent.children}
+    if name is None and len(roots := [agent for agent in by_name.values() if agent not in children]) == 1:
+        return roots[0]
     if name is None or name not in by_name:
         problem = f"has {len(by_name)} agents" if name is None else f"has no agent named {name!r}"
         raise DefinitionError(f"The app {problem}. Choose one with --agent: {', '.join(by_name)}.")

@@ -16,6 +16,14 @@ Deps = TypeVar("Deps", default=Any, covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
+class Undoing:
+    """The operation that an undo tool is called for. `result` is plain JSON, and None once erased."""
+
+    operation_id: str
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
 class ToolContext(Generic[Deps]):
     """One attempt's facts. The model never sees or sets them. `deadline` is in Unix seconds."""
 
@@ -31,6 +39,7 @@ class ToolContext(Generic[Deps]):
     # Out of the repr, because credentials live here and contexts end up in log lines.
     deps: Deps = field(repr=False)
     connection: Connection | Any = field(default=None, repr=False)
+    undoing: Undoing | Any = field(default=None, repr=False)
 
     @classmethod
     def for_test(cls, **overrides: Any) -> ToolContext:

@@ -17,6 +17,7 @@ from workflow.definition.context import ToolContext
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
 from workflow.ledger.identity import model_defaults
+from workflow.loop.task import Task
 
 # More than a model writes in one response.
 MAX_ARGUMENT_BYTES = 1_048_576
@@ -87,6 +88,7 @@ def _field(parameter: inspect.Parameter, annotation: Any) -> tuple[Any, Any]:
 class Parameters:
     def __init__(self, function: Callable[..., Any], descriptions: dict[str, str]) -> None:
         self.takes_context = False
+        self.task_parameter: str | None = None
         namespaces = _namespaces(function)
         fields: dict[str, Any] = {}
         for position, parameter in enumerate(open_parameters(function)):
@@ -100,8 +102,12 @@ class Parameters:
                 self.takes_context = True
             elif parameter.kind is parameter.POSITIONAL_ONLY:
                 raise DefinitionError(f"parameter {name!r} is positional-only, but is passed by name. Remove the '/'.")
+            elif (get_origin(annotation) or annotation) is Task and not self.task_parameter:
+                self.task_parameter = name
             else:
                 fields[name] = _field(parameter, annotation)
+        if self.task_parameter and fields:
+            raise DefinitionError("a tool that takes the Task is not called by a model. Remove its other parameters.")
         self.names = tuple(fields)
         # The model's own fields are numbered, since Pydantic reserves names such as `json`, `copy` and `_x`.
         self.slots = {name: f"p{position}" for position, name in enumerate(fields)}

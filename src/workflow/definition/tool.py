@@ -71,6 +71,7 @@ class ToolOptions(TypedDict, total=False):
     sensitive: str | Sequence[str] | set[str] | frozenset[str]
     detached: bool
     concurrency: int | None
+    undoes: "Tool | None"
 
 
 class Tool(Generic[P, R]):
@@ -88,6 +89,10 @@ class Tool(Generic[P, R]):
             self._of_instance = WeakValueDictionary[int, Tool]()
             self._kept: list[Tool] = []
         self.reconcile: Hook | None = None
+        self.undo: Tool | None = None  # the tool that undoes this one
+        self.keying: Keying | None = None
+        self.undoes = declared.get("undoes")
+        self.child: Any = None  # the agent, if the tool is `Agent.as_tool`
         with options.defining(f"Tool {self.name!r}"):
             for option in declared:
                 options.one_of("an option", option, ToolOptions.__annotations__)
@@ -100,10 +105,14 @@ class Tool(Generic[P, R]):
                 raise DefinitionError("description is not text. Give a str, or write a docstring.")
             self._parameters = Parameters(self.function, descriptions)
             self.takes_context = self._parameters.takes_context
+            self.task_parameter = self._parameters.task_parameter
+            declared = self._implied(declared)
             self.policy = _policy(declared, self.is_async)
             self.hook_seconds = max(self.policy.timeout, MIN_HOOK_SECONDS)
             self._declare_guards(declared)
             self._declare_identity(declared)
+            if self.undoes:
+                self._declare_undo(self.undoes)
         self.wire: dict[str, Any] = {
             "type": "function",
             "name": self.name,
@@ -112,6 +121,42 @@ class Tool(Generic[P, R]):
             "strict": True,
         } | ({"async": True} if self.detached else {})
         functools.update_wrapper(self, function, updated=())
+
+    def _implied(self, declared: ToolOptions) -> ToolOptions:
+        """An undo is keyed like the tool that it undoes, and each notice is an operation of its own."""
+        implied: ToolOptions = {}
+        if (target := self.undoes) is not None:
+            if not isinstance(target, Tool) or target.undoes or target.child or target.policy.effect is Effect.READ:
+                raise DefinitionError("undoes takes a tool that has a side effect, and is no undo or agent itself.")
+            implied = {"key": declared.get("key") or target._key_names or None}
+            implied["scope"] = declared.get("scope") or target.scope
+            implied["sensitive"] = target.sensitive | set(options.names("sensitive", declared.get("sensitive", ())))
+            if declared.get("effect") == Effect.READ or (target.key_function and not callable(implied["key"])):
+                raise DefinitionError(
+                    f"an undo is a side effect, with a key that gives what that of {target.name} does."
+                )
+        elif self.task_parameter and declared.get("effect") != Effect.READ:
+            if declared.get("key") or declared.get("scope") == "task":
+                raise DefinitionError("each event of a task is an operation of its own. Remove key and scope.")
+            implied = {"scope": "call"}
+        return declared | implied
+
+    def _declare_undo(self, target: "Tool") -> None:
+        if (self._key_names, self.scope, self.has_key) != (target._key_names, target.scope, target.has_key):
+            raise DefinitionError(f"its key and scope must be those of {target.name}. Leave them out to take those.")
+        if lacking := set(self._parameters.names) - self._parameters.optional - set(target._parameters.names):
+            raise DefinitionError(
+                f"the engine gives an undo the arguments of {target.name}, which has no {min(lacking)!r}. "
+                "Give that a default, or read it from ctx.undoing.result."
+            )
+        if target.undo:
+            raise DefinitionError(f"{target.name} is already undone by {target.undo.name}. Keep one of them.")
+        # Its operations are named after the ones that they undo, so no change to it can make one look new.
+        target.undo, self.keying = self, None
+
+    def arguments_from(self, undone: Mapping[str, Any]) -> dict[str, Any]:
+        """An undo's share of the arguments of the call that it undoes."""
+        return {name: value for name, value in undone.items() if name in self._parameters.names}
 
     def _declare_guards(self, declared: ToolOptions) -> None:
         self.authorize = declared.get("authorize")
@@ -163,7 +208,6 @@ class Tool(Generic[P, R]):
             raise DefinitionError("key is empty, so all calls would be one operation. Name at least one parameter.")
         self._compared = self._parameters.names if compare is None else self._parameter_names("compare", compare)
         self._hides_key = self.key_function is not None and self._takes_sensitive_argument()
-        self.keying: Keying | None = None
         if self.policy.effect is not Effect.READ and scope != "call":
             self.keying = keying_of(self._parameters, self.description, scope, self._key_names, self.key_function)
 
@@ -176,7 +220,8 @@ class Tool(Generic[P, R]):
         return names
 
     def _check_hook(self, option: str, function: object) -> None:
-        options.check_callable(option, function, ("ctx",), self._parameters.names)
+        names = (self.task_parameter,) if self.task_parameter else self._parameters.names
+        options.check_callable(option, function, ("ctx",), names)
 
     def _takes_sensitive_argument(self) -> bool:
         schema = self._parameters.schema
@@ -206,6 +251,9 @@ class Tool(Generic[P, R]):
             own = self._of_instance[id(instance)] = copy.copy(self)
             hooks = {name: bound(value, instance) for name, value in vars(self).items() if awaits_instance(value)}
             vars(own).update(hooks, __wrapped__=hooks["function"])
+            own.undo, own.undoes = (
+                each and each.__get__(instance, type(instance)) for each in (self.undo, self.undoes)
+            )
         return own
 
     def __repr__(self) -> str:
@@ -221,6 +269,7 @@ class Tool(Generic[P, R]):
             self.exact_key,
             self.has_key and not self.scope,
             approval_timeout=self.approval_timeout,
+            is_child=self.child is not None,
         )
 
     def reconciler(self, function: Reconciler) -> Reconciler:

@@ -157,6 +157,7 @@ class AsyncEngine:
     retry = _threaded(Operator.retry)
     resolve = _threaded(Operator.resolve)
     deliver = _threaded(Operator.deliver)
+    undo = _threaded(Operator.undo)
     recover = _threaded(Operator.recover)
     audit = _threaded(Operator.audit)
     verify = _threaded(Operator.verify)
@@ -217,9 +218,11 @@ class AsyncEngine:
         done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
         return done.pop().result() if done else await self.get(id)
 
-    async def cancel(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
+    async def cancel(
+        self, id: str, *, undo: bool = False, by: str | None = None, reason: str | None = None, dry_run: bool = False
+    ) -> Task:
         """As `Operator.cancel`. If the task's agent is loaded, its background response is cancelled upstream too."""
-        task = await helper_threads.call(self.operator.cancel, id, by=by, reason=reason, dry_run=dry_run)
+        task = await helper_threads.call(self.operator.cancel, id, undo=undo, by=by, reason=reason, dry_run=dry_run)
         is_generating = not dry_run and task.agent in self.agents and (await self._row(id)).due_at is not None
         return await self.wait(id) if is_generating else task
 
@@ -254,7 +257,7 @@ class AsyncEngine:
             while page := await helper_threads.call(next, pages, None):
                 await self._worker.unblock(page)
                 for row in page:
-                    if row.is_over:
+                    if self._worker.is_done_with(row):
                         finished.append(row.id)
                     elif row.agent in self.agents and (ids is not None or row.worker is None):
                         await self._worker.resources.prepared(row.agent)
@@ -444,7 +447,7 @@ class AsyncEngine:
             return await self._result(row.id, await self._carry(run, row))
 
     async def _carry(self, run: Run, row: TaskRow) -> State | None:
-        if row.is_over:
+        if self._worker.is_done_with(row):
             return None
         if row.agent not in self.agents:
             await self._worker.watcher.until_due(row.id, run, claim=False)

@@ -158,6 +158,7 @@ class Engine:
     retry = _delegated(Operator.retry)
     resolve = _delegated(Operator.resolve)
     deliver = _delegated(Operator.deliver)
+    undo = _delegated(Operator.undo)
     recover = _delegated(Operator.recover)
     audit = _delegated(Operator.audit)
     export = _delegated(Operator.export)

@@ -1,21 +1,25 @@
 """Chooses the tasks to erase or prune."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from workflow.core.errors import DecisionRefused, InputError
 from workflow.engine.records import Filters, Records
 from workflow.store import erasing, pruning
 from workflow.store.decisions import Author
 from workflow.store.erasing import Erasure
+from workflow.store.family import descendants
 from workflow.store.pruning import Pruning
 from workflow.store.tasks import Selection, TaskRow, pages
 
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
     """With no author, changes nothing."""
-    rows = sorted(set(records.rows(ids)), key=lambda row: (row.created_at, row.id), reverse=True)
+    rows = sorted(
+        set(_with_started(records, [records.rows(ids)])), key=lambda row: (row.created_at, row.id), reverse=True
+    )
     planned = list(erasing.erase(records.store, rows, None))
     if author is None:
         return planned
@@ -48,4 +52,16 @@ def _selection(records: Records, filters: Filters) -> Selection:
 
 
 def _newest_first(records: Records, selection: Selection) -> Iterable[TaskRow]:
-    return (row for page in pages(records.store, selection, newest_first=True) for row in page)
+    return _with_started(records, pages(records.store, selection, newest_first=True))
+
+
+def _with_started(records: Records, found: Iterable[list[TaskRow]]) -> Iterator[TaskRow]:
+    """A task's children, undos and notices hold its words too."""
+    seen: set[str] = set()
+    for page in found:
+        started = records.store.read(partial(descendants, ids=[row.id for row in page]))
+        for row in [*started[::-1], *page]:
+            if row.id not in seen:
+                yield row
+            if row.caller_id:
+                seen.add(row.id)

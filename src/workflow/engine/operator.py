@@ -155,9 +155,22 @@ class Operator:
             raise InputError(f"The message must be text of at most {MAX_DENIAL_CHARS:,} characters.")
         return self._decide(id, Decision.DENY, call, by, reason, dry_run, amendment=Amendment(message=message))
 
-    def cancel(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
-        """Start nothing more. A side effect in flight is unknown until it reports back or is resolved."""
-        return self._decide(id, Decision.CANCEL, None, by, reason, dry_run)
+    def cancel(
+        self, id: str, *, undo: bool = False, by: str | None = None, reason: str | None = None, dry_run: bool = False
+    ) -> Task:
+        """Start nothing more. A side effect in flight is unknown until it reports back or is resolved.
+
+        Its children are cancelled too. With `undo`, a task is queued that undoes what it did.
+        """
+        return self._decide(id, Decision.CANCEL, None, by, reason, dry_run, undo=undo)
+
+    def undo(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
+        """Queue a task that undoes what this finished one did, and return that. A dry run returns this one."""
+        author, task = self._records.author(by, reason), self.get(id)
+        decisions.check_undo(task.state, task.status)
+        if dry_run:
+            return task
+        return self.get(self.open().write(lambda connection: decisions.undo_task(connection, id, author)).result())
 
     def retry(
         self,
@@ -329,6 +342,7 @@ class Operator:
         dry_run: bool,
         without: Sequence[str] = (),
         amendment: Amendment = Amendment(),  # noqa: B008
+        undo: bool = False,
     ) -> Task:
         author = self._records.author(by, reason)
         if dry_run:
@@ -338,7 +352,7 @@ class Operator:
         self._records.rows([id])
         self.open().write(
             lambda connection: decisions.decide_on_task(
-                connection, id, decision, call, author, without=without, amendment=amendment
+                connection, id, decision, call, author, without=without, amendment=amendment, undo=undo
             )
         ).result()
         return self.get(id)

@@ -3,13 +3,12 @@
 import getpass
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypedDict
 
 from workflow.core.codes import Status
 from workflow.core.errors import InputError, NotFound
-from workflow.core.text import dumps, is_name, label, storable
+from workflow.core.text import is_name, label, storable
 from workflow.database.origin import origin
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation
@@ -66,12 +65,7 @@ class Records:
 
     def task(self, state: State, status: Status | None = None) -> Task:
         task, agent = Task.of(state, status), self.agents.get(state.agent)
-        if task.answer is None or self.masked or agent is None or agent.format is None:
-            return task
-        try:
-            return replace(task, answer=agent.format.load(dumps(task.answer)))
-        except ValueError:
-            return task  # the answer's type has changed since, and its JSON is all that can be given
+        return task if self.masked or agent is None else agent.typed(task)
 
     def author(self, by: str | None, reason: str | None) -> Author:
         if by is None:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from workflow.core.errors import DecisionRefused
 from workflow.engine.records import Records
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import DELIVER
 from workflow.log.masking import Masker
 from workflow.store.decisions import Author
+from workflow.store.family import child_of
 from workflow.store.remasking import mask_again, masker_of
 
 # Takes the result and the reason, as they may be shown.
@@ -23,6 +25,9 @@ def resolve_masked(records: Records, finding: verdicts.Finding, *, dry_run: bool
 
 
 def deliver_masked(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
+    if child := records.open().read(partial(child_of, operation_id=report.operation_id)):
+        raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it: workflow cancel {child}")
+
     def settle(masked: str | None, reason: str | None) -> Operation:
         store, event = records.open(), author.event(DELIVER) | {"message": reason}
         deliver = partial(deliveries.deliver, report=report._replace(masked=masked), author=event, now=author.now)

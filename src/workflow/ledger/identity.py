@@ -66,6 +66,16 @@ def fingerprint(value: Any, length: int) -> str:
     return hashlib.sha256(_encode(_canonical(value)).encode(errors="surrogatepass")).hexdigest()[:length]
 
 
+def generation_id(first_id: str, generation: int) -> str:
+    """The id of a key's operation after so many undos. It is stored, so it must not change."""
+    return f"op_{fingerprint(['generation', first_id, generation], 32)}" if generation else first_id
+
+
+def undo_id(operation_id: str) -> str:
+    """An operation has one undo, whichever tool or task asks for it. It is stored, so it must not change."""
+    return f"op_{fingerprint(['undo', operation_id], 32)}"
+
+
 def likeness(tool: str, task_id: str | None, key: Any, tenant: str | None) -> tuple[int, int]:
     """A number for the key and one for the tenant, the same for each spelling. The second is 0 for no tenant.
 

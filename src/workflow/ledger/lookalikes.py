@@ -15,7 +15,7 @@ _LOCK = text("SELECT pg_advisory_xact_lock(likeness) FROM unnest(CAST(:likenesse
 
 
 def find(connection: Connection, operations: Sequence[Operation]) -> dict[str, str]:
-    """For each of these that has one, the id of a stored lookalike that has succeeded or is unsettled."""
+    """For each of these that has one, the id of a stored lookalike that is unsettled, or has succeeded and stands."""
     rows = [
         dict(zip(_COLUMNS, (each.id, each.tool, *each.likeness), strict=True))
         for each in operations
@@ -46,7 +46,8 @@ def _query(dialect: str) -> TextClause:
     """Written as two look-ups, so that a key that thousands of tenants use costs no more than any other."""
     same_key = """
         SELECT o.id FROM workflow_operations o
-        WHERE o.tool = r.tool AND o.key_likeness = r.key_likeness AND o.id <> r.id AND o.status <> 'failed'"""
+        WHERE o.tool = r.tool AND o.key_likeness = r.key_likeness AND o.id <> r.id AND o.status <> 'failed'
+            AND (SELECT 1 FROM workflow_operations u WHERE u.id = o.undo_id AND u.status = 'succeeded') IS NULL"""
     return text(f"""
         SELECT r.id, CASE WHEN r.tenant_likeness = 0 THEN ({same_key} LIMIT 1)
             ELSE ({same_key} AND o.tenant_likeness IN (0, r.tenant_likeness) LIMIT 1) END

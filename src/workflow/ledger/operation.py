@@ -115,6 +115,7 @@ class Operation(NamedTuple):
     reconcilable: bool = False  # each of them started while the tool had a reconciler
     abandoned: bool = False  # its task has ended, and will not settle it
     awaiting: Awaiting = Awaiting()  # while it is pending
+    undo_id: str | None = None  # the operation that has been started to undo it
     started_at: float = 0.0
     settled_at: float | None = None
     settled_by: str | None = None
@@ -253,6 +254,13 @@ class RuleOut:
 
 
 @dataclass(frozen=True, slots=True)
+class Undo:
+    """Another operation is about to undo this one. If that succeeds, the key's next operation has a new id."""
+
+    undo_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class Redeclare:
     """The tool is deployed with other options."""
 
@@ -293,6 +301,7 @@ Event = (
     | DeliverResult
     | DeliverError
     | Expire
+    | Undo
     | Redeclare
     | Abandon
     | Doubt
@@ -388,6 +397,7 @@ RULES = (
     Rule((*UNSETTLED, FAILED),       LateEnd,       SUCCEEDED, (OPEN,), case=SUCCESS),
     Rule((STARTED, UNKNOWN),         LateEnd,       PENDING,   case=AWAITS),
     Rule((*UNSETTLED, *SETTLED),     LateEnd,       None,      (OPEN,)),
+    Rule((SUCCEEDED,),               Undo,          None),
     Rule((UNKNOWN,),                 Redeclare,     None),
     Rule((NEW, FAILED),              Doubt,         UNKNOWN),
     Rule(UNSETTLED,                  Doubt,         None),
@@ -449,6 +459,8 @@ def _changes(operation: Operation, event: Event, now: Moment) -> dict[str, Any]:
         case Redeclare():
             redeclared = _redeclared(operation, event.policy)
             return {"policy": redeclared.policy, "landing": redeclared.landing}
+        case Undo():
+            return {"undo_id": event.undo_id}
         case Abandon():
             return {"abandoned": True}
         case Doubt():

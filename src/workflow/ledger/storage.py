@@ -144,6 +144,7 @@ def _to_row(operation: Operation) -> Json:
         "attempt": operation.attempt,
         "task_id": operation.task_id,
         "call_id": operation.call_id,
+        "undo_id": operation.undo_id,
         "abandoned": int(operation.abandoned),
         "started_at": operation.started_at,
         "quiet_at": operation.landing.ends_at,
@@ -174,7 +175,7 @@ def _attempts(operation: Operation) -> Json:
 
 def _from_row(row: RowMapping) -> Operation:
     plain = ("id", "tenant", "tool", "version", "attempt", "task_id", "call_id", "key", "digest", "sensitive")
-    fields: dict[str, Any] = {name: row[name] for name in (*plain, "started_at", "settled_at", "settled_by")}
+    fields: dict[str, Any] = {name: row[name] for name in (*plain, "started_at", "settled_at", "settled_by", "undo_id")}
     attempts: Json = loads(row["attempts"] or "{}")
     landing_from = Moment(*attempts.get("landing_from", LONG_AGO))
     return Operation(

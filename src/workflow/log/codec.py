@@ -9,7 +9,7 @@ from dataclasses import MISSING, fields
 from enum import Enum, StrEnum
 from typing import Any, NamedTuple
 
-from workflow.core.codes import Verdict
+from workflow.core.codes import Role, Verdict
 from workflow.core.text import Json, dumps, loads
 from workflow.log import steps
 from workflow.log.steps import Limits, Step, changed
@@ -36,6 +36,7 @@ class Kind(StrEnum):
     TOOL_STARTED = "tool_started"
     TOOL_FINISHED = "tool_finished"
     RECONCILED = "reconciled"
+    CHILD_ENDED = "child_ended"
     FUNCTION_CALL_OUTPUT = "function_call_output"
     VALIDATION = "validation"
     MISREPORT = "misreport"
@@ -67,6 +68,7 @@ _CLASSES: dict[str, tuple[type[Step], dict[str, str]]] = {
     Kind.TOOL_STARTED: (steps.ToolStarted, {}),
     Kind.TOOL_FINISHED: (steps.ToolFinished, {"outcome": "status"}),
     Kind.RECONCILED: (steps.Reconciled, {"verdict": "status"}),
+    Kind.CHILD_ENDED: (steps.ChildEnded, {}),
     Kind.FUNCTION_CALL_OUTPUT: (steps.FunctionCallOutput, {}),
     Kind.VALIDATION: (steps.Validation, {"error_type": "code"}),
     Kind.MISREPORT: (steps.Misreport, {"finding": "status"}),
@@ -175,6 +177,8 @@ def _layout(kind_class: type[Step]) -> _Layout:
             layout.facts.append((each.name, stored, None if each.default is MISSING else each.default))
         if isinstance(each.type, type) and issubclass(each.type, Enum):
             layout.readers[each.name] = each.type
+        elif each.type == Role | None:
+            layout.readers[each.name] = Role
         elif each.type is Limits:
             layout.readers[each.name] = lambda limits: Limits(**limits)
     return layout

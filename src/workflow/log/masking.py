@@ -33,6 +33,7 @@ class Masker:
         self._all = {each for names in sensitive.values() for name in names for each in (name, folded_name(name))}
         self._patterns = [re.compile(pattern) for pattern in dict.fromkeys(patterns)]
         self._values = HiddenValues()
+        self._child_calls: set[str] = set()
 
     @classmethod
     def knowing(
@@ -72,10 +73,17 @@ class Masker:
         return changed(step, masked=masked, message=message, trace=trace)
 
     def learn(self, step: Step) -> None:
+        if isinstance(step, steps.ChildEnded):
+            self._child_calls.add(step.call_id)
         if step.content is not None:
             self._content(step)
-            if step.masked and isinstance(step, steps.FunctionCallOutput) and step.status == "replayed":
+            if step.masked and self._is_from_another_task(step):
                 self.learn_hidden(step.content, step.masked)
+
+    def _is_from_another_task(self, step: Step) -> bool:
+        if isinstance(step, steps.FunctionCallOutput):
+            return step.status == "replayed" or step.call_id in self._child_calls
+        return isinstance(step, steps.Submitted) and step.caller is not None
 
     def learn_hidden(self, stored_json: str, shown_json: str) -> None:
         """A replayed result may quote values that only its own task knew to be sensitive."""

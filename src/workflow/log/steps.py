@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
-from workflow.core.codes import AttemptOutcome, BlockReason, Decision, NoReplyCause, ResumeCause, Verdict, WaitReason
+from workflow.core.codes import (
+    AttemptOutcome,
+    BlockReason,
+    Decision,
+    NoReplyCause,
+    ResumeCause,
+    Role,
+    Verdict,
+    WaitReason,
+)
 from workflow.core.text import Json, loads
 from workflow.ledger.policy import Effect, Policy
 
@@ -85,6 +94,14 @@ class Submitted(Step):
     mask: list[str] | None = None  # regular expressions
     not_run: str | None = None  # what the model is told of each call that the parent left unanswered
     left_open: Mapping[str, str] | None = None  # the envelope for each of those that has a step in the parent
+    on_finished: str | None = None  # the tool's name, for a cancellation, which has no app
+    # Of a task that another one started:
+    caller: str | None = None
+    role: Role | None = None
+    answers: str | None = None  # the caller's operation, to which its outcome is delivered
+    about: tuple[str, int] | None = None  # the id and the step of the task that it undoes, or gives notice of
+    notifies: str | None = None  # the tool that a notice calls
+    on_blocked: tuple[str, str] | None = None  # the nearest caller's agent and tool, for an agent that has none
 
 
 @_step
@@ -192,6 +209,7 @@ class CallMade(CallStep):
     wire_id: str | None = None  # the server's call_id, if an earlier call of the task had the same
     detached: bool = False
     undeclared: bool = False  # the request offered no such tool
+    undoes: str | None = None  # in a call of the engine's own: the operation or the child task that it is for
 
 
 @_step
@@ -220,6 +238,10 @@ class ToolPlanned(CallStep):
     window: float | None = None
     digest: str | None = None
     recorded_as: str | None = None  # the name of its operation, if that is not the tool's
+    child: bool = False  # a child task carries it out
+    undoes: str | None = None  # the operation that it undoes
+    generation: int = 0  # how often its key's operation has been undone
+    first_id: str | None = None  # the id of its key's first operation, if it is a later one
 
     @property
     def policy(self) -> Policy:
@@ -257,6 +279,17 @@ class Reconciled(Step):
     by: str | None = None
     by_operator: bool = False
     note: str | None = None  # what the model is told of a hosted write; the content goes in place of {result}
+
+
+@_step
+class ChildEnded(CallStep):
+    """What a child task and its own children used. Its content is a list of their tool errors."""
+
+    child: str
+    status: str
+    tokens: tuple[int, int, int, int]  # input, output, cached and reasoning
+    cost: float | None = None  # None if it is not known
+    tool_errors: int = 0
 
 
 @_step

@@ -21,6 +21,8 @@ class ToolTerms(NamedTuple):
     exact_key: bool = False
     has_shared_key: bool = True  # a key, and no scope
     approval_timeout: float | None = None
+    is_child: bool = False
+    is_offered: bool = True  # to the model
 
 
 class Pause(NamedTuple):
@@ -38,6 +40,7 @@ class Write:
     steps: Sequence[Step]
     operation: Operation | None = None
     verdict: Verdict | None = None  # to be logged for the operation's own task, which is not this one
+    replays: Operation | None = None  # the success that the steps pass on, which must not have changed
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,7 @@ class Plan:
     call: Call
     tool: ToolTerms
     keeps_operation: bool = False
+    is_undone: bool = False  # the operation that it was planned for
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,18 @@ class Reconcile:
     call: Call
     tool: ToolTerms
     operation: Operation
+
+
+@dataclass(frozen=True, slots=True)
+class CollectChild:
+    """Take in what a child task that has ended used."""
+
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class ListUndos:
+    """Make a call for each thing that today's tools can undo in the task that this one is about."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +138,7 @@ class Wait:
 
     @property
     def may_take_days(self) -> bool:
-        return self.reason in (WaitReason.DELIVERY, WaitReason.SLEEP)
+        return self.reason in (WaitReason.DELIVERY, WaitReason.SLEEP, WaitReason.CHILD)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,8 +157,8 @@ class Done:
     pass
 
 
-CallAction = Write | Look | Plan | Attempt | Replay | Reconcile | Join | Wait | Block
-Action = CallAction | SendRequest | Fetch | Collect | Validate | Done
+CallAction = Write | Look | Plan | Attempt | Replay | Reconcile | CollectChild | Join | Wait | Block
+Action = CallAction | SendRequest | Fetch | Collect | Validate | ListUndos | Done
 
 
 @dataclass(slots=True)
@@ -161,6 +177,7 @@ class Observed:
     # What `Look` found, by the id looked for.
     operations: dict[str, Operation | None] = field(default_factory=dict)
     lookalikes: dict[str, Operation | None] = field(default_factory=dict)
+    shared: set[str] = field(default_factory=set)  # those that another task was given, as an undo found them
     # What `Plan` found, by call id: why the arguments no longer fit the tool, or None if they do.
     misfits: dict[str, str | None] = field(default_factory=dict)
     just_planned: set[str] = field(default_factory=set)  # call ids whose operation nobody has tried to start yet

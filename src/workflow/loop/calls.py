@@ -10,11 +10,12 @@ from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
-from workflow.loop import approvals, careful, outcomes, pending
+from workflow.loop import approvals, careful, outcomes, pending, undoing
 from workflow.loop.actions import (
     Attempt,
     Block,
     CallAction,
+    CollectChild,
     Look,
     Observed,
     Plan,
@@ -24,6 +25,7 @@ from workflow.loop.actions import (
     Wait,
     Write,
 )
+from workflow.loop.family import MAX_CHILDREN
 from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
@@ -45,6 +47,8 @@ def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, ma
     if (operation_id := call.operation_id) and operation_id not in observed.operations:  # noqa: SIM102
         if _must_look(state, call, observed):
             return Look(operation_id)
+    if call.plan and call.plan.undoes and call.plan.undoes not in observed.operations:
+        return Look(call.plan.undoes)
     operation = observed.operations.get(operation_id or "")
     if call.is_running:
         return outcomes.interrupted(state, call, operation, now)
@@ -54,6 +58,8 @@ def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, ma
         return Block(BlockReason.UNREADABLE, f"The log has lost the row of operation {operation_id}.", call)
     if operation.unsettled and operation.belongs_to(state.task_id, call.call_id):
         return _for_doubt(state, call, operation, now, observed, may_rerun=may_rerun and call.phase is Phase.UNKNOWN)
+    if call.is_child and call.child_ended is None:
+        return CollectChild(call)
     return outcomes.settled_elsewhere(state, call, operation)
 
 
@@ -69,8 +75,8 @@ def _for_new_call(state: State, call: Call, now: Moment, observed: Observed) -> 
     if call.consent is Consent.DENIED:
         return outcomes.denial(state, call, None)
     tool = observed.tool_for(call)
-    if call.step.undeclared and (tool is None or tool.name != call.tool):
-        offered = list(dict.fromkeys(each.name for each in observed.tools.values()))
+    if call.step.undeclared and (tool is None or tool.name != call.tool or not tool.is_offered):
+        offered = list(dict.fromkeys(each.name for each in observed.tools.values() if each.is_offered))
         return outcomes.refusal(state, call, CallError.UNKNOWN_TOOL, f"There is no such tool. Use one of: {offered}")
     if tool and call.edit and (misfit := observed.misfits.get(call.call_id)):
         return approvals.ask(call, tool, f"The edited arguments do not fit {call.tool}: {misfit}", now)
@@ -96,11 +102,16 @@ def _for_planned_call(
     if not isinstance(tool, ToolTerms):
         return tool
     if operation and succeeded:
-        return Replay(call, tool, operation)
+        return undoing.before_replay(state, call, tool, operation, now, observed) or Replay(call, tool, operation)
     if call.operation_id and state.side_effects_closed:
         when = "in this redo" if is_closed(state.submission) else "once an answer has been rejected"
         message = f"No new side effect starts {when}."
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
+    if call.plan and call.plan.undoes:  # noqa: SIM102
+        if action := undoing.before_undo(state, call, observed.operations[call.plan.undoes], now, observed):
+            return action
+    if tool.is_child and state.children >= MAX_CHILDREN and not state.has_no_model:
+        return outcomes.refusal(state, call, CallError.TOO_MANY_CHILDREN, f"A task may start {MAX_CHILDREN} others.")
     if call.failures >= tool.policy.max_attempts:
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
     unless_lookalike = not (tool.exact_key or call.separate)

@@ -2,6 +2,7 @@
 
 Invariants:
 - Side effects run one at a time in the model's order, and a read waits for the side effects before it.
+  Child tasks that the model asks for together run side by side.
 - A task does not fail while one of its operations is unsettled.
 """
 
@@ -13,7 +14,7 @@ from workflow.core.money import dollars
 from workflow.ledger.operation import STARTED, CutOff, must, transition
 from workflow.ledger.policy import Effect
 from workflow.log import steps
-from workflow.loop import wording
+from workflow.loop import family, wording
 from workflow.loop.actions import (
     Action,
     Attempt,
@@ -85,7 +86,8 @@ def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
 
 def _urgency(hold: Join | Wait | Block) -> tuple[int, float]:
     if isinstance(hold, Wait) and hold.may_take_days:
-        return 4, hold.until or float("inf")  # it must not hide a block
+        # It must not hide a block. Of several children, the last to start is likely to be the last to end.
+        return 4, -hold.call.step.seq if hold.call and hold.call.is_child else hold.until or float("inf")
     if isinstance(hold, Wait) and hold.until is not None:
         return 0, hold.until
     return (1 if isinstance(hold, Join) else 2 if isinstance(hold, Block) else 3), 0.0
@@ -113,6 +115,8 @@ def _limit_reached(state: State, now: float) -> Ending | None:
 
 
 def _for_model(state: State, now: Moment, observed: Observed, ending: Ending | None) -> Action | None:
+    if state.has_no_model:
+        return None if ending or state.open_calls else family.next_without_model(state)
     if observed.requesting:
         return _JOIN
     if state.request is not None:
@@ -170,13 +174,15 @@ def _for_calls(
     state: State, now: Moment, observed: Observed, held: list[Join | Wait | Block], *, winding_down: bool
 ) -> Action | None:
     """The first thing that can be done for an open call. Whatever holds the others goes into `held`."""
-    behind_any = behind_effect = False
+    behind_any = behind_effect = behind_child = False
     for call in state.open_calls.values():
         is_read = call.plan is not None and call.plan.effect is Effect.READ
+        # An undo takes a task's children one at a time, the newest first.
+        is_beside = is_read or (call.is_child and not state.has_no_model)
         if not (call.is_running or call.in_doubt):
             if winding_down or behind_effect:
                 continue
-            if behind_any and call.plan is not None and not is_read:
+            if behind_any and call.plan is not None and (not is_beside or (is_read and behind_child)):
                 behind_effect = True
                 continue
         running = call.call_id in observed.running
@@ -187,5 +193,6 @@ def _for_calls(
             return action
         held.append(action)
         if not call.detached:
-            behind_any, behind_effect = True, behind_effect or not is_read
+            behind_any, behind_effect = True, behind_effect or not is_beside
+            behind_child = behind_child or call.is_child
     return None

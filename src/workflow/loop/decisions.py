@@ -63,6 +63,11 @@ def _check_retry(state: State, status: Status, halt: steps.Blocked | None) -> No
     task = f"Task {state.task_id}"
     if not state.submission and not state.unreadable:
         raise DecisionRefused(f"{task} was erased, so there is nothing to continue. Submit a new task.")
+    if status is Status.FAILED and state.submitted and state.submitted.answers:
+        caller = state.submitted.caller
+        raise DecisionRefused(
+            f"{task} was started by task {caller}, which has been told that it failed. See: workflow show {caller}"
+        )
     if halt and halt.reason in ASKS_CONSENT:
         raise DecisionRefused(f"{task} needs approval, not a retry. Use: workflow approve, or: workflow deny")
     if status not in (Status.FAILED, Status.BLOCKED):

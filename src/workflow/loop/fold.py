@@ -98,6 +98,7 @@ def _progress(state: State) -> None:
 
 def _submitted(state: State, step: steps.Submitted) -> None:
     state.agent, state.tenant, state.created_at = step.agent, step.tenant, step.at
+    state.submitted = step
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
     state.submission, state.batch = step.value() or {}, step.batch
     state.side_effects_closed = is_closed(state.submission)
@@ -186,6 +187,8 @@ def _response(state: State, step: steps.ResponseReceived) -> None:
 def _call(state: State, step: steps.CallMade) -> None:
     state.calls[step.call_id] = state.open_calls[step.call_id] = Call(step, step.call_id, step.tool)
     state.answer_text = None
+    if state.has_no_model:
+        state.own_calls.append(state.calls[step.call_id])
 
 
 def _call_edited(state: State, step: steps.CallEdited) -> None:
@@ -216,6 +219,7 @@ def _tool_finished(state: State, step: steps.ToolFinished) -> None:
     call, outcome = state.calls[step.call_id], step.outcome
     if outcome is AttemptOutcome.PENDING:
         call.phase = Phase.PENDING if call.operation_id else Phase.SLEEPING
+        state.children += call.is_child
         if call.phase is Phase.SLEEPING:
             call.not_before = step.until or 0.0
         _progress(state)
@@ -262,6 +266,17 @@ def _reconciled(state: State, step: steps.Reconciled) -> None:
         call.not_before = step.at + backoff_seconds(call.unanswered_asks, call.call_id)
 
 
+def _child_ended(state: State, step: steps.ChildEnded) -> None:
+    state.calls[step.call_id].child_ended = step
+    state.input_tokens += step.tokens[0]
+    state.output_tokens += step.tokens[1]
+    state.cached_tokens += step.tokens[2]
+    state.reasoning_tokens += step.tokens[3]
+    state.cost += step.cost or 0.0
+    state.unpriced += step.cost is None
+    state.tool_errors += step.tool_errors
+
+
 def _hosted_request_settled(state: State, step: steps.Reconciled) -> None:
     state.hosted_doubt = None
     if step.note is None:
@@ -287,6 +302,7 @@ def _output(state: State, step: steps.CallAnswered) -> None:
         state.history.add(step.seq, {"role": "user", "content": call.told})
     state.tool_errors += step.status is OutputStatus.ERROR
     if step.ends_task:
+        state.ended_by_tool = True
         state.ending = Ending(step.code or "", step.message or "")
 
 
@@ -330,6 +346,9 @@ def _retry(state: State, step: steps.Decided) -> None:
     elif step.by_code and state.last_api_code == "context_length_exceeded":
         history.truncate = True
     state.ending = state.started_at = None
+    state.ended_by_tool = False
+    if not state.open_calls:
+        state.own_calls = []
     state.turns_before, state.tokens_before = state.turn, state.input_tokens + state.output_tokens
     state.cost_before, state.unpriced_before = state.cost, state.unpriced
     state.repairs = state.request_failures = state.request_timeouts = 0
@@ -360,6 +379,7 @@ _HANDLERS: dict[type[Step], Callable[[State, Any], None]] = {
     steps.ToolStarted: _tool_started,
     steps.ToolFinished: _tool_finished,
     steps.Reconciled: _reconciled,
+    steps.ChildEnded: _child_ended,
     steps.FunctionCallOutput: _output,
     steps.Validation: _validation,
     steps.Decided: _decided,

@@ -72,7 +72,7 @@ def refusal(state: State, call: Call, code: CallError, message: str, trace: str 
 
 def replay(state: State, call: Call, operation: Operation, *, same_arguments: bool) -> Write:
     if same_arguments:
-        return Write([success_output(state, call, operation.data, replayed=True)])
+        return Write([success_output(state, call, operation.data, replayed=True)], replays=operation)
     message = "This operation was already carried out with other arguments. Nothing was run."
     return refusal(state, call, CallError.OPERATION_CONFLICT, message)
 

@@ -42,7 +42,7 @@ def for_pending(state: State, call: Call, operation: Operation, now: Moment) -> 
         return Write([], must(transition(operation, DeliverError(operation.attempt), now)))
     until, otherwise = operation.awaiting
     if until is None or now.at < until:
-        return Wait(WaitReason.DELIVERY, until, call, operation)
+        return Wait(WaitReason.CHILD if call.is_child else WaitReason.DELIVERY, until, call, operation)
     expired, verdict = must(transition(operation, Expire(), now)), Verdict.FAILED if otherwise else Verdict.TIMED_OUT
     if not call.in_doubt:
         return Write([], expired, verdict if otherwise else None)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from workflow.core.codes import Ending, Status, Verdict
+from workflow.core.codes import Ending, Role, Status, Verdict
 from workflow.core.text import Json
 from workflow.log import steps
 from workflow.log.steps import Limits, Step
@@ -55,6 +55,7 @@ class Call:
     finding: Verdict | None = None
     finding_attempt: int = 0
     unanswered_asks: int = 0
+    child_ended: steps.ChildEnded | None = None
     output: steps.CallAnswered | None = None
 
     @property
@@ -72,6 +73,10 @@ class Call:
     @property
     def detached(self) -> bool:
         return self.step.detached
+
+    @property
+    def is_child(self) -> bool:
+        return self.plan is not None and self.plan.child
 
     @property
     def hosted(self) -> bool:
@@ -95,6 +100,7 @@ class State:
     status: Status = Status.QUEUED
     agent: str = ""
     tenant: str | None = None
+    submitted: steps.Submitted | None = None
     batch: str | None = None
     submission: Json = field(default_factory=dict)
     limits: Limits = field(default=Limits(0, 0))
@@ -104,6 +110,9 @@ class State:
     calls: dict[str, Call] = field(default_factory=dict)
     open_calls: dict[str, Call] = field(default_factory=dict)
     side_effects_closed: bool = False
+    children: int = 0  # started so far
+    own_calls: list[Call] = field(default_factory=list)  # of an undo or a notice, since its last retry
+    ended_by_tool: bool = False
 
     turn: int = 0  # usable responses so far
     request: steps.RequestSent | None = None  # sent, and neither answered nor failed
@@ -151,6 +160,15 @@ class State:
         if isinstance(halt, steps.Blocked | steps.Waiting):
             return halt.reason
         return halt.code if isinstance(halt, steps.Failed | steps.Released) else None
+
+    @property
+    def role(self) -> Role | None:
+        return self.submitted.role if self.submitted else None
+
+    @property
+    def has_no_model(self) -> bool:
+        """An undo or a notice: the engine makes its calls."""
+        return self.submitted is not None and self.submitted.about is not None
 
     @property
     def background_response(self) -> str | None:

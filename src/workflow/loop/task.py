@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from workflow.core.codes import FINISHED, BlockReason, Status, WaitReason
+from workflow.core.codes import FINISHED, BlockReason, Role, Status, WaitReason
 from workflow.core.commands import command_line
 from workflow.core.money import COST_DIGITS
 from workflow.core.text import Json
@@ -135,6 +135,15 @@ class Task(Generic[Answer]):
         return round(self.state.cost, COST_DIGITS) if self.state.priced and not self.state.unpriced else None
 
     @property
+    def caller(self) -> str | None:
+        """The id of the task that started this one."""
+        return self.state.submitted.caller if self.state.submitted else None
+
+    @property
+    def role(self) -> Role | None:
+        return self.state.role
+
+    @property
     def batch(self) -> str | None:
         return self.state.batch
 
@@ -157,6 +166,8 @@ class Task(Generic[Answer]):
     def tool_errors(self) -> list[ToolFailure]:
         failures = []
         for call in self.state.calls.values():
+            for each in (call.child_ended and call.child_ended.value()) or ():
+                failures.append(ToolFailure(**each | {"call_id": call.call_id, "tool": f"{call.tool}.{each['tool']}"}))
             if isinstance(call.output, steps.FunctionCallOutput) and call.output.status is steps.OutputStatus.ERROR:
                 erased = {"code": call.output.code, "message": "", "retryable": False}
                 error = (call.output.value() or {"error": erased})["error"]
@@ -227,6 +238,8 @@ class Task(Generic[Answer]):
             "usage": asdict(self.usage),
             "cost": self.cost,
             "batch": self.batch,
+            "caller": self.caller,
+            "role": self.role and self.role.value,
             "blocked": _hold_json(self.blocked),
             "waiting": _hold_json(self.waiting),
             "created_at": self.created_at.isoformat(),

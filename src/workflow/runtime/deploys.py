@@ -14,12 +14,13 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
-from workflow.ledger.identity import NO_LIKENESS, WITHIN_A_TASK, Identity, Keying
+from workflow.ledger.identity import NO_LIKENESS, WITHIN_A_TASK, Identity, Keying, generation_id
 from workflow.store import registry
 from workflow.store.appends import Registered
 from workflow.store.decisions import Author
 from workflow.store.registry import Deploy, StoredCall
 from workflow.store.tasks import PAGE, read_context
+from workflow.store.undoing import latest_generation
 
 # Stored calls that each key is tried on: at every start, and when its own code has changed.
 CALLS_TRIED = 50
@@ -55,7 +56,7 @@ class Deploys:
             )
         await self._note_registration(agent)
         for tool in agent.tools.values():
-            if tool.has_key:
+            if tool.has_key and not tool.undoes:
                 await self._derive_likeness(agent, tool)
 
     async def accept(self, agent: Agent, author: Author) -> list[str]:
@@ -97,7 +98,7 @@ class Deploys:
         is_confirmed = False
         for call in calls:
             if identity := await self._identify(agent, tool, call):
-                if identity.operation_id != call.operation_id:
+                if not await self._is_of_key(call.operation_id, identity.operation_id):
                     return f"the key of {name} changed: it no longer gives what it gave in task {call.task_id}"
                 is_confirmed = True
         if (
@@ -107,6 +108,12 @@ class Deploys:
         ):
             return f"the key of {name} may have changed, and no stored call is left that it could be tried on"
         return None
+
+    async def _is_of_key(self, operation_id: str, first_id: str) -> bool:
+        if operation_id == first_id:
+            return True
+        latest = await self._store.read_async(partial(latest_generation, first_id=first_id))
+        return any(generation_id(first_id, each) == operation_id for each in range(latest, 0, -1))
 
     async def _derive_likeness(self, agent: Agent, tool: Tool) -> None:
         """Operations of format version 1 were stored without one."""

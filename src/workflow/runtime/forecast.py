@@ -19,9 +19,10 @@ from workflow.loop.actions import Action, Observed, ToolTerms
 from workflow.loop.approvals import has_expired
 from workflow.loop.calls import decide_call
 from workflow.loop.decide import decide
+from workflow.loop.family import child_id
 from workflow.loop.fold import apply
 from workflow.loop.remedies import one_command
-from workflow.loop.state import State
+from workflow.loop.state import Call, State
 from workflow.loop.task import need_of
 from workflow.store.tasks import Log
 
@@ -58,7 +59,7 @@ class _Rehearsal:
             match action := next_action():
                 case actions.Look(operation_id):
                     observed.operations[operation_id] = self._read(operation_id)
-                case actions.Plan(call, tool) if call.plan:
+                case actions.Plan(call, tool) if call.plan and not action.is_undone:
                     observed.misfits[call.call_id] = self._misfit(tool.name, call.arguments)
                 case actions.Write(written, operation):
                     for step in written:
@@ -76,7 +77,7 @@ class _Rehearsal:
     def _misfit(self, tool: str, arguments: str) -> str | None:
         try:
             if self._agent:
-                self._agent.tools[tool].parse(arguments)
+                self._agent.runnable[tool].parse(arguments)
         except ValueError:
             return "its parameters have changed."  # the error could quote a sensitive argument
         return None
@@ -86,7 +87,10 @@ def _as_stored(state: State) -> dict[str, ToolTerms]:
     """With no app at hand, each tool is taken to be as it was, with a reconciler."""
     unplanned = Policy(Effect.WRITE, 0.0, 0.0, 1)
     calls = (call for call in state.open_calls.values() if not call.step.undeclared)
-    return {call.tool: ToolTerms(call.tool, call.plan.policy if call.plan else unplanned, True) for call in calls}
+    policies = {call.tool: call.plan.policy if call.plan else unplanned for call in calls}
+    if state.submitted and state.submitted.notifies:
+        policies.setdefault(state.submitted.notifies, unplanned)
+    return {name: ToolTerms(name, policy, True) for name, policy in policies.items()}
 
 
 def is_lifted(log: Log, agent: Agent, read: Read, now: Moment) -> bool:
@@ -146,6 +150,14 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
     match action:
         case actions.Plan(call, ToolTerms(may_need_approval=True)) | actions.Attempt(call, ask_approval=True):
             return f"check the call of {call.tool}, and block (approval) if it needs a person"
+        case actions.Plan(call, ToolTerms(is_child=True)) | actions.Attempt(call, ToolTerms(is_child=True)):
+            return f"start a child task of {call.tool}"
+        case actions.CollectChild(call):
+            return f"take in the outcome of the child task of {call.tool}"
+        case actions.ListUndos():
+            return "undo what its caller did, the newest first"
+        case actions.Wait(WaitReason.CHILD, _, Call() as call):
+            return f"wait for its child {child_id(call.operation_id, state)}"
         case actions.Plan(call):
             return f"check the call of {call.tool}, and run it unless its operation is already done"
         case actions.Attempt(call, doubt=Rewind()):

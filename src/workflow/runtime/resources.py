@@ -71,7 +71,12 @@ def _require_price(agent: Agent, models: Sequence[tuple[str, Prices]], budget: s
 
 def sensitive_fields(agent: Agent) -> dict[str, list[str]]:
     """By tool. Empty unless some tool has any."""
-    fields = {name: sorted(tool.sensitive) for name, tool in agent.tools.items()}
+    fields: dict[str, list[str]] = {}
+    for each in agent.tree:
+        # A child's input and answer may hold the fields of any tool, which is what a tool with no entry hides.
+        for name, tool in each.runnable.items():
+            if not (tool.child or tool.task_parameter) or tool.sensitive:
+                fields[name] = sorted({*fields.get(name, ()), *tool.sensitive})
     return fields if any(fields.values()) else {}
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from workflow.core.codes import FINISHED, SET_ASIDE, Status, WaitReason
+from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.text import Json
 from workflow.core.threads import helper_threads
 from workflow.database.listener import listening
@@ -22,7 +23,7 @@ from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
 from workflow.runtime.unblocking import Unblocker
 from workflow.runtime.watcher import Watcher
-from workflow.store import claims, lanes
+from workflow.store import claims, family, lanes
 from workflow.store.appends import Release
 from workflow.store.claims import Claim
 from workflow.store.lanes import HeldBack, Lane
@@ -52,6 +53,7 @@ class Worker:
         resources.on_woken = self.watcher.hear_of
         self.stopping = False
         self._courier = Courier(resources)
+        self._starts_tasks = any(agent.starts_tasks for agent in resources.agents.values())
         self._runs: set[Run] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -98,6 +100,7 @@ class Worker:
         release = await asyncio.shield(self._spawn(self._drive(driver)))
         if driver.token is None:
             return False, None
+        await self._carry_started(run, driver.task_id, asyncio.Semaphore(DEFAULT_CONCURRENCY))
         if _ends_carrying(release):
             return True, driver.state
         if _awaits_job(release):
@@ -111,8 +114,13 @@ class Worker:
 
         Returns its state if this run finished it.
         """
+        return await self._carry_to_rest(run, task_id, asyncio.Semaphore(DEFAULT_CONCURRENCY))
+
+    async def _carry_to_rest(self, run: Run, task_id: str, slots: asyncio.Semaphore) -> State | None:
+        """It shares `slots` with the tasks that it starts."""
         while True:
-            carried = await asyncio.shield(self._spawn(self._carry(run, task_id, asyncio.Semaphore(0))))
+            await slots.acquire()
+            carried = await asyncio.shield(self._spawn(self._carry(run, task_id, slots)))
             if carried.final or carried.state or not (await self._until_some_move(run, [task_id])).moved:
                 return carried.state
 
@@ -263,6 +271,7 @@ class Worker:
                     release = await self._drive(driver)
             finally:
                 slots.release()
+            await self._carry_started(run, task_id, slots)
             if release and driver and _ends_carrying(release):
                 return Carried(task_id, driver.state, final=release.operation_id is None)
             if release and release.status is Status.QUEUED and release.code in SET_ASIDE.values():
@@ -273,6 +282,21 @@ class Worker:
             if not await self.watcher.until_due(task_id, run, release.due_at if release else None):
                 return Carried(task_id, None, final=bool(run.stopped))
             await slots.acquire()
+
+    def is_done_with(self, row: TaskRow) -> bool:
+        """A task that is over may have left an undo or a notice to run."""
+        agent = self.resources.agents.get(row.agent)
+        return row.is_over and not (agent and agent.starts_tasks)
+
+    async def _carry_started(self, run: Run, task_id: str, slots: asyncio.Semaphore) -> None:
+        """Carry the tasks that this one started, side by side, until each is at rest."""
+        agents = self.resources.agents
+        if not self._starts_tasks or run.stopped:
+            return
+        rows = await self.store.read_async(partial(family.started_by, task_id=task_id, unfinished=True))
+        await self.unblock(rows)
+        carrying = [self._spawn(self._carry_to_rest(run, row.id, slots)) for row in rows if row.agent in agents]
+        await asyncio.gather(*map(asyncio.shield, carrying))
 
     async def _claim(self, run: Run, task_id: str) -> Log | HeldBack | None:
         """Waits while the task's batch has as many running as it may."""

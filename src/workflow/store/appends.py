@@ -1,6 +1,7 @@
 """The one write that advances tasks. It takes the same few statements however many tasks a commit serves."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -8,16 +9,18 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, text
 
+from workflow.core.clock import Moment
 from workflow.core.codes import Status
-from workflow.core.errors import DefinitionError
+from workflow.core.errors import DecisionRefused, DefinitionError, NotFound
 from workflow.core.text import Json
-from workflow.database import bulk, tables
-from workflow.ledger import lookalikes, waiters
+from workflow.database import bulk, queue, tables
+from workflow.ledger import deliveries, lookalikes, waiters
 from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.storage import Stale, swap_operations
 from workflow.log.codec import encode
 from workflow.log.steps import ResponseReceived, Step
 from workflow.store import job_requests, named_batches
+from workflow.store.undoing import Reliance, rely_on
 
 _ACCEPTED_AT = text("SELECT accepted_at FROM workflow_keyed_tools WHERE agent = :agent AND tool = :tool")
 
@@ -56,6 +59,14 @@ class Registered(NamedTuple):
     accepted_at: float | None
 
 
+class Answer(NamedTuple):
+    """A child's outcome, which is delivered in the commit that ends it."""
+
+    report: deliveries.Report
+    actor: str
+    now: Moment
+
+
 @dataclass(slots=True)
 class Append:
     task_id: str
@@ -72,6 +83,9 @@ class Append:
     mask_earlier: Callable[[Connection], None] | None = None
     batch: str | None = None  # which its responses are charged to
     also_watched: Mapping[str, int] | None = None  # versions, by operation
+    reliances: Sequence[Reliance] = ()
+    new_tasks: Sequence["Append"] = ()  # that this one starts
+    answer: Answer | None = None
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
@@ -109,7 +123,10 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
     for append in live:
         if append.mask_earlier:
             append.mask_earlier(connection)
-        append.woken = _wake(connection, append)
+        append.woken = _wake(connection, append) + _answer(connection, append.answer)
+    if new_tasks := [each for append in live for each in append.new_tasks]:
+        append_all(connection, new_tasks)
+        queue.notify(connection)
     return [
         Appended.DECLINED if each.task_id in declined else Appended.STORED if each.task_id in held else Appended.FENCED
         for each in appends
@@ -137,6 +154,8 @@ def _store_operations(connection: Connection, appends: list[Append]) -> set[str]
     for start in starts.values():
         if not (start.unless_lookalike and start.operation.id in alike):
             wanted.setdefault(start.operation.id, start.operation)
+    if reliances := [each for append in appends for each in append.reliances]:
+        rely_on(connection, reliances, wanted)
     stored = swap_operations(connection, wanted.values())
     if any(operation.id not in stored for operation in changes):
         raise Stale
@@ -158,6 +177,14 @@ def _wake(connection: Connection, append: Append) -> list[str]:
     if append.also_watched:
         woken += waiters.wake_owner_if_changed(connection, append.task_id, append.also_watched)
     return woken
+
+
+def _answer(connection: Connection, answer: Answer | None) -> list[str]:
+    if answer:
+        # A restored log may have lost the caller, or settled its operation.
+        with suppress(DecisionRefused, NotFound):
+            return deliveries.deliver(connection, answer.report, {"actor": answer.actor}, answer.now).woken
+    return []
 
 
 def _task_row(append: Append) -> Json:

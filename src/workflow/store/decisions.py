@@ -6,21 +6,25 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from workflow.core.clock import Moment
-from workflow.core.codes import Decision, Status
+from workflow.core.codes import FINISHED, Decision, Role, Status
 from workflow.core.errors import DecisionRefused, NotFound
 from workflow.core.text import Json
 from workflow.database import queue
+from workflow.database.tables import events
 from workflow.ledger.operation import Abandon, Operation, must, transition
 from workflow.ledger.storage import lock_operation
 from workflow.log.steps import changed
 from workflow.loop.approvals import Amendment, steps_of
 from workflow.loop.decisions import judge, operations_of
+from workflow.loop.fold import apply
 from workflow.loop.state import State
-from workflow.store import job_requests
+from workflow.store import family, job_requests
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.claims import Claim, claim_named
 from workflow.store.remasking import masker_of
 from workflow.store.tasks import Log, TaskRow, lock_row, read_logs
+
+UNDO = "undo"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,7 @@ def decide_on_task(
     at_seq: int | None = None,
     without: Sequence[str] = (),
     amendment: Amendment = Amendment(),  # noqa: B008
+    undo: bool = False,
 ) -> None:
     """With `at_seq`, it is refused if the task has taken a step since that one."""
     row = lock_row(connection, task_id)
@@ -61,18 +66,68 @@ def decide_on_task(
     ]
     if masker := masker_of(log):
         written = [masker.mask(each) for each in written]
+    if (
+        decision is Decision.RETRY
+        and row.status == Status.FAILED
+        and not state.has_no_model
+        and _undos(connection, row)
+    ):
+        raise DecisionRefused(f"Task {task_id} has been undone, and its model does not know that. Submit a new task.")
+    children: list[TaskRow] = []
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
         # A background response goes on being paid for, so the task stays due until a worker has cancelled that too.
         due_at = row.created_at if state.background_response else None
         release = Release(Status.CANCELLED, due_at=due_at, finished_at=author.now.at)
+        # Their rows are locked before any operation, as a child that is ending locks its own.
+        children = family.started_by(connection, row.id, unfinished=True, lock=True) if state.children else []
         changes = _abandoned(connection, state, author.now)
         if state.request and state.request.job_bytes:
             job_requests.forget(connection, [job_requests.id_of(row.id, state.request)])
-    append_all(
-        connection, [Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)]
-    )
+    append = Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)
+    if decision is Decision.CANCEL:
+        apply(state, written[-1])
+        append.answer = family.answer(state, masker, author.by, author.now)
+        if state.submitted and (tool := state.submitted.on_finished):
+            append.new_tasks = [family.notice(state, state.agent, tool, masker, author.by, author.now.at)]
+    append_all(connection, [append])
+    for child in children:
+        if child.role != Role.NOTICE and child.status not in FINISHED:
+            decide_on_task(connection, child.id, Decision.CANCEL, None, author)
+    if undo:
+        undo_task(connection, task_id, author)
     queue.notify(connection)
+
+
+def check_undo(state: State, status: Status) -> None:
+    task = f"Task {state.task_id}"
+    if state.has_no_model:
+        raise DecisionRefused(f"{task} is the {state.role} of another, and cannot be undone itself.")
+    if status not in FINISHED:
+        raise DecisionRefused(f"{task} is {status}. To stop it too, run: workflow cancel {state.task_id} --undo")
+    if not state.submission:
+        raise DecisionRefused(f"{task} was erased, so the arguments that its undos need are gone.")
+
+
+def undo_task(connection: Connection, task_id: str, author: Author) -> str:
+    """Returns the id of the task that undoes it. While one is unfinished, no other is made."""
+    if (row := lock_row(connection, task_id)) is None:
+        raise NotFound(f"There is no task {task_id}. See: workflow list")
+    log = read_logs(connection, [row])[0]
+    state, masker, earlier = log.state(), masker_of(log), _undos(connection, row)
+    check_undo(state, Status(row.status))
+    if unfinished := [each.id for each in earlier if each.status not in FINISHED]:
+        return unfinished[0]
+    new = family.undo(state, len(earlier), masker, author.by, author.now.at)
+    append_all(connection, [new])
+    reason = author.reason and masker.text(author.reason)
+    connection.execute(events.insert().values(author.event(UNDO) | {"task_id": task_id, "message": reason}))
+    queue.notify(connection)
+    return new.task_id
+
+
+def _undos(connection: Connection, row: TaskRow) -> list[TaskRow]:
+    return [each for each in family.started_by(connection, row.id) if each.role == Role.UNDO]
 
 
 def retry_lifted(connection: Connection, row: TaskRow, author: Author) -> None:

@@ -142,6 +142,7 @@ def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now
     reasons = _held_by_operations(connection, connection.execute(owned.with_for_update() if lock else owned).all(), now)
     follow_ups = select(tasks.c.id, tasks.c.parent_id).where(tasks.c.parent_id.in_(ids), tasks.c.erased_at.is_(None))
     readers = [row for row in connection.execute(follow_ups).all() if row.id not in gone]
+    reasons |= _held_by_relatives(connection, list(rows.values()))
 
     judged: dict[str, Erasure] = {}
     for row in (rows[task_id] for task_id in ids):
@@ -158,6 +159,21 @@ def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now
         else:
             judged[row.id] = Erasure(row.id, "would_erase" if row.erased_at is None else "already_erased")
     return list(judged.values())
+
+
+def _held_by_relatives(connection: Connection, rows: Sequence[TaskRow]) -> dict[str, str]:
+    """A notice or an undo reads the task that started it, and a parent reads its children."""
+    unfinished = select(tasks.c.id, tasks.c.caller_id).where(tasks.c.finished_at.is_(None))
+    started = connection.execute(unfinished.where(tasks.c.caller_id.in_([row.id for row in rows]))).all()
+    callers = set(
+        connection.scalars(unfinished.where(tasks.c.id.in_([row.caller_id for row in rows if row.caller_id])))
+    )
+    needed = {caller: id for id, caller in started} | {
+        row.id: row.caller_id for row in rows if row.caller_id in callers
+    }
+    return {
+        id: f"Task {other} still needs it. Finish that, or run: workflow cancel {other}" for id, other in needed.items()
+    }
 
 
 def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, ...]]], now: Moment) -> dict[str, str]:

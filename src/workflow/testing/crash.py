@@ -114,7 +114,8 @@ def crash_everywhere(
         reset: Puts your fakes back as they were. Called before each run.
         twice: Also crash each recovery, for every pair of "after" points. A "before" point leaves the same state
             as the "after" point that precedes it.
-        on_blocked: Acts as the operator, with `engine.approve` or `engine.resolve`. The task then goes on.
+        on_blocked: Acts as the operator, with `engine.approve`, `engine.resolve` or, for a task that is waiting,
+            `engine.deliver`. The task then goes on.
         database: Returns the URL of a database with an empty log, or none, for each run. By default, a SQLite file
             that is deleted when this returns.
         downtime: Seconds that the clock moves between a crash and the resume.
@@ -172,8 +173,7 @@ class _Subject:
     ) -> tuple[Outcome, list[Point]]:
         from workflow.engine.blocking import Engine
 
-        agent = copy.copy(self.agent)
-        agent.client = self.client.with_options(base_url=server.base_url)
+        agent = _with_client(self.agent, self.client.with_options(base_url=server.base_url), {})
         crashes: tuple[Point, ...] = ()
         for point in points:
             fuse = _Fuse(point)
@@ -193,13 +193,28 @@ class _Subject:
         # If it was never stored, its caller never had an answer and submits it again.
         task = stored[0] if stored else engine.run(self.agent.name, self.input, **self.options)
         for _ in range(_MAX_DECISIONS):
-            if not (task.blocked and self.on_blocked):
+            if not ((task.blocked or task.waiting) and self.on_blocked):
                 break
             self.on_blocked(engine, Outcome(crashes, task, database, server))
             if engine.get(task.id).blocked:
                 break
-            task = engine.resume([task.id])[0]
+            before, task = task, engine.resume([task.id])[0]
+            if task.waiting and task.state.seq == before.state.seq:
+                break
         return Outcome(crashes, task, database, server)
+
+
+def _with_client(agent: Agent, client: AsyncOpenAI, copies: dict[Agent, Agent]) -> Agent:
+    """A copy of the agent, and of its children."""
+    if agent not in copies:
+        own = copies[agent] = copy.copy(agent)
+        own.client, tools = client, dict(agent.tools)
+        for name, tool in agent.tools.items():
+            if tool.child:
+                tools[name] = copy.copy(tool)
+                tools[name].child = _with_client(tool.child, client, copies)
+        own.tools = tools
+    return copies[agent]
 
 
 def _require_a_pass(returned: object) -> None:

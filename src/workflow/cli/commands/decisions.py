@@ -63,10 +63,12 @@ def deny(message: str | None, **given: Any) -> None:
     callback=hints.remember,
     help="Loaded only to cancel a background response upstream. [env: WORKFLOW_APP]",
 )
+@click.option("--undo", is_flag=True, help="Also queue a task that undoes what each did.")
 @options.signed
 @options.everywhere
 def cancel(
     ids: tuple[str, ...],
+    undo: bool,
     dry_run: bool,
     app: str | None,
     by: str | None,
@@ -77,7 +79,8 @@ def cancel(
 ) -> None:
     """Stop tasks for good, by id or by filter.
 
-    Finished effects stay done. One that is in flight is unknown until it reports back or is resolved.
+    Their children are cancelled too. Finished effects stay done, unless --undo is given.
+    One that is in flight is unknown until it reports back or is resolved.
     """
     from workflow.cli.tasks import is_generating
     from workflow.engine.operator import Operator
@@ -90,7 +93,7 @@ def cancel(
         judge(task.state, task.status, Decision.CANCEL)
 
     def apply(id: str) -> None:
-        task = operator.get(id) if dry_run else operator.cancel(id, by=by, reason=reason)
+        task = operator.get(id) if dry_run else operator.cancel(id, undo=undo, by=by, reason=reason)
         if app and is_generating(task):
             generating.append(id)
         else:
@@ -104,6 +107,8 @@ def cancel(
                 _print(operator, task := operator.get(id), as_json)
                 code = code or (UNFINISHED if is_generating(task) else 0)
     note(f"{counted(done, 'task')} {'would be ' if dry_run else ''}cancelled.")
+    if undo and done and not dry_run:
+        bulk.say_how_to_go_on(ids)
     raise click.exceptions.Exit(code)
 
 

@@ -53,8 +53,8 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
 
 def _as_object(timeline: Timeline) -> Json:
     found = timeline.to_json()
-    if timeline.task.blocked and timeline.task.blocked.command:
-        found["blocked"]["command"] = hints.completed(timeline.task.blocked.command)
+    if (hold := timeline.task.blocked or timeline.task.waiting) and hold.command:
+        found[timeline.task.status]["command"] = hints.completed(hold.command)
     return found
 
 
@@ -83,6 +83,10 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
         elsewhere = "" if row["task_id"] == timeline.task.id else f", in task {row['task_id']}"
         state = f"{row['status']}{settled} (attempts: {row['attempts']}{elsewhere})"
         yield f"  {row['operation_id']} {row['tool']}{key}: {state}"
+    if timeline.started:
+        yield from ("", "Tasks that it started")
+    for each in timeline.started:
+        yield f"{'  ' * each.depth}{each.id} {each.agent}: {each.status}{f' ({each.code})' if each.code else ''}"
     for mismatch in timeline.mismatches:
         yield from _mismatch(mismatch)
     yield ""
@@ -94,7 +98,13 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
 def _heading(timeline: Timeline) -> Iterator[str]:
     task = timeline.task
     yield f"Task {task.id}: {task.status}{' (erased)' if task.erased else ''}"
-    known = {"agent": task.agent, "tenant": task.tenant, "batch": task.batch, "follows": timeline.follows}
+    known = {
+        "agent": task.agent,
+        "tenant": task.tenant,
+        "batch": task.batch,
+        "follows": timeline.follows,
+        f"{task.role} of": task.caller,
+    }
     yield "  " + ", ".join(f"{name} {value}" for name, value in known.items() if value)
     took = f", took {(task.finished_at - task.created_at).total_seconds():.3f} s" if task.finished_at else ""
     tokens = f"{task.usage.input_tokens:,} tokens in, {task.usage.output_tokens:,} out"
@@ -140,7 +150,7 @@ def _standing(timeline: Timeline) -> Iterator[str]:
         yield f"Error {task.error.code}: {task.error.message}"
     if hold := task.blocked or task.waiting:
         yield f"{task.status.capitalize()} ({hold.reason}): {hold.message}"
-        if hold.call_id and not task.blocked:
+        if hold.call_id and not (task.blocked or hold.command):
             yield f"  call {hold.call_id}: {hold.tool} {dumps(hold.arguments)}"
         if hold.until:
             yield f"  until {hold.until:%Y-%m-%d %H:%M:%S} UTC"

@@ -17,14 +17,17 @@ from workflow.core.threads import tool_threads
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.attempt import RunningAttempt, Work
-from workflow.ledger.operation import Refused
+from workflow.ledger.operation import Refused, Undo, must, transition
 from workflow.loop import careful, outcomes
 from workflow.loop.actions import Attempt
 from workflow.loop.decide import decide
+from workflow.loop.state import Call
+from workflow.runtime.driving.family import Family
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.runs import Stop
 from workflow.store.appends import Opening
+from workflow.store.undoing import Reliance
 
 logger = logging.getLogger("workflow")
 
@@ -33,15 +36,18 @@ _TRIAL_WAIT_IN_SLOT_SECONDS, _SLOW_TRIAL_PAUSE_SECONDS = 1.0, 5.0
 
 
 class TaskAttempts:
-    def __init__(self, held: HeldTask, hooks: Hooks) -> None:
-        self._held, self._hooks = held, hooks
+    def __init__(self, held: HeldTask, hooks: Hooks, family: Family) -> None:
+        self._held, self._hooks, self._family = held, hooks, family
 
     async def start(self, attempt: Attempt) -> None:
         """Returns without starting it if anything stands in its way. `decide` then says what comes next."""
-        held, call, tool = self._held, attempt.call, self._held.prepared.agent.tools[attempt.tool.name]
+        held, call, tool = self._held, attempt.call, self._hooks.tools[attempt.tool.name]
         if held.run.many and not call.failures and await self._waited_for_trial(tool):
             return
         arguments, started = self._hooks.arguments(tool, call), False
+        if tool.child and call.step.undoes:  # each of its undos has guards of its own
+            await self._family.start_child(attempt, tool.child, "")
+            return
         release, waited = await self._take_permits(tool, is_first=not call.failures)
         try:
             if not await self._hooks.is_authorized(tool, call, arguments):
@@ -52,7 +58,10 @@ class TaskAttempts:
             # Time has passed: the run may have stopped, or the window or the deadline may have closed.
             if (waited or tool.authorize or attempt.ask_approval) and not self._is_still_next(attempt):
                 return
-            started = await self._start(attempt, tool, arguments, release)
+            if tool.child:
+                await self._family.start_child(attempt, tool.child, arguments["input"])
+            else:
+                started = await self._start(attempt, tool, arguments, release)
         finally:
             if not started:
                 release()
@@ -78,6 +87,7 @@ class TaskAttempts:
         sensitive = dumps(sorted(tool.sensitive)) if tool.sensitive else None
         if attempt.doubt and before:
             held.observed.just_planned.discard(call.call_id)
+            self._mark_undone(call)
             held.write(careful.doubted(held.state, attempt, attempt.doubt, before, sensitive, now))
             return False
         opened = outcomes.started(
@@ -107,6 +117,7 @@ class TaskAttempts:
 
         running = RunningAttempt(held.resources.attempts, work, Timer(now, attempt.policy.timeout), operation, on_end)
         held.observed.just_planned.discard(call.call_id)
+        self._mark_undone(call)
         if operation is None:
             held.stage(step)
             held.unlaunched[running] = call  # reads that are next together start with one commit
@@ -131,6 +142,16 @@ class TaskAttempts:
             else:
                 held.run.tools_down[running.name] = math.inf
                 held.run.held_up(Stop(TOOL_PAUSED, message, f"tool {running.name}"), held.now(), held.state.agent)
+
+    def _mark_undone(self, call: Call) -> None:
+        """Stages the change that an undo's start makes to the operation that it undoes."""
+        held = self._held
+        if call.plan and call.plan.undoes and not call.in_doubt:
+            target = held.observed.operations.pop(call.plan.undoes)
+            if target is None:
+                raise RuntimeError(f"Call {call.call_id} has nothing to undo")
+            marked = must(transition(target, Undo(call.operation_id or ""), held.moment()))
+            held.journal.reliances.append(Reliance(held.state.task_id, target, marked, bool(call.step.undoes)))
 
     async def _commit_start(self, running: RunningAttempt, opening: Opening) -> bool:
         """If we die inside the tool, this row is the only sign that money may have moved."""

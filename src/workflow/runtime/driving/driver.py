@@ -20,9 +20,11 @@ from workflow.loop.actions import (
     Attempt,
     Block,
     Collect,
+    CollectChild,
     Done,
     Fetch,
     Join,
+    ListUndos,
     Look,
     Plan,
     Reconcile,
@@ -39,6 +41,7 @@ from workflow.runtime.driving import job_requester
 from workflow.runtime.driving.answers import validate
 from workflow.runtime.driving.attempts import TaskAttempts
 from workflow.runtime.driving.earlier_steps import EarlierSteps
+from workflow.runtime.driving.family import Family
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.driving.journal import Journal, Lost
@@ -66,7 +69,8 @@ class Driver:
     def __init__(self, resources: Resources, prepared: PreparedAgent, run: Run, journal: Journal) -> None:
         self._held = held = HeldTask(resources, prepared, run, journal)
         self._hooks, self._requester = Hooks(held), Requester(held)
-        self._attempts = TaskAttempts(held, self._hooks)
+        self._family = Family(held)
+        self._attempts = TaskAttempts(held, self._hooks, self._family)
         self._claimed_at: Step | None = journal.state.halt
         batch = journal.state.batch
         self._batch = None if batch is None else BatchGate(resources.batches, batch, held.commit_news)
@@ -94,7 +98,13 @@ class Driver:
 
     @classmethod
     def of_claim(cls, resources: Resources, prepared: PreparedAgent, run: Run, log: Log) -> "Driver":
-        observer = Observer(log.row.id, log.steps, run.listener, resources.store.clock.now, prepared.span_provider)
+        observer = Observer(
+            log.row.id,
+            log.steps,
+            None if log.row.caller_id else run.listener,
+            resources.store.clock.now,
+            prepared.span_provider,
+        )
         driver = cls(resources, prepared, run, _journal(resources, prepared, observer, log))
         state = driver.state
         if state.seq > 1:
@@ -126,6 +136,7 @@ class Driver:
         held = self._held
         held.run.on_stop.add(held.wake)
         try:
+            await self._family.read_subject()
             if self.state.crashes:
                 await held.commit()  # the crash counts even if the next one comes at once
             while True:
@@ -184,6 +195,10 @@ class Driver:
                 await self._hooks.replay(action)
             case Reconcile():
                 await self._hooks.reconcile(action)
+            case CollectChild():
+                await self._family.collect(action.call)
+            case ListUndos():
+                await self._family.list_undos()
             case SendRequest() if self._uses_batch_api:
                 await job_requester.leave_request(held)
             case Collect():
@@ -199,6 +214,7 @@ class Driver:
             case Block():
                 return await self._block(action)
             case Done():
+                self._family.finished()
                 state = held.state
                 return await self._release(
                     Release(state.status, state.code, finished_at=state.halt.at if state.halt else None)
@@ -296,6 +312,8 @@ class Driver:
             held.journal.discard_staged()  # polling must not grow the log
         else:
             held.stage(step)
+            if isinstance(hold, Block):
+                self._family.blocked()
         watched = (hold.operation.id, hold.operation.version) if hold.operation else (None, None)
         if isinstance(hold, Block):
             return await self._release(
@@ -350,6 +368,7 @@ class Driver:
             raise Lost
         held.journal = _journal(held.resources, held.prepared, held.journal.observer, log)
         self._look_again()
+        await self._family.read_subject()
         held.observed.misfits.clear()  # a plan may have been among the steps that were lost
         for attempt, call in held.unlaunched.items():
             held.observed.running.discard(call.call_id)
@@ -387,13 +406,14 @@ _WAITING_FOR = {
     WaitReason.JOB: "Waiting for a job in the provider's Batch API.",
     WaitReason.DELIVERY: "Waiting for the outcome to be delivered.",
     WaitReason.SLEEP: "Sleeping.",
+    WaitReason.CHILD: "Waiting for the tasks that it started.",
 }
 
 
 def _step_for(hold: Wait | Block) -> steps.Waiting | steps.Blocked:
     call, operation = hold.call, hold.operation
     about: dict[str, Any] = outcomes.of_call(call) if call else {"tool": operation and operation.tool}
-    if operation and not call:
+    if operation and (not call or hold.reason in (BlockReason.OUTCOME_UNKNOWN, WaitReason.DELIVERY)):
         about["operation_id"] = operation.id
     if isinstance(hold, Wait):
         return steps.Waiting(**about, reason=hold.reason, until=hold.until, message=_WAITING_FOR.get(hold.reason))
@@ -414,7 +434,7 @@ def _what_holds(step: Step | None) -> tuple[object, ...]:
 
 def _journal(resources: Resources, prepared: PreparedAgent, observer: Observer, log: Log) -> Journal:
     state, stored = log.state(), log.all_steps()
-    masker = Masker.knowing(stored, sensitive_fields(prepared.agent), prepared.agent.mask)
+    masker = Masker.knowing(stored, sensitive_fields(prepared.agent), prepared.agent.masks)
     journal = Journal(resources.store, state, log.row.token, masker, observer, resources.on_woken)
     journal.salt, journal.earlier = log.row.salt, EarlierSteps(masker, log.task_ids, stored) if masker else None
     return journal

@@ -4,19 +4,23 @@ import asyncio
 from collections import ChainMap, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
+from workflow.core.codes import Role
 from workflow.ledger import lookalikes
 from workflow.ledger.attempt import RunningAttempt
-from workflow.ledger.operation import FAILED, NEW, OpenAttempt, Operation, Rewind
+from workflow.ledger.operation import FAILED, NEW, SUCCEEDED, OpenAttempt, Operation, Rewind
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Step
 from workflow.loop.actions import Observed, Write
 from workflow.loop.state import Call, State
+from workflow.loop.task import Task
 from workflow.runtime.driving.journal import Journal
 from workflow.runtime.resources import PreparedAgent, Resources
 from workflow.runtime.runs import Run
 from workflow.store.appends import Opening
+from workflow.store.undoing import is_shared
 
 
 class HeldTask:
@@ -31,6 +35,7 @@ class HeldTask:
         if careful := self.store.writer.lookout.careful:
             self.observed.careful = Rewind(*careful)
         self.new_operations: dict[str, Operation] = {}  # as each plan derived it, by id
+        self.subject: Task | None = None  # what an undo or a notice is about
         # Attempts, each with its call.
         self.unlaunched: dict[RunningAttempt, Call] = {}  # their start is staged
         self.launched: dict[RunningAttempt, Call] = {}
@@ -82,6 +87,11 @@ class HeldTask:
             await asyncio.wrap_future(self.store.writer.watch(silent))
             found, lookalike = await self.store.read_async(lambda connection: self._read(connection, operation_id))
         self.observed.operations[operation_id], self.observed.lookalikes[operation_id] = found, lookalike
+        if found and found.undo_id:
+            await self.look(found.undo_id)  # an earlier reading of the undo would not belong with this version
+        if found and found.status is SUCCEEDED and self.state.role is Role.UNDO:  # noqa: SIM102
+            if await self.store.read_async(partial(is_shared, operation=found)):
+                self.observed.shared.add(operation_id)
         return found
 
     def _read(self, connection: Any, operation_id: str) -> tuple[Operation | None, Operation | None]:

@@ -8,9 +8,9 @@ from typing import Any
 from workflow.core.codes import CallError, Verdict
 from workflow.core.text import dumps, loads
 from workflow.core.usercode import call_hook, trace_of
-from workflow.definition.context import Applied, NotApplied, ToolContext
+from workflow.definition.context import Applied, NotApplied, ToolContext, Undoing
 from workflow.definition.tool import Tool
-from workflow.ledger.identity import Identity
+from workflow.ledger.identity import NO_LIKENESS, Identity, generation_id, undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, Awaiting, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import finished_result_json
@@ -24,24 +24,29 @@ from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.tracing.logs import logging_ids
 from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import read_log
+from workflow.store.undoing import latest_generation
 
 
 class Hooks:
     def __init__(self, held: HeldTask) -> None:
-        self._held, self._tools = held, held.prepared.agent.tools
+        self._held, self.tools = held, held.prepared.agent.runnable
         self._parsed: dict[str, dict[str, Any]] = {}
 
     def arguments(self, tool: Tool, call: Call) -> dict[str, Any]:
         """Each use gets values of its own, since user code may change them."""
+        if tool.task_parameter:
+            return {tool.task_parameter: self._held.subject}
         return self._parsed.pop(call.call_id, None) or tool.parse(call.arguments)
 
     def context(self, state: State, call: Call, attempt: int, key: str | None, timeout: float) -> ToolContext:
         given, held = dict(state.submission.get("context") or {}), self._held
+        target = held.observed.operations.get(call.plan.undoes or "") if call.plan else None
+        undoing = target and Undoing(target.id, loads(target.data or "null"))
         ids = (state.task_id, call.call_id, call.operation_id, key)
-        return ToolContext(*ids, attempt, held.now() + timeout, state.tenant, given, held.prepared.deps)
+        return ToolContext(*ids, attempt, held.now() + timeout, state.tenant, given, held.prepared.deps, None, undoing)
 
     async def plan(self, plan: Plan) -> None:
-        held, call, tool = self._held, plan.call, self._tools[plan.tool.name]
+        held, call, tool = self._held, plan.call, self.tools[plan.tool.name]
         try:
             arguments = tool.parse(call.arguments)
             if not call.attempt:
@@ -60,6 +65,7 @@ class Hooks:
     async def _derive_operation(self, plan: Plan, tool: Tool, arguments: dict[str, Any]) -> None:
         held, call, policy = self._held, plan.call, tool.policy
         fields = outcomes.of_call(call) | policy._asdict()
+        fields["child"] = tool.child is not None
         if policy.effect is Effect.READ:
             fields["operation_id"] = None
         elif plan.keeps_operation and (stored := call.plan) and _is_recorded_as(stored, tool):
@@ -67,13 +73,21 @@ class Hooks:
                 "digest": tool.digest(arguments, self._salt(tool)),
                 "content": stored.content,
                 "recorded_as": stored.recorded_as,
+                **{name: getattr(stored, name) for name in ("undoes", "generation", "first_id")},
             }
         else:
             identity = await self._identify(tool, call, arguments)
-            if registered := held.resources.deploys.registered.get((held.state.agent, tool.operation)):
+            # An undo has no row among the keyed tools, and goes by the key of the tool that it undoes.
+            if registered := held.resources.deploys.registered.get((held.state.agent, (tool.undoes or tool).operation)):
                 held.journal.keyed_by.add(registered)
                 identity = _as_planned(tool, call.plan, identity, registered.accepted_at or 0.0)
-            if made := earlier_operation(
+            if tool.undoes:
+                fields["undoes"] = call.step.undoes or await self._standing(identity.operation_id)
+                identity = replace(identity, operation_id=undo_id(fields["undoes"]), likeness=NO_LIKENESS)
+            elif later := await self._later_generation(plan, identity.operation_id):
+                fields["first_id"], fields["generation"] = later if later[1] else (None, 0)
+                identity = replace(identity, operation_id=generation_id(*later))
+            elif made := earlier_operation(
                 held.state,
                 call,
                 tool.operation,
@@ -102,22 +116,46 @@ class Hooks:
                     key = await self._ask(tool, tool.key_function, call, arguments)
                 except Exception as error:
                     raise _KeyFailed(trace_of(error)) from error
-        return tool.identify(
-            arguments, tenant=state.tenant, task_id=state.task_id, call_id=call.call_id, salt=self._salt(tool), key=key
-        )
+        whose: dict[str, Any] = {"tenant": state.tenant, "task_id": state.task_id, "call_id": call.call_id, "key": key}
+        identity = tool.identify(arguments, **whose, salt=self._salt(tool))
+        if tool.undoes:  # its id is for now that of its key's first operation
+            first = tool.undoes.identify(arguments, **whose, salt=self._salt(tool.undoes))
+            return replace(identity, operation_id=first.operation_id)
+        return identity
+
+    async def _standing(self, first_id: str) -> str:
+        """The operation that an undo with this key is for."""
+        await self._held.commit_news()
+        latest = partial(latest_generation, first_id=first_id, unless_failed=True)
+        return generation_id(first_id, await self._held.store.read_async(latest))
+
+    async def _later_generation(self, plan: Plan, derived: str) -> tuple[str, int] | None:
+        """The key's first id and its present generation, if one of its operations is known to have been undone."""
+        stored = plan.call.plan
+        if stored is None or not (stored.generation or plan.is_undone):
+            return None
+        is_same_key = stored.first_id is not None and derived in (stored.first_id, stored.operation_id)
+        first_id = stored.first_id if stored.first_id and is_same_key else derived
+        latest = await self._held.store.read_async(partial(latest_generation, first_id=first_id))
+        if plan.is_undone and generation_id(first_id, latest) == stored.operation_id:
+            return first_id, latest + 1
+        return first_id, max(latest, stored.generation if is_same_key else 0)
 
     def _salt(self, tool: Tool) -> str | None:
         return self._held.resources.deploys.salt_of(tool, self._held.journal.salt)
 
     async def replay(self, replay: Replay) -> None:
-        call, tool = replay.call, self._tools[replay.tool.name]
+        call, tool = replay.call, self.tools[replay.tool.name]
         arguments = self.arguments(tool, call)
         held, operation = self._held, replay.operation
         left_out = frozenset(loads(operation.sensitive or "[]"))
-        same = operation.digest == ANY_ARGUMENTS or tool.has_digest(
-            arguments, operation.digest, self._salt(tool), left_out
+        # The engine's undo wants nothing but that the operation is undone.
+        same = (
+            bool(call.step.undoes)
+            or operation.digest == ANY_ARGUMENTS
+            or tool.has_digest(arguments, operation.digest, self._salt(tool), left_out)
         )
-        if same and (left_out or held.journal.masker):
+        if same and not call.step.undoes and (left_out or held.journal.masker):
             first = await held.store.read_async(lambda connection: read_first_call(connection, operation))
             # Once they are erased, the sensitive arguments can no longer be told from any others.
             if left_out and first.arguments:
@@ -128,7 +166,7 @@ class Hooks:
             self._held.write(outcomes.replay(self._held.state, call, replay.operation, same_arguments=same))
 
     async def reconcile(self, reconcile: Reconcile) -> None:
-        held, call, tool = self._held, reconcile.call, self._tools[reconcile.tool.name]
+        held, call, tool = self._held, reconcile.call, self.tools[reconcile.tool.name]
         owner = held.state
         if not call.in_doubt:
             # The reconciler is asked about the call that made the attempt, with that call's arguments and context.
@@ -150,10 +188,11 @@ class Hooks:
     async def _ask_reconciler(self, tool: Tool, owner: State, operation: Operation) -> Result | Awaiting | None:
         call, probe = owner.calls[operation.call_id or ""], self._held.store.probe
         context = self.context(owner, call, operation.attempt, operation.idempotency_key, tool.hook_seconds)
+        arguments = {tool.task_parameter: self._held.subject} if tool.task_parameter else tool.parse(call.arguments)
         if probe:
             probe(f"before the reconciler of {tool.name}")
         with logging_ids(owner.task_id, call.call_id, operation.id):
-            answer = await call_hook(tool.hook_seconds, tool.reconcile or _none, context, **tool.parse(call.arguments))
+            answer = await call_hook(tool.hook_seconds, tool.reconcile or _none, context, **arguments)
         if probe:
             probe(f"after the reconciler of {tool.name}")
         if isinstance(answer, NotApplied):
@@ -218,7 +257,7 @@ class _KeyFailed(Exception):
 
 def _as_planned(tool: Tool, plan: steps.ToolPlanned | None, today: Identity, accepted_at: float) -> Identity:
     """A key function may give another value later. Unless a change to the tool was accepted, the call keeps its key."""
-    if not (tool.key_function and plan and plan.operation_id):
+    if tool.undoes or not (tool.key_function and plan and plan.operation_id):
         return today
     is_changed = plan.at <= accepted_at or not _is_recorded_as(plan, tool)
     return today if is_changed else replace(today, operation_id=plan.operation_id, key=plan.value())

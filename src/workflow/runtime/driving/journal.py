@@ -14,7 +14,8 @@ from workflow.loop.fold import apply
 from workflow.loop.state import State
 from workflow.runtime.driving.earlier_steps import EarlierSteps
 from workflow.runtime.tracing.observer import Observer
-from workflow.store.appends import Append, Appended, Opening, Registered, Release, append_all
+from workflow.store.appends import Answer, Append, Appended, Opening, Registered, Release, append_all
+from workflow.store.undoing import Reliance
 
 
 class Lost(Exception):
@@ -38,6 +39,9 @@ class Journal:
         self.new_task: Json = {}  # the row to insert with the first commit
         self.keyed_by: set[Registered] = set()  # checked with the next commit
         self.also_watched: dict[str, int] = {}  # versions of the operations that the release does not name
+        self.reliances: list[Reliance] = []
+        self.new_tasks: list[Append] = []
+        self.answer: Answer | None = None
         self.worker = store.writer.id
         self._store, self._on_woken = store, on_woken
         self.stored_seq = state.seq
@@ -61,6 +65,8 @@ class Journal:
             step = self._stamped(step)
             apply(self.state, step)
             self._steps.append(step)
+        if write.replays:
+            self.reliances.append(Reliance(self.state.task_id, write.replays))
         if write.operation is not None:
             self._operations.append(write.operation)
             if write.verdict:
@@ -81,6 +87,8 @@ class Journal:
         append.mask_earlier = mask_earlier
         append.batch = state.batch
         append.also_watched = self.also_watched
+        append.reliances, append.new_tasks, append.answer = self.reliances, self.new_tasks, self.answer
+        self.reliances, self.new_tasks, self.answer = [], [], None
         append.keyed_by, self.keyed_by = self.keyed_by, set()
         self._steps, self._operations, self._events = [], [], []
         outcome = await self._store.writer.submit_async(append_all, append)

@@ -182,7 +182,7 @@ class Requester:
         return made if isinstance(made, NoReply) else None
 
     async def _create(self, body: Json) -> ModelReply | NoReply:
-        held, listener = self._held, self._held.run.listener
+        held, listener = self._held, None if self._held.state.role else self._held.run.listener
         if held.store.probe:
             held.store.probe("before the request")
         # A background response has to be known by its id before it can be cancelled.

@@ -1,0 +1,54 @@
+"""The next action for an undo, and for a call whose operation has one.
+
+An undo is an operation of its own. It starts only for a success, and while it is unsettled that success is given to
+nobody.
+"""
+
+from workflow.core.clock import Moment
+from workflow.core.codes import BlockReason, CallError, WaitReason
+from workflow.ledger.operation import PENDING, SUCCEEDED, Operation
+from workflow.loop import outcomes, pending
+from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write
+from workflow.loop.state import Call, State
+
+
+def before_replay(
+    state: State, call: Call, tool: ToolTerms, operation: Operation, now: Moment, observed: Observed
+) -> Look | Plan | Wait | Block | Write | None:
+    """None if the success still stands."""
+    if operation.undo_id is None:
+        return None
+    if operation.undo_id not in observed.operations:
+        return Look(operation.undo_id)
+    undo = observed.operations[operation.undo_id]
+    if undo and undo.unsettled:
+        return _until_settled(state, call, undo, now)
+    if undo is None or undo.status is not SUCCEEDED:
+        return None
+    if call.attempt:  # which binds it to this operation
+        return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
+    return Plan(call, tool, is_undone=True)
+
+
+def before_undo(
+    state: State, call: Call, target: Operation | None, now: Moment, observed: Observed
+) -> Wait | Block | Write | None:
+    """None if the undo may start."""
+    if target and target.unsettled:
+        return _until_settled(state, call, target, now)
+    if target is None or target.status is not SUCCEEDED:
+        message = "No operation with this key has taken effect, so there is nothing to undo. Nothing was run."
+        return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
+    if call.step.undoes and target.id in observed.shared:
+        message = f"Another task was given the result of operation {target.id}, so it stays."
+        return outcomes.refusal(state, call, CallError.STILL_IN_USE, message)
+    return None
+
+
+def _until_settled(state: State, call: Call, other: Operation, now: Moment) -> Wait | Block | Write:
+    if not other.abandoned:
+        return Wait(WaitReason.OPERATION, None, call, other)
+    if other.status is PENDING:
+        return pending.for_pending(state, call, other, now)
+    message = f"{other.tool} was cut off in task {other.task_id}, which has ended, so nobody knows if it took effect."
+    return Block(BlockReason.OUTCOME_UNKNOWN, message, call, other)

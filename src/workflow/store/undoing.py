@@ -1,0 +1,71 @@
+"""What keeps an undo and a replay of the same operation apart, and which operation a key has now.
+
+A replay is stored only if its operation is still at the version that was read, and each start of an undo raises that
+version. So either the undo finds that another task was given the result, or that task finds the undo.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select, text
+
+from workflow.database.tables import operations
+from workflow.ledger.identity import generation_id
+from workflow.ledger.operation import FAILED, Operation
+from workflow.ledger.storage import Stale
+
+_REPLAYED_ELSEWHERE = text("""
+    SELECT 1 FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
+    WHERE p.operation_id = :id AND p.kind = 'tool_planned' AND p.task_id <> :owner
+        AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
+    LIMIT 1
+""")
+
+
+class Reliance(NamedTuple):
+    """A success that a commit depends on: to replay it, or to start its undo."""
+
+    task_id: str
+    read: Operation
+    marked: Operation | None = None  # its next version, for an undo
+    unless_shared: bool = False
+
+
+def is_shared(connection: Connection, operation: Operation) -> bool:
+    """Whether a task other than its own has been given its result."""
+    return connection.scalar(_REPLAYED_ELSEWHERE, {"id": operation.id, "owner": operation.task_id}) is not None
+
+
+def rely_on(connection: Connection, reliances: Sequence[Reliance], changing: Collection[str]) -> None:
+    """Raises Stale. The operations that the commit is `changing` are locked too, so that all are locked in order."""
+    ids = sorted({*changing, *(each.read.id for each in reliances)})
+    rows = select(operations.c.id, operations.c.version).where(operations.c.id.in_(ids)).order_by(operations.c.id)
+    versions = {row.id: row.version for row in connection.execute(rows.with_for_update())}
+    if any(versions.get(each.read.id) != each.read.version for each in reliances):
+        raise Stale
+    for task_id, read, marked, unless_shared in reliances:
+        if marked is None:
+            continue
+        has_rival = any(each.read.id == read.id and each.task_id != task_id for each in reliances)
+        if has_rival or (unless_shared and is_shared(connection, read)):
+            raise Stale
+        # Only these two, since an erasure or a new mask may have changed what is shown, and not the version.
+        row = operations.update().where(operations.c.id == read.id)
+        connection.execute(row.values(version=marked.version, undo_id=marked.undo_id))
+
+
+def latest_generation(connection: Connection, first_id: str, *, unless_failed: bool = False) -> int:
+    """The last that has a row, or 0. Each needs the one before it, so a search by halves finds it."""
+
+    def status(generation: int) -> str | None:
+        row = select(operations.c.status).where(operations.c.id == generation_id(first_id, generation))
+        found: str | None = connection.scalar(row)
+        return found
+
+    stored, missing = 0, 1
+    while status(missing):
+        stored, missing = missing, missing * 2
+    while missing - stored > 1:
+        middle = (stored + missing) // 2
+        stored, missing = (middle, missing) if status(middle) else (stored, middle)
+    return stored - 1 if stored and unless_failed and status(stored) == FAILED else stored
