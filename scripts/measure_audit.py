@@ -1,4 +1,4 @@
-"""Times look-ups, reports, verify and export on a large log, and prints a Markdown table.
+"""Times look-ups, reports, verify, seals and export on a large log, and prints a Markdown table.
 
     python -m scripts.measure_audit sqlite|postgres [--steps 1000000]
 
@@ -6,12 +6,14 @@ The log is the audit tests' history, made by the engine and multiplied in SQL wi
 """
 
 import argparse
+import resource
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from sqlalchemy import text
 
@@ -43,7 +45,9 @@ def copy_of(name):
     if name in ("id", "task_id", "parent_id", "operation_id", "response_id", "request_id"):
         return f"{name} || '-' || n"
     if name in ("call_id", "content", "masked"):
-        return f"replace({name}, 'call_t', 'call_' || n || 't')"
+        return f"replace(replace({name}, 'call_t', 'call_' || n || 't'), 'user-0', 'user-' || n)"
+    if name == "facts":
+        return """replace(facts, '"parent":["replay"', '"parent":["replay-' || n || '"')"""
     return f"{name} - n * 600" if name in ("at", "created_at", "finished_at", "started_at", "settled_at") else name
 
 
@@ -96,8 +100,13 @@ def reports(url):
             row(f"`audit {name}`", f"{timed(operator.audit, name):.2f} s")
 
 
+def children_cpu_seconds():
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
 def command(url, *arguments):
-    began = time.perf_counter()
+    began, cpu = time.perf_counter(), children_cpu_seconds()
     ran = subprocess.run(
         [sys.executable, "-c", MEASURED_COMMAND, *arguments, "--db", url],
         stdout=subprocess.DEVNULL,
@@ -106,7 +115,23 @@ def command(url, *arguments):
         check=True,
     )
     megabytes = int(ran.stderr.split()[-2]) / 1024
-    row(f"`{' '.join(arguments)}`", f"{time.perf_counter() - began:.1f} s, {megabytes:.0f} MB")
+    seconds = f"{time.perf_counter() - began:.1f} s, {children_cpu_seconds() - cpu:.1f} s of CPU"
+    row(f"`{' '.join(arguments)}`", f"{seconds}, {megabytes:.0f} MB")
+
+
+def seals(url):
+    with tempfile.TemporaryDirectory() as folder:
+        command(url, "seal", "--output", f"{folder}/seal")
+        row("The seal's size", f"{Path(folder, 'seal').stat().st_size / 1e6:.0f} MB")
+        command(url, "verify", "--seal", f"{folder}/seal")
+
+
+def one_person(url):
+    with Operator(url) as operator:
+        for user in "user-7", "nobody":
+            where = {"context.user": user}
+            seconds = timed(lambda where=where: operator.ids(where=where))
+            row(f"`where` for {len(operator.ids(where=where))} tasks", f"{seconds:.2f} s")
 
 
 def tasks_beside_an_export(url):
@@ -133,6 +158,7 @@ def large_log(description):
             url = stack.enter_context(Postgres()).create_database()
         with shop_at(url) as shop:
             fill(shop, url)
+            shop.run("person", context={"user": "user-0"})
         multiply(url, arguments.steps)
         steps, tasks = (column(url, f"SELECT count(*) FROM workflow_{name}")[0] for name in ("steps", "tasks"))
         row(f"{steps:,} steps, {tasks:,} tasks", arguments.database)
@@ -144,7 +170,9 @@ def main():
     with large_log(__doc__) as url:
         look_ups(url)
         reports(url)
+        one_person(url)
         command(url, "verify")
+        seals(url)
         command(url, "export")
         tasks_beside_an_export(url)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from inspect import cleandoc
+from itertools import chain
 from typing import Any, TypedDict
 
-from sqlalchemy import Connection, Engine, text
+from sqlalchemy import Connection, Engine, Select, text
 
 from workflow.core.errors import InputError
 from workflow.core.money import COST_DIGITS
@@ -99,6 +100,12 @@ def snapshot(engine: Engine) -> Iterator[Connection]:
         # Postgres would otherwise plan a cursor for its first rows alone.
         connection.exec_driver_sql("BEGIN" if engine.name == "sqlite" else "SET LOCAL cursor_tuple_fraction = 1")
         yield connection
+
+
+def streamed(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
+    """Its rows as plain tuples, a few at a time."""
+    result = connection.execute(query, execution_options={"yield_per": ROWS_AT_ONCE})
+    return map(tuple, chain.from_iterable(result.partitions()))
 
 
 def plain_row(row: Mapping[Any, Any]) -> Json:

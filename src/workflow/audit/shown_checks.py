@@ -23,7 +23,7 @@ from workflow.ledger.policy import Effect
 from workflow.ledger.storage import DELIVER, LATE_SUCCESS, RESOLVE
 from workflow.log import steps as typed
 from workflow.log.masking import shown_key
-from workflow.log.shown import hidden_parts, only_hides
+from workflow.log.shown import only_hides, only_masks
 from workflow.loop.state import State
 from workflow.store.erasing import ERASE
 from workflow.store.remasking import Shown, first_shown, first_shown_cell
@@ -54,14 +54,14 @@ class ShownCheck:
         for name in self._task_differences():
             yield Breach("task_row", task_id, f"The row's {name} is not what its steps imply.")
         for step in self._steps:
-            if (step.masked is not None or step.seq in masked_again) and not _only_masks(
+            if (step.masked is not None or step.seq in masked_again) and not _is_faithful(
                 step.content, (step.masked, step.message, step.trace), masked_again.get(step.seq)
             ):
                 yield Breach("mask", task_id, "What is shown of the step is not what is stored.", step.seq)
             if operation_id := getattr(step, "operation_id", None):
                 of_operation.setdefault(operation_id, []).append(step)
         for event in self._events:
-            if not _only_masks(event.content, (event.masked, event.message, None), event.first_shown):
+            if not _is_faithful(event.content, (event.masked, event.message, None), event.first_shown):
                 message = f"What is shown of the {event.action} is not what is stored."
                 yield Breach("mask", task_id, message, None, event.operation_id)
         for operation_id, steps in of_operation.items():
@@ -158,7 +158,7 @@ class ShownCheck:
         has_finished = any(isinstance(s, typed.ToolFinished) and s.outcome is AttemptOutcome.OK for s in own)
         output = next((s.content for s in own if has_finished and isinstance(s, typed.FunctionCallOutput)), None)
         is_told = output is None or output.endswith(envelope.DATA_KEY + stored.result + envelope.SUCCESS_TAIL)
-        return is_told and _only_masks(stored.result, (stored.masked_result, None, None), None)
+        return is_told and _is_faithful(stored.result, (stored.masked_result, None, None), None)
 
 
 def _is_within(at: float | None, earlier: Any, later: Any) -> bool:
@@ -169,8 +169,8 @@ def _is_within(at: float | None, earlier: Any, later: Any) -> bool:
     return bool(min(earlier.at, later.at) - slack <= at <= max(earlier.at, later.at) + slack)
 
 
-def _only_masks(content: str | None, shown: Shown, cell: str | None) -> bool:
-    if shown[0] is not None and (content is None or hidden_parts(content, shown[0]) is None):
+def _is_faithful(content: str | None, shown: Shown, cell: str | None) -> bool:
+    if shown[0] is not None and (content is None or not only_masks(content, shown[0])):
         return False
     if cell is None:
         return True

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
 
 from sqlalchemy import Connection, func, select, text
 
 from workflow.audit.breach import Breach
 from workflow.audit.checks import StoredRow, TaskCheck
 from workflow.audit.family_checks import family_breaches
-from workflow.audit.queries import ROWS_AT_ONCE, snapshot, snapshots
+from workflow.audit.queries import snapshot, snapshots, streamed
 from workflow.core.codes import FINISHED
 from workflow.database.connections import Database
 from workflow.database.guards import broken_guards
@@ -34,13 +35,14 @@ _OPERATIONS_WITH_NO_START = text(f"""
     AND NOT EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = o.task_id AND t.prune_id IS NOT NULL)
 """)
 # These have no steps: what was put back after a restore has only its event, and what was pruned has nothing to show.
-_UNLIKE_THEIR_RECORD = text("""
+_UNLIKE_THEIR_RECORD = text(f"""
     SELECT NULL, id FROM workflow_operations o WHERE o.task_id = '' AND o.status = 'succeeded' AND NOT EXISTS (
         SELECT 1 FROM workflow_events e
         WHERE e.operation_id = o.id AND e.at = o.settled_at AND 'operator:' || e.actor = o.settled_by)
     UNION ALL
     SELECT t.id, o.id FROM workflow_operations o JOIN workflow_tasks t ON t.id = o.task_id
-    WHERE t.prune_id IS NOT NULL AND COALESCE(o.key, o.result, o.masked_result) IS NOT NULL
+    WHERE t.prune_id IS NOT NULL AND o.tool <> '{CREATE_JOB}'
+        AND COALESCE(o.key, o.result, o.masked_result) IS NOT NULL
 """)
 
 
@@ -96,12 +98,12 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
     defined = set(connection.execute(select(definitions.c.hash)).scalars())
 
     in_order = _STEPS.where(of_page).order_by(steps.c.task_id, steps.c.seq)
-    for task_id, group in groupby(
-        connection.execute(in_order, execution_options={"yield_per": ROWS_AT_ONCE}), lambda row: row[-1]
-    ):
+    for task_id, group in groupby(streamed(connection, in_order), itemgetter(-1)):
         found = list(group)
         row, stored_steps = unread.pop(task_id), [StepRow._make(each[:-2]) for each in found]
-        masked_again = {each.seq: each[-2] for each in found if each[-2] is not None}
+        masked_again = {
+            step.seq: each[-2] for step, each in zip(stored_steps, found, strict=True) if each[-2] is not None
+        }
         log = [_readable(each) for each in stored_steps]
         if unreadable := [step for step in log if isinstance(step, Unreadable)]:
             yield from (Breach("unreadable", task_id, f"The step {step.problem}.", step.seq) for step in unreadable)

@@ -121,6 +121,8 @@ class _Layout(NamedTuple):
     columns: list[tuple[str, str]]  # each field, and its column
     facts: list[tuple[str, str, Any]]  # each field, its key and its default
     readers: dict[str, Callable[[Any], Any]]  # for the fields whose type JSON lacks
+    places: list[tuple[str, int]]  # as `columns`, with each column's place in a `StepRow`
+    defaults: dict[str, Any]
 
 
 def encode(task_id: str, step: Step) -> Json:
@@ -157,22 +159,30 @@ def decode(row: StepRow) -> Step:
 
 def _decode(row: StepRow, kind_class: type[Step]) -> Step:
     layout = _LAYOUTS[kind_class]
-    values = {name: value for name, column in layout.columns if (value := getattr(row, column)) is not None}
+    values = {name: row[place] for name, place in layout.places if row[place] is not None}
     if row.facts is not None:
         facts = {**loads(row.facts)}
-        values |= {name: facts[key] for name, key, _ in layout.facts if facts.get(key) is not None}
+        values |= {name: facts[key] for name, key, _ in layout.facts if key in facts and facts[key] is not None}
     for name, read in layout.readers.items():
         if name in values:
             values[name] = read(values[name])
-    return kind_class(**values)
+    # A frozen class's own constructor takes a third of the time of reading a log.
+    step = object.__new__(kind_class)
+    vars(step).update(layout.defaults, **values)
+    if len(vars(step)) < len(kind_class.__dataclass_fields__):
+        raise LookupError("a field is missing")
+    return step
 
 
 def _layout(kind_class: type[Step]) -> _Layout:
-    renamed, layout = {"tool": "name"} | _CLASSES[_KINDS[kind_class]][1], _Layout([], [], {})
+    renamed, layout = {"tool": "name"} | _CLASSES[_KINDS[kind_class]][1], _Layout([], [], {}, [], {})
     for each in fields(kind_class):
         stored = renamed.get(each.name, each.name)
+        if each.default is not MISSING:
+            layout.defaults[each.name] = each.default
         if stored in StepRow._fields:
             layout.columns.append((each.name, stored))
+            layout.places.append((each.name, StepRow._fields.index(stored)))
         elif stored != "parsed":
             layout.facts.append((each.name, stored, None if each.default is MISSING else each.default))
         if isinstance(each.type, type) and issubclass(each.type, Enum):

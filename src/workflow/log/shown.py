@@ -14,6 +14,16 @@ def hidden_parts(stored_json: str, shown_json: str) -> list[str] | None:
         return None
 
 
+def only_masks(stored_json: str, shown_json: str) -> bool:
+    # Most masks stand for part of one string, which can be seen without parsing.
+    first, *pieces = shown_json.split(MASK)
+    at = len(first) if stored_json.startswith(first) else -1
+    for piece in pieces:
+        found = stored_json.find(piece, at) if at >= 0 else -1
+        at = found + len(piece) if found >= 0 and stored_json.find('"', at, found) < 0 else -1
+    return at == len(stored_json) or hidden_parts(stored_json, shown_json) is not None
+
+
 def only_hides(stored: str | None, shown: str | None) -> bool:
     """For plain text."""
     return stored == shown or (stored is not None and shown is not None and _fits_text(stored, shown, []))

@@ -13,7 +13,7 @@ from typing import Literal
 from sqlalchemy import Connection, func, select
 
 from workflow.database.store import Store
-from workflow.database.tables import events, keyed_tools, metadata, operations, tasks
+from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, tasks
 from workflow.ledger.identity import WITHIN_A_TASK
 from workflow.store import erasing
 from workflow.store.decisions import Author
@@ -61,7 +61,9 @@ def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[E
         marked = {"prune_id": prune_id, "erased_at": func.coalesce(tasks.c.erased_at, author.now.at)}
         connection.execute(tasks.update().where(tasks.c.id.in_(going)).values(marked))
         for table in _OF_A_TASK:
-            connection.execute(table.delete().where(table.c.task_id.in_(going)))
+            # A job is listed under its first task, and serves the others until it has ended.
+            is_over = [jobs.c.due_at.is_(None)] if table is jobs else []
+            connection.execute(table.delete().where(table.c.task_id.in_(going), *is_over))
     return judged
 
 

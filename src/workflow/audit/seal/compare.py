@@ -137,8 +137,8 @@ def _follows(connection: Connection, then: OperationDigests, now: OperationDiges
         return False
     if now.version > then.version and then.success is None:
         return True
-    if task is not None and task.erased_at is not None:
-        return now.result == now.shown == NO_WORDS
+    if task is not None and task.erased_at is not None and now.result == now.shown == NO_WORDS:
+        return True
     if now.task_id == NO_TASK and now.result == now.shown == NO_WORDS:
         # It is erased with a task that was given it, and a pruning leaves no sign of which that was.
         return connection.scalar(select(tasks.c.id).where(tasks.c.erased_at.is_not(None)).limit(1)) is not None

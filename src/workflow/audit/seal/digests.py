@@ -7,20 +7,21 @@ Whatever an erasure removes is hashed with its task's salt, which is erased too.
 at an erased value. These digests are a stored format: a change here breaks every seal.
 """
 
-from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, Table, select, text
 
-from workflow.audit.queries import ROWS_AT_ONCE
+from workflow.audit.queries import streamed
 from workflow.database.schema import REVISION
 from workflow.database.tables import definitions, events, operations, salts, steps, tasks
+from workflow.ledger.policy import CREATE_JOB
 from workflow.store.remasking import first_shown
 
-DIGEST_CHARS = 20  # 120 bits
+DIGEST_CHARS = 24  # 96 bits
 SEALED = (tasks, steps, operations, events, definitions, salts)
 # Rows of these are never changed or deleted.
 CONSTANT = (definitions, salts)
@@ -86,7 +87,11 @@ class OperationDigests(NamedTuple):
 
 def digest(*values: object) -> str:
     # Not `repr`, which depends on Python's version of Unicode.
-    return b64encode(sha256(ascii(values).encode()).digest()[:15]).decode()
+    return _short(ascii(values))
+
+
+def _short(text: str) -> str:
+    return sha256(text.encode(errors="surrogatepass")).hexdigest()[:DIGEST_CHARS]
 
 
 NO_WORDS = "-" * DIGEST_CHARS
@@ -114,15 +119,17 @@ class Digests:
         rows = {row.id: row for row in connection.execute(select(tasks).where(tasks.c.id.in_(ids))).all()}
         found = dict[str, list[str]]()
         query = self._with_words(steps).where(steps.c.task_id.in_(ids)).order_by(steps.c.task_id, steps.c.seq)
-        stored = connection.execute(query.add_columns(steps.c.task_id), execution_options={"yield_per": ROWS_AT_ONCE})
-        for task_id, group in groupby(stored, lambda row: row[-1]):
+        stored = streamed(connection, query)
+        place = list(query.selected_columns).index(steps.c.task_id)
+        for task_id, group in groupby(stored, itemgetter(place)):
             salt = rows[task_id].salt if task_id in rows else None
-            found[task_id] = [digest(row[5:]) + _words(salt, *row[:5]) for row in group]
+            found[task_id] = [_short(ascii(row[5:])) + _words(salt, *row[:5]) for row in group]
         fixed = [name for name in self._columns[tasks.name] if name in _OF_A_SUBMISSION]
         rest = [name for name in self._columns[tasks.name] if name not in (*fixed, *_OF_AN_ERASURE)]
+        of_fixed, of_rest = _digest_of(tasks, fixed), _digest_of(tasks, rest)
         for row in rows.values():
             is_over = row.finished_at is not None and row.due_at is None and row.worker is None
-            parts = _of(row, fixed), digest(row.fingerprint, row.salt), _of(row, rest) if is_over else None
+            parts = of_fixed(row), digest(row.fingerprint, row.salt), of_rest(row) if is_over else None
             yield TaskDigests(row.id, row.last_seq, row.erased_at, row.prune_id, *parts, found.get(row.id, []))
 
     def _events(self, connection: Connection, ids: Sequence[int]) -> Iterator[EventDigests]:
@@ -135,14 +142,16 @@ class Digests:
     def _operations(self, connection: Connection, ids: Sequence[str]) -> Iterator[OperationDigests]:
         query = select(operations, tasks.c.salt).outerjoin(tasks, tasks.c.id == operations.c.task_id)
         state = [name for name in self._columns[operations.name] if name not in _BESIDE_THE_VERSION]
+        of_name, of_success, of_state = (_digest_of(operations, each) for each in (_OF_A_NAME, _OF_A_SUCCESS, state))
         for row in connection.execute(query.where(operations.c.id.in_(ids))).all():
+            salt = None if row.tool == CREATE_JOB else row.salt  # a job holds nobody's words, and is never erased
             yield OperationDigests(
-                *(row.id, row.task_id, row.version, _of(row, _OF_A_NAME)),
-                success=_of(row, _OF_A_SUCCESS) if row.status == "succeeded" else None,
-                state=_of(row, state),
+                *(row.id, row.task_id, row.version, of_name(row)),
+                success=of_success(row) if row.status == "succeeded" else None,
+                state=of_state(row),
                 likeness=None if row.key_likeness is None else digest(row.key_likeness, row.tenant_likeness),
-                result=_words(row.salt, row.result, None, None, None, None),
-                shown=_words(row.salt, row.key, row.masked_result, None, None, None),
+                result=_words(salt, row.result, None, None, None, None),
+                shown=_words(salt, row.key, row.masked_result, None, None, None),
             )
 
     def _with_words(self, table: Table) -> Select[Any]:
@@ -162,9 +171,10 @@ def views(connection: Connection) -> tuple[str, dict[str, str]]:
     return f"{REVISION} {dialect.name} {server}", found
 
 
-def _of(row: Any, names: Sequence[str]) -> str:
-    values = row._mapping
-    return digest([values[name] for name in names])
+def _digest_of(table: Table, names: Sequence[str]) -> Callable[[Any], str]:
+    """For rows that begin with all of the table's columns."""
+    pick = itemgetter(*map(table.c.keys().index, names))
+    return lambda row: _short(ascii(pick(row)))
 
 
 def _words(salt: str | None, content: object, masked: object, message: object, trace: object, cell: str | None) -> str:
@@ -173,4 +183,5 @@ def _words(salt: str | None, content: object, masked: object, message: object, t
         masked, message, trace = first_shown(cell)
     elif content is None and masked is None and message is None and trace is None:
         return NO_WORDS
-    return digest(salt, content, masked, message, trace)
+    # The content can be long, and escaping it would cost more than hashing it.
+    return _short(f"{(salt, type(content).__name__, masked, message, trace)!a}{content}")
