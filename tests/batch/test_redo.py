@@ -110,6 +110,23 @@ def test_a_question_that_nobody_answered_is_not_sent_again(sqlite_rig, sent):
     assert sent == ["why"]
 
 
+def test_a_redo_does_not_do_itself_what_the_rows_child_did(sqlite_rig, sent):
+    mail = mailer(sent, scope="call")
+    helper, ask = sqlite_rig.agent(mail, name="helper", instructions="mail"), call("helper", input="A1")
+    sending = call("mail", order="A1", text="hello")
+    plans = {"ask": [ask], "mail": [sending], "both": [ask, sending]}
+
+    def script(turn):
+        plan = plans[turn.body["instructions"]]
+        return plan[turn.number] if turn.number < len(plan) else say("done")
+
+    sqlite_rig.server.script = script
+    for instructions in ("ask", "both"):
+        engine = sqlite_rig.open(sqlite_rig.agent(mail, helper.as_tool(), instructions=instructions), helper)
+        engine.batch("clerk", ROWS[:1], redo_changed=True)
+    assert (codes(engine.get("t1.redo-1")), sent) == (["replayed", "SIDE_EFFECTS_CLOSED"], [("A1", "hello")])
+
+
 def test_an_mcp_server_that_may_have_written_cannot_do_so_unasked_in_a_redo(sqlite_rig):
     server = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example", "require_approval": "never"}
     batch(sqlite_rig, server, "first", ROWS[:1])

@@ -63,7 +63,9 @@ def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
 
 def as_redo(store: Store, agent: Agent, new: Submission, earlier: Sequence[TaskRow]) -> Submission:
     logs = store.read(partial(tasks.read_logs, rows=earlier))
-    account = account_of([(log.state(), log.steps) for log in logs], {tool.operation for tool in agent.tools.values()})
+    deployed = {tool.operation for tool in agent.tools.values()}
+    has_children = any(tool.child for tool in agent.tools.values())
+    account = account_of([(log.state(), log.steps) for log in logs], deployed, has_children=has_children)
     content = new.step.value() | {REDO: account}
     # The digests of the earlier tasks' operations can be compared only under their salt.
     salt = next((task.salt for task in earlier if task.salt), new.row.get("salt"))

@@ -38,7 +38,6 @@ class StandIn:
         self._salts = real.read(registry.read_salts) if real else {}
         self._would: dict[tuple[str, str], str] = {}
         self.agent = copy.copy(agent)
-        self.agent.delivery = "plain" if agent.delivery == "batch" else agent.delivery  # nobody waits a day for this
         self.agent.tools = MappingProxyType({name: self._harmless(tool) for name, tool in agent.tools.items()})
         self.agent.delivery = agent.delivery if agent.delivery == "stream" else "plain"  # nothing outlasts the process
         self.agent.on_blocked = self.agent.on_finished = None

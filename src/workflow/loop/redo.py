@@ -16,7 +16,9 @@ from workflow.loop.state import Call, State
 REDO = "redo"
 
 
-def account_of(earlier: Sequence[tuple[State, Sequence[steps.Step]]], deployed: Collection[str]) -> Json:
+def account_of(
+    earlier: Sequence[tuple[State, Sequence[steps.Step]]], deployed: Collection[str], *, has_children: bool
+) -> Json:
     """`deployed` has the names that today's tools record their operations under."""
     made: dict[str, list[str]] = {}
     untraceable = False
@@ -32,7 +34,8 @@ def account_of(earlier: Sequence[tuple[State, Sequence[steps.Step]]], deployed: 
                 name = call.plan.recorded_as or call.plan.tool
                 made.setdefault(call.operation_id, [name, call.operation_id, call.arguments])
                 untraceable |= name not in deployed  # it may be here under another name
-    return {"operations": list(made.values()), "closed": untraceable}
+    # A child task has no account, and could do again what the row did, or the redo what a child did.
+    return {"operations": list(made.values()), "closed": untraceable or (has_children and bool(made))}
 
 
 def is_closed(submission: Json) -> bool:
