@@ -34,6 +34,7 @@ _SLOW_ON_POSTGRES = (
     "tests/proof/test_crash_matrix.py",
     "tests/proof/test_sigkill.py",
     "tests/responses/",
+    "tests/restores/",
     "tests/runtime/test_closing.py",
     "tests/runtime/test_dying.py",
     "tests/runtime/test_effects.py",

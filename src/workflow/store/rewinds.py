@@ -16,7 +16,7 @@ from workflow.database.continuity.evidence import Continuity, careful_since, rea
 from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
 from workflow.ledger.operation import FAILED, Operation
-from workflow.ledger.policy import Effect
+from workflow.ledger.policy import CREATE_JOB, Effect
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Submitted, changed
 from workflow.store.appends import Append, Release, append_all
@@ -118,7 +118,9 @@ def adopt_naming(connection: Connection, later: Naming) -> None:
 def effects_after(connection: Connection, operation_id: str, now: Moment) -> list[Operation]:
     """A page of the operations that may have had an effect. A transactional tool's was rewound with the log."""
     outside = (operations.c.status != FAILED.value, operations.c.effect != Effect.TRANSACTIONAL.value)
-    page = select(operations.c.id).where(operations.c.id > operation_id, *outside).order_by(operations.c.id)
+    # A job of the provider's Batch API is only model requests, which may be sent again.
+    page = select(operations.c.id).where(operations.c.id > operation_id, operations.c.tool != CREATE_JOB, *outside)
+    page = page.order_by(operations.c.id)
     return list(filter(None, read_operations(connection, connection.scalars(page.limit(PAGE)).all(), now)))
 
 
