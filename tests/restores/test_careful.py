@@ -69,6 +69,7 @@ def test_a_lost_request_that_lands_late_is_found(sqlite_rig, payments, lose):
     ],
     ids=["write", "idempotent", "call", "task"],
 )
+@pytest.mark.slow
 def test_what_nobody_can_find_blocks(sqlite_rig, payments, lose, options):
     engine = lose(sqlite_rig, payments.tool(**options), "1")
     blocked = refund(engine, "1").blocked
@@ -80,6 +81,7 @@ def test_what_nobody_can_find_blocks(sqlite_rig, payments, lose, options):
 
 
 @pytest.mark.parametrize(("verdict", "told"), [("not_applied", "ok"), ("failed", "TOOL_EXECUTION_FAILED")])
+@pytest.mark.slow
 def test_an_operator_can_rule_it_out(sqlite_rig, payments, lose, verdict, told):
     engine = lose(sqlite_rig, payments.tool(), "1")
     blocked = refund(engine, "2").blocked
@@ -129,6 +131,7 @@ def test_a_transactional_tool_just_runs(sqlite_rig, lose):
     assert sqlite_rig.column("SELECT * FROM books") == ["1"]
 
 
+@pytest.mark.slow
 def test_a_request_that_could_write_on_an_mcp_server_is_not_sent(sqlite_rig):
     server = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example", "require_approval": "never"}
     engine = sqlite_rig.engine(server)

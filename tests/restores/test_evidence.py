@@ -66,6 +66,7 @@ def test_a_worker_that_lost_nothing_hears_from_the_witness_of_one_that_did(sqlit
     assert len(payments.refunds) == 2
 
 
+@pytest.mark.slow
 def test_a_restore_under_a_running_tool_ends_the_run(sqlite_rig, tmp_path, payments):
     rig, latch = sqlite_rig, sqlite_rig.latch()
     payments.cues.append(lambda service: (service(), latch.hold()))
@@ -78,6 +79,7 @@ def test_a_restore_under_a_running_tool_ends_the_run(sqlite_rig, tmp_path, payme
         running.result(30)
 
 
+@pytest.mark.slow
 def test_an_idle_worker_stops_at_its_next_heartbeat(sqlite_rig, payments, tmp_path):
     backup = Backup(sqlite_rig.url, tmp_path)
     engine = sqlite_rig.engine(payments.tool(), lease=0.4)
@@ -134,6 +136,7 @@ def test_vacuum_and_a_new_container_are_no_evidence(rig, payments, new_host):
     assert run_and_close(rig, payments, "3") == ["completed"]
 
 
+@pytest.mark.slow
 def test_a_renamed_folder_a_link_and_a_new_log_in_the_same_place_are_no_evidence(sqlite_rig, payments, tmp_path):
     (first := tmp_path / "first").mkdir()
     shutil.move(path_of(sqlite_rig), first / "log.db")
@@ -147,6 +150,7 @@ def test_a_renamed_folder_a_link_and_a_new_log_in_the_same_place_are_no_evidence
     assert run_and_close(sqlite_rig, payments, "4", url=f"sqlite:///{second}/log.db") == ["completed"]
 
 
+@pytest.mark.slow
 def test_a_host_that_returns_after_its_workers_row_was_forgotten(sqlite_rig, payments, new_host, monkeypatch):
     home = os.environ["WORKFLOW_STATE_DIR"]
     run_and_close(sqlite_rig, payments, "1")

@@ -50,12 +50,14 @@ def test_the_report_changes_nothing(rewound):
 
 
 @pytest.mark.parametrize("command", [["resume"], ["run", "[]"], ["worker"], ["batch", "in.jsonl", "--output", "o.csv"]])
+@pytest.mark.slow
 def test_commands_that_run_tasks_exit_3(rewound, payments, tmp_path, command):
     (tmp_path / "in.jsonl").write_text(json.dumps({"input": refunding("8")}))
     assert "LOG_REWOUND" in error_of(rewound.workflow(*command, "--app", "shop", exits=3))
     assert len(payments.refunds) == 1
 
 
+@pytest.mark.slow
 def test_it_is_shown_first(rewound):
     assert rewound.output("stats").startswith("The log is rewound")
     assert rewound.output("db", "status", exits=3).startswith("The log is rewound")
@@ -77,6 +79,7 @@ def test_each_decision_is_logged_once(rewound):
     ]
 
 
+@pytest.mark.slow
 def test_a_moved_log_goes_on_and_a_second_restore_is_seen(sqlite_rig, payments, tmp_path):
     with session(sqlite_rig, payments.tool()) as engine:
         refund(engine, "1")
@@ -111,6 +114,7 @@ def test_an_effect_from_a_file_is_not_repeated(rewound, payments, tmp_path, name
     assert "re_1" not in rewound.everything_stored()
 
 
+@pytest.mark.slow
 def test_a_key_that_a_spreadsheet_respelled_is_a_lookalike(rewound, payments, tmp_path):
     (tmp_path / "found.csv").write_text("tool,order_id,result\nrefund,7,{}\n")
     rewound.output("recover", "--from", "found.csv", "--app", "shop", "--nothing-lost")
@@ -164,6 +168,7 @@ def copying(request, tmp_path):
         server.drop_database(url)
 
 
+@pytest.mark.slow
 def test_the_damaged_log_gives_back_operations_cancellations_and_denials(copying, payments):
     (rig, copy), refunds = copying, payments.tool(approval=lambda ctx, order_id, cents: order_id == "denied")
     with session(rig, refunds) as engine:
@@ -196,6 +201,7 @@ def test_the_damaged_log_gives_back_operations_cancellations_and_denials(copying
     assert [order for order, _ in payments.refunds] == ["paid", "unknown", "dropped"]
 
 
+@pytest.mark.slow
 def test_only_the_log_that_was_backed_up_will_do(rewound, tmp_path):
     other = f"sqlite:///{tmp_path}/other.db"
     assert "There is no log" in error_of(rewound.workflow("recover", "--from-log", other, exits=2))
@@ -205,6 +211,7 @@ def test_only_the_log_that_was_backed_up_will_do(rewound, tmp_path):
 
 
 @pytest.mark.parametrize("scope", [{"scope": "call", "key": None}, {"scope": "task", "sensitive": "order_id"}])
+@pytest.mark.slow
 def test_a_task_whose_effect_no_rerun_would_recognize_is_cancelled(copying, payments, scope):
     (rig, copy), refunds = copying, payments.tool(**scope)
     with session(rig, refunds) as engine:

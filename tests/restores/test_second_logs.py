@@ -37,6 +37,7 @@ def test_a_rerun_from_another_directory_is_refused(run_in, payments, tmp_path, m
     assert run_in("cron").status == "completed"
 
 
+@pytest.mark.slow
 def test_a_log_that_was_deleted_is_in_nobodys_way(run_in, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     run_in("first")
@@ -44,6 +45,7 @@ def test_a_log_that_was_deleted_is_in_nobodys_way(run_in, tmp_path, monkeypatch)
     assert run_in("second").status == "completed"
 
 
+@pytest.mark.slow
 def test_tests_make_as_many_logs_as_they_like(run_in, monkeypatch):
     with monkeypatch.context() as outside:
         outside.delenv("PYTEST_CURRENT_TEST")

@@ -52,10 +52,10 @@ def put_back(connection: Connection, operations: Sequence[Operation], by: str, s
         attempt = Start(NO_TASK, None, found.policy, None, "", found.reconcilable, **shown)
         if found.status is SUCCEEDED:
             after = must(transition(before, Recall(attempt, f"operator:{by}", found.result), now))
-            event = verdict_event(after, Verdict.APPLIED, by, None)
+            event = verdict_event(after, Verdict.APPLIED, by, signed["message"])
             if after.task_id == NO_TASK:  # no erasure could reach a result in this event
                 event |= {"task_id": None, "content": None, "masked": None}
-            connection.execute(events.insert().values(event | signed | {"action": event["action"]}))
+            connection.execute(events.insert().values(signed | event))
         else:
             after = must(transition(before, Doubt(attempt, Rewind(0, now)), now))
         store_operation(connection, after)
