@@ -1,6 +1,7 @@
 """Plain SQL on a log, and what must hold of any task's steps whatever happened to it."""
 
 import json
+import uuid
 from collections import Counter
 
 from sqlalchemy import create_engine, text
@@ -37,6 +38,7 @@ class ReusedLog(Log):
 
     def emptied(self):
         tables = [f"workflow_{name}" for name in ("steps", "tasks", "operations", "events", "workers")] + ["postings"]
+        tables += ["workflow_jobs", "workflow_job_requests"]
         with self._sql.begin() as connection:
             run = connection.exec_driver_sql
             # The steps are append-only, so their triggers are set aside for this transaction.
@@ -49,6 +51,8 @@ class ReusedLog(Log):
                 after = [statement.replace("DISABLE", "ENABLE") for statement in before]
             for statement in [*before, *(f"DELETE FROM {table}" for table in tables), *after]:
                 run(statement)
+            # Under its old id, it would rightly be taken for a log that has been rewound.
+            run(f"UPDATE workflow_identity SET id = '{uuid.uuid4().hex}'")
         return self.url
 
 

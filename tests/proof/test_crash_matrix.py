@@ -78,7 +78,7 @@ class Matrix:
     def check_log_against_server(self, outcome, agent):
         steps, server = self.log.steps(outcome.task.id), outcome.server
         check_steps(steps, detached=[name for name, each in agent.tools.items() if each.detached])
-        assert server.rejections == []
+        assert [each for each in server.rejections if "No such File" not in each.message] == []  # deleted twice
         assert self.auditor.verify() == []
         assert len(server.requests) <= len(of_kind(steps, "request")), "a request was sent with no row"
         assert len(self.entered) <= len(of_kind(steps, "tool_started")), "a tool was entered with no row"
@@ -158,6 +158,17 @@ def test_every_pairing_of_history_and_delivery_survives_a_crash_anywhere(matrix,
     if delivery != "stream":
         replies = [at for at, point in enumerate(points) if point and point.name == "after the request"]
         assert paid_again == [point for at in replies for point in points[at : at + 2]]
+
+
+@slow
+@pytest.mark.parametrize(("history", "database"), [("local", "sqlite"), ("chain", "postgres")], indirect=["database"])
+def test_no_crash_makes_a_second_job_or_leaves_a_file_at_the_provider(matrix, history):
+    outcomes = matrix.run_tool("reconciled_write", history=history, delivery="batch")
+    assert {"after the upload", "after the download", "before the deletion"} <= names(outcomes)
+    assert not blocked_by(outcomes)
+    for outcome in outcomes:
+        provider = outcome.server.batch_api
+        assert (len(provider.jobs), len(outcome.server.generations), provider.files) == (2, 2, {}), outcome.point
 
 
 @slow
