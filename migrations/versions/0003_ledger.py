@@ -412,7 +412,6 @@ def upgrade():
 
 
 def downgrade():
-    drop_identity()
     downgrade_evidence()
     drop_waits(op.get_bind().dialect.name == "sqlite")
     drop_jobs()
@@ -426,3 +425,4 @@ def downgrade():
     for table, columns in ADDED.items():
         for name in columns:
             op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+    drop_identity()
