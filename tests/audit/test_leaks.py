@@ -194,3 +194,9 @@ def test_nothing_that_an_erasure_keeps_depends_on_a_sensitive_argument(sqlite_ri
     assert [confirms(send_pin, {"pin": PIN}, each)[0] for each in (salt, logs_salt, None)] == [True, False, False]
     assert {confirms(set_pin, {"card": "c", "pin": pin}, logs_salt) for pin in (PIN, "0000")} == {(True, True)}
     assert sqlite_rig.run([set_pin, send_pin], *replies, id="t").erased
+
+
+def test_a_child_hides_a_value_that_its_parent_learns_later(sqlite_rig):
+    helper = sqlite_rig.agent(name="helper").as_tool()
+    task = sqlite_rig.run([helper, pay], call("helper", input=turns(say(CARD))), call("pay", order="1", card=CARD))
+    assert (codes(task), leaks(sqlite_rig, CARD), sqlite_rig.output("verify")) == (["ok", "ok"], [], "")

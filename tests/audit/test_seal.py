@@ -11,7 +11,8 @@ from tests.support.history import only_on, shop_at
 from tests.support.log import error_of
 from tests.support.rig import Rig, turns
 from tests.support.sql import connect
-from workflow import Operator
+from tests.waits.test_undo import GIVE_UP, Seats, failing, give_up, reserve
+from workflow import Operator, ToolError
 from workflow.audit.seal.digests import DIGEST_CHARS, SEALED
 from workflow.database.guards import restore_guards
 from workflow.database.tables import events, operations, steps, tasks
@@ -216,3 +217,13 @@ def test_a_seal_that_is_damaged_missing_or_in_the_way_is_refused(own_history, se
         assert said in error_of(own_history.workflow("verify", "--seal", seal, exits=2))
     seal.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n") + b"\r\n")
     own_history.output("verify", "--seal", seal)
+
+
+def test_an_undo_that_is_tried_again_after_a_seal_raises_nothing(sqlite_rig, tmp_path):
+    seats = Seats(failing("before release", ToolError("CLOSED", "The desk is closed.")))
+    engine = sqlite_rig.engine(seats.reserve, give_up)
+    engine.run("clerk", turns(reserve("a"), GIVE_UP))
+    engine.seal(tmp_path / "seal")
+    (undo,) = engine.ids(status="failed", code="TOOL_FAILED")
+    engine.retry(undo)
+    assert (engine.wait(undo).status, engine.verify(seal=tmp_path / "seal")) == ("completed", [])

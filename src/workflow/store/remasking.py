@@ -45,7 +45,7 @@ def first_shown_cell(first: Shown, now: Shown) -> str:
 
 def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) -> None:
     """Each task's row is locked, as an erasure would lock it, so that no words come back."""
-    for task_id in task_ids:
+    for task_id in _with_those_they_started(connection, task_ids):
         connection.execute(select(tasks.c.id).where(tasks.c.id == task_id).with_for_update()).all()
         keys = _mask_steps(connection, task_id, masker)
         for event in connection.execute(select(events).where(events.c.task_id == task_id)).all():
@@ -55,6 +55,14 @@ def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) 
                 del changes["trace"]
                 connection.execute(events.update().where(events.c.id == event.id).values(changes))
         _mask_operations(connection, task_id, keys, masker)
+
+
+def _with_those_they_started(connection: Connection, task_ids: Sequence[str]) -> list[str]:
+    """A child, an undo and a notice hold what their caller told them."""
+    found, level = list(task_ids), task_ids
+    while level := connection.scalars(select(tasks.c.id).where(tasks.c.caller_id.in_(level))).all():
+        found += sorted(level)
+    return found
 
 
 def _mask_steps(connection: Connection, task_id: str, masker: Masker) -> dict[str, str | None]:

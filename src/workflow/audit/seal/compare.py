@@ -132,8 +132,11 @@ def _operation(
 def _follows(connection: Connection, then: OperationDigests, now: OperationDigests, task: TaskRow | None) -> bool:
     if now.name != then.name or then.likeness not in (None, now.likeness) or then.success not in (None, now.success):
         return False
-    # Each change raises the version, and none raises it alone.
-    if now.version < then.version or (now.version == then.version) != (now.state == then.state):
+    if now.version < then.version or (now.version == then.version and now.state != then.state):
+        return False
+    # Only an undo that is tried again raises the version and changes nothing else.
+    undo = select(operations.c.undo_id).where(operations.c.id == now.id)
+    if now.version > then.version and now.state == then.state and connection.scalar(undo) is None:
         return False
     if now.version > then.version and then.success is None:
         return True

@@ -73,7 +73,8 @@ def run(
             note(f"Task {task_id} was started before. If a live worker holds it, this waits for its outcome.")
         # Live text is not masked.
         is_sensitive = chosen.hides_values
-        live = Live(task_id, shows_text=not (is_sensitive or any(t and t.state.sensitive for t in (known, parent))))
+        earlier = (task.state.submitted for task in (known, parent) if task)
+        live = Live(task_id, shows_text=not (is_sensitive or any(s and (s.sensitive or s.mask) for s in earlier)))
         try:
             async with aclosing(engine.stream(chosen, input, id=task_id, **given)) as events:
                 async for event in events:
