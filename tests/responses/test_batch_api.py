@@ -245,6 +245,28 @@ def test_a_budget_sizes_the_jobs_and_a_pause_sends_none(stored_desk, monkeypatch
     desk.check_done(engine, 10)
 
 
+def test_children_share_their_batchs_delivery_and_cost_and_are_cancelled_out_of_their_jobs(desk):
+    async def script(turn):
+        if turn.input.startswith("ask"):
+            return Reply(say("asked") if turn.outputs else call("helper", input=turn.input[4:]), usage=USAGE)
+        if turn.input == "doomed":
+            desk.stop_at("download_file")
+        return await refunding(turn)
+
+    desk.server.script = script
+    helper = desk.rig.agent(desk.refund, name="helper", prices=PRICES)
+    engine = desk.rig.open(desk.rig.agent(helper.as_tool(), prices=PRICES))
+    summary = engine.batch("clerk", [{"input": "ask o0"}, {"input": "ask o1"}], delivery="batch")
+    assert (summary.counts, summary.cost, sorted(desk.refunded)) == ({"completed": 2}, 4, ["o0", "o1"])
+    assert desk.server.requests == []
+
+    engine.batch("clerk", [{"id": "parent", "input": "ask doomed"}])
+    engine.cancel("parent")
+    engine.work(until_idle=True)
+    assert (len(desk.refunded), desk.provider.files) == (2, {})
+    assert desk.rig.value("SELECT count(*) FROM workflow_job_requests") == 0
+
+
 def test_two_workers_put_each_request_in_one_job(stored_desk):
     desk = stored_desk
     engines = [desk.submitted(12), desk.engine()]

@@ -30,6 +30,7 @@ class Courier:
     def __init__(self, resources: Resources) -> None:
         self._resources, self._store, self._agents = resources, resources.store, [*resources.agents]
         self._one_at_a_time = asyncio.Lock()
+        self.resting = 0  # how many are between rounds
 
     async def tidy(self, run: Run) -> None:
         """Cancel and delete what no task waits for any more."""
@@ -61,12 +62,14 @@ class Courier:
         seconds = _LOOK_SECONDS if until is None else min(self._store.clock.seconds_until(until), _LOOK_SECONDS)
         stopped = asyncio.Event()
         run.on_stop.add(stopped.set)
+        self.resting += 1
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(0 if run.stopped else max(seconds, at_least)):
                     await stopped.wait()
         finally:
             run.on_stop.discard(stopped.set)
+            self.resting -= 1
 
     async def _run_errands(self, run: Run) -> None:
         store = self._store

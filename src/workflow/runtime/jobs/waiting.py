@@ -15,6 +15,7 @@ from workflow.store import claims
 _IDS_AT_ONCE = 2000
 # The more tasks wait, the less often they are looked at, so that looking takes a small share of the time.
 _REST_SECONDS_A_TASK = 0.0002
+_REST_SECONDS_A_WAITER = 0.02  # each child, and each call of `run`, waits by itself
 
 Spawn = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
@@ -33,7 +34,8 @@ async def until_some_move(store: Store, courier: Courier, run: Run, ids: list[st
         if found.moved or not found.in_jobs or run.stopped or (next_at is None and run.held_back):
             return found
         if next_at != 0.0:
-            await courier.rest(run, next_at, max(0.01, len(ids) * _REST_SECONDS_A_TASK))
+            at_least = len(ids) * _REST_SECONDS_A_TASK + (1 + courier.resting) * _REST_SECONDS_A_WAITER
+            await courier.rest(run, next_at, at_least)
         next_at = await asyncio.shield(spawn(courier.make_round(run, is_gathered=True)))
 
 
