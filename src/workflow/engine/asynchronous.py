@@ -33,7 +33,7 @@ from workflow.engine.records import Filters, Records
 from workflow.ledger.storage import read_operation
 from workflow.loop.decisions import operations_of
 from workflow.loop.events import Event, Finished
-from workflow.loop.follow_ups import left_open
+from workflow.loop.follow_ups import left_open, left_unknown
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
@@ -405,7 +405,12 @@ class AsyncEngine:
             parent=(parent.row.id, parent.row.last_seq) if parent else None,
             left_open=await self._left_open(parent) if parent else None,
         )
-        return replace(new, history=parent.all_steps()) if parent else new
+        if parent is None:
+            return new
+        # The keys and digests of the operations that it may ask for again can be compared only under their salt.
+        if parent.row.salt and left_unknown(parent.state(), new.step.left_open or {}):
+            new = replace(new, row=new.row | {"salt": parent.row.salt})
+        return replace(new, history=parent.all_steps())
 
     async def _left_open(self, parent: Log) -> dict[str, str]:
         state, now = parent.state(), self.store.clock.moment()

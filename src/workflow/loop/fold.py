@@ -23,6 +23,7 @@ from workflow.core.text import Json
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
+from workflow.loop.follow_ups import left_unknown
 from workflow.loop.recovery import backoff_seconds
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
@@ -48,6 +49,7 @@ def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> S
     state = State(task_id)
     if parent and stored and isinstance(first := stored[0], steps.Submitted):
         state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
+        state.left_unknown = left_unknown(parent, first.left_open or {})
         # The parent's input goes out again, and with it whatever led to a hosted write that may have run.
         lost = parent.hosted_doubt or (parent.request and parent.request.operation_id)
         state.hosted_needs_approval = parent.hosted_needs_approval or bool(lost)

@@ -1,10 +1,16 @@
-"""What a follow-up's model is told of the calls that its parent ended without answering."""
+"""The calls that a follow-up's parent ended without answering: what its model is told, and what if it asks again.
 
-from collections.abc import Mapping
+A tool with a scope would have a new operation in the new task. So a call that asks again for one whose outcome was
+unknown is given that operation, and the ledger holds or replays it as it does for a key.
+"""
+
+from collections.abc import Callable, Mapping
 
 from workflow.core.codes import CallError
+from workflow.core.text import loads
 from workflow.ledger import envelope
 from workflow.ledger.operation import SUCCEEDED, Operation
+from workflow.log import steps
 from workflow.loop import wording
 from workflow.loop.state import Call, State
 
@@ -19,6 +25,36 @@ def left_open(parent: State, operations: Mapping[str, Operation | None]) -> dict
         for call in parent.open_calls.values()
         if not call.hosted
     }
+
+
+def left_unknown(parent: State, envelopes: Mapping[str, str]) -> dict[str, tuple[str, Call]]:
+    """The value of `State.left_unknown` for a follow-up that was submitted with these `envelopes`."""
+    learnt = {call.operation_id for call in parent.calls.values() if _says_it_happened(call)}
+    unknown = {id: made for id, made in parent.left_unknown.items() if id not in learnt}
+    for call in parent.open_calls.values():
+        told = envelopes.get(call.call_id)
+        # A child task is cancelled along with its caller.
+        if told and call.operation_id and not call.is_child:  # noqa: SIM102
+            if loads(told)["error"]["code"] == CallError.OUTCOME_UNKNOWN:
+                unknown.setdefault(call.operation_id, (parent.task_id, call))
+    return unknown
+
+
+def asked_again(
+    state: State, call: Call, name: str, scope: str | None, is_same: Callable[[str, Call], bool]
+) -> str | None:
+    """The operation in `left_unknown` that a call stands for. `is_same` compares it with a call of an earlier task."""
+    for id, (task_id, made) in state.left_unknown.items() if scope else ():
+        if made.plan and (made.plan.recorded_as or made.tool) == name and is_same(task_id, made):
+            others = (other for other in state.calls.values() if other is not call and other.operation_id == id)
+            if scope != "call" or all(other.output and not _says_it_happened(other) for other in others):
+                return id
+    return None
+
+
+def _says_it_happened(call: Call) -> bool:
+    output = call.output
+    return isinstance(output, steps.FunctionCallOutput) and output.code in (None, CallError.OPERATION_CONFLICT)
 
 
 def _envelope(call: Call, operation: Operation | None, parent: State) -> str:

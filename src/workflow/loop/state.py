@@ -109,6 +109,8 @@ class State:
     history: History = field(default_factory=History)
     calls: dict[str, Call] = field(default_factory=dict)
     open_calls: dict[str, Call] = field(default_factory=dict)
+    # The operations of earlier tasks that the model knows only as unknown, each with its first task's id and call.
+    left_unknown: dict[str, tuple[str, Call]] = field(default_factory=dict)
     side_effects_closed: bool = False
     children: int = 0  # started so far
     own_calls: list[Call] = field(default_factory=list)  # of an undo or a notice, since its last retry

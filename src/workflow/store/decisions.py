@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED, Decision, Role, Status
 from workflow.core.errors import DecisionRefused, NotFound
 from workflow.core.text import Json
 from workflow.database import queue
-from workflow.database.tables import events
+from workflow.database.tables import events, tasks
 from workflow.ledger.operation import Abandon, Operation, must, transition
 from workflow.ledger.storage import lock_operation
 from workflow.log.steps import changed
@@ -73,6 +73,8 @@ def decide_on_task(
         and _undos(connection, row)
     ):
         raise DecisionRefused(f"Task {task_id} has been undone, and its model does not know that. Submit a new task.")
+    if decision is Decision.RETRY and row.status == Status.FAILED and state.open_calls:
+        _check_not_followed_up(connection, task_id)
     children: list[TaskRow] = []
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
@@ -124,6 +126,14 @@ def undo_task(connection: Connection, task_id: str, author: Author) -> str:
     connection.execute(events.insert().values(author.event(UNDO) | {"task_id": task_id, "message": reason}))
     queue.notify(connection)
     return new.task_id
+
+
+def _check_not_followed_up(connection: Connection, task_id: str) -> None:
+    if follow_up := connection.scalar(select(tasks.c.id).where(tasks.c.parent_id == task_id).limit(1)):
+        raise DecisionRefused(
+            f"Task {task_id} was followed up by task {follow_up}, which was told that its last calls never ran and "
+            f"may have made them itself. Go on from there: workflow show {follow_up}"
+        )
 
 
 def _undos(connection: Connection, row: TaskRow) -> list[TaskRow]:

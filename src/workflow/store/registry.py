@@ -139,6 +139,9 @@ def sample_calls(
     named = (
         select(steps.c.operation_id).where(steps.c.task_id.in_(latest), steps.c.kind == "tool_planned").correlate(None)
     )
+    if keying.signature.endswith(WITHIN_A_TASK):
+        # A later attempt may be that of a follow-up or a redo, whose own id is not the one that named the operation.
+        query = query.where(operations.c.attempt == 1)
     query = query.where(whose).limit(size)
     recent = query.where(operations.c.id.in_(named)).order_by(operations.c.started_at.desc())
     rows = [*connection.execute(recent).all()[: size // 2], *connection.execute(query).all()]

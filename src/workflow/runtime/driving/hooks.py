@@ -18,6 +18,7 @@ from workflow.ledger.waits import Pending
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Plan, Reconcile, Replay
+from workflow.loop.follow_ups import asked_again
 from workflow.loop.redo import earlier_operation
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
@@ -121,7 +122,17 @@ class Hooks:
         if tool.undoes:  # its id is for now that of its key's first operation
             first = tool.undoes.identify(arguments, **whose, salt=self._salt(tool.undoes))
             return replace(identity, operation_id=first.operation_id)
-        return identity
+
+        def is_same(task_id: str, made: Call) -> bool:
+            if not tool.has_key:
+                return tool.same_arguments(arguments, made.arguments)
+            # The task had this one's salt, or none.
+            there = (tool.identify(arguments, **whose | {"task_id": task_id}, salt=s) for s in (self._salt(tool), None))
+            first_id = (made.plan and made.plan.first_id) or made.operation_id
+            return any(each.operation_id == first_id for each in there)
+
+        earlier = asked_again(state, call, tool.operation, tool.scope, is_same)
+        return replace(identity, operation_id=earlier) if earlier else identity
 
     async def _standing(self, first_id: str) -> str:
         """The operation that an undo with this key is for."""

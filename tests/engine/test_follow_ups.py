@@ -1,0 +1,86 @@
+"""A follow-up's model asks again for what an earlier task left open."""
+
+import pytest
+
+from tests.support.rig import codes
+from workflow import Applied, DecisionRefused, tool
+from workflow.testing import call, say
+
+MAIL = call("mail", to="ann", body="Hello")
+SCOPES = [{"scope": "call"}, {"scope": "task"}, {"scope": "task", "key": "to"}]
+SCOPES += [{"scope": "task", "key": lambda ctx, to, body: to, "sensitive": ["body"]}]
+
+
+class Desk:
+    """The reply to the first mail is lost, and its task "t" is cancelled."""
+
+    def __init__(self, rig, **declared):
+        self.rig, self.sent = rig, []
+
+        @tool(**declared)
+        def mail(to: str, body: str) -> str:
+            """Send a mail."""
+            self.sent.append(to)
+            if len(self.sent) == 1:
+                raise ConnectionError
+            return "sent"
+
+        self.mail, self.engine = mail, rig.engine(mail)
+        self.operation_id = self.run("t", None, MAIL).blocked.operation_id
+        self.engine.cancel("t")
+
+    def run(self, id, follows, *replies):
+        left = list(replies)
+        self.rig.server.script = lambda turn: left.pop(0) if left else say("done")
+        return self.engine.run("clerk", "Go on", id=id, follows=follows)
+
+
+@pytest.mark.parametrize("declared", SCOPES)
+def test_a_write_that_was_left_unknown_waits_for_its_verdict_all_down_the_chain(sqlite_rig, declared):
+    desk = Desk(sqlite_rig, **declared)
+    assert codes(desk.run("other", "t", call("mail", to="bob", body="Hello"))) == ["ok"]
+    task = desk.run("again", "other", MAIL)
+    assert (desk.sent, task.blocked.operation_id) == (["ann", "bob"], desk.operation_id)
+    desk.engine.cancel("again")
+    assert desk.run("once-more", "again", MAIL).blocked.reason == "outcome_unknown"
+    desk.engine.resolve(desk.operation_id, applied="sent")
+    assert (codes(desk.engine.wait("once-more")), desk.sent) == (["replayed"], ["ann", "bob"])
+    # The model now knows that it was sent, so it means another.
+    assert (codes(desk.run("later", "once-more", MAIL)), desk.engine.verify()) == (["ok"], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("declared", SCOPES)
+def test_once_it_is_ruled_out_it_runs_and_the_next_deploy_starts(rig, declared):
+    desk = Desk(rig, **declared)
+    assert desk.run("again", "t", MAIL, MAIL).status == "blocked"
+    rig.clock.advance(100)
+    desk.engine.resolve(desk.operation_id, not_applied=True)
+    assert codes(desk.engine.wait("again")) == ["ok", "ok" if declared["scope"] == "call" else "replayed"]
+    rig.engine(desk.mail).prepare()
+    assert desk.engine.verify() == []
+
+
+def test_a_key_holds_however_the_rest_is_worded_and_a_reconciler_is_asked(sqlite_rig):
+    desk = Desk(sqlite_rig, scope="task", key="to", compare=())
+    desk.mail.reconciler(lambda ctx, to, body: Applied(body))
+    desk.engine = sqlite_rig.engine(desk.mail)
+    task = desk.run("again", "t", call("mail", to="ann", body="Hi"))
+    assert (codes(task), task.calls[0].envelope["data"], desk.sent) == (["replayed"], "Hello", ["ann"])
+
+
+def test_a_call_that_a_follow_up_was_told_never_ran_is_not_run_by_a_retry(rig):
+    sent = []
+
+    @tool(scope="task")
+    def mail(to: str, body: str) -> None:
+        """Send a mail."""
+        sent.append(to)
+
+    rig.server.script = [MAIL, MAIL, say("done")]
+    assert rig.open(rig.agent(mail, max_turns=1)).run("clerk", "Mail Ann", id="t").error.code == "TURN_LIMIT"
+    engine = rig.engine(mail)
+    assert codes(engine.run("clerk", "Go on", id="next", follows="t")) == ["ok"]
+    with pytest.raises(DecisionRefused, match="followed up by task next"):
+        engine.retry("t")
+    assert (engine.wait("t").status, sent) == ("failed", ["ann"])
