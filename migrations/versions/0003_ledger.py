@@ -372,6 +372,37 @@ def drop_jobs():
     op.drop_table("workflow_jobs")
 
 
+def views_with_threads(sqlite):
+    head, source, tail = views_with_waits(sqlite)["tasks"].rpartition("FROM workflow_tasks")
+    return {"tasks": f"{head}, thread {source}{tail}"}
+
+
+def add_threads(sqlite):
+    """Threads, and the text of responses that are still being written, which Postgres keeps out of its WAL."""
+    op.add_column("workflow_tasks", sa.Column("thread", sa.Text))
+    where = dict.fromkeys(("sqlite_where", "postgresql_where"), sa.text("thread IS NOT NULL"))
+    op.create_index("workflow_tasks_thread", "workflow_tasks", ["thread", "created_at"], **where)
+    replace_views(views_with_threads(sqlite))
+    op.create_table(
+        "workflow_live_text",
+        sa.Column("task_id", sa.Text, primary_key=True),
+        sa.Column("request_seq", sa.Integer, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("text", sa.Text, nullable=False),
+        prefixes=[] if sqlite else ["UNLOGGED"],
+    )
+
+
+def drop_threads(sqlite):
+    if task := op.get_bind().scalar(sa.text("SELECT id FROM workflow_tasks WHERE thread IS NOT NULL LIMIT 1")):
+        raise RuntimeError(f"Task {task} is in a thread, which an earlier release could not read.")
+    op.drop_table("workflow_live_text")
+    earlier().run("DROP VIEW workflow_audit_tasks")
+    earlier().run(f"CREATE VIEW workflow_audit_tasks AS {views_with_waits(sqlite)['tasks']}")
+    op.drop_index("workflow_tasks_thread")
+    op.execute("ALTER TABLE workflow_tasks DROP COLUMN thread")
+
+
 def upgrade():
     add_identity()
     connection = op.get_bind()
@@ -408,11 +439,13 @@ def upgrade():
     add_named_batches()
     add_jobs()
     add_waits(connection.dialect.name == "sqlite")
+    add_threads(connection.dialect.name == "sqlite")
     upgrade_evidence()  # last, so that the guards cover every column
 
 
 def downgrade():
     downgrade_evidence()
+    drop_threads(op.get_bind().dialect.name == "sqlite")
     drop_waits(op.get_bind().dialect.name == "sqlite")
     drop_jobs()
     drop_named_batches()

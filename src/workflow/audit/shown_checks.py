@@ -75,7 +75,9 @@ class ShownCheck:
         row, state, first = self._row, self._state, self._steps[0]
         implied: dict[str, object] = {}
         if isinstance(first, typed.Submitted):
-            implied = {"created_at": first.at, "parent_id": first.parent and first.parent[0], "batch": first.batch}
+            link = typed.link_of(self._steps)
+            implied = {"created_at": first.at, "batch": first.batch, "thread": first.thread}
+            implied["parent_id"] = link.parent[0] if link and link.parent else None
         if row.finished_at is not None and state.status in FINISHED and state.halt:
             implied["finished_at"] = state.halt.at
         if (erased := [event.at for event in self._events if event.action == ERASE]) or row.erased_at is None:

@@ -36,6 +36,8 @@ def _words(step: Step, before: Step | None) -> list[object]:
             return ["after a crash:", gone, f"{step.actor} took over {step.at - before.at:.1f} s later"]
         case steps.Resumed():
             return [f"by {step.actor}"]
+        case steps.Continued():
+            return [f"after task {step.parent[0]}" if step.parent else "as the first of its thread"]
         case steps.Isolated():
             return ["runs alone, to tell whether it is what kills its worker"]
         case steps.ConversationOpened():

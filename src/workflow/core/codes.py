@@ -82,6 +82,7 @@ class WaitReason(StrEnum):
     DELIVERY = "delivery"
     SLEEP = "sleep"
     CHILD = "child"
+    THREAD = "thread"
 
 
 # Stop codes of a run that are no task's failure.

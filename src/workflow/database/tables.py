@@ -41,10 +41,12 @@ tasks = Table(
     *_optional(batch=Text, priority=Integer),
     # A wait too long for a run to sit through ends at `wake_at`. A task that another one started names it, and why.
     *_optional(wake_at=Double, caller_id=Text, role=Text),
+    *_optional(thread=Text),
     Index("workflow_tasks_created", "created_at", "id"),
     _partial_index("workflow_tasks_batch", "batch", "created_at", "id", where="batch IS NOT NULL"),
     _partial_index("workflow_tasks_due", "agent", text(LANE), "due_at"),
     _partial_index("workflow_tasks_due_by_tenant", "agent", text(LANE), text(TENANT), "due_at"),
+    _partial_index("workflow_tasks_thread", "thread", "created_at", where="thread IS NOT NULL"),
     _partial_index("workflow_tasks_held", "worker"),
     _partial_index("workflow_tasks_wake", "wake_at"),
     _partial_index("workflow_tasks_called", "caller_id"),
@@ -167,6 +169,16 @@ batch_spending = Table(
     Column("batch", Text, primary_key=True),
     Column("worker", Text, primary_key=True),
     *_required(responses=BigInteger, unpriced=BigInteger, tokens=BigInteger, cost=Double),
+)
+
+# No part of the log: its rows last as long as their request. See `store/live_text.py`.
+live_text = Table(
+    "workflow_live_text",
+    metadata,
+    Column("task_id", Text, primary_key=True),
+    Column("request_seq", Integer, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    *_required(text=Text),
 )
 
 # For the provider's Batch API. See `store/jobs.py` and `store/job_requests.py`.

@@ -15,7 +15,7 @@ from workflow.batch.job import Job
 from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.clock import Clock
-from workflow.core.codes import FINISHED
+from workflow.core.codes import FINISHED, WaitReason
 from workflow.core.commands import command_line
 from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 from workflow.core.errors import InputError
@@ -41,6 +41,7 @@ from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, Stop, check_positive
 from workflow.runtime.submission import Input, Submission, start_time, submission
 from workflow.runtime.worker import Worker
+from workflow.store import threads
 from workflow.store.appends import Appended, append_all
 from workflow.store.tasks import Log, TaskRow
 
@@ -67,6 +68,7 @@ class TaskOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     files: Sequence[str | os.PathLike[str]]
     follows: str | None  # the id of a finished task whose history this one continues
+    thread: str | None  # its tasks run one at a time, in order, each following the one before
     instructions: str | None  # in place of the agent's
     priority: int  # workers take higher ones first
     not_before: datetime | timedelta | None
@@ -193,8 +195,7 @@ class AsyncEngine:
     async def submit(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Store a task for a worker or a resume to run."""
         new = await self._submission(agent, input, options)
-        writer = self.store.writer
-        stored = writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))
+        stored = self._enqueue(new)
         hinted = self.store.write_async(queue.notify)
         if (await asyncio.gather(stored, hinted))[0] is Appended.FENCED:
             new.check_same(await self._row(new.id))
@@ -390,6 +391,8 @@ class AsyncEngine:
         known = self.app.agent(agent)
         await self._open()
         files, follows = options.get("files"), options.get("follows")
+        if follows is not None and options.get("thread") is not None:
+            raise InputError("A task in a thread follows the one before it. Leave out either follows or thread.")
         parent = None if follows is None else await self._parent(follows, options.get("tenant"))
         new = submission(
             known,
@@ -402,15 +405,27 @@ class AsyncEngine:
             priority=options.get("priority", 0),
             not_before=start_time(options.get("not_before"), self.store.clock.now()),
             model=options.get("model"),
+            thread=options.get("thread"),
             parent=(parent.row.id, parent.row.last_seq) if parent else None,
             left_open=await self._left_open(parent) if parent else None,
         )
+        if new.step.thread is not None:
+            thread = threads.ThreadKey(new.step.thread, new.step.tenant)
+            return replace(new, history=await self.store.read_async(partial(threads.steps_to_mask_by, thread=thread)))
         if parent is None:
             return new
         # The keys and digests of the operations that it may ask for again can be compared only under their salt.
         if parent.row.salt and left_unknown(parent.state(), new.step.left_open or {}):
             new = replace(new, row=new.row | {"salt": parent.row.salt})
         return replace(new, history=parent.all_steps())
+
+    def _enqueue(self, new: Submission) -> "asyncio.Future[Appended]":
+        writer, now = self.store.writer, self.store.clock.moment()
+        queued = new.queued(writer.id, now.at)
+        if new.step.thread is None:
+            return writer.submit_async(append_all, queued)
+        thread = threads.ThreadKey(new.step.thread, new.step.tenant)
+        return writer.submit_async(threads.join_all, threads.Arrival(thread, queued, now))
 
     async def _left_open(self, parent: Log) -> dict[str, str]:
         state, now = parent.state(), self.store.clock.moment()
@@ -434,15 +449,14 @@ class AsyncEngine:
 
     async def _run(self, run: Run, new: Submission) -> Task:
         async with self._worker.running(run):
-            if new.step.not_before is None and new.row["parent_id"] is None:
+            if new.step.not_before is None and new.row["parent_id"] is None and new.step.thread is None:
                 created, state = await self._worker.start(run, new.row, new.step)
                 if created:
                     return await self._result(new.id, state)
             else:
                 # A follow-up's history is its parent's log, which a claim reads. A later task must wait for its claim.
                 await self._worker.resources.prepared(new.row["agent"])
-                writer = self.store.writer
-                await writer.submit_async(append_all, new.queued(writer.id, self.store.clock.now()))
+                await self._enqueue(new)
             row = await self._row(new.id)
             new.check_same(row)
             return await self._result(new.id, await self._carry(run, row))
@@ -451,7 +465,21 @@ class AsyncEngine:
         async with self._worker.running(Run(many=False)) as run:
             return await self._result(row.id, await self._carry(run, row))
 
+    async def _carry_earlier(self, run: Run, row: TaskRow) -> TaskRow:
+        """Carry the tasks before this one in its thread, until it is let in or one of them needs a person."""
+        carried = None
+        while row.thread is not None and row.code == WaitReason.THREAD and not run.stopped:
+            thread = threads.ThreadKey(row.thread, row.tenant)
+            earlier = await self.store.read_async(partial(threads.current, thread=thread))
+            if earlier is None or earlier.id in (carried, row.id):
+                return await self._row(row.id)
+            async with self._worker.running(Run(many=False)) as unheard:  # its events are not this task's
+                await self._carry(unheard, earlier)
+            carried, row = earlier.id, await self._row(row.id)
+        return row
+
     async def _carry(self, run: Run, row: TaskRow) -> State | None:
+        row = await self._carry_earlier(run, row)
         if self._worker.is_done_with(row):
             return None
         if row.agent not in self.agents:

@@ -28,6 +28,7 @@ class Filters(TypedDict, total=False):
     agent: str | None
     tenant: str | None
     batch: str | None
+    thread: str | None
     code: str | None  # a failure's code, or the reason for a block or a wait
     older_than: float | timedelta | None  # seconds since the task was submitted
     newer_than: float | timedelta | None
@@ -78,7 +79,7 @@ class Records:
     def selection(self, filters: Filters) -> Selection:
         if unknown := filters.keys() - Filters.__annotations__.keys():
             raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(Filters.__annotations__)}.")
-        for name in ("agent", "tenant", "batch", "code"):
+        for name in ("agent", "tenant", "batch", "thread", "code"):
             # Dropping such a filter would choose every task.
             if (value := filters.get(name)) is not None and not (isinstance(value, str) and value.strip()):
                 raise InputError(f"The filter {name} must be text that is not empty. Give a name, or leave it out.")
@@ -99,6 +100,7 @@ class Records:
             agents=[agent] if agent else (),
             tenant=label(filters.get("tenant")),
             batch=label(filters.get("batch")),
+            thread=label(filters.get("thread")),
             code=label(filters.get("code")),
             created_before=since(filters.get("older_than")),
             created_after=since(filters.get("newer_than")),

@@ -19,6 +19,7 @@ PAYLOAD_VERSION = 1
 
 class Kind(StrEnum):
     SUBMITTED = "submitted"
+    CONTINUED = "continued"
     RESUMED = "resumed"
     ISOLATED = "isolated"
     CONVERSATION = "conversation"
@@ -51,6 +52,7 @@ class Kind(StrEnum):
 # Each kind's class, and the fields that are stored under another name. `tool` is always stored as `name`.
 _CLASSES: dict[str, tuple[type[Step], dict[str, str]]] = {
     Kind.SUBMITTED: (steps.Submitted, {"agent": "name"}),
+    Kind.CONTINUED: (steps.Continued, {}),
     Kind.RESUMED: (steps.Resumed, {"cause": "status"}),
     Kind.ISOLATED: (steps.Isolated, {}),
     Kind.CONVERSATION: (steps.ConversationOpened, {}),

@@ -95,6 +95,7 @@ class Submitted(Step):
     not_run: str | None = None  # what the model is told of each call that the parent left unanswered
     left_open: Mapping[str, str] | None = None  # the envelope for each of those that has a step in the parent
     on_finished: str | None = None  # the tool's name, for a cancellation, which has no app
+    thread: str | None = None
     # Of a task that another one started:
     caller: str | None = None
     role: Role | None = None
@@ -102,6 +103,20 @@ class Submitted(Step):
     about: tuple[str, int] | None = None  # the id and the step of the task that it undoes, or gives notice of
     notifies: str | None = None  # the tool that a notice calls
     on_blocked: tuple[str, str] | None = None  # the nearest caller's agent and tool, for an agent that has none
+
+
+@_step
+class Continued(Step):
+    """Lets a task into its thread. Its fields are those that a follow-up knows when it is submitted."""
+
+    parent: tuple[str, int] | None = None
+    not_run: str | None = None
+    left_open: Mapping[str, str] | None = None
+
+
+def link_of(stored: Sequence[Step]) -> Submitted | Continued | None:
+    """The step that says whose history a task continues. A task in a thread has at most a wait before it."""
+    return next((step for step in stored[:3] if isinstance(step, Submitted | Continued) and step.parent), None)
 
 
 @_step

@@ -35,6 +35,7 @@ MISFITS = (AttributeError, LookupError, TypeError, ValueError)
 
 _STATUS_AFTER = {
     steps.Submitted: Status.QUEUED,
+    steps.Continued: Status.QUEUED,
     steps.Released: Status.QUEUED,
     steps.Waiting: Status.WAITING,
     steps.Blocked: Status.BLOCKED,
@@ -47,7 +48,7 @@ _KEEPS_ISOLATION = (steps.ToolPlanned, steps.ToolStarted, steps.RequestSent, ste
 
 def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> State:
     state = State(task_id)
-    if parent and stored and isinstance(first := stored[0], steps.Submitted):
+    if parent and (first := steps.link_of(stored)):
         state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
         state.left_unknown = left_unknown(parent, first.left_open or {})
         # The parent's input goes out again, and with it whatever led to a hosted write that may have run.
@@ -75,7 +76,7 @@ def apply(state: State, step: Step) -> None:
         state.isolated = kind is steps.Isolated
 
 
-def _closing(parent: State, first: steps.Submitted) -> list[Json]:
+def _closing(parent: State, first: steps.Submitted | steps.Continued) -> list[Json]:
     """Outputs for the calls that a follow-up's parent left open."""
     return [
         {"type": "mcp_approval_response", "approval_request_id": call.call_id, "approve": False}

@@ -168,6 +168,10 @@ class State:
         return self.submitted.role if self.submitted else None
 
     @property
+    def thread(self) -> str | None:
+        return self.submitted.thread if self.submitted else None
+
+    @property
     def has_no_model(self) -> bool:
         """An undo or a notice: the engine makes its calls."""
         return self.submitted is not None and self.submitted.about is not None

@@ -147,6 +147,10 @@ class Task(Generic[Answer]):
     def batch(self) -> str | None:
         return self.state.batch
 
+    @property
+    def thread(self) -> str | None:
+        return self.state.thread
+
     @cached_property
     def calls(self) -> list[CallRecord]:
         return [

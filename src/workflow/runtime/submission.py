@@ -106,10 +106,11 @@ def submission(
     batch: str | None = None,
     priority: int = 0,
     not_before: float | None = None,
+    thread: str | None = None,
 ) -> Submission:
     """`parent` is the id and the last step of the task whose history this one continues."""
     task_id = new_task_id() if id is None else id
-    for name, value in (("id", task_id), ("tenant", tenant)):
+    for name, value in (("id", task_id), ("tenant", tenant), ("thread", thread)):
         if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
             raise InputError(f"The {name} must be printable text of 1 to {MAX_NAME_CHARS} characters.")
     is_items = isinstance(input, list | tuple) and all(isinstance(item, Mapping) for item in input)
@@ -128,6 +129,7 @@ def submission(
 
     compared = [agent.name, stored["input"], tenant, stored.get("context"), instructions, parent and parent[0]]
     compared += [model] if model else []
+    compared += [{"thread": thread}] if thread else []
     fingerprint = hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:32]
     step = Submitted(
         agent=agent.name,
@@ -137,6 +139,7 @@ def submission(
         batch=batch,
         priority=check_priority(priority),
         not_before=not_before,
+        thread=thread,
         names_calls=bool(agent.format and agent.format.has_reports),
         sensitive=sensitive_fields(agent) or None,
         mask=agent.masks or None,
@@ -147,7 +150,7 @@ def submission(
         parsed=stored,
     )
     row: Json = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
-    row |= {"batch": batch, "priority": priority or None}
+    row |= {"batch": batch, "priority": priority or None, "thread": thread}
     if agent.hides_values:
         row["salt"] = secrets.token_hex(16)
     return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)

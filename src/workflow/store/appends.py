@@ -86,6 +86,7 @@ class Append:
     reliances: Sequence[Reliance] = ()
     new_tasks: Sequence["Append"] = ()  # that this one starts
     answer: Answer | None = None
+    let_next_in: Callable[[Connection], list[str]] | None = None  # if it ends a task of a thread
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
     @property
@@ -124,6 +125,8 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
         if append.mask_earlier:
             append.mask_earlier(connection)
         append.woken = _wake(connection, append) + _answer(connection, append.answer)
+        if append.let_next_in:
+            append.woken += append.let_next_in(connection)
     if new_tasks := [each for append in live for each in append.new_tasks]:
         append_all(connection, new_tasks)
         queue.notify(connection)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from sqlalchemy import Connection, select
 
 from workflow.core.clock import Moment
-from workflow.core.codes import FINISHED, Decision, Role, Status
+from workflow.core.codes import FINISHED, Decision, Role, Status, WaitReason
 from workflow.core.errors import DecisionRefused, NotFound
 from workflow.core.text import Json
 from workflow.database import queue
@@ -18,7 +19,7 @@ from workflow.loop.approvals import Amendment, steps_of
 from workflow.loop.decisions import judge, operations_of
 from workflow.loop.fold import apply
 from workflow.loop.state import State
-from workflow.store import family, job_requests
+from workflow.store import family, job_requests, threads
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.claims import Claim, claim_named
 from workflow.store.remasking import masker_of
@@ -75,6 +76,9 @@ def decide_on_task(
         raise DecisionRefused(f"Task {task_id} has been undone, and its model does not know that. Submit a new task.")
     if decision is Decision.RETRY and row.status == Status.FAILED and state.open_calls:
         _check_not_followed_up(connection, task_id)
+    thread = None if row.thread is None else threads.ThreadKey(row.thread, row.tenant)
+    if thread and row.status == Status.FAILED:
+        threads.check_retry(connection, thread, row)
     children: list[TaskRow] = []
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
@@ -89,6 +93,8 @@ def decide_on_task(
     append = Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)
     if decision is Decision.CANCEL:
         apply(state, written[-1])
+        if thread and row.code != WaitReason.THREAD:
+            append.let_next_in = partial(threads.let_next_in, thread=thread, actor=author.by, now=author.now)
         append.answer = family.answer(state, masker, author.by, author.now)
         if state.submitted and (tool := state.submitted.on_finished):
             append.new_tasks = [family.notice(state, state.agent, tool, masker, author.by, author.now.at)]

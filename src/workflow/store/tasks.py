@@ -12,7 +12,7 @@ from workflow.core.text import Json, loads
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
 from workflow.log.codec import StepRow, decode, row_of
-from workflow.log.steps import Completed, Decided, Failed, Limits, Step, Submitted, changed
+from workflow.log.steps import Completed, Decided, Failed, Limits, Step, Submitted, changed, link_of
 from workflow.loop.fold import fold
 from workflow.loop.state import State
 from workflow.store.where import Condition, Matches
@@ -53,6 +53,7 @@ class TaskRow(NamedTuple):
     wake_at: float | None
     caller_id: str | None
     role: str | None
+    thread: str | None
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         return self.fingerprint in (fingerprint, ERASED_FINGERPRINT)
@@ -97,6 +98,7 @@ class Selection:
     created_before: float | None = None
     created_after: float | None = None
     batch: str | None = None
+    thread: str | None = None
     unfinished: bool = False
     finished_before: float | None = None
     where: Sequence[Condition] = ()
@@ -113,6 +115,8 @@ class Selection:
             found.append(tasks.c.tenant == self.tenant)
         if self.batch is not None:
             found.append(tasks.c.batch == self.batch)
+        if self.thread is not None:
+            found.append(tasks.c.thread == self.thread)
         if self.code is not None:
             found.append(tasks.c.code == self.code)
         if self.created_before is not None:
@@ -178,16 +182,21 @@ def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
 def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
     """Each log ends where its row says, so the two agree although they are not read in one transaction."""
     found = _read_steps(connection, [row.id for row in rows], masked)
-    logs = []
+    logs, earlier = [], dict[str, list[Step]]()
     for row in rows:
         stored = found[row.id][: row.last_seq] if row.prune_id is None else _outline(row)
         decoded = [decode(each) for each in stored]
-        logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked)))
+        logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked, earlier)))
     return logs
 
 
 def read_log(connection: Connection, task_id: str) -> Log:
     return read_logs(connection, [read_rows(connection, [task_id])[task_id]])[0]
+
+
+def read_steps(connection: Connection, ids: Sequence[str]) -> dict[str, list[Step]]:
+    """Each task's own, without those of the tasks that it follows up."""
+    return {id: [decode(each) for each in rows] for id, rows in _read_steps(connection, list(ids), False).items()}
 
 
 def read_context(connection: Connection, task_id: str) -> Json:
@@ -203,18 +212,29 @@ def read_definition(connection: Connection, digest: str) -> Json:
 def _outline(row: TaskRow) -> list[StepRow]:
     """A pruned task's first and last step, as far as its row tells them. It then reads as any erased task does."""
     first = Submitted(
-        seq=1, at=row.created_at, agent=row.agent, tenant=row.tenant, batch=row.batch, limits=Limits(0, 0)
+        seq=1,
+        at=row.created_at,
+        agent=row.agent,
+        thread=row.thread,
+        tenant=row.tenant,
+        batch=row.batch,
+        limits=Limits(0, 0),
     )
     ends: dict[str, Step] = {Status.COMPLETED: Completed(), Status.CANCELLED: Decided(action=Decision.CANCEL)}
     last = changed(ends.get(row.status) or Failed(code=row.code or ""), seq=row.last_seq, at=row.finished_at)
     return [row_of(first), row_of(last)]
 
 
-def _ancestors(connection: Connection, own: list[Step], masked: bool) -> list[tuple[str, list[Step]]]:
+def _ancestors(
+    connection: Connection, own: list[Step], masked: bool, known: dict[str, list[Step]]
+) -> list[tuple[str, list[Step]]]:
+    """`known` has the steps that were read for other tasks, since those of one thread share most of theirs."""
     chain = []
-    while own and isinstance(own[0], Submitted) and own[0].parent:
-        parent_id, through_seq = own[0].parent
-        own = [decode(each) for each in _read_steps(connection, [parent_id], masked)[parent_id][:through_seq]]
+    while (link := link_of(own)) and link.parent:
+        parent_id, through_seq = link.parent
+        if len(known.get(parent_id, ())) < through_seq:
+            known[parent_id] = [decode(each) for each in _read_steps(connection, [parent_id], masked)[parent_id]]
+        own = known[parent_id][:through_seq]
         chain.append((parent_id, own))
     return chain[::-1]
 

@@ -27,7 +27,7 @@ SEALED = (tasks, steps, operations, events, definitions, salts)
 CONSTANT = (definitions, salts)
 
 _WORDS = ("content", "masked", "message", "trace", "first_shown")
-_OF_A_SUBMISSION = ("agent", "tenant", "parent_id", "created_at", "batch", "caller_id", "role")
+_OF_A_SUBMISSION = ("agent", "tenant", "parent_id", "created_at", "batch", "caller_id", "role", "thread")
 _OF_AN_ERASURE = ("fingerprint", "salt", "erased_at", "prune_id")
 _OF_A_NAME = ("tool", "tenant", "started_at")
 _OF_A_SUCCESS = (
@@ -127,9 +127,12 @@ class Digests:
         fixed = [name for name in self._columns[tasks.name] if name in _OF_A_SUBMISSION]
         rest = [name for name in self._columns[tasks.name] if name not in (*fixed, *_OF_AN_ERASURE)]
         of_fixed, of_rest = _digest_of(tasks, fixed), _digest_of(tasks, rest)
+        # Such a task learns its parent later, from a step, which `verify` compares with the row.
+        of_fixed_in_a_thread = _digest_of(tasks, [name for name in fixed if name != "parent_id"])
         for row in rows.values():
             is_over = row.finished_at is not None and row.due_at is None and row.worker is None
-            parts = of_fixed(row), digest(row.fingerprint, row.salt), of_rest(row) if is_over else None
+            submitted = of_fixed(row) if row.thread is None else of_fixed_in_a_thread(row)
+            parts = submitted, digest(row.fingerprint, row.salt), of_rest(row) if is_over else None
             yield TaskDigests(row.id, row.last_seq, row.erased_at, row.prune_id, *parts, found.get(row.id, []))
 
     def _events(self, connection: Connection, ids: Sequence[int]) -> Iterator[EventDigests]:

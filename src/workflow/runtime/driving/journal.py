@@ -1,6 +1,7 @@
 """One driver's writes. A step is applied as soon as it is known, and committed before anything depends on it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from workflow.core.codes import ResumeCause
 from workflow.core.text import Json
@@ -15,6 +16,7 @@ from workflow.loop.state import State
 from workflow.runtime.driving.earlier_steps import EarlierSteps
 from workflow.runtime.tracing.observer import Observer
 from workflow.store.appends import Answer, Append, Appended, Opening, Registered, Release, append_all
+from workflow.store.threads import ThreadKey, let_next_in
 from workflow.store.undoing import Reliance
 
 
@@ -86,6 +88,9 @@ class Journal:
         append.release, append.new_task, append.events = release, self.new_task, self._events
         append.mask_earlier = mask_earlier
         append.batch = state.batch
+        if state.thread is not None and release and release.finished_at is not None:
+            thread = ThreadKey(state.thread, state.tenant)
+            append.let_next_in = partial(let_next_in, thread=thread, actor=self.worker, now=self._store.clock.moment())
         append.also_watched = self.also_watched
         append.reliances, append.new_tasks, append.answer = self.reliances, self.new_tasks, self.answer
         self.reliances, self.new_tasks, self.answer = [], [], None

@@ -1,0 +1,141 @@
+"""Keeps a thread's tasks in one line.
+
+Of a thread's unfinished tasks, one has been let in and the others wait. The commit that ends that one lets the next
+in, with a step that names the history which it continues. Whatever changes a thread holds the thread's lock.
+"""
+
+import hashlib
+from dataclasses import replace
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Select, func, select
+
+from workflow.core.clock import Moment
+from workflow.core.codes import Status, WaitReason
+from workflow.core.errors import DecisionRefused
+from workflow.core.text import dumps
+from workflow.database import queue
+from workflow.database.tables import steps, tasks
+from workflow.ledger.storage import read_operation
+from workflow.log.codec import Kind
+from workflow.log.steps import Continued, Step, Submitted, Waiting, changed
+from workflow.loop import follow_ups, wording
+from workflow.loop.decisions import operations_of
+from workflow.loop.fold import fold
+from workflow.store.appends import Append, Appended, Release, append_all
+from workflow.store.tasks import TaskRow, read_steps
+
+# A thread is in the order of `created_at`, so each task is made at least this much later than the one before it.
+_APART_SECONDS = 0.001
+_WAITING = "Waiting for the earlier tasks of its thread."
+_IS_WAITING = func.coalesce(tasks.c.code, "") == WaitReason.THREAD.value
+_WAS_LET_IN = (
+    select(steps.c.seq).where(steps.c.task_id == tasks.c.id, steps.c.seq <= 3, steps.c.kind == Kind.CONTINUED.value)
+).exists()
+
+
+class ThreadKey(NamedTuple):
+    name: str
+    tenant: str | None
+
+    def rows(self, *conditions: ColumnElement[bool]) -> Select[*tuple[object, ...]]:
+        ours = tasks.c.thread == self.name, tasks.c.tenant.is_not_distinct_from(self.tenant)
+        return select(tasks).where(*ours, *conditions)
+
+
+class Arrival(NamedTuple):
+    thread: ThreadKey
+    queued: Append  # as it would be stored outside a thread
+    now: Moment
+
+
+def join_all(connection: Connection, arrivals: list[Arrival]) -> list[Appended]:
+    for key in sorted({_lock_key(each.thread) for each in arrivals}):
+        _lock(connection, key)
+    return [_join(connection, *each) for each in arrivals]
+
+
+def _join(connection: Connection, thread: ThreadKey, queued: Append, now: Moment) -> Appended:
+    last = _first(connection, thread.rows().order_by(tasks.c.created_at.desc()))
+    at = max(now.at, last.created_at + _APART_SECONDS) if last else now.at
+    first, row, release = changed(queued.steps[0], at=at), queued.new_task | {"created_at": at}, queued.release
+    # It may ask again for an operation that an earlier task leaves unknown, whose digests are under that one's salt.
+    if salted := _first(connection, thread.rows(tasks.c.salt.is_not(None))):
+        row["salt"] = salted.salt
+    second: Step
+    if _first(connection, thread.rows(tasks.c.finished_at.is_(None))):
+        second, release = (
+            Waiting(reason=WaitReason.THREAD, message=_WAITING),
+            Release(Status.WAITING, WaitReason.THREAD),
+        )
+    else:
+        second = continued = _continuing(connection, thread, now)
+        row["parent_id"] = continued.parent and continued.parent[0]
+    written = [first, changed(second, seq=2, at=at, actor=first.actor)]
+    return append_all(connection, [replace(queued, steps=written, new_task=row, release=release)])[0]
+
+
+def let_next_in(connection: Connection, thread: ThreadKey, actor: str, now: Moment) -> list[str]:
+    """Call it in the transaction that ends a task of the thread. Returns the task that it made due, if any."""
+    _lock(connection, _lock_key(thread))
+    if current(connection, thread):
+        return []
+    row = _first(connection, thread.rows(_IS_WAITING).order_by(tasks.c.created_at).with_for_update())
+    if row is None:
+        return []
+    first = read_steps(connection, [row.id])[row.id][0]
+    step = changed(_continuing(connection, thread, now), seq=row.last_seq + 1, at=now.at, actor=actor)
+    release = Release(Status.QUEUED, due_at=(isinstance(first, Submitted) and first.not_before) or now.at)
+    append_all(connection, [Append(row.id, row.token, row.last_seq, [step], release=release)])
+    connection.execute(tasks.update().where(tasks.c.id == row.id).values(parent_id=step.parent and step.parent[0]))
+    queue.notify(connection)
+    return [row.id]
+
+
+def current(connection: Connection, thread: ThreadKey) -> TaskRow | None:
+    """The task that the others wait for."""
+    return _first(connection, thread.rows(tasks.c.finished_at.is_(None), ~_IS_WAITING))
+
+
+def check_retry(connection: Connection, thread: ThreadKey, failed: TaskRow) -> None:
+    _lock(connection, _lock_key(thread))
+    if later := _first(connection, thread.rows(tasks.c.created_at > failed.created_at, _WAS_LET_IN)):
+        raise DecisionRefused(
+            f"Task {later.id} has carried thread {thread.name} on, so a retry of {failed.id} would fork it. "
+            "Submit a new task to the thread."
+        )
+
+
+def steps_to_mask_by(connection: Connection, thread: ThreadKey) -> list[Step]:
+    """The thread so far, if any of its tasks hides values. A new message may repeat one."""
+    if _first(connection, thread.rows(tasks.c.salt.is_not(None))) is None:
+        return []
+    kept = thread.rows(tasks.c.erased_at.is_(None)).with_only_columns(tasks.c.id).order_by(tasks.c.created_at)
+    return [step for log in read_steps(connection, connection.scalars(kept).all()).values() for step in log]
+
+
+def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Continued:
+    """It passes over tasks that were cancelled while they waited, and those that were erased."""
+    latest = thread.rows(tasks.c.erased_at.is_(None), _WAS_LET_IN).order_by(tasks.c.created_at.desc())
+    parent = _first(connection, latest.with_for_update(of=tasks))
+    if parent is None:
+        return Continued()
+    state = fold(parent.id, read_steps(connection, [parent.id])[parent.id][: parent.last_seq])
+    operations = {id: read_operation(connection, id, now) for id in operations_of(state)}
+    left_open = follow_ups.left_open(state, operations)
+    return Continued(parent=(parent.id, parent.last_seq), not_run=wording.NOT_RUN, left_open=left_open or None)
+
+
+def _first(connection: Connection, query: Select[*tuple[object, ...]]) -> TaskRow | None:
+    row = connection.execute(query.limit(1)).first()
+    return TaskRow._make(row) if row else None
+
+
+def _lock_key(thread: ThreadKey) -> int:
+    return int.from_bytes(hashlib.sha256(dumps(["thread", *thread]).encode()).digest()[:8], signed=True)
+
+
+def _lock(connection: Connection, key: int) -> None:
+    """A new thread has no row to lock. SQLite has one writer at a time."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(key)))
