@@ -70,6 +70,7 @@ def test_a_budget_binds_every_process_and_is_passed_only_by_what_is_in_flight(ri
 
 @both
 @pytest.mark.parametrize("rate", [{"requests_per_minute": 1200}, {"tokens_per_minute": 120_000}], ids=["rpm", "tpm"])
+@slow
 def test_a_rate_binds_all_workers_together(rig, rate):
     engine = engine_of(rig)
     engine.batch("clerk", rows(1, "first"), name="march")  # so that it is known what a response uses
@@ -82,6 +83,7 @@ def test_a_rate_binds_all_workers_together(rig, rate):
 
 
 @both
+@slow
 def test_concurrency_binds_workers_and_the_command_together(rig):
     running, most = set(), []
 
@@ -172,6 +174,15 @@ def test_a_max_cost_that_could_not_be_kept_is_refused_or_holds_the_batch(rig):
     rig.server.script = [Reply(say("done"), fields={"model": "my-own"})]
     summary = engine.batch("clerk", rows(3), name="march", max_cost=1, concurrency=1)
     assert (summary.stop.code, summary.cost, len(rig.requests)) == ("COST_LIMIT", None, 1)
+
+
+def test_the_command_says_how_to_get_past_a_max_cost(shop, monkeypatch):
+    monkeypatch.setenv("WORKFLOW_APP", "tests.support.refunds_app")
+    monkeypatch.setattr(support, "prices", PRICES)
+    path = shop.folder / "march.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows(2)))
+    said = shop.output("batch", path, "--max-cost", "0.01", exits=3)
+    assert "higher --max-cost" in said and "same command" not in said
 
 
 def test_the_commands_name_list_pause_filter_and_cancel_a_batch(shop, monkeypatch):

@@ -80,6 +80,7 @@ def test_a_whole_loop_runs_in_a_wave_for_each_turn_at_half_the_price(stored_desk
     assert sorted(made) == sorted(job["metadata"]["workflow_operation"] for job in desk.provider.jobs.values())
 
 
+@pytest.mark.slow
 def test_run_and_a_worker_wait_for_jobs_too(stored_desk):
     engine = stored_desk.engine()
     assert engine.run("clerk", "o0").answer == "refunded o0"
@@ -90,6 +91,7 @@ def test_run_and_a_worker_wait_for_jobs_too(stored_desk):
     assert stored_desk.sizes == [1, 1, 3, 3]
 
 
+@pytest.mark.slow
 def test_polling_starts_within_seconds_and_backs_off_without_growing_the_log(desk):
     desk.provider.polls, desk.server.script = 25, [say("done")]
     engine, began = desk.engine(), desk.rig.clock.now()
@@ -101,6 +103,7 @@ def test_polling_starts_within_seconds_and_backs_off_without_growing_the_log(des
     assert task.state.seq <= 7
 
 
+@pytest.mark.slow
 def test_jobs_are_split_by_count_by_size_and_by_model(stored_desk, monkeypatch):
     desk = stored_desk
     monkeypatch.setattr(jobs, "MAX_JOB_REQUESTS", 3)
@@ -117,6 +120,7 @@ def test_jobs_are_split_by_count_by_size_and_by_model(stored_desk, monkeypatch):
     assert max(map(len, later)) == 2, "three second turns are over the size"
 
 
+@pytest.mark.slow
 def test_errors_and_missing_results_are_each_their_own_tasks_affair(stored_desk):
     desk = stored_desk
     trouble = {"o1": Fault.http(500), "o2": Fault.drop(), "o3": Fault.http(400, message="Bad request")}
@@ -143,6 +147,7 @@ def test_an_expired_job_keeps_what_it_answered(desk):
     assert sum(desk.sizes) == 10 + 3
 
 
+@pytest.mark.slow
 def test_jobs_shrink_to_fit_the_limit_on_enqueued_tokens(stored_desk):
     desk = stored_desk
     desk.server.script, desk.provider.enqueued_token_limit = [say("done")], 25
@@ -167,6 +172,7 @@ def test_jobs_shrink_to_fit_the_limit_on_enqueued_tokens(stored_desk):
     ],
     ids=lambda each: getattr(each, "kind", each),
 )
+@pytest.mark.slow
 def test_a_failed_call_neither_makes_a_second_job_nor_leaves_a_file(desk, endpoint, fault):
     desk.server.inject(fault, on=endpoint)
     engine = desk.submitted(2)
@@ -176,6 +182,7 @@ def test_a_failed_call_neither_makes_a_second_job_nor_leaves_a_file(desk, endpoi
     assert desk.sizes == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_lost_job_is_found_on_a_later_page_and_a_list_that_fails_proves_nothing(desk):
     desk.server.inject(Fault.lost_reply(), on="create_job")
     desk.stop_at("list_jobs")
@@ -230,6 +237,7 @@ def test_a_provider_with_no_batch_api_stops_the_run_and_another_delivery_finishe
     desk.check_done(engine, 2)
 
 
+@pytest.mark.slow
 def test_a_budget_sizes_the_jobs_and_a_pause_sends_none(stored_desk, monkeypatch):
     desk = stored_desk
     monkeypatch.setattr(jobs, "FIRST_JOB_UNDER_A_BUDGET", 2)
@@ -245,6 +253,7 @@ def test_a_budget_sizes_the_jobs_and_a_pause_sends_none(stored_desk, monkeypatch
     desk.check_done(engine, 10)
 
 
+@pytest.mark.slow
 def test_children_share_their_batchs_delivery_and_cost_and_are_cancelled_out_of_their_jobs(desk):
     async def script(turn):
         if turn.input.startswith("ask"):
@@ -267,6 +276,7 @@ def test_children_share_their_batchs_delivery_and_cost_and_are_cancelled_out_of_
     assert desk.rig.value("SELECT count(*) FROM workflow_job_requests") == 0
 
 
+@pytest.mark.slow
 def test_two_workers_put_each_request_in_one_job(stored_desk):
     desk = stored_desk
     engines = [desk.submitted(12), desk.engine()]

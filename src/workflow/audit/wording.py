@@ -44,13 +44,29 @@ def _words(step: Step, before: Step | None) -> list[object]:
             return [step.id]
         case steps.RequestSent():
             linked = [f"{name}={value}" for name, value in (step.fields or {}).items()]
-            return [f"turn {step.turn}", step.attempt != 1 and attempt, step.model, *linked, step.operation_id]
+            return [
+                f"turn {step.turn}",
+                step.attempt != 1 and attempt,
+                step.model,
+                *linked,
+                step.job_bytes and "for the Batch API",
+                step.operation_id,
+            ]
         case steps.ResponseStarted():
             return [step.response_id]
         case steps.ResponseReceived():
             tokens = step.input_tokens is not None and f"({step.input_tokens} in, {step.output_tokens} out)"
             items = map(_item, (step.value() or {}).get("output", ()))
-            return [step.status, step.response_id, step.request_id, tokens, step.code, step.message, *items]
+            return [
+                step.status,
+                step.response_id,
+                step.request_id,
+                step.job and f"in job {step.job}",
+                tokens,
+                step.code,
+                step.message,
+                *items,
+            ]
         case steps.RequestFailed():
             http = step.http_status and f"HTTP {step.http_status}"
             return [step.cause, step.request_id, http, step.api_code, step.code, step.message]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
-from workflow.core.codes import Status
+from workflow.core.codes import BATCH_PAUSED, Failure, Status
 from workflow.core.money import dollars
 from workflow.core.text import dumps
 
@@ -135,5 +135,7 @@ def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
         yield f"Next: {hints.with_app('worker')}"
     elif summary.beyond_limit and not summary.stop:
         yield f"Next: run it without --limit for the other {summary.beyond_limit:,}. No finished row is repeated."
+    elif summary.stop and summary.stop.code in (Failure.COST_LIMIT, BATCH_PAUSED):
+        return  # the same command would stop again, and the stop has said what to do
     elif summary.unfinished or summary.failures:
         yield "Next: run the same command again to carry on. No finished row is repeated."

@@ -27,7 +27,7 @@ def _refuse_strangers(store: Store, job: Job, name: str) -> None:
     for page in job.pages(store):
         if row := next((row for row in page if row.batch != name and not row.is_over), None):
             whose = f"the batch {row.batch}" if row.batch else "no batch"
-            way_on = "Give that --name." if row.batch else "Finish it first, with `workflow resume`."
+            way_on = f"Give the --name {row.batch}." if row.batch else "Finish it first, with `workflow resume`."
             raise InputError(
                 f"The unfinished task {row.id} belongs to {whose}, so this one's --max-cost and --delivery would not "
                 f"apply to it. Nothing was run. {way_on}"
