@@ -1,9 +1,10 @@
 """A follow-up's model asks again for what an earlier task left open."""
 
 import pytest
+from pydantic import BaseModel
 
 from tests.support.rig import codes
-from workflow import Applied, DecisionRefused, tool
+from workflow import Applied, DecisionRefused, ToolReport, tool
 from workflow.testing import call, say
 
 MAIL = call("mail", to="ann", body="Hello")
@@ -84,3 +85,28 @@ def test_a_call_that_a_follow_up_was_told_never_ran_is_not_run_by_a_retry(rig):
     with pytest.raises(DecisionRefused, match="followed up by task next"):
         engine.retry("t")
     assert (engine.wait("t").status, sent) == ("failed", ["ann"])
+
+
+def test_a_report_never_gets_the_data_of_another_tasks_call_with_the_same_id(sqlite_rig):
+    class Answer(BaseModel):
+        reports: list[ToolReport[str]]
+
+    @tool(scope="call")
+    def mail(to: str) -> str:
+        """Send a mail."""
+        return to
+
+    def script(turn):
+        if turn.last_message not in (each["data"] for each in turn.outputs):
+            return call("mail", to=turn.last_message)
+        told = turn.outputs[-1]
+        names[told["data"]] = told["call_id"]
+        return say({"reports": [{"call_id": told["call_id"], "status": "ok", "data": None, "error": None}]})
+
+    sqlite_rig.server.script, sqlite_rig.server.quirks, names = script, ["restarts_call_ids"], {}
+    engine, follows = sqlite_rig.open(sqlite_rig.agent(mail, answer=Answer)), None
+    for to in ("ann", "bob", "cy"):
+        task = engine.run("clerk", to, follows=follows)
+        assert [each.data for each in task.answer.reports] == [to]
+        follows = task.id
+    assert (names, engine.verify()) == ({"ann": "call_0", "bob": "call_0@1", "cy": "call_0@1.2"}, [])

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.rig import turns
+from tests.support.rig import BRIEF, turns
 from tests.support.waiting import eventually
 from workflow import Agent, DefinitionError, InputError, TaskConflict, tool
-from workflow.testing import Fault, ScriptedServer, SettableClock, call, say
+from workflow.testing import Fault, Reply, ScriptedServer, SettableClock, call, say
 
 REVOKED = Fault.http(401, "invalid_api_key")
 
@@ -209,6 +209,20 @@ def test_a_task_that_breaks_a_model_twice_falls_back_alone(sqlite_rig):
     engine = sqlite_rig.open(sqlite_rig.agent(model="first", fallbacks=["second"]))
     assert [engine.run("clerk", input).answer for input in ("odd", "plain")] == ["second", "first"]
     assert [each["model"] for each in sqlite_rig.requests] == ["first", "first", "second", "first"]
+
+
+@pytest.mark.parametrize("failure", [Fault.http(500), Reply(error="server_error")])
+def test_the_last_of_many_fallbacks_gets_its_turn(sqlite_rig, failure):
+    sqlite_rig.server.script = lambda turn: say("ok") if turn.body["model"] == "d" else failure
+    task = sqlite_rig.open(sqlite_rig.agent(model="a", fallbacks=["b", "c", "d"])).run("clerk", "Hi")
+    assert (task.answer, [each["model"] for each in sqlite_rig.requests]) == ("ok", list("aabbccd"))
+
+
+def test_a_provider_that_hangs_gives_way_to_its_fallback(sqlite_rig, other):
+    latch = sqlite_rig.latch()
+    sqlite_rig.server.script = lambda turn: latch.hold() or say("late")
+    agent = sqlite_rig.agent(client=sqlite_rig.client(timeout=BRIEF), fallbacks=[(other.client(), "second")])
+    assert sqlite_rig.open(agent).run("clerk", "Hi").answer == "from the other"
 
 
 def test_with_every_fallback_down_the_task_stays_resumable(sqlite_rig):

@@ -145,11 +145,12 @@ class TaskCheck:
 
     def _calls_in_responses(self) -> Iterator[Breach]:
         cancel = self._state.halt if self._state.status is Status.CANCELLED else None
+        made = {(call.step.turn, call.step.wire_id or call.call_id) for call in self._state.calls.values()}
         for response in self._state.responses:
             if cancel and response.seq > cancel.seq:
                 continue  # stored, but not acted on
             for item in (response.value() or {}).get("output", ()):
-                if item.get("type") == "function_call" and item.get("call_id") not in self._state.calls:
+                if item.get("type") == "function_call" and (response.turn, item.get("call_id")) not in made:
                     yield self._breach("unpaired", f"The response's call {item.get('call_id')} has no step.", response)
 
     def _task_row(self) -> Iterator[Breach]:

@@ -6,6 +6,8 @@ import zlib
 MAX_REQUEST_FAILURES = 5
 # A request that timed out was probably paid for, and will probably be as slow again.
 MAX_TIMEOUTS = 2
+# One failure is a blip, and another model's answer is worth a second try at the chosen one.
+FAILURES_BEFORE_A_FALLBACK = 2
 # A model that has said nothing three times is not going to answer.
 MAX_BLANK_REPLIES = 3
 # A reconciler that cannot answer three times running needs a person.

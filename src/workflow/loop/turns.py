@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Container
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, count, takewhile
 from typing import Any, TypeVar
 
 from workflow.core.codes import Failure, NoReplyCause
@@ -77,6 +77,7 @@ def steps_for_reply(
     offered: Container[str] | None,
     cost: float | None = None,
     fixed: Container[str] = (),
+    spare: int = 0,
 ) -> tuple[steps.ResponseReceived, list[Step]]:
     """The response, and its calls or a repair. `offered` has the names of the request's tools, if they are known."""
     wire, asked = reply.to_store(), calls_in(reply.wire)
@@ -97,15 +98,17 @@ def steps_for_reply(
     ignored_chain = is_chained and wire["status"] == "completed" and not wire.get("previous_response_id")
     if fault is None and not ignored_chain:
         response = steps.ResponseReceived(**fields)
-        names = {*state.calls, *map(call_id_of, asked)} if asked else set()
-        return response, [_call_step(response, item, offered, _free_id(state, item, names)) for item in asked]
+        # Were a call named as one of an earlier task is, a report of the old one would be given the new one's data.
+        earlier = state.history.outputs() if asked and state.names_calls else {}
+        names = {*state.calls, *earlier, *map(call_id_of, asked)} if asked else set()
+        return response, [_call_step(response, item, offered, _free_id(state, item, names, earlier)) for item in asked]
     error = wire.get("error")
     api_code = label(field_of(error, "code"))
     fields |= {"api_code": api_code, "in_doubt": fields["operation_id"] is not None, "unusable": True}
     if fault is None or ignored_chain:
         return steps.ResponseReceived(**fields, message=_IGNORED_CHAIN), [repair_step(state, Repair(Change.UNCHAIN))]
     is_blank = fault.code is Failure.EMPTY_ANSWER
-    tries = MAX_BLANK_REPLIES if is_blank else MAX_REQUEST_FAILURES if api_code in TRANSIENT_API_CODES else 1
+    tries = MAX_BLANK_REPLIES if is_blank else MAX_REQUEST_FAILURES + spare if api_code in TRANSIENT_API_CODES else 1
     response = steps.ResponseReceived(**fields, message=brief(fault.message))
     if state.request_failures + 1 < tries:
         return changed(response, retry_at=now + _backoff(state)), []
@@ -126,10 +129,10 @@ def seconds_left(state: State, now: float) -> float:
 
 
 def steps_for_no_reply(
-    state: State, miss: NoReply, now: float, fixed: Container[str]
+    state: State, miss: NoReply, now: float, fixed: Container[str], spare: int = 0
 ) -> tuple[steps.RequestFailed, list[Step]]:
     """The failure, and a repair if one may help. `fixed` has the names of the fields that every request has."""
-    step = step_for_no_reply(state, miss, now)
+    step = step_for_no_reply(state, miss, now, spare)
     if step.cause is not NoReplyCause.REJECTED:
         return step, []
     return _mended(state, step, replace(miss, message=brief(miss.message)), fixed)
@@ -161,15 +164,16 @@ def _mended(state: State, step: _Ended, miss: NoReply, fixed: Container[str]) ->
     return step, []
 
 
-def step_for_no_reply(state: State, miss: NoReply, now: float) -> steps.RequestFailed:
+def step_for_no_reply(state: State, miss: NoReply, now: float, spare: int = 0) -> steps.RequestFailed:
+    """`spare` attempts are allowed beyond the usual, so that each fallback gets its turn."""
     cause, fields = miss.cause, _of_request(state, miss.request_id)
     uses_server_history = state.request is not None and state.request.history is not None
     if cause is NoReplyCause.DIVERGED and (state.rebuilt_history or not uses_server_history):
         cause = NoReplyCause.REJECTED
     if cause is NoReplyCause.REJECTED:
         fields["code"] = Failure.REQUEST_REJECTED
-    elif (miss.timed_out and state.request_timeouts + 1 >= MAX_TIMEOUTS) or (
-        cause is NoReplyCause.TRANSIENT and state.request_failures + 1 >= MAX_REQUEST_FAILURES
+    elif (miss.timed_out and state.request_timeouts + 1 >= MAX_TIMEOUTS + spare) or (
+        cause is NoReplyCause.TRANSIENT and state.request_failures + 1 >= MAX_REQUEST_FAILURES + spare
     ):
         fields["code"] = Failure.MODEL_UNAVAILABLE
     elif cause is NoReplyCause.TRANSIENT:
@@ -206,12 +210,12 @@ def _backoff(state: State) -> float:
     return backoff_seconds(state.request_failures + 1, state.task_id, _FIRST_BACKOFF_SECONDS)
 
 
-def _free_id(state: State, item: Json, names: set[str]) -> str:
+def _free_id(state: State, item: Json, names: set[str], earlier: Container[str]) -> str:
     """The call's name in the log, where no two of a task's calls may share one."""
     name = str(call_id_of(item))
-    if name in state.calls:
-        while name in names:
-            name = f"{name}@{state.turn + 1}"
+    if name in state.calls or (name in earlier and item["type"] == "function_call"):
+        marked = f"{name}@{state.turn + 1}"
+        name = next(each for each in chain([marked], (f"{marked}.{n}" for n in count(2))) if each not in names)
         names.add(name)
     return name
 

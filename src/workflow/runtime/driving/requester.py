@@ -253,7 +253,7 @@ class Requester:
         is_ours = held.state.request and held.state.request.definition == held.prepared.definition
         offered, now = held.prepared.agent.tools if is_ours else None, held.now()
         cost, fixed = self._routing.route.prices.cost(reply, now), held.prepared.fields
-        response, calls = steps_for_reply(held.state, reply, now, offered, cost, fixed)
+        response, calls = steps_for_reply(held.state, reply, now, offered, cost, fixed, self._routing.spare_attempts)
         if not response.unusable and any(each.change is Change.INCLUDE for each in held.state.history.on_trial):
             self._model.without_reasoning.add(self._routing.route.model_name)
         tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
@@ -268,7 +268,8 @@ class Requester:
 
     def _record_miss(self, miss: NoReply) -> None:
         held = self._held
-        step, repair = steps_for_no_reply(held.state, miss, held.now(), held.prepared.fields)
+        spare = self._routing.spare_attempts
+        step, repair = steps_for_no_reply(held.state, miss, held.now(), held.prepared.fields, spare)
         written = [step] if held.state.status is Status.CANCELLED else [step, *repair]
         held.write(Write(written, self._hosted_outcome(step, server_is_done=False)))
 

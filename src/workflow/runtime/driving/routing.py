@@ -12,6 +12,7 @@ from workflow.definition.clients import check_client
 from workflow.definition.tool import MIN_HOOK_SECONDS
 from workflow.log.steps import RequestSent, changed
 from workflow.loop.actions import Pause
+from workflow.loop.recovery import FAILURES_BEFORE_A_FALLBACK
 from workflow.loop.task import Task
 from workflow.responses.replies import NoReply
 from workflow.runtime.driving.held_task import HeldTask
@@ -20,9 +21,6 @@ from workflow.runtime.limits.routes import Route
 from workflow.runtime.runs import RETRY_OUTAGE_SECONDS, Stop
 
 logger = logging.getLogger("workflow")
-
-# One failure is a blip, and another model's answer is worth a second try at the chosen one.
-FAILURES_BEFORE_A_FALLBACK = 2
 
 
 class Routing:
@@ -49,6 +47,11 @@ class Routing:
         else:
             held.observed.client_pause = Pause(name, until, _message(name, "Its rate limit was reached."))
         return False
+
+    @property
+    def spare_attempts(self) -> int:
+        """What a request may use up on its way to the last fallback."""
+        return FAILURES_BEFORE_A_FALLBACK * len(self._agent.fallbacks)
 
     def marked(self, step: RequestSent) -> RequestSent:
         """With who is asked, where the agent's definition does not say."""
