@@ -1,5 +1,7 @@
 """The environment as people really set it. Every address is the scripted server's or a closed loopback port."""
 
+import http.server
+import threading
 from base64 import b64encode
 
 import pytest
@@ -82,3 +84,21 @@ def test_a_tunnel_that_the_proxy_refuses_leaves_no_hosted_write_in_doubt(chat, h
     desk = {"type": "mcp", "server_label": "desk", "server_url": f"https://{host}", "require_approval": "never"}
     task = chat.run([say("done")], tools=[desk])
     assert task.status == "failed" and "Proxy" in task.error.message
+
+
+def test_the_default_client_follows_a_redirect(chat, monkeypatch):
+    class Moved(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(307)
+            self.send_header("Location", f"{chat.server.base_url}/responses")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Moved) as old_address:
+        threading.Thread(target=old_address.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{old_address.server_port}/v1")
+        # As every client does, it leaves its key behind when it is sent to another address.
+        chat.run([say("Hello")])
+        old_address.shutdown()
+    assert len(chat.server.requests) + len(chat.server.rejections) == 1

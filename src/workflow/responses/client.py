@@ -8,7 +8,7 @@ import httpx2
 import openai
 
 from workflow.core.errors import InputError
-from workflow.responses.transport import KeptAliveTransport
+from workflow.responses.transport import DirectClient, KeptAliveTransport
 
 _OPENAI_URL = "https://api.openai.com/v1"
 
@@ -54,7 +54,7 @@ def _transport(url: httpx2.URL) -> httpx2.AsyncClient:
     except OSError:
         raise InputError("SSL_CERT_FILE names no readable file of certificates. Correct it or unset it.") from None
     login = (url.username, url.password) if url.userinfo else None
-    return openai.DefaultAsyncHttpxClient(transport=transport, auth=login)
+    return openai.DefaultAsyncHttpxClient(transport=transport, auth=login) if login else DirectClient(transport)
 
 
 def _http_proxy(given: str) -> str:

@@ -3,6 +3,8 @@
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
 
 import aiohttp
 import httpx2
@@ -49,6 +51,52 @@ class KeptAliveTransport(httpx2.AsyncBaseTransport):
     async def aclose(self) -> None:
         if self._session:
             await self._session.close()
+
+
+class DirectClient(openai.DefaultAsyncHttpxClient):
+    """Hands the SDK's requests straight to the transport.
+
+    The client's own merging of headers, cookies and parameters is a tenth of a task's CPU, and has nothing to merge
+    here. aiohttp keeps the cookies.
+    """
+
+    def __init__(self, transport: KeptAliveTransport) -> None:
+        super().__init__(transport=transport)
+        self._direct = transport
+        self._accepted = ("Accept-Encoding", self.headers["Accept-Encoding"])
+
+    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
+        if given.get("files") or given.get("data") or given.get("params") or not isinstance(given["headers"], list):
+            return super().build_request(method, url, **given)
+        return httpx2.Request(
+            method,
+            _parsed(url),
+            headers=_prepared(*given["headers"], self._accepted),
+            content=given.get("content"),
+            extensions={"timeout": httpx2.Timeout(given["timeout"]).as_dict()},
+        )
+
+    async def send(self, request: httpx2.Request, *, stream: bool = False, **given: Any) -> httpx2.Response:
+        if stream and not given:
+            try:
+                response = await self._direct.handle_async_request(request)
+            except httpx2.RequestError as error:
+                error.request = request
+                raise
+            if not response.has_redirect_location:
+                response.request = request
+                return response
+            await response.aclose()  # nothing ran, so the request may go again, this time to be followed
+        return await super().send(request, stream=stream, **given)
+
+
+_parsed = lru_cache(maxsize=16)(httpx2.URL)
+
+
+@lru_cache(maxsize=4)
+def _prepared(*headers: tuple[str, str]) -> httpx2.Headers:
+    """One request's are the next one's, and each request takes a copy."""
+    return httpx2.Headers(headers)
 
 
 class _Body(httpx2.AsyncByteStream):

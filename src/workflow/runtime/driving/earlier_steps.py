@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-
-from sqlalchemy import Connection
+from typing import Any
 
 from workflow.log import steps
 from workflow.log.masking import Masker
@@ -31,7 +30,7 @@ class EarlierSteps:
                 isinstance(step, steps.ToolPlanned) and step.effect == "transactional"
             )
 
-    def catch_up(self, staged: list[Step]) -> Callable[[Connection], None] | None:
+    def catch_up(self, staged: list[Step]) -> Callable[[Any], None] | None:
         """Masks the staged steps in place. Returns what their commit must do for the stored ones, if anything."""
         new, self._values_seen = self._masker.values_since(self._values_seen)
         is_due = self._keys_are_stale  # an operation in hand would bring its old key back

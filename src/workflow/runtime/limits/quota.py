@@ -49,6 +49,7 @@ class Quota:
         self._sent_at = -math.inf
 
     def read(self, headers: Mapping[str, str], now: float) -> None:
+        headers = dict(headers.items())  # a look-up in the client's own class reads every header
         for kind in _KINDS:
             limit, left = (_number(headers.get(f"x-ratelimit-{name}-{kind}")) for name in ("limit", "remaining"))
             if limit and left is not None:
