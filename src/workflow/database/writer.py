@@ -30,7 +30,7 @@ from workflow.core.threads import start_thread
 from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.continuity import lookout
-from workflow.database.continuity.evidence import TIMELINE
+from workflow.database.continuity.server import NO_TIMELINE, TIMELINE, read_timeline
 from workflow.database.outages import DatabaseAway, silence_limited
 from workflow.database.presence import Presence
 from workflow.database.sqlite_file import FileDisplaced
@@ -55,24 +55,20 @@ _RENEW = """
     WHERE workflow_workers.commits < excluded.commits
     RETURNING {}, {}
 """
-_RENEW_SQLITE = text(_RENEW.format("0", lookout.SQLITE_READING, "NULL"))
+_RENEW_SQLITE = text(_RENEW.format(NO_TIMELINE, lookout.SQLITE_READING, "NULL"))
 # A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
 # The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
 # believe. JIT is off because the cost of a disabled plan would set it off.
-_RENEW_POSTGRES = text(
-    _RENEW.format(
-        TIMELINE,
-        lookout.POSTGRES_READING,
-        """
-        CAST(extract(epoch FROM clock_timestamp()) AS float8), concat(
-        set_config('idle_in_transaction_session_timeout', :lease_ms, true),
-        set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-        set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
-        set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
-        CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END)
-    """,
-    )
-)
+_CLOCK_AND_SETTINGS = """
+    CAST(extract(epoch FROM clock_timestamp()) AS float8), concat(
+    set_config('idle_in_transaction_session_timeout', :lease_ms, true),
+    set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+    set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
+    set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
+    CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END)
+"""
+_RENEW_POSTGRES = text(_RENEW.format(TIMELINE, lookout.POSTGRES_READING, _CLOCK_AND_SETTINGS))
+_RENEW_WITH_NO_TIMELINE = text(_RENEW.format(NO_TIMELINE, lookout.POSTGRES_READING, _CLOCK_AND_SETTINGS))
 # A reading of the database's clock that took longer than this says too little.
 _CLOCK_READING_SECONDS = 0.25
 # After an outage every lease may have run out. The workers get this long to renew theirs.
@@ -118,7 +114,7 @@ class Writer:
         self.lookout = lookout.Lookout(database, self.id, runs_tasks=runs_tasks)
         self._engine = database.writing_engine()
         self._connection: Connection | None = None
-        self._renew: TextClause = _RENEW_SQLITE if database.is_sqlite else _RENEW_POSTGRES
+        self._renew: TextClause | None = None  # chosen for each connection
         self._commits = 0
         self.has_written = self._has_row = False
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
@@ -234,6 +230,8 @@ class Writer:
         self.has_written, self._has_row = self.has_written or bool(group), True
 
     def _renew_lease(self, connection: Connection) -> bool:
+        if self._renew is None:
+            self._renew = self._renewal_for(connection)
         presence, now = self._presence, self._clock.moment()
         values = {
             "id": self.id,
@@ -257,6 +255,11 @@ class Writer:
             self.lookout.check(connection, reading, now)
         return row is not None
 
+    def _renewal_for(self, connection: Connection) -> TextClause:
+        if self._database.is_sqlite:
+            return _RENEW_SQLITE
+        return _RENEW_POSTGRES if read_timeline(connection, in_transaction=True) else _RENEW_WITH_NO_TIMELINE
+
     def _note_renewal(self) -> None:
         """A wait for SQLite's write lock raises nothing, and shows only as a gap between renewals."""
         before, self._renewed_at = self._renewed_at, time.monotonic()
@@ -271,7 +274,7 @@ class Writer:
         if self._connection is not None:
             self._connection.invalidate()
             self._connection.close()
-            self._connection = None
+            self._connection = self._renew = None
 
     def _leave(self) -> None:
         with suppress(Exception), silence_limited(_LEAVING_SECONDS):

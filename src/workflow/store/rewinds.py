@@ -72,7 +72,7 @@ def go_on(connection: Connection, database: Database, way: WayOn, author: Author
     if way is WayOn.FINISH:
         connection.execute(identity.update().values(careful_since=None))
         return
-    here = read_whereabouts(connection, database)
+    here = read_whereabouts(connection, database, log)
     connection.execute(
         identity.update().values(
             # From the clock, so that it is later than an epoch which the restore took away.

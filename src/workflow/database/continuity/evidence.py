@@ -14,16 +14,14 @@ from workflow.core.errors import DatabaseError
 from workflow.core.text import loads
 from workflow.database import liveness
 from workflow.database.connections import Database
+from workflow.database.continuity import server
 from workflow.database.continuity.witness import Mark, Witness
 from workflow.database.tables import identity, workers
 
-# Postgres begins a new timeline whenever a standby is promoted, or a recovery stops at a point in time.
-TIMELINE = "CAST(CAST('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8) AS bit(32)) AS int)"
 # A dump is restored into new tables, and a template is copied into a new database.
-_HOME = text(f"""
-    SELECT concat_ws('/', system_identifier, d.oid, CAST(CAST('workflow_identity' AS regclass) AS oid)),
-        CASE WHEN NOT pg_is_in_recovery() THEN {TIMELINE} END
-    FROM pg_control_system(), pg_database d WHERE d.datname = current_database()
+_TABLES = text("""
+    SELECT concat_ws('/', oid, CAST(CAST('workflow_identity' AS regclass) AS oid)), pg_is_in_recovery()
+    FROM pg_database WHERE datname = current_database()
 """)
 
 COPIED = "It is a copy: another file, or a dump that was restored."
@@ -46,7 +44,7 @@ class Whereabouts(NamedTuple):
     """Where the log is found to be now."""
 
     home: str
-    timeline: int | None  # 0 for SQLite, and None on a standby
+    timeline: int | None  # None on a standby
     place: str  # what the witness knows it by; a failover does not change it
 
 
@@ -63,22 +61,31 @@ def read_identity(connection: Connection) -> LogIdentity:
     return LogIdentity(*row)
 
 
-def read_whereabouts(connection: Connection, database: Database) -> Whereabouts:
+def read_whereabouts(
+    connection: Connection, database: Database, log: LogIdentity, *, in_transaction: bool = True
+) -> Whereabouts:
+    """What the server does not tell is taken to be as the log has it."""
     if database.path:
         # Not the device's number, which changes from one boot or container to the next.
-        return Whereabouts(str(database.path.stat().st_ino), 0, os.path.realpath(database.path))
-    home, timeline = connection.execute(_HOME).one()
-    return Whereabouts(home, timeline, home)
+        return Whereabouts(str(database.path.stat().st_ino), server.NO_TIMELINE, os.path.realpath(database.path))
+    tables, is_standby = connection.execute(_TABLES).one()
+    system_id = server.read_system_id(connection, in_transaction=in_transaction)
+    if log.home is not None:
+        stored_id = log.home.partition("/")[0]
+        system_id = stored_id and (system_id or stored_id)
+    timeline = server.read_timeline(connection, in_transaction=in_transaction) or log.timeline or server.NO_TIMELINE
+    home = f"{system_id}/{tables}"
+    return Whereabouts(home, None if is_standby else timeline, home)
 
 
 def read_continuity(connection: Connection, database: Database, now: Moment) -> Continuity:
     """What a writer would find. Changes nothing, and must not be called inside a snapshot."""
-    log, here = read_identity(connection), read_whereabouts(connection, database)
-    evidence = log.evidence
+    log = read_identity(connection)
+    here, evidence = read_whereabouts(connection, database, log, in_transaction=False), log.evidence
     if evidence is None and here.timeline is not None:  # a standby may lag
         seen = Witness(log.id, here.place).read()
         evidence = copy_or_loss(connection, log, here, seen)
-        if evidence is None and log.timeline not in (None, here.timeline):
+        if evidence is None and log.timeline not in (None, server.NO_TIMELINE, here.timeline):
             awaited = yet_to_vouch(connection, here.timeline, now)
             if awaited and not any(worker.is_live for worker in awaited.values()):
                 evidence = silence_of(min(awaited))

@@ -13,6 +13,7 @@ from workflow.core.errors import LogRewound
 from workflow.database.connections import Database
 from workflow.database.continuity import evidence
 from workflow.database.continuity.evidence import LogIdentity
+from workflow.database.continuity.server import NO_TIMELINE
 from workflow.database.continuity.witness import Mark, Witness
 from workflow.database.tables import identity
 
@@ -84,7 +85,8 @@ class Lookout:
             self._witness.close()
 
     def _check_fully(self, connection: Connection, own_commits: int | None, now: Moment) -> bool:
-        log, here = evidence.read_identity(connection), evidence.read_whereabouts(connection, self._database)
+        log = evidence.read_identity(connection)
+        here = evidence.read_whereabouts(connection, self._database, log)
         self.close()
         self._witness = Witness(log.id, here.place)
         self._witness.open()
@@ -93,7 +95,7 @@ class Lookout:
             why = evidence.loss_of(own, f"worker {self._writer_id}")
         why = why or evidence.copy_or_loss(connection, log, here, seen)
         self._epoch, self._timeline, self.is_waiting = log.epoch, here.timeline or 0, False
-        if why is None and log.home is None:
+        if why is None and (log.home is None or (log.timeline == NO_TIMELINE and here.timeline)):
             connection.execute(identity.update().values(home=here.home, timeline=here.timeline))
         elif why is None and log.timeline != here.timeline:
             why = self._cross_timelines(connection, log, seen, now)
