@@ -403,6 +403,19 @@ def drop_threads(sqlite):
     op.execute("ALTER TABLE workflow_tasks DROP COLUMN thread")
 
 
+def add_direct_calls():
+    where = sa.text("role = 'call' AND finished_at IS NULL")
+    op.create_index(
+        "workflow_tasks_open_calls", "workflow_tasks", ["fingerprint"], sqlite_where=where, postgresql_where=where
+    )
+
+
+def drop_direct_calls():
+    if task := op.get_bind().scalar(sa.text("SELECT id FROM workflow_tasks WHERE role = 'call' LIMIT 1")):
+        raise RuntimeError(f"Task {task} is a direct call, which an earlier release would send to a model.")
+    op.drop_index("workflow_tasks_open_calls")
+
+
 def upgrade():
     add_identity()
     connection = op.get_bind()
@@ -439,6 +452,7 @@ def upgrade():
     add_named_batches()
     add_jobs()
     add_waits(connection.dialect.name == "sqlite")
+    add_direct_calls()
     add_threads(connection.dialect.name == "sqlite")
     upgrade_evidence()  # last, so that the guards cover every column
 
@@ -446,6 +460,7 @@ def upgrade():
 def downgrade():
     downgrade_evidence()
     drop_threads(op.get_bind().dialect.name == "sqlite")
+    drop_direct_calls()
     drop_waits(op.get_bind().dialect.name == "sqlite")
     drop_jobs()
     drop_named_batches()

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from workflow.batch.summary import BatchProgress as BatchProgress
     from workflow.batch.summary import BatchSummary as BatchSummary
     from workflow.core.codes import Status as Status
+    from workflow.core.errors import Blocked as Blocked
     from workflow.core.errors import DatabaseError as DatabaseError
     from workflow.core.errors import DecisionRefused as DecisionRefused
     from workflow.core.errors import DefinitionError as DefinitionError
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from workflow.definition.tool import tool as tool
     from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
     from workflow.engine.blocking import Engine as Engine
+    from workflow.engine.direct.asynchronous import AsyncLedger as AsyncLedger
+    from workflow.engine.direct.blocking import Ledger as Ledger
     from workflow.engine.operator import Operator as Operator
     from workflow.ledger.attachments import File as File
     from workflow.ledger.attachments import Image as Image
@@ -46,7 +49,7 @@ _NAMES = {
     "batch.summary": "BatchProgress BatchSummary",
     "core.codes": "Status",
     "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
-    "LogRewound "
+    "Blocked LogRewound "
     "TaskConflict ToolError WorkflowError",
     "database.sharing": "outside_the_log",
     "ledger.waits": "Pending Sleep",
@@ -60,6 +63,8 @@ _NAMES = {
     "definition.tool": "Tool tool",
     "engine.asynchronous": "AsyncEngine",
     "engine.blocking": "Engine",
+    "engine.direct.asynchronous": "AsyncLedger",
+    "engine.direct.blocking": "Ledger",
     "engine.operator": "Operator",
     "runtime.tracing.logs": "add_log_ids",
 }

@@ -15,7 +15,7 @@ ENUMS = {
     "Verdicts on an unknown outcome": codes.Verdict,
     "Requests with no response": codes.NoReplyCause,
     "Decisions on a task": codes.Decision,
-    "Tasks that other tasks start": codes.Role,
+    "Roles of tasks": codes.Role,
     "Resumed tasks": codes.ResumeCause,
 }
 

@@ -140,11 +140,12 @@ class NoReplyCause(StrEnum):
 
 
 class Role(StrEnum):
-    """Why one task started another."""
+    """Why one task started another, or that it is a direct call."""
 
     CHILD = "child"
     UNDO = "undo"
     NOTICE = "notice"
+    CALL = "call"
 
 
 class Decision(StrEnum):

@@ -1,5 +1,7 @@
 """Every exception that crosses the package's edge, in either direction."""
 
+from typing import Any
+
 
 class WorkflowError(Exception):
     """An expected failure. Its message names the cause and the next step, so it needs no traceback."""
@@ -47,6 +49,20 @@ class LogRewound(WorkflowError):
     """The log may have forgotten side effects, and runs no task until an operator has recovered it."""
 
     code = "LOG_REWOUND"
+
+
+class Blocked(WorkflowError):
+    """A direct call has no outcome yet. It is stored, and the same call carries it on."""
+
+    code = "BLOCKED"
+
+    def __init__(self, message: str, task_id: str, reason: str, command: str, task: Any = None) -> None:
+        super().__init__(message)
+        self.task_id, self.reason, self.command, self.task = task_id, reason, command, task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Some frameworks store their exceptions, and the task holds sensitive values.
+        return type(self), (str(self), self.task_id, self.reason, self.command)
 
 
 class ToolError(Exception):

@@ -50,6 +50,7 @@ tasks = Table(
     _partial_index("workflow_tasks_held", "worker"),
     _partial_index("workflow_tasks_wake", "wake_at"),
     _partial_index("workflow_tasks_called", "caller_id"),
+    _partial_index("workflow_tasks_open_calls", "fingerprint", where="role = 'call' AND finished_at IS NULL"),
     _partial_index("workflow_tasks_on_operation", "operation_id"),
     _partial_index("workflow_tasks_follow_ups", "parent_id"),
     _partial_index("workflow_tasks_blocked", "agent", "code", where="status = 'blocked'"),

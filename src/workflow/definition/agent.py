@@ -60,6 +60,8 @@ _NOT_OPTIONS = {
 class Agent(Generic[Answer]):
     """`token_budget`, `cost_budget` and `deadline` (seconds) are for each task. The default `answer` is text."""
 
+    has_model = True
+
     def __init__(
         self: Agent[Declared],
         name: str,

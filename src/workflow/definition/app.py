@@ -14,13 +14,14 @@ from types import ModuleType
 from workflow.core.errors import DefinitionError
 from workflow.core.text import printable
 from workflow.definition.agent import Agent, check_agents
+from workflow.definition.ledger_agent import HasAgent
 
 # A failure is reported at the user's own line, not inside the library that noticed it.
 _LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
-    """The top-level agents of a `.py` file or a dotted module."""
+    """The top-level agents of a `.py` file or a dotted module, and those of its top-level ledgers."""
     file_or_module = os.fspath(file_or_module)
     is_file = file_or_module.endswith(".py") or not all(part.isidentifier() for part in file_or_module.split("."))
     try:
@@ -29,10 +30,14 @@ def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
     except (Exception, SystemExit) as error:
         cause = _cause(error) + _advice(error)
         raise DefinitionError(_one_line(f"Cannot load the app {file_or_module}: {cause}")) from error
-    agents = check_agents(value for value in vars(module).values() if isinstance(value, Agent))
+    values = (value.agent if isinstance(value, HasAgent) else value for value in vars(module).values())
+    agents = check_agents(value for value in values if isinstance(value, Agent))
     if not agents:
         raise DefinitionError(
-            _one_line(f"The app {file_or_module} has no agent. Assign one at its top level: agent = Agent(...)")
+            _one_line(
+                f"The app {file_or_module} has no agent. Assign one at its top level: agent = Agent(...), "
+                "or ledger = Ledger(...)"
+            )
         )
     return list(agents.values())
 
@@ -40,7 +45,8 @@ def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
 def pick_agent(agents: Iterable[Agent], name: str | None = None) -> Agent:
     by_name = check_agents(agents)
     children = {child for agent in by_name.values() for child in agent.children}
-    if name is None and len(roots := [agent for agent in by_name.values() if agent not in children]) == 1:
+    roots = [agent for agent in by_name.values() if agent not in children]
+    if name is None and len(roots := [agent for agent in roots if agent.has_model] or roots) == 1:
         return roots[0]
     if name is None or name not in by_name:
         problem = f"has {len(by_name)} agents" if name is None else f"has no agent named {name!r}"

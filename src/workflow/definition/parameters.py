@@ -16,6 +16,7 @@ from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
+from workflow.definition.signature import outward_signature
 from workflow.ledger.identity import model_defaults
 from workflow.loop.task import Task
 
@@ -73,6 +74,17 @@ def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], 
         ) from None
 
 
+def _returned(function: Any, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
+    """Nothing but `wrap` reads it, so one that cannot be resolved is left out."""
+    annotation = inspect.signature(function).return_annotation
+    try:
+        return _annotation(
+            inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=annotation), namespaces
+        )
+    except DefinitionError:
+        return inspect.Signature.empty
+
+
 def _is_context(annotation: Any) -> bool:
     return any((get_origin(each) or each) is ToolContext for each in (annotation, *get_args(annotation)))
 
@@ -91,6 +103,8 @@ class Parameters:
         self.task_parameter: str | None = None
         namespaces = _namespaces(function)
         fields: dict[str, Any] = {}
+        self._function, self._annotations = function, dict[str, Any]()
+        self._returned = _returned(function, namespaces)
         for position, parameter in enumerate(open_parameters(function)):
             name = parameter.name
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -105,7 +119,7 @@ class Parameters:
             elif (get_origin(annotation) or annotation) is Task and not self.task_parameter:
                 self.task_parameter = name
             else:
-                fields[name] = _field(parameter, annotation)
+                fields[name], self._annotations[name] = _field(parameter, annotation), annotation
         if self.task_parameter and fields:
             raise DefinitionError("a tool that takes the Task is not called by a model. Remove its other parameters.")
         self.names = tuple(fields)
@@ -132,6 +146,9 @@ class Parameters:
                 properties[name] = ({"anyOf": [node]} if "$ref" in node else node) | {"description": descriptions[name]}
             if name in self.optional:
                 properties[name] = nullable(properties[name])
+
+    def signature(self) -> inspect.Signature:
+        return outward_signature(open_parameters(self._function), self._annotations, self._returned)
 
     def parse_only(self, text: str, names: tuple[str, ...]) -> dict[str, Any]:
         """Some parameters of a stored call, whose others may no longer fit."""

@@ -103,6 +103,7 @@ class Tool(Generic[P, R]):
             self.description = declared.get("description") or docstring
             if not isinstance(self.description, str):
                 raise DefinitionError("description is not text. Give a str, or write a docstring.")
+            self.docstring = declared.get("description") or _docstring(function)
             self._parameters = Parameters(self.function, descriptions)
             self.takes_context = self._parameters.takes_context
             self.task_parameter = self._parameters.task_parameter
@@ -285,6 +286,10 @@ class Tool(Generic[P, R]):
         if hasattr(self, "_of_instance"):
             self._kept.append(self)  # or an instance's tool would be made anew, without it
         return function
+
+    def signature(self) -> inspect.Signature:
+        """What a caller gives and gets: with no `ctx`, and its annotations resolved."""
+        return self._parameters.signature()
 
     def parse(self, arguments: str) -> dict[str, Any]:
         """Validated values by parameter name. A ValueError's message is meant for the model."""

@@ -14,6 +14,7 @@ from workflow.ledger.waits import error_json
 from workflow.log import steps
 from workflow.log.steps import Limits
 from workflow.loop.actions import ListUndos, Write
+from workflow.loop.direct import next_for_direct_call
 from workflow.loop.outcomes import of_call
 from workflow.loop.state import Call, State
 from workflow.loop.task import Task
@@ -96,7 +97,9 @@ def child_ended(call: Call, child: State) -> steps.ChildEnded:
 
 
 def next_without_model(state: State) -> Write | ListUndos:
-    """For an undo or a notice that has no open call."""
+    """For a task that has no open call."""
+    if state.role is Role.CALL:
+        return next_for_direct_call(state)
     if state.own_calls:
         return ending_of(state)
     if state.submitted and (tool := state.submitted.notifies):

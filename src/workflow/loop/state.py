@@ -113,7 +113,7 @@ class State:
     left_unknown: dict[str, tuple[str, Call]] = field(default_factory=dict)
     side_effects_closed: bool = False
     children: int = 0  # started so far
-    own_calls: list[Call] = field(default_factory=list)  # of an undo or a notice, since its last retry
+    own_calls: list[Call] = field(default_factory=list)  # of a task with no model, since its last retry
     ended_by_tool: bool = False
 
     turn: int = 0  # usable responses so far
@@ -173,8 +173,8 @@ class State:
 
     @property
     def has_no_model(self) -> bool:
-        """An undo or a notice: the engine makes its calls."""
-        return self.submitted is not None and self.submitted.about is not None
+        """An undo, a notice or a direct call: the engine makes its calls."""
+        return self.role is not None and self.role is not Role.CHILD
 
     @property
     def background_response(self) -> str | None:

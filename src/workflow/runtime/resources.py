@@ -38,7 +38,7 @@ class PreparedAgent:
     """An agent that may run: it has its client, its `deps`, and its definition in the log."""
 
     agent: Agent
-    routes: list[Route]  # empty if its client depends on the task
+    routes: list[Route]  # empty if its client depends on the task, or it has no model
     fields: Json
     definition: str
     sdk_version: str
@@ -144,14 +144,16 @@ class Resources:
         return routes
 
     async def _prepare(self, agent: Agent) -> PreparedAgent:
-        from workflow.responses.model import SDK_VERSION
+        fields, routes, sdk_version = agent.request_fields(), [], ""
+        if agent.has_model:
+            from workflow.responses.model import SDK_VERSION
 
-        fields, client = agent.request_fields(), agent.client or self.default_client()
-        routes = [] if callable(client) else self.routes_of(agent, client, fields["model"])
+            client, sdk_version = agent.client or self.default_client(), SDK_VERSION
+            routes = [] if callable(client) else self.routes_of(agent, client, fields["model"])
         body = dumps(agent.stored_fields())
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
         await self.deploys.register(agent, digest, body)
-        return PreparedAgent(agent, routes, fields, digest, SDK_VERSION, await self._deps_of(agent), agent.terms)
+        return PreparedAgent(agent, routes, fields, digest, sdk_version, await self._deps_of(agent), agent.terms)
 
     async def _deps_of(self, agent: Agent) -> Any:
         if agent.lifespan is None:

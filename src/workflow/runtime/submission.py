@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
-from workflow.core.codes import Status
+from workflow.core.codes import Role, Status
 from workflow.core.errors import InputError, TaskConflict
 from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
@@ -107,8 +107,11 @@ def submission(
     priority: int = 0,
     not_before: float | None = None,
     thread: str | None = None,
+    role: Role | None = None,
 ) -> Submission:
     """`parent` is the id and the last step of the task whose history this one continues."""
+    if not (agent.has_model or role is Role.CALL):
+        raise InputError(f"{agent.name} is a ledger, and has no model to give a task to. Use ledger.call, or an Agent.")
     task_id = new_task_id() if id is None else id
     for name, value in (("id", task_id), ("tenant", tenant), ("thread", thread)):
         if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
@@ -137,6 +140,7 @@ def submission(
         tenant=tenant,
         parent=parent,
         batch=batch,
+        role=role,
         priority=check_priority(priority),
         not_before=not_before,
         thread=thread,
@@ -151,6 +155,8 @@ def submission(
     )
     row: Json = {"id": task_id, "agent": agent.name, "fingerprint": fingerprint, "tenant": tenant}
     row |= {"batch": batch, "priority": priority or None, "thread": thread}
+    if role:
+        row["role"] = role
     if agent.hides_values:
         row["salt"] = secrets.token_hex(16)
     return Submission(task_id, fingerprint, row | {"parent_id": parent and parent[0]}, step)

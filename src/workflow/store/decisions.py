@@ -70,7 +70,7 @@ def decide_on_task(
     if (
         decision is Decision.RETRY
         and row.status == Status.FAILED
-        and not state.has_no_model
+        and state.role not in (Role.UNDO, Role.NOTICE)
         and _undos(connection, row)
     ):
         raise DecisionRefused(f"Task {task_id} has been undone, and its model does not know that. Submit a new task.")
@@ -109,7 +109,7 @@ def decide_on_task(
 
 def check_undo(state: State, status: Status) -> None:
     task = f"Task {state.task_id}"
-    if state.has_no_model:
+    if state.role in (Role.UNDO, Role.NOTICE):
         raise DecisionRefused(f"{task} is the {state.role} of another, and cannot be undone itself.")
     if status not in FINISHED:
         raise DecisionRefused(f"{task} is {status}. To stop it too, run: workflow cancel {state.task_id} --undo")

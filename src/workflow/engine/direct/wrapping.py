@@ -1,0 +1,93 @@
+"""A tool as a plain typed function, which any framework can read and call."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypedDict, cast
+
+from pydantic import TypeAdapter
+
+from workflow.core.errors import InputError
+from workflow.core.text import dumps
+from workflow.definition.schema import TYPE_ERRORS
+from workflow.definition.tool import Tool
+from workflow.engine.direct.arguments import arguments_json, check_validates_once
+
+
+class CallOptions(TypedDict, total=False):
+    id: str | None
+    tenant: str | None
+    context: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+
+
+class WrapOptions(TypedDict, total=False):
+    """Each is a value, or a function of no arguments that is asked at every call."""
+
+    id: str | Callable[[], str] | None
+    tenant: str | Callable[[], str] | None
+    context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
+    metadata: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
+
+
+def check_options(tool: Tool, options: Mapping[str, object]) -> None:
+    if unknown := options.keys() - CallOptions.__annotations__.keys():
+        raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(CallOptions.__annotations__)}.")
+    if tool.scope and options.get("id") is None:
+        raise InputError(
+            f'{tool.name} has scope="{tool.scope}", so only you can tell a repeat from a new call. Pass id=, the same '
+            "when the call is made again, or give the tool a key and no scope."
+        )
+
+
+class Wrapping:
+    def __init__(self, tool: Tool, options: WrapOptions) -> None:
+        check_options(tool, options)
+        self._tool, self._options, self._signature = tool, options, tool.signature()
+        returned = self._signature.return_annotation
+        try:
+            self._result: TypeAdapter[Any] = TypeAdapter(Any if returned is inspect.Signature.empty else returned)
+        except TYPE_ERRORS:
+            self._result = TypeAdapter(Any)
+
+    def blocking(self, call: Callable[[Tool, str, CallOptions], Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return self._typed(call(self._tool, self._arguments(args, kwargs), self._options_now()))
+
+        return self._described(wrapped)
+
+    def awaitable(self, call: Callable[[Tool, str, CallOptions], Awaitable[Any]]) -> Callable[..., Any]:
+        async def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return self._typed(await call(self._tool, self._arguments(args, kwargs), self._options_now()))
+
+        return self._described(wrapped)
+
+    def _described(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """With no `__wrapped__`: whoever followed that would get the bare function, and its `ctx`."""
+        wrapped: Any = function
+        wrapped.__name__ = wrapped.__qualname__ = self._tool.name
+        wrapped.__doc__, wrapped.__signature__ = self._tool.docstring, self._signature
+        wrapped.__annotations__ = {name: each.annotation for name, each in self._signature.parameters.items()}
+        if self._signature.return_annotation is not inspect.Signature.empty:
+            wrapped.__annotations__["return"] = self._signature.return_annotation
+        return function
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        text = arguments_json(self._tool, self._signature.bind(*args, **kwargs).arguments)
+        check_validates_once(self._tool, text)
+        return text
+
+    def _options_now(self) -> CallOptions:
+        now: dict[str, Any] = {}
+        for name, given in self._options.items():
+            now[name] = given() if callable(given) else given
+            # With no tenant or no id, an operation that has been done would look new.
+            if now[name] is None and callable(given) and name in ("id", "tenant"):
+                raise InputError(f"The function for {name} gave None, so {self._tool.name} was not run. Give text.")
+        return cast(CallOptions, now)
+
+    def _typed(self, result: Any) -> Any:
+        """The effect has happened, so a result that does not fit, such as an operator's, is given as it is."""
+        try:
+            return self._result.validate_json(dumps(result))
+        except Exception:
+            return result
