@@ -30,6 +30,7 @@ from workflow.engine.batch_control import settings_of
 from workflow.engine.files import with_files
 from workflow.engine.operator import Operator, operator_over
 from workflow.engine.records import Filters, Records
+from workflow.engine.watching import Watchers
 from workflow.ledger.storage import read_operation
 from workflow.loop.decisions import operations_of
 from workflow.loop.events import Event, Finished
@@ -110,6 +111,7 @@ class AsyncEngine:
         self._worker = Worker(Resources(self.store, self.agents, *rates))
         self.deploys = self._worker.resources.deploys
         self.run_job = partial(batching.run_job, self._worker, self._records)
+        self._watchers = Watchers(self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self._loop: asyncio.AbstractEventLoop | None = None
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
@@ -129,6 +131,7 @@ class AsyncEngine:
             return
         try:
             self._worker.stop()
+            await self._watchers.close()
             await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
             await self._worker.close()
         finally:
@@ -191,6 +194,13 @@ class AsyncEngine:
             yield Finished(running.result())
         finally:
             running.cancel()
+
+    async def watch(self, id: str, *, after: int = 0) -> AsyncGenerator[Event]:
+        """Yield a task's events after the step `after`, wherever it runs, until it has ended. Runs nothing."""
+        await self._open()
+        async with aclosing(self._watchers.watch(id, after)) as events:
+            async for event in events:
+                yield event
 
     async def submit(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Store a task for a worker or a resume to run."""

@@ -134,6 +134,7 @@ class Engine:
     prepare = _blocking(AsyncEngine.prepare)
     run = _blocking(AsyncEngine.run)
     stream = _iterating(AsyncEngine.stream)
+    watch = _iterating(AsyncEngine.watch)
     submit = _blocking(AsyncEngine.submit)
     wait = _blocking(AsyncEngine.wait)
     cancel = _blocking(AsyncEngine.cancel)

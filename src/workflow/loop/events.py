@@ -8,7 +8,7 @@ from workflow.loop.task import Task
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """Text as the model writes it. It is not yet stored, checked or masked."""
+    """Text as the model writes it. It is not yet checked, and `stream` does not mask it."""
 
     text: str
 
@@ -35,7 +35,7 @@ class StepStored:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """The last event. The task may be blocked, or still resumable."""
+    """The last event. From `stream`, the task may be blocked, or still resumable."""
 
     task: Task
 

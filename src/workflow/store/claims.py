@@ -10,6 +10,7 @@ from workflow.core.codes import SET_ASIDE, Status
 from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
 from workflow.ledger import waiters
+from workflow.store import live_text
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
 _owner = tasks.alias("owner")
@@ -111,6 +112,7 @@ def sweep(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) 
     due += queue.requeue(connection, _TIME_IS_UP.params(now=now.at).order_by(tasks.c.wake_at).limit(_WOKEN_IN_A_SWEEP))
     if absent := _absent_holders(connection, me, now, trusts_leases)[0]:
         due += queue.requeue(connection, select(tasks.c.id).where(tasks.c.worker.in_(absent)))
+        live_text.remove_left_behind(connection)
         liveness.tidy(connection, now)
     return due
 

@@ -19,7 +19,7 @@ from workflow.core.errors import DatabaseError
 from workflow.core.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
-from workflow.database.tables import events, operations, steps, tasks
+from workflow.database.tables import events, live_text, operations, steps, tasks
 from workflow.ledger.operation import NO_TASK, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.store import copies
@@ -87,6 +87,7 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copi
     found = copies.find_copies(connection, cleared) if with_copies else []
     copies.erase_copies(connection, found, author)
     clear_rows(connection, cleared)
+    connection.execute(live_text.delete().where(live_text.c.task_id.in_(cleared)))
     words = {"message": None, "masked": None, "content": None, "first_shown": None}
     has_words = steps.c.content.is_not(None) | steps.c.message.is_not(None) | steps.c.trace.is_not(None)
     connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -38,9 +38,11 @@ from workflow.loop.turns import (
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
+from workflow.runtime.driving.live_text import LiveText
 from workflow.runtime.driving.routing import Routing
 from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
 from workflow.runtime.runs import Stop
+from workflow.store.live_text import OpenRequest
 
 if TYPE_CHECKING:
     from workflow.responses.model import Model
@@ -182,18 +184,18 @@ class Requester:
         return made if isinstance(made, NoReply) else None
 
     async def _create(self, body: Json) -> ModelReply | NoReply:
-        held, listener = self._held, None if self._held.state.role else self._held.run.listener
+        held = self._held
         if held.store.probe:
             held.store.probe("before the request")
         # A background response has to be known by its id before it can be cancelled.
         left = math.inf if body.get("background") else self._seconds_left()
         reply: ModelReply | NoReply = _PAST_THE_DEADLINE
-        with suppress(TimeoutError):
+        with suppress(TimeoutError), self._passing_text_on() as on_text:
             async with asyncio.timeout(None if left == math.inf else left + _CLOCK_SLACK_SECONDS):
                 reply = await self._model.create(
                     body,
                     lambda response_id: held.post(lambda: held.stage(self._started(response_id))),
-                    lambda text: listener(TextDelta(text)) if listener else None,
+                    on_text,
                 )
         if held.store.probe:
             held.store.probe("after the request")
@@ -201,6 +203,27 @@ class Requester:
         if isinstance(reply, ModelReply) and reply.pending and body.get("background"):
             self._background = self._started(reply.wire["id"], reply.request_id)
         return reply
+
+    @contextmanager
+    def _passing_text_on(self) -> Iterator[Callable[[str], None]]:
+        held, request, live = self._held, self._held.state.request, None
+        listener = None if held.state.role else held.run.listener
+        # Part of a value cannot be recognised, so text that may need masking waits until it is whole.
+        # The crash harness numbers a task's commits, and these would come by the clock.
+        if request and not (held.journal.masker or held.store.probe):
+            live = LiveText(held.store.writer, OpenRequest(held.state.task_id, request.seq))
+
+        def on_text(text: str) -> None:
+            if listener:
+                listener(TextDelta(text))
+            if live:
+                live.add(text)
+
+        try:
+            yield on_text
+        finally:
+            if live:
+                live.end()
 
     def _started(self, response_id: str, request_id: str | None = None) -> steps.ResponseStarted:
         state, ids = self._held.state, (response_label(response_id), label(request_id))

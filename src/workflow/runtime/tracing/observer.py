@@ -4,11 +4,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from workflow.core.text import loads
-from workflow.log import steps
-from workflow.log.codec import row_of
 from workflow.log.steps import S, Step
-from workflow.loop.events import Discarded, Event, StepStored
+from workflow.loop.events import Discarded, Event
+from workflow.loop.retelling import discards_text, stored_event
 from workflow.loop.state import State
 from workflow.runtime.tracing.logs import log_step, logging_ids
 
@@ -72,12 +70,6 @@ class Observer:
 
 
 def _announce(step: Step, listener: Callable[[Event], None]) -> None:
-    row, shown = row_of(step), step.masked or step.content
-    listener(StepStored(row.seq, row.kind, row.name, row.status, row.code, row.call_id, shown and loads(shown)))
-    rejected = isinstance(step, steps.Validation) and step.status != "ok"
-    if (
-        rejected
-        or isinstance(step, steps.RequestFailed)
-        or (isinstance(step, steps.ResponseReceived) and step.unusable)
-    ):
+    listener(stored_event(step))
+    if discards_text(step):
         listener(Discarded(step.message or ""))

@@ -1,0 +1,171 @@
+"""`watch`: one loop reads the log for every watcher of an engine, so all of them share one connection.
+
+Each task has one feed, and each watcher keeps its own place in that. A slow watcher therefore holds up no other.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from workflow.core.errors import InputError, NotFound
+from workflow.core.text import is_name
+from workflow.core.threads import helper_threads
+from workflow.engine.records import Records
+from workflow.log.steps import Step
+from workflow.loop.events import Event, Finished
+from workflow.loop.retelling import Retelling, open_request_after
+from workflow.loop.task import Task
+from workflow.store.live_text import OpenRequest, read_pieces
+from workflow.store.watching import read_news
+
+_POLL_SECONDS = 0.05
+_CLOSED = "This engine is closed. Open a new one."
+
+
+@dataclass(slots=True)
+class _Feed:
+    steps: list[Step] = field(default_factory=list)
+    last_seq: int = 0
+    request_seq: int | None = None  # of the request that is open
+    pieces: list[str] = field(default_factory=list)  # of its text
+    end: Task | Exception | None = None
+    watchers: int = 0
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class _Update(NamedTuple):
+    steps: Sequence[Step]
+    last_seq: int
+    request_seq: int | None
+    pieces: list[str]
+    end: Task | Exception | None = None
+
+
+class _Place(NamedTuple):
+    last_seq: int
+    request_seq: int | None
+    pieces: int
+
+
+class Watchers:
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._feeds: dict[str, _Feed] = {}
+        # Whoever joins a feed has it read again, since its steps may have been masked or erased in the meantime.
+        self._joining: dict[str, list[asyncio.Future[_Feed]]] = {}
+        self._polling: asyncio.Task[None] | None = None
+        self._is_closed = False
+
+    async def watch(self, task_id: str, after: int) -> AsyncGenerator[Event]:
+        if not isinstance(task_id, str):
+            raise InputError("A task's id is text. Give task.id, not the task.")
+        if type(after) is not int or after < 0:
+            raise InputError(f"after must be the seq of a step, or 0 for all of them, not {after!r}.")
+        if self._is_closed:
+            raise InputError(_CLOSED)
+        if not is_name(task_id):
+            raise self._not_found(task_id)
+        joined: asyncio.Future[_Feed] = asyncio.get_running_loop().create_future()
+        self._joining.setdefault(task_id, []).append(joined)
+        self._polling = self._polling or asyncio.create_task(self._poll())
+        try:
+            feed = await joined
+            if after > feed.last_seq and not isinstance(feed.end, Exception):
+                raise InputError(
+                    f"Task {task_id} has {feed.last_seq} steps, so there is no step {after}. Give after=0."
+                )
+            retelling = Retelling(feed.steps[:after], after)
+            while True:
+                changed, end = feed.changed, feed.end
+                for event in list(_events(feed, retelling)):
+                    yield event
+                if isinstance(end, Exception):
+                    raise end
+                if end:
+                    yield Finished(end)
+                    return
+                await changed.wait()
+        finally:
+            if joined.done() and not joined.cancelled():
+                joined.result().watchers -= 1
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._polling:
+            await asyncio.wait([self._polling])
+
+    async def _poll(self) -> None:
+        while self._feeds or self._joining:
+            began, joining, self._joining = time.monotonic(), self._joining, {}
+            places = {id: _Place(f.last_seq, f.request_seq, len(f.pieces)) for id, f in self._feeds.items()}
+            places |= dict.fromkeys(joining, _Place(0, None, 0))
+            try:
+                if self._is_closed:
+                    raise InputError(_CLOSED)
+                updates = await helper_threads.call(self._read, places)
+            except Exception as error:
+                updates = dict.fromkeys(places, _Update((), 0, None, [], error))
+            for task_id, update in updates.items():
+                self._apply(self._feeds.setdefault(task_id, _Feed()), update, joining.get(task_id, ()))
+            self._feeds = {id: feed for id, feed in self._feeds.items() if feed.watchers and feed.end is None}
+            if self._feeds or self._joining:
+                # However many tasks are watched, reading takes half of the time at most.
+                await asyncio.sleep(max(_POLL_SECONDS, time.monotonic() - began))
+        self._polling = None
+
+    def _apply(self, feed: _Feed, update: _Update, joining: Sequence[asyncio.Future[_Feed]]) -> None:
+        if joining:
+            feed.steps = []
+        if joining or update.request_seq != feed.request_seq:
+            feed.pieces = []
+        feed.steps += update.steps
+        feed.pieces += update.pieces
+        feed.last_seq, feed.request_seq, feed.end = update.last_seq, update.request_seq, update.end
+        for future in joining:
+            if not future.done():
+                feed.watchers += 1
+                future.set_result(feed)
+        feed.wake()
+
+    def _read(self, places: Mapping[str, _Place]) -> dict[str, _Update]:
+        store, updates = self._records.open(), dict[str, _Update]()
+        known = {OpenRequest(id, place.request_seq): place.pieces for id, place in places.items() if place.request_seq}
+        found = store.read(partial(read_news, known={id: place.last_seq for id, place in places.items()}))
+        for task_id, (last_seq, _, steps) in found.items():
+            place = places[task_id]
+            if last_seq is None or last_seq < place.last_seq:
+                updates[task_id] = _Update((), 0, None, [], self._not_found(task_id, place.last_seq))
+                continue
+            request_seq = open_request_after(steps, place.request_seq)
+            updates[task_id] = _Update(steps, last_seq, request_seq, [])
+            if request_seq != place.request_seq:
+                known.pop(OpenRequest(task_id, place.request_seq or 0), None)
+                known |= {OpenRequest(task_id, request_seq): 0} if request_seq else {}
+        for piece in store.read(partial(read_pieces, known=known)) if known else ():
+            update = _Update((), places[piece.task_id].last_seq, piece.request_seq, [])
+            update = updates.setdefault(piece.task_id, update)
+            if piece.number == known[OpenRequest(*piece[:2])] + len(update.pieces):
+                update.pieces.append(piece.text)
+        if ended := [id for id, news in found.items() if news.has_ended and updates[id].end is None]:
+            # One that has been retried since is watched on.
+            rows = [row for row in self._records.rows(ended) if row.last_seq == updates[row.id].last_seq]
+            for task in self._records.tasks(rows):
+                updates[task.id] = updates[task.id]._replace(end=task)
+        return updates
+
+    def _not_found(self, task_id: str, seq: int = 0) -> NotFound:
+        what = f"step {seq} of task {task_id} any more" if seq else f"task {task_id}"
+        return NotFound(f"There is no {what} in {self._records.store.database}. See: workflow list")
+
+
+def _events(feed: _Feed, retelling: Retelling) -> Iterator[Event]:
+    for step in feed.steps[retelling.seq :]:
+        yield from retelling.of_step(step)
+    yield from retelling.of_live_text(feed.pieces)

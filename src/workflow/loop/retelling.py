@@ -1,0 +1,85 @@
+"""Turns stored steps and live text into events.
+
+Whenever a watcher comes, and however much live text reached it, it ends up with the same words: those of the stored,
+masked responses. Whatever it must know about a step comes before that step, so a cursor at the step has passed it all.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from workflow.core.codes import Decision
+from workflow.core.text import loads
+from workflow.log import steps
+from workflow.log.codec import row_of
+from workflow.log.steps import Step
+from workflow.loop.events import Discarded, Event, StepStored, TextDelta
+from workflow.responses.replies import parts
+
+
+def stored_event(step: Step) -> StepStored:
+    row, shown = row_of(step), step.masked or step.content
+    return StepStored(row.seq, row.kind, row.name, row.status, row.code, row.call_id, shown and loads(shown))
+
+
+def discards_text(step: Step) -> bool:
+    if isinstance(step, steps.Validation):
+        return step.status != "ok"
+    return isinstance(step, steps.RequestFailed) or (isinstance(step, steps.ResponseReceived) and step.unusable)
+
+
+def open_request_after(stored: Sequence[Step], request_seq: int | None = None) -> int | None:
+    """The seq of the request whose text may be arriving. `request_seq` is the one that was open before these steps."""
+    for step in stored:
+        if isinstance(step, steps.RequestSent):
+            request_seq = step.seq
+        elif isinstance(step, steps.RequestEnded) or _is_cancellation(step):
+            request_seq = None
+    return request_seq
+
+
+class Retelling:
+    def __init__(self, passed: Sequence[Step], seq: int) -> None:
+        """For a watcher that has had the steps through `seq`."""
+        self.seq = seq
+        self._request_seq = open_request_after(passed)
+        self._told: list[str] = []  # pieces of the open request's text
+        self._may_have_had_text = self._request_seq is not None
+
+    def of_step(self, step: Step) -> Iterator[Event]:
+        yield from self._start_again()
+        told = "".join(self._told)
+        if discards_text(step):
+            yield Discarded(step.message or "")
+        elif _is_cancellation(step) and told:
+            yield Discarded("The task was cancelled.")
+        elif isinstance(step, steps.ResponseReceived) and self._request_seq:
+            whole = _text_of(step)
+            if not whole.startswith(told):
+                told = ""
+                yield Discarded("The stored response differs from the live text.")
+            if rest := whole[len(told) :]:
+                yield TextDelta(rest)
+        if (request_seq := open_request_after([step], self._request_seq)) != self._request_seq:
+            self._request_seq, self._told = request_seq, []
+        self.seq = step.seq
+        yield stored_event(step)
+
+    def of_live_text(self, pieces: Sequence[str]) -> Iterator[Event]:
+        """All that has come so far for the open request."""
+        yield from self._start_again()
+        if new := pieces[len(self._told) :]:
+            self._told += new
+            yield TextDelta("".join(new))
+
+    def _start_again(self) -> Iterator[Event]:
+        if self._may_have_had_text:
+            self._may_have_had_text = False
+            yield Discarded("This response's text is sent again from its start.")
+
+
+def _is_cancellation(step: Step) -> bool:
+    return isinstance(step, steps.Decided) and step.action is Decision.CANCEL
+
+
+def _text_of(response: steps.ResponseReceived) -> str:
+    output = loads(response.masked or response.content or "{}").get("output", ())
+    return "".join(part["text"] for item in output for part in parts(item) if isinstance(part.get("text"), str))
