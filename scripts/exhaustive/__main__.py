@@ -7,19 +7,22 @@ import click
 from scripts.exhaustive.moves import Model
 from scripts.exhaustive.scenarios import SCENARIOS
 from scripts.exhaustive.search import Violation, explore
+from scripts.exhaustive.undoing import UNDO_SCENARIOS, UndoModel
+
+NAMES = [*SCENARIOS, *UNDO_SCENARIOS]
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)), metavar="[SCENARIO]...")
+@click.argument("names", nargs=-1, type=click.Choice(NAMES), metavar="[SCENARIO]...")
 def main(names: tuple[str, ...]) -> None:
     """Walk every state of each scenario. Exits 1, with a shortest trace, if a guarantee breaks."""
     gc.set_threshold(100_000)
     failed, total, began = False, 0, time.process_time()
     click.echo(f"{'scenario':28}{'states':>10}{'moves':>12}{'CPU s':>8}")
-    for name in names or SCENARIOS:
+    for name in names or NAMES:
         start = time.process_time()
         try:
-            size = explore(Model(SCENARIOS[name]))
+            size = explore(Model(SCENARIOS[name]) if name in SCENARIOS else UndoModel(UNDO_SCENARIOS[name]))
         except Violation as violation:
             failed = True
             click.echo(f"{name}: {violation}")

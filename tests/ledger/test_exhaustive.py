@@ -5,6 +5,8 @@ import pytest
 from scripts.exhaustive.moves import Model
 from scripts.exhaustive.scenarios import SCENARIOS
 from scripts.exhaustive.search import STUCK, Move, Violation, explore
+from scripts.exhaustive.undoing import TAKEN_AWAY, UNDO_SCENARIOS, UndoModel, UndoScenario
+from scripts.exhaustive.world import FALSE_SUCCESS
 
 
 @pytest.mark.parametrize(
@@ -12,6 +14,20 @@ from scripts.exhaustive.search import STUCK, Move, Violation, explore
 )
 def test_every_interleaving_keeps_the_guarantees(name):
     assert explore(Model(SCENARIOS[name])).states > 1000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNDO_SCENARIOS)
+def test_every_interleaving_of_an_undo_and_its_replays_keeps_the_guarantees(name):
+    assert explore(UndoModel(UNDO_SCENARIOS[name])).states > 1000
+
+
+@pytest.mark.parametrize(
+    ("without", "problem"), [("replays_check_the_version", FALSE_SUCCESS), ("undos_check_for_replays", TAKEN_AWAY)]
+)
+def test_an_undo_needs_both_of_its_checks(without, problem):
+    with pytest.raises(Violation, match=problem):
+        explore(UndoModel(UndoScenario(by_engine=without.startswith("undos"), **{without: False})))
 
 
 class Counter:

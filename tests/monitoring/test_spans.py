@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON, Sampler
 from opentelemetry.trace import SpanKind, StatusCode
 
+from tests.support.rig import turns
 from workflow import tool
 from workflow.testing import Fault, Reply, call, refuse, say
 
@@ -150,3 +151,14 @@ def test_spans_name_azure_as_the_conventions_do(chat, spans):
     client = AsyncAzureOpenAI(azure_endpoint=chat.server.url, api_version="preview", api_key="a-key")
     chat.run([say("done")], client=client)
     assert [span.attributes["gen_ai.provider.name"] for span in spans()] == ["azure.ai.openai"] * 2
+
+
+def test_a_child_links_to_its_parent_and_waiting_for_it_is_no_error(sqlite_rig, provider, spans):
+    engine = sqlite_rig.engine(sqlite_rig.agent(name="helper").as_tool())
+    engine.run("clerk", turns(call("helper", input=turns())))
+    found = provider[1].get_finished_spans()
+    parent, child = (
+        next(each for each in found if each.name == f"invoke_agent {name}") for name in ("clerk", "helper")
+    )
+    assert [link.context.span_id for link in child.links] == [parent.context.span_id]
+    assert [each.name for each in found if each.status.status_code is StatusCode.ERROR] == []

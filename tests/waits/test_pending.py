@@ -6,11 +6,14 @@ from threading import Barrier
 
 import pytest
 
+from scripts.benchmark.databases import SqliteFile
+from scripts.benchmark.fill import multiply_rows
 from tests.support.log import copied, error_of
 from tests.support.rig import BRIEF, PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 from tests.waits.support import DAY, REFUSED, SIGN, SIGNED, Signatures, waiting
 from workflow import DecisionRefused, InputError, NotFound, Operator, Pending, Sleep, ToolError, tool
+from workflow.store import claims, lanes
 from workflow.testing import call
 
 NO_ANSWER = Pending(DAY, otherwise=ToolError("NO_ANSWER", "Nobody answered."))
@@ -254,3 +257,23 @@ def test_the_commands_say_what_is_awaited_and_deliver_it(sqlite_rig, tmp_path):
     assert "not JSON" in error_of(rig.workflow("deliver", operation, "--result", "{", exits=2))
     rig.workflow(*copied(said, "when it has happened"), exits=0)
     assert rig.objects("resume", "--app", app)[0]["status"] == "completed"
+
+
+def test_an_idle_workers_queries_do_not_read_the_tasks_that_wait(sqlite_rig):
+    engine = sqlite_rig.engine(Signatures().tool())
+    waiting(engine)
+    engine.run("clerk", turns(SIGN))  # waits for its turn at the same operation
+
+    def instructions(connection):
+        counted, raw = [], connection.connection.driver_connection
+        raw.set_progress_handler(lambda: counted.append(1), 1)
+        claims.survey(connection, "me", sqlite_rig.clock.moment(), trusts_leases=True)
+        lanes.outlook(connection, ["clerk"])
+        raw.set_progress_handler(None, 1)
+        return len(counted)
+
+    engine.resume()
+    few = engine.open().read(instructions)
+    multiply_rows(SqliteFile(sqlite_rig.url.removeprefix("sqlite:///")), copies=500)
+    assert engine.counts() == {"waiting": 1002}
+    assert engine.open().read(instructions) < few + 500

@@ -65,6 +65,16 @@ def test_a_failure_that_a_retry_could_mend_undoes_nothing_until_an_operator_says
     assert (seats.log, engine.verify()) == (["reserve a", "release a"], [])
 
 
+def test_run_says_that_an_undo_failed_and_offers_no_retry_of_its_task(sqlite_rig, tmp_path):
+    app = tmp_path / "booking.py"
+    app.write_text(
+        "from tests.waits.test_undo import Seats, ToolError, failing, give_up\nfrom workflow import Agent\n"
+        "clerk = Agent('clerk', tools=[Seats(failing('before release', ToolError('NO', 'No.'))).reserve, give_up])\n"
+    )
+    said = sqlite_rig.workflow("run", turns(reserve(), GIVE_UP), "--app", app, "--id", "t", exits=1).stderr
+    assert "Its undo is failed" in said and "workflow retry" not in said + sqlite_rig.output("show", "t")
+
+
 def test_cancel_undoes_only_with_undo(sqlite_rig):
     seats, rig = Seats(), sqlite_rig
     engine = rig.engine(seats.reserve, Signatures().tool())

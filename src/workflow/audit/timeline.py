@@ -14,7 +14,7 @@ from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
 from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
-from workflow.core.codes import Status
+from workflow.core.codes import Role, Status
 from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
 from workflow.core.text import Json, label, loads, response_label
 from workflow.database.tables import events
@@ -124,6 +124,15 @@ class Timeline:
     mismatches: list[Mismatch]
     retrieval: Retrieval | None  # None if the model ran no search
     started: list[Started]  # each directly after its caller
+
+    @property
+    def can_be_retried(self) -> bool:
+        """Not once it has been undone, or its caller has been told that it failed."""
+        first = self.task.state.submitted
+        is_undone = not self.task.state.has_no_model and any(
+            each.role == Role.UNDO for each in self.started if each.depth == 1
+        )
+        return self.task.status is Status.FAILED and not (self.task.erased or is_undone or (first and first.answers))
 
     def moments(self) -> list[Entry | Event]:
         """The steps in their order, with each event placed among them by its time."""

@@ -89,7 +89,7 @@ def _report(agent: "Agent", changes: list[str]) -> dict[str, Any]:
         "history": agent.history,
         "delivery": agent.delivery,
         "answer": getattr(agent.answer, "__name__", str(agent.answer)) if agent.answer else "text",
-        "tools": [_tool_report(tool) for tool in agent.tools.values()],
+        "tools": [_tool_report(tool) for tool in agent.runnable.values()],
         "hosted_tools": [hosted["type"] for hosted in agent.hosted_tools],
         "problems": [f"{change}. An operation could be done twice, or not at all. {advice}" for change in changes],
         "warnings": list(_warnings(agent)),
@@ -107,6 +107,8 @@ def _tool_report(tool: "Tool") -> dict[str, Any]:
         "authorize": tool.authorize is not None,
         "approval": bool(tool.approval),
         "detached": tool.detached,
+        "undoes": tool.undoes and tool.undoes.name,
+        "child": tool.child and tool.child.name,
         "sensitive": sorted(tool.sensitive),
     }
 
@@ -118,9 +120,9 @@ def _warnings(agent: "Agent") -> Iterator[str]:
         _ = agent.client or default_client()  # it opens no connection
     except InputError as error:
         yield str(error)
-    for name, tool in agent.tools.items():
+    for name, tool in agent.runnable.items():
         policy = tool.policy
-        if policy.effect is Effect.WRITE and tool.reconcile is None:
+        if policy.effect is Effect.WRITE and tool.reconcile is None and not tool.child:
             yield f"{name} has no reconciler, so a call that is cut off waits for a person. Add @{name}.reconciler."
         if policy.effect is Effect.IDEMPOTENT and not tool.takes_context:
             yield f"{name} is idempotent but cannot send ctx.idempotency_key. Give it a ctx: ToolContext parameter."
@@ -128,7 +130,7 @@ def _warnings(agent: "Agent") -> Iterator[str]:
             yield f"{name} is transactional but has no ctx.connection. Give it a ctx: ToolContext parameter."
         if policy.window is not None and policy.window <= policy.reach:
             yield f"{name} can never be tried again inside its idempotency_window. Shorten its timeout or settle."
-        if not tool.description:
+        if not tool.description and name in agent.tools:
             yield f"{name} has no description for the model. Give it a docstring."
 
 
@@ -145,5 +147,7 @@ def _print(report: dict[str, Any]) -> None:
 
 def _traits(tool: dict[str, Any]) -> str:
     traits = [tool["key"]] if tool["key"] else ["every call is new"] if tool["scope"] == "call" else []
+    if tool["undoes"] or tool["child"]:
+        traits = [f"undoes {tool['undoes']}" if tool["undoes"] else f"runs agent {tool['child']}"]
     traits += [name for name in ("reconciler", "authorize", "approval", "detached") if tool[name]]
     return "; ".join(traits + ([f"masks {', '.join(tool['sensitive'])}"] if tool["sensitive"] else []))

@@ -11,12 +11,13 @@ from workflow.cli import hints, options
 from workflow.cli.lifetime import load_agents, with_engine
 from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
-from workflow.core.codes import FINISHED, Status
+from workflow.core.codes import FINISHED, Role, Status
 from workflow.core.errors import InputError, NotFound
 from workflow.core.text import dumps, loads
 from workflow.core.threads import helper_threads
 
 if TYPE_CHECKING:
+    from workflow.audit.timeline import Started
     from workflow.cli.live import Live
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
@@ -86,7 +87,8 @@ def run(
         unknown = await _unknown(engine, task)
         if as_json:
             report(dumps(as_object(task, unknown)))
-        _conclude(task, unknown, live, with_answer=not as_json)
+        started = (await engine.timeline(task.id)).started if chosen.starts_tasks else []
+        _conclude(task, unknown, started, live, with_answer=not as_json)
         return task.status
 
     raise click.exceptions.Exit(exit_code([with_engine([chosen], db, work, lease=lease)]))
@@ -234,9 +236,15 @@ def _listing(counts: Counter[Status]) -> str:
     return hints.command("list", *(word for status in counts for word in ("--status", status)))
 
 
-def _conclude(task: "Task", unknown: Sequence[str], live: "Live", *, with_answer: bool) -> None:
+def _conclude(
+    task: "Task", unknown: Sequence[str], started: Sequence["Started"], live: "Live", *, with_answer: bool
+) -> None:
     from workflow.cli.tasks import answer_text, outcome, tool_errors
 
+    # The task's own outcome says nothing of these.
+    for each in started:
+        if each.status == Status.BLOCKED or (each.role != Role.CHILD and each.status != Status.COMPLETED):
+            note(f"Its {each.role} is {each.status}. See: {hints.command('show', ids=[each.id])}")
     if task.status is Status.COMPLETED:
         answer = answer_text(task.answer)
         is_on_screen = answer == live.text and is_one_screen()
@@ -248,6 +256,9 @@ def _conclude(task: "Task", unknown: Sequence[str], live: "Live", *, with_answer
             note(f"Completed{tool_errors(task)}. See: {hints.command('show', ids=[task.id])}")
         return
     note(outcome(task, unknown))
+    if undo := next((each for each in started if each.role == Role.UNDO and each.depth == 1), None):
+        note(f"For what was undone, see: {hints.command('show', ids=[undo.id])}")
+        return
     if task.status is Status.FAILED:
         note(f"To continue from its last good step: {hints.command('retry', ids=[task.id])}")
     if task.status is not Status.CANCELLED:

@@ -156,7 +156,7 @@ def _standing(timeline: Timeline) -> Iterator[str]:
             yield f"  until {hold.until:%Y-%m-%d %H:%M:%S} UTC"
     own = (row for row in timeline.operations if row["task_id"] == task.id)
     yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"])
-    if task.status is Status.FAILED and not task.erased:
+    if timeline.can_be_retried:
         yield f"To continue from its last good step: {hints.command('retry', ids=[task.id])}"
     elif task.status not in (*FINISHED, Status.BLOCKED):
         yield f"To go on, if no worker does: {hints.with_app('resume', ids=[task.id])}"

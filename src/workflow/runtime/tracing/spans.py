@@ -100,7 +100,11 @@ class Spans:
         if isinstance(step, steps.ResponseReceived):
             usage = {"gen_ai.usage.input_tokens": step.input_tokens, "gen_ai.usage.output_tokens": step.output_tokens}
             _set(span, {"gen_ai.response.model": step.model, **usage})
-        if step.unusable if isinstance(step, steps.ResponseReceived) else row.status != AttemptOutcome.OK:
+        if (
+            step.unusable
+            if isinstance(step, steps.ResponseReceived)
+            else row.status not in (AttemptOutcome.OK, AttemptOutcome.PENDING)
+        ):
             _fail(span, (isinstance(step, steps.RequestEnded) and step.api_code) or row.code or row.status)
         span.end(self._local_ns(row))
 
