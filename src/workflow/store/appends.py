@@ -100,9 +100,7 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
     sql = _statements(connection.dialect.name)
     ordered = sorted(appends, key=lambda append: append.task_id)
     held = bulk.run(connection, sql.advance_tasks, [_task_row(each) for each in ordered if not each.new_task])
-    held |= bulk.run(
-        connection, sql.insert_tasks, [_task_row(each) | each.new_task for each in ordered if each.new_task]
-    )
+    held |= bulk.run(connection, sql.insert_tasks, [_new_task_row(each) for each in ordered if each.new_task])
     live = [append for append in ordered if append.task_id in held]
 
     for registered in {each for append in live for each in append.keyed_by}:
@@ -194,6 +192,12 @@ def _task_row(append: Append) -> Json:
     row: Json = {"id": append.task_id, "token": append.token, "last_seq": append.last_seq}
     row["after_seq"], row["tool_errors"] = append.after_seq, append.tool_errors
     return row | append.release._asdict() if append.release else row
+
+
+def _new_task_row(append: Append) -> Json:
+    """A task that its driver gives up in its first commit is stored as a later commit would leave it."""
+    row = append.new_task | _task_row(append)
+    return row | {"worker": None, "token": append.token + 1} if append.release and row.get("worker") else row
 
 
 class _Statements(NamedTuple):

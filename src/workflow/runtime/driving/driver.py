@@ -200,7 +200,7 @@ class Driver:
             case ListUndos():
                 await self._family.list_undos()
             case SendRequest() if self._uses_batch_api:
-                await job_requester.leave_request(held)
+                job_requester.leave_request(held)
             case Collect():
                 await job_requester.collect(held, action.request)
             case SendRequest():

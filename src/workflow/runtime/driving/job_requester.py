@@ -17,10 +17,8 @@ from workflow.store import job_requests
 _LINE_BYTES = 128
 
 
-async def leave_request(held: HeldTask) -> None:
+def leave_request(held: HeldTask) -> None:
     prepared, state = held.prepared, held.state
-    if held.journal.new_task:
-        await held.commit()  # a task is stored as held, so the same commit cannot give it up
     step = request_step(
         state,
         prepared.fields,

@@ -1,0 +1,19 @@
+"""The write that advances tasks."""
+
+from contextlib import closing
+
+from workflow.core.codes import Status
+from workflow.database.store import Store
+from workflow.runtime.submission import submission
+from workflow.store.appends import Appended, append_all
+
+
+def test_a_task_that_is_given_up_in_its_first_commit_is_held_by_nobody(rig):
+    with closing(Store(rig.url, set_up=True, clock=rig.clock)) as store:
+        store.open()
+        append = submission(rig.agent(), "[]", id="t").queued(store.writer.id, rig.clock.now())
+        append.token = 1
+        append.new_task |= {"status": Status.RUNNING, "worker": store.writer.id}
+        assert store.writer.submit(append_all, append).result() is Appended.STORED
+    assert rig.query("SELECT status, worker, token FROM workflow_tasks") == [("queued", None, 2)]
+    assert [task.status for task in rig.engine().resume()] == ["completed"]
