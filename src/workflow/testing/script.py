@@ -94,8 +94,9 @@ class Reply:
     """One response in full.
 
     `incomplete_reason` and `error` (a code, or a dict with `code` and `message`) imply their `status`. `usage`
-    overrides the estimate, as in `{"input_tokens": 10, "output_tokens": 5}`. `delay` is in seconds. `fields`
-    overrides top-level fields of the finished response, as in `{"usage": None}`.
+    overrides the estimate, as in `{"input_tokens": 10, "output_tokens": 5}`. `delay` is in seconds. With a
+    `pace`, a stream sends its text word by word, that many seconds apart. `fields` overrides top-level fields of the
+    finished response, as in `{"usage": None}`.
     """
 
     def __init__(
@@ -106,6 +107,7 @@ class Reply:
         error: Json | str | None = None,
         usage: Json | None = None,
         delay: float = 0,
+        pace: float = 0,
         hold: Hold | None = None,
         headers: Mapping[str, str] | None = None,
         fields: Json | None = None,
@@ -117,6 +119,7 @@ class Reply:
         self.error = {"code": error, "message": "The response failed."} if isinstance(error, str) else error
         self.usage = usage or {}
         self.delay = delay
+        self.pace = pace
         self.hold = hold
         self.headers = headers or {}
         self.fields = fields or {}

@@ -240,7 +240,7 @@ class Api:
                 self._chains[response_id] = turn.items + output
                 self._items.update((item["id"], item) for item in output)
 
-        generation = Generation(response, streamed=exchange.streamed, on_end=on_end)
+        generation = Generation(response, streamed=exchange.streamed, pace=reply.pace, on_end=on_end)
         self.generations.append(response)
         if saved and (stored or response["background"]):
             self._responses[response_id] = generation

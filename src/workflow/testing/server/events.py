@@ -1,18 +1,20 @@
 """A finished response, retold as a stream of events."""
 
+import re
 from collections.abc import Iterator
 
 from workflow.testing.script import Json
 
 # Short text still arrives in several deltas, and long text does not flood the client.
 MAX_DELTAS = 4
+TEXT_DELTA = "response.output_text.delta"
 
 
 def unfinished(response: Json, status: str) -> Json:
     return {**response, "status": status, "output": [], "usage": None, "error": None, "incomplete_details": None}
 
 
-def events_of(response: Json) -> list[Json]:
+def events_of(response: Json, *, by_word: bool = False) -> list[Json]:
     opening = unfinished(response, "queued" if response["background"] else "in_progress")
     events = [_event("created", response=opening)]
     if response["background"]:
@@ -20,7 +22,7 @@ def events_of(response: Json) -> list[Json]:
     events.append(_event("in_progress", response=unfinished(response, "in_progress")))
     for index, item in enumerate(response["output"] or ()):
         events.append(_event("output_item.added", output_index=index, item=_begun(item)))
-        events.extend({**event, "output_index": index, "item_id": item["id"]} for event in _details(item))
+        events.extend({**event, "output_index": index, "item_id": item["id"]} for event in _details(item, by_word))
         events.append(_event("output_item.done", output_index=index, item=item))
     if response["status"] in ("completed", "incomplete", "failed"):
         events.append(_event(response["status"], response=response))
@@ -43,7 +45,7 @@ def _begun(item: Json) -> Json:
     return item
 
 
-def _details(item: Json) -> Iterator[Json]:
+def _details(item: Json, by_word: bool) -> Iterator[Json]:
     match item["type"]:
         case "function_call":
             yield from _text("function_call_arguments", "arguments", item["arguments"])
@@ -52,7 +54,7 @@ def _details(item: Json) -> Iterator[Json]:
                 field = "refusal" if part["type"] == "refusal" else "text"
                 yield _event("content_part.added", content_index=index, part={**part, field: ""})
                 extra: Json = {"logprobs": []} if field == "text" else {}
-                yield from _text(part["type"], field, part.get(field, ""), content_index=index, **extra)
+                yield from _text(part["type"], field, part.get(field, ""), by_word, content_index=index, **extra)
                 yield _event("content_part.done", content_index=index, part=part)
         case "reasoning":
             for index, part in enumerate(item.get("summary", ())):
@@ -61,8 +63,9 @@ def _details(item: Json) -> Iterator[Json]:
                 yield _event("reasoning_summary_part.done", summary_index=index, part=part)
 
 
-def _text(name: str, field: str, text: str, **place: object) -> Iterator[Json]:
+def _text(name: str, field: str, text: str, by_word: bool = False, **place: object) -> Iterator[Json]:
     size = len(text) // MAX_DELTAS + 1
-    for start in range(0, len(text), size):
-        yield _event(f"{name}.delta", delta=text[start : start + size], **place)
+    parts = (text[start : start + size] for start in range(0, len(text), size))
+    for delta in re.findall(r"\S+\s*|\s+", text) if by_word else parts:
+        yield _event(f"{name}.delta", delta=delta, **place)
     yield _event(f"{name}.done", **{field: text}, **place)

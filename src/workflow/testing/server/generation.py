@@ -6,20 +6,20 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from workflow.testing.script import Fault, Hold, Json
-from workflow.testing.server.events import events_of, unfinished
+from workflow.testing.server.events import TEXT_DELTA, events_of, unfinished
 from workflow.testing.server.wire import Connection
 
 
 class Generation:
     """The outcome is known from the start; a delay or a hold only keeps it from being seen."""
 
-    def __init__(self, final: Json, *, streamed: bool, on_end: Callable[[bool], None]) -> None:
+    def __init__(self, final: Json, *, streamed: bool, pace: float, on_end: Callable[[bool], None]) -> None:
         self.final = final
         self.response = unfinished(final, "in_progress")
-        self.events = events_of(final) if streamed else []
+        self.events = events_of(final, by_word=bool(pace)) if streamed else []
         self.hold: Hold | None = None
         self.ended = asyncio.Event()
-        self._on_end = on_end
+        self._pace, self._on_end = pace, on_end
         self._visible = 3 if final["background"] else 2
 
     def start(self, delay: float, hold: Hold | None) -> None:
@@ -76,6 +76,8 @@ class Generation:
             if event["sequence_number"] >= self._visible:
                 await self.ended.wait()
             if event["sequence_number"] < self._visible:
+                if self._pace and event["type"] == TEXT_DELTA:
+                    await asyncio.sleep(self._pace)
                 connection.send_event(event)
         if fault and kind == "stream_error":
             if fault.failed_first:
