@@ -3,7 +3,8 @@
 import pytest
 from pydantic import BaseModel
 
-from tests.support.rig import codes
+from tests.support.rig import codes, turns
+from tests.waits.support import Seats, give_up, reserve
 from workflow import Applied, DecisionRefused, ToolReport, tool
 from workflow.testing import call, say
 
@@ -110,3 +111,19 @@ def test_a_report_never_gets_the_data_of_another_tasks_call_with_the_same_id(sql
         assert [each.data for each in task.answer.reports] == [to]
         follows = task.id
     assert (names, engine.verify()) == ({"ann": "call_0", "bob": "call_0@1", "cy": "call_0@1.2"}, [])
+
+
+def test_a_follow_up_is_told_what_has_been_undone(rig):
+    seats = Seats()
+    engine = rig.engine(seats.reserve, give_up)
+    ended = engine.run("clerk", turns(reserve("a"), call("give_up")), id="ended")
+    engine.run("clerk", turns(reserve("b")), id="done")
+    rig.server.script = lambda turn: say([each["content"] for each in turn.items if each.get("role") == "developer"])
+
+    def told(follows, **options):
+        return engine.run("clerk", "Is my seat held?", follows=follows, **options).answer
+
+    assert f"no longer stand: reserve ({ended.calls[0].call_id})." in told("ended") and seats.held == ["b"]
+    assert told("done", id="before") == "[]"
+    engine.undo("done")
+    assert ("is being undone" in told("done"), told("done", id="before"), engine.verify()) == (True, "[]", [])

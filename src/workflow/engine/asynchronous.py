@@ -15,10 +15,11 @@ from workflow.batch.job import Job
 from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.clock import Clock
-from workflow.core.codes import FINISHED, WaitReason
+from workflow.core.codes import FINISHED, Role, WaitReason
 from workflow.core.commands import command_line
 from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 from workflow.core.errors import InputError
+from workflow.core.text import dumps
 from workflow.core.threads import helper_threads
 from workflow.database import queue
 from workflow.database.store import Store
@@ -32,9 +33,10 @@ from workflow.engine.operator import Operator, operator_over
 from workflow.engine.records import Filters, Records
 from workflow.engine.watching import Watchers
 from workflow.ledger.storage import read_operation
+from workflow.log.steps import changed
 from workflow.loop.decisions import operations_of
 from workflow.loop.events import Event, Finished
-from workflow.loop.follow_ups import left_open, left_unknown
+from workflow.loop.follow_ups import UNDO_NOTE, left_open, left_unknown, note_of_undos
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
@@ -44,7 +46,8 @@ from workflow.runtime.submission import Input, Submission, start_time, submissio
 from workflow.runtime.worker import Worker
 from workflow.store import threads
 from workflow.store.appends import Appended, append_all
-from workflow.store.tasks import Log, TaskRow
+from workflow.store.family import started_by
+from workflow.store.tasks import Log, TaskRow, read_logs
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -427,6 +430,9 @@ class AsyncEngine:
         # The keys and digests of the operations that it may ask for again can be compared only under their salt.
         if parent.row.salt and left_unknown(parent.state(), new.step.left_open or {}):
             new = replace(new, row=new.row | {"salt": parent.row.salt})
+        if note := await self._undo_note(parent):
+            content = new.step.value() | {UNDO_NOTE: note}
+            new = replace(new, step=changed(new.step, content=dumps(content), parsed=content))
         return replace(new, history=parent.all_steps())
 
     def _enqueue(self, new: Submission) -> "asyncio.Future[Appended]":
@@ -442,6 +448,13 @@ class AsyncEngine:
         ids = operations_of(state)
         found = await self.store.read_async(lambda connection: {id: read_operation(connection, id, now) for id in ids})
         return left_open(state, found)
+
+    async def _undo_note(self, parent: Log) -> str | None:
+        started = await self.store.read_async(lambda connection: started_by(connection, parent.row.id))
+        if not (rows := [row for row in started if row.role == Role.UNDO]):
+            return None
+        undos = await self.store.read_async(lambda connection: read_logs(connection, rows))
+        return note_of_undos(parent.state(), [log.state() for log in undos])
 
     async def _parent(self, id: str, tenant: str | None) -> Log:
         log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]

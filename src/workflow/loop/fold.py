@@ -23,7 +23,7 @@ from workflow.core.text import Json
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
-from workflow.loop.follow_ups import left_unknown
+from workflow.loop.follow_ups import UNDO_NOTE, left_unknown
 from workflow.loop.recovery import backoff_seconds
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
@@ -105,6 +105,8 @@ def _submitted(state: State, step: steps.Submitted) -> None:
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
     state.submission, state.batch = step.value() or {}, step.batch
     state.side_effects_closed = is_closed(state.submission)
+    if note := state.submission.get(UNDO_NOTE):
+        state.history.add(step.seq, {"role": "developer", "content": note})
     given = state.submission.get("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         state.history.add(step.seq, item)

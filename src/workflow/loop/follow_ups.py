@@ -4,15 +4,19 @@ A tool with a scope would have a new operation in the new task. So a call that a
 unknown is given that operation, and the ledger holds or replays it as it does for a key.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from workflow.core.codes import CallError
+from workflow.core.codes import FINISHED, CallError
 from workflow.core.text import loads
 from workflow.ledger import envelope
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.log import steps
 from workflow.loop import wording
+from workflow.loop.family import child_id
 from workflow.loop.state import Call, State
+
+# The key of `note_of_undos` in the content of a follow-up's first step.
+UNDO_NOTE = "undone"
 
 
 def left_open(parent: State, operations: Mapping[str, Operation | None]) -> dict[str, str]:
@@ -25,6 +29,19 @@ def left_open(parent: State, operations: Mapping[str, Operation | None]) -> dict
         for call in parent.open_calls.values()
         if not call.hosted
     }
+
+
+def note_of_undos(parent: State, undos: Sequence[State]) -> str | None:
+    """The parent's history shows effects that the engine has reversed since."""
+    undone = {call.step.undoes for undo in undos for call in undo.calls.values() if _says_it_happened(call)}
+    calls = [
+        f"{call.tool} ({call.step.wire_id or call.call_id})"
+        for call in parent.calls.values()
+        if call.operation_id and (child_id(call.operation_id, parent) if call.is_child else call.operation_id) in undone
+    ]
+    notes = [wording.UNDONE.format(calls=", ".join(calls))] if calls else []
+    notes += [wording.BEING_UNDONE] if any(undo.status not in FINISHED for undo in undos) else []
+    return " ".join(notes) or None
 
 
 def left_unknown(parent: State, envelopes: Mapping[str, str]) -> dict[str, tuple[str, Call]]:
