@@ -271,6 +271,7 @@ class Tool(Generic[P, R]):
             self.has_key and not self.scope,
             approval_timeout=self.approval_timeout,
             is_child=self.child is not None,
+            has_undo=self.undo is not None,
         )
 
     def reconciler(self, function: Reconciler) -> Reconciler:

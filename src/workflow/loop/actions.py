@@ -23,6 +23,7 @@ class ToolTerms(NamedTuple):
     approval_timeout: float | None = None
     is_child: bool = False
     is_offered: bool = True  # to the model
+    has_undo: bool = False
 
 
 class Pause(NamedTuple):
