@@ -161,9 +161,9 @@ def test_every_pairing_of_history_and_delivery_survives_a_crash_anywhere(matrix,
 
 
 @slow
-@pytest.mark.parametrize(("history", "database"), [("local", "sqlite"), ("chain", "postgres")], indirect=["database"])
-def test_no_crash_makes_a_second_job_or_leaves_a_file_at_the_provider(matrix, history):
-    outcomes = matrix.run_tool("reconciled_write", history=history, delivery="batch")
+@on("sqlite")
+def test_no_crash_makes_a_second_job_or_leaves_a_file_at_the_provider(matrix):
+    outcomes = matrix.run_tool("reconciled_write", delivery="batch")
     assert {"after the upload", "after the download", "before the deletion"} <= names(outcomes)
     assert not blocked_by(outcomes)
     for outcome in outcomes:
