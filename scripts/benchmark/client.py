@@ -42,7 +42,8 @@ async def perform(system: System, command: str, jobs: list[Job], seconds: float 
 
 
 def main(parent: Connection, setting: Setting) -> None:
-    module = importlib.import_module(f"{__package__}.systems.{setting.entrant.system}")
+    name = setting.entrant.system + ("_direct" if setting.callers else "")
+    module = importlib.import_module(f"{__package__}.systems.{name}")
     payments = Payments(setting.ledger, result_bytes=setting.result_bytes, kill_inside=setting.kill_inside)
 
     async def obey() -> None:

@@ -60,6 +60,15 @@ TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
         "What a task costs Postgres",
         [("Server CPU, ms", "cpu_ms", "", 1), ("WAL, kB", "wal_kb", "", 0), ("Stored, kB", "kb", "", 0)],
     ),
+    "direct": (
+        "A wrapped call, and a DBOS workflow with one step",
+        [
+            ("From tasks: CPU, ms", "cpu_ms", "tasks", 1),
+            ("Calls/s", "calls_per_second", "tasks", 0),
+            ("From threads: CPU, ms", "cpu_ms", "threads", 1),
+            ("Calls/s", "calls_per_second", "threads", 0),
+        ],
+    ),
     "startup": ("Start-up", [("Seconds", "seconds", "", 2), ("Imports of the SDK", "sdk", "", 0)]),
 }
 

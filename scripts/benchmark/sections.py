@@ -16,7 +16,7 @@ from .databases import Database
 from .fill import count_steps, fill_log
 from .job import IN_FLIGHT
 from .rig import BenchmarkError, Rig, effects, new_jobs, require_each_effect_once
-from .setting import Entrant
+from .setting import CALLERS, Entrant
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -183,6 +183,24 @@ def sizing(rig: Rig, plan: Plan) -> Iterator[Row]:
         yield sample(entrant, "", **{name: total / len(jobs) for name, total in totals.items()})
 
 
+def direct(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """A wrapped call against a DBOS workflow with one step. Neither has a model."""
+    entrants = [replace(each, form=None) for each in plan.durable("create") if each.system in ("ours", "dbos")]
+    for entrant, callers in interleave([(each, callers) for each in entrants for callers in CALLERS], plan.rounds):
+        warm_up = new_jobs(IN_FLIGHT, calls=1)
+        jobs = new_jobs(plan.tasks or int(plan.seconds * JOBS_PER_SECOND) + IN_FLIGHT, calls=1)
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database, callers=callers)
+            with rig.client(setting) as client:
+                client.do("run", warm_up)
+                run = client.do("run", jobs, None if plan.tasks else plan.seconds)
+        calls = int(run["tasks"])
+        require_each_effect_once(setting, warm_up + jobs[:calls])
+        yield sample(
+            entrant, callers, calls_per_second=calls / run["seconds"], cpu_ms=1000 * run["cpu_seconds"] / calls
+        )
+
+
 def startup(rig: Rig, plan: Plan) -> Iterator[Row]:
     if not plan.ours:
         return
@@ -217,5 +235,6 @@ SECTIONS: dict[str, Callable[[Rig, Plan], Iterator[Row]]] = {
     "large-log": large_log,
     "resume": resume,
     "sizing": sizing,
+    "direct": direct,
     "startup": startup,
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 NAMES = {"bare": "Bare loop", "ours": "Ours", "dbos": "DBOS", "langgraph": "LangGraph", "absurd": "Absurd"}
 DATABASES = {"sqlite": "SQLite", "postgres": "Postgres"}
+CALLERS = ("tasks", "threads")
 FORMS = ("create", "raw")
 
 
@@ -45,3 +46,5 @@ class Setting:
     kill_inside: int = 0
     # Only for tasks longer than our default turn limit allows.
     max_turns: int | None = None
+    # One of CALLERS, for a job of one refund and no model.
+    callers: str | None = None

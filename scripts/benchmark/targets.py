@@ -7,7 +7,7 @@ from functools import partial
 
 from .results import Results
 from .sections import BASELINE_IMPORT
-from .setting import DATABASES, NAMES
+from .setting import CALLERS, DATABASES, NAMES
 
 COMPARISONS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt}
 
@@ -65,6 +65,10 @@ def targets_on(results: Results, database: str) -> Iterator[Target]:
 
     cpu = partial(median, "throughput", figure="cpu_ms", case="fast")
     yield target("throughput", f"CPU per task against {bare}", cpu(ours), cpu(bare), "at most", 1.25)
+
+    for callers in CALLERS:
+        cpu = partial(median, "direct", figure="cpu_ms", case=callers)
+        yield target("direct", f"CPU per call from {callers} against DBOS", cpu(ours), cpu(dbos), "at most", 0.5)
 
     speed = partial(median, "slow-commits", ours, "tasks_per_second")
     yield target("slow-commits", "tasks/s, slow commits against fast", speed("slow"), speed("fast"), "at least", 0.8)

@@ -50,6 +50,10 @@ class Payments:
             await asyncio.Event().wait()
         return self.receipt(cents)
 
+    def blocking_refund(self, item: str, cents: int) -> Item:
+        self.file.write(f"{item}\n".encode())
+        return self.receipt(cents)
+
     def receipt(self, cents: int) -> Item:
         # Random, so that compression flatters nobody.
         return {"cents": cents, "receipt": secrets.token_urlsafe(self.result_bytes)[: self.result_bytes]}

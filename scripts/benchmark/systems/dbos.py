@@ -15,9 +15,7 @@ from . import System
 POLL_SECONDS = 0.01
 
 
-@asynccontextmanager
-async def start(setting: Setting, payments: Payments) -> AsyncIterator[System]:
-    model = Model(setting.entrant.form)
+def configure(setting: Setting) -> None:
     if setting.entrant.database == "sqlite":
         # DBOS leaves SQLite on its rollback journal. WAL is as durable and faster, and the others use it.
         with closing(sqlite3.connect(setting.url.removeprefix("sqlite:///"))) as connection:
@@ -33,6 +31,12 @@ async def start(setting: Setting, payments: Payments) -> AsyncIterator[System]:
             "db_engine_kwargs": {"pool_pre_ping": False},
         }
     )
+
+
+@asynccontextmanager
+async def start(setting: Setting, payments: Payments) -> AsyncIterator[System]:
+    model = Model(setting.entrant.form)
+    configure(setting)
 
     @DBOS.step()
     async def ask(history: list[Item]) -> list[Item]:

@@ -1,11 +1,10 @@
 """Short texts that change when a tool's old operations could look new."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
 
-from workflow.definition.parameters import Parameters
 from workflow.definition.schema import Node, branches, reference
 from workflow.ledger.identity import WITHIN_A_TASK, Keying, fingerprint
 
@@ -13,20 +12,22 @@ from workflow.ledger.identity import WITHIN_A_TASK, Keying, fingerprint
 _PLAIN_FORMATS = (None, "password", "email", "hostname")
 
 
+def shapes_of(schema: Node, slots: Mapping[str, str]) -> dict[str, str]:
+    """By parameter. `slots` gives each one's name in the schema."""
+    return {name: _shape(schema["properties"][slot], schema.get("$defs", {}), {}) for name, slot in slots.items()}
+
+
 def keying_of(
-    parameters: Parameters,
+    shapes: Mapping[str, str],
     description: str,
     scope: str | None,
     key_names: tuple[str, ...],
     key_function: Callable[..., Any] | None,
 ) -> Keying:
-    schema = parameters.schema.generate(by_alias=False)
-
     def typed(names: Iterable[str]) -> str:
-        nodes = {name: schema["properties"][parameters.slots[name]] for name in names}
-        return ", ".join(f"{name}: {_shape(node, schema.get('$defs', {}), {})}" for name, node in nodes.items())
+        return ", ".join(f"{name}: {shapes[name]}" for name in dict.fromkeys(names))
 
-    everything, source = typed(sorted(parameters.names)), None
+    everything, source = typed(sorted(shapes)), None
     if key_function:
         function = inspect.unwrap(getattr(key_function, "func", key_function))
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)

@@ -14,8 +14,10 @@ from workflow.core.errors import DefinitionError
 from workflow.core.text import dumps
 from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
+from workflow.definition.key_signature import shapes_of
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
+from workflow.definition.sensitive import secret_fields
 from workflow.definition.signature import outward_signature
 from workflow.ledger.identity import model_defaults
 from workflow.loop.task import Task
@@ -97,7 +99,14 @@ def _field(parameter: inspect.Parameter, annotation: Any) -> tuple[Any, Any]:
     return annotation, Field(validation_alias=parameter.name)
 
 
+def check_size(arguments: str) -> None:
+    if len(arguments) > MAX_ARGUMENT_BYTES or len(arguments.encode(errors="surrogatepass")) > MAX_ARGUMENT_BYTES:
+        raise ValueError(f"the arguments are larger than {MAX_ARGUMENT_BYTES:,} bytes")
+
+
 class Parameters:
+    is_strict = True
+
     def __init__(self, function: Callable[..., Any], descriptions: dict[str, str]) -> None:
         self.takes_context = False
         self.task_parameter: str | None = None
@@ -122,7 +131,7 @@ class Parameters:
                 fields[name], self._annotations[name] = _field(parameter, annotation), annotation
         if self.task_parameter and fields:
             raise DefinitionError("a tool that takes the Task is not called by a model. Remove its other parameters.")
-        self.names = tuple(fields)
+        self.names = self.always_given = tuple(fields)
         # The model's own fields are numbered, since Pydantic reserves names such as `json`, `copy` and `_x`.
         self.slots = {name: f"p{position}" for position, name in enumerate(fields)}
         numbered = {self.slots[name]: field for name, field in fields.items()}
@@ -137,7 +146,8 @@ class Parameters:
         self._model = model
         self._parts: dict[tuple[str, ...], type[BaseModel]] = {}
         self.optional = frozenset(self.names) - set(self.schema.root.get("required", ()))
-        properties = self.schema.wire["properties"]
+        self.wire = self.schema.wire
+        properties = self.wire["properties"]
         for name in self.names:
             if name not in properties:
                 raise DefinitionError(f"parameter {name!r} is hidden from the schema. Pass it through ctx.deps.")
@@ -146,6 +156,20 @@ class Parameters:
                 properties[name] = ({"anyOf": [node]} if "$ref" in node else node) | {"description": descriptions[name]}
             if name in self.optional:
                 properties[name] = nullable(properties[name])
+
+    def shapes(self) -> dict[str, str]:
+        return shapes_of(self.schema.generate(by_alias=False), self.slots)
+
+    def secret_fields(self) -> set[str]:
+        return secret_fields(self.schema)
+
+    def may_hold(self, fields: frozenset[str]) -> bool:
+        """Whether an argument can hold one of these fields, or a secret."""
+        unaliased = self.schema.generate(by_alias=False).get("$defs", {}).values()
+        return any(
+            node.get("writeOnly") or not fields.isdisjoint(node.get("properties", ()))
+            for node in (*self.schema.reachable(self.schema.root), *unaliased)
+        )
 
     def signature(self) -> inspect.Signature:
         return outward_signature(open_parameters(self._function), self._annotations, self._returned)
@@ -168,8 +192,7 @@ class Parameters:
         return {name: by_slot[slot] for name, slot in self.slots.items() if slot in by_slot}
 
     def parse(self, text: str) -> dict[str, Any]:
-        if len(text) > MAX_ARGUMENT_BYTES or len(text.encode(errors="surrogatepass")) > MAX_ARGUMENT_BYTES:
-            raise ValueError(f"the arguments are larger than {MAX_ARGUMENT_BYTES:,} bytes")
+        check_size(text)
         # Some servers send no text at all for a tool that takes nothing.
         given = decode(text) if self.names or text.strip() else {}
         if not isinstance(given, dict):

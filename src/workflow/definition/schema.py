@@ -64,7 +64,7 @@ class Schema:
         self.root = self.resolve(self.root)
         if self.root.get("type") != "object":
             raise DefinitionError("the API needs an object at the top. Put the type in a field of a Pydantic model.")
-        self.wire = _Strict(self).build()
+        self.wire = strict_form(self.root, self.definitions)
 
     def generate(self, *, by_alias: bool) -> Node:
         reports = self.reports
@@ -116,23 +116,27 @@ def nullable(node: Node) -> Node:
     return {"anyOf": [*options, {"type": "null"}]} | {key: node[key] for key in node.keys() - rest.keys()}
 
 
+def strict_form(root: Node, definitions: dict[str, Node]) -> Node:
+    return _Strict(root, definitions).build()
+
+
 def _refusal(path: str, problem: str) -> DefinitionError:
     return DefinitionError(f"{f'field {path!r}' if path else 'the type'} {problem}")
 
 
 class _Strict:
-    """One conversion. What it drops (other formats, uniqueness, lookarounds) Pydantic still enforces."""
+    """One conversion. What it drops (other formats, uniqueness, lookarounds) is still enforced here."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
+    def __init__(self, root: Node, given: dict[str, Node]) -> None:
+        self.root, self.given = root, given
         self.definitions: dict[str, Node] = {}
         self.levels: dict[str, int] = {}
 
     def build(self) -> Node:
-        for name, node in self.schema.definitions.items():
-            if node is self.schema.root:
+        for name, node in self.given.items():
+            if node is self.root:
                 self.levels[name] = 0
-        root, _ = self.convert(self.schema.root, "", 0)
+        root, _ = self.convert(self.root, "", 0)
         self.definitions |= {name: dict(root) for name in self.levels if name not in self.definitions}
         self.check_size([root, *self.definitions.values()])
         if self.definitions:
@@ -200,11 +204,11 @@ class _Strict:
 
     def convert_reference(self, node: Node, path: str, above: int) -> tuple[Node, int]:
         name = reference(node)
-        if name not in self.schema.definitions:
+        if name not in self.given:
             raise _refusal(path, "refers to a schema outside itself. Use a Pydantic model.")
         if name not in self.levels:
             self.levels[name] = 0  # Recursion is allowed, and adds no level.
-            self.definitions[name], self.levels[name] = self.convert(self.schema.definitions[name], path, above)
+            self.definitions[name], self.levels[name] = self.convert(self.given[name], path, above)
         self.check_levels(above + self.levels[name], path)
         strict: Node = {"$ref": node["$ref"]}
         if "description" in node:

@@ -4,9 +4,9 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import chain
-from typing import Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
 from typing_extensions import ParamSpec, TypeVar
@@ -17,7 +17,6 @@ from workflow.definition import options
 from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
 from workflow.definition.key_signature import keying_of
 from workflow.definition.parameters import Parameters, split_docstring
-from workflow.definition.sensitive import secret_fields
 from workflow.ledger.identity import (
     NO_LIKENESS,
     Identity,
@@ -30,6 +29,11 @@ from workflow.ledger.identity import (
 )
 from workflow.ledger.policy import Effect, Policy
 from workflow.loop.actions import ToolTerms
+
+if TYPE_CHECKING:
+    from workflow.definition.given_schema import GivenParameters
+
+    ReadParameters = Callable[[Callable[..., Any], dict[str, str]], Parameters | GivenParameters]
 
 # Long enough for a slow service, short enough that a hung one is noticed.
 DEFAULT_TIMEOUT_SECONDS = 60.0
@@ -52,9 +56,7 @@ Instance = TypeVar("Instance")
 T = TypeVar("T")
 
 
-class ToolOptions(TypedDict, total=False):
-    name: str | None
-    description: str | None
+class SchemaToolOptions(TypedDict, total=False):
     effect: Effect | Literal["read", "transactional", "idempotent", "write"]
     key: str | Sequence[str] | Hook | None
     exact_key: bool
@@ -74,10 +76,38 @@ class ToolOptions(TypedDict, total=False):
     undoes: "Tool | None"
 
 
+class ToolOptions(SchemaToolOptions, total=False):
+    name: str | None
+    description: str | None
+
+
 class Tool(Generic[P, R]):
     """A function that a model may call. Calling it directly runs the bare function, with no guarantees."""
 
     def __init__(self, function: Callable[P, R], **declared: Unpack[ToolOptions]) -> None:
+        self._declare(function, declared, Parameters)
+
+    @classmethod
+    def from_schema(
+        cls,
+        name: str,
+        description: str,
+        schema: Mapping[str, Any],
+        function: Hook,
+        *,
+        strict: bool = True,
+        **declared: Unpack[SchemaToolOptions],
+    ) -> "Tool":
+        """A tool whose arguments are checked against a JSON schema, and passed by keyword as plain JSON."""
+        # Imported late: the validator is slow to load, and most apps have no use for it.
+        from workflow.definition.given_schema import GivenParameters
+
+        made: Tool = cls.__new__(cls)
+        named = cast(ToolOptions, {"name": name, "description": description, **declared})
+        made._declare(function, named, lambda function, _: GivenParameters(schema, function, strict=strict))
+        return made
+
+    def _declare(self, function: Callable[P, R], declared: ToolOptions, read_parameters: "ReadParameters") -> None:
         if not callable(function) or isinstance(function, Tool | type):
             raise DefinitionError('@tool goes on a function, once, and takes options by keyword: @tool(name="...").')
         name = declared.get("name")
@@ -93,6 +123,9 @@ class Tool(Generic[P, R]):
         self.keying: Keying | None = None
         self.undoes = declared.get("undoes")
         self.child: Any = None  # the agent, if the tool is `Agent.as_tool`
+        # Of a tool that is defined elsewhere: says how it has changed there, and what it said last.
+        self.ask_source: Callable[[], Awaitable[str | None]] | None = None
+        self.outdated: str | None = None
         with options.defining(f"Tool {self.name!r}"):
             for option in declared:
                 options.one_of("an option", option, ToolOptions.__annotations__)
@@ -104,7 +137,7 @@ class Tool(Generic[P, R]):
             if not isinstance(self.description, str):
                 raise DefinitionError("description is not text. Give a str, or write a docstring.")
             self.docstring = declared.get("description") or _docstring(function)
-            self._parameters = Parameters(self.function, descriptions)
+            self._parameters = read_parameters(self.function, descriptions)
             self.takes_context = self._parameters.takes_context
             self.task_parameter = self._parameters.task_parameter
             declared = self._implied(declared)
@@ -118,8 +151,8 @@ class Tool(Generic[P, R]):
             "type": "function",
             "name": self.name,
             "description": self.description,
-            "parameters": self._parameters.schema.wire,
-            "strict": True,
+            "parameters": self._parameters.wire,
+            "strict": self._parameters.is_strict,
         } | ({"async": True} if self.detached else {})
         functools.update_wrapper(self, function, updated=())
 
@@ -171,7 +204,7 @@ class Tool(Generic[P, R]):
         if timeout is not None and not self.approval:
             raise DefinitionError("approval_timeout applies to an approval. Add approval, or remove approval_timeout.")
         self.sensitive = frozenset(options.names("sensitive", declared.get("sensitive", ())))
-        self.sensitive |= secret_fields(self._parameters.schema)
+        self.sensitive |= self._parameters.secret_fields()
         self.detached = options.flag("detached", declared.get("detached", False))
         concurrency = declared.get("concurrency")
         self.concurrency = None if concurrency is None else options.count("concurrency", concurrency)
@@ -208,9 +241,11 @@ class Tool(Generic[P, R]):
         elif key is not None and not self._key_names:
             raise DefinitionError("key is empty, so all calls would be one operation. Name at least one parameter.")
         self._compared = self._parameters.names if compare is None else self._parameter_names("compare", compare)
-        self._hides_key = self.key_function is not None and self._takes_sensitive_argument()
+        self._hides_key = self.key_function is not None and self._parameters.may_hold(self.sensitive)
         if self.policy.effect is not Effect.READ and scope != "call":
-            self.keying = keying_of(self._parameters, self.description, scope, self._key_names, self.key_function)
+            self.keying = keying_of(
+                self._parameters.shapes(), self.description, scope, self._key_names, self.key_function
+            )
 
     def _parameter_names(self, option: str, value: object) -> tuple[str, ...]:
         names = options.names(option, value)
@@ -221,16 +256,8 @@ class Tool(Generic[P, R]):
         return names
 
     def _check_hook(self, option: str, function: object) -> None:
-        names = (self.task_parameter,) if self.task_parameter else self._parameters.names
-        options.check_callable(option, function, ("ctx",), names)
-
-    def _takes_sensitive_argument(self) -> bool:
-        schema = self._parameters.schema
-        unaliased = schema.generate(by_alias=False).get("$defs", {}).values()
-        return any(
-            node.get("writeOnly") or not self.sensitive.isdisjoint(node.get("properties", ()))
-            for node in (*schema.reachable(schema.root), *unaliased)
-        )
+        for names in (self._parameters.names, self._parameters.always_given):
+            options.check_callable(option, function, ("ctx",), (self.task_parameter,) if self.task_parameter else names)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function = getattr(self.function, "__func__") if awaits_instance(self.function) else self.function  # noqa: B009

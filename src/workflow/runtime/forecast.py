@@ -78,6 +78,7 @@ class _Rehearsal:
         try:
             if self._agent:
                 self._agent.runnable[tool].parse(arguments)
+                return self._agent.runnable[tool].outdated
         except ValueError:
             return "its parameters have changed."  # the error could quote a sensitive argument
         return None

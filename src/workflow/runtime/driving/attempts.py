@@ -50,13 +50,15 @@ class TaskAttempts:
             return
         release, waited = await self._take_permits(tool, is_first=not call.failures)
         try:
-            if not await self._hooks.is_authorized(tool, call, arguments):
+            if await self._hooks.is_outdated(tool, call) or not await self._hooks.is_authorized(tool, call, arguments):
                 return
             if attempt.ask_approval and (why := await self._hooks.why_approval(tool, call, arguments)):
                 held.observed.needs_approval[call.call_id] = why
                 return
             # Time has passed: the run may have stopped, or the window or the deadline may have closed.
-            if (waited or tool.authorize or attempt.ask_approval) and not self._is_still_next(attempt):
+            if (waited or tool.ask_source or tool.authorize or attempt.ask_approval) and not self._is_still_next(
+                attempt
+            ):
                 return
             if tool.child:
                 await self._family.start_child(attempt, tool.child, arguments["input"])

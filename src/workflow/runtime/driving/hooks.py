@@ -215,6 +215,18 @@ class Hooks:
         data = finished_result_json(answer.result, tool.name)[0]
         return Result(json=data, masked=self._held.journal.masker.result(tool.name, data))
 
+    async def is_outdated(self, tool: Tool, call: Call) -> bool:
+        """If it is, `decide` blocks the task."""
+        if tool.ask_source is None:
+            return False
+        async with self._held.user_code():
+            try:
+                tool.outdated = await call_hook(tool.hook_seconds, tool.ask_source)
+            except Exception:
+                return False  # the attempt meets the same fault, and reports it
+        self._held.observed.misfits[call.call_id] = tool.outdated
+        return tool.outdated is not None
+
     async def why_approval(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> str | None:
         """None if this call needs no person."""
         if callable(tool.approval):

@@ -1,0 +1,1 @@
+"""Tools of an MCP server that this process connects to, through the `mcp` package."""

@@ -1,0 +1,84 @@
+"""`mcp_tools` against a real server on the `mcp` package, in a process of its own."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.rig import Rig, codes, data, turns
+from workflow import DefinitionError, mcp_tools
+from workflow.testing import call
+
+pytestmark = pytest.mark.slow
+
+SERVER = Path(__file__).with_name("server.py")
+DECLARED = {"refund": {"key": "order_id", "declined": lambda text: "declined:" in text}, "deploy": {"effect": "read"}}
+
+
+@pytest.fixture
+def rig(sqlite_log_url, tmp_path):
+    with Rig(sqlite_log_url, folder=tmp_path) as rig:
+        yield rig
+    (tmp_path / "over").touch()
+
+
+@pytest.fixture(params=["stdio", "http"])
+def server(request, rig):
+    if request.param == "stdio":
+        return [sys.executable, SERVER, rig.folder]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        rig.spawn(rig.folder, listener.fileno(), program=[SERVER], pass_fds=[listener.fileno()])
+        return f"http://127.0.0.1:{listener.getsockname()[1]}/mcp?key=secret-key"
+
+
+def refund(order_id, **more):
+    return call("refund", order_id=order_id, **more)
+
+
+def test_declared_tools_run_once_and_only_proof_makes_a_failure(rig, server):
+    tools = mcp_tools(server, DECLARED)
+    engine = rig.engine(*tools)
+
+    calls = refund("1"), refund("1", cents=500), refund(2), refund("closed"), call("drop_database")
+    task = engine.run("clerk", turns(*calls))
+    assert codes(task) == ["ok", "replayed", "INVALID_ARGUMENTS", "MCP_ERROR", "UNKNOWN_TOOL"]
+    assert data(task)[0] == {"operation": task.calls[0].operation_id}
+    assert [each["name"] for each in rig.requests[0]["tools"]] == ["refund", "deploy"]
+
+    unknown = [engine.run("clerk", turns(refund(order_id))) for order_id in ("broken", "fatal")]
+    assert [each.blocked.reason for each in unknown] == ["outcome_unknown"] * 2
+    assert "secret-key" not in str(rig.query("SELECT * FROM workflow_steps"))
+
+    # A command is started again. A URL stays down, which is known to have done nothing.
+    is_restarted = isinstance(server, list)
+    assert codes(engine.run("clerk", turns(refund("3")))) == ["ok" if is_restarted else "SERVER_UNAVAILABLE"]
+    assert rig.effects == ["1 500", "broken 500", "fatal 500", *["3 500"] * is_restarted]
+
+    assert engine.verify() == []
+
+
+def test_a_schema_that_changed_blocks_the_call_until_a_new_process_has_it(rig, server):
+    engine = rig.engine(*mcp_tools(server, DECLARED))
+
+    task = engine.run("clerk", turns(call("deploy"), refund("1", cents=700)), id="old")
+    fits_both = engine.run("clerk", turns(refund("2")), id="fits")
+    assert task.calls[0].envelope["data"] == "deployed"
+    assert [each.blocked.reason for each in (task, fits_both)] == ["tool_changed"] * 2
+    assert [each.state.seq for each in engine.resume()] == [fits_both.state.seq, task.state.seq]
+
+    fits, old = rig.engine(*mcp_tools(server, DECLARED)).resume()
+    assert (old.blocked.reason, fits.status, rig.effects) == ("tool_changed", "completed", ["2 5"])
+
+
+def test_slips_are_refused(rig, closed_port):
+    for server, declared, message in [
+        ([sys.executable, SERVER, rig.folder], {"refund": {}}, "must say what"),
+        ([sys.executable, SERVER, rig.folder], {"refunds": {}}, "no tool 'refunds'. It has: refund, deploy"),
+        (f"http://127.0.0.1:{closed_port}/mcp?key=secret-key", {}, r"\d did not list its tools \(\w+\)"),
+        ([rig.folder / "absent"], {}, "absent did not list"),
+        ("python server.py", {}, "a command as a list"),
+        (["server"], ["refund"], "Declare MCP tools by name"),
+    ]:
+        with pytest.raises(DefinitionError, match=message):
+            mcp_tools(server, declared)
