@@ -6,7 +6,7 @@ from functools import partial
 from workflow.core.errors import DecisionRefused
 from workflow.engine.records import Records
 from workflow.ledger import deliveries, verdicts
-from workflow.ledger.operation import Operation
+from workflow.ledger.operation import NO_TASK, Operation
 from workflow.ledger.storage import DELIVER
 from workflow.log.masking import Masker
 from workflow.store.decisions import Author
@@ -40,7 +40,7 @@ def _masking(
     records: Records, operation_id: str, result: str | None, reason: str | None, settle: _Settle, dry_run: bool
 ) -> Operation:
     store, operation = records.open(), records.operation(operation_id)
-    log = records.logs(records.rows([operation.task_id]))[0] if operation else None
+    log = records.logs(records.rows([operation.task_id]))[0] if operation and operation.task_id != NO_TASK else None
     masker = masker_of(log, operation) if log else Masker({})
     _, known = masker.values_since(0)
     masked = masker.result(operation.tool, result) if operation and result else None

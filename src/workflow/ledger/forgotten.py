@@ -9,6 +9,7 @@ from workflow.core.codes import Verdict
 from workflow.core.text import Json
 from workflow.database.tables import events
 from workflow.ledger import waiters
+from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import (
     NO_TASK,
     SUCCEEDED,
@@ -19,6 +20,7 @@ from workflow.ledger.operation import (
     Refused,
     Rewind,
     Start,
+    Undo,
     must,
     transition,
 )
@@ -60,3 +62,10 @@ def put_back(connection: Connection, operations: Sequence[Operation], by: str, s
             after = must(transition(before, Doubt(attempt, Rewind(0, now)), now))
         store_operation(connection, after)
         waiters.wake(connection, after.id)
+
+
+def mark_undone(connection: Connection, operation_ids: Sequence[str], now: Moment) -> None:
+    """Does for each what the start of its forgotten undo had done."""
+    for operation_id in sorted(operation_ids):
+        if (target := lock_operation(connection, operation_id, now)) and target.undo_id is None:
+            store_operation(connection, must(transition(target, Undo(undo_id(operation_id)), now)))

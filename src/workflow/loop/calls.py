@@ -108,7 +108,7 @@ def _for_planned_call(
         message = f"No new side effect starts {when}."
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
     if call.plan and call.plan.undoes:  # noqa: SIM102
-        if action := undoing.before_undo(state, call, observed.operations[call.plan.undoes], now, observed):
+        if action := undoing.before_undo(state, call, tool, observed.operations[call.plan.undoes], now, observed):
             return action
     if tool.is_child and state.children >= MAX_CHILDREN and not state.has_no_model:
         return outcomes.refusal(state, call, CallError.TOO_MANY_CHILDREN, f"A task may start {MAX_CHILDREN} others.")

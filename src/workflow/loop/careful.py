@@ -6,13 +6,13 @@ The doubt is recorded as an attempt that entered no tool, so the usual rules for
 from typing import Any
 
 from workflow.core.clock import Moment
-from workflow.core.codes import AttemptOutcome
+from workflow.core.codes import AttemptOutcome, BlockReason
 from workflow.ledger.operation import LONG_AGO, NO_TASK, Doubt, Operation, Rewind, Start, must, transition
 from workflow.ledger.policy import Policy
 from workflow.log import steps
-from workflow.loop.actions import Attempt, Observed, ToolTerms, Write
+from workflow.loop.actions import Attempt, Block, Observed, ToolTerms, Write
 from workflow.loop.outcomes import key_text, of_call
-from workflow.loop.state import State
+from workflow.loop.state import Call, State
 
 
 def reason_to_doubt(operation: Operation | None, policy: Policy, observed: Observed) -> Rewind | None:
@@ -22,6 +22,23 @@ def reason_to_doubt(operation: Operation | None, policy: Policy, observed: Obser
         return rewind or Rewind(0, LONG_AGO)
     is_doubted = rewind and operation and operation.doubted[0] == rewind.epoch
     return rewind if policy.effect.can_be_unknown and not is_doubted else None
+
+
+def may_be_outdated(operation: Operation | None, observed: Observed) -> bool:
+    """Whether all that is known of it dates from the backup: it has since been neither looked for nor put back."""
+    if observed.careful is None or operation is None:
+        return observed.careful is not None
+    is_current = operation.task_id == NO_TASK or operation.doubted[0] == observed.careful.epoch
+    return operation.policy.effect.can_be_unknown and not is_current
+
+
+def unsure(call: Call, forgotten: str, then: str = "retry the task") -> Block:
+    """No operation is in doubt that a reconciler could be asked about."""
+    message = (
+        f"The log was rewound, and may have forgotten {forgotten}. If so, put that back with `recover --from`, "
+        f"and {then}. If not, retry it after `recover --finish`."
+    )
+    return Block(BlockReason.OUTCOME_UNKNOWN, message, call)
 
 
 def doubted(

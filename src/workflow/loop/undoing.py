@@ -6,8 +6,8 @@ nobody.
 
 from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, WaitReason
-from workflow.ledger.operation import PENDING, SUCCEEDED, Operation
-from workflow.loop import outcomes, pending
+from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
+from workflow.loop import careful, outcomes, pending
 from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write
 from workflow.loop.state import Call, State
 
@@ -16,27 +16,34 @@ def before_replay(
     state: State, call: Call, tool: ToolTerms, operation: Operation, now: Moment, observed: Observed
 ) -> Look | Plan | Wait | Block | Write | None:
     """None if the success still stands."""
-    if operation.undo_id is None:
-        return None
-    if operation.undo_id not in observed.operations:
+    if call.plan and call.plan.undoes:
+        if call.step.undoes or not careful.may_be_outdated(operation, observed):
+            return None
+        return careful.unsure(
+            call, f"that what {call.tool} undid was done again", "cancel the task and submit a new one"
+        )
+    if operation.undo_id and operation.undo_id not in observed.operations:
         return Look(operation.undo_id)
-    undo = observed.operations[operation.undo_id]
+    undo = observed.operations[operation.undo_id] if operation.undo_id else None
     if undo and undo.unsettled:
         return _until_settled(state, call, undo, now)
     if undo is None or undo.status is not SUCCEEDED:
-        return None
+        is_unsure = tool.has_undo and careful.may_be_outdated(operation, observed)
+        return careful.unsure(call, f"that {call.tool} was undone") if is_unsure else None
     if call.attempt:  # which binds it to this operation
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
     return Plan(call, tool, is_undone=True)
 
 
 def before_undo(
-    state: State, call: Call, target: Operation | None, now: Moment, observed: Observed
+    state: State, call: Call, tool: ToolTerms, target: Operation | None, now: Moment, observed: Observed
 ) -> Wait | Block | Write | None:
     """None if the undo may start."""
     if target and target.unsettled:
         return _until_settled(state, call, target, now)
     if target is None or target.status is not SUCCEEDED:
+        if tool.policy.effect.can_be_unknown and careful.may_be_outdated(target, observed):
+            return careful.unsure(call, f"the effect that {call.tool} would undo")
         message = "No operation with this key has taken effect, so there is nothing to undo. Nothing was run."
         return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
     if call.step.undoes and target.id in observed.shared:
@@ -46,6 +53,12 @@ def before_undo(
 
 
 def _until_settled(state: State, call: Call, other: Operation, now: Moment) -> Wait | Block | Write:
+    if other.task_id == NO_TASK:  # so no task will settle it
+        message = (
+            f"The log was rewound, and nobody knows if a forgotten attempt of {other.tool} took effect. "
+            "If it did, put it back with `recover --from`. Otherwise run a task that makes that call, which settles it."
+        )
+        return Block(BlockReason.OUTCOME_UNKNOWN, message, call, other)
     if not other.abandoned:
         return Wait(WaitReason.OPERATION, None, call, other)
     if other.status is PENDING:

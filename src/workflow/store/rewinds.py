@@ -14,8 +14,8 @@ from workflow.database import queue
 from workflow.database.connections import Database
 from workflow.database.continuity.evidence import Continuity, careful_since, read_identity, read_whereabouts
 from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
-from workflow.ledger.identity import WITHIN_A_TASK, Keying
-from workflow.ledger.operation import FAILED, Operation
+from workflow.ledger.identity import WITHIN_A_TASK, Keying, undo_id
+from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.policy import CREATE_JOB, Effect
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Submitted, changed
@@ -122,6 +122,19 @@ def effects_after(connection: Connection, operation_id: str, now: Moment) -> lis
     page = select(operations.c.id).where(operations.c.id > operation_id, operations.c.tool != CREATE_JOB, *outside)
     page = page.order_by(operations.c.id)
     return list(filter(None, read_operations(connection, connection.scalars(page.limit(PAGE)).all(), now)))
+
+
+def undone_tasks(connection: Connection) -> dict[str, str]:
+    """For each undo, the task that had the effect which it undoes."""
+    marked = select(operations.c.undo_id, operations.c.task_id).where(operations.c.undo_id.is_not(None))
+    return {row.undo_id: row.task_id for row in connection.execute(marked)}
+
+
+def unmarked_targets(connection: Connection) -> list[str]:
+    """The successes whose undo has been put back. An undo's id is a hash of its target's, so each is tried."""
+    put_back = set(connection.scalars(select(operations.c.id).where(operations.c.task_id == NO_TASK)))
+    unmarked = select(operations.c.id).where(operations.c.status == SUCCEEDED.value, operations.c.undo_id.is_(None))
+    return [each for each in connection.scalars(unmarked) if undo_id(each) in put_back]
 
 
 def read_operations(connection: Connection, ids: Sequence[str], now: Moment) -> list[Operation | None]:

@@ -51,14 +51,18 @@ class DamagedLog:
     def operations(self) -> Iterator[Operation]:
         """Those that a later call can meet. The tasks of the others are cancelled by `take_cancellations`."""
         after, now = "", self._restored.clock.moment()
-        scoped = self.naming.within_a_task
+        scoped, undone = self.naming.within_a_task, self._damaged.read(rewinds.undone_tasks)
         while page := self._damaged.read(partial(rewinds.effects_after, operation_id=after, now=now)):
             kept = self._restored.read(partial(rewinds.read_operations, ids=[each.id for each in page], now=now))
             for found, stored in zip(page, kept, strict=True):
+                is_undo = found.id in undone
+                if is_undo and found.task_id != NO_TASK and (stored is None or stored.task_id == NO_TASK):
+                    # The key is free again, so a second run of either task would make a new pair.
+                    self._unmatched |= {found.task_id, undone[found.id]} - {NO_TASK}
                 if not forgotten.is_news(found, stored):
                     continue
                 is_bound = found.task_id != NO_TASK and (found.likeness == NO_LIKENESS or found.tool in scoped)
-                if is_bound and stored is None:
+                if is_bound and stored is None and not is_undo:
                     self._unmatched.add(found.task_id)
                     continue
                 masked = self._damaged.read(partial(read_first_call, operation=found)).masked_result

@@ -16,7 +16,8 @@ from workflow.core.usercode import call_hook
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.engine.records import Records
-from workflow.ledger.operation import ANY_ARGUMENTS, SUCCEEDED, Operation, Result
+from workflow.ledger.identity import undo_id
+from workflow.ledger.operation import ANY_ARGUMENTS, FAILED, SUCCEEDED, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import result_json
 from workflow.log.masking import Masker
@@ -90,6 +91,8 @@ def _effect(row: _Row, records: Records, naming: Naming) -> Operation:
     elif name:
         tool = _tool_named(name, records)
         operation = _by_key(tool, row, _salt(tool, row, records, naming))
+        if tool.undo and (undo := records.operation(undo_id(operation.id))) and undo.status is not FAILED:
+            raise ValueError("This key has been undone before, so it names several operations. Give the operation_id.")
     else:
         raise ValueError(f"It has neither a tool nor an operation_id. Write {_EXAMPLE}")
     patterns = [pattern for agent in records.agents.values() for pattern in agent.mask]
@@ -114,6 +117,7 @@ def _tool_named(name: str, records: Records) -> Tool:
     if not records.agents:
         raise ValueError("A tool's key needs the app. Give --app, call this on an engine, or give the operation_id.")
     tools = [tool for agent in records.agents.values() for tool in agent.tools.values()]
+    tools += [tool.undo for tool in tools if tool.undo]
     named = {tool.operation: tool for tool in tools if name in (tool.name, tool.operation)}
     if len(named) > 1 and name not in named:
         raise ValueError(f"Several tools are named {name}. Give one of their operations: {', '.join(sorted(named))}.")
@@ -124,6 +128,8 @@ def _tool_named(name: str, records: Records) -> Tool:
         raise ValueError(f"{name} {_TRANSACTIONAL}")
     if tool.policy.effect is Effect.READ:
         raise ValueError(f"{name} is a read, and has no effect to record. Remove the row.")
+    if tool.undoes:
+        raise ValueError(f"{name} is an undo, and a key does not say which operation it undid. Give the operation_id.")
     if tool.scope == "call":
         raise ValueError(f'{name} has scope="call", so no later call is the same operation. Cancel its task instead.')
     return tool

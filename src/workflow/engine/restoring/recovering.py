@@ -93,6 +93,8 @@ def recover(
             _put_back(store, damaged.operations(), signer, effects, unsettled)
             decided = damaged.take_cancellations(signer), damaged.take_denials(signer)
         _put_back(store, listed, signer, effects, unsettled)
+        if signer and (damaged or listed) and (undone := store.read(rewinds.unmarked_targets)):
+            store.write(partial(forgotten.mark_undone, operation_ids=undone, now=clock.moment())).result()
         if signer:
             sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
             for source in sources:
