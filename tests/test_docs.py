@@ -30,7 +30,7 @@ FENCED = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
 
 # Added to a page's script, to use what the page only defines and to check what it says in words.
 SEQUELS = {
-    "README.md": "assert len(ledger.read_text().splitlines()) == 1",
+    "README.md": "assert len(payments.read_text().splitlines()) == 1",
     "docs/tutorial.md": """
 assert by_hand("Refund 500 cents on order A1.") == "Refunded order A1."
 assert handle("one", "Refund 700 cents on order B2.") == handle("two", "Refund 700 cents on order B2.")

@@ -225,6 +225,8 @@ def test_a_renamed_tool_and_other_slips_are_refused(sqlite_rig):
     assert "no option" in str(raised(InputError, ledger.call, refund, ORDER, tenants="a"))
     assert "no model" in str(raised(DefinitionError, Ledger, [Agent("child").as_tool()], sqlite_rig.url))
     assert "no model" in str(raised(InputError, sqlite_rig.open(ledger.agent).run, "ledger", "Hello"))
+    [called] = ledger.operator.ids()
+    assert "no history" in str(raised(InputError, sqlite_rig.run, [], follows=called))
 
 
 def test_64_threads_share_one_ledger(rig):

@@ -466,6 +466,8 @@ class AsyncEngine:
             )
         if log.row.erased_at is not None or any(steps[0].content is None for _, steps in log.ancestors):
             raise InputError(f"The history of task {id} was erased. Start a new task instead.")
+        if state.has_no_model:
+            raise InputError(f"Task {id} has no model, and so no history to follow up. Start a new task instead.")
         if state.tenant != tenant:
             raise InputError(f"Task {id} belongs to another tenant. Give the follow-up the same tenant.")
         return log
