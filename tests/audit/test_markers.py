@@ -2,6 +2,7 @@
 
 import logging
 import re
+from zipfile import ZipFile
 
 import pytest
 from pydantic import BaseModel
@@ -152,6 +153,13 @@ def plant(rig, folder, **masking):
     return engine, rows
 
 
+def text_of(path):
+    if path.suffix != ".xlsx":
+        return path.read_text()
+    with ZipFile(path) as book:
+        return "\n".join(book.read(name).decode() for name in book.namelist())
+
+
 def every_page(url):
     pages, unread = {}, ["/"]
     with serving(url) as site:
@@ -179,7 +187,7 @@ def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):
     replies = iter(script(MARKERS))
     with caplog.at_level(logging.DEBUG, "workflow"), Rig(log_url, model) as rig:
         engine, rows = plant(rig, tmp_path, **masking)
-        outputs = [tmp_path / f"out.{suffix}" for suffix in ("csv", "jsonl")]
+        outputs = [tmp_path / f"out.{suffix}" for suffix in ("csv", "jsonl", "xlsx")]
         for output in outputs:
             engine.batch("clerk", rows, template="Row {text}", output=output)
         engine.seal(seal := tmp_path / "seal")
@@ -191,12 +199,13 @@ def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):
         shown = {
             **everything_shown(rig),
             **every_page(rig.url),
-            **{path.name: path.read_text() for path in (*outputs, seal)},
+            **{path.name: text_of(path) for path in (*outputs, seal)},
             "stats": rig.output("stats"),
             "spans": "\n".join(span.to_json() for span in spans()),
             "log lines": caplog.text + repr([vars(record) for record in caplog.records]),
         }
         assert all(shown[name] for name in ("spans", "log lines", "out.csv"))
+        assert "Row ***" in shown["out.xlsx"]
         assert any("***" in text for name, text in shown.items() if str(name).startswith("/task"))
         assert {name: found for name, text in shown.items() if (found := set(MARKER.findall(text)))} == {}
         assert engine.verify(seal=seal) == []

@@ -18,8 +18,10 @@ from workflow.database.tables import definitions, events, operations, steps, tas
 from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import RequestSent, Step, Unreadable
+from workflow.store.copies import ERASE_COPY
 from workflow.store.pruning import PRUNE
 from workflow.store.tasks import PAGE, TaskRow
+from workflow.store.undoing import PRUNE_COPY
 
 _STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.first_shown, steps.c.task_id)
 _STEPS_WITH_NO_TASK = text("""
@@ -43,6 +45,13 @@ _UNLIKE_THEIR_RECORD = text(f"""
     SELECT t.id, o.id FROM workflow_operations o JOIN workflow_tasks t ON t.id = o.task_id
     WHERE t.prune_id IS NOT NULL AND o.tool <> '{CREATE_JOB}'
         AND COALESCE(o.key, o.result, o.masked_result) IS NOT NULL
+""")
+# The guards let steps go under any pruning, so one that was logged long ago could cover another task's removal.
+_MISCOUNTED_PRUNINGS = text(f"""
+    SELECT e.id, e.status, COALESCE(t.marked, 0) FROM workflow_events e LEFT JOIN (
+        SELECT prune_id, count(*) AS marked FROM workflow_tasks WHERE prune_id IS NOT NULL GROUP BY prune_id
+    ) t ON t.prune_id = e.id
+    WHERE e.action = '{PRUNE}' AND COALESCE(e.status, '') <> 'tasks: ' || COALESCE(t.marked, 0)
 """)
 
 
@@ -76,6 +85,11 @@ class Verification:
                 for task_id, operation_id in connection.execute(_UNLIKE_THEIR_RECORD):
                     message = "The operation is not as a recovery or a pruning left it."
                     yield Breach("operation_row", task_id, message, None, operation_id)
+                for event_id, logged, marked in connection.execute(_MISCOUNTED_PRUNINGS):
+                    message = (
+                        f"The pruning in event {event_id} logged {logged}, but the tasks that name it are {marked}."
+                    )
+                    yield Breach("erasure", None, message)
                 for (task_id,) in connection.execute(_STEPS_WITH_NO_TASK):
                     yield Breach("task_row", task_id, "The task has steps but no row.")
                 for task_id, operation_id in connection.execute(_OPERATIONS_WITH_NO_START):
@@ -93,7 +107,8 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
         by_task[event.task_id].append(event)
     by_operation: dict[str, list[StoredRow]] = defaultdict(list)
     for event in connection.execute(select(events).where(events.c.operation_id.in_(named))).all():
-        by_operation[event.operation_id].append(event)
+        if event.action not in (ERASE_COPY, PRUNE_COPY):  # these settle nothing
+            by_operation[event.operation_id].append(event)
 
     defined = set(connection.execute(select(definitions.c.hash)).scalars())
 

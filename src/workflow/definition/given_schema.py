@@ -66,6 +66,9 @@ class GivenParameters:
     def shapes(self) -> dict[str, str]:
         return {name: _SHAPES.get(str(node.get("type")), "json") for name, node in self._properties.items()}
 
+    def validators(self, names: tuple[str, ...]) -> list[object]:
+        return []  # a JSON schema rewrites nothing
+
     def secret_fields(self) -> set[str]:
         return {name for name, node in self._fields() if node.get("writeOnly") or node.get("format") == "password"}
 

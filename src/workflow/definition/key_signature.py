@@ -1,7 +1,7 @@
 """Short texts that change when a tool's old operations could look new."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -23,18 +23,37 @@ def keying_of(
     scope: str | None,
     key_names: tuple[str, ...],
     key_function: Callable[..., Any] | None,
+    validators: Sequence[object],
 ) -> Keying:
     def typed(names: Iterable[str]) -> str:
         return ", ".join(f"{name}: {shapes[name]}" for name in dict.fromkeys(names))
 
     everything, source = typed(sorted(shapes)), None
     if key_function:
-        function = inspect.unwrap(getattr(key_function, "func", key_function))
-        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-        key, source = "function", fingerprint([_instructions(code), everything], 16)
+        key, source = "function", fingerprint([_instructions(_code_of(key_function)), everything], 16)
     else:
         key = f"key({typed(key_names)})" if key_names else f"arguments({everything})"
+    if validators:
+        source = fingerprint([source, validators], 16)
     return Keying(key + (WITHIN_A_TASK if scope else " per tenant"), fingerprint([description, everything], 16), source)
+
+
+def _code_of(given: Any) -> object:
+    function = inspect.unwrap(getattr(given, "func", given))
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def validators_in(schema: object) -> Iterator[object]:
+    """The code of the user's validators in one of Pydantic's core schemas. Each may rewrite a key."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("no-info", "with-info") and callable(given := schema.get("function")):
+            module = getattr(getattr(given, "func", given), "__module__", None) or ""
+            if not module.startswith("pydantic"):
+                yield _instructions(_code_of(given))
+        schema = [member for name, member in schema.items() if name != "default"]
+    if isinstance(schema, list | tuple):
+        for member in schema:
+            yield from validators_in(member)
 
 
 def _instructions(code: object) -> object:

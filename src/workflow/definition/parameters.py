@@ -14,7 +14,7 @@ from workflow.core.errors import DefinitionError
 from workflow.core.text import dumps
 from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
-from workflow.definition.key_signature import shapes_of
+from workflow.definition.key_signature import shapes_of, validators_in
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
 from workflow.definition.sensitive import secret_fields
@@ -160,6 +160,9 @@ class Parameters:
     def shapes(self) -> dict[str, str]:
         return shapes_of(self.schema.generate(by_alias=False), self.slots)
 
+    def validators(self, names: tuple[str, ...]) -> list[object]:
+        return list(validators_in(self._part(names).__pydantic_core_schema__)) if names else []
+
     def secret_fields(self) -> set[str]:
         return secret_fields(self.schema)
 
@@ -180,12 +183,16 @@ class Parameters:
         present = {
             name: conform(self.schema, properties[name], given[name]) for name in names if given.get(name) is not None
         }
+        values = self._part(names).model_validate_json(dumps(present))
+        return {name: getattr(values, self.slots[name]) for name in names}
+
+    def _part(self, names: tuple[str, ...]) -> type[BaseModel]:
+        """A model of these parameters alone."""
         if names not in self._parts:
             declared = {self.slots[name]: self._model.model_fields[self.slots[name]] for name in names}
             fields: dict[str, Any] = {slot: (field.annotation, field) for slot, field in declared.items()}
             self._parts[names] = create_model("Arguments", **fields)
-        values = self._parts[names].model_validate_json(dumps(present))
-        return {name: getattr(values, self.slots[name]) for name in names}
+        return self._parts[names]
 
     def defaults(self) -> dict[str, Any]:
         by_slot = model_defaults(self._model)

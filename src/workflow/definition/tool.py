@@ -243,8 +243,9 @@ class Tool(Generic[P, R]):
         self._compared = self._parameters.names if compare is None else self._parameter_names("compare", compare)
         self._hides_key = self.key_function is not None and self._parameters.may_hold(self.sensitive)
         if self.policy.effect is not Effect.READ and scope != "call":
+            validators = self._parameters.validators(self._parameters.names if self.key_function else self._key_names)
             self.keying = keying_of(
-                self._parameters.shapes(), self.description, scope, self._key_names, self.key_function
+                self._parameters.shapes(), self.description, scope, self._key_names, self.key_function, validators
             )
 
     def _parameter_names(self, option: str, value: object) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from workflow.store.decisions import Author
 from workflow.store.erasing import Erasure
 from workflow.store.family import descendants
 from workflow.store.pruning import Pruning
-from workflow.store.tasks import Selection, TaskRow, pages
+from workflow.store.tasks import Selection, TaskRow, pages, read_rows
 
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
@@ -33,15 +33,26 @@ def erase_matching(records: Records, filters: Filters, author: Author | None) ->
     rows = (row for row in _newest_first(records, _selection(records, filters)) if row.erased_at is None)
     found = list(erasing.erase(records.store, rows, author, with_copies=filters.get("where") is not None))
     whole = {each.task_id for each in found if each.outcome in ("erased", "would_erase")}
-    return [each for each in found if not (each.outcome.endswith("copy") and each.task_id in whole)]
+    return [each for each in dict.fromkeys(found) if not (each.outcome.endswith("copy") and each.task_id in whole)]
 
 
 def prune_matching(records: Records, filters: Filters, author: Author | None) -> list[Pruning]:
     if filters.get("older_than") is None:
         raise InputError("Say how old a task must be to be pruned, with older_than.")
     selection = _selection(records, filters)
-    ended = replace(selection, finished_before=selection.created_before)
-    return list(pruning.prune(records.store, _newest_first(records, ended), author))
+    before = selection.created_before
+    found = pages(records.store, replace(selection, finished_before=before), newest_first=True)
+    rows = _with_started(records, (_less_those_of_callers(records, page) for page in found))
+    # An undo may be much younger than the task that it undid.
+    old = (row for row in rows if row.finished_at is not None and (before is None or row.finished_at < before))
+    return list(pruning.prune(records.store, old, author))
+
+
+def _less_those_of_callers(records: Records, page: list[TaskRow]) -> list[TaskRow]:
+    """A started task goes with its caller, whose undo would need it."""
+    callers = records.store.read(partial(read_rows, ids=[row.caller_id for row in page if row.caller_id]))
+    standing = {id for id, row in callers.items() if row.prune_id is None}
+    return [row for row in page if row.caller_id not in standing]
 
 
 def _selection(records: Records, filters: Filters) -> Selection:

@@ -59,7 +59,7 @@ class Keying(NamedTuple):
 
     signature: str  # its key and scope
     shape: str  # a hash of its description and parameters
-    source: str | None  # a hash of its key function's code
+    source: str | None  # a hash of the code of its key function and its key's validators
 
 
 def fingerprint(value: Any, length: int) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 
 from workflow.core.clock import Moment
-from workflow.core.codes import FINISHED
+from workflow.core.codes import FINISHED, Role
 from workflow.core.errors import DatabaseError
 from workflow.core.text import Json
 from workflow.database.connections import Database
@@ -66,7 +66,9 @@ def erase(
             }
             if with_copies:
                 owners = [each.task_id for each in judged if not each.reason]
-                judged += _of_copies(store.read(partial(copies.find_copies, owners=owners)), done=False)
+                found = store.read(partial(copies.find_copies, owners=owners))
+                whole = store.read(partial(_direct_calls, found=found, now=store.clock.moment()))
+                judged += [Erasure(id, "would_erase") for id in whole if id not in ids] + _of_copies(found, done=False)
         else:
             judged = store.write(partial(_erase, ids=ids, author=author, with_copies=with_copies)).result()
             if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
@@ -85,6 +87,8 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copi
     # Those erased before are cleared again, since a frozen worker's result may have arrived since.
     cleared = [each.task_id for each in judged if not each.reason]
     found = copies.find_copies(connection, cleared) if with_copies else []
+    whole = _direct_calls(connection, found, author.now)
+    of_calls = _erase(connection, whole, author, with_copies=False) if whole else []
     copies.erase_copies(connection, found, author)
     clear_rows(connection, cleared)
     connection.execute(live_text.delete().where(live_text.c.task_id.in_(cleared)))
@@ -93,7 +97,15 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copi
     connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))
     connection.execute(events.update().where(events.c.task_id.in_(cleared), events.c.action != ERASE).values(words))
     erased = [Erasure(each.task_id, "erased") if each.outcome == "would_erase" else each for each in judged]
-    return erased + _of_copies(found, done=True)
+    return erased + of_calls + _of_copies(found, done=True)
+
+
+def _direct_calls(connection: Connection, found: Sequence[copies.Copy], now: Moment) -> list[str]:
+    """The holders that go whole. Such a task's input is that very call, and its answer a second copy of the result."""
+    holders = read_rows(connection, sorted({copy.task_id for copy in found}))
+    calls = sorted(id for id, row in holders.items() if row.role == Role.CALL)
+    judged = judge(connection, calls, (), now, lock=False) if calls else []
+    return [each.task_id for each in judged if each.outcome == "would_erase"]
 
 
 def clear_rows(connection: Connection, ids: Sequence[str]) -> None:

@@ -13,12 +13,13 @@ from typing import Literal
 from sqlalchemy import Connection, func, select
 
 from workflow.database.store import Store
-from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, tasks
+from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK
 from workflow.store import erasing
 from workflow.store.decisions import Author
 from workflow.store.erasing import TASKS_PER_TRANSACTION, Erasure
 from workflow.store.tasks import TaskRow, read_rows
+from workflow.store.undoing import PRUNE_COPY
 
 PRUNE = "prune"
 
@@ -57,6 +58,7 @@ def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[E
         # One event for them all, since one each would outweigh what is kept. The guards look for it.
         event = events.insert().values(author.event(PRUNE) | {"status": f"tasks: {len(going)}"})
         prune_id = connection.execute(event.returning(events.c.id)).scalar_one()
+        _note_replays(connection, going, author)
         erasing.clear_rows(connection, going)
         marked = {"prune_id": prune_id, "erased_at": func.coalesce(tasks.c.erased_at, author.now.at)}
         connection.execute(tasks.update().where(tasks.c.id.in_(going)).values(marked))
@@ -67,14 +69,26 @@ def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[E
     return judged
 
 
+def _note_replays(connection: Connection, going: Sequence[str], author: Author) -> None:
+    """An undo leaves an effect that another task was given. Each note goes with the task that could be undone."""
+    replayed = select(steps.c.operation_id).where(steps.c.task_id.in_(going), steps.c.status == "replayed")
+    noted = select(events.c.id).where(events.c.operation_id == operations.c.id, events.c.action == PRUNE_COPY)
+    shared = select(operations.c.task_id, operations.c.id).join(tasks, tasks.c.id == operations.c.task_id)
+    shared = shared.where(operations.c.id.in_(replayed), tasks.c.id.not_in(going), tasks.c.erased_at.is_(None))
+    note = author.event(PRUNE_COPY) | {"message": None}
+    if found := connection.execute(shared.where(~noted.exists())).all():
+        connection.execute(events.insert(), [note | {"task_id": owner, "operation_id": id} for owner, id in found])
+
+
 def _samples_for_keys(connection: Connection) -> Mapping[str, str]:
-    """A key function is judged by what it gives for stored calls. With none left, a change could go unnoticed."""
+    """A key's code is judged by what it gives for stored calls. With none left, a change could go unnoticed."""
     signature = keyed_tools.c.signature
-    computed = select(keyed_tools.c.tool).where(signature.startswith("function"), ~signature.endswith(WITHIN_A_TASK))
+    has_code = signature.startswith("function") | keyed_tools.c.source.is_not(None)
+    computed = select(keyed_tools.c.tool).where(has_code, ~signature.endswith(WITHIN_A_TASK))
     latest = select(tasks.c.id).join_from(operations, tasks, tasks.c.id == operations.c.task_id)
     latest = latest.where(tasks.c.erased_at.is_(None)).order_by(operations.c.started_at.desc()).limit(1)
     return {
-        task_id: f"It holds the latest call of {name}, on which a change to that tool's key function is tried."
+        task_id: f"It holds the latest call of {name}, on which a change to that tool's key is tried."
         for name in connection.execute(computed.distinct()).scalars().all()
         if (task_id := connection.scalar(latest.where(operations.c.tool == name)))
     }

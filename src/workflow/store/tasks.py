@@ -102,9 +102,12 @@ class Selection:
     unfinished: bool = False
     finished_before: float | None = None
     where: Sequence[Condition] = ()
+    with_pruned: bool = False
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        found: list[ColumnElement[bool]] = [tasks.c.prune_id.is_(None), *map(Matches, self.where)]
+        found: list[ColumnElement[bool]] = [*map(Matches, self.where)]
+        if not self.with_pruned:
+            found.append(tasks.c.prune_id.is_(None))
         if self.finished_before is not None:
             found.append(tasks.c.finished_at < self.finished_before)
         if self.statuses:

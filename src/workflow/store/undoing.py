@@ -14,10 +14,14 @@ from workflow.ledger.identity import generation_id
 from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.storage import Stale
 
-_REPLAYED_ELSEWHERE = text("""
+# The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
+PRUNE_COPY = "prune_copy"
+
+_REPLAYED_ELSEWHERE = text(f"""
     SELECT 1 FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
     WHERE p.operation_id = :id AND p.kind = 'tool_planned' AND p.task_id <> :owner
         AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
+    UNION ALL SELECT 1 FROM workflow_events WHERE operation_id = :id AND action = '{PRUNE_COPY}'
     LIMIT 1
 """)
 

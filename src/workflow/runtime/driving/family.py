@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from workflow.core.codes import AttemptOutcome, Role, Status
+from workflow.core.codes import AttemptOutcome, Failure, Role, Status
 from workflow.core.text import Json, dumps
 from workflow.definition.agent import Agent
 from workflow.ledger.ending import AttemptEnd
@@ -88,13 +88,17 @@ class Family:
         held, subject = self._held, self._held.subject
         if subject is None:
             raise RuntimeError(f"Task {held.state.task_id} is about no task")
+        if subject.erased:
+            gone = f"Task {subject.id} was erased, so what it did cannot be undone. Check the other system."
+            held.write(Write([steps.Failed(code=Failure.TOOL_FAILED, message=gone)]))
+            return
         made = [
             call for call in subject.state.calls.values() if call.attempt and self._agent.can_undo(self._name(call))
         ]
         standing = await held.store.read_async(
             partial(stored.standing, owner=subject.id, calls=made[::-1], now=held.moment())
         )
-        for call in standing if not subject.erased else ():
+        for call in standing:
             tool = self._agent.tools[self._name(call)]
             target = family.child_id(call.operation_id, subject.state) if tool.child else call.operation_id
             arguments = tool.undo.arguments_from(call.values) if tool.undo else {"input": f"Undo task {target}."}
