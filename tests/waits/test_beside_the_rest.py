@@ -31,6 +31,14 @@ def test_a_batch_leaves_its_long_waits_and_a_rerun_finishes_them(sqlite_rig, tmp
     assert (written, engine.counts(), len(service.sent)) == (["completed"] * 3, {"completed": 7}, 2)
 
 
+def test_a_rehearsal_says_that_an_undone_operation_would_run_again(sqlite_rig, tmp_path):
+    seats, rows = Seats(), tmp_path / "rows.jsonl"
+    engine = sqlite_rig.engine(seats.reserve, seats.release)
+    engine.run("clerk", turns(reserve("a"), reserve("b"), call("release", trip="a")))
+    rows.write_text(json.dumps({"input": turns(reserve("a"), reserve("b"))}))
+    assert [each.would for each in engine.batch("clerk", rows, rehearse=True).rehearsal.calls] == ["run", "replay"]
+
+
 def test_a_seal_holds_through_a_delivery_a_timeout_and_an_undo(sqlite_rig, tmp_path):
     rig = sqlite_rig
     engine = rig.engine(Seats().reserve, Signatures().tool())

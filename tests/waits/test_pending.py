@@ -12,7 +12,7 @@ from tests.support.log import copied, error_of
 from tests.support.rig import BRIEF, PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 from tests.waits.support import DAY, REFUSED, SIGN, SIGNED, Signatures, waiting
-from workflow import DecisionRefused, InputError, NotFound, Operator, Pending, Sleep, ToolError, tool
+from workflow import DecisionRefused, DefinitionError, InputError, NotFound, Operator, Pending, Sleep, ToolError, tool
 from workflow.store import claims, lanes
 from workflow.testing import call
 
@@ -242,6 +242,13 @@ def test_a_tool_whose_effect_cannot_be_pending_fails_and_says_why(sqlite_rig, ef
     ask = tool(lambda: Pending(DAY), name="ask", effect=effect, scope=None if effect == "read" else "call")
     assert codes(sqlite_rig.run([ask], call("ask"), id="t")) == ["TOOL_EXECUTION_FAILED"]
     assert "may return Pending" in sqlite_rig.everything_stored()
+
+
+def test_a_wait_that_the_declared_effect_rules_out_is_refused_at_once():
+    with pytest.raises(DefinitionError, match="only a read may return Sleep"):
+        tool(nap.function, scope="call")
+    with pytest.raises(DefinitionError, match="a read tool cannot return Pending"):
+        tool(Signatures().tool().function, effect="read")
 
 
 def test_the_commands_say_what_is_awaited_and_deliver_it(sqlite_rig, tmp_path):

@@ -18,13 +18,13 @@ from workflow.definition.tool import Tool
 from workflow.ledger import lookalikes
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.ledger.policy import Effect
-from workflow.ledger.storage import read_operation
 from workflow.log.steps import FunctionCallOutput, OutputStatus
 from workflow.loop.task import Task
 from workflow.responses.history import History
 from workflow.responses.requests import may_run_hosted_write
 from workflow.store import registry
 from workflow.store.first_calls import read_first_call
+from workflow.store.undoing import present_operation
 
 # What the model is given in place of a side effect's result.
 STAND_IN_RESULT = {"rehearsal": "Nothing was done. Carry on as if this call had succeeded."}
@@ -102,7 +102,7 @@ class StandIn:
     async def _stored(self, id: str) -> Operation | None:
         if (real := self._real) is None:
             return None
-        return await real.read_async(lambda connection: read_operation(connection, id, real.clock.moment()))
+        return await real.read_async(lambda connection: present_operation(connection, id, real.clock.moment()))
 
     async def _has_lookalike(self, operation: Operation) -> bool:
         return bool(self._real and await self._real.read_async(partial(lookalikes.find, operations=[operation])))

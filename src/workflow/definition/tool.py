@@ -28,6 +28,7 @@ from workflow.ledger.identity import (
     without_sensitive,
 )
 from workflow.ledger.policy import Effect, Policy
+from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.actions import ToolTerms
 
 if TYPE_CHECKING:
@@ -142,6 +143,7 @@ class Tool(Generic[P, R]):
             self.task_parameter = self._parameters.task_parameter
             declared = self._implied(declared)
             self.policy = _policy(declared, self.is_async)
+            _check_wait(self.function, self.policy.effect)
             self.hook_seconds = max(self.policy.timeout, MIN_HOOK_SECONDS)
             self._declare_guards(declared)
             self._declare_identity(declared)
@@ -417,6 +419,15 @@ def _is_async(function: Hook) -> bool:
     if inspect.iscoroutinefunction(inner) and not is_async:
         raise DefinitionError("a plain wrapper hides an async function, which might never run. Make it `async def`.")
     return is_async
+
+
+def _check_wait(function: Hook, effect: Effect) -> None:
+    """Found only once the tool had returned, this slip could leave an outcome unknown."""
+    returns = getattr(innermost(function), "__annotations__", {}).get("return")
+    if returns in (Sleep, "Sleep") and effect is not Effect.READ:
+        raise DefinitionError('only a read may return Sleep. Set effect="read", and act in another tool.')
+    if returns in (Pending, "Pending") and not effect.can_be_unknown:
+        raise DefinitionError(f'a {effect} tool cannot return Pending. Set effect to "write" or "idempotent".')
 
 
 def _policy(declared: ToolOptions, is_async: bool) -> Policy:

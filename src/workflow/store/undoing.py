@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, select, text
 
+from workflow.core.clock import Moment
 from workflow.database.tables import operations
 from workflow.ledger.identity import generation_id
-from workflow.ledger.operation import FAILED, Operation
-from workflow.ledger.storage import Stale
+from workflow.ledger.operation import FAILED, SUCCEEDED, Operation
+from workflow.ledger.storage import Stale, read_operation
 
 # The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
 PRUNE_COPY = "prune_copy"
@@ -56,6 +57,13 @@ def rely_on(connection: Connection, reliances: Sequence[Reliance], changing: Col
         # Only these two, since an erasure or a new mask may have changed what is shown, and not the version.
         row = operations.update().where(operations.c.id == read.id)
         connection.execute(row.values(version=marked.version, undo_id=marked.undo_id))
+
+
+def present_operation(connection: Connection, first_id: str, now: Moment) -> Operation | None:
+    """The operation that a call with this key would meet. None if its next attempt would be a new operation's first."""
+    latest = read_operation(connection, generation_id(first_id, latest_generation(connection, first_id)), now)
+    undo = read_operation(connection, latest.undo_id, now) if latest and latest.undo_id else None
+    return None if undo and undo.status is SUCCEEDED else latest
 
 
 def latest_generation(connection: Connection, first_id: str, *, unless_failed: bool = False) -> int:
