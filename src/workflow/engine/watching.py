@@ -116,8 +116,8 @@ class Watchers:
                 self._apply(self._feeds.setdefault(task_id, _Feed()), update, joining.get(task_id, ()))
             self._feeds = {id: feed for id, feed in self._feeds.items() if feed.watchers and feed.end is None}
             if self._feeds or self._joining:
-                # However many tasks are watched, reading takes half of the time at most.
-                await asyncio.sleep(max(_POLL_SECONDS, time.monotonic() - began))
+                spent = time.monotonic() - began
+                await asyncio.sleep(max(_POLL_SECONDS - spent, spent / 2))  # however many are watched, it rests
         self._polling = None
 
     def _apply(self, feed: _Feed, update: _Update, joining: Sequence[asyncio.Future[_Feed]]) -> None:

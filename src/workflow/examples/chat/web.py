@@ -1,0 +1,162 @@
+"""The chat's web process. It runs no task, needs no API key, and can be restarted at any moment.
+
+    CHAT_STAFF_KEY=... CHAT_WEBHOOK_SECRET=... WORKFLOW_DATABASE_URL=... uvicorn workflow.examples.chat.web:app
+
+A random cookie stands in for your login, and one key for that of your staff.
+"""
+
+import hmac
+import os
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from uuid import UUID, uuid4
+
+from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel, Field, ValidationError
+
+from workflow import (
+    AsyncEngine,
+    DecisionRefused,
+    Discarded,
+    Finished,
+    InputError,
+    NotFound,
+    StepStored,
+    Task,
+    TaskConflict,
+    TextDelta,
+)
+from workflow.examples.chat.support import agent
+from workflow.examples.payments import Refund
+
+MESSAGES_SHOWN = 50
+_HERE = Path(__file__).parent
+_HTTP_STATUS = {NotFound: 404, TaskConflict: 409, DecisionRefused: 409, InputError: 400}  # subclasses first
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+    secrets = {"staff_key": os.environ["CHAT_STAFF_KEY"], "webhook_secret": os.environ["CHAT_WEBHOOK_SECRET"]}
+    async with AsyncEngine([agent], masked=True) as engine:
+        yield {"engine": engine, **secrets}
+
+
+async def refusal(request: Request, error: Exception) -> Response:
+    """The error's own words name the database and its commands, so they are not for a visitor."""
+    status = next(status for kind, status in _HTTP_STATUS.items() if isinstance(error, kind))
+    return JSONResponse({"detail": type(error).__name__}, status)
+
+
+app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=dict.fromkeys(_HTTP_STATUS, refusal))
+
+
+async def engine_of(request: Request) -> AsyncEngine:
+    engine: AsyncEngine = request.state.engine
+    return engine
+
+
+SharedEngine = Annotated[AsyncEngine, Depends(engine_of)]
+Visitor = Annotated[UUID, Cookie()]
+
+
+class Message(BaseModel):
+    text: str = Field(max_length=10_000)
+
+
+class Verdict(BaseModel):
+    task: str
+    call: str
+    approved: bool
+
+
+@app.get("/")
+async def chat_page(visitor: Annotated[UUID | None, Cookie()] = None) -> Response:
+    page = FileResponse(_HERE / "chat.html", headers={"Cache-Control": "no-store"})
+    page.set_cookie("visitor", str(visitor or uuid4()), httponly=True, samesite="lax")
+    return page
+
+
+@app.get("/messages")
+async def history(engine: SharedEngine, visitor: Visitor) -> list[dict[str, Any]]:
+    ids = await engine.ids(thread=thread_of(visitor))
+    return [shown(task) for task in await engine.get_many(ids[-MESSAGES_SHOWN:]) if not task.erased]
+
+
+@app.put("/messages/{id}")
+async def send(engine: SharedEngine, visitor: Visitor, id: UUID, message: Message) -> dict[str, Any]:
+    """The browser makes the id, so a message that it sends twice is one task."""
+    thread = thread_of(visitor)
+    return shown(await engine.submit(agent, message.text, id=f"{thread}.{id}", thread=thread))
+
+
+async def own_task(engine: SharedEngine, visitor: Visitor, id: UUID) -> str:
+    """Refuses before the stream's headers are sent. Another visitor's message has another task id."""
+    return (await engine.get(f"{thread_of(visitor)}.{id}")).id
+
+
+@app.get("/messages/{id}/events", response_class=EventSourceResponse)
+async def events(
+    engine: SharedEngine, task_id: Annotated[str, Depends(own_task)], last_event_id: Annotated[int, Header(ge=0)] = 0
+) -> AsyncIterable[ServerSentEvent]:
+    async with aclosing(engine.watch(task_id, after=last_event_id)) as watched:
+        async for event in watched:
+            match event:
+                case TextDelta(text):
+                    yield ServerSentEvent(event="text", data=text)
+                case Discarded():
+                    yield ServerSentEvent(event="discarded", data=True)
+                case StepStored():  # its content is not for the customer
+                    yield ServerSentEvent(event="step", id=str(event.seq), data=[event.kind, event.code], retry=500)
+                case Finished(task):
+                    yield ServerSentEvent(event="finished", data=shown(task))
+
+
+async def staff_only(request: Request, staff_key: Annotated[str, Header()] = "") -> None:
+    if not hmac.compare_digest(staff_key.encode(), request.state.staff_key.encode()):
+        raise HTTPException(403, "Open the staff link that was printed at the start.")
+
+
+@app.get("/staff")
+async def staff_page() -> Response:
+    return FileResponse(_HERE / "staff.html")
+
+
+@app.get("/approvals", dependencies=[Depends(staff_only)])
+async def approvals(engine: SharedEngine) -> list[dict[str, Any]]:
+    tasks = await engine.list(agent=agent.name, status="blocked", code="approval", limit=MESSAGES_SHOWN)
+    return [{"task": each.id, "call": hold.call_id, **hold.arguments} for each in tasks if (hold := each.blocked)]
+
+
+@app.post("/approvals", dependencies=[Depends(staff_only)])
+async def decide(engine: SharedEngine, verdict: Verdict) -> None:
+    """The call is named, so that a second click cannot approve a later one."""
+    await (engine.approve if verdict.approved else engine.deny)(verdict.task, call=verdict.call, by="staff")
+
+
+@app.post("/webhooks/payments")
+async def refund_confirmed(engine: SharedEngine, request: Request, signature: Annotated[str, Header()] = "") -> None:
+    body = await request.body()
+    if not hmac.compare_digest(signature.encode(), sign(request.state.webhook_secret, body).encode()):
+        raise HTTPException(403, "The signature does not match.")
+    try:
+        refund = Refund.model_validate_json(body)
+    except ValidationError:
+        raise HTTPException(400, "The body is not a refund.") from None
+    await engine.deliver(refund.reference, result=refund, by="payments")  # a second delivery changes nothing
+
+
+def sign(secret: str, body: bytes) -> str:
+    return hmac.digest(secret.encode(), body, "sha256").hex()
+
+
+def thread_of(visitor: UUID) -> str:
+    """Not the cookie itself, which would let anyone who reads the log into the chat."""
+    return f"chat-{sign('thread', visitor.bytes)[:24]}"
+
+
+def shown(task: Task) -> dict[str, Any]:
+    return {"id": task.id.rpartition(".")[2], "text": task.input, "status": task.status, "answer": task.answer}
