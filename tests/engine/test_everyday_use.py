@@ -59,7 +59,7 @@ def test_an_async_engine_refuses_a_second_event_loop(chat):
             first.run(engine.close())
 
 
-def test_blank_arguments_do_only_for_a_tool_with_no_parameters(chat):
+def test_blank_arguments_do_only_for_a_tool_that_requires_no_parameter(chat):
     @tool(effect="read")
     def today() -> str:
         return "Monday"
@@ -67,5 +67,9 @@ def test_blank_arguments_do_only_for_a_tool_with_no_parameters(chat):
     @tool(scope="call")
     def purge(only: str | None = None) -> None: ...
 
-    task = chat.run([raw_call("today", "", "a"), raw_call("purge", "", "b"), say("done")], tools=[today, purge])
-    assert [call.envelope["error"]["code"] for call in task.calls] == [None, "INVALID_ARGUMENTS"]
+    @tool(scope="call")
+    def pay(order: str) -> None: ...
+
+    script = [raw_call("today", "", "a"), raw_call("purge", "", "b"), raw_call("pay", "", "c"), say("done")]
+    task = chat.run(script, tools=[today, purge, pay])
+    assert [call.envelope["error"]["code"] for call in task.calls] == [None, None, "INVALID_ARGUMENTS"]

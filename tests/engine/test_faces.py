@@ -77,9 +77,10 @@ def test_tasks_without_an_id_are_never_the_same(chat, face):
 def test_running_a_failed_or_cancelled_task_again_returns_it_as_it_is(chat, face):
     engine = face(chat.define([Reply()]))
     failed = engine.run("support", "Help", id="failed")
+    asked = len(chat.server.requests)
     cancelled = engine.cancel(engine.submit("support", "Help", id="cancelled").id, by="operator")
     assert [engine.run("support", "Help", id=id) for id in ("failed", "cancelled")] == [failed, cancelled]
-    assert (failed.status, cancelled.status, len(chat.server.requests)) == ("failed", "cancelled", 1)
+    assert (failed.status, cancelled.status, len(chat.server.requests)) == ("failed", "cancelled", asked)
 
 
 def test_an_unknown_task_or_agent_is_named(chat, face):

@@ -1,6 +1,8 @@
 """A blank log is not made by accident beside the real one."""
 
+import runpy
 import uuid
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -9,6 +11,15 @@ from sqlalchemy import make_url
 from tests.restores.backups import refund
 from tests.support.log import error_of, invoke
 from workflow import DatabaseError, Engine
+
+_APP = """
+from workflow import Agent, tool
+
+@tool(key="order")
+def refund(order: str) -> None: ...
+
+agent = Agent("shop", tools=[refund])
+"""
 
 
 @pytest.fixture
@@ -38,6 +49,22 @@ def test_a_rerun_from_another_directory_is_refused(run_in, payments, tmp_path, m
 
 
 @pytest.mark.slow
+def test_an_app_that_was_deployed_into_a_new_folder_is_refused(tmp_path, monkeypatch, new_host):
+    def start(release):
+        (tmp_path / release).mkdir()
+        monkeypatch.chdir(tmp_path / release)
+        Path("deployed.py").write_text(_APP)
+        agent = runpy.run_path(str(Path("deployed.py").resolve()))["agent"]
+        with Engine([agent], "sqlite:///workflow.db"):
+            pass
+
+    new_host()
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    start("v1")
+    with pytest.raises(DatabaseError, match=r"this app has one in .*/v1/workflow.db"):
+        start("v2")
+
+
 def test_a_log_that_was_deleted_is_in_nobodys_way(run_in, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     run_in("first")

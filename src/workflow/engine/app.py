@@ -16,10 +16,14 @@ from workflow.store.tasks import PAGE, TaskRow, pages
 
 
 def app_names(agents: Iterable[Agent]) -> set[str]:
-    """What a host knows an app by: an agent's name, with a file that holds one of its tools."""
-    functions = ((agent.name, inspect.unwrap(tool.function)) for agent in agents for tool in agent.tools.values())
-    codes = ((name, getattr(getattr(function, "func", function), "__code__", None)) for name, function in functions)
-    return {f"{name} {os.path.realpath(code.co_filename)}" for name, code in codes if code}
+    """What a host knows an app by. Its folder is no part of that, since a deploy may give it a new one."""
+    names = set()
+    for agent in agents:
+        for tool in agent.tools.values():
+            function = inspect.unwrap(tool.function)
+            if code := getattr(getattr(function, "func", function), "__code__", None):
+                names.add(f"{agent.name} {tool.operation} {os.path.basename(code.co_filename)}")
+    return names
 
 
 class App:
