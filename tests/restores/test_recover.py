@@ -232,3 +232,19 @@ def test_a_tool_with_sensitive_values_that_the_backup_never_saw(sqlite_rig, paym
     engine.recover(from_file=path)
     assert codes(refund(engine, "1")) == ["replayed"]
     assert "4242" not in sqlite_rig.output("show", "ticket-1") + sqlite_rig.output("export", "operations")
+
+
+def test_a_cancellation_comes_back_although_its_task_was_pruned(copying, payments):
+    (rig, copy), refunds = copying, payments.tool()
+    with session(rig, refunds) as engine:
+        engine.submit("clerk", refunding("fraud"), id="ticket-fraud")
+    restored = copy()
+    with session(rig, refunds) as engine:
+        engine.submit("clerk", refunding("late-fraud"), id="ticket-late-fraud")
+        engine.cancel("ticket-fraud"), engine.cancel("ticket-late-fraud")
+        rig.clock.advance(10)
+        assert [each.outcome for each in engine.prune(older_than=1)] == ["pruned"] * 2
+    with session(rig, refunds, restored) as engine:
+        engine.recover(from_log=rig.url, nothing_lost=True)
+        ended = [refund(engine, order).status for order in ("fraud", "late-fraud")]
+        assert (ended, payments.refunds, engine.verify()) == (["cancelled"] * 2, [], [])

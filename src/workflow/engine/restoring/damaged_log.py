@@ -72,7 +72,8 @@ class DamagedLog:
     def take_cancellations(self, author: Author | None) -> int:
         taken = set[str]()
         unmatched = self._damaged.read(partial(read_rows, ids=sorted(self._unmatched))).values()
-        for page in chain(pages(self._damaged, Selection(statuses=[Status.CANCELLED])), ([row] for row in unmatched)):
+        cancelled = pages(self._damaged, Selection(statuses=[Status.CANCELLED], with_pruned=True))
+        for page in chain(cancelled, ([row] for row in unmatched)):
             kept = self._restored.read(partial(read_rows, ids=[row.id for row in page]))
             lost = [row for row in page if row.id not in kept or kept[row.id].status not in FINISHED]
             taken.update(row.id for row in lost)
