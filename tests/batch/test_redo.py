@@ -127,6 +127,53 @@ def test_a_redo_does_not_do_itself_what_the_rows_child_did(sqlite_rig, sent):
     assert (codes(engine.get("t1.redo-1")), sent) == (["replayed", "SIDE_EFFECTS_CLOSED"], [("A1", "hello")])
 
 
+def booking(rig, sent, plan, **scope):
+    """Runs or redoes the first row, with a model that calls each tool that `plan` names after its first word."""
+
+    @tool(**scope)
+    def book(order: str) -> None:
+        """Book it."""
+        sent.append("book")
+
+    @tool(undoes=book)
+    def unbook(order: str) -> None:
+        """Cancel the booking."""
+        sent.append("unbook")
+
+    names = plan.split()[1:]
+    rig.server.script = lambda turn: call(names[turn.number], order="A1") if turn.number < len(names) else say("done")
+    engine = rig.open(rig.agent(book, unbook, instructions=plan))
+    engine.batch("clerk", ROWS[:1], redo_changed=True)
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("scope", "plan"),
+    [({"key": "order"}, "book unbook book"), pytest.param({"scope": "task"}, "book unbook", marks=pytest.mark.slow)],
+)
+def test_what_the_row_did_and_undid_is_not_gone_through_again(sqlite_rig, sent, scope, plan):
+    booking(sqlite_rig, sent, f"first {plan}", **scope)
+    engine = booking(sqlite_rig, sent, f"second {plan}", **scope)
+    assert (sent, engine.get("t1.redo-1").status, engine.verify()) == (plan.split(), "completed", [])
+
+
+@pytest.mark.parametrize("scope", [{"key": "order"}, pytest.param({"scope": "task"}, marks=pytest.mark.slow)])
+def test_what_an_operator_undid_stays_undone(sqlite_rig, sent, scope):
+    engine = booking(sqlite_rig, sent, "first book", **scope)
+    engine.undo("t1")
+    engine.resume()
+    engine = booking(sqlite_rig, sent, "second book", **scope)
+    assert (sent, codes(engine.get("t1.redo-1"))) == (["book", "unbook"], ["SIDE_EFFECTS_CLOSED"])
+
+
+def test_the_output_still_lists_an_effect_that_the_redo_did_not_ask_for(sqlite_rig, sent, tmp_path):
+    mail, output = mailer(sent, key="order"), tmp_path / "out.csv"
+    batch(sqlite_rig, mail, "first hello")
+    batch(sqlite_rig, mail, "second", redo=["t1"], output=output)
+    rows = csv.DictReader(output.read_text(encoding="utf-8-sig").splitlines())
+    assert [(row["answer"], row["effects_made"]) for row in rows] == [("second", "mail(A1)"), ("first", "mail(B2)")]
+
+
 def test_an_mcp_server_that_may_have_written_cannot_do_so_unasked_in_a_redo(sqlite_rig):
     server = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example", "require_approval": "never"}
     batch(sqlite_rig, server, "first", ROWS[:1])

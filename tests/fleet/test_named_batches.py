@@ -224,3 +224,14 @@ def test_a_budget_and_a_rate_hold_beside_a_standing_worker_in_another_process(sh
     used = [each["usage"]["total_tokens"] for each in shop.server.generations]
     assert (batch["status"], batch["tokens"]) == ("over_budget", sum(used))
     assert 1000 <= sum(used) < 1000 + 2 * max(used)
+
+
+@both
+def test_another_app_with_the_same_default_name_neither_lifts_a_batchs_limits_nor_takes_them_on(rig):
+    engine, other = engine_of(rig), engine_of(rig, name="triage")
+    engine.batch("clerk", rows(3), token_budget=100, delivery="batch", submit_only=True)
+    engine.pause("rows")
+    for count in (1, 2):
+        assert other.batch("triage", rows(count, "x")).counts == {"completed": count}
+    found = {batch.name: (batch.tokens_left, batch.delivery) for batch in engine.batches()}
+    assert found == {"rows": (100, "batch"), "rows (triage)": (None, None)}

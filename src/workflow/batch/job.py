@@ -6,6 +6,7 @@ recognised, and a rerun after a kill is never taken for another file that overla
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Self, Unpack
@@ -129,10 +130,12 @@ class Job:
             found = with_tasks(store, page)
             newest = [task for each in found if (task := each.newest)]
             shown = self.tasks_shown(store, newest)
+            others = self.tasks_shown(store, [task for each in found for task in each.tasks if task is not each.newest])
             for each in found:
                 if summary and (task := each.newest):
                     summary.count(task)
-                yield self.result(each.row, *(next(shown) if each.tasks else (None, None)))
+                result = self.result(each.row, *(next(shown) if each.tasks else (None, None)))
+                yield replace(result, superseded=[next(others)[0] for _ in each.tasks[1:]])
 
     def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[tuple[Task, Json]]:
         """Each masked task, and its submission less all that any of its steps or today's agent takes for sensitive."""

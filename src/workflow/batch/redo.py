@@ -3,7 +3,6 @@
 `loop/redo.py` has the rule that keeps it from doing any of that again.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +13,10 @@ from workflow.core.text import Json, dumps, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.log.steps import changed
-from workflow.loop.redo import REDO, account_of
+from workflow.loop.redo import REDO, account_of, redo_id
 from workflow.runtime.submission import Submission
 from workflow.store import batches, tasks
 from workflow.store.tasks import TaskRow
-
-REDO_ID = re.compile(r"\.redo-[0-9]+\Z")
 
 # These say how a response travels, and not what the model is asked.
 _TRANSPORT = ("store", "stream", "background", "include")
@@ -45,7 +42,7 @@ class RowTasks:
 
     @property
     def next_id(self) -> str:
-        return f"{self.row.id}.redo-{len(self.tasks)}" if self.tasks else self.row.id
+        return redo_id(self.row.id, len(self.tasks))
 
 
 def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from workflow.batch.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
 from workflow.batch.reading.cells import quoted
-from workflow.batch.redo import REDO_ID
 from workflow.batch.rows import Row, RowReader
 from workflow.core.text import Json
 from workflow.database.store import Store
 from workflow.ledger.identity import likeness
+from workflow.loop.redo import place_in_row
 from workflow.store import batches
 
 _COLUMNS_SHOWN = 5
@@ -146,7 +146,7 @@ class Repeats:
         wanted = re.compile(re.escape(prefix) + (CONTENT_ID if content_ids_only else ".+"))
         while page := self._store.read(partial(batches.ids_after, agent=self._agent, start=start, after=after)):
             after = page[-1]
-            yield [id for id in page if wanted.fullmatch(id) and not REDO_ID.search(id) and not self._rows.has(id)]
+            yield [id for id in page if wanted.fullmatch(id) and not place_in_row(id)[1] and not self._rows.has(id)]
 
     def _read(self, pages: Iterable[list[str]]) -> Iterator[Earlier]:
         for ids in filter(None, pages):

@@ -41,6 +41,7 @@ class Batch:
 
 def settings_of(rows: object, prefix: object, *, name: str | None = None, **limits: Any) -> BatchSettings:
     """Checked. Without `name`, the batch takes that of its prefix, or else of its file."""
+    is_named_by_default = name is None
     if name is None:
         file_name = os.path.basename(rows) if isinstance(rows, str | os.PathLike) and rows != "-" else ""
         default = str(prefix or "").strip() or file_name
@@ -56,7 +57,7 @@ def settings_of(rows: object, prefix: object, *, name: str | None = None, **limi
         limits["concurrency"] = min(numbers["concurrency"], _MOST_AT_ONCE)
     if "token_budget" in numbers:
         limits["token_budget"] = ceil(numbers["token_budget"])
-    return BatchSettings(name=name.strip(), **limits)
+    return BatchSettings(name=name.strip(), is_named_by_default=is_named_by_default, **limits)
 
 
 def list_batches(store: Store) -> list[Batch]:

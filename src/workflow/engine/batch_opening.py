@@ -1,14 +1,26 @@
 """Stores a batch's limits before any of its new tasks, and refuses those that could not be kept."""
 
+from dataclasses import replace
 from functools import partial
 
 from workflow.batch.job import Job
 from workflow.core.errors import DefinitionError, InputError
+from workflow.core.text import MAX_NAME_CHARS
 from workflow.core.threads import helper_threads
 from workflow.database.store import Store
 from workflow.runtime.resources import Resources
 from workflow.store import named_batches
 from workflow.store.named_batches import BatchRow, BatchSettings
+
+
+async def with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSettings:
+    """Two apps may both have an export.csv. In one batch, each would take on or lift the other's limits."""
+    if not settings.is_named_by_default:
+        return settings
+    if await store.read_async(partial(named_batches.first_agent, name=settings.name)) in (None, agent):
+        return settings
+    suffix = f" ({agent})"[: MAX_NAME_CHARS // 2]
+    return replace(settings, name=(settings.name[: MAX_NAME_CHARS - len(suffix)] + suffix).strip())
 
 
 async def open_batch(resources: Resources, job: Job, settings: BatchSettings) -> BatchRow:

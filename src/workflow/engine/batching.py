@@ -16,7 +16,7 @@ from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
-from workflow.engine.batch_opening import open_batch
+from workflow.engine.batch_opening import open_batch, with_own_name
 from workflow.engine.records import Records
 from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
@@ -54,6 +54,7 @@ async def run_job(
     if job.plan.within.unfinished and not submit_only:
         await worker.resources.prepared(job.agent.name)  # a missing key is found with no task stored
 
+    settings = await with_own_name(worker.store, job.agent.name, settings)
     job.batch, store = settings.name, worker.store
     at_start = await open_batch(worker.resources, job, settings)
 

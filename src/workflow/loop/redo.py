@@ -5,6 +5,7 @@ operations in a new task. So a redo is submitted with an account of what the row
 is given one of their operations. The ledger then replays it, or refuses it for having other arguments.
 """
 
+import re
 from collections.abc import Callable, Collection, Sequence
 
 from workflow.core.codes import AttemptOutcome
@@ -14,6 +15,18 @@ from workflow.loop.state import Call, State
 
 # The account's key in the content of the task's first step, with which it is erased.
 REDO = "redo"
+_REDO_ID = re.compile(r"(.+)\.redo-([1-9][0-9]*)")
+
+
+def redo_id(row_id: str, number: int) -> str:
+    """Number 0 is the row's first task."""
+    return f"{row_id}.redo-{number}" if number else row_id
+
+
+def place_in_row(task_id: str) -> tuple[str, int]:
+    """What `redo_id` was given."""
+    found = _REDO_ID.fullmatch(task_id)
+    return (found[1], int(found[2])) if found else (task_id, 0)
 
 
 def account_of(
@@ -34,6 +47,8 @@ def account_of(
                 name = call.plan.recorded_as or call.plan.tool
                 made.setdefault(call.operation_id, [name, call.operation_id, call.arguments])
                 untraceable |= name not in deployed  # it may be here under another name
+                # The same calls again would undo what was done since, and then do that anew.
+                untraceable |= call.plan.undoes is not None
     # A child task has no account, and could do again what the row did, or the redo what a child did.
     return {"operations": list(made.values()), "closed": untraceable or (has_children and bool(made))}
 
@@ -41,6 +56,11 @@ def account_of(
 def is_closed(submission: Json) -> bool:
     """Whether the task is a redo in which no side effect may start."""
     return bool(submission.get(REDO, {}).get("closed"))
+
+
+def was_made_before(state: State, operation_id: str) -> bool:
+    """Whether the task is a redo, and the operation is one of its row's."""
+    return any(id == operation_id for _, id, _ in state.submission.get(REDO, {}).get("operations", ()))
 
 
 def earlier_operation(

@@ -9,6 +9,7 @@ from workflow.core.codes import BlockReason, CallError, WaitReason
 from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
 from workflow.loop import careful, outcomes, pending
 from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write
+from workflow.loop.redo import was_made_before
 from workflow.loop.state import Call, State
 
 
@@ -32,6 +33,9 @@ def before_replay(
         return careful.unsure(call, f"that {call.tool} was undone") if is_unsure else None
     if call.attempt:  # which binds it to this operation
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
+    if was_made_before(state, operation.id):
+        message = "This was carried out before, and has been undone since. It is not done again."
+        return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
     return Plan(call, tool, is_undone=True)
 
 

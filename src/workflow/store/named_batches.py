@@ -31,6 +31,7 @@ class BatchSettings:
     """What one `batch` command asks for. With None, `max_cost` and `delivery` stay as they were, and the rest lapse."""
 
     name: str
+    is_named_by_default: bool = False
     priority: int = 0
     concurrency: int | None = None
     requests_per_minute: float | None = None
@@ -163,6 +164,12 @@ def count_tasks(connection: Connection) -> dict[str, dict[Status, int]]:
     for name, status, count in connection.execute(query).all():
         counts.setdefault(name, {})[Status(status)] = count
     return counts
+
+
+def first_agent(connection: Connection, name: str) -> str | None:
+    """The agent of the batch's oldest task."""
+    query = select(tasks.c.agent).where(tasks.c.batch == name, tasks.c.caller_id.is_(None))
+    return connection.scalars(query.order_by(tasks.c.created_at, tasks.c.id).limit(1)).first()
 
 
 def declare(connection: Connection, settings: BatchSettings, now: float) -> BatchRow:

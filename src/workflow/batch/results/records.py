@@ -1,6 +1,6 @@
 """What became of a row: as an object for JSON Lines, and as columns for a spreadsheet."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -50,6 +50,7 @@ class RowResult:
     task: Task | None = None
     problem: str | None = None
     rehearsed: list[RehearsedCall] | None = None  # if its task is a rehearsal's
+    superseded: Sequence[Task] = ()  # the row's other tasks, if it was redone
 
     def to_json(self, of_task: Json | None = None) -> Json:
         """`of_task` is the task's object, if the caller has a fuller one."""
@@ -67,16 +68,20 @@ class RowResult:
         if self.rehearsed is not None:
             would = "; ".join(f"would {call.would}: {call.tool} {dumps(call.arguments)}" for call in self.rehearsed)
             return self.to_json() | {"effects_rehearsed": would or None, "cells": self.cells}
-        made, replayed = self._effects(OutputStatus.OK), self._effects(OutputStatus.REPLAYED)
+        own = [self.task] if self.task else []
+        # A refund stands, whichever of the row's tasks made it.
+        made, replayed = _effects([*self.superseded, *own], OutputStatus.OK), _effects(own, OutputStatus.REPLAYED)
         return self.to_json() | {"effects_made": made, "effects_replayed": replayed, "cells": self.cells}
 
-    def _effects(self, status: OutputStatus) -> str | None:
-        named = (
-            call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
-            for call in (self.task.state.calls.values() if self.task else ())
-            if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status is status
-        )
-        return "; ".join(named) or None
+
+def _effects(tasks: Iterable[Task], status: OutputStatus) -> str | None:
+    named = (
+        call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
+        for task in tasks
+        for call in task.state.calls.values()
+        if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status is status
+    )
+    return "; ".join(named) or None
 
 
 def columns_for(answer_fields: Iterable[str], input_columns: Iterable[str], *, rehearsal: bool = False) -> Columns:
