@@ -63,7 +63,10 @@ def test_tasks_run_in_order_and_each_follows_the_one_before(rig):
 def test_resume_carries_a_whole_thread(rig):
     engine = rig.engine()
     send(engine, "a", "b", "c")
-    assert [task.answer for task in engine.resume()] == ["a", "a b", "a b c"]
+    engine.submit("clerk", "elsewhere")
+    assert sorted(each["id"] for each in rig.objects("list", "--thread", "ann", "--json")) == ["a", "b", "c"]
+    assert next(engine.forecast(["b"])).next == "wait for the earlier tasks of thread ann"
+    assert [task.answer for task in engine.resume(thread="ann")] == ["a", "a b", "a b c"]
 
 
 @pytest.mark.slow

@@ -154,6 +154,7 @@ filters = together(
     ),
     click.option("--tenant", type=Name(), metavar="NAME", help="Only this tenant's tasks."),
     click.option("--batch", type=Name(), metavar="NAME", help="Only this batch's tasks."),
+    click.option("--thread", type=Name(), metavar="NAME", help="Only this thread's tasks."),
     click.option(
         "--code",
         "--error-code",

@@ -117,6 +117,8 @@ def forecast(
     stopped_at = " ".join(filter(None, [f"step {last.seq}:", last.kind, last.name, last.code or last.status]))
     if held:
         return Forecast(state.task_id, status, stopped_at, "nothing: a live worker holds it")
+    if log.row.code == WaitReason.THREAD:
+        return Forecast(state.task_id, status, stopped_at, f"wait for the earlier tasks of thread {state.thread}")
     rehearsal = _Rehearsal(state, agent, read, now)
     rehearsal.observed.careful = careful
     watched = read(log.row.operation_id) if log.row.operation_id else None
