@@ -28,6 +28,7 @@ _SLOW_ON_POSTGRES = (
     "tests/audit/test_show.py",
     "tests/batch/",
     "tests/cli/",
+    "tests/waits/",
     "tests/engine/test_answers.py",
     "tests/examples/",
     "tests/monitoring/",

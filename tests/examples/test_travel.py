@@ -27,6 +27,7 @@ def whats():
     return [line["what"] for line in travel.sent()]
 
 
+@pytest.mark.slow
 def test_check_lists_the_tools_that_only_the_engine_calls(sqlite_rig):
     report = sqlite_rig.output("check", *APP)
     assert "undoes hold_flight" in report and "runs agent fares" in report and "warning:" not in report
@@ -40,6 +41,7 @@ def test_the_hotels_answer_completes_the_booking(waiting):
     assert (whats(), travel.sent()[-1]["answer"]) == ([*BOOKED, "result posted"], "Booked.")
 
 
+@pytest.mark.slow
 def test_a_trip_that_is_called_off_is_refunded_and_can_be_booked_again(waiting):
     rig, _ = waiting
     rig.workflow("cancel", "T1", "--undo", exits=0)

@@ -10,6 +10,8 @@ from tests.waits.support import DAY, SIGN, SIGNED, Seats, Signatures, reserve, s
 from workflow import Task, tool
 from workflow.testing import call
 
+pytestmark = pytest.mark.slow
+
 
 @tool
 def post(task: Task) -> None:
@@ -53,7 +55,6 @@ def test_a_seal_holds_through_a_delivery_a_timeout_and_an_undo(sqlite_rig, tmp_p
     assert engine.verify(seal=tmp_path / "seal") == []
 
 
-@pytest.mark.slow
 def test_the_page_follows_the_tree(sqlite_rig):
     rig = sqlite_rig
     helper = rig.agent(Seats().reserve, Signatures().tool(approval=True), name="helper")

@@ -102,6 +102,7 @@ def test_the_parent_is_told_of_a_child_that_does_not_complete(sqlite_rig, how):
     assert ("NO_HOTEL" if how == "fails" else "was cancelled") in task.tool_errors[-1].message
 
 
+@pytest.mark.slow
 def test_children_divide_their_parents_budgets(sqlite_rig):
     engine = family(sqlite_rig, look, parent={"token_budget": 5000, "deadline": 100})
     task = engine.run("clerk", turns([ask(*[call("look")] * 15) for _ in range(2)]))
@@ -117,6 +118,7 @@ def test_an_undo_goes_through_the_children_newest_first(sqlite_rig):
     assert (seats.log[4:], engine.verify()) == ([f"release {trip}" for trip in "dcba"], [])
 
 
+@pytest.mark.slow
 def test_a_sensitive_value_stays_hidden_across_the_tree_and_is_erased_with_it(sqlite_rig):
     rig, find = sqlite_rig, tool(lambda: {"card": CARD}, name="find", effect="read", sensitive="card")
 
@@ -134,6 +136,7 @@ def test_a_sensitive_value_stays_hidden_across_the_tree_and_is_erased_with_it(sq
         assert (CARD in rig.everything_stored(), engine.verify()) == (False, [])
 
 
+@pytest.mark.slow
 def test_depth_and_fan_out_have_limits(sqlite_rig, monkeypatch):
     monkeypatch.setattr(calls, "MAX_CHILDREN", 2)
     task = family(sqlite_rig).run("clerk", turns([ask(), call("helper", input=" "), ask(), ask()]))
@@ -145,6 +148,7 @@ def test_depth_and_fan_out_have_limits(sqlite_rig, monkeypatch):
         Agent("top", tools=[agent.as_tool()])
 
 
+@pytest.mark.slow
 def test_a_rehearsal_starts_no_child(sqlite_rig, tmp_path):
     seats, rows = Seats(), tmp_path / "rows.jsonl"
     rows.write_text(json.dumps({"input": turns(ask(reserve()))}))

@@ -54,6 +54,7 @@ def test_a_delivery_needs_no_app_and_a_second_changes_nothing(rig, outcome, code
     assert engine.verify() == []
 
 
+@pytest.mark.slow
 def test_a_bad_delivery_changes_nothing(sqlite_rig):
     engine = sqlite_rig.engine(Signatures().tool())
     operation = waiting(engine)
@@ -251,6 +252,7 @@ def test_a_wait_that_the_declared_effect_rules_out_is_refused_at_once():
         tool(Signatures().tool().function, effect="read")
 
 
+@pytest.mark.slow
 def test_the_commands_say_what_is_awaited_and_deliver_it(sqlite_rig, tmp_path):
     rig, app = sqlite_rig, tmp_path / "signing.py"
     app.write_text(
@@ -266,6 +268,7 @@ def test_the_commands_say_what_is_awaited_and_deliver_it(sqlite_rig, tmp_path):
     assert rig.objects("resume", "--app", app)[0]["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_an_idle_workers_queries_do_not_read_the_tasks_that_wait(sqlite_rig):
     engine = sqlite_rig.engine(Signatures().tool())
     waiting(engine)

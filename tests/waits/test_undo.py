@@ -65,6 +65,7 @@ def test_a_failure_that_a_retry_could_mend_undoes_nothing_until_an_operator_says
     assert (seats.log, engine.verify()) == (["reserve a", "release a"], [])
 
 
+@pytest.mark.slow
 def test_run_says_that_an_undo_failed_and_offers_no_retry_of_its_task(sqlite_rig, tmp_path):
     app = tmp_path / "booking.py"
     app.write_text(
@@ -75,6 +76,7 @@ def test_run_says_that_an_undo_failed_and_offers_no_retry_of_its_task(sqlite_rig
     assert "Its undo is failed" in said and "workflow retry" not in said + sqlite_rig.output("show", "t")
 
 
+@pytest.mark.slow
 def test_cancel_undoes_only_with_undo(sqlite_rig):
     seats, rig = Seats(), sqlite_rig
     engine = rig.engine(seats.reserve, Signatures().tool())
