@@ -1,16 +1,18 @@
-"""Finds the task of a direct call that is made again before it has ended."""
+"""Finds the tasks of direct calls that are made again before they have ended."""
 
-from sqlalchemy import Connection, text
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, bindparam, text
 
 from workflow.store.tasks import TaskRow, read_rows
 
 # The condition is spelled as in the index `workflow_tasks_open_calls`.
-_OPEN_CALL = text("""
-    SELECT id FROM workflow_tasks WHERE fingerprint = :fingerprint AND role = 'call' AND finished_at IS NULL
-    ORDER BY created_at, id LIMIT 1
-""")
+_OPEN_CALLS = text(
+    "SELECT id FROM workflow_tasks WHERE fingerprint IN :fingerprints AND role = 'call' AND finished_at IS NULL"
+).bindparams(bindparam("fingerprints", expanding=True))
 
 
-def open_call(connection: Connection, fingerprint: str) -> TaskRow | None:
-    task_id = connection.execute(_OPEN_CALL, {"fingerprint": fingerprint}).scalar()
-    return None if task_id is None else read_rows(connection, [task_id]).get(task_id)
+def open_calls(connection: Connection, fingerprints: Sequence[str]) -> dict[str, TaskRow]:
+    """The oldest for each fingerprint that has one."""
+    rows = read_rows(connection, connection.execute(_OPEN_CALLS, {"fingerprints": fingerprints}).scalars().all())
+    return {row.fingerprint: row for row in sorted(rows.values(), key=lambda row: (row.created_at, row.id))[::-1]}

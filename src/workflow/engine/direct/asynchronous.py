@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 from workflow.core.clock import Clock
@@ -17,6 +16,7 @@ from workflow.definition.ledger_agent import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool
 from workflow.engine.app import app_names
 from workflow.engine.direct.arguments import arguments_json
+from workflow.engine.direct.open_calls import OpenCalls
 from workflow.engine.direct.outcome import blocked_by, result_of
 from workflow.engine.direct.wrapping import CallOptions, WrapOptions, Wrapping, check_options
 from workflow.engine.operator import operator_over
@@ -29,7 +29,6 @@ from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, check_positive
 from workflow.runtime.submission import Submission, submission
 from workflow.runtime.worker import Worker
-from workflow.store.direct_calls import open_call
 from workflow.store.tasks import TaskRow
 
 DEFAULT_NAME = "ledger"
@@ -74,6 +73,7 @@ class AsyncLedger(HasAgent):
         self._records = Records(self._store, agents, masked=False)
         self.operator = operator_over(self._records)
         self._worker = Worker(Resources(self._store, agents, None, None))
+        self._open_calls = OpenCalls(self._store)
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
@@ -133,7 +133,7 @@ class AsyncLedger(HasAgent):
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
         joins = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
         async with self._worker.running(Run(many=False)) as run:
-            row = await self._store.read_async(partial(open_call, fingerprint=new.fingerprint)) if joins else None
+            row = await self._open_calls.find(new.fingerprint) if joins else None
             task = await (self._carry(run, row) if row else self._start(run, new))
             return result_of(await self._past_other_tasks(run, task))
 
