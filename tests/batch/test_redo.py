@@ -10,6 +10,7 @@ from workflow import InputError, Pending, ToolError, tool
 from workflow.testing import call, refuse, say
 
 ROWS = [{"id": "t1", "input": "A1"}, {"id": "t2", "input": "B2"}]
+both = pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 
 
 def model(turn):
@@ -164,6 +165,33 @@ def test_what_an_operator_undid_stays_undone(sqlite_rig, sent, scope):
     engine.resume()
     engine = booking(sqlite_rig, sent, "second book", **scope)
     assert (sent, codes(engine.get("t1.redo-1"))) == (["book", "unbook"], ["SIDE_EFFECTS_CLOSED"])
+
+
+@both
+def test_a_redo_does_not_keep_its_row_from_being_undone_but_another_task_does(rig, sent):
+    booking(rig, sent, "first book", key="order")
+    engine = booking(rig, sent, "second book", key="order")
+    engine.undo("t1")
+    engine.resume()
+    assert sent == ["book", "unbook"]
+
+    engine.run("clerk", "A1", id="t2")
+    engine.run("clerk", "A1", id="t22")
+    engine.undo("t2")
+    engine.resume()
+    assert (sent, engine.verify()) == (["book", "unbook", "book"], [])
+
+
+@both
+@pytest.mark.parametrize("by_name", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_erasing_a_row_erases_its_redos(rig, sent, by_name):
+    mail = mailer(sent, scope="call")
+    batch(rig, mail, "first hello", ROWS[:1], name="march")
+    batch(rig, mail, "second hello", ROWS, name="april", redo=["t1"])
+    engine, _ = batch(rig, mail, "third hello", ROWS[:1], name="march", redo=["t1"])
+    erased = engine.erase("t1") if by_name else engine.erase(batch="march")
+    assert sorted(each.task_id for each in erased) == ["t1", "t1.redo-1", "t1.redo-2"]
+    assert set(rig.column("SELECT task_id FROM workflow_steps WHERE content IS NOT NULL")) == {"t2"}
 
 
 def test_the_output_still_lists_an_effect_that_the_redo_did_not_ask_for(sqlite_rig, sent, tmp_path):

@@ -7,6 +7,7 @@ from functools import partial
 
 from workflow.core.errors import DecisionRefused, InputError
 from workflow.engine.records import Filters, Records
+from workflow.loop.redo import place_in_row, redo_id
 from workflow.store import erasing, pruning
 from workflow.store.decisions import Author
 from workflow.store.erasing import Erasure
@@ -17,9 +18,7 @@ from workflow.store.tasks import Selection, TaskRow, pages, read_rows
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
     """With no author, changes nothing."""
-    rows = sorted(
-        set(_with_started(records, [records.rows(ids)])), key=lambda row: (row.created_at, row.id), reverse=True
-    )
+    rows = _newest_first(_with_started(records, [_with_redos(records, records.rows(ids))]))
     planned = list(erasing.erase(records.store, rows, None))
     if author is None:
         return planned
@@ -30,7 +29,10 @@ def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> 
 
 def erase_matching(records: Records, filters: Filters, author: Author | None) -> list[Erasure]:
     """One person's results are erased wherever they were replayed. An old task's are not: the copies may be recent."""
-    rows = (row for row in _newest_first(records, _selection(records, filters)) if row.erased_at is None)
+    chosen: Iterable[list[TaskRow]] = pages(records.store, _selection(records, filters), newest_first=True)
+    if filters.get("older_than") is None:  # a redo has an age of its own
+        chosen = (_with_redos(records, page) for page in chosen)
+    rows = (row for row in _with_started(records, chosen) if row.erased_at is None)
     found = list(erasing.erase(records.store, rows, author, with_copies=filters.get("where") is not None))
     whole = {each.task_id for each in found if each.outcome in ("erased", "would_erase")}
     return [each for each in dict.fromkeys(found) if not (each.outcome.endswith("copy") and each.task_id in whole)]
@@ -62,8 +64,18 @@ def _selection(records: Records, filters: Filters) -> Selection:
     return selection
 
 
-def _newest_first(records: Records, selection: Selection) -> Iterable[TaskRow]:
-    return _with_started(records, pages(records.store, selection, newest_first=True))
+def _newest_first(rows: Iterable[TaskRow]) -> list[TaskRow]:
+    return sorted({row.id: row for row in rows}.values(), key=lambda row: (row.created_at, row.id), reverse=True)
+
+
+def _with_redos(records: Records, rows: list[TaskRow]) -> list[TaskRow]:
+    """Each later task of a batch's row holds the arguments of the earlier ones' calls, and mostly their input."""
+    found = list(rows)
+    while rows:
+        next_ids = [redo_id(id, number + 1) for id, number in (place_in_row(row.id) for row in rows)]
+        rows = [*records.store.read(partial(read_rows, ids=next_ids)).values()]
+        found += rows
+    return _newest_first(found)
 
 
 def _with_started(records: Records, found: Iterable[list[TaskRow]]) -> Iterator[TaskRow]:
@@ -74,5 +86,5 @@ def _with_started(records: Records, found: Iterable[list[TaskRow]]) -> Iterator[
         for row in [*started[::-1], *page]:
             if row.id not in seen:
                 yield row
-            if row.caller_id:
+            if row.caller_id or place_in_row(row.id)[1]:
                 seen.add(row.id)

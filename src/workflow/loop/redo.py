@@ -18,9 +18,13 @@ REDO = "redo"
 _REDO_ID = re.compile(r"(.+)\.redo-([1-9][0-9]*)")
 
 
+def redos_start_with(row_id: str) -> str:
+    return f"{row_id}.redo-"
+
+
 def redo_id(row_id: str, number: int) -> str:
     """Number 0 is the row's first task."""
-    return f"{row_id}.redo-{number}" if number else row_id
+    return f"{redos_start_with(row_id)}{number}" if number else row_id
 
 
 def place_in_row(task_id: str) -> tuple[str, int]:

@@ -14,6 +14,7 @@ from workflow.database.tables import operations
 from workflow.ledger.identity import generation_id
 from workflow.ledger.operation import FAILED, SUCCEEDED, Operation
 from workflow.ledger.storage import Stale, read_operation
+from workflow.loop.redo import place_in_row, redos_start_with
 
 # The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
 PRUNE_COPY = "prune_copy"
@@ -22,6 +23,8 @@ _REPLAYED_ELSEWHERE = text(f"""
     SELECT 1 FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
     WHERE p.operation_id = :id AND p.kind = 'tool_planned' AND p.task_id <> :owner
         AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
+        AND (substr(p.task_id, 1, length(:redos)) <> :redos
+            OR EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = p.task_id AND t.finished_at IS NULL))
     UNION ALL SELECT 1 FROM workflow_events WHERE operation_id = :id AND action = '{PRUNE_COPY}'
     LIMIT 1
 """)
@@ -37,8 +40,10 @@ class Reliance(NamedTuple):
 
 
 def is_shared(connection: Connection, operation: Operation) -> bool:
-    """Whether a task other than its own has been given its result."""
-    return connection.scalar(_REPLAYED_ELSEWHERE, {"id": operation.id, "owner": operation.task_id}) is not None
+    """Whether a task other than its own has been given its result. A finished redo of the same row is no other."""
+    redos = redos_start_with(place_in_row(operation.task_id or "")[0])
+    values = {"id": operation.id, "owner": operation.task_id, "redos": redos}
+    return connection.scalar(_REPLAYED_ELSEWHERE, values) is not None
 
 
 def rely_on(connection: Connection, reliances: Sequence[Reliance], changing: Collection[str]) -> None:
