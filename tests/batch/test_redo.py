@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.refunds import records
 from tests.support.rig import codes
-from workflow import InputError, Pending, ToolError, tool
+from workflow import InputError, Pending, Task, ToolError, tool
 from workflow.testing import call, refuse, say
 
 ROWS = [{"id": "t1", "input": "A1"}, {"id": "t2", "input": "B2"}]
@@ -192,6 +192,22 @@ def test_erasing_a_row_erases_its_redos(rig, sent, by_name):
     erased = engine.erase("t1") if by_name else engine.erase(batch="march")
     assert sorted(each.task_id for each in erased) == ["t1", "t1.redo-1", "t1.redo-2"]
     assert set(rig.column("SELECT task_id FROM workflow_steps WHERE content IS NOT NULL")) == {"t2"}
+
+
+def test_the_notice_of_a_rows_end_is_not_sent_again(sqlite_rig, sent):
+    @tool
+    def tell(task: Task) -> None:
+        """Mail the answer to the customer."""
+        sent.append(task.id)
+
+    sqlite_rig.server.script = model
+    engine = sqlite_rig.open(sqlite_rig.agent(instructions="ok", on_finished=tell))
+    engine.batch("clerk", ROWS[:1])
+    engine.batch("clerk", ROWS[:1], redo=["t1"], submit_only=True)
+    engine.cancel("t1.redo-1")
+    engine.batch("clerk", ROWS[:1], redo=["t1"])
+    engine.resume()
+    assert (sent, engine.get("t1.redo-2").status) == (["t1"], "completed")
 
 
 def test_the_output_still_lists_an_effect_that_the_redo_did_not_ask_for(sqlite_rig, sent, tmp_path):

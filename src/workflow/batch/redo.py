@@ -67,7 +67,7 @@ def as_redo(store: Store, agent: Agent, new: Submission, earlier: Sequence[TaskR
     # The digests of the earlier tasks' operations can be compared only under their salt.
     salt = next((task.salt for task in earlier if task.salt), new.row.get("salt"))
     row = new.row | ({"salt": salt} if salt else {})
-    return replace(new, row=row, step=changed(new.step, content=dumps(content), parsed=content))
+    return replace(new, row=row, step=changed(new.step, content=dumps(content), parsed=content, on_finished=None))
 
 
 class AgentChanges:

@@ -11,6 +11,7 @@ from workflow.log import steps
 from workflow.log.steps import changed
 from workflow.loop import family, outcomes
 from workflow.loop.actions import Attempt, Write
+from workflow.loop.redo import REDO
 from workflow.loop.state import Call, State
 from workflow.loop.task import Task
 from workflow.runtime.driving.held_task import HeldTask
@@ -131,7 +132,8 @@ class Family:
             call.attempt and agent.can_undo(self._name(call)) for call in state.calls.values()
         ):
             self._start(stored.undo(state, 0, masker, worker, held.now()))
-        if agent.on_finished:
+        # The row's end was told once, perhaps by a mail to its customer.
+        if agent.on_finished and REDO not in state.submission:
             self._start(stored.notice(state, agent.name, agent.on_finished.name, masker, worker, held.now()))
 
     def _on_blocked(self) -> tuple[str, str] | None:
