@@ -76,7 +76,10 @@ def _check_retry(state: State, status: Status, halt: steps.Blocked | None) -> No
 
 def _cancel(state: State, status: Status) -> steps.Decided:
     if status in FINISHED:
-        raise DecisionRefused(f"Task {state.task_id} is already {status}, so there is nothing to cancel.")
+        raise DecisionRefused(
+            f"Task {state.task_id} is already {status}, so there is nothing to cancel. "
+            f"To undo what it did: workflow undo {state.task_id}"
+        )
     return steps.Decided(
         action=Decision.CANCEL,
         request="request_in_flight" if state.request else "idle",

@@ -199,6 +199,7 @@ def _call(state: State, step: steps.CallMade) -> None:
 def _call_edited(state: State, step: steps.CallEdited) -> None:
     call = state.calls[step.call_id]
     call.edit, call.phase, call.plan, call.operation_id = step, Phase.NEW, None, None
+    call.separate = False  # that was said of the key before the edit
 
 
 def _blocked(state: State, step: steps.Blocked) -> None:

@@ -43,6 +43,10 @@ def before_undo(
     state: State, call: Call, tool: ToolTerms, target: Operation | None, now: Moment, observed: Observed
 ) -> Wait | Block | Write | None:
     """None if the undo may start."""
+    subject = state.submitted.about[0] if state.submitted and state.submitted.about else None
+    if call.step.undoes and target and target.task_id not in (subject, NO_TASK):
+        message = f"Its attempt had no effect. Operation {target.id} is now that of task {target.task_id}, so it stays."
+        return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
     if target and target.unsettled:
         return _until_settled(state, call, target, now)
     if target is None or target.status is not SUCCEEDED:

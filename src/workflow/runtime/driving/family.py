@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from workflow.core.codes import AttemptOutcome, Failure, Role, Status
+from workflow.core.codes import AttemptOutcome, CallError, Failure, Role, Status
 from workflow.core.text import Json, dumps
 from workflow.definition.agent import Agent
 from workflow.ledger.ending import AttemptEnd
@@ -90,16 +90,19 @@ class Family:
         if subject is None:
             raise RuntimeError(f"Task {held.state.task_id} is about no task")
         if subject.erased:
-            gone = f"Task {subject.id} was erased, so what it did cannot be undone. Check the other system."
-            held.write(Write([steps.Failed(code=Failure.TOOL_FAILED, message=gone)]))
+            erased = f"Task {subject.id} was erased, so what it did cannot be undone. Check the other system."
+            held.write(Write([steps.Failed(code=Failure.TOOL_FAILED, message=erased)]))
             return
-        made = [
-            call for call in subject.state.calls.values() if call.attempt and self._agent.can_undo(self._name(call))
-        ]
+        attempted = [call for call in subject.state.calls.values() if call.attempt and call.operation_id]
+        gone = {call.call_id for call in attempted if held.observed.tool_for(call) is None}
+        made = [call for call in attempted if call.call_id in gone or self._agent.can_undo(self._name(call))]
         standing = await held.store.read_async(
             partial(stored.standing, owner=subject.id, calls=made[::-1], now=held.moment())
         )
         for call in standing:
+            if call.call_id in gone:
+                self._cannot_undo(call)
+                continue
             tool = self._agent.tools[self._name(call)]
             target = family.child_id(call.operation_id, subject.state) if tool.child else call.operation_id
             arguments = tool.undo.arguments_from(call.values) if tool.undo else {"input": f"Undo task {target}."}
@@ -107,6 +110,17 @@ class Family:
             held.stage(steps.FunctionCall(call_id=call_id, tool=name, turn=0, undoes=target, content=dumps(arguments)))
         if not held.state.own_calls:
             held.write(family.ending_of(held.state))
+
+    def _cannot_undo(self, call: Call) -> None:
+        """The call that stands for its undo is answered in the commit that makes it, so nothing ever runs it."""
+        held = self._held
+        call_id = f"undo_{held.state.seq + 1}"
+        held.stage(steps.FunctionCall(call_id=call_id, tool=call.tool, turn=0, undoes=call.operation_id, content="{}"))
+        message = (
+            f"The agent no longer has the tool {call.tool}, so operation {call.operation_id} was not undone. "
+            "If that tool had an undo, restore it and retry."
+        )
+        held.write(outcomes.refusal(held.state, held.state.calls[call_id], CallError.UNKNOWN_TOOL, message))
 
     def _name(self, call: Call) -> str:
         """Its tool's name today."""
