@@ -139,3 +139,36 @@ def test_cancelling_again_with_undo_says_how_to_undo(sqlite_rig):
 
     with pytest.raises(DecisionRefused, match="workflow undo t"):
         engine.cancel("t", undo=True)
+
+
+def test_a_mistyped_name_in_an_edit_can_be_taken_back(sqlite_rig):
+    paid = []
+
+    @tool(key="to", approval=True)
+    def pay(to: str, cents: int) -> None:
+        paid.append((to, cents))
+
+    engine = sqlite_rig.engine(pay)
+    engine.run("clerk", turns(call("pay", to="a", cents=500)), id="t")
+    engine.approve("t", arguments={"to": "b", "cent": 50})
+    assert "give it as null" in engine.wait("t").blocked.message
+    engine.approve("t", arguments={"cent": None, "cents": 50})
+
+    assert (engine.wait("t").status, paid) == ("completed", [("b", 50)])
+
+
+@pytest.mark.parametrize("child_completes", [True, False])
+def test_a_parent_is_not_retried_on_the_word_of_a_child_that_was_undone_since(sqlite_rig, child_completes):
+    rig, seats = sqlite_rig, Seats()
+    child = rig.agent(seats.reserve, give_up, name="booker")
+    engine = rig.open(rig.agent(child.as_tool(), Signatures().tool(), max_turns=2))
+    booking = turns(reserve()) if child_completes else turns(reserve(), call("give_up"))
+    assert engine.run("clerk", turns(call("booker", input=booking), SIGN), id="t").status == "failed"
+    engine.wait(engine.undo(started(engine, "child")[0].id).id)
+    assert seats.held == []
+
+    if child_completes:
+        with pytest.raises(DecisionRefused, match="of task t has been undone"):
+            engine.retry("t")
+    else:
+        assert engine.retry("t").status == "queued"

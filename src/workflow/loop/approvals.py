@@ -49,7 +49,22 @@ def _edited(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
         raise DecisionRefused(f"The call {call.call_id} {why}, so it cannot be edited. Deny it with a message instead.")
     if MASK in dumps(given):
         raise DecisionRefused(f"The arguments hold {MASK}, which only stands for a value. Give just those that change.")
-    return call.values | dict(given)
+    # A mistyped name would otherwise stay in the call, and no later edit could fit.
+    added = _added_by_misfit(call)
+    withdrawn = {name for name, value in given.items() if value is None and name in added}
+    return {name: value for name, value in (call.values | dict(given)).items() if name not in withdrawn}
+
+
+def _added_by_misfit(call: Call) -> list[str]:
+    """The names that the model never gave, in an edit that could not be planned."""
+    return [name for name in call.values if name not in call.step.value()] if call.edit and not call.plan else []
+
+
+def ask_again(call: Call, tool: ToolTerms, misfit: str, now: Moment) -> Block:
+    why = f"The edited arguments do not fit {call.tool}: {misfit}"
+    if _added_by_misfit(call):
+        why += ". To take back a name that an edit added, give it as null."
+    return ask(call, tool, why, now)
 
 
 def has_expired(state: State, now: float) -> bool:

@@ -79,7 +79,7 @@ def _for_new_call(state: State, call: Call, now: Moment, observed: Observed) -> 
         offered = list(dict.fromkeys(each.name for each in observed.tools.values() if each.is_offered))
         return outcomes.refusal(state, call, CallError.UNKNOWN_TOOL, f"There is no such tool. Use one of: {offered}")
     if tool and call.edit and (misfit := observed.misfits.get(call.call_id)):
-        return approvals.ask(call, tool, f"The edited arguments do not fit {call.tool}: {misfit}", now)
+        return approvals.ask_again(call, tool, misfit, now)
     return Plan(call, tool) if tool else _tool_is_gone(call, None)
 
 

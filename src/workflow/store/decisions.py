@@ -67,13 +67,8 @@ def decide_on_task(
     ]
     if masker := masker_of(log):
         written = [masker.mask(each) for each in written]
-    if (
-        decision is Decision.RETRY
-        and row.status == Status.FAILED
-        and state.role not in (Role.UNDO, Role.NOTICE)
-        and _undos(connection, row)
-    ):
-        raise DecisionRefused(f"Task {task_id} has been undone, and its model does not know that. Submit a new task.")
+    if decision is Decision.RETRY and row.status == Status.FAILED and state.role not in (Role.UNDO, Role.NOTICE):
+        _check_not_undone(connection, task_id)
     if decision is Decision.RETRY and row.status == Status.FAILED and state.open_calls:
         _check_not_followed_up(connection, task_id)
     thread = None if row.thread is None else threads.ThreadKey(row.thread, row.tenant)
@@ -132,6 +127,15 @@ def undo_task(connection: Connection, task_id: str, author: Author) -> str:
     connection.execute(events.insert().values(author.event(UNDO) | {"task_id": task_id, "message": reason}))
     queue.notify(connection)
     return new.task_id
+
+
+def _check_not_undone(connection: Connection, task_id: str) -> None:
+    """A child that failed may have undone itself, but its parent was never told that it had succeeded."""
+    below = family.descendants(connection, [task_id])
+    believed = {task_id, *(each.id for each in below if each.role == Role.CHILD and each.status == Status.COMPLETED)}
+    if undone := next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), ""):
+        what = f"Task {task_id}" if undone == task_id else f"The child {undone} of task {task_id}"
+        raise DecisionRefused(f"{what} has been undone, and its model does not know that. Submit a new task.")
 
 
 def _check_not_followed_up(connection: Connection, task_id: str) -> None:
