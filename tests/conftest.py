@@ -22,30 +22,12 @@ from tests.support.refunds import Refunds
 from tests.support.rig import Rig
 from workflow.testing import SettableClock
 
-# The everyday run has these on SQLite alone, to stay short. The layers under them run on both.
-_SLOW_ON_POSTGRES = (
-    "tests/audit/test_masking.py",
-    "tests/audit/test_show.py",
-    "tests/batch/",
-    "tests/cli/",
-    "tests/waits/",
-    "tests/engine/test_answers.py",
-    "tests/examples/",
-    "tests/monitoring/",
-    "tests/proof/test_crash_matrix.py",
-    "tests/proof/test_sigkill.py",
-    "tests/responses/",
-    "tests/restores/",
-    "tests/runtime/test_closing.py",
-    "tests/runtime/test_dying.py",
-    "tests/runtime/test_effects.py",
-    "tests/runtime/test_forecast.py",
-    "tests/runtime/test_guards.py",
-    "tests/runtime/test_ordering.py",
-    "tests/runtime/test_rules.py",
-    "tests/ui/test_browser.py",
-    "tests/ui/test_extremes.py",
-    "tests/ui/test_pages.py",
+# To stay short, the everyday run has only these on Postgres too. The slow run has every other Postgres twin.
+_EVERYDAY_ON_POSTGRES = (
+    "tests/audit/test_views.py",
+    "tests/formats/",
+    "tests/runtime/test_takeover.py",
+    "tests/store/",
 )
 _THROWAWAY = pytest.StashKey[Postgres]()
 
@@ -53,7 +35,7 @@ _THROWAWAY = pytest.StashKey[Postgres]()
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(_SLOW_ON_POSTGRES) and "postgres" in item.name.partition("[")[2]:
+        if "postgres" in item.name.partition("[")[2] and not item.nodeid.startswith(_EVERYDAY_ON_POSTGRES):
             item.add_marker(pytest.mark.slow)
 
 

@@ -132,4 +132,4 @@ def test_the_cause_of_a_stop_is_masked(sqlite_url):
     ):
         engine.submit("a", "Pay")
         engine.resume()
-        assert engine.last_stop.message == "No quota for ***"
+        assert engine.last_stop.message.endswith("is paused. No quota for ***")

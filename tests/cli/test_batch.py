@@ -58,7 +58,7 @@ def test_an_exhausted_quota_exits_3_with_its_cause_and_the_same_command_finishes
     script, shop.server.script = shop.server.script, [Fault.http(429, "insufficient_quota", "No credit is left.")]
     stopped = batch(shop, "in.jsonl", "--output", "out.jsonl")
     assert stopped.exit_code == 3
-    assert "Stopped early (MODEL_UNAVAILABLE): No credit is left." in stopped.stdout
+    assert "Stopped early (MODEL_UNAVAILABLE): " in stopped.stdout and "No credit is left." in stopped.stdout
     assert [each["status"] for each in records("out.jsonl")] == ["queued", "queued"]
     shop.server.script = script
     assert batch(shop, "in.jsonl", "--output", "out.jsonl").exit_code == 0

@@ -128,7 +128,12 @@ def test_a_file_with_any_bad_row_changes_nothing(desk):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "no rows"), (b"id;outcome\n", "header"), (b"operation_id,outcome\n", "no rows"), (b"\xff\xfe", "UTF-8")],
+    [
+        (b"", "it is empty"),
+        (b"id;outcome\n", "header"),
+        (b"operation_id,outcome\n", "no rows"),
+        (b"operation_id,outcome\n\xe9,failed\n", "UTF-8"),
+    ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(sqlite_desk, content, cause):
     sqlite_desk("db", "upgrade")

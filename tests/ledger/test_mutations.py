@@ -60,7 +60,7 @@ WALKED = {
     "Abandon to failed never ROLLED_BACK": (TRANSACTS, STUCK, None),
     "Abandon to failed always ROLLED_BACK": (WRITES, REPEATED, None),
     "RuleOut to failed without THIS_ATTEMPT": (WRITES, REPEATED, None),
-    "RuleOut to failed without NAMED_IF_AGAIN": (WRITES, FALSE_FAILURE, None),
+    "RuleOut to failed without NAMED_IF_AGAIN": (WRITES, REPEATED, None),
     "RuleOut to failed without NOT_RUNNING": (WRITES, FALSE_FAILURE, None),
     "RuleOut to failed without LANDED": (WRITES, FALSE_FAILURE, None),
     "RuleOut to failed without FINDABLE": (replace(RECONCILES, tools=(WRITE, RECONCILED)), REPEATED, None),

@@ -11,7 +11,8 @@ def test_records_carry_the_ids_and_no_content(stored, caplog):
     ids = ("t", task.calls[0].call_id, task.calls[0].operation_id)
     assert (finished.task_id, finished.call_id, finished.operation_id) == ids
     assert all(each in finished.message for each in ids)
-    assert len(caplog.records) == len(stored.column("SELECT seq FROM workflow_audit_steps"))
+    of_steps = [record for record in caplog.records if record.name == "workflow.steps"]
+    assert len(of_steps) == len(stored.column("SELECT seq FROM workflow_audit_steps"))
     assert "private" not in caplog.text
 
 

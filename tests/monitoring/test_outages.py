@@ -7,6 +7,7 @@ from workflow import Agent, Engine
 def test_a_wait_for_the_database_is_said_once_and_without_its_password(own_postgres, caplog):
     url = own_postgres.create_database() + "?password=hunter2"
     with Engine([Agent("support")], url) as engine, ThreadPoolExecutor() as pool:
+        caplog.clear()  # of the news that a log was created
         own_postgres.stop()
         try:
             submitted = pool.submit(engine.submit, "support", "Hi")
