@@ -114,6 +114,38 @@ def test_an_approval_is_asked_once_and_found_by_the_same_call(rig):
     assert payments.refunds == [("42", 500)]
 
 
+def test_equal_calls_at_once_ask_for_one_approval(sqlite_rig):
+    refund = Payments().tool(approval=True)
+    ledger = sqlite_rig.ledger(refund)
+
+    calls = [sqlite_rig.meanwhile(raised, Blocked, ledger.call, refund, ORDER) for _ in range(6)]
+    assert len({each.result().task_id for each in calls}) == len(ledger.operator.ids()) == 1
+
+
+@pytest.mark.parametrize("then", ["left", "denied"])
+def test_of_two_approvals_for_one_call_either_is_enough(rig, then):
+    refund = (payments := Payments()).tool(approval=True)
+    ledger = rig.ledger(refund)
+    for id in ("a", "b"):  # as two processes may store them
+        raised(Blocked, ledger.call, refund, ORDER, id=id)
+
+    ledger.operator.approve("b")
+    assert ledger.call(refund, ORDER) == {"refunded": 500}
+    if then == "denied":
+        ledger.operator.deny("a")
+    assert (ledger.call(refund, ORDER), len(payments.refunds)) == ({"refunded": 500}, 1)
+
+
+def test_a_second_program_with_the_default_name_is_told_to_take_its_own(sqlite_rig):
+    @tool(key="to")
+    def mail(to: str) -> None:
+        """Send a mail."""
+
+    sqlite_rig.ledger(Payments().tool())
+    assert "Ledger(..., name=" in str(raised(DefinitionError, sqlite_rig.ledger, mail))
+    assert sqlite_rig.ledger(mail, name="mailer").call(mail, {"to": "ann"}) is None
+
+
 def test_a_lookalike_waits_for_a_person(sqlite_rig):
     refund = (payments := Payments()).tool()
     ledger = sqlite_rig.ledger(refund)

@@ -50,9 +50,11 @@ class Deploys:
     async def register(self, agent: Agent, digest: str, body: str) -> None:
         register = partial(registry.register, deploy=self._deploy(agent), digest=digest, body=body)
         if changes := list((await self.changes(agent)).values()) or await self._store.write_async(register):
+            # Ledgers have a default name, and accepting would drop the record of the other program's tools.
+            hint = "" if agent.has_model else 'If another program has this name, write Ledger(..., name="..."). '
             raise DefinitionError(
                 f"Agent {agent.name} is refused: {'; '.join(changes)}. An operation could be done twice, or not at "
-                "all. Undo that, or if it is meant, run: workflow accept --app APP"
+                f"all. {hint}Undo that, or if it is meant, run: workflow accept --app APP"
             )
         await self._note_registration(agent)
         for tool in agent.tools.values():

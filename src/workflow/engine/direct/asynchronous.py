@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, Self, TypedDict, Unpack
 
 from workflow.core.clock import Clock
@@ -132,7 +133,8 @@ class AsyncLedger(HasAgent):
         await self.prepare()
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
         joins = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
-        async with self._worker.running(Run(many=False)) as run:
+        turn = self._open_calls.turn(new.fingerprint) if joins else nullcontext()
+        async with self._worker.running(Run(many=False)) as run, turn:
             row = await self._open_calls.find(new.fingerprint) if joins else None
             task = await (self._carry(run, row) if row else self._start(run, new))
             return result_of(await self._past_other_tasks(run, task))

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from weakref import WeakValueDictionary
 
 from workflow.database.store import Store
 from workflow.store.direct_calls import open_calls
@@ -13,6 +14,11 @@ class OpenCalls:
         self._store = store
         self._waiting: list[tuple[str, asyncio.Future[TaskRow | None]]] = []
         self._reader: asyncio.Task[None] | None = None
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def turn(self, fingerprint: str) -> asyncio.Lock:
+        """Equal calls go one at a time. Otherwise none would find another's task, and each would ask for approval."""
+        return self._turns.setdefault(fingerprint, asyncio.Lock())
 
     async def find(self, fingerprint: str) -> TaskRow | None:
         """By a query that starts after it is asked."""
