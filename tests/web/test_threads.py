@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support.rig import Rig
+from tests.waits.support import Seats, give_up, reserve
 from workflow import DecisionRefused, InputError, TaskConflict, tool
 from workflow.testing import call, refuse, say
 
@@ -137,6 +138,32 @@ def test_a_write_that_an_earlier_message_left_unknown_is_not_repeated(rig):
 
     assert engine.wait("refund").blocked.reason == "outcome_unknown"
     assert paid == ["42"]
+
+
+@pytest.mark.parametrize("ending", ["undo", "cancel", "failure"])
+def test_the_next_message_is_told_of_an_undo(rig, ending):
+    last = {"undo": say("Held."), "cancel": call("refund", order_id="42"), "failure": call("give_up")}[ending]
+
+    def script(turn):
+        if turn.last_message == "Book it.":
+            return last if turn.outputs else reserve()
+        return say(" ".join(each["content"] for each in turn.items if each.get("role") == "developer") or "Nothing.")
+
+    rig.server.script, seats = script, Seats()
+    engine = rig.engine(seats.reserve, give_up, refund)
+    engine.submit("clerk", "Book it.", id="first", thread="ann")
+    if ending == "undo":
+        engine.wait("first")
+        engine.undo("first")
+        engine.resume()
+    engine.submit("clerk", "Is it held?", id="second", thread="ann")
+    if ending == "cancel":
+        engine.wait("first")
+        engine.cancel("first", undo=True)
+    engine.work(until_idle=True)
+
+    assert ("no longer stand: reserve" if ending == "undo" else "is being undone") in engine.get("second").answer
+    assert (seats.held, engine.verify()) == ([], [])
 
 
 def test_tenants_never_share_a_thread(rig):

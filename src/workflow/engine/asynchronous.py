@@ -15,7 +15,7 @@ from workflow.batch.job import Job
 from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.core.clock import Clock
-from workflow.core.codes import FINISHED, Role, WaitReason
+from workflow.core.codes import FINISHED, WaitReason
 from workflow.core.commands import command_line
 from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
 from workflow.core.errors import InputError
@@ -46,8 +46,8 @@ from workflow.runtime.submission import Input, Submission, start_time, submissio
 from workflow.runtime.worker import Worker
 from workflow.store import threads
 from workflow.store.appends import Appended, append_all
-from workflow.store.family import started_by
-from workflow.store.tasks import Log, TaskRow, read_logs
+from workflow.store.family import undo_states
+from workflow.store.tasks import Log, TaskRow
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -450,11 +450,8 @@ class AsyncEngine:
         return left_open(state, found)
 
     async def _undo_note(self, parent: Log) -> str | None:
-        started = await self.store.read_async(lambda connection: started_by(connection, parent.row.id))
-        if not (rows := [row for row in started if row.role == Role.UNDO]):
-            return None
-        undos = await self.store.read_async(lambda connection: read_logs(connection, rows))
-        return note_of_undos(parent.state(), [log.state() for log in undos])
+        undos = await self.store.read_async(partial(undo_states, task_id=parent.row.id))
+        return note_of_undos(parent.state(), undos) if undos else None
 
     async def _parent(self, id: str, tenant: str | None) -> Log:
         log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]

@@ -112,6 +112,7 @@ class Continued(Step):
     parent: tuple[str, int] | None = None
     not_run: str | None = None
     left_open: Mapping[str, str] | None = None
+    undone: str | None = None  # what the model is told of the parent's undos
 
 
 def link_of(stored: Sequence[Step]) -> Submitted | Continued | None:

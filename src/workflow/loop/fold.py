@@ -112,6 +112,11 @@ def _submitted(state: State, step: steps.Submitted) -> None:
         state.history.add(step.seq, item)
 
 
+def _continued(state: State, step: steps.Continued) -> None:
+    if step.undone:
+        state.history.add(0, {"role": "developer", "content": step.undone})  # before the task's own input
+
+
 def _resumed(state: State, step: steps.Resumed) -> None:
     if step.cause is ResumeCause.CRASH:
         state.crashes += 1
@@ -368,6 +373,7 @@ def _retry(state: State, step: steps.Decided) -> None:
 
 _HANDLERS: dict[type[Step], Callable[[State, Any], None]] = {
     steps.Submitted: _submitted,
+    steps.Continued: _continued,
     steps.Resumed: _resumed,
     steps.ConversationOpened: _conversation,
     steps.RequestSent: _request,

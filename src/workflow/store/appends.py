@@ -123,11 +123,12 @@ def append_all(connection: Connection, appends: list[Append]) -> list[Appended]:
         if append.mask_earlier:
             append.mask_earlier(connection)
         append.woken = _wake(connection, append) + _answer(connection, append.answer)
-        if append.let_next_in:
-            append.woken += append.let_next_in(connection)
     if new_tasks := [each for append in live for each in append.new_tasks]:
         append_all(connection, new_tasks)
         queue.notify(connection)
+    for append in live:  # after the new tasks, since the next one is told of an undo
+        if append.let_next_in:
+            append.woken = [*append.woken, *append.let_next_in(connection)]
     return [
         Appended.DECLINED if each.task_id in declined else Appended.STORED if each.task_id in held else Appended.FENCED
         for each in appends

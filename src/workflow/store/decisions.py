@@ -88,7 +88,7 @@ def decide_on_task(
     append = Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)
     if decision is Decision.CANCEL:
         apply(state, written[-1])
-        if thread and row.code != WaitReason.THREAD:
+        if thread and row.code != WaitReason.THREAD and not undo:
             append.let_next_in = partial(threads.let_next_in, thread=thread, actor=author.by, now=author.now)
         append.answer = family.answer(state, masker, author.by, author.now)
         if state.submitted and (tool := state.submitted.on_finished):
@@ -99,6 +99,8 @@ def decide_on_task(
             decide_on_task(connection, child.id, Decision.CANCEL, None, author)
     if undo:
         undo_task(connection, task_id, author)
+        if thread and row.code != WaitReason.THREAD:  # only now, so that the next task is told of the undo
+            threads.let_next_in(connection, thread, author.by, author.now)
     queue.notify(connection)
 
 

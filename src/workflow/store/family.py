@@ -16,7 +16,7 @@ from workflow.log.steps import Submitted, changed
 from workflow.loop import family
 from workflow.loop.state import Call, State
 from workflow.store.appends import Answer, Append, Release
-from workflow.store.tasks import PAGE, TaskRow, read_rows
+from workflow.store.tasks import PAGE, TaskRow, read_logs, read_rows
 
 
 def queued(task_id: str, first: Submitted, masker: Masker, actor: str, now: float, row: Json | None = None) -> Append:
@@ -75,6 +75,12 @@ def started_by(connection: Connection, task_id: str, *, unfinished: bool = False
         query = query.where(tasks.c.finished_at.is_(None) | tasks.c.due_at.is_not(None))
     rows = [TaskRow(*row) for row in connection.execute(query.with_for_update() if lock else query).all()]
     return sorted(rows, key=lambda row: row.created_at)
+
+
+def undo_states(connection: Connection, task_id: str) -> list[State]:
+    """Of the tasks that undo this one."""
+    rows = [row for row in started_by(connection, task_id) if row.role == Role.UNDO]
+    return [log.state() for log in read_logs(connection, rows)] if rows else []
 
 
 def descendants(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:

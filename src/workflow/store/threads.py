@@ -23,6 +23,7 @@ from workflow.loop import follow_ups, wording
 from workflow.loop.decisions import operations_of
 from workflow.loop.fold import fold
 from workflow.store.appends import Append, Appended, Release, append_all
+from workflow.store.family import undo_states
 from workflow.store.tasks import TaskRow, read_steps
 
 # A thread is in the order of `created_at`, so each task is made at least this much later than the one before it.
@@ -123,7 +124,12 @@ def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Conti
     state = fold(parent.id, read_steps(connection, [parent.id])[parent.id][: parent.last_seq])
     operations = {id: read_operation(connection, id, now) for id in operations_of(state)}
     left_open = follow_ups.left_open(state, operations)
-    return Continued(parent=(parent.id, parent.last_seq), not_run=wording.NOT_RUN, left_open=left_open or None)
+    return Continued(
+        parent=(parent.id, parent.last_seq),
+        not_run=wording.NOT_RUN,
+        left_open=left_open or None,
+        undone=follow_ups.note_of_undos(state, undo_states(connection, parent.id)),
+    )
 
 
 def _first(connection: Connection, query: Select[*tuple[object, ...]]) -> TaskRow | None:
