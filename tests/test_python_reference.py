@@ -34,7 +34,7 @@ LIMITS = {
     "definition.reading.MAX_INTEGER_DIGITS",
     "A tool's result": "ledger.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
     "The code or message of a tool's error": "ledger.envelope.MAX_ERROR_CHARS",
-    "The message of a denial": "loop.approvals.MAX_DENIAL_CHARS",
+    "The message of a denial": "loop.call_rules.approvals.MAX_DENIAL_CHARS",
     "Children of one task": "loop.family.MAX_CHILDREN",
     "Levels of children": "definition.agent.MAX_CHILD_DEPTH",
     "A stored traceback": "core.usercode._MAX_TRACE_CHARS",

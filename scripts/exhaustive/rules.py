@@ -41,8 +41,9 @@ from workflow.ledger.operation import (
 from workflow.ledger.policy import Effect
 from workflow.ledger.waits import error_json
 from workflow.log import steps
-from workflow.loop import careful, outcomes
+from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Reconcile, Replay, ToolTerms, Wait, Write
+from workflow.loop.call_rules import careful
 from workflow.loop.decide import decide
 from workflow.loop.decisions import judge, operations_of
 

@@ -38,11 +38,11 @@ if TYPE_CHECKING:
     from workflow.ledger.attachments import Image as Image
     from workflow.ledger.waits import Pending as Pending
     from workflow.ledger.waits import Sleep as Sleep
-    from workflow.loop.events import Discarded as Discarded
-    from workflow.loop.events import Finished as Finished
-    from workflow.loop.events import StepStored as StepStored
-    from workflow.loop.events import TextDelta as TextDelta
     from workflow.loop.task import Task as Task
+    from workflow.loop.watching.events import Discarded as Discarded
+    from workflow.loop.watching.events import Finished as Finished
+    from workflow.loop.watching.events import StepStored as StepStored
+    from workflow.loop.watching.events import TextDelta as TextDelta
     from workflow.runtime.tracing.logs import add_log_ids as add_log_ids
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
@@ -54,7 +54,7 @@ _NAMES = {
     "TaskConflict ToolError WorkflowError",
     "database.sharing": "outside_the_log",
     "ledger.waits": "Pending Sleep",
-    "loop.events": "Discarded Finished StepStored TextDelta",
+    "loop.watching.events": "Discarded Finished StepStored TextDelta",
     "ledger.attachments": "File Image",
     "loop.task": "Task",
     "definition.agent": "Agent",

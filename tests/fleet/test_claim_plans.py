@@ -7,8 +7,9 @@ from sqlalchemy import event
 
 from tests.support.sql import query
 from workflow import Engine
-from workflow.store import claims, lanes
+from workflow.store import claims
 from workflow.store.appends import Append, append_all
+from workflow.store.batching import lanes
 
 FILL = """
     WITH RECURSIVE numbers(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {first} + 4999)

@@ -13,7 +13,8 @@ from tests.support.rig import BRIEF, PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 from tests.waits.support import DAY, REFUSED, SIGN, SIGNED, Signatures, waiting
 from workflow import DecisionRefused, DefinitionError, InputError, NotFound, Operator, Pending, Sleep, ToolError, tool
-from workflow.store import claims, lanes
+from workflow.store import claims
+from workflow.store.batching import lanes
 from workflow.testing import call
 
 NO_ANSWER = Pending(DAY, otherwise=ToolError("NO_ANSWER", "Nobody answered."))

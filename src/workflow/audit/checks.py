@@ -15,7 +15,7 @@ from workflow.log import steps as typed
 from workflow.log.codec import Kind, StepRow, row_of
 from workflow.loop.fold import MISFITS, apply
 from workflow.loop.state import Call, Phase, State
-from workflow.store.erasing import ERASE
+from workflow.store.retention.erasing import ERASE
 from workflow.store.tasks import TaskRow
 
 StoredRow = Any  # a row of workflow_operations or workflow_events

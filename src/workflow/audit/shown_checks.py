@@ -25,8 +25,8 @@ from workflow.log import steps as typed
 from workflow.log.masking import shown_key
 from workflow.log.shown import only_hides, only_masks
 from workflow.loop.state import State
-from workflow.store.erasing import ERASE
 from workflow.store.remasking import Shown, first_shown, first_shown_cell
+from workflow.store.retention.erasing import ERASE
 from workflow.store.tasks import TaskRow
 
 # An operation's time is read just before that of the step which records it.

@@ -18,8 +18,8 @@ from workflow.database.tables import definitions, events, operations, steps, tas
 from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import RequestSent, Step, Unreadable
-from workflow.store.copies import ERASE_COPY
-from workflow.store.pruning import PRUNE
+from workflow.store.retention.copies import ERASE_COPY
+from workflow.store.retention.pruning import PRUNE
 from workflow.store.tasks import PAGE, TaskRow
 from workflow.store.undoing import PRUNE_COPY
 

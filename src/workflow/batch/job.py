@@ -16,7 +16,7 @@ from workflow.batch.results.output import check_output, write_output
 from workflow.batch.results.records import RowResult, columns_for
 from workflow.batch.rows import Row, RowOptions, Rows, read_file
 from workflow.batch.summary import BatchSummary
-from workflow.batch.survey import Choices, Plan, Survey
+from workflow.batch.survey import Choices, RunPlan, Survey
 from workflow.core.codes import Status
 from workflow.core.errors import InputError
 from workflow.core.text import Json, loads
@@ -27,7 +27,8 @@ from workflow.loop.task import Task
 from workflow.runtime.resources import sensitive_fields
 from workflow.runtime.runs import check_positive
 from workflow.runtime.submission import Submission, submission
-from workflow.store import batches, tasks
+from workflow.store import tasks
+from workflow.store.batching import batches
 from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.
@@ -74,7 +75,7 @@ class Job:
         except InputError:
             self.rows.close()
             raise
-        self.plan = Plan(BatchSummary(len(self.rows)))
+        self.plan = RunPlan(BatchSummary(len(self.rows)))
 
     def __enter__(self) -> Self:
         return self

@@ -15,7 +15,8 @@ from workflow.definition.agent import Agent
 from workflow.log.steps import changed
 from workflow.loop.redo import REDO, account_of, redo_id
 from workflow.runtime.submission import Submission
-from workflow.store import batches, tasks
+from workflow.store import tasks
+from workflow.store.batching import batches
 from workflow.store.tasks import TaskRow
 
 # These say how a response travels, and not what the model is asked.

@@ -17,7 +17,7 @@ from workflow.core.text import Json
 from workflow.database.store import Store
 from workflow.ledger.identity import likeness
 from workflow.loop.redo import place_in_row
-from workflow.store import batches
+from workflow.store.batching import batches
 
 _COLUMNS_SHOWN = 5
 

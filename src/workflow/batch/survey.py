@@ -16,7 +16,8 @@ from workflow.core.text import MAX_NAME_CHARS, is_name
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.runtime.submission import submission
-from workflow.store import batches, tasks
+from workflow.store import tasks
+from workflow.store.batching import batches
 from workflow.store.tasks import TaskRow
 
 _NEW_WORK = (
@@ -37,7 +38,7 @@ class Choices:
 
 
 @dataclass(slots=True)
-class Plan:
+class RunPlan:
     """The run covers the file's first `reach` rows, which stand as `within` says. A limit leaves the others."""
 
     whole: BatchSummary
@@ -54,9 +55,9 @@ class Survey:
         self._problems = Problems(rows.name, rows.reading)
         self._asked = {self._id_of(each) for each in choices.redo}
 
-    def plan(self) -> Plan:
+    def plan(self) -> RunPlan:
         """Raises InputError where running the rows could do harm."""
-        rows, plan = self._rows, Plan(BatchSummary(len(self._rows), notes=self._rows.reading.notes))
+        rows, plan = self._rows, RunPlan(BatchSummary(len(self._rows), notes=self._rows.reading.notes))
         if self._store:
             self._check_new_rows(self._store)
         for page in rows.pages(tasks.PAGE):
@@ -81,7 +82,7 @@ class Survey:
                 return id
         raise InputError(f"{self._rows.name} has no row {quoted(given)} to redo. Give an id from the results.")
 
-    def _place(self, plan: Plan, found: RowTasks, edited: list[str] | None, outdated: set[str]) -> None:
+    def _place(self, plan: RunPlan, found: RowTasks, edited: list[str] | None, outdated: set[str]) -> None:
         row, task, whole = found.row, found.newest, plan.whole
         is_outdated = task is not None and task.id in outdated
         is_wanted = row.id in self._asked or (self._choices.redo_changed and (is_outdated or edited is not None))

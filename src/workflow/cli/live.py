@@ -2,7 +2,7 @@
 
 from workflow.cli.terminal import note, one_line
 from workflow.log.codec import Kind
-from workflow.loop.events import Discarded, Event, StepStored, TextDelta
+from workflow.loop.watching.events import Discarded, Event, StepStored, TextDelta
 
 
 class Live:

@@ -35,10 +35,10 @@ from workflow.engine.watching import Watchers
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import changed
 from workflow.loop.decisions import operations_of
-from workflow.loop.events import Event, Finished
 from workflow.loop.follow_ups import UNDO_NOTE, left_open, left_unknown, note_of_undos
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
+from workflow.loop.watching.events import Event, Finished
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, Stop, check_positive

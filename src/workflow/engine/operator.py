@@ -31,12 +31,12 @@ from workflow.engine.restoring import recovering
 from workflow.engine.restoring.recovering import Recovery
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.waits import error_json
-from workflow.loop.approvals import MAX_DENIAL_CHARS, Amendment, steps_of
+from workflow.loop.call_rules.approvals import MAX_DENIAL_CHARS, Amendment, steps_of
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
-from workflow.store.erasing import Erasure
-from workflow.store.pruning import Pruning
+from workflow.store.retention.erasing import Erasure
+from workflow.store.retention.pruning import Pruning
 from workflow.store.rewinds import WayOn
 from workflow.store.tasks import count_by_status, unknown_by_task
 from workflow.store.where import Where

@@ -23,7 +23,8 @@ from workflow.engine.batching import preview
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
-from workflow.store import batches, tasks
+from workflow.store import tasks
+from workflow.store.batching import batches
 from workflow.store.named_batches import BatchSettings
 
 

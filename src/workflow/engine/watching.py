@@ -15,9 +15,9 @@ from workflow.core.text import is_name
 from workflow.core.threads import helper_threads
 from workflow.engine.records import Records
 from workflow.log.steps import Step
-from workflow.loop.events import Event, Finished
-from workflow.loop.retelling import Retelling, open_request_after
 from workflow.loop.task import Task
+from workflow.loop.watching.events import Event, Finished
+from workflow.loop.watching.retelling import Retelling, open_request_after
 from workflow.store.live_text import OpenRequest, read_pieces
 from workflow.store.watching import read_news
 

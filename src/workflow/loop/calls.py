@@ -10,7 +10,7 @@ from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
-from workflow.loop import approvals, careful, outcomes, pending, undoing
+from workflow.loop import outcomes
 from workflow.loop.actions import (
     Attempt,
     Block,
@@ -25,6 +25,7 @@ from workflow.loop.actions import (
     Wait,
     Write,
 )
+from workflow.loop.call_rules import approvals, careful, pending, undoing
 from workflow.loop.family import MAX_CHILDREN
 from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
 from workflow.loop.redo import is_closed

@@ -16,7 +16,7 @@ BATCH_API_DISCOUNT = 0.5
 _Rate = tuple[tuple[int, float], ...]
 
 
-class _Rates(NamedTuple):
+class _PriceList(NamedTuple):
     """For a million tokens, or a thousand searches. The names are those of `genai-prices`."""
 
     input_mtok: _Rate
@@ -34,7 +34,7 @@ class Prices:
         self._own = None
         if own is not None:
             given = own["input"], own["output"], own.get("cached_input", own["input"])
-            self._own = _Rates(*(((0, dollars),) for dollars in given))
+            self._own = _PriceList(*(((0, dollars),) for dollars in given))
 
     def knows(self, model: str, now: float) -> bool:
         return self._rates(model, now, None) is not None
@@ -58,7 +58,7 @@ class Prices:
         per_thousand += kinds.count("file_search_call") * _at(rates.storage_searches_kcount, sent)
         return round(per_million / 1e6 * (BATCH_API_DISCOUNT if batched else 1) + per_thousand / 1e3, COST_DIGITS)
 
-    def _rates(self, model: str, now: float, tier: str | None) -> _Rates | None:
+    def _rates(self, model: str, now: float, tier: str | None) -> _PriceList | None:
         # Some prices change on a date, and some with the time of day.
         return self._own or _published(self._base_url, model, tier, int(now // 60))
 
@@ -71,7 +71,7 @@ def _at(rate: _Rate, input_tokens: int) -> float:
 
 
 @lru_cache(maxsize=256)
-def _published(base_url: str, model: str, tier: str | None, minute: int) -> _Rates | None:
+def _published(base_url: str, model: str, tier: str | None, minute: int) -> _PriceList | None:
     # Imported late: most commands never price anything.
     from genai_prices.data_snapshot import get_snapshot
 
@@ -86,7 +86,7 @@ def _published(base_url: str, model: str, tier: str | None, minute: int) -> _Rat
     except LookupError:
         return None
     prices = found.get_prices(datetime.fromtimestamp(minute * 60, UTC), {"service_tier": tier} if tier else None)
-    rates = _Rates(*(_rate(vars(prices).get(name)) for name in _Rates._fields))
+    rates = _PriceList(*(_rate(vars(prices).get(name)) for name in _PriceList._fields))
     return rates if rates.input_mtok and rates.output_mtok else None
 
 

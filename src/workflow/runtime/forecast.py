@@ -16,7 +16,7 @@ from workflow.log.codec import Kind
 from workflow.log.steps import Step, changed
 from workflow.loop import actions
 from workflow.loop.actions import Action, Observed, ToolTerms
-from workflow.loop.approvals import has_expired
+from workflow.loop.call_rules.approvals import has_expired
 from workflow.loop.calls import decide_call
 from workflow.loop.decide import decide
 from workflow.loop.family import child_id

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workflow.core.codes import Failure
 from workflow.core.errors import InputError
-from workflow.loop.events import Event
+from workflow.loop.watching.events import Event
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,10 +23,11 @@ from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
 from workflow.runtime.unblocking import Unblocker
 from workflow.runtime.watcher import Watcher
-from workflow.store import claims, family, lanes
+from workflow.store import claims, family
 from workflow.store.appends import Release
+from workflow.store.batching import lanes
+from workflow.store.batching.lanes import HeldBack, Lane
 from workflow.store.claims import Claim
-from workflow.store.lanes import HeldBack, Lane
 from workflow.store.tasks import Log, TaskRow
 
 T = TypeVar("T")

@@ -59,7 +59,7 @@ class Registered(NamedTuple):
     accepted_at: float | None
 
 
-class Answer(NamedTuple):
+class ChildOutcome(NamedTuple):
     """A child's outcome, which is delivered in the commit that ends it."""
 
     report: deliveries.Report
@@ -85,7 +85,7 @@ class Append:
     also_watched: Mapping[str, int] | None = None  # versions, by operation
     reliances: Sequence[Reliance] = ()
     new_tasks: Sequence["Append"] = ()  # that this one starts
-    answer: Answer | None = None
+    answer: ChildOutcome | None = None
     let_next_in: Callable[[Connection], list[str]] | None = None  # if it ends a task of a thread
     woken: Sequence[str] = ()  # set by the write: the tasks that it made due
 
@@ -181,7 +181,7 @@ def _wake(connection: Connection, append: Append) -> list[str]:
     return woken
 
 
-def _answer(connection: Connection, answer: Answer | None) -> list[str]:
+def _answer(connection: Connection, answer: ChildOutcome | None) -> list[str]:
     if answer:
         # A restored log may have lost the caller, or settled its operation.
         with suppress(DecisionRefused, NotFound):

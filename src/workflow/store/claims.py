@@ -37,7 +37,7 @@ class Progress(NamedTuple):
     code: str | None
 
 
-class Survey(NamedTuple):
+class QueueSurvey(NamedTuple):
     needs_sweep: bool
     silent_workers: list[str]
 
@@ -101,9 +101,9 @@ def progress_of(connection: Connection, ids: Sequence[str]) -> dict[str, Progres
     return {row[0]: Progress(*row[1:]) for page in pages for row in page}
 
 
-def survey(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) -> Survey:
+def survey(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) -> QueueSurvey:
     absent, silent = _absent_holders(connection, me, now, trusts_leases)
-    return Survey(bool(absent or connection.scalar(_ANY_TO_WAKE, {"now": now.at})), silent)
+    return QueueSurvey(bool(absent or connection.scalar(_ANY_TO_WAKE, {"now": now.at})), silent)
 
 
 def sweep(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) -> list[str]:

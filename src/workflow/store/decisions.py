@@ -15,7 +15,7 @@ from workflow.database.tables import events, tasks
 from workflow.ledger.operation import Abandon, Operation, must, transition
 from workflow.ledger.storage import lock_operation
 from workflow.log.steps import changed
-from workflow.loop.approvals import Amendment, steps_of
+from workflow.loop.call_rules.approvals import Amendment, steps_of
 from workflow.loop.decisions import judge, operations_of
 from workflow.loop.fold import apply
 from workflow.loop.state import State

@@ -15,7 +15,7 @@ from workflow.log.masking import Masker
 from workflow.log.steps import Submitted, changed
 from workflow.loop import family
 from workflow.loop.state import Call, State
-from workflow.store.appends import Answer, Append, Release
+from workflow.store.appends import Append, ChildOutcome, Release
 from workflow.store.tasks import PAGE, TaskRow, read_logs, read_rows
 
 
@@ -40,12 +40,12 @@ def undo(state: State, number: int, masker: Masker, actor: str, now: float) -> A
     return queued(task_id, family.without_model(state, Role.UNDO, state.agent), masker, actor, now)
 
 
-def answer(state: State, masker: Masker, actor: str, now: Moment) -> Answer | None:
+def answer(state: State, masker: Masker, actor: str, now: Moment) -> ChildOutcome | None:
     """What a task that has ended owes the one that started it."""
     if not (state.submitted and state.submitted.answers):
         return None
     succeeded, outcome = family.outcome_of(state)
-    return Answer(Report(state.submitted.answers, succeeded, outcome, 1, masker.result("", outcome)), actor, now)
+    return ChildOutcome(Report(state.submitted.answers, succeeded, outcome, 1, masker.result("", outcome)), actor, now)
 
 
 def child_of(connection: Connection, operation_id: str) -> str | None:

@@ -38,7 +38,7 @@ _FIGURES = {
 }
 
 
-class Answer(NamedTuple):
+class HttpAnswer(NamedTuple):
     status: HTTPStatus
     body: bytes
     content_type: str = _TEXT
@@ -53,20 +53,20 @@ class Monitor(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def metrics(self) -> Answer:
-        return Answer(HTTPStatus.OK, generate_latest(self.registry))
+    def metrics(self) -> HttpAnswer:
+        return HttpAnswer(HTTPStatus.OK, generate_latest(self.registry))
 
-    def health(self) -> Answer:
+    def health(self) -> HttpAnswer:
         try:
             with self._connection() as connection:
                 rewound = read_continuity(connection, self._store.database, self._store.clock.moment()).rewound
         except DatabaseError:
-            return Answer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log cannot be read.\n")
+            return HttpAnswer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log cannot be read.\n")
         if rewound:
-            return Answer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log was rewound. Run: workflow recover\n")
+            return HttpAnswer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log was rewound. Run: workflow recover\n")
         if self._store.database.writes.away_since is not None:
-            return Answer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log cannot be written.\n")
-        return Answer(HTTPStatus.OK, b"ok\n")
+            return HttpAnswer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log cannot be written.\n")
+        return HttpAnswer(HTTPStatus.OK, b"ok\n")
 
     def collect(self) -> Iterator[Metric]:
         database, now = self._store.database, self._store.clock.moment()
@@ -146,7 +146,7 @@ def serving(monitor: Monitor, host: str, port: int) -> Iterator[str]:
 
         def do_GET(self) -> None:
             route = routes.get(self.path.partition("?")[0])
-            answer = route() if route else Answer(HTTPStatus.NOT_FOUND, b"Use /metrics or /healthz.\n")
+            answer = route() if route else HttpAnswer(HTTPStatus.NOT_FOUND, b"Use /metrics or /healthz.\n")
             self.send_response(answer.status)
             self.send_header("Content-Type", answer.content_type)
             self.send_header("Content-Length", str(len(answer.body)))

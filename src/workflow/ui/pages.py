@@ -32,7 +32,7 @@ from workflow.database.store import Store
 from workflow.store.tasks import Selection, read_rows
 from workflow.ui import chart, formats, parameters, story
 from workflow.ui.commands import Commands, blanks_in
-from workflow.ui.metrics import Answer, Monitor
+from workflow.ui.metrics import HttpAnswer, Monitor
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -75,7 +75,7 @@ def application(store: Store, app: str | None = None) -> Starlette:
     )
 
 
-def _plain(read: Callable[[], Answer]) -> Callable[[Request], Response]:
+def _plain(read: Callable[[], HttpAnswer]) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:
         answer = read()
         return Response(answer.body, answer.status, _HEADERS, answer.content_type)

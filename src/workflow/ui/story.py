@@ -37,7 +37,7 @@ class CallStory(NamedTuple):
     earlier: int  # happenings that are left to the timeline
 
 
-class Report(NamedTuple):
+class CallReport(NamedTuple):
     call_id: str | None
     call: Call | None  # None if the answer named a call that does not exist
     finding: str  # "delivered", or how the answer misreported the call
@@ -63,7 +63,7 @@ def _without_ended_starts(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.step.kind != Kind.TOOL_STARTED or entry.step.attempt not in ended]
 
 
-def reports(timeline: Timeline) -> list[Report]:
+def reports(timeline: Timeline) -> list[CallReport]:
     """What the model misreported, then what the delivered answer says."""
     known, found = timeline.task.state.calls, []
     for step in (entry.step for entry in timeline.entries if entry.step.kind == Kind.MISREPORT):
@@ -71,10 +71,10 @@ def reports(timeline: Timeline) -> list[Report]:
         with suppress(ValueError):  # masking can leave text that is not JSON
             answer = loads((step.value() or {}).get("answer", "null"))
             said = next((dumps(each) for each in _reports_in(answer) if each["call_id"] == step.call_id), None)
-        found.append(Report(step.call_id, known.get(step.call_id or ""), step.status or "", step.seq, said))
+        found.append(CallReport(step.call_id, known.get(step.call_id or ""), step.status or "", step.seq, said))
     for each in _reports_in(timeline.task.answer):
         if call := known.get(each["call_id"]):
-            found.append(Report(call.call_id, call, "delivered", timeline.task.state.seq, dumps(each)))
+            found.append(CallReport(call.call_id, call, "delivered", timeline.task.state.seq, dumps(each)))
     return found
 
 

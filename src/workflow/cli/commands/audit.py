@@ -28,7 +28,7 @@ _MEASURED_ROWS = 500
 _WIDEST_COLUMN = 60
 
 
-class Moment(click.ParamType[datetime | timedelta]):
+class TimeOrAge(click.ParamType[datetime | timedelta]):
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime | timedelta:
@@ -42,8 +42,8 @@ class Moment(click.ParamType[datetime | timedelta]):
 
 
 _filters = options.together(
-    click.option("--since", type=Moment(), help="From this time (UTC unless it has an offset), or this long ago."),
-    click.option("--until", type=Moment(), help="Before this time."),
+    click.option("--since", type=TimeOrAge(), help="From this time (UTC unless it has an offset), or this long ago."),
+    click.option("--until", type=TimeOrAge(), help="Before this time."),
     click.option("--agent", type=options.Name(), metavar="NAME", help="Only this agent's tasks."),
     click.option("--tenant", type=options.Name(), metavar="NAME", help="Only this tenant's tasks."),
     click.option("--batch", type=options.Name(), metavar="NAME", help="Only this batch's tasks."),

@@ -39,7 +39,7 @@ class Server:
                 'An MCP server is a URL, with any headers, or a command as a list: ["python", "server.py"].'
             )
         self._headers = dict(headers or {})
-        self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
+        self._connections: dict[asyncio.AbstractEventLoop, ServerConnection] = {}
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Client]:
@@ -60,19 +60,19 @@ class Server:
         except Exception as error:
             raise Unreachable(kind_of(error)) from None
 
-    async def connection(self, *, fresh_list: bool = False) -> "Connection":
+    async def connection(self, *, fresh_list: bool = False) -> "ServerConnection":
         """With `fresh_list`, one that has just answered, so that a call does not go to a server that is gone."""
         loop = asyncio.get_running_loop()
         if (known := self._connections.get(loop)) and fresh_list and known.is_usable and known.has_connected:
             await known.list_again()
         if not ((known := self._connections.get(loop)) and known.is_usable):
             self._connections = {other: each for other, each in self._connections.items() if not other.is_closed()}
-            known = self._connections[loop] = Connection(self)
+            known = self._connections[loop] = ServerConnection(self)
         await known.connected()
         return known
 
 
-class Connection:
+class ServerConnection:
     def __init__(self, server: Server) -> None:
         self.tools: dict[str, ListedTool] = {}
         self._client: Client | None = None

@@ -10,7 +10,7 @@ from mcp.types import Tool as ListedTool
 
 from workflow.core.errors import ToolError
 from workflow.definition.context import ToolContext
-from workflow.definition.mcp.connection import Connection, Server, Unreachable, kind_of
+from workflow.definition.mcp.connection import Server, ServerConnection, Unreachable, kind_of
 from workflow.ledger.attachments import Image
 
 
@@ -22,7 +22,7 @@ class RemoteTool:
         """How the server's tool now differs from the one that the model was offered."""
         return self._change_in(await self._server.connection(fresh_list=True))
 
-    def _change_in(self, connection: Connection) -> str | None:
+    def _change_in(self, connection: ServerConnection) -> str | None:
         today = connection.tools.get(self._listed.name)
         if today and today.input_schema == self._listed.input_schema:
             return None

@@ -18,8 +18,9 @@ from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.attempt import RunningAttempt, Work
 from workflow.ledger.operation import Refused, Undo, must, transition
-from workflow.loop import careful, outcomes
+from workflow.loop import outcomes
 from workflow.loop.actions import Attempt
+from workflow.loop.call_rules import careful
 from workflow.loop.decide import decide
 from workflow.loop.state import Call
 from workflow.runtime.driving.family import Family

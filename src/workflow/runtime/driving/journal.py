@@ -15,7 +15,7 @@ from workflow.loop.fold import apply
 from workflow.loop.state import State
 from workflow.runtime.driving.earlier_steps import EarlierSteps
 from workflow.runtime.tracing.observer import Observer
-from workflow.store.appends import Answer, Append, Appended, Opening, Registered, Release, append_all
+from workflow.store.appends import Append, Appended, ChildOutcome, Opening, Registered, Release, append_all
 from workflow.store.threads import ThreadKey, let_next_in
 from workflow.store.undoing import Reliance
 
@@ -43,7 +43,7 @@ class Journal:
         self.also_watched: dict[str, int] = {}  # versions of the operations that the release does not name
         self.reliances: list[Reliance] = []
         self.new_tasks: list[Append] = []
-        self.answer: Answer | None = None
+        self.answer: ChildOutcome | None = None
         self.worker = store.writer.id
         self._store, self._on_woken = store, on_woken
         self.stored_seq = state.seq

@@ -26,7 +26,6 @@ from workflow.ledger.policy import Effect, Policy
 from workflow.log import steps
 from workflow.log.steps import changed
 from workflow.loop.actions import Write
-from workflow.loop.events import TextDelta
 from workflow.loop.turns import (
     repair_step,
     request_body,
@@ -35,6 +34,7 @@ from workflow.loop.turns import (
     steps_for_no_reply,
     steps_for_reply,
 )
+from workflow.loop.watching.events import TextDelta
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask

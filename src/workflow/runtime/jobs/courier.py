@@ -14,7 +14,8 @@ from workflow.ledger.storage import Stale
 from workflow.loop.recovery import backoff_seconds
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, Stop
-from workflow.store import job_requests, jobs
+from workflow.store import job_requests
+from workflow.store.batching import jobs
 from workflow.store.tasks import PAGE
 
 # While tasks are still being run, their requests are left this long for others to join them.

@@ -30,8 +30,8 @@ from workflow.ledger.operation import (
 from workflow.ledger.policy import CREATE_JOB, Effect, Policy
 from workflow.ledger.storage import lock_operation, read_operation, store_operation
 from workflow.responses.replies import NoReply
-from workflow.store import jobs
-from workflow.store.jobs import JobRow
+from workflow.store.batching import jobs
+from workflow.store.batching.jobs import JobRow
 
 if TYPE_CHECKING:
     from workflow.responses.batch_api import BatchApi

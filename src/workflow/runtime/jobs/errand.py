@@ -21,8 +21,9 @@ from workflow.responses.batch_api import ENQUEUED_TOKEN_LIMIT, BatchApi, RemoteJ
 from workflow.responses.job_results import packed
 from workflow.responses.replies import NoReply
 from workflow.runtime.jobs.creation import Creation
-from workflow.store import job_requests, jobs, named_batches, tasks
-from workflow.store.jobs import JobRow
+from workflow.store import job_requests, named_batches, tasks
+from workflow.store.batching import jobs
+from workflow.store.batching.jobs import JobRow
 
 T = TypeVar("T")
 

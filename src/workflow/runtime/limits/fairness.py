@@ -5,8 +5,8 @@ from itertools import count
 from math import ceil
 
 from workflow.database.store import Store
-from workflow.store import lanes
-from workflow.store.lanes import Lane
+from workflow.store.batching import lanes
+from workflow.store.batching.lanes import Lane
 from workflow.store.tasks import Log
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from workflow.log.steps import S, Step
-from workflow.loop.events import Discarded, Event
-from workflow.loop.retelling import discards_text, stored_event
 from workflow.loop.state import State
+from workflow.loop.watching.events import Discarded, Event
+from workflow.loop.watching.retelling import discards_text, stored_event
 from workflow.runtime.tracing.logs import log_step, logging_ids
 
 # Each hears of every step that this process stores.

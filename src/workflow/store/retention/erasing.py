@@ -22,9 +22,9 @@ from workflow.database.store import Store
 from workflow.database.tables import events, live_text, operations, steps, tasks
 from workflow.ledger.operation import NO_TASK, OperationStatus
 from workflow.ledger.storage import read_operation
-from workflow.store import copies
 from workflow.store.decisions import Author
 from workflow.store.remasking import masker_of
+from workflow.store.retention import copies
 from workflow.store.tasks import ERASED_FINGERPRINT, PAGE, TaskRow, read_logs, read_rows
 
 ERASE = "erase"

@@ -15,7 +15,8 @@ from workflow.core.codes import Ending
 from workflow.database import tables
 from workflow.database.tables import tasks
 from workflow.ledger import waiters
-from workflow.store import jobs, named_batches
+from workflow.store import named_batches
+from workflow.store.batching import jobs
 from workflow.store.claims import Claim, claim_named
 from workflow.store.named_batches import BatchRow
 from workflow.store.tasks import Log

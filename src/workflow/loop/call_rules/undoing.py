@@ -7,8 +7,9 @@ nobody.
 from workflow.core.clock import Moment
 from workflow.core.codes import BlockReason, CallError, WaitReason
 from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
-from workflow.loop import careful, outcomes, pending
+from workflow.loop import outcomes
 from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write
+from workflow.loop.call_rules import careful, pending
 from workflow.loop.redo import was_made_before
 from workflow.loop.state import Call, State
 

@@ -11,7 +11,7 @@ from workflow.core.text import loads
 from workflow.log import steps
 from workflow.log.codec import row_of
 from workflow.log.steps import Step
-from workflow.loop.events import Discarded, Event, StepStored, TextDelta
+from workflow.loop.watching.events import Discarded, Event, StepStored, TextDelta
 from workflow.responses.replies import parts
 
 

@@ -1,0 +1,1 @@
+"""The rules that `calls.py` turns to for approvals, long waits, undos and a restored log."""

@@ -1,0 +1,1 @@
+"""What a caller or a watcher hears of a task."""

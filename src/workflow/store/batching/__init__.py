@@ -1,0 +1,1 @@
+"""Batches in SQL: their files, their share of the queue, and their jobs at the provider."""
