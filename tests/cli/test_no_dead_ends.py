@@ -229,6 +229,20 @@ def stopped_by_a_tool(desk):
     return text
 
 
+def behind_its_thread(desk):
+    desk.server.script = [say("done")]
+    engine = desk.open(*load_app(str(desk.app)))
+    for id in ("earlier", "t"):
+        engine.submit("support", "Help", id=id, thread="chat")
+    return printed(desk, "show", "t")
+
+
+def behind_a_child(desk):
+    agent(desk, tools="clerk.as_tool()", more='clerk = Agent("clerk", tools=[wire])')
+    text = run(desk, lambda turn: WIRE if turn.input == "Pay" else call("clerk", input="Pay"))
+    return printed(desk, *shlex.split(re.search(r"See: workflow (show .*)", text)[1]))
+
+
 BOOM = '''
 import os, signal
 @tool(effect="read")
@@ -259,6 +273,13 @@ def nap() -> Sleep:
     """Wait."""
     return Sleep(2)
 '''
+NOTICE = """
+from workflow import Task, ToolError
+@tool
+def tell(task: Task) -> None:
+    if not (here / "up").exists():
+        raise ToolError("CLOSED", "The desk is closed.")
+"""
 PRICES = 'prices={"input": 1000, "output": 1}'
 
 # The code, the scene, and each first command that has to lead to an end.
@@ -300,6 +321,8 @@ SCENES = [
     ("client_paused", held_by_a_worker(key_is_refused_once), ["resume"]),
     ("job", waiting(options='delivery="batch"'), ["resume"]),
     ("operation", behind_an_operation, ["resolve .*--failed"]),
+    ("thread", behind_its_thread, ["resume"]),
+    ("child", behind_a_child, ["approve", "deny"]),
 ]
 CASES = [(code, scene, first) for code, scene, firsts in SCENES for first in firsts]
 
@@ -307,7 +330,7 @@ CASES = [(code, scene, first) for code, scene, firsts in SCENES for first in fir
 def test_every_code_in_the_reference_has_a_scene():
     headings = ("Failed tasks", "Stopped runs", "Blocked tasks", "Waiting tasks")
     listed = {code for heading in headings for code, _ in tables()[heading]}
-    assert {code for code, _, _ in SCENES} == listed | {"queued", "running"}
+    assert {code for code, _, _ in SCENES} | {"TOOL_FAILED"} == listed | {"queued", "running"}
 
 
 def moves(desk, text):
@@ -334,3 +357,17 @@ def test_the_printed_commands_reach_an_end_that_can_be_followed_up(sqlite_desk, 
     if code != "unreadable":
         desk.server.script = [say("done")]
         assert desk("run", "And now?", "--follows", "t").stdout == "done\n"
+
+
+def test_the_printed_commands_complete_a_task_whose_only_tool_failed(sqlite_desk):
+    desk = sqlite_desk
+    agent(desk, "on_finished=tell", more=NOTICE)
+    run(desk)
+    printed(desk, "resume")
+    [(notice,)] = desk.query("SELECT id FROM workflow_tasks WHERE code = 'TOOL_FAILED'")
+    (desk.folder / "up").touch()
+    text = printed(desk, "show", notice)
+    for _ in range(2):
+        for move in moves(desk, text)[:1]:
+            text = printed(desk, *shlex.split(move))
+    assert desk.statuses()[notice] == "completed", text

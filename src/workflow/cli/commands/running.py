@@ -188,12 +188,17 @@ def resume(
 
     async def work(engine: "AsyncEngine") -> int:
         results = Results(as_json)
+        parents: set[str] = set()
         tasks = engine.resuming(ids or None, concurrency=concurrency, token_budget=token_budget, **filters)
         with results.explaining_silence(engine, ids, filters):
             async with aclosing(tasks):
                 async for task in tasks:
                     results.add(task, await _unknown(engine, task))
+                    if ids and task.role is Role.CHILD and task.caller and task.status in FINISHED:
+                        parents.add(task.caller)
         results.conclude(engine)
+        if woken := [id for id in sorted(parents) if (await engine.get(id)).status is Status.QUEUED]:
+            note(f"To go on with what started it, if no worker does: {hints.with_app('resume', ids=woken)}")
         left = results.counts.total() < len(set(ids)) if ids else await _say_what_is_left(engine, filters)
         if engine.last_stop and (left or results.counts.keys() - FINISHED):
             note(f"To go on, run this again, or for every task: {hints.with_app('resume')}")
