@@ -60,6 +60,7 @@ LEAKS = {
 
 
 @pytest.mark.parametrize("path", LEAKS)
+@pytest.mark.slow
 def test_a_value_is_hidden_wherever_the_task_repeats_it(sqlite_url, path):
     script = [*LEAKS[path], say("Done")]
     with ScriptedServer(script) as server:

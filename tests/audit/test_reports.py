@@ -149,6 +149,7 @@ def test_strict_parsers_read_an_export(history, view):
 
 
 @only_on("sqlite")
+@pytest.mark.slow
 def test_pandas_and_duckdb_read_every_export(history, tmp_path):
     import duckdb
     import pandas

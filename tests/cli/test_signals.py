@@ -38,6 +38,7 @@ def stop_politely(desk, words, number):
 
 
 @pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=slow)], indirect=True)
+@pytest.mark.slow
 def test_sigterm_lets_a_workers_running_tool_finish_and_keeps_the_lease_meanwhile(desk):
     stop_politely(desk, ["worker", "--concurrency", "1"], signal.SIGTERM)
 

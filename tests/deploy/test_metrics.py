@@ -30,6 +30,7 @@ def start_worker(desk):
     return worker, Site(int(re.search(r"http://127\.0\.0\.1:(\d+)/metrics", line)[1]))
 
 
+@pytest.mark.slow
 def test_the_page_gives_the_logs_figures_and_its_health(history):
     with serving(history.url) as site:
         found, health = figures(site), site.get("/healthz").body

@@ -17,6 +17,7 @@ next(half_read)
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_closes_nothing_exits_quietly(chat, tmp_path):
     chat.server.script = [say("done")]
     environment = os.environ | chat.server.env | {"TMPDIR": str(tmp_path)}

@@ -1,9 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.waiting import eventually
 from workflow import Agent, Engine
 
 
+@pytest.mark.slow
 def test_a_wait_for_the_database_is_said_once_and_without_its_password(own_postgres, caplog):
     url = own_postgres.create_database() + "?password=hunter2"
     with Engine([Agent("support")], url) as engine, ThreadPoolExecutor() as pool:

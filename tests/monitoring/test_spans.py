@@ -135,6 +135,7 @@ Engine([Agent("support", tools=[refund])], sys.argv[1]).run("support", "Help", i
 """
 
 
+@pytest.mark.slow
 def test_a_resume_links_to_the_killed_run_and_shows_the_attempt_that_was_cut_off(chat, spans, tmp_path):
     engine = chat.start([call("refund", order="42"), say("done")])
     environment = os.environ | chat.server.env | {"TMPDIR": str(tmp_path)}

@@ -110,7 +110,9 @@ def around(outcomes, name):
     return set(points[entry - 1 : entry + 3])
 
 
-@pytest.mark.parametrize("effect", EFFECTS)
+@pytest.mark.parametrize(
+    "effect", [pytest.param(effect, marks=() if effect == "reconciled_write" else slow) for effect in EFFECTS]
+)
 def test_a_crash_anywhere_neither_repeats_nor_loses_an_effect(matrix, effect):
     outcomes = matrix.run_tool(effect)
     assert {f"before the tool {effect}", f"after the tool {effect}"} <= names(outcomes)
@@ -126,10 +128,9 @@ def test_a_second_crash_during_recovery_changes_nothing(matrix, effect):
     assert ("after the reconciler of reconciled_write" in names(outcomes)) == (effect == "reconciled_write")
 
 
+@slow
 @pytest.mark.parametrize(
-    ("effect", "database"),
-    [("reconciled_write", "sqlite"), pytest.param("idempotent", "postgres", marks=slow)],
-    indirect=["database"],
+    ("effect", "database"), [("reconciled_write", "sqlite"), ("idempotent", "postgres")], indirect=["database"]
 )
 def test_a_request_that_lands_long_after_its_sender_gave_up_is_not_repeated(matrix, effect):
     matrix.first_request_is_slow = True

@@ -27,6 +27,7 @@ def test_a_worker_whose_lease_has_lapsed_still_knows_that_its_own_thread_is_aliv
 
 
 @pytest.mark.parametrize("commit", ["first", "claim"])
+@pytest.mark.slow
 def test_a_task_goes_on_in_the_same_engine_after_a_commit_that_went_through_was_given_up_on(rig, commit):
     def lose_the_reply(point):
         if point == "after commit" and armed:

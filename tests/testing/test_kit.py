@@ -76,6 +76,7 @@ IDEMPOTENT = {"effect": "idempotent", "key": "order_id", "idempotency_window": D
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_wrongly_declared_effect_is_caught_and_the_point_is_named(bank, declared, reference):
     with pytest.raises(AssertionError, match="refunded twice") as caught:
         bank.crash(refund_tool(bank, reference, **declared))
