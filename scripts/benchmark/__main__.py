@@ -31,15 +31,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--forms", nargs="+", choices=FORMS, default=FORMS, help="how the others call the model in `throughput`")
     add("--rounds", type=int, default=5, help="default: %(default)s")
     add("--seconds", type=float, default=2, help="start tasks for this long, then finish them (default: %(default)s)")
-    add("--tasks", type=int, help="run this many tasks per measurement, instead of --seconds")
+    add("--tasks", type=int, help="run this many tasks per measurement, instead of --seconds or a whole batch")
     add("--stored-steps", type=int, default=1_000_000, help="size of the large log (default: %(default)s)")
     add("--resume-tasks", type=int, default=10_000, help="resume this many, and a tenth of it (default: %(default)s)")
+    add("--turns", type=int, default=2000, help="compare this turn with a tenth of it (default: %(default)s)")
     add("--output", type=Path, default=Path(__file__).with_name("results"), help="folder for the three files")
     add("--report-only", action="store_true", help="measure nothing; report what results.json holds")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
-    for name, least in {"rounds": 1, "seconds": 0.1, "tasks": 1, "stored_steps": 1, "resume_tasks": 10}.items():
+    minimums = {"rounds": 1, "seconds": 0.1, "tasks": 1, "stored_steps": 1, "resume_tasks": 10, "turns": 40}
+    for name, least in minimums.items():
         if (value := getattr(arguments, name)) is not None and value < least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     return arguments
@@ -59,6 +61,7 @@ def measure(arguments: argparse.Namespace, results: Results) -> None:
         tasks=arguments.tasks,
         stored_steps=arguments.stored_steps,
         resume_tasks=arguments.resume_tasks,
+        turns=arguments.turns,
     )
     with ExitStack() as stack:
         rig = Rig(stack)

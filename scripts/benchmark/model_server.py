@@ -10,6 +10,9 @@ from typing import Any
 
 from .job import ANSWER, Job
 
+# Under this path, each reply takes this long.
+SLOW_PATH, SLOW_SECONDS = "/slow", 1.0
+
 
 def new_id(prefix: str, length: int = 48) -> str:
     return f"{prefix}_{secrets.token_hex(length // 2)}"
@@ -84,6 +87,8 @@ async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -
             head = await reader.readuntil(b"\r\n\r\n")
             (length,) = re.findall(rb"(?i)\r\ncontent-length: *(\d+)", head)
             reply = json.dumps(respond(await reader.readexactly(int(length)))).encode()
+            if head.startswith(f"POST {SLOW_PATH}/".encode()):
+                await asyncio.sleep(SLOW_SECONDS)
             writer.write(
                 b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\nx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
                 % (new_id("req", 32).encode(), len(reply), reply)
@@ -98,7 +103,7 @@ def serve(parent: Connection) -> None:
     """Send the port to the parent, then serve until ended."""
 
     async def listen() -> None:
-        server = await asyncio.start_server(converse, "127.0.0.1", 0, backlog=1024)
+        server = await asyncio.start_server(converse, "127.0.0.1", 0, backlog=4096)
         parent.send(server.sockets[0].getsockname()[1])
         await server.serve_forever()
 

@@ -3,11 +3,20 @@
 import statistics
 from collections.abc import Collection, Iterable, Sequence
 
+from .model_server import SLOW_SECONDS
 from .results import Results
 from .rig import SYNC_DELAY_MS
-from .sections import LONG_CALLS, SHORT_CALLS
+from .sections import LARGE_RESULT_MB, LARGE_RESULTS, LONG_CALLS, SHORT_CALLS
 from .setting import ENTRANTS
-from .targets import targets
+from .targets import Figure, Target, targets
+
+# Rounds that differ by more than this were too short, or the machine too busy, for their median to be trusted.
+STEADY_RANGE = 1.3
+
+LEGEND = (
+    "Medians, with ranges in brackets. A target's range is its highest round over its lowest, on the side where that "
+    "is wider. By CPU is the other's client CPU per task over ours: like tasks/s, higher is better."
+)
 
 # For each section, its title and its columns: heading, figure, case and decimal places.
 TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
@@ -27,6 +36,29 @@ TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
             ("Tasks/s without the delay", "tasks_per_second", "fast", 0),
         ],
     ),
+    "batch": (
+        "A batch from a file to a file, without start-up",
+        [
+            ("CPU per row, ms", "cpu_ms", "fast", 1),
+            ("Rows/s", "rows_per_second", "fast", 0),
+            (f"With a model that takes {SLOW_SECONDS:g} s: CPU per row, ms", "cpu_ms", "slow", 1),
+            ("Rows/s", "rows_per_second", "slow", 0),
+        ],
+    ),
+    "long-task": (
+        "Client CPU for a turn of a long task",
+        [
+            ("Turn", "turn", "early", 0),
+            ("CPU, ms", "cpu_ms", "early", 2),
+            ("Turn", "turn", "late", 0),
+            ("CPU, ms", "cpu_ms", "late", 2),
+        ],
+    ),
+    "large-results": (
+        f"One task with {LARGE_RESULTS} results of {LARGE_RESULT_MB} MB",
+        [("Peak memory, MB", "peak_mb", "", 0)],
+    ),
+    "wake": ("Submit to start on an idle worker", [("Median, ms", "ms", "", 1), ("Slowest, ms", "most_ms", "", 1)]),
     "duplicates": (
         "Times that one refund is made",
         [
@@ -96,22 +128,26 @@ def section_table(results: Results, section: str) -> str:
     return table(title, ["", *(heading for heading, *_ in columns)], rows)
 
 
+def verdict(target: Target) -> list[str]:
+    (figure, its_range), bound = cells(target.figure), f"{target.comparison} {target.bound:g}"
+    return [target.name, figure, bound, target.verdict, its_range, *cells(target.by_cpu)]
+
+
+def cells(figure: Figure | None) -> tuple[str, str]:
+    if figure is None or figure.value is None:
+        return "", ""
+    if (wide := figure.range) is None:
+        return f"{figure.value:.2f}", ""
+    return f"{figure.value:.2f}", f"{wide:.2f}x" + (f", **over {STEADY_RANGE}x**" if wide > STEADY_RANGE else "")
+
+
 def markdown(results: Results, sections: Collection[str]) -> str:
     measured = [section for section in TABLES if section in sections and results.rows(section)]
-    verdicts = [
-        [
-            target.name,
-            "" if target.ratio is None else f"{target.ratio:.2f}",
-            f"{target.comparison} {target.bound:g}",
-            target.verdict,
-        ]
-        for target in targets(results)
-        if target.section in sections
-    ]
+    verdicts = [verdict(target) for target in targets(results) if target.section in sections]
     setups = {
         f"{run['machine']}; {', '.join(' '.join(pair) for pair in run['versions'].items())}."
         for run in (results.sections[section] for section in measured)
     }
     parts = [section_table(results, section) for section in measured]
-    parts += [table("Targets", ["", "Ratio", "Target", "Result"], verdicts), "Medians, with ranges in brackets."]
+    parts += [table("Targets", ["", "Figure", "Target", "Result", "Range", "By CPU", "Its range"], verdicts), LEGEND]
     return "\n\n".join(parts + sorted(setups)) + "\n"

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import sqlite3
-import statistics
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -35,7 +34,3 @@ class Results:
 
     def samples(self, section: str, entrant: str, figure: str, case: str = "") -> list[float]:
         return [row[figure] for row in self.rows(section) if (row["entrant"], row["case"]) == (entrant, case)]
-
-    def median(self, section: str, entrant: str, figure: str, case: str = "") -> float | None:
-        samples = self.samples(section, entrant, figure, case)
-        return statistics.median(samples) if samples else None

@@ -2,28 +2,34 @@
 
 import multiprocessing
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tests.support.postgres import Postgres
 
 from . import client, model_server
 from .databases import Database, PostgresDatabase, SqliteFile
 from .job import Job
-from .setting import Entrant, Setting
+from .setting import APP, LEDGER_VARIABLE, Entrant, Setting
+
+T = TypeVar("T")
 
 SYNC_DELAY_MS = 2
 # Far above the longest measurement: only a hung system gets here.
 PATIENCE_SECONDS = 600
+WORKFLOW = str(Path(sys.executable).with_name("workflow"))
 TIME_A_COMMIT = """
 import sqlite3, sys, timeit
 connection = sqlite3.connect(sys.argv[1], isolation_level=None)
@@ -48,8 +54,12 @@ class Client:
         self.process.start()
         theirs.close()
 
-    def do(self, command: str, jobs: list[Job], seconds: float | None = None) -> dict[str, float]:
+    def do(self, command: str, jobs: list[Job], seconds: float | None = None) -> dict[str, Any]:
         return dict(self.exchange((command, jobs, seconds)))
+
+    def peak_mb(self) -> float:
+        (peak_kb,) = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.process.pid}/status").read_text())
+        return int(peak_kb) * 1024 / 1e6
 
     def die_during(self, command: str, jobs: list[Job]) -> None:
         self.pipe.send((command, jobs, None))
@@ -79,8 +89,13 @@ class Rig:
         for name in list(os.environ):
             if name.startswith(("OPENAI_", "DBOS", "LANGSMITH_", "LANGCHAIN_", "OTEL_", "WORKFLOW_")):
                 del os.environ[name]
+        # A thousand connections at once are over the usual soft limit.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        origin = f"http://127.0.0.1:{self._start_model_server()}"
+        self.model_urls = {"fast": f"{origin}/v1", "slow": f"{origin}{model_server.SLOW_PATH}/v1"}
         os.environ.update(
-            OPENAI_BASE_URL=f"http://127.0.0.1:{self._start_model_server()}/v1",
+            OPENAI_BASE_URL=self.model_urls["fast"],
             OPENAI_API_KEY="unused",
             LANGSMITH_TRACING="false",
             no_proxy="127.0.0.1",
@@ -156,6 +171,28 @@ class Rig:
             # Some peers leave threads that would hold up the exit.
             started.process.kill()
             started.process.join()
+
+
+@contextmanager
+def standing_worker(setting: Setting) -> Iterator[None]:
+    """A real `workflow worker`, from when it says that it has started."""
+    command = [WORKFLOW, "worker", "--app", APP, "--db", setting.url]
+    environment = os.environ | {LEDGER_VARIABLE: str(setting.ledger)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as worker:
+        try:
+            if worker.stderr:
+                worker.stderr.readline()
+            yield
+        finally:
+            worker.terminate()
+            printed = worker.communicate()[1]
+            if worker.returncode:
+                raise BenchmarkError(f"`workflow worker` exited with {worker.returncode}: {printed.decode()}")
+
+
+def in_fresh_process(work: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def new_jobs(count: int, **options: Any) -> list[Job]:

@@ -1,21 +1,35 @@
 """The measurements. Each section yields one row per sample; rounds interleave the systems, so drift hits all alike."""
 
+import json
 import os
 import random
 import re
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
+from tests.support.waiting import eventually
+
+from .batches import output_of, time_batch, write_rows
 from .databases import Database
 from .fill import count_steps, fill_log
-from .job import IN_FLIGHT
-from .rig import BenchmarkError, Rig, effects, new_jobs, require_each_effect_once
+from .job import ANSWER, IN_FLIGHT, Job
+from .rig import (
+    WORKFLOW,
+    BenchmarkError,
+    Client,
+    Rig,
+    effects,
+    in_fresh_process,
+    new_jobs,
+    require_each_effect_once,
+    standing_worker,
+)
 from .setting import CALLERS, Entrant
 
 Row = dict[str, Any]
@@ -29,6 +43,12 @@ JOBS_PER_SECOND = 2000
 FEW_ROUNDS = 3
 SHORT_CALLS, LONG_CALLS = 20, 200
 SIZING_TASKS = 500
+# For each model: the rows of a batch, and how many of them are in flight.
+BATCHES = {"fast": (500, IN_FLIGHT), "slow": (1000, 1000)}
+LARGE_RESULTS, LARGE_RESULT_MB = 8, 9
+WAKES_PER_ROUND = 9
+# Longer than a worker's pause between polls, so that a submission may come at any point of one.
+MOST_IDLE_SECONDS = 0.6
 BASELINE_IMPORT = "import openai, sqlalchemy"
 
 
@@ -41,6 +61,7 @@ class Plan:
     tasks: int | None
     stored_steps: int
     resume_tasks: int
+    turns: int
 
     @property
     def ours(self) -> list[Entrant]:
@@ -97,6 +118,75 @@ def time_cases(rig: Rig, plan: Plan, cases: Iterable[tuple[Entrant, str]]) -> It
     for entrant, case in cases:
         with rig.database(entrant) as database:
             yield sample(entrant, case, **time_tasks(rig, plan, entrant, database, slow=case == "slow"))
+
+
+def batch(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """`workflow batch` beside the bare `responses.create` loop, each from a file to a file. Imports are in neither."""
+    entrants = [each for each in plan.entrants if each in plan.ours or (each.system, each.form) == ("bare", "create")]
+    cases = [(entrant, model) for entrant in entrants for model in BATCHES]
+    for entrant, model in interleave(cases, min(plan.rounds, FEW_ROUNDS)):
+        count, in_flight = BATCHES[model]
+        warm_up, jobs = new_jobs(WARM_UP_TASKS, calls=1), new_jobs(plan.tasks or count)
+        first, rows = (write_rows(rig.folder / f"{each[0].id}.jsonl", each) for each in (warm_up, jobs))
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database)
+            run = in_fresh_process(time_batch, setting, rig.model_urls[model], first, rows, in_flight)
+        require_each_effect_once(setting, warm_up + jobs)
+        records = map(json.loads, output_of(rows).read_text().splitlines())
+        if sorted((each["id"], each["answer"]) for each in records) != sorted((job.id, ANSWER) for job in jobs):
+            raise BenchmarkError(f"{entrant.label} did not write the right answer for each row.")
+        cpu_ms = 1000 * run["cpu_seconds"] / len(jobs)
+        yield sample(entrant, model, rows=len(jobs), rows_per_second=len(jobs) / run["seconds"], cpu_ms=cpu_ms)
+
+
+def long_task(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """The client's CPU for a turn of one long task, averaged over a twentieth of the task around it. One round."""
+    reach = plan.turns // 40
+    for entrant in plan.ours:
+        jobs = new_jobs(1, calls=plan.turns + reach)
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database, max_turns=jobs[0].calls + 1, time_refunds=True)
+            with rig.client(setting) as client:
+                cpu = [0.0, *client.do("run", jobs)["cpu_at_refunds"]]
+        require_each_effect_once(setting, jobs)
+        for case, turn in ("early", plan.turns // 10), ("late", plan.turns):
+            yield sample(entrant, case, turn=turn, cpu_ms=1000 * (cpu[turn + reach] - cpu[turn - reach]) / (2 * reach))
+
+
+def large_results(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """Peak resident memory of a new process that runs one task, with a large result in each turn. One round."""
+    for entrant in plan.ours:
+        jobs = new_jobs(1, calls=LARGE_RESULTS)
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database, result_bytes=LARGE_RESULT_MB * 1_000_000)
+            with rig.client(setting, cold=True) as client:
+                client.do("run", jobs)
+                peak_mb = client.peak_mb()
+        require_each_effect_once(setting, jobs)
+        yield sample(entrant, "", peak_mb=peak_mb)
+
+
+def wake(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """From the call of `submit` in one process to the first step that an idle worker takes. A round gives a median."""
+    pauses = random.Random(0)
+    for entrant in interleave(plan.ours, min(plan.rounds, FEW_ROUNDS)):
+        # The first is not timed: the worker may still be starting.
+        jobs = new_jobs(1 + WAKES_PER_ROUND, calls=1)
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database)
+            with standing_worker(setting), rig.client(setting) as client:
+                took = [time_wake(client, database, job, pauses.uniform(0.1, MOST_IDLE_SECONDS)) for job in jobs][1:]
+        require_each_effect_once(setting, jobs)
+        yield sample(entrant, "", ms=1000 * statistics.median(took), most_ms=1000 * max(took))
+
+
+def time_wake(client: Client, database: Database, job: Job, idle_seconds: float) -> float:
+    time.sleep(idle_seconds)
+    began_at = client.do("submit", [job])["began_at"]
+    time.sleep(0.1)  # so that our own queries do not compete with the worker
+    steps = f"FROM workflow_steps WHERE task_id = '{job.id}'"
+    eventually(lambda: database.execute(f"SELECT 1 {steps} AND kind = 'completed'"))
+    return float(database.execute(f"SELECT min(at) {steps} AND kind <> 'submitted'")[0][0] - began_at)
 
 
 def duplicates(rig: Rig, plan: Plan) -> Iterator[Row]:
@@ -204,13 +294,13 @@ def direct(rig: Rig, plan: Plan) -> Iterator[Row]:
 def startup(rig: Rig, plan: Plan) -> Iterator[Row]:
     if not plan.ours:
         return
-    entrant, workflow = plan.ours[0], str(Path(sys.executable).with_name("workflow"))
+    entrant = plan.ours[0]
     with rig.database(entrant) as database:
         with rig.client(rig.setting(entrant, database)) as client:
             client.do("run", new_jobs(WARM_UP_TASKS))
         commands = {
-            "workflow --help": [workflow, "--help"],
-            "workflow list": [workflow, "list", "--db", database.url],
+            "workflow --help": [WORKFLOW, "--help"],
+            "workflow list": [WORKFLOW, "list", "--db", database.url],
             BASELINE_IMPORT: [sys.executable, "-c", BASELINE_IMPORT],
         }
         # This untimed pass also warms the caches.
@@ -230,6 +320,10 @@ def imports_sdk(command: list[str]) -> bool:
 SECTIONS: dict[str, Callable[[Rig, Plan], Iterator[Row]]] = {
     "throughput": throughput,
     "slow-commits": slow_commits,
+    "batch": batch,
+    "long-task": long_task,
+    "large-results": large_results,
+    "wake": wake,
     "duplicates": duplicates,
     "storage": storage,
     "large-log": large_log,

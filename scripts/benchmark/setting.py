@@ -7,6 +7,9 @@ NAMES = {"bare": "Bare loop", "ours": "Ours", "dbos": "DBOS", "langgraph": "Lang
 DATABASES = {"sqlite": "SQLite", "postgres": "Postgres"}
 CALLERS = ("tasks", "threads")
 FORMS = ("create", "raw")
+# What the real commands load, and how it learns where to record its effects.
+APP = f"{__package__}.app"
+LEDGER_VARIABLE = "BENCHMARK_LEDGER"
 
 
 @dataclass(frozen=True)
@@ -48,3 +51,5 @@ class Setting:
     max_turns: int | None = None
     # One of CALLERS, for a job of one refund and no model.
     callers: str | None = None
+    # Report the process's CPU time at each refund.
+    time_refunds: bool = False

@@ -1,88 +1,111 @@
-"""Our targets, each a ratio of two medians from the same section."""
+"""Our targets. Most are a ratio of two medians from the same section."""
 
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 
 from .results import Results
-from .sections import BASELINE_IMPORT
+from .sections import BASELINE_IMPORT, BATCHES
 from .setting import CALLERS, DATABASES, NAMES
 
-COMPARISONS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt}
+COMPARISONS = {"at least": operator.ge, "at most": operator.le}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """The median of `samples`, divided by that of `against` if there is one."""
+
+    samples: list[float]
+    against: list[float] | None = None
+
+    @property
+    def value(self) -> float | None:
+        if not self.samples or self.against == []:
+            return None
+        return median(self.samples) / median(self.against or [1])
+
+    @property
+    def range(self) -> float | None:
+        sides = [side for side in (self.samples, self.against or []) if len(side) > 1 and min(side) > 0]
+        return max((max(side) / min(side) for side in sides), default=None)
 
 
 @dataclass(frozen=True)
 class Target:
     section: str
     name: str
-    ours: float | None
-    other: float | None
+    figure: Figure
     comparison: str
     bound: float
-
-    @property
-    def ratio(self) -> float | None:
-        return None if self.ours is None or self.other is None else self.ours / self.other
+    # Beside a ratio of tasks/s, since a busy machine moves CPU time less.
+    by_cpu: Figure | None = None
 
     @property
     def verdict(self) -> str:
-        if self.ratio is None:
+        if self.figure.value is None:
             return "not measured"
-        return "met" if COMPARISONS[self.comparison](self.ratio, self.bound) else "**missed**"
+        return "met" if COMPARISONS[self.comparison](self.figure.value, self.bound) else "**missed**"
 
 
 def targets(results: Results) -> Iterator[Target]:
     for database in DATABASES.values():
         yield from targets_on(results, database)
-    seconds = partial(results.median, "startup", figure="seconds")
+    sqlite, postgres = (results.samples("wake", f"{NAMES['ours']}, {each}", "ms") for each in DATABASES.values())
+    yield Target("wake", "Submit to start, SQLite against Postgres", Figure(sqlite, postgres), "at most", 3)
+    seconds = partial(results.samples, "startup", figure="seconds")
     name = f"`workflow --help` against `{BASELINE_IMPORT}`"
-    yield Target("startup", name, seconds("workflow --help"), seconds(BASELINE_IMPORT), "at most", 0.5)
+    yield Target("startup", name, Figure(seconds("workflow --help"), seconds(BASELINE_IMPORT)), "at most", 0.5)
     for command in "workflow --help", "workflow list":
-        imports = results.median("startup", command, "sdk")
-        yield Target("startup", f"Imports of the SDK by `{command}`", imports, 1, "at most", 0)
+        imports = Figure(results.samples("startup", command, "sdk"))
+        yield Target("startup", f"Imports of the SDK by `{command}`", imports, "at most", 0)
 
 
 def targets_on(results: Results, database: str) -> Iterator[Target]:
     ours, bare = f"{NAMES['ours']}, {database}", NAMES["bare"]
     dbos, langgraph, absurd = (f"{NAMES[system]}, {database}" for system in ("dbos", "langgraph", "absurd"))
-    median = results.median
+    samples = results.samples
 
-    def target(section: str, name: str, own: float | None, other: float | None, rule: str, bound: float) -> Target:
-        return Target(section, f"{database}: {name}", own, other, rule, bound)
+    def at_most(section: str, name: str, own: list[float], other: list[float] | None, bound: float) -> Target:
+        return Target(section, f"{database}: {name}", Figure(own, other), "at most", bound)
 
-    rivals = [
-        (bare, "at least", 1.0 if database == "SQLite" else 0.9),
-        (dbos, "at least", 3),
-        (langgraph, "at least", 3),
-    ]
+    def speed(section: str, name: str, case: str, other: str, other_case: str, bound: float) -> Target:
+        own, theirs = partial(samples, section, ours, case=case), partial(samples, section, other, case=other_case)
+        figure = Figure(own("tasks_per_second"), theirs("tasks_per_second"))
+        return Target(
+            section, f"{database}: {name}", figure, "at least", bound, Figure(theirs("cpu_ms"), own("cpu_ms"))
+        )
+
+    rivals = {bare: 1.6, f"{bare}, raw JSON": 0.75, dbos: 7, langgraph: 7}
     if database == "Postgres":
-        rivals += [(absurd, "at least", 1.5), (f"{absurd}, raw JSON", "above", 1)]
-    speed = partial(median, "throughput", figure="tasks_per_second", case="fast")
-    for rival, rule, bound in rivals:
-        name = f"tasks/s against {rival.replace(f', {database}', '')}"
-        yield target("throughput", name, speed(ours), speed(rival), rule, bound)
+        rivals[f"{absurd}, raw JSON"] = 3
+    for rival, bound in rivals.items():
+        yield speed("throughput", f"tasks/s against {rival.replace(f', {database}', '')}", "fast", rival, "fast", bound)
 
-    cpu = partial(median, "throughput", figure="cpu_ms", case="fast")
-    yield target("throughput", f"CPU per task against {bare}", cpu(ours), cpu(bare), "at most", 1.25)
+    for model in BATCHES:
+        cpu = partial(samples, "batch", figure="cpu_ms", case=model)
+        yield at_most("batch", f"CPU per row against {bare}, {model} model", cpu(ours), cpu(bare), 0.7)
+
+    cpu = partial(samples, "long-task", ours, "cpu_ms")
+    yield at_most("long-task", "CPU of a turn 10x as late", cpu("late"), cpu("early"), 1.5)
+    yield at_most("large-results", "peak memory, MB", samples("large-results", ours, "peak_mb"), None, 400)
 
     for callers in CALLERS:
-        cpu = partial(median, "direct", figure="cpu_ms", case=callers)
-        yield target("direct", f"CPU per call from {callers} against DBOS", cpu(ours), cpu(dbos), "at most", 0.5)
+        cpu = partial(samples, "direct", figure="cpu_ms", case=callers)
+        yield at_most("direct", f"CPU per call from {callers} against DBOS", cpu(ours), cpu(dbos), 0.5)
 
-    speed = partial(median, "slow-commits", ours, "tasks_per_second")
-    yield target("slow-commits", "tasks/s, slow commits against fast", speed("slow"), speed("fast"), "at least", 0.8)
+    yield speed("slow-commits", "tasks/s, slow commits against fast", "slow", ours, "fast", 0.8)
 
-    seconds = partial(median, "duplicates", figure="seconds")
-    fastest = min(filter(None, map(seconds, (dbos, langgraph, absurd))), default=None)
-    yield target("duplicates", "kill to completion against the fastest peer", seconds(ours), fastest, "at most", 1)
+    seconds = partial(samples, "duplicates", figure="seconds")
+    fastest = min(filter(None, map(seconds, (dbos, langgraph, absurd))), key=median, default=[])
+    yield at_most("duplicates", "kill to completion against the fastest peer", seconds(ours), fastest, 1)
 
-    short, long = (median("storage", ours, figure) for figure in ("short_kb", "long_kb"))
-    yield target("storage", "bytes for 10x the calls", long, short, "at most", 11)
-    yield target("storage", "bytes against DBOS", long, median("storage", dbos, "long_kb"), "at most", 2)
+    short, long = (samples("storage", ours, figure) for figure in ("short_kb", "long_kb"))
+    yield at_most("storage", "bytes for 10x the calls", long, short, 11)
+    yield at_most("storage", "bytes against DBOS", long, samples("storage", dbos, "long_kb"), 1.5)
 
-    speed = partial(median, "large-log", ours, "tasks_per_second")
-    yield target("large-log", "tasks/s, large log against empty", speed("full"), speed("empty"), "at least", 0.9)
+    yield speed("large-log", "tasks/s, large log against empty", "full", ours, "empty", 0.9)
 
-    seconds = partial(median, "resume", ours, "seconds")
-    yield target("resume", "time to resume 10x the tasks", seconds("many"), seconds("few"), "at most", 11)
+    seconds = partial(samples, "resume", ours, "seconds")
+    yield at_most("resume", "time to resume 10x the tasks", seconds("many"), seconds("few"), 11)

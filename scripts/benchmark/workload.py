@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from pathlib import Path
@@ -33,15 +34,19 @@ REFUND = {
 class Payments:
     """The outside world: each refund is a line in a ledger file, which the parent process counts."""
 
-    def __init__(self, ledger: Path, *, result_bytes: int, kill_inside: int) -> None:
+    def __init__(self, ledger: Path, *, result_bytes: int, kill_inside: int, time_refunds: bool = False) -> None:
         self.ledger = ledger
         self.file = ledger.open("ab", buffering=0)
         self.result_bytes = result_bytes
         self.kill_inside = kill_inside
         self.inside = 0
+        self.time_refunds = time_refunds
+        self.cpu_at_refunds: list[float] = []
 
     async def refund(self, item: str, cents: int) -> Item:
         self.file.write(f"{item}\n".encode())
+        if self.time_refunds:
+            self.cpu_at_refunds.append(time.process_time())
         if self.kill_inside:
             # Hold each task just after its effect, and die once enough of them are here.
             self.inside += 1
