@@ -3,12 +3,9 @@
 A page's Python blocks are joined into one script. A comment after a `print(...)` is a line that it must print.
 """
 
-import os
 import re
 import runpy
 import shlex
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +14,10 @@ from urllib.parse import unquote
 import click
 import pytest
 
-from tests.support.pages import run_script
+from tests.support import require
+from tests.support.pages import Terminal, run_script
 from workflow.cli.main import main
-from workflow.testing import Reply, ScriptedServer, call, say
+from workflow.testing import ScriptedServer, call, say
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -34,7 +32,7 @@ SEQUELS = {
     "docs/tutorial.md": """
 assert by_hand("Refund 500 cents on order A1.") == "Refunded order A1."
 assert handle("one", "Refund 700 cents on order B2.") == handle("two", "Refund 700 cents on order B2.")
-assert [line.split()[0] for line in LEDGER.read_text().splitlines()] == ["A1", "B2"]
+assert [line.split()[0] for line in PAYMENTS.read_text().splitlines()] == ["A1", "B2"]
 """,
     "docs/local-models.md": """
 from workflow import Engine
@@ -186,36 +184,29 @@ def test_the_source_files_that_the_architecture_page_names_exist():
     assert [name for name in named if not ((ROOT / name).exists() or any(source.rglob(name)))] == []
 
 
-@pytest.mark.slow
-def test_the_tutorial_goes_as_shown_in_a_shell(tmp_path):
-    def unhurried_model(turn):
-        # A kill that caught D4's refund just before it paid would cost the 70 seconds that the page warns of.
-        wait = "D4" in turn.input and "C3" not in (tmp_path / "ledger.txt").read_text()
-        return Reply(model(turn), delay=100 if wait else 0)
-
-    session, shown = [], []
-    for block in blocks(PAGES["docs/tutorial.md"], "python", "csv", "console"):
+def sessions(page):
+    """Each command of a walk-through, with the lines that the page shows under it. Other blocks become files."""
+    for block in blocks(page, "python", "csv", "console"):
         if block.language == "console":
-            lines = block.text.splitlines()
-            session += [line[2:] for line in lines if line.startswith("$ ")]
-            shown += [line for line in lines if not line.startswith("$ ") and line != "Killed"]
+            for session in re.split(r"(?m)^\$ ", block.text)[1:]:
+                command, *shown = session.splitlines()
+                yield command, shown
         else:
             file = "support.py" if block.language == "python" else "refunds.csv"
-            session.append(f"printf %s {shlex.quote(block.text)} >> {file}")
+            yield f"printf %s {shlex.quote(block.text)} >> {file}", []
 
-    with ScriptedServer(unhurried_model) as server:
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | server.env | {"PATH": path, "TMPDIR": str(tmp_path)}
-        done = subprocess.run(
-            ["bash", "-c", "\n".join(session)],
-            cwd=tmp_path,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
 
-    # The page leaves progress lines out, so its lines must come in order among the others.
-    printed = iter(re.sub(r"(op_\w{4})\w+", r"\1...", done.stdout).splitlines())
-    assert [line for line in shown if line not in printed] == [], done.stdout
-    assert done.stdout.count("Killed") == PAGES["docs/tutorial.md"].count("\nKilled\n")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PAGES if re.match("docs/(tutorial|how-to)", name)])
+def test_a_walk_through_goes_as_shown_with_no_api_key(name, tmp_path):
+    if "$ sqlite3" in PAGES[name]:
+        require("sqlite3")
+    terminal = Terminal(tmp_path)
+    for command, shown in sessions(PAGES[name]):
+        printed = terminal.type(command)
+        # A page leaves lines out, and writes "..." for part of one.
+        lines = iter(printed.splitlines())
+        patterns = [".*".join(re.escape(part.strip()) for part in line.split("...")) for line in shown]
+        missing = [each for each in patterns if not any(re.fullmatch(each, line.strip()) for line in lines)]
+        assert missing == [], f"$ {command}\n{printed}"
+        assert not re.search("(?m)^(Error|Traceback|bash:)", printed), f"$ {command}\n{printed}"

@@ -1,1 +1,1 @@
-"""Two small apps: `documents` and `orders`."""
+"""The apps that the demo and the manual run."""
