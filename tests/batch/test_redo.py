@@ -46,7 +46,15 @@ def batch(rig, mail, instructions, rows=ROWS, **options):
 
 @pytest.mark.parametrize("hidden", [(), pytest.param(["text"], marks=pytest.mark.slow)], ids=["plain", "sensitive"])
 @pytest.mark.parametrize(
-    "scope", [{"key": "order"}, {"scope": "task"}, {"scope": "call"}, {"key": "order", "scope": "task"}]
+    "scope",
+    [
+        {"key": "order"},
+        {"scope": "task"},
+        {"scope": "call"},
+        {"key": "order", "scope": "task"},
+        {"key": lambda ctx, order, text: (ctx.task_id, order)},
+        pytest.param({"key": lambda ctx, order, text: ctx.call_id}, marks=pytest.mark.slow),
+    ],
 )
 def test_no_side_effect_repeats_whatever_its_scope(sqlite_rig, sent, scope, hidden):
     mail = mailer(sent, **scope, sensitive=hidden)
@@ -90,6 +98,14 @@ def test_a_redo_may_do_what_the_row_has_not_done_yet_and_only_once(sqlite_rig, s
     batch(sqlite_rig, mail, "now hello", redo=["t1"])
     batch(sqlite_rig, mail, "again hello", redo=["t1"])
     assert sent == [("A1", "hello")]
+
+
+@both
+def test_a_key_function_that_reads_no_id_may_give_a_new_key(rig, sent):
+    mail = mailer(sent, key=lambda ctx, order, text: text)
+    batch(rig, mail, "first hello", ROWS[:1])
+    batch(rig, mail, "second hello goodbye", ROWS[:1], redo=["t1"])
+    assert sent == [("A1", "hello"), ("A1", "goodbye")]
 
 
 def test_no_side_effect_starts_if_the_tool_that_acted_is_gone(sqlite_rig, sent):

@@ -11,6 +11,8 @@ from workflow.testing import call, say
 MAIL = call("mail", to="ann", body="Hello")
 SCOPES = [{"scope": "call"}, {"scope": "task"}, {"scope": "task", "key": "to"}]
 SCOPES += [{"scope": "task", "key": lambda ctx, to, body: to, "sensitive": ["body"]}]
+SCOPES += [{"key": lambda ctx, to, body: (ctx.task_id, to)}]
+REWORDED = call("mail", to="Ann", body="Hi")
 
 
 class Desk:
@@ -40,7 +42,10 @@ class Desk:
 @pytest.mark.parametrize("declared", SCOPES)
 def test_a_write_that_was_left_unknown_waits_for_its_verdict_all_down_the_chain(sqlite_rig, declared):
     desk = Desk(sqlite_rig, **declared)
-    assert codes(desk.run("other", "t", call("mail", to="bob", body="Hello"))) == ["ok"]
+    if desk.run("other", "t", call("mail", to="bob", body="Hello")).blocked:
+        assert "key" not in declared or "sensitive" in declared  # the log has no keys to tell them apart by
+        desk.engine.approve("other")
+    assert codes(desk.engine.wait("other")) == ["ok"]
     task = desk.run("again", "other", MAIL)
     assert (desk.sent, task.blocked.operation_id) == (["ann", "bob"], desk.operation_id)
     desk.engine.cancel("again")
@@ -58,9 +63,39 @@ def test_once_it_is_ruled_out_it_runs_and_the_next_deploy_starts(rig, declared):
     assert desk.run("again", "t", MAIL, MAIL).status == "blocked"
     rig.clock.advance(100)
     desk.engine.resolve(desk.operation_id, not_applied=True)
-    assert codes(desk.engine.wait("again")) == ["ok", "ok" if declared["scope"] == "call" else "replayed"]
+    assert codes(desk.engine.wait("again")) == ["ok", "ok" if declared.get("scope") == "call" else "replayed"]
     rig.engine(desk.mail).prepare()
     assert desk.engine.verify() == []
+
+
+@pytest.mark.parametrize("declared", [SCOPES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in SCOPES[1:3])])
+def test_a_write_in_other_words_waits_for_a_person_even_once_the_first_is_known_to_have_happened(rig, declared):
+    desk = Desk(rig, **declared)
+    task = desk.run("again", "t", REWORDED)
+    assert task.blocked.reason == "lookalike" and desk.operation_id in task.blocked.message
+    desk.engine.resolve(desk.operation_id, applied="sent")
+    assert desk.engine.wait("again").blocked.reason == "lookalike"
+    desk.engine.deny("again")
+    told = desk.engine.wait("again").calls[0].envelope["error"]["message"]
+    assert (desk.sent, "has been carried out" in told, "erased" in told) == (["ann"], True, False)
+    assert (codes(desk.run("later", "again", REWORDED)), desk.engine.verify()) == (["ok"], [])
+
+
+def test_a_write_in_other_words_runs_once_the_first_is_ruled_out(rig):
+    desk = Desk(rig, scope="task")
+    assert desk.run("again", "t", REWORDED).status == "blocked"
+    rig.clock.advance(100)
+    desk.engine.resolve(desk.operation_id, not_applied=True)
+    assert (codes(desk.engine.wait("again")), desk.sent) == (["ok"], ["ann", "Ann"])
+
+
+def test_two_follow_ups_of_one_task_share_the_write_that_it_left_unknown(rig):
+    desk = Desk(rig, scope="call")
+    assert [desk.run(id, "t", MAIL).status for id in ("left", "right")] == ["blocked"] * 2
+    rig.clock.advance(100)
+    desk.engine.resolve(desk.operation_id, not_applied=True)
+    assert [codes(desk.engine.wait(id)) for id in ("left", "right")] == [["ok"], ["replayed"]]
+    assert desk.sent == ["ann", "ann"]  # the attempt that was ruled out, and one more
 
 
 def test_a_key_holds_however_the_rest_is_worded_and_a_reconciler_is_asked(sqlite_rig):

@@ -27,6 +27,7 @@ from workflow.loop.actions import (
 )
 from workflow.loop.call_rules import approvals, careful, pending, undoing
 from workflow.loop.family import MAX_CHILDREN
+from workflow.loop.follow_ups import may_be_reworded
 from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
@@ -118,6 +119,12 @@ def _for_planned_call(
     unless_lookalike = not (tool.exact_key or call.separate)
     if unless_lookalike and (other := observed.lookalikes.get(call.operation_id or "")) and other.status is not FAILED:
         return Block(BlockReason.LOOKALIKE, outcomes.lookalike_message(state, call, other), call, other)
+    for left in may_be_reworded(state, call) if unless_lookalike and not tool.has_shared_key else ():
+        if left not in observed.operations:
+            return Look(left)
+        if (other := observed.operations[left]) and other.status is not FAILED:
+            message = f"This may repeat, in other words, the call of {call.tool} that task {other.task_id} left open"
+            return Block(BlockReason.LOOKALIKE, f"{message}: operation {other.id}.", call, other)
     ask_approval = _may_need_approval(call, tool)
     if ask_approval and (why := observed.needs_approval.get(call.call_id)):
         return approvals.ask(call, tool, why, now)

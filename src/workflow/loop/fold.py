@@ -23,7 +23,7 @@ from workflow.core.text import Json
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
-from workflow.loop.follow_ups import UNDO_NOTE, left_unknown
+from workflow.loop.follow_ups import UNDO_NOTE, left_unknown, ruled_on
 from workflow.loop.recovery import backoff_seconds
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State
@@ -50,7 +50,7 @@ def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> S
     state = State(task_id)
     if parent and (first := steps.link_of(stored)):
         state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
-        state.left_unknown = left_unknown(parent, first.left_open or {})
+        state.left_unknown, state.ruled_on = left_unknown(parent, first.left_open or {}), ruled_on(parent)
         # The parent's input goes out again, and with it whatever led to a hosted write that may have run.
         lost = parent.hosted_doubt or (parent.request and parent.request.operation_id)
         state.hosted_needs_approval = parent.hosted_needs_approval or bool(lost)

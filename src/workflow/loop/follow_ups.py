@@ -1,7 +1,8 @@
 """The calls that a follow-up's parent ended without answering: what its model is told, and what if it asks again.
 
 A tool with a scope would have a new operation in the new task. So a call that asks again for one whose outcome was
-unknown is given that operation, and the ledger holds or replays it as it does for a key.
+unknown is given that operation, and the ledger holds or replays it as it does for a key. One that may
+be the same in other words is a lookalike, and a person decides.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from workflow.core.codes import FINISHED, CallError
 from workflow.core.text import loads
 from workflow.ledger import envelope
+from workflow.ledger.identity import likeness
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.log import steps
 from workflow.loop import wording
@@ -46,8 +48,7 @@ def note_of_undos(parent: State, undos: Sequence[State]) -> str | None:
 
 def left_unknown(parent: State, envelopes: Mapping[str, str]) -> dict[str, tuple[str, Call]]:
     """The value of `State.left_unknown` for a follow-up that was submitted with these `envelopes`."""
-    learnt = {call.operation_id for call in parent.calls.values() if _says_it_happened(call)}
-    unknown = {id: made for id, made in parent.left_unknown.items() if id not in learnt}
+    unknown = _still_unknown(parent)
     for call in parent.open_calls.values():
         told = envelopes.get(call.call_id)
         # A child task is cancelled along with its caller.
@@ -62,11 +63,35 @@ def asked_again(
 ) -> str | None:
     """The operation in `left_unknown` that a call stands for. `is_same` compares it with a call of an earlier task."""
     for id, (task_id, made) in state.left_unknown.items() if scope else ():
-        if made.plan and (made.plan.recorded_as or made.tool) == name and is_same(task_id, made):
+        if made.recorded_as == name and is_same(task_id, made):
             others = (other for other in state.calls.values() if other is not call and other.operation_id == id)
             if scope != "call" or all(other.output and not _says_it_happened(other) for other in others):
                 return id
     return None
+
+
+def may_be_reworded(state: State, call: Call) -> list[str]:
+    """The operations in `left_unknown` that a call of a tool with a scope may be asking for in other words."""
+    if not state.left_unknown or call.operation_id in state.left_unknown:
+        return []
+    unknown = _still_unknown(state).items()
+    return [id for id, (_, made) in unknown if id not in state.ruled_on and _roughly(made) == _roughly(call)]
+
+
+def ruled_on(parent: State) -> set[str]:
+    """The value of `State.ruled_on` for a follow-up. Without it, a thread could ask about each message for ever."""
+    judged = {_roughly(call) for call in parent.calls.values() if call.separate or call.same_as}
+    return parent.ruled_on | {id for id, (_, made) in parent.left_unknown.items() if _roughly(made) in judged}
+
+
+def _roughly(call: Call) -> tuple[int, int]:
+    """The same for calls of one tool whose keys are lookalikes, or which have none."""
+    return likeness(call.recorded_as, None, call.plan and call.plan.value(), None)
+
+
+def _still_unknown(state: State) -> dict[str, tuple[str, Call]]:
+    learnt = {call.operation_id for call in state.calls.values() if _says_it_happened(call)}
+    return {id: made for id, made in state.left_unknown.items() if id not in learnt}
 
 
 def _says_it_happened(call: Call) -> bool:

@@ -81,7 +81,8 @@ def denial(state: State, call: Call, lookalike: Operation | None) -> Write:
     message = "A person denied this call."
     if lookalike:
         done = "has been carried out" if lookalike.status is SUCCEEDED else "has been attempted"
-        message += f" It is the same as operation {lookalike.id}, with the key {_quoted(lookalike.key)}, which {done}."
+        key = f", with the key {_quoted(lookalike.key)}" if key_text(call) else ""
+        message += f" It is the same as operation {lookalike.id}{key}, which {done}."
     if call.told:
         message += f" Their message: {call.told}"
     return refusal(state, call, CallError.APPROVAL_DENIED, message)

@@ -48,7 +48,7 @@ def account_of(
         untraceable |= any(call.operation_id and not _may_have_acted(call) for call in sent)
         for call in state.calls.values():
             if call.plan and call.operation_id and _may_have_acted(call):
-                name = call.plan.recorded_as or call.plan.tool
+                name = call.recorded_as
                 made.setdefault(call.operation_id, [name, call.operation_id, call.arguments])
                 untraceable |= name not in deployed  # it may be here under another name
                 # The same calls again would undo what was done since, and then do that anew.

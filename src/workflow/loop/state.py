@@ -71,6 +71,11 @@ class Call:
         return (self.edit or self.step).value()
 
     @property
+    def recorded_as(self) -> str:
+        """The name that its operation has."""
+        return (self.plan and self.plan.recorded_as) or self.tool
+
+    @property
     def detached(self) -> bool:
         return self.step.detached
 
@@ -111,6 +116,7 @@ class State:
     open_calls: dict[str, Call] = field(default_factory=dict)
     # The operations of earlier tasks that the model knows only as unknown, each with its first task's id and call.
     left_unknown: dict[str, tuple[str, Call]] = field(default_factory=dict)
+    ruled_on: set[str] = field(default_factory=set)  # those of them that a person has compared a call with
     side_effects_closed: bool = False
     children: int = 0  # started so far
     own_calls: list[Call] = field(default_factory=list)  # of a task with no model, since its last retry

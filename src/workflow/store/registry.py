@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, select, text
 
 from workflow.database.tables import events, keyed_tools, operations, salts, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
+from workflow.loop.redo import redos_start_with
 from workflow.store.appends import Registered
 from workflow.store.arguments import AS_RUN
 from workflow.store.decisions import Author
@@ -139,9 +140,10 @@ def sample_calls(
     named = (
         select(steps.c.operation_id).where(steps.c.task_id.in_(latest), steps.c.kind == "tool_planned").correlate(None)
     )
-    if keying.signature.endswith(WITHIN_A_TASK):
+    if keying.source or keying.signature.endswith(WITHIN_A_TASK):
         # A later attempt may be that of a follow-up or a redo, whose own id is not the one that named the operation.
-        query = query.where(operations.c.attempt == 1)
+        stands_alone = tasks.c.parent_id.is_(None) & ~tasks.c.id.contains(redos_start_with(""))
+        query = query.where((operations.c.attempt == 1) | stands_alone)
     query = query.where(whose).limit(size)
     recent = query.where(operations.c.id.in_(named)).order_by(operations.c.started_at.desc())
     rows = [*connection.execute(recent).all()[: size // 2], *connection.execute(query).all()]

@@ -19,7 +19,7 @@ from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Plan, Reconcile, Replay
 from workflow.loop.follow_ups import asked_again
-from workflow.loop.redo import earlier_operation
+from workflow.loop.redo import REDO, earlier_operation, place_in_row
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.tracing.logs import logging_ids
@@ -93,7 +93,7 @@ class Hooks:
                 call,
                 tool.operation,
                 identity.operation_id,
-                scoped=tool.scope is not None,
+                scoped=tool.scope is not None or await self._is_keyed_by_the_redo(tool, call),
                 is_same=partial(tool.same_arguments, arguments),
             ):
                 identity = replace(identity, operation_id=made)
@@ -110,29 +110,47 @@ class Hooks:
             held.stage(step)
 
     async def _identify(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> Identity:
-        state, key = self._held.state, None
-        if tool.key_function:
-            async with self._held.user_code():
-                try:
-                    key = await self._ask(tool, tool.key_function, call, arguments)
-                except Exception as error:
-                    raise _KeyFailed(trace_of(error)) from error
+        state, key = self._held.state, await self._key(tool, call, arguments)
         whose: dict[str, Any] = {"tenant": state.tenant, "task_id": state.task_id, "call_id": call.call_id, "key": key}
         identity = tool.identify(arguments, **whose, salt=self._salt(tool))
         if tool.undoes:  # its id is for now that of its key's first operation
             first = tool.undoes.identify(arguments, **whose, salt=self._salt(tool.undoes))
             return replace(identity, operation_id=first.operation_id)
 
+        # A key function that reads `ctx.task_id` confines its operation to a task, as a scope does.
+        left_by = {task_id for task_id, made in state.left_unknown.values() if made.recorded_as == tool.operation}
+        keys = {task_id: await self._key(tool, call, arguments, task_id=task_id) for task_id in left_by}
+        scope = tool.scope or ("task" if any(each != key for each in keys.values()) else None)
+
         def is_same(task_id: str, made: Call) -> bool:
             if not tool.has_key:
                 return tool.same_arguments(arguments, made.arguments)
             # The task had this one's salt, or none.
-            there = (tool.identify(arguments, **whose | {"task_id": task_id}, salt=s) for s in (self._salt(tool), None))
+            theirs = whose | {"task_id": task_id, "key": keys[task_id]}
+            there = (tool.identify(arguments, **theirs, salt=salt) for salt in (self._salt(tool), None))
             first_id = (made.plan and made.plan.first_id) or made.operation_id
             return any(each.operation_id == first_id for each in there)
 
-        earlier = asked_again(state, call, tool.operation, tool.scope, is_same)
+        earlier = asked_again(state, call, tool.operation, scope, is_same)
         return replace(identity, operation_id=earlier) if earlier else identity
+
+    async def _key(self, tool: Tool, call: Call, arguments: dict[str, Any], **instead: Any) -> Any:
+        if tool.key_function is None:
+            return None
+        async with self._held.user_code():
+            try:
+                return await self._ask(tool, tool.key_function, call, arguments, **instead)
+            except Exception as error:
+                raise _KeyFailed(trace_of(error)) from error
+
+    async def _is_keyed_by_the_redo(self, tool: Tool, call: Call) -> bool:
+        """Whether this is a redo, and the key function would have given the row's first task another key."""
+        state = self._held.state
+        if tool.key_function is None or REDO not in state.submission:
+            return False
+        elsewhere = {"task_id": place_in_row(state.task_id)[0], "call_id": f"{call.call_id}_"}
+        here, there = [await self._key(tool, call, tool.parse(call.arguments), **ids) for ids in ({}, elsewhere)]
+        return bool(here != there)
 
     async def _standing(self, first_id: str) -> str:
         """The operation that an undo with this key is for."""
@@ -259,15 +277,17 @@ class Hooks:
             self._refuse(call, CallError.NOT_AUTHORIZED, message, trace)
         return False
 
-    async def _ask(self, tool: Tool, function: Callable[..., Any], call: Call, arguments: dict[str, Any]) -> Any:
-        """Calls a hook with the context that the next attempt would have."""
+    async def _ask(
+        self, tool: Tool, function: Callable[..., Any], call: Call, arguments: dict[str, Any], **instead: Any
+    ) -> Any:
+        """Calls a hook with the context that the next attempt would have, but for the fields in `instead`."""
         state, operation = self._held.state, self._held.observed.operations.get(call.operation_id or "")
         number = (operation.attempt if operation else call.attempt) + 1
         key = call.operation_id and f"{call.operation_id}-{number}"
         if operation and operation.belongs_to(state.task_id, call.call_id):
             key = operation.idempotency_key
         with logging_ids(state.task_id, call.call_id, call.operation_id):
-            context = self.context(state, call, number, key, tool.hook_seconds)
+            context = replace(self.context(state, call, number, key, tool.hook_seconds), **instead)
             return await call_hook(tool.hook_seconds, function, context, **arguments)
 
     def _refuse(self, call: Call, code: CallError, message: str, trace: str | None = None) -> None:
