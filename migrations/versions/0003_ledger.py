@@ -1,4 +1,8 @@
-"""What the ledger must know of attempts in doubt, of workers' deaths, of lookalike keys and of deployed tools."""
+"""Format version 2, which release 0.2.0 stores.
+
+Everything runs in one transaction, so an upgrade that is killed leaves the log as it was. No step is rewritten: the
+new columns are null in old rows. Only the table of operations and the indexes take time that grows with the log.
+"""
 
 import json
 import re
@@ -11,19 +15,196 @@ from alembic import op
 revision = "0003"
 down_revision = "0002"
 
-ADDED = {
-    "workflow_operations": {
-        "attempts": sa.Text,
-        "abandoned": sa.SmallInteger,
-        "key_likeness": sa.BigInteger,
-        "tenant_likeness": sa.BigInteger,
-    },
-    "workflow_workers": {"lease": sa.Double, "renewed": sa.Text, "gone": sa.Text},
-    "workflow_keyed_tools": {"shape": sa.Text, "source": sa.Text, "accepted_at": sa.Double},
-}
-LEASE_SECONDS = 30.0
-BLOCKED = sa.text("status = 'blocked'")
+TEXT, SMALL, WHOLE, BIG, REAL = sa.Text, sa.SmallInteger, sa.Integer, sa.BigInteger, sa.Double
 
+# `database/tables.py` says what the columns hold.
+NEW_COLUMNS = {
+    "workflow_tasks": {
+        "batch": TEXT,
+        "priority": WHOLE,
+        "wake_at": REAL,
+        "caller_id": TEXT,
+        "role": TEXT,
+        "thread": TEXT,
+        "salt": TEXT,
+        "prune_id": WHOLE,
+    },
+    "workflow_steps": {
+        "cached_tokens": WHOLE,
+        "reasoning_tokens": WHOLE,
+        "cost": REAL,
+        "origin": TEXT,
+        "first_shown": TEXT,
+    },
+    "workflow_operations": {
+        "attempts": TEXT,
+        "abandoned": SMALL,
+        "key_likeness": BIG,
+        "tenant_likeness": BIG,
+        "watched": SMALL,
+        "undo_id": TEXT,
+    },
+    "workflow_events": {"origin": TEXT, "first_shown": TEXT},
+    "workflow_workers": {"lease": REAL, "renewed": TEXT, "gone": TEXT, "previous_commits": BIG, "timeline": WHOLE},
+    "workflow_keyed_tools": {"shape": TEXT, "source": TEXT, "accepted_at": REAL},
+}
+
+LANE = "COALESCE(batch, ' ' || CAST(priority AS text), '')"
+# For each table, each index's name, columns and condition. `workflow_tasks_due` replaces one of the same name.
+NEW_INDEXES = {
+    "workflow_tasks": {
+        "due": (["agent", LANE, "due_at"], "due_at IS NOT NULL"),
+        "due_by_tenant": (["agent", LANE, "COALESCE(tenant, '')", "due_at"], "due_at IS NOT NULL"),
+        "blocked": (["agent", "code"], "status = 'blocked'"),
+        "batch": (["batch", "created_at", "id"], "batch IS NOT NULL"),
+        "wake": (["wake_at"], "wake_at IS NOT NULL"),
+        "called": (["caller_id"], "caller_id IS NOT NULL"),
+        "open_calls": (["fingerprint"], "role = 'call' AND finished_at IS NULL"),
+        "thread": (["thread", "created_at"], "thread IS NOT NULL"),
+    },
+    "workflow_operations": {
+        "likeness": (["tool", "key_likeness", "tenant_likeness"], None),
+        "changed": (["watched"], "watched = 2"),
+    },
+    "workflow_jobs": {
+        "open": (["agent", "due_at"], "due_at IS NOT NULL"),
+        "created": (["agent", "created_at"], None),
+    },
+    "workflow_job_requests": {
+        "unsent": (["agent", "batch", "model", "created_at"], "job_id IS NULL"),
+        "in_job": (["job_id", "id"], "job_id IS NOT NULL"),
+        "news": (["is_news"], "is_news IS NOT NULL"),
+    },
+}
+
+
+def upgrade():
+    for table, columns in NEW_COLUMNS.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind))
+    for table, columns in new_tables().items():
+        # It is no part of the log, so Postgres keeps it out of its WAL.
+        is_unlogged = table == "workflow_live_text" and not is_sqlite()
+        op.create_table(table, *columns, prefixes=["UNLOGGED"] if is_unlogged else [])
+    give_the_log_an_identity()
+    convert_operations()
+    convert_workers()
+    convert_key_signatures()
+    op.drop_index("workflow_tasks_due")
+    for table, indexes in NEW_INDEXES.items():
+        for name, (columns, where) in indexes.items():
+            create_index(f"{table}_{name}", table, columns, where)
+    for name, query in changed_views(is_sqlite()).items():
+        if is_sqlite():
+            recreate_view(name, query)
+        else:  # in place, so that what was granted on it stays
+            version_1().run(f"CREATE OR REPLACE VIEW workflow_audit_{name} AS {query}")
+    for table in version_1().APPEND_ONLY:
+        columns = [column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)]
+        replace_guards(table, (sqlite_guards if is_sqlite() else postgres_guards)(table, columns))
+
+
+def downgrade():
+    """No command runs this."""
+    for query, harm in UNSAFE_TO_DOWNGRADE.items():
+        if found := op.get_bind().scalar(sa.text(f"{query} LIMIT 1")):
+            raise RuntimeError(harm.format(found))
+    before = version_1()
+    for table, columns in before.APPEND_ONLY.items():
+        replace_guards(table, (before.sqlite_triggers if is_sqlite() else before.postgres_triggers)(table, *columns))
+    for name in changed_views(is_sqlite()):
+        recreate_view(name, before.views(is_sqlite())[name])
+    for table, indexes in NEW_INDEXES.items():
+        for name in indexes:
+            op.drop_index(f"{table}_{name}")
+    create_index("workflow_tasks_due", "workflow_tasks", ["agent", "due_at"], "due_at IS NOT NULL")
+    op.add_column("workflow_operations", sa.Column("threads", TEXT, nullable=False, server_default=""))
+    for table in new_tables():
+        op.drop_table(table)
+    for table, columns in NEW_COLUMNS.items():
+        for name in columns:
+            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+
+
+UNSAFE_TO_DOWNGRADE = {
+    "SELECT o.tool FROM workflow_operations o JOIN workflow_salts s ON s.tool = o.tool": (
+        "The operations of {} have salted ids, so an earlier release would repeat them."
+    ),
+    "SELECT id FROM workflow_operations WHERE undo_id IS NOT NULL OR status = 'pending'": (
+        "Operation {} is pending or has an undo, which an earlier release would misread."
+    ),
+    "SELECT id FROM workflow_tasks WHERE thread IS NOT NULL": (
+        "Task {} is in a thread, which an earlier release could not read."
+    ),
+    "SELECT id FROM workflow_tasks WHERE role = 'call'": (
+        "Task {} is a direct call, which an earlier release would send to a model."
+    ),
+}
+
+
+def version_1():
+    return op.get_context().script.get_revision("0002").module
+
+
+def is_sqlite():
+    return op.get_bind().dialect.name == "sqlite"
+
+
+# Tables and indexes
+
+
+def new_tables():
+    def key(**kinds):
+        return [sa.Column(name, kind, primary_key=True) for name, kind in kinds.items()]
+
+    def required(**kinds):
+        return [sa.Column(name, kind, nullable=False) for name, kind in kinds.items()]
+
+    def optional(**kinds):
+        return [sa.Column(name, kind) for name, kind in kinds.items()]
+
+    return {
+        "workflow_identity": [
+            *key(id=TEXT),
+            *required(epoch=BIG, forgotten_through=REAL),
+            *optional(home=TEXT, timeline=WHOLE, vouched_timeline=WHOLE),
+            *optional(evidence=TEXT, noticed_at=REAL, careful_since=TEXT),
+        ],
+        "workflow_salts": [*key(tool=TEXT), *required(salt=TEXT)],
+        "workflow_named_batches": [
+            *key(name=TEXT),
+            *required(created_at=REAL, priority=WHOLE, next_request_at=REAL, next_tokens_at=REAL, unpriced_before=BIG),
+            *optional(concurrency=WHOLE, requests_per_minute=REAL, tokens_per_minute=REAL),
+            *optional(token_ceiling=BIG, max_cost=REAL, delivery=TEXT, paused_at=REAL),
+        ],
+        "workflow_batch_spending": [
+            *key(batch=TEXT, worker=TEXT),
+            *required(responses=BIG, unpriced=BIG, tokens=BIG, cost=REAL),
+        ],
+        "workflow_jobs": [
+            *key(id=TEXT),
+            *required(agent=TEXT, model=TEXT, task_id=TEXT, size=BIG, created_at=REAL),
+            *required(requests=WHOLE, uploads=WHOLE, failures=WHOLE),
+            *optional(batch=TEXT, due_at=REAL, worker=TEXT, file_id=TEXT, provider_id=TEXT),
+            *optional(emptied_at=REAL, next_size=BIG),
+        ],
+        "workflow_job_requests": [
+            *key(id=TEXT),
+            *required(agent=TEXT, model=TEXT, task_id=TEXT, size=BIG, created_at=REAL, turn=WHOLE),
+            *optional(batch=TEXT, job_id=TEXT, is_news=SMALL, result=TEXT),
+        ],
+        "workflow_live_text": [*key(task_id=TEXT, request_seq=WHOLE, number=WHOLE), *required(text=TEXT)],
+    }
+
+
+def create_index(name, table, columns, where):
+    condition = {"sqlite_where": sa.text(where), "postgresql_where": sa.text(where)} if where else {}
+    op.create_index(name, table, [each if each.isidentifier() else sa.text(each) for each in columns], **condition)
+
+
+# The rows of version 1
+
+LEASE_SECONDS = 30.0
 OPEN_OPERATIONS = """
     SELECT o.id, o.task_id, o.call_id, o.attempt, o.status, o.threads, o.started_at, t.finished_at
     FROM workflow_operations o LEFT JOIN workflow_tasks t ON t.id = o.task_id
@@ -33,30 +214,26 @@ STEPS_OF_CALL = """
     WHERE task_id = :task_id AND call_id = :call_id AND kind IN ('tool_planned', 'tool_started') ORDER BY seq"""
 
 
-def earlier():
-    return op.get_context().script.get_revision("0002").module
+def give_the_log_an_identity():
+    identity = "INSERT INTO workflow_identity (id, epoch, forgotten_through) VALUES (:id, 0, 0.0)"
+    op.execute(sa.text(identity).bindparams(id=f"log_{uuid.uuid4().hex}"))
+    salt = "INSERT INTO workflow_salts (tool, salt) VALUES ('*', :salt)"
+    op.execute(sa.text(salt).bindparams(salt=secrets.token_hex(16)))
 
 
-def views(sqlite):
-    """A call can now be planned more than once, and its last plan counts."""
-    later = "FROM workflow_steps n WHERE n.task_id = p.task_id AND n.seq > p.seq AND n.call_id = p.call_id"
-    is_last = f"NOT EXISTS (SELECT 1 {later} AND n.kind = 'tool_planned')"
-    if sqlite:  # it has no hash join, and would read the rest of the task for each call
-        kinds = "('tool_planned', 'tool_started', 'function_call_output')"
-        is_last = f"(SELECT n.kind {later} AND n.kind IN {kinds} ORDER BY n.seq LIMIT 1) IS NOT 'tool_planned'"
-    last_plan = f"AND p.kind = 'tool_planned' AND {is_last}"
-    before = earlier().views(sqlite)
-    return {name: before[name].replace("AND p.kind = 'tool_planned'", last_plan) for name in ("calls", "attempts")}
-
-
-def replace_views(queries):
-    for name, query in queries.items():
-        # Replaced in place where that is possible, so that what was granted on it stays.
-        if op.get_bind().dialect.name == "sqlite":
-            earlier().run(f"DROP VIEW workflow_audit_{name}")
-            earlier().run(f"CREATE VIEW workflow_audit_{name} AS {query}")
-        else:
-            earlier().run(f"CREATE OR REPLACE VIEW workflow_audit_{name} AS {query}")
+def convert_operations():
+    """`attempts` replaces `threads`. The keys' likenesses need the app, so a worker adds them when it starts."""
+    connection = op.get_bind()
+    update = sa.text(
+        "UPDATE workflow_operations SET attempts = :attempts, abandoned = :abandoned, version = version + :abandoned"
+        " WHERE id = :id"
+    )
+    for operation in connection.execute(sa.text(OPEN_OPERATIONS)).all():
+        abandoned = int(operation.finished_at is not None and operation.status == "unknown")
+        attempts = json.dumps(attempts_of(connection, operation))
+        connection.execute(update, {"id": operation.id, "attempts": attempts, "abandoned": abandoned})
+    op.execute("ALTER TABLE workflow_operations DROP COLUMN threads")
+    op.execute("UPDATE workflow_operations SET watched = 2 WHERE id IN (SELECT operation_id FROM workflow_tasks)")
 
 
 def attempts_of(connection, operation):
@@ -76,12 +253,81 @@ def attempts_of(connection, operation):
     }
 
 
-EVIDENCE = {
-    "workflow_tasks": {"salt": sa.Text, "prune_id": sa.Integer},
-    "workflow_steps": {"origin": sa.Text, "first_shown": sa.Text},
-    "workflow_events": {"origin": sa.Text, "first_shown": sa.Text},
-}
-# `verify` compares a log's guards with what the functions below give, so they must work outside a migration.
+def convert_workers():
+    connection = op.get_bind()
+    update = sa.text("UPDATE workflow_workers SET lease = :lease, renewed = :renewed WHERE id = :id")
+    for id, expires_at in connection.execute(sa.text("SELECT id, expires_at FROM workflow_workers")).all():
+        connection.execute(update, {"id": id, "lease": LEASE_SECONDS, "renewed": f"[{expires_at - LEASE_SECONDS}]"})
+
+
+def convert_key_signatures():
+    """A key function is now judged by what it returns, and no longer by its syntax."""
+    for scope in "tenant", "task":
+        op.execute(
+            f"UPDATE workflow_keyed_tools SET signature = 'function per {scope}'"
+            f" WHERE signature LIKE 'function % per {scope}'"
+        )
+
+
+# Views
+
+
+def changed_views(sqlite):
+    """Postgres can replace a view in place only if its new columns come last."""
+    before = version_1().views(sqlite)
+
+    def adding(view, source, *columns):
+        return re.sub(rf"\s+FROM {source}", lambda found: f", {', '.join(columns)}{found[0]}", before[view])
+
+    def total_cost(steps):
+        """Unknown if the cost of any of these steps is."""
+        return f"""(
+            SELECT sum(s.cost) FROM workflow_steps s WHERE s.task_id = workflow_tasks.id AND {steps}
+            GROUP BY s.task_id HAVING count(s.cost) = count(*))"""
+
+    paid_for = "s.kind = 'response' AND (s.input_tokens > 0 OR s.status = 'completed')"
+    with_children = "(s.kind = 'response' OR s.kind = 'child_ended')"
+    wake_at = "CAST(to_timestamp(wake_at) AT TIME ZONE 'UTC' AS timestamp(3))"
+    if sqlite:
+        wake_at = "strftime('%Y-%m-%d %H:%M:%f', wake_at, 'unixepoch')"
+    undone_by = "(SELECT u.id FROM workflow_operations u WHERE u.id = o.undo_id AND u.status = 'succeeded')"
+    plan = "AND p.kind = 'tool_planned'"
+    return {
+        "tasks": adding(
+            "tasks",
+            "workflow_tasks",
+            f"batch, {total_cost(paid_for)} AS cost",
+            f"CASE WHEN status = 'waiting' THEN code END AS waiting_reason, {wake_at} AS wake_at",
+            f"caller_id, role, {total_cost(with_children)} AS total_cost, thread",
+        ),
+        "responses": adding(
+            "responses", "workflow_steps q", "r.cached_tokens, r.reasoning_tokens, r.cost, q.status AS provider"
+        ),
+        "operations": adding("operations", "workflow_operations o", f"{undone_by} AS undone_by"),
+        "decisions": adding("decisions", "workflow_(steps|events)", "origin"),
+        "calls": before["calls"].replace(plan, f"{plan} AND {is_last_plan(sqlite)}"),
+        "attempts": before["attempts"].replace(plan, f"{plan} AND {is_last_plan(sqlite)}"),
+    }
+
+
+def is_last_plan(sqlite):
+    """A call can now be planned more than once, and its last plan counts."""
+    later = "FROM workflow_steps n WHERE n.task_id = p.task_id AND n.seq > p.seq AND n.call_id = p.call_id"
+    if not sqlite:
+        return f"NOT EXISTS (SELECT 1 {later} AND n.kind = 'tool_planned')"
+    # SQLite has no hash join, and would read the rest of the task for each call.
+    kinds = "('tool_planned', 'tool_started', 'function_call_output')"
+    return f"(SELECT n.kind {later} AND n.kind IN {kinds} ORDER BY n.seq LIMIT 1) IS NOT 'tool_planned'"
+
+
+def recreate_view(name, query):
+    version_1().run(f"DROP VIEW workflow_audit_{name}")
+    version_1().run(f"CREATE VIEW workflow_audit_{name} AS {query}")
+
+
+# The guards that keep steps and events append-only. `database/guards.py` compares a log's with what these functions
+# give, so all but the last must work outside a migration.
+
 REFUSAL = "The log is append-only. To remove the content of a task, run: workflow erase"
 WORDS = ("message", "masked", "content", "trace", "first_shown")
 
@@ -143,334 +389,9 @@ def postgres_guards(table, columns):
         yield f"CREATE TRIGGER {table}_no_{change} {when} EXECUTE FUNCTION {table}_guard()"
 
 
-def drop_guards(table, sqlite):
-    if not sqlite:
-        earlier().run(f"DROP FUNCTION IF EXISTS {table}_guard CASCADE")
-        return
-    for change in "update", "delete", "replace":
-        earlier().run(f"DROP TRIGGER IF EXISTS {table}_no_{change}")
-
-
-def upgrade_evidence():
-    """Salts, masks that are added later, prunings, and where a decision came from. It guards every column so far."""
-    connection = op.get_bind()
-    sqlite = connection.dialect.name == "sqlite"
-    for table, columns in EVIDENCE.items():
-        for name, kind in columns.items():
-            op.add_column(table, sa.Column(name, kind))
-    salts = op.create_table(
-        "workflow_salts", sa.Column("tool", sa.Text, primary_key=True), sa.Column("salt", sa.Text, nullable=False)
-    )
-    op.execute(salts.insert().values(tool="*", salt=secrets.token_hex(16)))
-    decisions = earlier().views(sqlite)["decisions"]
-    replace_views({"decisions": re.sub(r"\s+FROM workflow_(steps|events) WHERE", r", origin\g<0>", decisions)})
-    for table in earlier().APPEND_ONLY:
-        drop_guards(table, sqlite)
-        columns = [column["name"] for column in sa.inspect(connection).get_columns(table)]
-        for statement in (sqlite_guards if sqlite else postgres_guards)(table, columns):
-            earlier().run(statement)
-
-
-def downgrade_evidence():
-    sqlite = op.get_bind().dialect.name == "sqlite"
-    salted = "SELECT o.tool FROM workflow_operations o JOIN workflow_salts s ON s.tool = o.tool LIMIT 1"
-    if tool := op.get_bind().scalar(sa.text(salted)):
-        raise RuntimeError(f"The operations of {tool} have salted ids, so an earlier release would repeat them.")
-    for table, columns in earlier().APPEND_ONLY.items():
-        drop_guards(table, sqlite)
-        for statement in (earlier().sqlite_triggers if sqlite else earlier().postgres_triggers)(table, *columns):
-            earlier().run(statement)
-    earlier().run("DROP VIEW workflow_audit_decisions")
-    earlier().run(f"CREATE VIEW workflow_audit_decisions AS {earlier().views(sqlite)['decisions']}")
-    op.drop_table("workflow_salts")
-    for table, columns in EVIDENCE.items():
-        for name in columns:
-            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
-
-
-MONEY = {"cached_tokens": sa.Integer, "reasoning_tokens": sa.Integer, "cost": sa.Double}
-
-
-def views_with_money(sqlite):
-    """A task's cost is unknown if that of any response that was paid for is."""
-    cost = """(SELECT sum(s.cost) FROM workflow_steps s
-        WHERE s.task_id = workflow_tasks.id AND s.kind = 'response' AND (s.input_tokens > 0 OR s.status = 'completed')
-        GROUP BY s.task_id HAVING count(s.cost) = count(*))"""
-    before = earlier().views(sqlite)
-    return {
-        "tasks": before["tasks"].replace("FROM workflow_tasks", f", batch, {cost} AS cost FROM workflow_tasks"),
-        "responses": before["responses"].replace(
-            "AS seconds", "AS seconds, r.cached_tokens, r.reasoning_tokens, r.cost, q.status AS provider"
-        ),
-    }
-
-
-def add_money(sqlite):
-    for name, kind in MONEY.items():
-        op.add_column("workflow_steps", sa.Column(name, kind))
-    op.add_column("workflow_tasks", sa.Column("batch", sa.Text))
-    op.add_column("workflow_tasks", sa.Column("priority", sa.Integer))
-    in_batch = sa.text("batch IS NOT NULL")
-    where = {"sqlite_where": in_batch, "postgresql_where": in_batch}
-    op.create_index("workflow_tasks_batch", "workflow_tasks", ["batch", "created_at", "id"], **where)
-    replace_views(views_with_money(sqlite))
-
-
-def drop_money(sqlite):
-    for name in views_with_money(sqlite):
-        earlier().run(f"DROP VIEW workflow_audit_{name}")
-        earlier().run(f"CREATE VIEW workflow_audit_{name} AS {earlier().views(sqlite)[name]}")
-    op.drop_index("workflow_tasks_batch")
-    for name in MONEY:
-        op.execute(f"ALTER TABLE workflow_steps DROP COLUMN {name}")
-    for name in "batch", "priority":
-        op.execute(f"ALTER TABLE workflow_tasks DROP COLUMN {name}")
-
-
-def add_identity():
-    op.add_column("workflow_workers", sa.Column("previous_commits", sa.BigInteger))
-    op.add_column("workflow_workers", sa.Column("timeline", sa.Integer))
-    optional = {"home": sa.Text, "timeline": sa.Integer, "vouched_timeline": sa.Integer}
-    optional |= {"evidence": sa.Text, "noticed_at": sa.Double, "careful_since": sa.Text}
-    identity = op.create_table(
-        "workflow_identity",
-        sa.Column("id", sa.Text, primary_key=True),
-        sa.Column("epoch", sa.BigInteger, nullable=False),
-        sa.Column("forgotten_through", sa.Double, nullable=False),
-        *(sa.Column(name, kind) for name, kind in optional.items()),
-    )
-    op.bulk_insert(identity, [{"id": f"log_{uuid.uuid4().hex}", "epoch": 0, "forgotten_through": 0.0}])
-
-
-def drop_identity():
-    op.drop_table("workflow_identity")
-    for name in "previous_commits", "timeline":
-        op.execute(f"ALTER TABLE workflow_workers DROP COLUMN {name}")
-
-
-WAITS = {
-    "workflow_tasks": {"wake_at": sa.Double, "caller_id": sa.Text, "role": sa.Text},
-    "workflow_operations": {"watched": sa.SmallInteger, "undo_id": sa.Text},
-}
-WAIT_INDEXES = {
-    "workflow_tasks_wake": ("workflow_tasks", "wake_at", "wake_at IS NOT NULL"),
-    "workflow_tasks_called": ("workflow_tasks", "caller_id", "caller_id IS NOT NULL"),
-    "workflow_operations_changed": ("workflow_operations", "watched", "watched = 2"),
-}
-
-
-def views_before_waits(sqlite):
-    return {"tasks": views_with_money(sqlite)["tasks"], "operations": earlier().views(sqlite)["operations"]}
-
-
-def views_with_waits(sqlite):
-    wake_at = "CAST(to_timestamp(wake_at) AT TIME ZONE 'UTC' AS timestamp(3))"
-    if sqlite:
-        wake_at = "strftime('%Y-%m-%d %H:%M:%f', wake_at, 'unixepoch')"
-    total_cost = """(
-        SELECT sum(s.cost) FROM workflow_steps s WHERE s.task_id = workflow_tasks.id
-            AND (s.kind = 'response' OR s.kind = 'child_ended')
-        GROUP BY s.task_id HAVING count(s.cost) = count(*))"""
-    undone_by = "(SELECT u.id FROM workflow_operations u WHERE u.id = o.undo_id AND u.status = 'succeeded')"
-    added = {
-        "tasks": f"CASE WHEN status = 'waiting' THEN code END AS waiting_reason, {wake_at} AS wake_at, "
-        f"caller_id, role, {total_cost} AS total_cost",
-        "operations": f"{undone_by} AS undone_by",
-    }
-    parts = {name: query.rpartition(f"FROM workflow_{name}") for name, query in views_before_waits(sqlite).items()}
-    return {name: f"{head}, {added[name]} {source}{tail}" for name, (head, source, tail) in parts.items()}
-
-
-def add_waits(sqlite):
-    """Long timers, operations that tasks wait on, undos, and tasks that other tasks start."""
-    for table, columns in WAITS.items():
-        for name, kind in columns.items():
-            op.add_column(table, sa.Column(name, kind))
-    op.execute("UPDATE workflow_operations SET watched = 2 WHERE id IN (SELECT operation_id FROM workflow_tasks)")
-    for name, (table, column, where) in WAIT_INDEXES.items():
-        op.create_index(name, table, [column], sqlite_where=sa.text(where), postgresql_where=sa.text(where))
-    replace_views(views_with_waits(sqlite))
-
-
-def drop_waits(sqlite):
-    undone = "SELECT id FROM workflow_operations WHERE undo_id IS NOT NULL OR status = 'pending' LIMIT 1"
-    if operation := op.get_bind().scalar(sa.text(undone)):
-        raise RuntimeError(f"Operation {operation} is pending or has an undo, which an earlier release would misread.")
-    for name, query in views_before_waits(sqlite).items():
-        earlier().run(f"DROP VIEW workflow_audit_{name}")
-        earlier().run(f"CREATE VIEW workflow_audit_{name} AS {query}")
-    for name in WAIT_INDEXES:
-        op.drop_index(name)
-    for table, columns in WAITS.items():
-        for name in columns:
-            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
-
-
-LANE = "COALESCE(batch, ' ' || CAST(priority AS text), '')"
-QUEUED = {"sqlite_where": sa.text("due_at IS NOT NULL"), "postgresql_where": sa.text("due_at IS NOT NULL")}
-
-
-def add_named_batches():
-    def required(**kinds):
-        return [sa.Column(name, kind, nullable=False) for name, kind in kinds.items()]
-
-    limits = {"concurrency": sa.Integer, "requests_per_minute": sa.Double, "tokens_per_minute": sa.Double}
-    limits |= {"token_ceiling": sa.BigInteger, "max_cost": sa.Double, "delivery": sa.Text, "paused_at": sa.Double}
-    op.create_table(
-        "workflow_named_batches",
-        sa.Column("name", sa.Text, primary_key=True),
-        *required(created_at=sa.Double, priority=sa.Integer, next_request_at=sa.Double, next_tokens_at=sa.Double),
-        *required(unpriced_before=sa.BigInteger),
-        *(sa.Column(name, kind) for name, kind in limits.items()),
-    )
-    op.create_table(
-        "workflow_batch_spending",
-        sa.Column("batch", sa.Text, primary_key=True),
-        sa.Column("worker", sa.Text, primary_key=True),
-        *required(responses=sa.BigInteger, unpriced=sa.BigInteger, tokens=sa.BigInteger, cost=sa.Double),
-    )
-    op.drop_index("workflow_tasks_due")
-    op.create_index("workflow_tasks_due", "workflow_tasks", ["agent", sa.text(LANE), "due_at"], **QUEUED)
-    by_tenant = ["agent", sa.text(LANE), sa.text("COALESCE(tenant, '')"), "due_at"]
-    op.create_index("workflow_tasks_due_by_tenant", "workflow_tasks", by_tenant, **QUEUED)
-
-
-def drop_named_batches():
-    op.drop_index("workflow_tasks_due_by_tenant")
-    op.drop_index("workflow_tasks_due")
-    op.create_index("workflow_tasks_due", "workflow_tasks", ["agent", "due_at"], **QUEUED)
-    op.drop_table("workflow_batch_spending")
-    op.drop_table("workflow_named_batches")
-
-
-def add_jobs():
-    def table(name, required, optional):
-        columns = [sa.Column(column, kind, nullable=False) for column, kind in required.items()]
-        columns += [sa.Column(column, kind) for column, kind in optional.items()]
-        op.create_table(name, sa.Column("id", sa.Text, primary_key=True), *columns)
-
-    def index(table, name, columns, where):
-        condition = {"sqlite_where": sa.text(where), "postgresql_where": sa.text(where)} if where else {}
-        op.create_index(f"{table}_{name}", table, columns, **condition)
-
-    shared = {"agent": sa.Text, "model": sa.Text, "task_id": sa.Text, "size": sa.BigInteger, "created_at": sa.Double}
-    counts = {"requests": sa.Integer, "uploads": sa.Integer, "failures": sa.Integer}
-    progress = {"due_at": sa.Double, "worker": sa.Text, "file_id": sa.Text, "provider_id": sa.Text}
-    progress |= {"emptied_at": sa.Double, "next_size": sa.BigInteger}
-    table("workflow_jobs", shared | counts, {"batch": sa.Text} | progress)
-    index("workflow_jobs", "open", ["agent", "due_at"], "due_at IS NOT NULL")
-    index("workflow_jobs", "created", ["agent", "created_at"], None)
-    outcome = {"job_id": sa.Text, "is_news": sa.SmallInteger, "result": sa.Text}
-    table("workflow_job_requests", shared | {"turn": sa.Integer}, {"batch": sa.Text} | outcome)
-    index("workflow_job_requests", "unsent", ["agent", "batch", "model", "created_at"], "job_id IS NULL")
-    index("workflow_job_requests", "in_job", ["job_id", "id"], "job_id IS NOT NULL")
-    index("workflow_job_requests", "news", ["is_news"], "is_news IS NOT NULL")
-
-
-def drop_jobs():
-    op.drop_table("workflow_job_requests")
-    op.drop_table("workflow_jobs")
-
-
-def views_with_threads(sqlite):
-    head, source, tail = views_with_waits(sqlite)["tasks"].rpartition("FROM workflow_tasks")
-    return {"tasks": f"{head}, thread {source}{tail}"}
-
-
-def add_threads(sqlite):
-    """Threads, and the text of responses that are still being written, which Postgres keeps out of its WAL."""
-    op.add_column("workflow_tasks", sa.Column("thread", sa.Text))
-    where = dict.fromkeys(("sqlite_where", "postgresql_where"), sa.text("thread IS NOT NULL"))
-    op.create_index("workflow_tasks_thread", "workflow_tasks", ["thread", "created_at"], **where)
-    replace_views(views_with_threads(sqlite))
-    op.create_table(
-        "workflow_live_text",
-        sa.Column("task_id", sa.Text, primary_key=True),
-        sa.Column("request_seq", sa.Integer, primary_key=True),
-        sa.Column("number", sa.Integer, primary_key=True),
-        sa.Column("text", sa.Text, nullable=False),
-        prefixes=[] if sqlite else ["UNLOGGED"],
-    )
-
-
-def drop_threads(sqlite):
-    if task := op.get_bind().scalar(sa.text("SELECT id FROM workflow_tasks WHERE thread IS NOT NULL LIMIT 1")):
-        raise RuntimeError(f"Task {task} is in a thread, which an earlier release could not read.")
-    op.drop_table("workflow_live_text")
-    earlier().run("DROP VIEW workflow_audit_tasks")
-    earlier().run(f"CREATE VIEW workflow_audit_tasks AS {views_with_waits(sqlite)['tasks']}")
-    op.drop_index("workflow_tasks_thread")
-    op.execute("ALTER TABLE workflow_tasks DROP COLUMN thread")
-
-
-def add_direct_calls():
-    where = sa.text("role = 'call' AND finished_at IS NULL")
-    op.create_index(
-        "workflow_tasks_open_calls", "workflow_tasks", ["fingerprint"], sqlite_where=where, postgresql_where=where
-    )
-
-
-def drop_direct_calls():
-    if task := op.get_bind().scalar(sa.text("SELECT id FROM workflow_tasks WHERE role = 'call' LIMIT 1")):
-        raise RuntimeError(f"Task {task} is a direct call, which an earlier release would send to a model.")
-    op.drop_index("workflow_tasks_open_calls")
-
-
-def upgrade():
-    add_identity()
-    connection = op.get_bind()
-    for table, columns in ADDED.items():
-        for name, kind in columns.items():
-            op.add_column(table, sa.Column(name, kind))
-
-    update = sa.text(
-        "UPDATE workflow_operations SET attempts = :attempts, abandoned = :abandoned, version = version + :abandoned"
-        " WHERE id = :id"
-    )
-    for operation in connection.execute(sa.text(OPEN_OPERATIONS)).all():
-        abandoned = int(operation.finished_at is not None and operation.status == "unknown")
-        attempts = json.dumps(attempts_of(connection, operation))
-        connection.execute(update, {"id": operation.id, "attempts": attempts, "abandoned": abandoned})
-    op.execute("ALTER TABLE workflow_operations DROP COLUMN threads")
-
-    update = sa.text("UPDATE workflow_workers SET lease = :lease, renewed = :renewed WHERE id = :id")
-    for id, expires_at in connection.execute(sa.text("SELECT id, expires_at FROM workflow_workers")).all():
-        connection.execute(update, {"id": id, "lease": LEASE_SECONDS, "renewed": f"[{expires_at - LEASE_SECONDS}]"})
-
-    # A key function is now judged by what it returns, and no longer by its syntax.
-    for scope in "tenant", "task":
-        op.execute(
-            f"UPDATE workflow_keyed_tools SET signature = 'function per {scope}'"
-            f" WHERE signature LIKE 'function % per {scope}'"
-        )
-
-    op.create_index("workflow_operations_likeness", "workflow_operations", ["tool", "key_likeness", "tenant_likeness"])
-    where = {"sqlite_where": BLOCKED, "postgresql_where": BLOCKED}
-    op.create_index("workflow_tasks_blocked", "workflow_tasks", ["agent", "code"], **where)
-    replace_views(views(connection.dialect.name == "sqlite"))
-    add_money(connection.dialect.name == "sqlite")
-    add_named_batches()
-    add_jobs()
-    add_waits(connection.dialect.name == "sqlite")
-    add_direct_calls()
-    add_threads(connection.dialect.name == "sqlite")
-    upgrade_evidence()  # last, so that the guards cover every column
-
-
-def downgrade():
-    downgrade_evidence()
-    drop_threads(op.get_bind().dialect.name == "sqlite")
-    drop_direct_calls()
-    drop_waits(op.get_bind().dialect.name == "sqlite")
-    drop_jobs()
-    drop_named_batches()
-    drop_money(op.get_bind().dialect.name == "sqlite")
-    before = earlier().views(op.get_bind().dialect.name == "sqlite")
-    replace_views({name: before[name] for name in ("calls", "attempts")})
-    op.drop_index("workflow_tasks_blocked")
-    op.drop_index("workflow_operations_likeness")
-    op.add_column("workflow_operations", sa.Column("threads", sa.Text, nullable=False, server_default=""))
-    for table, columns in ADDED.items():
-        for name in columns:
-            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
-    drop_identity()
+def replace_guards(table, statements):
+    dropped = [f"DROP FUNCTION IF EXISTS {table}_guard CASCADE"]
+    if is_sqlite():
+        dropped = [f"DROP TRIGGER IF EXISTS {table}_no_{change}" for change in ("update", "delete", "replace")]
+    for statement in *dropped, *statements:
+        version_1().run(statement)
