@@ -28,7 +28,11 @@ class ModelReply:
         return self.wire.get("status") in ("queued", "in_progress")
 
     def to_store(self) -> Json:
-        return {name: value for name, value in self.wire.items() if name not in _ECHOES}
+        stored = {name: value for name, value in self.wire.items() if name not in _ECHOES}
+        # The definition has the answer's schema too, which is often longer than the rest of a response.
+        if field_of(form := field_of(stored.get("text"), "format"), "schema"):
+            stored["text"] = stored["text"] | {"format": {name: form[name] for name in form if name != "schema"}}
+        return stored
 
     def tokens(self, *path: str) -> int | None:
         count = self.wire.get("usage")
