@@ -14,17 +14,20 @@ class Job:
     calls: int = 3
     # The model makes its first call twice, under two call ids.
     repeat: bool = False
+    # The model makes all its calls in one turn.
+    at_once: bool = False
 
     @property
     def prompt(self) -> str:
-        return f"Refund {self.calls} items of order {self.id}{' again' if self.repeat else ''}."
+        manner = (" again" if self.repeat else "") + (" at once" if self.at_once else "")
+        return f"Refund {self.calls} items of order {self.id}{manner}."
 
     @classmethod
     def from_prompt(cls, prompt: str) -> Self:
-        found = re.fullmatch(r"Refund (\d+) items of order (\S+)( again)?\.", prompt)
+        found = re.fullmatch(r"Refund (\d+) items of order (\S+)( again)?( at once)?\.", prompt)
         if found is None:
             raise ValueError(f"Not a benchmark prompt: {prompt!r}")
-        return cls(found[2], int(found[1]), bool(found[3]))
+        return cls(found[2], int(found[1]), bool(found[3]), bool(found[4]))
 
     @property
     def items(self) -> list[str]:
@@ -33,5 +36,5 @@ class Job:
 
     @property
     def script(self) -> list[str]:
-        """The item that the model asks to refund in each turn."""
+        """The item that the model asks to refund in each call."""
         return self.items[:1] + self.items if self.repeat else self.items

@@ -18,19 +18,25 @@ def new_id(prefix: str, length: int = 48) -> str:
     return f"{prefix}_{secrets.token_hex(length // 2)}"
 
 
-def next_item(history: list[dict[str, Any]]) -> dict[str, Any]:
+def next_items(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     content = next(item["content"] for item in history if item.get("role") == "user")
-    script = Job.from_prompt(content if isinstance(content, str) else content[0]["text"]).script
-    turn = sum(item.get("type") == "function_call_output" for item in history)
-    if turn < len(script):
-        return {
-            "type": "function_call",
-            "id": new_id("fc"),
-            "call_id": new_id("call", 24),
-            "name": "refund",
-            "arguments": json.dumps({"item": script[turn], "cents": 500}),
-            "status": "completed",
-        }
+    job = Job.from_prompt(content if isinstance(content, str) else content[0]["text"])
+    left = job.script[sum(item.get("type") == "function_call_output" for item in history) :]
+    return [refund_call(item) for item in (left if job.at_once else left[:1])] or [answer()]
+
+
+def refund_call(item: str) -> dict[str, Any]:
+    return {
+        "type": "function_call",
+        "id": new_id("fc"),
+        "call_id": new_id("call", 24),
+        "name": "refund",
+        "arguments": json.dumps({"item": item, "cents": 500}),
+        "status": "completed",
+    }
+
+
+def answer() -> dict[str, Any]:
     return {
         "type": "message",
         "id": new_id("msg"),
@@ -59,7 +65,7 @@ def respond(body: bytes) -> dict[str, Any]:
         "max_output_tokens": None,
         "metadata": request.get("metadata", {}),
         "model": request["model"],
-        "output": [next_item(history)],
+        "output": next_items(history),
         "parallel_tool_calls": True,
         "previous_response_id": None,
         "reasoning": {"effort": None, "summary": None},

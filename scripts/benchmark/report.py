@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from .model_server import SLOW_SECONDS
 from .results import Results
 from .rig import SYNC_DELAY_MS
-from .sections import LARGE_RESULT_MB, LARGE_RESULTS, LONG_CALLS, SHORT_CALLS
+from .sections import LARGE_RESULT_CASES, LARGE_RESULT_MB, LARGE_RESULTS, LONG_CALLS, SHORT_CALLS
 from .setting import ENTRANTS
 from .targets import Figure, Target, targets
 
@@ -56,7 +56,7 @@ TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
     ),
     "large-results": (
         f"One task with {LARGE_RESULTS} results of {LARGE_RESULT_MB} MB",
-        [("Peak memory, MB", "peak_mb", "", 0)],
+        [(f"Peak MB, results {case}", "peak_mb", case, 0) for case in LARGE_RESULT_CASES],
     ),
     "wake": ("Submit to start on an idle worker", [("Median, ms", "ms", "", 1), ("Slowest, ms", "most_ms", "", 1)]),
     "duplicates": (

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, TypeVar
 
 from tests.support.waiting import eventually
@@ -46,6 +47,7 @@ SIZING_TASKS = 500
 # For each model: the rows of a batch, and how many of them are in flight.
 BATCHES = {"fast": (500, IN_FLIGHT), "slow": (1000, 1000)}
 LARGE_RESULTS, LARGE_RESULT_MB = 8, 9
+LARGE_RESULT_CASES = ("in one turn", "one a turn")
 WAKES_PER_ROUND = 9
 # Longer than a worker's pause between polls, so that a submission may come at any point of one.
 MOST_IDLE_SECONDS = 0.6
@@ -154,16 +156,16 @@ def long_task(rig: Rig, plan: Plan) -> Iterator[Row]:
 
 
 def large_results(rig: Rig, plan: Plan) -> Iterator[Row]:
-    """Peak resident memory of a new process that runs one task, with a large result in each turn. One round."""
-    for entrant in plan.ours:
-        jobs = new_jobs(1, calls=LARGE_RESULTS)
+    """Peak resident memory of a new process that runs one task with large results. One round."""
+    for entrant, case in product(plan.ours, LARGE_RESULT_CASES):
+        jobs = new_jobs(1, calls=LARGE_RESULTS, at_once=case == "in one turn")
         with rig.database(entrant) as database:
             setting = rig.setting(entrant, database, result_bytes=LARGE_RESULT_MB * 1_000_000)
             with rig.client(setting, cold=True) as client:
                 client.do("run", jobs)
                 peak_mb = client.peak_mb()
         require_each_effect_once(setting, jobs)
-        yield sample(entrant, "", peak_mb=peak_mb)
+        yield sample(entrant, case, peak_mb=peak_mb)
 
 
 def wake(rig: Rig, plan: Plan) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import median
 
 from .results import Results
-from .sections import BASELINE_IMPORT, BATCHES
+from .sections import BASELINE_IMPORT, BATCHES, LARGE_RESULT_CASES
 from .setting import CALLERS, DATABASES, NAMES
 
 COMPARISONS = {"at least": operator.ge, "at most": operator.le}
@@ -89,7 +89,10 @@ def targets_on(results: Results, database: str) -> Iterator[Target]:
 
     cpu = partial(samples, "long-task", ours, "cpu_ms")
     yield at_most("long-task", "CPU of a turn 10x as late", cpu("late"), cpu("early"), 1.5)
-    yield at_most("large-results", "peak memory, MB", samples("large-results", ours, "peak_mb"), None, 400)
+
+    for case in LARGE_RESULT_CASES:
+        peak = samples("large-results", ours, "peak_mb", case)
+        yield at_most("large-results", f"peak MB, large results {case}", peak, None, 400)
 
     for callers in CALLERS:
         cpu = partial(samples, "direct", figure="cpu_ms", case=callers)
