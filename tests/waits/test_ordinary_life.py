@@ -39,8 +39,7 @@ def test_an_effect_is_undone_once_every_task_that_was_given_it_is_undone(rig):
     engine.wait(engine.undo("second").id)
     assert engine.wait(engine.undo("first").id).answer["still_in_use"]
     assert seats.held == ["a"]
-    engine.wait(engine.undo("third").id)
-    engine.wait(engine.undo("first").id)
+    assert engine.wait(engine.undo("third").id).answer["undone"]
 
     assert seats.log == ["reserve a", "release a"]
     assert engine.verify() == []

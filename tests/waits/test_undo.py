@@ -93,9 +93,27 @@ def test_what_another_task_was_given_stays(rig):
     seats = Seats()
     engine = rig.engine(seats.reserve, give_up)
     first = engine.run("clerk", turns(reserve()))
-    engine.run("clerk", turns(reserve(), GIVE_UP))
+    engine.run("clerk", turns(reserve()))
     answer = engine.wait(engine.undo(first.id).id).answer
     assert (answer, seats.held) == ({"undone": [], "still_in_use": [first.calls[0].operation_id]}, ["a"])
+
+
+@pytest.mark.parametrize("order", [("maker", "second", "third"), ("third", "second", "maker")])
+def test_the_last_task_to_give_up_a_shared_effect_undoes_it(rig, order):
+    @tool(effect="read", approval=True)
+    def think() -> None:
+        """Wait for a person."""
+
+    seats = Seats()
+    engine = rig.engine(seats.reserve, think, give_up)
+    for id in ("maker", "second", "third"):
+        engine.run("clerk", turns(reserve(), reserve(), call("think"), GIVE_UP), id=id)
+    for id in order:
+        assert seats.held == ["a"]
+        engine.approve(id)
+        engine.resume()
+    assert (seats.log, engine.verify()) == (["reserve a", "release a"], [])
+    assert set(rig.column("SELECT status FROM workflow_tasks")) == {"failed", "completed"}
 
 
 @pytest.mark.parametrize("happened", [True, False])

@@ -214,3 +214,23 @@ def test_a_message_is_masked_by_what_its_thread_has_held(rig):
 def test_a_bad_thread_is_refused(sqlite_rig, options, said):
     with pytest.raises(InputError, match=said):
         send(sqlite_rig.engine(), "b", **options)
+
+
+@pytest.mark.parametrize("threaded", [True, False])
+def test_an_undo_of_an_older_task_is_told_once(rig, threaded):
+    def script(turn):
+        if turn.last_message == "Book it." and not turn.outputs:
+            return reserve()
+        return say(str(sum("no longer stand: reserve" in str(each) for each in turn.items if each.get("role"))))
+
+    rig.server.script, ids = script, [None]
+    engine = rig.engine(Seats().reserve)
+
+    def times_told(message):
+        task = engine.run("clerk", message, **{"thread": "ann"} if threaded else {"follows": ids[-1]})
+        ids.append(task.id)
+        return task.answer
+
+    assert [times_told("Book it."), times_told("Thanks.")] == ["0", "0"]
+    engine.wait(engine.undo(ids[1]).id)
+    assert [times_told("Is it held?"), times_told("Really?"), engine.verify()] == ["1", "1", []]

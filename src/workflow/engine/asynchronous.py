@@ -35,7 +35,7 @@ from workflow.engine.watching import Watchers
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import changed
 from workflow.loop.decisions import operations_of
-from workflow.loop.follow_ups import UNDO_NOTE, left_open, left_unknown, note_of_undos
+from workflow.loop.follow_ups import UNDO_NOTE, left_open, left_unknown
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.loop.watching.events import Event, Finished
@@ -46,7 +46,7 @@ from workflow.runtime.submission import Input, Submission, start_time, submissio
 from workflow.runtime.worker import Worker
 from workflow.store import threads
 from workflow.store.appends import Appended, append_all
-from workflow.store.family import undo_states
+from workflow.store.family import news_of_undos
 from workflow.store.tasks import Log, TaskRow
 
 P = ParamSpec("P")
@@ -430,7 +430,7 @@ class AsyncEngine:
         # The keys and digests of the operations that it may ask for again can be compared only under their salt.
         if parent.row.salt and left_unknown(parent.state(), new.step.left_open or {}):
             new = replace(new, row=new.row | {"salt": parent.row.salt})
-        if note := await self._undo_note(parent):
+        if note := await self.store.read_async(partial(news_of_undos, parent=parent)):
             content = new.step.value() | {UNDO_NOTE: note}
             new = replace(new, step=changed(new.step, content=dumps(content), parsed=content))
         return replace(new, history=parent.all_steps())
@@ -448,10 +448,6 @@ class AsyncEngine:
         ids = operations_of(state)
         found = await self.store.read_async(lambda connection: {id: read_operation(connection, id, now) for id in ids})
         return left_open(state, found)
-
-    async def _undo_note(self, parent: Log) -> str | None:
-        undos = await self.store.read_async(partial(undo_states, task_id=parent.row.id))
-        return note_of_undos(parent.state(), undos) if undos else None
 
     async def _parent(self, id: str, tenant: str | None) -> Log:
         log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]

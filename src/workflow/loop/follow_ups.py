@@ -17,7 +17,7 @@ from workflow.loop import wording
 from workflow.loop.family import child_id
 from workflow.loop.state import Call, State
 
-# The key of `note_of_undos` in the content of a follow-up's first step.
+# The key of `notes_of_undos` in the content of a follow-up's first step.
 UNDO_NOTE = "undone"
 
 
@@ -33,17 +33,24 @@ def left_open(parent: State, operations: Mapping[str, Operation | None]) -> dict
     }
 
 
-def note_of_undos(parent: State, undos: Sequence[State]) -> str | None:
-    """The parent's history shows effects that the engine has reversed since."""
+def notes_of_undos(earlier: State, undos: Sequence[State]) -> list[str]:
+    """An earlier task's history shows effects that the engine has reversed since."""
     undone = {call.step.undoes for undo in undos for call in undo.calls.values() if _says_it_happened(call)}
-    calls = [
-        f"{call.tool} ({call.step.wire_id or call.call_id})"
-        for call in parent.calls.values()
-        if call.operation_id and (child_id(call.operation_id, parent) if call.is_child else call.operation_id) in undone
-    ]
-    notes = [wording.UNDONE.format(calls=", ".join(calls))] if calls else []
-    notes += [wording.BEING_UNDONE] if any(undo.status not in FINISHED for undo in undos) else []
-    return " ".join(notes) or None
+    targets = {
+        f"{call.tool} ({call.step.wire_id or call.call_id})": child_id(id, earlier) if call.is_child else id
+        for call in earlier.calls.values()
+        if (id := call.operation_id)
+    }
+    calls = {wording.UNDONE: [call for call, target in targets.items() if target in undone]}
+    if any(undo.status not in FINISHED for undo in undos):
+        calls[wording.BEING_UNDONE] = [call for call, target in targets.items() if target not in undone]
+    return [note.format(calls=", ".join(named)) for note, named in calls.items() if named]
+
+
+def undo_note_in(stored: Sequence[steps.Step]) -> str:
+    """What a follow-up with these steps was told of undos."""
+    link = steps.link_of(stored)
+    return (link.undone if isinstance(link, steps.Continued) else link and (link.value() or {}).get(UNDO_NOTE)) or ""
 
 
 def left_unknown(parent: State, envelopes: Mapping[str, str]) -> dict[str, tuple[str, Call]]:

@@ -89,6 +89,10 @@ class Call:
         return isinstance(self.step, steps.McpApprovalRequest)
 
     @property
+    def is_replayed(self) -> bool:
+        return isinstance(self.output, steps.FunctionCallOutput) and self.output.status is steps.OutputStatus.REPLAYED
+
+    @property
     def is_running(self) -> bool:
         return self.phase is Phase.RUNNING or self.phase is Phase.RERUNNING
 

@@ -12,5 +12,5 @@ LEFT_OUT = "[Earlier turns were left out to fit the request. Their side effects,
 NOT_STARTED = "The task ended before this ran."
 CUT_OFF = "The task ended before this gave a result. It had no effect."
 STILL_UNKNOWN = "The task ended while this ran, and it may have taken effect. Do not repeat it: a person has to check."
-UNDONE = "The earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
-BEING_UNDONE = "The earlier task is being undone, so do not count on any of its effects."
+UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
+BEING_UNDONE = "An earlier task is being undone, so do not count on the effects of these calls: {calls}."

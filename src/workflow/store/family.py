@@ -9,14 +9,16 @@ from workflow.core.codes import Role, Status
 from workflow.core.text import Json
 from workflow.database.tables import tasks
 from workflow.ledger.deliveries import Report
-from workflow.ledger.operation import FAILED, SUCCEEDED
+from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.storage import read_operation
 from workflow.log.masking import Masker
 from workflow.log.steps import Submitted, changed
-from workflow.loop import family
+from workflow.loop import family, follow_ups
+from workflow.loop.fold import fold
 from workflow.loop.state import Call, State
 from workflow.store.appends import Append, ChildOutcome, Release
-from workflow.store.tasks import PAGE, TaskRow, read_logs, read_rows
+from workflow.store.tasks import PAGE, Log, TaskRow, read_logs, read_rows
+from workflow.store.undoing import is_shared
 
 
 def queued(task_id: str, first: Submitted, masker: Masker, actor: str, now: float, row: Json | None = None) -> Append:
@@ -56,12 +58,21 @@ def child_of(connection: Connection, operation_id: str) -> str | None:
 
 def standing(connection: Connection, owner: str, calls: Sequence[Call], now: Moment) -> list[Call]:
     """Those of a task's calls whose effects may stand. The unsettled come last, since each holds up what follows it."""
-    settled, unsettled = list[Call](), list[Call]()
+    settled, unsettled, seen = list[Call](), list[Call](), set[str]()
+
+    def is_its_to_undo(operation: Operation, call: Call) -> bool:
+        if operation.belongs_to(owner, call.call_id):
+            return True
+        # Of the tasks that share an operation, the last to give it up undoes it.
+        is_anothers = call.is_replayed and operation.task_id not in (owner, NO_TASK)
+        return is_anothers and operation.id not in seen and not is_shared(connection, operation)
+
     for call in calls:
         operation = read_operation(connection, call.operation_id or "", now)
         if call.is_child:  # whatever became of it, it may have done something
             settled.append(call)
-        elif operation and operation.belongs_to(owner, call.call_id) and operation.status is not FAILED:
+        elif operation and operation.status is not FAILED and is_its_to_undo(operation, call):
+            seen.add(operation.id)
             undo = read_operation(connection, operation.undo_id, now) if operation.undo_id else None
             if not (undo and undo.status is SUCCEEDED):
                 (unsettled if operation.unsettled else settled).append(call)
@@ -77,18 +88,30 @@ def started_by(connection: Connection, task_id: str, *, unfinished: bool = False
     return sorted(rows, key=lambda row: row.created_at)
 
 
-def undo_states(connection: Connection, task_id: str) -> list[State]:
-    """Of the tasks that undo this one."""
-    rows = [row for row in started_by(connection, task_id) if row.role == Role.UNDO]
-    return [log.state() for log in read_logs(connection, rows)] if rows else []
+def news_of_undos(connection: Connection, parent: Log) -> str | None:
+    """For a follow-up: what has been undone of its parent and the tasks before that, and the model has not heard."""
+    line, notes = [*parent.ancestors, (parent.row.id, parent.steps)], []
+    undos = [row for row in _called_by(connection, parent.task_ids) if row.role == Role.UNDO]
+    for place, (task_id, stored) in enumerate(line):
+        if own := [row for row in undos if row.caller_id == task_id]:
+            told = " ".join(follow_ups.undo_note_in(later) for _, later in line[place + 1 :])
+            found = follow_ups.notes_of_undos(
+                fold(task_id, stored), [log.state() for log in read_logs(connection, own)]
+            )
+            notes += [note for note in found if note not in told]
+    return " ".join(notes) or None
 
 
 def descendants(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
     """Every task that these started, at any depth. Each comes after its caller."""
     found: list[TaskRow] = []
     while ids:
-        level = select(tasks).order_by(tasks.c.created_at, tasks.c.id)
-        pages = (level.where(tasks.c.caller_id.in_(ids[at : at + PAGE])) for at in range(0, len(ids), PAGE))
-        rows = [TaskRow(*row) for page in pages for row in connection.execute(page).all()]
+        rows = _called_by(connection, ids)
         found, ids = found + rows, [row.id for row in rows]
     return found
+
+
+def _called_by(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
+    level = select(tasks).order_by(tasks.c.created_at, tasks.c.id)
+    pages = (level.where(tasks.c.caller_id.in_(ids[at : at + PAGE])) for at in range(0, len(ids), PAGE))
+    return [TaskRow(*row) for page in pages for row in connection.execute(page).all()]

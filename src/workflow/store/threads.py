@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from workflow.core.clock import Moment
-from workflow.core.codes import Status, WaitReason
+from workflow.core.codes import Role, Status, WaitReason
 from workflow.core.errors import DecisionRefused
 from workflow.core.text import dumps
 from workflow.database import queue
@@ -23,8 +23,8 @@ from workflow.loop import follow_ups, wording
 from workflow.loop.decisions import operations_of
 from workflow.loop.fold import fold
 from workflow.store.appends import Append, Appended, Release, append_all
-from workflow.store.family import undo_states
-from workflow.store.tasks import TaskRow, read_steps
+from workflow.store.family import news_of_undos
+from workflow.store.tasks import TaskRow, read_logs, read_steps
 
 # A thread is in the order of `created_at`, so each task is made at least this much later than the one before it.
 _APART_SECONDS = 0.001
@@ -124,11 +124,14 @@ def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Conti
     state = fold(parent.id, read_steps(connection, [parent.id])[parent.id][: parent.last_seq])
     operations = {id: read_operation(connection, id, now) for id in operations_of(state)}
     left_open = follow_ups.left_open(state, operations)
+    undos = tasks.alias()
+    is_undone = select(undos.c.id).where(undos.c.caller_id == tasks.c.id, undos.c.role == Role.UNDO.value).exists()
+    has_undo = _first(connection, thread.rows(is_undone))  # if not, the whole thread need not be read
     return Continued(
         parent=(parent.id, parent.last_seq),
         not_run=wording.NOT_RUN,
         left_open=left_open or None,
-        undone=follow_ups.note_of_undos(state, undo_states(connection, parent.id)),
+        undone=news_of_undos(connection, read_logs(connection, [parent])[0]) if has_undo else None,
     )
 
 

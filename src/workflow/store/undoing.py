@@ -19,22 +19,23 @@ from workflow.loop.redo import place_in_row, redos_start_with
 # The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
 PRUNE_COPY = "prune_copy"
 
-# A task gives up what it was given once an undo is asked for, of itself or of a task above it.
-_REPLAYED_ELSEWHERE = text(f"""
+# A task gives up what it made or was given once an undo is asked for, of itself or of a task above it.
+_HAS_GIVEN_UP = """EXISTS (
+    WITH RECURSIVE line(id) AS (
+        SELECT {task}
+        UNION ALL SELECT t.caller_id FROM workflow_tasks t JOIN line ON t.id = line.id WHERE t.role = 'child'
+    )
+    SELECT 1 FROM line JOIN workflow_tasks u ON u.caller_id = line.id WHERE u.role = 'undo' AND u.status <> 'cancelled'
+)"""
+_STILL_IN_USE = text(f"""
     SELECT 1 FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
     WHERE p.operation_id = :id AND p.kind = 'tool_planned' AND p.task_id <> :owner
         AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
-        AND NOT EXISTS (
-            WITH RECURSIVE line(id) AS (
-                SELECT p.task_id
-                UNION ALL SELECT t.caller_id FROM workflow_tasks t JOIN line ON t.id = line.id WHERE t.role = 'child'
-            )
-            SELECT 1 FROM line JOIN workflow_tasks u ON u.caller_id = line.id
-            WHERE u.role = 'undo' AND u.status <> 'cancelled'
-        )
+        AND NOT {_HAS_GIVEN_UP.format(task="p.task_id")}
         AND (substr(p.task_id, 1, length(:redos)) <> :redos
             OR EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = p.task_id AND t.finished_at IS NULL))
     UNION ALL SELECT 1 FROM workflow_events WHERE operation_id = :id AND action = '{PRUNE_COPY}'
+    UNION ALL SELECT 1 FROM workflow_tasks o WHERE o.id = :owner AND NOT {_HAS_GIVEN_UP.format(task="o.id")}
     LIMIT 1
 """)
 
@@ -49,10 +50,10 @@ class Reliance(NamedTuple):
 
 
 def is_shared(connection: Connection, operation: Operation) -> bool:
-    """Whether a task other than its own has been given its result. A finished redo of the same row is no other."""
+    """Whether a task that made it or was given it still counts on it. A finished redo of the same row does not."""
     redos = redos_start_with(place_in_row(operation.task_id or "")[0])
     values = {"id": operation.id, "owner": operation.task_id, "redos": redos}
-    return connection.scalar(_REPLAYED_ELSEWHERE, values) is not None
+    return connection.scalar(_STILL_IN_USE, values) is not None
 
 
 def rely_on(connection: Connection, reliances: Sequence[Reliance], changing: Collection[str]) -> None:

@@ -45,8 +45,9 @@ def before_undo(
 ) -> Wait | Block | Write | None:
     """None if the undo may start."""
     subject = state.submitted.about[0] if state.submitted and state.submitted.about else None
-    if call.step.undoes and target and target.task_id not in (subject, NO_TASK):
-        message = f"Its attempt had no effect. Operation {target.id} is now that of task {target.task_id}, so it stays."
+    is_given_up = target is not None and target.status is SUCCEEDED and target.id not in observed.shared
+    if call.step.undoes and target and target.task_id not in (subject, NO_TASK) and not is_given_up:
+        message = f"Operation {target.id} is that of task {target.task_id}, so it stays."
         return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
     if target and target.unsettled:
         return _until_settled(state, call, target, now)

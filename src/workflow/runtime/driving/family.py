@@ -95,7 +95,7 @@ class Family:
             return
         attempted = [call for call in subject.state.calls.values() if call.attempt and call.operation_id]
         gone = {call.call_id for call in attempted if held.observed.tool_for(call) is None}
-        made = [call for call in attempted if call.call_id in gone or self._agent.can_undo(self._name(call))]
+        made = [call for call in subject.state.calls.values() if call.call_id in gone or self._can_undo(call)]
         standing = await held.store.read_async(
             partial(stored.standing, owner=subject.id, calls=made[::-1], now=held.moment())
         )
@@ -110,6 +110,10 @@ class Family:
             held.stage(steps.FunctionCall(call_id=call_id, tool=name, turn=0, undoes=target, content=dumps(arguments)))
         if not held.state.own_calls:
             held.write(family.ending_of(held.state))
+
+    def _can_undo(self, call: Call) -> bool:
+        has_effect = bool(call.operation_id) and (call.attempt > 0 or (call.is_replayed and not call.is_child))
+        return has_effect and self._agent.can_undo(self._name(call))
 
     def _cannot_undo(self, call: Call) -> None:
         """The call that stands for its undo is answered in the commit that makes it, so nothing ever runs it."""
@@ -142,9 +146,7 @@ class Family:
         held.journal.answer = stored.answer(state, masker, worker, held.moment())
         if state.has_no_model:
             return
-        if state.ended_by_tool and any(
-            call.attempt and agent.can_undo(self._name(call)) for call in state.calls.values()
-        ):
+        if state.ended_by_tool and any(map(self._can_undo, state.calls.values())):
             self._start(stored.undo(state, 0, masker, worker, held.now()))
         # The row's end was told once, perhaps by a mail to its customer.
         if agent.on_finished and REDO not in state.submission:
