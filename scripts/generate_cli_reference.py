@@ -5,6 +5,7 @@ python scripts/generate_cli_reference.py
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import click
 from workflow.cli.main import main
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "cli.md"
+SHARED_BY_AT_LEAST = 4
+Record = tuple[str, str]  # an option as it is typed, and its meaning
 INTRODUCTION = """\
 # Command line
 
@@ -29,8 +32,10 @@ def page() -> str:
     for context in commands:
         name, purpose = _name(context), context.command.get_short_help_str(limit=200)
         lines.append(f"| [`{name}`](#{name.replace(' ', '-')}) | {_cell(purpose)} |")
+    shared = _shared(commands)
+    lines += ["", "## Shared options", "", "Each command lists those of these that it takes.", *_table(shared)]
     for context in commands:
-        lines += _section(context)
+        lines += _section(context, shared)
     return "\n".join(lines) + "\n"
 
 
@@ -42,14 +47,33 @@ def _commands(parent: click.Context) -> Iterator[click.Context]:
         yield from _commands(click.Context(group.get_command(parent, name), parent, info_name=name))
 
 
-def _section(context: click.Context) -> Iterator[str]:
+def _records(context: click.Context) -> list[Record]:
+    return [record for param in context.command.params if (record := param.get_help_record(context)) and record[1]]
+
+
+def _shared(commands: list[click.Context]) -> list[Record]:
+    """Options that many commands take with the same words. A name with two such meanings stays with its commands."""
+    uses = Counter(record for context in commands for record in _records(context))
+    common = [record for record, count in uses.most_common() if count >= SHARED_BY_AT_LEAST]
+    meanings = Counter(option for option, _ in common)
+    return [record for record in common if meanings[record[0]] == 1]
+
+
+def _table(records: list[Record]) -> Iterator[str]:
+    yield from ("", "| Option | Meaning |", "|---|---|")
+    yield from (f"| {_cell(f'`{option}`')} | {_cell(_with_code(meaning))} |" for option, meaning in records)
+
+
+def _section(context: click.Context, shared: list[Record]) -> Iterator[str]:
     command = context.command
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
     yield from ("", f"## {_name(context)}", "", "```text", usage, "```", "")
     yield _with_code(inspect.cleandoc(command.help or "").replace("\b\n", ""))
-    if records := [record for param in command.params if (record := param.get_help_record(context)) and record[1]]:
-        yield from ("", "| Option | Meaning |", "|---|---|")
-        yield from (f"| {_cell(f'`{option}`')} | {_cell(_with_code(meaning))} |" for option, meaning in records)
+    records = _records(context)
+    if own := [record for record in records if record not in shared]:
+        yield from _table(own)
+    if names := [f"`{record[0].split()[0].rstrip(',')}`" for record in records if record in shared]:
+        yield from ("", f"[Shared options](#shared-options): {', '.join(names)}.")
 
 
 def _name(context: click.Context) -> str:
