@@ -1,4 +1,6 @@
 import signal
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -6,10 +8,11 @@ import pytest
 
 from tests.support.refunds import records, write_rows
 from tests.support.refunds_app import support
+from tests.support.rig import turns
 from tests.support.sql import column, connect, query
 from tests.support.waiting import eventually
-from workflow import Agent, Engine, tool
-from workflow.testing import Fault
+from workflow import Agent, Engine, Pending, tool
+from workflow.testing import Fault, call
 
 slow = pytest.mark.slow
 
@@ -101,6 +104,30 @@ def test_a_notification_wakes_a_worker_that_would_not_have_polled(open_shop, pos
         engine.submit(support, "Refund b")
         eventually(lambda: engine.counts() == {"completed": 2})
     assert shop.refunded() == ["a", "b"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker on SQLite only polls")
+def test_new_work_wakes_every_worker_on_sqlite_that_would_not_have_polled(sqlite_rig, monkeypatch):
+    @tool(key="order", approval=True)
+    def sign(order: str) -> Pending:
+        return Pending(10 * 86400)
+
+    def comes_to(status):
+        eventually(lambda: engine.get("t").status == status)
+        time.sleep(0.05)  # the worker goes idle, so that only a hint can move it again
+        return engine.get("t")
+
+    rig = sqlite_rig
+    monkeypatch.setattr("workflow.runtime.worker._POLL_SECONDS", 3600)
+    clerk, other = Agent("clerk", tools=[sign]), Agent("other")
+    with Engine([clerk, other], rig.url) as engine, working([other], rig.url), working([clerk], rig.url):
+        engine.submit(clerk, turns(call("sign", order="42")), id="t")
+        comes_to("blocked")
+        engine.approve("t", by="test")
+        engine.deliver(comes_to("waiting").waiting.operation_id, result="signed", by="test")
+        comes_to("completed")
+        engine.submit(other, turns())
+        eventually(lambda: engine.counts() == {"completed": 2})
 
 
 def test_a_worker_passes_over_a_locked_task(open_shop, postgres_url):

@@ -85,6 +85,7 @@ class Database:
         """Connect to it, and run each transaction, inside `write_turn`."""
         engine = self.engine(pool_size=1, **options)
         if self.is_sqlite:
+            engine.update_execution_options(sqlite_file=self.file)  # for `queue.notify`
             # The driver would begin only at the first write, leaving earlier reads outside the transaction.
             event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
         return engine

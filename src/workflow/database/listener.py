@@ -1,9 +1,17 @@
-"""Postgres's word that there is new work. It is only a hint: behind PgBouncer none arrives, and workers poll."""
+"""Hears `queue.notify` say that there is new work: through LISTEN on Postgres, and through inotify on SQLite.
 
+It is only a hint. None arrives behind PgBouncer, or for SQLite outside Linux, so workers poll too.
+"""
+
+import asyncio
+import ctypes
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from threading import Event
 from typing import Any
 
@@ -18,14 +26,37 @@ from workflow.database.queue import CHANNEL
 
 _STOP_CHECK_SECONDS = 0.2
 _RECONNECT_SECONDS = 2.0
+_IN_ATTRIB = 0x4  # from <sys/inotify.h>
+
+
+def listening(database: Database, on_hint: Callable[[], object]) -> AbstractContextManager[None]:
+    """Call it on an event loop. `on_hint` may be called from another thread."""
+    return _hearing_touches(database.file.wal_path, on_hint) if database.file else _hearing_postgres(database, on_hint)
 
 
 @contextmanager
-def listening(database: Database, on_hint: Callable[[], object]) -> Iterator[None]:
+def _hearing_touches(path: Path, on_hint: Callable[[], object]) -> Iterator[None]:
+    def hear(events: int) -> None:
+        os.read(events, 4096)
+        on_hint()
+
+    with ExitStack() as undo:
+        if sys.platform == "linux":
+            libc, loop = ctypes.CDLL(None), asyncio.get_running_loop()
+            # Either call fails once the account has used up its share of inotify.
+            if (events := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
+                undo.callback(os.close, events)
+                libc.inotify_add_watch(events, os.fsencode(path), _IN_ATTRIB)
+                loop.add_reader(events, hear, events)
+                undo.callback(loop.remove_reader, events)
+        yield
+
+
+@contextmanager
+def _hearing_postgres(database: Database, on_hint: Callable[[], object]) -> Iterator[None]:
     stopped = Event()
-    if not database.is_sqlite:
-        with suppress(WorkflowError):  # polling finds the work too
-            start_thread("workflow-listener", partial(_listen, database, on_hint, stopped))
+    with suppress(WorkflowError):  # polling finds the work too
+        start_thread("workflow-listener", partial(_listen, database, on_hint, stopped))
     try:
         yield
     finally:

@@ -22,8 +22,10 @@ def requeue(connection: Connection, picked: Select[Any]) -> list[str]:
 
 
 def notify(connection: Connection) -> None:
-    """A hint for idle workers, who also poll."""
-    if connection.dialect.name == "postgresql":
+    """A hint for idle workers, who also poll. They get it once the transaction has committed."""
+    if file := connection.get_execution_options().get("sqlite_file"):
+        file.notify_after_turn()
+    else:
         connection.execute(select(func.pg_notify(CHANNEL, literal(""))))
 
 

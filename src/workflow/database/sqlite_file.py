@@ -54,13 +54,13 @@ def configure(raw: sqlite3.Connection, _: object = None) -> None:
 class SqliteFile:
     def __init__(self, path: Path) -> None:
         self._path = Path(os.path.realpath(path))
-        self._wal_name = f"{self._path.name}-wal"
+        self.wal_path = self._path.with_name(f"{self._path.name}-wal")
         # Threads queue here, because waiting for another process is a poll, and is not fair.
         self._threads = Lock()
         self._resources = ExitStack()
         self._anchor: sqlite3.Connection | None = None  # while it is open, the WAL is never deleted by rights
         self._wal = self._folder = -1
-        self._may_write = False
+        self._may_write = self._has_news = False
 
     def check_usable(self) -> None:
         if sqlite3.sqlite_version_info < MIN_SQLITE:
@@ -94,6 +94,10 @@ class SqliteFile:
         finally:
             self._end_turn()
 
+    def notify_after_turn(self) -> None:
+        """Touch the WAL when this turn ends. Its writes are another kind of event, which `listener` does not hear."""
+        self._has_news = True
+
     def forget_in_child(self) -> None:
         """A child that kept the WAL open would keep its parent's turn after the parent's death."""
         _inherited.add(self._path)
@@ -117,6 +121,10 @@ class SqliteFile:
     def _end_turn(self) -> None:
         if sys.platform != "win32" and self._anchor:
             fcntl.flock(self._wal, fcntl.LOCK_UN)
+            if self._has_news:
+                self._has_news = False
+                with suppress(OSError):  # polling finds the work too
+                    os.utime(self._wal)
         self._threads.release()
 
     def _prepare_to_write(self) -> None:
@@ -139,14 +147,13 @@ class SqliteFile:
         # Windows has no such locks, and lets nobody delete or replace a file that is open.
         if self._anchor or sys.platform == "win32":
             return
-        wal_path = self._path.with_name(self._wal_name)
         with ExitStack() as resources:
             resources.callback(pins.close_spares)
             anchor = resources.enter_context(closing(self._connect()))
             anchor.execute("PRAGMA schema_version").fetchall()
-            if not wal_path.exists():
+            if not self.wal_path.exists():
                 return  # a copy in another journal mode, which the first write changes
-            self._wal, self._folder = (os.open(each, os.O_RDONLY) for each in (wal_path, self._path.parent))
+            self._wal, self._folder = (os.open(each, os.O_RDONLY) for each in (self.wal_path, self._path.parent))
             resources.callback(os.close, self._wal)
             resources.callback(os.close, self._folder)
             resources.enter_context(pins.pinned(self._path))
@@ -170,7 +177,7 @@ class SqliteFile:
     def _check_in_place(self, *, committed: bool) -> None:
         if self._anchor is None:
             return
-        (our_file, our_wal), file, wal = self._identity, self._find(self._path.name), self._find(self._wal_name)
+        (our_file, our_wal), file, wal = self._identity, self._find(self._path.name), self._find(self.wal_path.name)
         file_is_ours = file is not None and os.path.samestat(file, our_file)
         if file_is_ours and wal and os.path.samestat(wal, our_wal):
             return
