@@ -53,6 +53,11 @@ def test_one_respelled_row_among_many_is_found(submit):
     [
         ("1,234.50", "1234,5", True),
         ("2025-03-04", "4-Mar-25", True),
+        ("2025-03-04", "45720", True),
+        ("45720.75", "3/4/2025 18:00", True),
+        ("45,720", "45720.00", True),
+        ("45720", "45750", False),
+        ("2025-03-04", "45721", False),
         ("A123", "a123", True),
         ("2025-03-04", "2025-04-03", False),
         ("3/4/2025", "4/3/2025", False),
@@ -83,6 +88,16 @@ def test_erased_tasks_cannot_vouch_for_a_changed_file(submit):
     for options in ({}, {"ignore_columns": ["age_days"]}):
         with pytest.raises(InputError, match="its tasks were erased"):
             submit(night(2, "a"), **options)
+
+
+def test_a_respelled_id_is_found_although_its_task_was_erased(rig):
+    submit = submitter(rig)
+    submit([{"id": "007", "input": "Refund"}, {"id": "45720", "input": "Refund"}])
+    submit.engine.erase(submit.engine.cancel("007").id, reason="asked to")
+    later = [{"id": id, "input": "Refund"} for id in ("7", "8", "45750")]
+    with pytest.raises(InputError, match=r"1 of the 3 rows.*'007'.*differs only in its id"):
+        submit(later)
+    assert submit(later[1:]).new == 2
 
 
 def test_with_ids_a_changed_column_is_named_and_can_be_ignored_or_skipped(submit, tmp_path):

@@ -5,6 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Any
 
 from workflow.batch.reading.cells import as_text
@@ -18,6 +19,8 @@ _FRACTION = re.compile(r"[.,][0-9]{1,2}$")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DATE_PART = rf"((?:19|20)?[0-9]{{2}}|[0-9]|(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"
 _DATE = re.compile(r"(?:[-/. ]|[.,] )".join([_DATE_PART] * 3) + r"(?:[ t]([0-9]{1,2}:[0-9]{2})(?::[0-9]{2})?)?")
+# A date that loses its format becomes a count of days. These are the years 1990 to 2069.
+_SERIAL_EPOCH, _SERIAL_DAYS = datetime(1899, 12, 30), range(32874, 62094)
 
 
 def fingerprint(input: str | list[Any], tenant: str | None, context: Mapping[str, Any]) -> bytes:
@@ -44,14 +47,27 @@ def cell_likeness(cell: object) -> object:
     text = unicodedata.normalize("NFKC", as_text(cell))
     if _DATE.fullmatch(text.lower()):
         return ["date", *_pieces(text)]
-    if number := _NUMBER.fullmatch(text):
-        sign, whole, fraction, percent = number.groups("")
-        return sign + (re.sub(r"\D", "", whole).lstrip("0") or "0") + f".{fraction}".rstrip("0").rstrip(".") + percent
-    return text
+    if days := _serial_days(text):
+        return ["date", *_pieces(f"{_SERIAL_EPOCH + timedelta(seconds=round(days * 86400)):%Y-%m-%d %H:%M}")]
+    return _plain_number(text) or text
+
+
+def _plain_number(text: str) -> str | None:
+    if not (number := _NUMBER.fullmatch(text)):
+        return None
+    sign, whole, fraction, percent = number.groups("")
+    return sign + (re.sub(r"\D", "", whole).lstrip("0") or "0") + f".{fraction}".rstrip("0").rstrip(".") + percent
+
+
+def _serial_days(cell: object) -> float | None:
+    number = _plain_number(unicodedata.normalize("NFKC", as_text(cell))) or ""
+    return float(number) if re.fullmatch(r"[0-9]{5}(\.[0-9]+)?", number) and int(number[:5]) in _SERIAL_DAYS else None
 
 
 def differ_as_dates(cell: object, other: object) -> bool:
     """Whether two dates are written in one style and are not the same. Across styles, day and month may be swapped."""
+    if (days := _serial_days(cell)) and (other_days := _serial_days(other)):
+        return days != other_days
     dates = [_DATE.fullmatch(each.lower()) if isinstance(each, str) else None for each in (cell, other)]
     if not (dates[0] and dates[1]):
         return False

@@ -100,18 +100,20 @@ class Repeats:
                 yield Repeat(row, earlier)
 
     def _respelled_ids(self) -> Iterator[Repeat]:
-        start = len(self._rows.prefix)
         for page in self._absent(content_ids_only=False):
-            found = {id: row for id in page if (row := next(self._rows_under(self._id_key(id)), None))}
-            for earlier in self._read([list(found)]):
+            found = {id: row for id in page if (row := self._row_with_an_id_like(id))}
+            # An erased task still has its id.
+            for earlier in self._read([list(found)], erased_too=True):
                 row = found[earlier.id]
-                # Some systems' ids differ in case alone, so that says nothing unless the input is alike too.
-                by_case = row.id.casefold() == earlier.id.casefold()
-                if by_case and _alike(row.input, None)[0] != _alike(earlier.submission["input"], None)[0]:
-                    continue
-                if not differ_as_dates(row.id[start:], earlier.id[start:]):
+                # Some systems' ids differ in case alone, so that says nothing if the inputs differ.
+                by_case, input = row.id.casefold() == earlier.id.casefold(), earlier.submission.get("input", row.input)
+                if not by_case or _alike(row.input, None) == _alike(input, None):
                     self._take(row)
                     yield Repeat(row, earlier)
+
+    def _row_with_an_id_like(self, id: str) -> Row | None:
+        start, alike = len(self._rows.prefix), self._rows_under(self._id_key(id))
+        return next((row for row in alike if not differ_as_dates(row.id[start:], id[start:])), None)
 
     def _is_alike(self, row: Row, input: Any, cells: list[Any]) -> bool:
         return row.input == input or not any(map(differ_as_dates, self._cells(row.input, row.context), cells))
@@ -148,11 +150,11 @@ class Repeats:
             after = page[-1]
             yield [id for id in page if wanted.fullmatch(id) and not place_in_row(id)[1] and not self._rows.has(id)]
 
-    def _read(self, pages: Iterable[list[str]]) -> Iterator[Earlier]:
+    def _read(self, pages: Iterable[list[str]], *, erased_too: bool = False) -> Iterator[Earlier]:
         for ids in filter(None, pages):
             for earlier in map(Earlier._make, self._store.read(partial(batches.submissions, ids=ids))):
                 self.met_erased |= not earlier.submission
-                if earlier.submission:
+                if earlier.submission or erased_too:
                     yield earlier
 
 

@@ -202,7 +202,8 @@ class Survey:
                 )
 
     def _differences(self, repeat: Repeat) -> list[str]:
-        return differences(repeat.row, repeat.earlier.tenant, repeat.earlier.submission, self._rows.ignored)
+        row, (_, tenant, submitted) = repeat
+        return differences(row, tenant, submitted, self._rows.ignored) if submitted else []
 
     def _repeated(self, first: Repeat, count: int) -> str:
         rows, (row, earlier) = self._rows, first
