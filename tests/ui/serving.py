@@ -12,6 +12,7 @@ import uvicorn
 from tests.support import require
 from workflow import Operator
 from workflow.testing import SettableClock
+from workflow.ui.login import behind_token
 from workflow.ui.pages import application
 from workflow.ui.server import listen
 
@@ -74,12 +75,12 @@ class Site:
 
 
 @contextmanager
-def serving(url, hours_later=0):
+def serving(url, hours_later=0, token=None):
     with Operator(url) as operator, listen(0) as listener:
         store = operator.open()
         store.clock = SettableClock()
         store.clock.advance(3600 * hours_later)
-        app = application(store)
+        app = behind_token(application(store), token) if token else application(store)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
         site, thread = Site(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
         thread.start()

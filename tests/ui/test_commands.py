@@ -72,7 +72,9 @@ def test_the_page_is_served_on_loopback_without_the_password_until_ctrl_c(histor
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             address = urlsplit(json.loads(process.stdout.readline())["url"])
-            page = Site(address.port).get("/")
+            site = Site(address.port)
+            page = site.ask("/", Cookie=site.ask(f"/?{address.query}").headers["Set-Cookie"].partition(";")[0])
+            assert site.ask("/").status == 403
         finally:
             process.send_signal(signal.SIGINT)
         messages = process.communicate()[1]

@@ -35,13 +35,15 @@ def ui(port: int, metrics_host: str | None, metrics_port: int | None, db: str | 
     if not has_extra():
         raise InputError(f"The page needs the ui extra. Install it with pip or uv pip: pip install {_requirement()}")
     from workflow.engine.operator import Operator
+    from workflow.ui.login import account_token, behind_token
     from workflow.ui.pages import application
     from workflow.ui.server import listen, serve
 
     with Operator(db) as operator, listen(port) as listener, suppress(KeyboardInterrupt):
         store = operator.open()
-        app = application(store, _app_for_commands())
-        url = "http://{}:{}/".format(*listener.getsockname())
+        token = account_token()
+        app = behind_token(application(store, _app_for_commands()), token)
+        url = "http://{}:{}/?token={}".format(*listener.getsockname(), token)
         note(f"Showing {store.database}. Press Ctrl-C to stop.")
         with monitored(store, metrics_host, metrics_port):
             if as_json:

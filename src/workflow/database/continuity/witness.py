@@ -37,7 +37,7 @@ class Witness:
     def __init__(self, log_id: str, place: str) -> None:
         self._place = place
         self._file: BinaryIO | None = None
-        self._path = _folder("temporary" if _is_temporary(place) else "logs") / _name(f"{log_id} {place}")
+        self._path = state_path("temporary" if _is_temporary(place) else "logs") / _name(f"{log_id} {place}")
 
     def open(self) -> None:
         with suppress(OSError):
@@ -73,8 +73,8 @@ def note_apps(apps: Iterable[str], url: str) -> None:
     for app in apps:
         with suppress(OSError):
             if url not in (known := logs_of([app])):
-                _folder("apps").mkdir(mode=0o700, parents=True, exist_ok=True)
-                (_folder("apps") / _name(app)).write_text(dumps([*known, url]), encoding="utf-8")
+                state_path("apps").mkdir(mode=0o700, parents=True, exist_ok=True)
+                (state_path("apps") / _name(app)).write_text(dumps([*known, url]), encoding="utf-8")
 
 
 def logs_of(apps: Iterable[str]) -> list[str]:
@@ -82,7 +82,7 @@ def logs_of(apps: Iterable[str]) -> list[str]:
     found: list[str] = []
     for app in apps:
         with suppress(OSError, ValueError):
-            found += loads((_folder("apps") / _name(app)).read_text(encoding="utf-8"))
+            found += loads((state_path("apps") / _name(app)).read_text(encoding="utf-8"))
     paths = {url: url.removeprefix("sqlite:///") for url in found}
     return [url for url, path in paths.items() if path == url or os.path.exists(path)]
 
@@ -95,7 +95,7 @@ def _mark_in(file: BinaryIO) -> Mark | None:
 
 
 def _forget_deleted_temporary_logs() -> None:
-    for path in _folder("temporary").glob("*"):
+    for path in state_path("temporary").glob("*"):
         if (place := path.read_bytes()[_MARK_BYTES:]) and not os.path.exists(os.path.dirname(place)):
             path.unlink()
 
@@ -104,7 +104,7 @@ def _is_temporary(place: str) -> bool:
     return Path(place).is_relative_to(os.path.realpath(tempfile.gettempdir()))
 
 
-def _folder(name: str) -> Path:
+def state_path(name: str) -> Path:
     return Path(os.environ.get(FOLDER_VARIABLE) or user_state_path("responses-workflow", appauthor=False)) / name
 
 
