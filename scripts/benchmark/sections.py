@@ -46,6 +46,8 @@ SHORT_CALLS, LONG_CALLS = 20, 200
 SIZING_TASKS = 500
 # For each model: the rows of a batch, and how many of them are in flight.
 BATCHES = {"fast": (500, IN_FLIGHT), "slow": (1000, 1000)}
+# A round of them takes over a minute.
+BATCH_ROUNDS = 2
 LARGE_RESULTS, LARGE_RESULT_MB = 8, 9
 LARGE_RESULT_CASES = ("in one turn", "one a turn")
 WAKES_PER_ROUND = 9
@@ -126,7 +128,7 @@ def batch(rig: Rig, plan: Plan) -> Iterator[Row]:
     """`workflow batch` beside the bare `responses.create` loop, each from a file to a file. Imports are in neither."""
     entrants = [each for each in plan.entrants if each in plan.ours or (each.system, each.form) == ("bare", "create")]
     cases = [(entrant, model) for entrant in entrants for model in BATCHES]
-    for entrant, model in interleave(cases, min(plan.rounds, FEW_ROUNDS)):
+    for entrant, model in interleave(cases, min(plan.rounds, BATCH_ROUNDS)):
         count, in_flight = BATCHES[model]
         warm_up, jobs = new_jobs(WARM_UP_TASKS, calls=1), new_jobs(plan.tasks or count)
         first, rows = (write_rows(rig.folder / f"{each[0].id}.jsonl", each) for each in (warm_up, jobs))
