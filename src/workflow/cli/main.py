@@ -1,7 +1,6 @@
 """The command group. Command modules import the engine only when they run, so that `--help` is quick."""
 
 import errno
-import gc
 import io
 import sys
 from importlib import import_module
@@ -11,6 +10,7 @@ import click
 
 from workflow.cli import hints
 from workflow.cli.terminal import BAD_INPUT, UNFINISHED, abandon, has_lost_results, note
+from workflow.core.collector import collect_less_often
 from workflow.core.errors import LogRewound, WorkflowError
 
 # Each command's module, in the order of `--help`.
@@ -101,7 +101,5 @@ def main() -> None:
 
 
 def start() -> None:
-    """The entry point of a process that is ours, and so whose collector is ours to set."""
-    # At the default of 700, the collector takes a seventh of a busy worker's CPU.
-    gc.set_threshold(20_000)
+    collect_less_often()  # from the start, since it makes imports quicker too
     main()

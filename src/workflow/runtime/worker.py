@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from workflow.core.codes import FINISHED, SET_ASIDE, Status, WaitReason
+from workflow.core.collector import collect_less_often
 from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.text import Json
 from workflow.core.threads import helper_threads
@@ -57,6 +58,7 @@ class Worker:
         self._starts_tasks = any(agent.starts_tasks for agent in resources.agents.values())
         self._runs: set[Run] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._restore_collector = collect_less_often()
 
     @asynccontextmanager
     async def running(self, run: Run) -> AsyncIterator[Run]:
@@ -92,6 +94,7 @@ class Worker:
         self.stop()
         while self._tasks:
             await asyncio.wait(self._tasks)
+        self._restore_collector()
         await self.watcher.close()
         await self.resources.close()
 
