@@ -170,3 +170,14 @@ def test_a_picture_that_is_too_large_for_the_model_is_left_out_and_the_rest_is_k
     given(sqlite_rig, {"chart": Image(PNG * 500), "id": "re_1"})
     [told] = outputs(sqlite_rig.requests[-1])
     assert "re_1" in told and "base64" not in told
+
+
+def test_a_request_of_several_megabytes_arrives_whole_through_the_default_client(sqlite_rig):
+    @tool(effect="read")
+    def page(number: int) -> str:
+        return f"{number}é" * 400_000
+
+    engine = sqlite_rig.open(sqlite_rig.agent(page, client=None))
+    task = engine.run("clerk", turns(call("page", number=1), call("page", number=2)))
+    assert data(task) == ["1é" * 400_000, "2é" * 400_000]
+    assert [engine.request_body(task.id, turn) for turn in (1, 2, 3)] == sqlite_rig.requests

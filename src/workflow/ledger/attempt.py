@@ -45,16 +45,18 @@ class Attempts:
     def __init__(self, store: Store) -> None:
         self.store, self.connections = store, ToolConnections(store.database)
         # Side effects that still run although whoever started them has moved on.
-        self.stragglers: set[RunningAttempt] = set()
+        # Each comes with an event that is set once its late end is recorded.
+        self.stragglers: dict[RunningAttempt, Event] = {}
+        self.closing = Event()
 
     def wait_for_stragglers(self) -> None:
         """For a while, since a success would otherwise die with the process. For one that has ended, until stored."""
-        for attempt in list(self.stragglers):
-            attempt.closing.set()
+        self.closing.set()
+        for attempt, done in list(self.stragglers.items()):
             left = attempt.operation.landing.left(self.store.clock.moment()) if attempt.operation else 0.0
-            attempt.done.wait(max(left, 0.05))
+            done.wait(max(left, 0.05))
             if attempt.has_ended:
-                attempt.done.wait()
+                done.wait()
 
 
 class RunningAttempt:
@@ -70,8 +72,6 @@ class RunningAttempt:
         self.name = work.name
         self.operation = self._started = operation
         self.reported: AttemptEnd | None = None  # the tool's own end, or its timeout
-        self.done = Event()  # set once a late end is recorded
-        self.closing = Event()  # set when the engine closes
         self.is_transactional = operation is not None and operation.policy.effect is Effect.TRANSACTIONAL
         self._attempts, self._store = attempts, attempts.store
         self._work, self._deadline, self._on_end = work, deadline, on_end
@@ -116,7 +116,7 @@ class RunningAttempt:
         if self.operation is None or self.is_transactional or (recorded and self.reported is self._end):
             return
         self._store.retain()
-        self._attempts.stragglers.add(self)
+        self._attempts.stragglers[self] = Event()
         with self._lock:
             self._owes_late_record, end = True, self._end
         if end is not None:
@@ -135,6 +135,8 @@ class RunningAttempt:
         except BaseException as error:
             end = _raised(error)
         self._ended(end)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._report, end)
 
     def _transact(self, connection: Any) -> tuple[AttemptEnd, Operation | None]:
         end = self._call(connection)
@@ -159,6 +161,8 @@ class RunningAttempt:
         except BaseException as error:
             end = _raised(error)
         self._ended(end)
+        with suppress(RuntimeError):  # the loop has closed, and this coroutine is being collected
+            self._report(end)
 
     def _may_enter(self) -> bool:
         self._probe("before the tool")
@@ -191,8 +195,6 @@ class RunningAttempt:
             self._end, late = end, self._owes_late_record
         if late:
             self._record_late(end)
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._report, end)
 
     def _time_out(self) -> None:
         self._report(self._end or AttemptEnd(AttemptOutcome.TIMEOUT))
@@ -232,7 +234,7 @@ class RunningAttempt:
         while isinstance(error := stored.exception(), DatabaseError):
             if has_result and isinstance(error, DatabaseAway) and not self._store.database.writes.is_hurried:
                 logger.warning("Still holding the result of operation %s, until the database is back.", operation_id)
-            elif self.closing.wait(_STORE_AGAIN_SECONDS):
+            elif self._attempts.closing.wait(_STORE_AGAIN_SECONDS):
                 break
             stored = write()
         if error and has_result:
@@ -242,9 +244,9 @@ class RunningAttempt:
             logger.error("Operation %s succeeded, but the log may not say so. %s\n%s", operation_id, advice, error)
         elif error:
             logger.error("The late end of operation %s could not be stored: %s", operation_id, error)
-        self._attempts.stragglers.discard(self)
+        done = self._attempts.stragglers.pop(self)
         self._store.release()
-        self.done.set()
+        done.set()
 
 
 def _raised(error: BaseException) -> AttemptEnd:

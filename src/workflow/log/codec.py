@@ -120,19 +120,26 @@ class StepRow(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    columns: list[tuple[str, str]]  # each field, and its column
-    facts: list[tuple[str, str, Any]]  # each field, its key and its default
+    columns: dict[str, str]  # by field
+    facts: dict[str, tuple[str, Any]]  # each field's key and its default
     readers: dict[str, Callable[[Any], Any]]  # for the fields whose type JSON lacks
-    places: list[tuple[str, int]]  # as `columns`, with each column's place in a `StepRow`
-    defaults: dict[str, Any]
+    places: list[tuple[str, int]]  # each field that has a column, and the column's place in a `StepRow`
+    required: set[str]
+    blank: Json  # the row of a step that has only defaults
 
 
 def encode(task_id: str, step: Step) -> Json:
-    """The row's values, less the nulls."""
-    values, layout = vars(step), _LAYOUTS[type(step)]
-    row = {column: value for name, column in layout.columns if (value := values[name]) is not None}
-    row["task_id"], row["kind"], row["version"] = task_id, _KINDS[type(step)], PAYLOAD_VERSION
-    if facts := {key: value for name, key, default in layout.facts if (value := values[name]) != default}:
+    """The row's values. A null may be left out."""
+    layout, facts = _LAYOUTS[type(step)], {}
+    row, columns = {**layout.blank, "task_id": task_id}, layout.columns
+    for name, value in vars(step).items():
+        if name in columns:
+            row[columns[name]] = value
+        elif name != "parsed":
+            key, default = layout.facts[name]
+            if value != default:
+                facts[key] = value
+    if facts:
         if isinstance(limits := facts.get("limits"), Limits):
             facts["limits"] = {name: limit for name, limit in limits._asdict().items() if limit is not None}
         row["facts"] = dumps(facts)
@@ -164,29 +171,29 @@ def _decode(row: StepRow, kind_class: type[Step]) -> Step:
     values = {name: row[place] for name, place in layout.places if row[place] is not None}
     if row.facts is not None:
         facts = {**loads(row.facts)}
-        values |= {name: facts[key] for name, key, _ in layout.facts if key in facts and facts[key] is not None}
+        values |= {name: facts[key] for name, (key, _) in layout.facts.items() if facts.get(key) is not None}
     for name, read in layout.readers.items():
         if name in values:
             values[name] = read(values[name])
-    # A frozen class's own constructor takes a third of the time of reading a log.
-    step = object.__new__(kind_class)
-    vars(step).update(layout.defaults, **values)
-    if len(vars(step)) < len(kind_class.__dataclass_fields__):
+    if not values.keys() >= layout.required:
         raise LookupError("a field is missing")
-    return step
+    return kind_class(**values)
 
 
 def _layout(kind_class: type[Step]) -> _Layout:
-    renamed, layout = {"tool": "name"} | _CLASSES[_KINDS[kind_class]][1], _Layout([], [], {}, [], {})
+    kind = _KINDS[kind_class]
+    renamed = {"tool": "name"} | _CLASSES[kind][1]
+    layout = _Layout({}, {}, {}, [], set(), {"kind": kind, "version": PAYLOAD_VERSION})
     for each in fields(kind_class):
-        stored = renamed.get(each.name, each.name)
-        if each.default is not MISSING:
-            layout.defaults[each.name] = each.default
+        stored, default = renamed.get(each.name, each.name), None if each.default is MISSING else each.default
+        if each.default is MISSING:
+            layout.required.add(each.name)
         if stored in StepRow._fields:
-            layout.columns.append((each.name, stored))
+            layout.columns[each.name] = stored
             layout.places.append((each.name, StepRow._fields.index(stored)))
+            layout.blank.update({} if default is None else {stored: default})
         elif stored != "parsed":
-            layout.facts.append((each.name, stored, None if each.default is MISSING else each.default))
+            layout.facts[each.name] = stored, default
         if isinstance(each.type, type) and issubclass(each.type, Enum):
             layout.readers[each.name] = each.type
         elif each.type == Role | None:

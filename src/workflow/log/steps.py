@@ -26,8 +26,8 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 def _step(kind: type[T]) -> type[T]:
-    # Neither a comparison nor a repr is generated: with this many classes, that would slow every command's start.
-    return dataclass(frozen=True, kw_only=True, eq=False, repr=False)(kind)
+    # No method is generated: with this many classes, that would slow every command's start.
+    return dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)(kind)
 
 
 class Limits(NamedTuple):
@@ -60,6 +60,10 @@ class Step:
     traceparent: str | None = None  # the span that whoever carries the task on links to
     parsed: Any = None  # `content`, when its writer has it at hand; not stored
 
+    def __init__(self, **given: Any) -> None:
+        """A step holds only the fields that it is given. Its class has the defaults."""
+        object.__setattr__(self, "__dict__", given)
+
     def value(self) -> Any:
         """The content, or None if there is none or it was erased."""
         if self.parsed is None and self.content is not None:
@@ -74,10 +78,8 @@ S = TypeVar("S", bound=Step)
 
 
 def changed(step: S, **fields: Any) -> S:
-    """Like `dataclasses.replace`, at a fifth of its cost: every step that is written passes through here."""
-    copy = object.__new__(type(step))
-    vars(copy).update(vars(step), **fields)
-    return copy
+    """Like `dataclasses.replace`, at a fraction of its cost: every step that is written passes through here."""
+    return type(step)(**vars(step) | fields)
 
 
 @_step

@@ -197,6 +197,8 @@ def _response(state: State, step: steps.ResponseReceived) -> None:
 def _call(state: State, step: steps.CallMade) -> None:
     state.calls[step.call_id] = state.open_calls[step.call_id] = Call(step, step.call_id, step.tool)
     state.answer_text = None
+    if isinstance(step, steps.McpApprovalRequest):
+        state.hosted_calls.append(state.calls[step.call_id])
     if state.has_no_model:
         state.own_calls.append(state.calls[step.call_id])
 
@@ -296,8 +298,7 @@ def _hosted_request_settled(state: State, step: steps.Reconciled) -> None:
     state.hosted_needs_approval = True
     state.history.forget_server()
     note = step.note.replace("{result}", str(step.content))
-    for approval in state.history.pending_approvals():
-        approval.update(approve=False, reason=note)
+    state.history.withdraw_approvals(note)
     state.history.add(step.seq, {"role": "developer", "content": note})
 
 

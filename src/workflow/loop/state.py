@@ -118,6 +118,7 @@ class State:
     history: History = field(default_factory=History)
     calls: dict[str, Call] = field(default_factory=dict)
     open_calls: dict[str, Call] = field(default_factory=dict)
+    hosted_calls: list[Call] = field(default_factory=list)
     # The operations of earlier tasks that the model knows only as unknown, each with its first task's id and call.
     left_unknown: dict[str, tuple[str, Call]] = field(default_factory=dict)
     ruled_on: set[str] = field(default_factory=set)  # those of them that a person has compared a call with

@@ -15,6 +15,7 @@ from workflow.loop import wording
 from workflow.loop.recovery import MAX_BLANK_REPLIES, MAX_REQUEST_FAILURES, MAX_TIMEOUTS, backoff_seconds
 from workflow.loop.state import State
 from workflow.responses import requests
+from workflow.responses.bodies import encoded
 from workflow.responses.complaints import Complaint, complaint_of
 from workflow.responses.repairs import MAX_REPAIRS, Change, Output, Repair, is_from_model, next_repair
 from workflow.responses.replies import (
@@ -90,17 +91,16 @@ def steps_for_reply(
     fields |= {"input_tokens": reply.tokens("input_tokens"), "output_tokens": reply.tokens("output_tokens")}
     fields["cached_tokens"] = reply.tokens("input_tokens_details", "cached_tokens")
     fields["reasoning_tokens"] = reply.tokens("output_tokens_details", "reasoning_tokens")
-    fields |= {"content": dumps(wire), "parsed": wire, "cost": cost}
+    fields |= {"content": encoded(wire).decode(), "parsed": wire, "cost": cost}
     # Some servers number their calls afresh in each response, so an id is free again once its call is answered.
-    taken = {call.step.wire_id or call.call_id for call in state.calls.values() if call.hosted or not call.output}
+    taken = {call.step.wire_id or call.call_id for call in chain(state.open_calls.values(), state.hosted_calls)}
     fault = find_fault(wire, may_be_empty=bool(state.open_calls or state.history.outbox), is_used=taken.__contains__)
     is_chained = state.request and "previous_response_id" in (state.request.fields or {})
     ignored_chain = is_chained and wire["status"] == "completed" and not wire.get("previous_response_id")
     if fault is None and not ignored_chain:
         response = steps.ResponseReceived(**fields)
         # Were a call named as one of an earlier task is, a report of the old one would be given the new one's data.
-        earlier = state.history.outputs() if asked and state.names_calls else {}
-        names = {*state.calls, *earlier, *map(call_id_of, asked)} if asked else set()
+        earlier, names = state.history.inherited_calls if state.names_calls else (), set(map(call_id_of, asked))
         return response, [_call_step(response, item, offered, _free_id(state, item, names, earlier)) for item in asked]
     error = wire.get("error")
     api_code = label(field_of(error, "code"))
@@ -215,7 +215,8 @@ def _free_id(state: State, item: Json, names: set[str], earlier: Container[str])
     name = str(call_id_of(item))
     if name in state.calls or (name in earlier and item["type"] == "function_call"):
         marked = f"{name}@{state.turn + 1}"
-        name = next(each for each in chain([marked], (f"{marked}.{n}" for n in count(2))) if each not in names)
+        choices = chain([marked], (f"{marked}.{n}" for n in count(2)))
+        name = next(each for each in choices if not (each in names or each in state.calls or each in earlier))
         names.add(name)
     return name
 

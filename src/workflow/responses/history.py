@@ -39,6 +39,8 @@ class History:
     on_trial: list[Repair] = field(default_factory=list)
     changes: frozenset[Change] = frozenset()  # of the repairs that were accepted
     truncate: bool = False  # only in format version 1
+    edits: int = 0  # whatever changes an item in place must raise this
+    inherited_calls: frozenset[str] = frozenset()
 
     def add(self, place: int, item: Json) -> None:
         self.outbox.append((place, item))
@@ -92,6 +94,12 @@ class History:
         self.forget_server()
         if output := self.outputs().get(call_id):
             output["output"] = output.envelope = output.cut(0, note)["output"]
+            self.edits += 1
+
+    def withdraw_approvals(self, reason: str) -> None:
+        for approval in self.pending_approvals():
+            approval.update(approve=False, reason=reason)
+            self.edits += 1
 
     def last_answered_id(self) -> Any:
         return next((item.get("id") for stamp, item in reversed(self.items) if stamp <= self.answered_seq), None)
@@ -118,7 +126,8 @@ class History:
         items += closing
         items += self._declined(not_run, {item.get("call_id") or item["approval_request_id"] for item in closing})
         entries = [(INHERITED, item) for item in items]
-        return History(entries, start=self.start, answered_seq=INHERITED, changes=self.changes)
+        calls = frozenset(item.call_id for item in items if isinstance(item, Output))
+        return History(entries, start=self.start, answered_seq=INHERITED, changes=self.changes, inherited_calls=calls)
 
     def _declined(self, message: str, closed: set[str]) -> list[Json]:
         """Outputs for the calls of a response that came after its task was cancelled. None of them ran."""

@@ -71,10 +71,12 @@ class Model:
         self._patience_seconds = timeout and 2 * timeout
 
     async def create(
-        self, body: Json, on_id: Callable[[str], None], on_text: Callable[[str], None]
+        self, body: Json, content: bytes, on_id: Callable[[str], None], on_text: Callable[[str], None]
     ) -> ModelReply | NoReply:
+        """`content` is `body`, encoded."""
         gathering = Gathering(on_id, on_text) if body.get("stream") else None
-        return self._reply(await self._call(self._responses_url, body, gathering))
+        has_mcp = any(tool.get("type") == "mcp" for tool in body.get("tools", ()))
+        return self._reply(await self._call(self._responses_url, content, gathering, is_watched=has_mcp))
 
     async def fetch(self, response_id: str, include: Sequence[str] = ()) -> ModelReply | NoReply:
         """`include` is the request's. What hosted tools found is left out unless it is asked for again."""
@@ -84,12 +86,12 @@ class Model:
 
     async def cancel(self, response_id: str, include: Sequence[str] = ()) -> ModelReply | NoReply:
         """The response as it really ended: completion may have won the race."""
-        reply = self._reply(await self._call(f"/responses/{quote(response_id, safe='')}/cancel", {}))
+        reply = self._reply(await self._call(f"/responses/{quote(response_id, safe='')}/cancel", b"{}"))
         is_settled = isinstance(reply, ModelReply) and reply.wire["status"] != "completed"
         return reply if is_settled else await self.fetch(response_id, include)
 
     async def new_conversation(self) -> str | NoReply:
-        found = await self._call("/conversations", {})
+        found = await self._call("/conversations", b"{}")
         if isinstance(found, NoReply):
             return found
         conversation = field_of(found.value, "id")
@@ -107,15 +109,16 @@ class Model:
     async def _call(
         self,
         path: str,
-        body: Json | None = None,
+        content: bytes | None = None,
         gathering: Gathering | None = None,
         options: RequestOptions | None = None,
+        *,
+        is_watched: bool = False,
     ) -> _Read | NoReply:
-        """A body makes it a POST."""
+        """`content` makes it a POST."""
         response = watched = None
         patience, options = asyncio.timeout(self._patience_seconds), options or self._options
-        content = None if body is None else dumps(body).encode()
-        if body and content and any(tool.get("type") == "mcp" for tool in body.get("tools", ())):
+        if content and is_watched:
             watched, options = _WatchedBody(content), {**options, "headers": {"Content-Length": str(len(content))}}
         try:
             async with patience:

@@ -26,7 +26,7 @@ def own_fields(history: History, history_mode: str, tool_choice: object) -> tupl
 def body(
     fixed: Json, request: RequestSent, history: History, instructions: str | None, *, approval_forced: bool
 ) -> Json:
-    whole = {**fixed, **(request.fields or {}), "input": history.after(request.steps[0] - 1)}
+    whole = {"input": history.after(request.steps[0] - 1), **fixed, **(request.fields or {})}
     if history.has(Change.INCLUDE):
         include = [name for name in whole.pop("include", ()) if name != ENCRYPTED_REASONING]
         whole |= {"include": include} if include else {}

@@ -1,8 +1,7 @@
 """The default client's transport: aiohttp, with TCP keep-alive, which the SDK's own aiohttp transport cannot set."""
 
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +13,9 @@ import openai
 KEEP_ALIVE_SECONDS = 30
 # The SDK reads the whole of an error's body, before anything else can limit it.
 _MAX_ERROR_BYTES = 1_000_000
+# A body that is handed over whole is copied three times on its way to the socket.
+_PIECE_BYTES = 2**20
+_BROKEN = (aiohttp.ClientError, OSError)
 # macOS has the second name for the first.
 _KEEP_ALIVE_TIMERS = ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
 
@@ -33,19 +35,22 @@ class KeptAliveTransport(httpx2.AsyncBaseTransport):
                 socket_factory=_kept_alive,
             )
             self._session = aiohttp.ClientSession(connector=connector, auto_decompress=False)
-        seconds = request.extensions["timeout"]
-        with _as_httpx_errors():
+        seconds, content, headers = request.extensions["timeout"], await request.aread(), _decoded(*request.headers.raw)
+        if is_long := len(content) > _PIECE_BYTES:
+            headers = [each for each in headers if each[0] not in ("content-length", "transfer-encoding")]
+            headers.append(("content-length", str(len(content))))
+        try:
             reply = await self._session.request(
                 request.method,
                 str(request.url),
-                headers=request.headers.multi_items(),
-                data=await request.aread() or None,
+                headers=headers,
+                data=_in_pieces(content) if is_long else content or None,
                 allow_redirects=False,
                 proxy=self._proxy,
-                timeout=aiohttp.ClientTimeout(
-                    sock_connect=seconds["connect"], sock_read=seconds["read"], connect=seconds["pool"]
-                ),
+                timeout=_timeout(sock_connect=seconds["connect"], sock_read=seconds["read"], connect=seconds["pool"]),
             )
+        except _BROKEN as error:
+            raise httpx2.TransportError(type(error).__name__) from error
         return httpx2.Response(reply.status, headers=reply.raw_headers, stream=_Body(reply))
 
     async def aclose(self) -> None:
@@ -66,15 +71,16 @@ class DirectClient(openai.DefaultAsyncHttpxClient):
         self._accepted = ("Accept-Encoding", self.headers["Accept-Encoding"])
 
     def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
-        if given.get("files") or given.get("data") or given.get("params") or not isinstance(given["headers"], list):
+        content, headers = given.get("content"), given["headers"]
+        if not (isinstance(content, bytes) and isinstance(headers, list)) or given.get("params"):
             return super().build_request(method, url, **given)
-        return httpx2.Request(
-            method,
-            _parsed(url),
-            headers=_prepared(*given["headers"], self._accepted),
-            content=given.get("content"),
-            extensions={"timeout": httpx2.Timeout(given["timeout"]).as_dict()},
+        prepared, timeout = _prepared(*headers, self._accepted), httpx2.Timeout(given["timeout"]).as_dict()
+        # With `stream`, Host and Content-Length are left to aiohttp.
+        request = httpx2.Request(
+            method, _parsed(url), headers=prepared, stream=httpx2.ByteStream(content), extensions={"timeout": timeout}
         )
+        request.headers.encoding = prepared.encoding
+        return request
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **given: Any) -> httpx2.Response:
         if stream and not given:
@@ -91,6 +97,7 @@ class DirectClient(openai.DefaultAsyncHttpxClient):
 
 
 _parsed = lru_cache(maxsize=16)(httpx2.URL)
+_timeout = lru_cache(maxsize=4)(aiohttp.ClientTimeout)
 
 
 @lru_cache(maxsize=4)
@@ -99,18 +106,30 @@ def _prepared(*headers: tuple[str, str]) -> httpx2.Headers:
     return httpx2.Headers(headers)
 
 
+@lru_cache(maxsize=4)
+def _decoded(*headers: tuple[bytes, bytes]) -> list[tuple[str, str]]:
+    return httpx2.Headers(headers).multi_items()
+
+
+async def _in_pieces(content: bytes) -> AsyncIterator[memoryview]:
+    for start in range(0, len(content), _PIECE_BYTES):
+        yield memoryview(content)[start : start + _PIECE_BYTES]
+
+
 class _Body(httpx2.AsyncByteStream):
     def __init__(self, reply: aiohttp.ClientResponse) -> None:
         self._reply = reply
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
-        with _as_httpx_errors():
+        try:
             while chunk := await self._reply.content.readany():
                 yield chunk
                 size += len(chunk)
                 if self._reply.status >= 300 and size > _MAX_ERROR_BYTES:
                     return
+        except _BROKEN as error:
+            raise httpx2.TransportError(type(error).__name__) from error
 
     async def aclose(self) -> None:
         self._reply.release()
@@ -122,11 +141,3 @@ def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
     for timer in filter(None, (getattr(socket, name, None) for name in _KEEP_ALIVE_TIMERS)):
         made.setsockopt(socket.IPPROTO_TCP, timer, KEEP_ALIVE_SECONDS)
     return made
-
-
-@contextmanager
-def _as_httpx_errors() -> Iterator[None]:
-    try:
-        yield
-    except (aiohttp.ClientError, OSError) as error:
-        raise httpx2.TransportError(type(error).__name__) from error

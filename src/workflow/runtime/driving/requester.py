@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from workflow.core.codes import NoReplyCause, Status
@@ -35,6 +35,7 @@ from workflow.loop.turns import (
     steps_for_reply,
 )
 from workflow.loop.watching.events import TextDelta
+from workflow.responses.bodies import GrowingBody
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
@@ -66,7 +67,7 @@ _PAST_THE_DEADLINE = NoReply(NoReplyCause.LOST, "The task's deadline passed befo
 class Requester:
     def __init__(self, held: HeldTask) -> None:
         self._held = held
-        self._routing = Routing(held)
+        self._routing, self._body = Routing(held), GrowingBody()
         self._activity: asyncio.Task[None] | None = None
         self._admitted: float | None = None
         self._reserved_tokens = 0.0
@@ -121,7 +122,8 @@ class Requester:
             return
         await held.commit()
         with held.journal.observer.attempt(None, step.operation_id):
-            self._begin(self._create(request_body(held.state, held.prepared.fields)), self._replied)
+            body = request_body(held.state, held.prepared.fields)
+            self._begin(self._create(body, self._body.encode(body, held.state.history.edits)), self._replied)
 
     async def fetch(self, response_id: str, *, cancel: bool) -> None:
         held = self._held
@@ -183,20 +185,21 @@ class Requester:
         held.stage(steps.ConversationOpened(id=made if isinstance(made, str) else None))
         return made if isinstance(made, NoReply) else None
 
-    async def _create(self, body: Json) -> ModelReply | NoReply:
+    async def _create(self, body: Json, content: bytes) -> ModelReply | NoReply:
         held = self._held
         if held.store.probe:
             held.store.probe("before the request")
         # A background response has to be known by its id before it can be cancelled.
         left = math.inf if body.get("background") else self._seconds_left()
-        reply: ModelReply | NoReply = _PAST_THE_DEADLINE
-        with suppress(TimeoutError), self._passing_text_on() as on_text:
+        live = self._live_text() if body.get("stream") else None
+        try:
             async with asyncio.timeout(None if left == math.inf else left + _CLOCK_SLACK_SECONDS):
-                reply = await self._model.create(
-                    body,
-                    lambda response_id: held.post(lambda: held.stage(self._started(response_id))),
-                    on_text,
-                )
+                reply = await self._model.create(body, content, self._heard_id, partial(self._heard_text, live))
+        except TimeoutError:
+            reply = _PAST_THE_DEADLINE
+        finally:
+            if live:
+                live.end()
         if held.store.probe:
             held.store.probe("after the request")
         self._background, self._background_seq = None, 0
@@ -204,26 +207,22 @@ class Requester:
             self._background = self._started(reply.wire["id"], reply.request_id)
         return reply
 
-    @contextmanager
-    def _passing_text_on(self) -> Iterator[Callable[[str], None]]:
-        held, request, live = self._held, self._held.state.request, None
-        listener = None if held.state.role else held.run.listener
+    def _live_text(self) -> LiveText | None:
+        held, request = self._held, self._held.state.request
         # Part of a value cannot be recognised, so text that may need masking waits until it is whole.
         # The crash harness numbers a task's commits, and these would come by the clock.
-        if request and not (held.journal.masker or held.store.probe):
-            live = LiveText(held.store.writer, OpenRequest(held.state.task_id, request.seq))
+        if request is None or held.journal.masker or held.store.probe:
+            return None
+        return LiveText(held.store.writer, OpenRequest(held.state.task_id, request.seq))
 
-        def on_text(text: str) -> None:
-            if listener:
-                listener(TextDelta(text))
-            if live:
-                live.add(text)
+    def _heard_id(self, response_id: str) -> None:
+        self._held.post(lambda: self._held.stage(self._started(response_id)))
 
-        try:
-            yield on_text
-        finally:
-            if live:
-                live.end()
+    def _heard_text(self, live: LiveText | None, text: str) -> None:
+        if (listener := self._held.run.listener) and not self._held.state.role:
+            listener(TextDelta(text))
+        if live:
+            live.add(text)
 
     def _started(self, response_id: str, request_id: str | None = None) -> steps.ResponseStarted:
         state, ids = self._held.state, (response_label(response_id), label(request_id))

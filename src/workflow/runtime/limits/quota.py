@@ -10,7 +10,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-_KINDS = ("requests", "tokens", "project-tokens")
+_HEADERS = {
+    kind: [f"x-ratelimit-{name}-{kind}" for name in ("limit", "remaining", "reset")]
+    for kind in ("requests", "tokens", "project-tokens")
+}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,12})?)(ms|[smhd])")
 _USUAL_WINDOW_SECONDS = 60.0
@@ -50,10 +53,9 @@ class Quota:
 
     def read(self, headers: Mapping[str, str], now: float) -> None:
         headers = dict(headers.items())  # a look-up in the client's own class reads every header
-        for kind in _KINDS:
-            limit, left = (_number(headers.get(f"x-ratelimit-{name}-{kind}")) for name in ("limit", "remaining"))
-            if limit and left is not None:
-                full_in = _duration(headers.get(f"x-ratelimit-reset-{kind}", ""))
+        for kind, (limit_name, left_name, reset_name) in _HEADERS.items():
+            if (limit := _number(headers.get(limit_name))) and (left := _number(headers.get(left_name))) is not None:
+                full_in = _duration(headers.get(reset_name, ""))
                 refill = (limit - left) / full_in if full_in and left < limit else limit / _USUAL_WINDOW_SECONDS
                 self._buckets[kind] = _Bucket(limit, left, refill, now)
 
