@@ -1,4 +1,4 @@
-"""docs/travel.md, command by command."""
+"""The travel example in docs/waiting.md, command by command."""
 
 import pytest
 
