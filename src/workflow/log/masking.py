@@ -33,7 +33,6 @@ class Masker:
         self._all = {each for names in sensitive.values() for name in names for each in (name, folded_name(name))}
         self._patterns = [re.compile(pattern) for pattern in dict.fromkeys(patterns)]
         self._values = HiddenValues()
-        self._child_calls: set[str] = set()
 
     @classmethod
     def knowing(
@@ -73,20 +72,13 @@ class Masker:
         return changed(step, masked=masked, message=message, trace=trace)
 
     def learn(self, step: Step) -> None:
-        if isinstance(step, steps.ChildEnded):
-            self._child_calls.add(step.call_id)
         if step.content is not None:
             self._content(step)
-            if step.masked and self._is_from_another_task(step):
+            if step.masked:
                 self.learn_hidden(step.content, step.masked)
 
-    def _is_from_another_task(self, step: Step) -> bool:
-        if isinstance(step, steps.FunctionCallOutput):
-            return step.status == "replayed" or step.call_id in self._child_calls
-        return isinstance(step, steps.Submitted) and step.caller is not None
-
     def learn_hidden(self, stored_json: str, shown_json: str) -> None:
-        """A replayed result may quote values that only its own task knew to be sensitive."""
+        """A step may hide values that only another task knew to be sensitive, such as a child or a follow-up."""
         for part in hidden_parts(stored_json, shown_json) or ():
             self._values.add(part)
 
