@@ -201,6 +201,17 @@ def test_a_fallback_takes_over_in_mid_task_and_the_first_choice_comes_back(rig, 
     assert engine.request_body("b", 1) == other.requests[-1]
 
 
+def test_a_fallback_that_does_not_reason_leaves_the_first_choice_its_reasoning(rig, other):
+    rig.server.script, other.quirks = lambda turn: REVOKED, ["no_reasoning"]
+    engine = rig.open(rig.agent(model="first", fallbacks=[(other.client(), "second")]))
+    assert engine.run("clerk", "Hi", id="a").answer == "from the other"
+    rig.server.script = lambda turn: say("back")
+    rig.clock.advance(31)
+    assert (engine.run("clerk", "Hi", id="b", follows="a").answer, engine.verify()) == ("back", [])
+    assert rig.requests[-1]["include"] == ["reasoning.encrypted_content"]
+    assert [engine.request_body(id, 1) for id in "ab"] == [other.requests[-1], rig.requests[-1]]
+
+
 def test_a_task_that_breaks_a_model_twice_falls_back_alone(sqlite_rig):
     def script(turn):
         return Fault.http(500) if (turn.input, turn.body["model"]) == ("odd", "first") else say(turn.body["model"])

@@ -207,6 +207,7 @@ class Repaired(Step):
     kept: Sequence[Sequence[int]] | None = None
     before: int = 0
     note: str = ""
+    model: str | None = None
 
 
 @_step

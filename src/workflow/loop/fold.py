@@ -151,7 +151,7 @@ def _request_ended(state: State, step: steps.RequestEnded) -> None:
 
 
 def _repaired(state: State, step: steps.Repaired) -> None:
-    state.history.on_trial.append(Repair(Change(step.change), step.kept or (), step.before, step.note))
+    state.history.on_trial.append(Repair(Change(step.change), step.kept or (), step.before, step.note, step.model))
     if step.change != Change.INCLUDE:
         state.history.forget_server()
 

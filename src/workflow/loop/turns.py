@@ -139,16 +139,18 @@ def steps_for_no_reply(
 
 
 def repair_step(state: State, repair: Repair) -> steps.Repaired:
-    change, kept, before, note = repair
-    return steps.Repaired(turn=state.turn + 1, change=change.value, kept=kept or None, before=before, note=note)
+    change, kept, before, note, model = repair
+    return steps.Repaired(
+        turn=state.turn + 1, change=change.value, kept=kept or None, before=before, note=note, model=model
+    )
 
 
 def _mended(state: State, step: _Ended, miss: NoReply, fixed: Container[str]) -> tuple[_Ended, list[Step]]:
     """`step` would fail the task."""
     history, complaint = state.history, complaint_of(miss, fixed)
-    repair = None
-    if complaint is Complaint.INCLUDE and not history.has(Change.INCLUDE):
-        repair = Repair(Change.INCLUDE)
+    repair, model = None, state.request.model if state.request else None
+    if complaint is Complaint.INCLUDE and not history.lacks_reasoning(model):
+        repair = Repair(Change.INCLUDE, model=model)
     elif len(history.on_trial) < MAX_REPAIRS and history.answered_seq:
         repair = next_repair(complaint, *history.repaired(), history.answered_seq, _NOTES)
     if repair:

@@ -38,6 +38,7 @@ class History:
     # Repairs count only once the API accepts a request with them, so that those that did not help do no harm.
     on_trial: list[Repair] = field(default_factory=list)
     changes: frozenset[Change] = frozenset()  # of the repairs that were accepted
+    without_reasoning: frozenset[str] = frozenset()  # the models that those repairs named
     truncate: bool = False  # only in format version 1
     edits: int = 0  # whatever changes an item in place must raise this
     inherited_calls: frozenset[str] = frozenset()
@@ -55,6 +56,7 @@ class History:
         if self.on_trial:
             self.items, self.start = self.repaired()
             self.changes |= {repair.change for repair in self.on_trial}
+            self.without_reasoning |= {repair.model for repair in self.on_trial if repair.model}
             self.on_trial = []
         end = len(output)
         while end and output[end - 1].get("type") == "reasoning":
@@ -81,6 +83,9 @@ class History:
 
     def has(self, change: Change) -> bool:
         return change in self.changes or any(repair.change is change for repair in self.on_trial)
+
+    def lacks_reasoning(self, model: str | None) -> bool:
+        return model in self.without_reasoning or Repair(Change.INCLUDE, model=model) in self.on_trial
 
     def after(self, seq: int) -> list[Json]:
         items, start = self.repaired()
@@ -127,7 +132,14 @@ class History:
         items += self._declined(not_run, {item.get("call_id") or item["approval_request_id"] for item in closing})
         entries = [(INHERITED, item) for item in items]
         calls = frozenset(item.call_id for item in items if isinstance(item, Output))
-        return History(entries, start=self.start, answered_seq=INHERITED, changes=self.changes, inherited_calls=calls)
+        return History(
+            entries,
+            start=self.start,
+            answered_seq=INHERITED,
+            changes=self.changes,
+            inherited_calls=calls,
+            without_reasoning=self.without_reasoning,
+        )
 
     def _declined(self, message: str, closed: set[str]) -> list[Json]:
         """Outputs for the calls of a response that came after its task was cancelled. None of them ran."""

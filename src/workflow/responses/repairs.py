@@ -48,6 +48,7 @@ class Repair(NamedTuple):
     kept: Sequence[Sequence[int]] = ()  # the place of each result to shorten, and how many characters of it stay
     before: int = 0  # the place of the first item that is not among the oldest
     note: str = ""  # what the model is told
+    model: str | None = None  # the one that refused to include reasoning. A fallback's refusal binds no other.
 
 
 class Output(Json):

@@ -27,7 +27,7 @@ def body(
     fixed: Json, request: RequestSent, history: History, instructions: str | None, *, approval_forced: bool
 ) -> Json:
     whole = {"input": history.after(request.steps[0] - 1), **fixed, **(request.fields or {})}
-    if history.has(Change.INCLUDE):
+    if history.lacks_reasoning(request.model):
         include = [name for name in whole.pop("include", ()) if name != ENCRYPTED_REASONING]
         whole |= {"include": include} if include else {}
     if request.job_bytes:

@@ -96,9 +96,9 @@ class Requester:
             return
         problem = await self._prepare_conversation() if agent.history == "conversation" else None
         self._reserved_tokens, self._admitted = self._admitted, None
-        refuses_include = self._routing.route.model_name in self._model.without_reasoning
-        if refuses_include and not held.state.history.has(Change.INCLUDE):
-            held.stage(repair_step(held.state, Repair(Change.INCLUDE)))
+        name = self._routing.route.model_name
+        if name in self._model.without_reasoning and not held.state.history.lacks_reasoning(label(name)):
+            held.stage(repair_step(held.state, Repair(Change.INCLUDE, model=label(name))))
         step = request_step(
             held.state,
             held.prepared.fields,
@@ -276,8 +276,9 @@ class Requester:
         offered, now = held.prepared.agent.tools if is_ours else None, held.now()
         cost, fixed = self._routing.route.prices.cost(reply, now), held.prepared.fields
         response, calls = steps_for_reply(held.state, reply, now, offered, cost, fixed, self._routing.spare_attempts)
-        if not response.unusable and any(each.change is Change.INCLUDE for each in held.state.history.on_trial):
-            self._model.without_reasoning.add(self._routing.route.model_name)
+        name = self._routing.route.model_name
+        if not response.unusable and any(each.model == label(name) for each in held.state.history.on_trial):
+            self._model.without_reasoning.add(name)
         tokens = (response.input_tokens or 0) + (response.output_tokens or 0)
         self._pacer.succeeded()
         self._pacer.used(self._reserved_tokens or tokens, tokens)
