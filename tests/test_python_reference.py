@@ -14,8 +14,9 @@ from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
 from workflow.audit.queries import AuditFilters
 from workflow.core.defaults import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
-from workflow.engine.asynchronous import EngineOptions, TaskOptions
+from workflow.engine.host import EngineOptions
 from workflow.engine.records import Filters
+from workflow.engine.submitting import TaskOptions
 from workflow.loop import task
 
 PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")

@@ -36,6 +36,7 @@ from workflow.batch.reading.options import Reading, ignored_columns
 from workflow.batch.reading.source import source_name
 from workflow.batch.reading.template import Template
 from workflow.core.errors import InputError
+from workflow.core.keywords import check_keywords
 from workflow.core.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
 
 # Long rows make short pages, so that a page stays small in memory and as a statement.
@@ -96,8 +97,7 @@ class RowReader:
     """
 
     def __init__(self, name: str, options: RowOptions) -> None:
-        if unknown := options.keys() - RowOptions.__annotations__.keys():
-            raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(RowOptions.__annotations__)}.")
+        check_keywords(options, RowOptions)
         self.name, self.prefix = name, options.get("prefix", "")
         self.template = None if (text := options.get("template")) is None else Template(text)
         self.skips_bad_rows = options.get("skip_bad_rows", False)

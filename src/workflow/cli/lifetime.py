@@ -16,7 +16,8 @@ from workflow.core.errors import DatabaseError
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
-    from workflow.engine.asynchronous import AsyncEngine, EngineOptions
+    from workflow.engine.asynchronous import AsyncEngine
+    from workflow.engine.host import EngineOptions
 
 T = TypeVar("T")
 

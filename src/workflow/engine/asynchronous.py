@@ -4,79 +4,39 @@ import asyncio
 import inspect
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
-from datetime import datetime, timedelta
 from functools import partial, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from workflow.batch.job import Job
 from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
-from workflow.core.clock import Clock
-from workflow.core.codes import FINISHED, WaitReason
-from workflow.core.commands import command_line
-from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.core.defaults import DEFAULT_CONCURRENCY
 from workflow.core.errors import InputError
-from workflow.core.text import dumps
+from workflow.core.keywords import check_keywords
 from workflow.core.threads import helper_threads
 from workflow.database import queue
-from workflow.database.store import Store
-from workflow.database.writer import Probe
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching, rehearsing
-from workflow.engine.app import App, app_names
 from workflow.engine.batch_control import settings_of
-from workflow.engine.files import with_files
-from workflow.engine.operator import Operator, operator_over
-from workflow.engine.records import Filters, Records
+from workflow.engine.host import EngineOptions, Host
+from workflow.engine.operator import Operator
+from workflow.engine.records import Filters
+from workflow.engine.submitting import TaskOptions, checked_submission
 from workflow.engine.watching import Watchers
-from workflow.ledger.storage import read_operation
-from workflow.log.steps import changed
-from workflow.loop.decisions import operations_of
-from workflow.loop.follow_ups import UNDO_NOTE, left_open, left_unknown
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.loop.watching.events import Event, Finished
 from workflow.runtime.forecast import Forecast
-from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, Stop, check_positive
-from workflow.runtime.submission import Input, Submission, start_time, submission
-from workflow.runtime.worker import Worker
-from workflow.store import threads
-from workflow.store.appends import Appended, append_all
-from workflow.store.family import news_of_undos
-from workflow.store.tasks import Log, TaskRow
+from workflow.runtime.submission import Input
+from workflow.store.appends import Appended
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 logger = logging.getLogger("workflow")
-
-
-class EngineOptions(TypedDict, total=False):
-    lease: float  # seconds
-    requests_per_minute: float | None
-    tokens_per_minute: float | None
-    masked: bool  # hide sensitive values in the tasks returned; answers are then plain JSON
-    set_up: bool  # create the log in an empty database whose URL was given; True by default
-    clock: Clock
-    probe: Probe  # for the crash harness
-
-
-class TaskOptions(TypedDict, total=False):
-    id: str | None
-    tenant: str | None
-    context: Mapping[str, Any] | None
-    metadata: Mapping[str, Any] | None
-    files: Sequence[str | os.PathLike[str]]
-    follows: str | None  # the id of a finished task whose history this one continues
-    thread: str | None  # its tasks run one at a time, in order, each following the one before
-    instructions: str | None  # in place of the agent's
-    priority: int  # workers take higher ones first
-    not_before: datetime | timedelta | None
-    model: str | None  # likewise
 
 
 def _threaded(
@@ -93,34 +53,19 @@ class AsyncEngine:
     """`database` is a URL; without one, WORKFLOW_DATABASE_URL, or an existing ./workflow.db."""
 
     def __init__(self, agents: Iterable[Agent], database: str | None = None, **options: Unpack[EngineOptions]) -> None:
-        _check_names(options, EngineOptions)
+        check_keywords(options, EngineOptions)
         self.agents = check_agents(agents)
-        lease = options.get("lease", DEFAULT_LEASE_SECONDS)
-        rates = options.get("requests_per_minute"), options.get("tokens_per_minute")
-        check_positive(lease=lease, requests_per_minute=rates[0], tokens_per_minute=rates[1])
-        self._rates = rates
-        self._masked = options.get("masked", False)
-        self.store = Store(
-            database,
-            runs_tasks=True,
-            set_up=options.get("set_up", True),
-            apps=app_names(self.agents.values()),
-            lease_seconds=lease,
-            clock=options.get("clock"),
-            probe=options.get("probe"),
-        )
-        self._records = Records(self.store, self.agents, masked=self._masked)
-        self.operator, self.app = operator_over(self._records), App(self._records)
-        self._worker = Worker(Resources(self.store, self.agents, *rates))
+        self._host = host = Host(self.agents, database, options, face="Engine")
+        self.store, self.operator, self.app = host.store, host.operator, host.app
+        self._records, self._worker = host.records, host.worker
         self.deploys = self._worker.resources.deploys
         self.run_job = partial(batching.run_job, self._worker, self._records)
         self._watchers = Watchers(self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
-        self._loop: asyncio.AbstractEventLoop | None = None
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
 
     async def __aenter__(self) -> Self:
-        await self._open()
+        await self._host.open()
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -142,9 +87,7 @@ class AsyncEngine:
 
     async def prepare(self) -> None:
         """Check the database, the API key and the tools' keys, and enter the lifespans. The first use does this too."""
-        await self._open()
-        for name in self.agents:
-            await self._worker.resources.prepared(name)
+        await self._host.prepare()
 
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
@@ -178,18 +121,18 @@ class AsyncEngine:
     async def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
         """Let an agent run although its keyed tools were renamed, dropped or keyed anew. Returns the changes."""
         known = self.app.agent(agent)
-        await self._open()
+        await self._host.open()
         return await self.deploys.accept(known, self._records.author(by, reason))
 
     async def run(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Run a task until it finishes or needs a person. With the same id and submission, it is the same task."""
-        return await self._run(Run(many=False), await self._submission(agent, input, options))
+        return await self._host.run(Run(many=False), await checked_submission(self._host, agent, input, options))
 
     async def stream(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> AsyncGenerator[Event]:
         """Like `run`, yielding events as they happen. Leaving early stops the task, which stays resumable."""
         events: asyncio.Queue[Event | None] = asyncio.Queue()
-        new = await self._submission(agent, input, options)
-        running = asyncio.create_task(self._run(Run(many=False, listener=events.put_nowait), new))
+        new = await checked_submission(self._host, agent, input, options)
+        running = asyncio.create_task(self._host.run(Run(many=False, listener=events.put_nowait), new))
         running.add_done_callback(lambda _: events.put_nowait(None))
         try:
             while event := await events.get():
@@ -200,18 +143,18 @@ class AsyncEngine:
 
     async def watch(self, id: str, *, after: int = 0) -> AsyncGenerator[Event]:
         """Yield a task's events after the step `after`, wherever it runs, until it has ended. Runs nothing."""
-        await self._open()
+        await self._host.open()
         async with aclosing(self._watchers.watch(id, after)) as events:
             async for event in events:
                 yield event
 
     async def submit(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Store a task for a worker or a resume to run."""
-        new = await self._submission(agent, input, options)
-        stored = self._enqueue(new)
+        new = await checked_submission(self._host, agent, input, options)
+        stored = self._host.enqueue(new)
         hinted = self.store.write_async(queue.notify)
         if (await asyncio.gather(stored, hinted))[0] is Appended.FENCED:
-            new.check_same(await self._row(new.id))
+            new.check_same(await self._host.row(new.id))
         return await self.get(new.id)
 
     async def wait(self, id: str, *, timeout: float | None = None) -> Task:
@@ -221,13 +164,13 @@ class AsyncEngine:
         """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, zero or more, not {timeout!r}.")
-        await self._open()
-        row = await self._row(id)
+        await self._host.open()
+        row = await self._host.row(id)
         if timeout is None:
-            return await self._wait(row)
+            return await self._host.wait(row)
         # Stopping at each timeout would abandon, and pay again for, every response that is slower than the polling.
         if id not in self._outlasting:
-            self._outlasting[id] = asyncio.create_task(self._wait(row))
+            self._outlasting[id] = asyncio.create_task(self._host.wait(row))
             self._outlasting[id].add_done_callback(lambda _: self._outlasting.pop(id))
         done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
         return done.pop().result() if done else await self.get(id)
@@ -237,7 +180,7 @@ class AsyncEngine:
     ) -> Task:
         """As `Operator.cancel`. If the task's agent is loaded, its background response is cancelled upstream too."""
         task = await helper_threads.call(self.operator.cancel, id, undo=undo, by=by, reason=reason, dry_run=dry_run)
-        is_generating = not dry_run and task.agent in self.agents and (await self._row(id)).due_at is not None
+        is_generating = not dry_run and task.agent in self.agents and (await self._host.row(id)).due_at is not None
         return await self.wait(id) if is_generating else task
 
     async def resume(
@@ -262,7 +205,7 @@ class AsyncEngine:
     ) -> AsyncGenerator[Task]:
         """Like `resume`, yielding each task as it comes to rest, in flat memory."""
         check_positive(concurrency=concurrency, token_budget=token_budget)
-        await self._open()
+        await self._host.open()
         pages = await helper_threads.call(self.app.resumable, ids, filters)
         await self._worker.watcher.sweep()
         finished: list[str] = []
@@ -281,7 +224,7 @@ class AsyncEngine:
             async with aclosing(self._worker.carry_all(run, unheld(), concurrency)) as results:
                 async for carried in results:
                     if carried.final:
-                        yield await self._result(carried.task_id, carried.state)
+                        yield await self._host.result(carried.task_id, carried.state)
             self.last_stop = run.stopped
         for task in await self.get_many(finished):
             yield task
@@ -353,14 +296,9 @@ class AsyncEngine:
                 return await helper_threads.call(batching.preview, self.store, job)
             if rehearse:
                 async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-                    return await rehearsing.rehearse(self.store, job, run, settings, self._rates)
-            await self._open()
-            summary = await self.run_job(
-                job,
-                settings,
-                submit_only=submit_only,
-                on_progress=on_progress,
-            )
+                    return await rehearsing.rehearse(self.store, job, run, settings, self._host.rates)
+            await self._host.open()
+            summary = await self.run_job(job, settings, submit_only=submit_only, on_progress=on_progress)
         self.last_stop = summary.stop
         return summary
 
@@ -379,7 +317,7 @@ class AsyncEngine:
         async def on_end(state: State) -> None:
             if on_task is None:
                 return
-            task = await self._result(state.task_id, state)
+            task = await self._host.result(state.task_id, state)
             try:
                 if inspect.isawaitable(told := on_task(task)):
                     await told
@@ -391,134 +329,4 @@ class AsyncEngine:
             await self._worker.work(run, list(self.agents), concurrency, on_end, until_idle=until_idle)
         self.last_stop = run.stopped
 
-    async def _open(self) -> None:
-        self.store.database.check_process()
-        self._loop = self._loop or asyncio.get_running_loop()
-        if self._loop is not asyncio.get_running_loop():
-            raise InputError("This engine belongs to another event loop. Open one in each asyncio.run, or use Engine.")
-        if not self.store.is_open:
-            await helper_threads.call(self.store.open)
-
-    async def _submission(self, agent: Agent | str, input: Input, options: TaskOptions) -> Submission:
-        _check_names(options, TaskOptions)
-        known = self.app.agent(agent)
-        await self._open()
-        files, follows = options.get("files"), options.get("follows")
-        if follows is not None and options.get("thread") is not None:
-            raise InputError("A task in a thread follows the one before it. Leave out either follows or thread.")
-        parent = None if follows is None else await self._parent(follows, options.get("tenant"))
-        new = submission(
-            known,
-            await helper_threads.call(with_files, input, files) if files else input,
-            id=options.get("id"),
-            tenant=options.get("tenant"),
-            context=options.get("context"),
-            metadata=options.get("metadata"),
-            instructions=options.get("instructions"),
-            priority=options.get("priority", 0),
-            not_before=start_time(options.get("not_before"), self.store.clock.now()),
-            model=options.get("model"),
-            thread=options.get("thread"),
-            parent=(parent.row.id, parent.row.last_seq) if parent else None,
-            left_open=await self._left_open(parent) if parent else None,
-        )
-        if new.step.thread is not None:
-            thread = threads.ThreadKey(new.step.thread, new.step.tenant)
-            return replace(new, history=await self.store.read_async(partial(threads.steps_to_mask_by, thread=thread)))
-        if parent is None:
-            return new
-        # The keys and digests of the operations that it may ask for again can be compared only under their salt.
-        if parent.row.salt and left_unknown(parent.state(), new.step.left_open or {}):
-            new = replace(new, row=new.row | {"salt": parent.row.salt})
-        if note := await self.store.read_async(partial(news_of_undos, parent=parent)):
-            content = new.step.value() | {UNDO_NOTE: note}
-            new = replace(new, step=changed(new.step, content=dumps(content), parsed=content))
-        return replace(new, history=parent.all_steps())
-
-    def _enqueue(self, new: Submission) -> "asyncio.Future[Appended]":
-        writer, now = self.store.writer, self.store.clock.moment()
-        queued = new.queued(writer.id, now.at)
-        if new.step.thread is None:
-            return writer.submit_async(append_all, queued)
-        thread = threads.ThreadKey(new.step.thread, new.step.tenant)
-        return writer.submit_async(threads.join_all, threads.Arrival(thread, queued, now))
-
-    async def _left_open(self, parent: Log) -> dict[str, str]:
-        state, now = parent.state(), self.store.clock.moment()
-        ids = operations_of(state)
-        found = await self.store.read_async(lambda connection: {id: read_operation(connection, id, now) for id in ids})
-        return left_open(state, found)
-
-    async def _parent(self, id: str, tenant: str | None) -> Log:
-        log = (await helper_threads.call(self._records.logs, [await self._row(id)]))[0]
-        state = log.state()
-        if log.row.status not in FINISHED:
-            raise InputError(
-                f"Task {id} is {log.row.status}. Finish it before following it up, or end it with: "
-                f"{command_line('cancel', [], [id])}"
-            )
-        if log.row.erased_at is not None or any(steps[0].content is None for _, steps in log.ancestors):
-            raise InputError(f"The history of task {id} was erased. Start a new task instead.")
-        if state.has_no_model:
-            raise InputError(f"Task {id} has no model, and so no history to follow up. Start a new task instead.")
-        if state.tenant != tenant:
-            raise InputError(f"Task {id} belongs to another tenant. Give the follow-up the same tenant.")
-        return log
-
-    async def _run(self, run: Run, new: Submission) -> Task:
-        async with self._worker.running(run):
-            if new.step.not_before is None and new.row["parent_id"] is None and new.step.thread is None:
-                created, state = await self._worker.start(run, new.row, new.step)
-                if created:
-                    return await self._result(new.id, state)
-            else:
-                # A follow-up's history is its parent's log, which a claim reads. A later task must wait for its claim.
-                await self._worker.resources.prepared(new.row["agent"])
-                await self._enqueue(new)
-            row = await self._row(new.id)
-            new.check_same(row)
-            return await self._result(new.id, await self._carry(run, row))
-
-    async def _wait(self, row: TaskRow) -> Task:
-        async with self._worker.running(Run(many=False)) as run:
-            return await self._result(row.id, await self._carry(run, row))
-
-    async def _carry_earlier(self, run: Run, row: TaskRow) -> TaskRow:
-        """Carry the tasks before this one in its thread, until it is let in or one of them needs a person."""
-        carried = None
-        while row.thread is not None and row.code == WaitReason.THREAD and not run.stopped:
-            thread = threads.ThreadKey(row.thread, row.tenant)
-            earlier = await self.store.read_async(partial(threads.current, thread=thread))
-            if earlier is None or earlier.id in (carried, row.id):
-                return await self._row(row.id)
-            async with self._worker.running(Run(many=False)) as unheard:  # its events are not this task's
-                await self._carry(unheard, earlier)
-            carried, row = earlier.id, await self._row(row.id)
-        return row
-
-    async def _carry(self, run: Run, row: TaskRow) -> State | None:
-        row = await self._carry_earlier(run, row)
-        if self._worker.is_done_with(row):
-            return None
-        if row.agent not in self.agents:
-            await self._worker.watcher.until_due(row.id, run, claim=False)
-            return None
-        await self._worker.resources.prepared(row.agent)
-        await self._worker.unblock([row])
-        return await self._worker.carry(run, row.id)
-
-    async def _row(self, id: str) -> TaskRow:
-        return (await helper_threads.call(self._records.rows, [id]))[0]
-
-    async def _result(self, id: str, state: State | None) -> Task:
-        """A finished task's state is final, so it need not be read again."""
-        if state is None or state.status not in FINISHED or self._masked:
-            return await self.get(id)
-        return self._records.task(state)
-
     list = _threaded(Operator.list)
-
-
-def _check_names(given: Mapping[str, object], options: type) -> None:
-    if unknown := given.keys() - options.__annotations__.keys():
-        raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(options.__annotations__)}.")

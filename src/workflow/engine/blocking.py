@@ -11,7 +11,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from workflow.core.errors import InputError
 from workflow.definition.agent import Agent
-from workflow.engine.asynchronous import AsyncEngine, EngineOptions
+from workflow.engine.asynchronous import AsyncEngine
+from workflow.engine.host import EngineOptions
 from workflow.engine.operator import Operator
 from workflow.engine.records import Filters
 from workflow.runtime.forecast import Forecast

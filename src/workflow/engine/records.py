@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from workflow.core.codes import Status
 from workflow.core.errors import InputError, NotFound
+from workflow.core.keywords import check_keywords
 from workflow.core.text import is_name, label, storable
 from workflow.database.origin import origin
 from workflow.database.store import Store
@@ -77,8 +78,7 @@ class Records:
         return Author(by, storable(reason) if reason else None, self.open().clock.moment(), origin(self.store.database))
 
     def selection(self, filters: Filters) -> Selection:
-        if unknown := filters.keys() - Filters.__annotations__.keys():
-            raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(Filters.__annotations__)}.")
+        check_keywords(filters, Filters, "filter")
         for name in ("agent", "tenant", "batch", "thread", "code"):
             # Dropping such a filter would choose every task.
             if (value := filters.get(name)) is not None and not (isinstance(value, str) and value.strip()):

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
     from workflow.definition.agent import Agent
-    from workflow.engine.asynchronous import TaskOptions
     from workflow.engine.blocking import Engine
+    from workflow.engine.submitting import TaskOptions
     from workflow.loop.task import Task
     from workflow.runtime.submission import Input
 

@@ -4,32 +4,26 @@ import asyncio
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
 from workflow.core.clock import Clock
-from workflow.core.codes import FINISHED, Role, WaitReason
-from workflow.core.defaults import DEFAULT_LEASE_SECONDS
+from workflow.core.codes import Role, WaitReason
 from workflow.core.errors import InputError
+from workflow.core.keywords import check_keywords
 from workflow.core.threads import helper_threads
-from workflow.database.store import Store
 from workflow.database.writer import Probe
 from workflow.definition.ledger_agent import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool
-from workflow.engine.app import app_names
 from workflow.engine.direct.arguments import arguments_json
 from workflow.engine.direct.open_calls import OpenCalls
 from workflow.engine.direct.outcome import blocked_by, result_of
 from workflow.engine.direct.wrapping import CallOptions, WrapOptions, Wrapping, check_options
-from workflow.engine.operator import operator_over
-from workflow.engine.records import Records
+from workflow.engine.host import EngineOptions, Host
 from workflow.ledger.policy import Effect
 from workflow.loop.direct import input_of
-from workflow.loop.state import State
 from workflow.loop.task import Task
-from workflow.runtime.resources import Resources
-from workflow.runtime.runs import Run, check_positive
+from workflow.runtime.runs import Run
 from workflow.runtime.submission import Submission, submission
-from workflow.runtime.worker import Worker
 from workflow.store.tasks import TaskRow
 
 DEFAULT_NAME = "ledger"
@@ -50,8 +44,7 @@ class AsyncLedger(HasAgent):
     """Guards tools that another program calls. It runs on the caller's event loop, and needs no model."""
 
     def __init__(self, tools: Iterable[Tool], database: str | None = None, **options: Unpack[LedgerOptions]) -> None:
-        if unknown := options.keys() - LedgerOptions.__annotations__.keys():
-            raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(LedgerOptions.__annotations__)}.")
+        check_keywords(options, LedgerOptions)
         self.agent = LedgerAgent(
             options.get("name", DEFAULT_NAME),
             tools=tools,
@@ -60,22 +53,10 @@ class AsyncLedger(HasAgent):
             on_blocked=options.get("on_blocked"),
         )
         self.agent.check_tools()
-        check_positive(lease=(lease := options.get("lease", DEFAULT_LEASE_SECONDS)))
-        self._store = Store(
-            database,
-            runs_tasks=True,
-            set_up=options.get("set_up", True),
-            apps=app_names([self.agent]),
-            lease_seconds=lease,
-            clock=options.get("clock"),
-            probe=options.get("probe"),
-        )
-        agents = {self.agent.name: self.agent}
-        self._records = Records(self._store, agents, masked=False)
-        self.operator = operator_over(self._records)
-        self._worker = Worker(Resources(self._store, agents, None, None))
+        # The options that are not the agent's are those of an engine.
+        self._host = host = Host({self.agent.name: self.agent}, database, cast(EngineOptions, options), face="Ledger")
+        self._store, self._records, self._worker, self.operator = host.store, host.records, host.worker, host.operator
         self._open_calls = OpenCalls(self._store)
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         try:
@@ -92,13 +73,7 @@ class AsyncLedger(HasAgent):
 
     async def prepare(self) -> None:
         """Check the database and the tools' keys, and enter the lifespan. The first call does this too."""
-        self._store.database.check_process()
-        self._loop = self._loop or asyncio.get_running_loop()
-        if self._loop is not asyncio.get_running_loop():
-            raise InputError("This ledger belongs to another event loop. Open one in each asyncio.run, or use Ledger.")
-        if not self._store.is_open:
-            await helper_threads.call(self._store.open)
-        await self._worker.resources.prepared(self.agent.name)
+        await self._host.prepare()
 
     async def close(self) -> None:
         """Let running tools finish and be recorded, and give up the lease."""
@@ -142,21 +117,21 @@ class AsyncLedger(HasAgent):
     async def _start(self, run: Run, new: Submission) -> Task:
         created, state = await self._worker.start(run, new.row, new.step)
         if created:
-            return await self._at_rest(new.id, state)
-        new.check_same(row := await self._row(new.id))
+            return await self._host.result(new.id, state)
+        new.check_same(row := await self._host.row(new.id))
         return await self._carry(run, row)
 
     async def _past_other_tasks(self, run: Run, task: Task) -> Task:
         """A call with other arguments may have left the operation in doubt, and there may be no worker to settle it."""
         while task.waiting and task.waiting.reason == WaitReason.OPERATION and not run.stopped:
-            waited_for = (await self._row(task.id)).operation_id
+            waited_for = (await self._host.row(task.id)).operation_id
             before = await helper_threads.call(self._records.operation, waited_for or "")
             if before and before.unsettled:
-                owner = await self._carry(run, await self._row(before.task_id))
+                owner = await self._carry(run, await self._host.row(before.task_id))
                 after = await helper_threads.call(self._records.operation, before.id)
                 if after and after.unsettled and after.task_id == owner.id:
                     raise blocked_by(owner)
-            task = await self._carry(run, await self._row(task.id))
+            task = await self._carry(run, await self._host.row(task.id))
         return task
 
     async def _carry(self, run: Run, row: TaskRow) -> Task:
@@ -165,12 +140,4 @@ class AsyncLedger(HasAgent):
             await self._worker.watcher.sweep()
             await self._worker.unblock([row])
             state = await self._worker.carry(run, row.id)
-        return await self._at_rest(row.id, state)
-
-    async def _at_rest(self, task_id: str, state: State | None) -> Task:
-        if state and state.status in FINISHED:
-            return Task.of(state)
-        return await helper_threads.call(self.operator.get, task_id)
-
-    async def _row(self, task_id: str) -> TaskRow:
-        return (await helper_threads.call(self._records.rows, [task_id]))[0]
+        return await self._host.result(row.id, state)

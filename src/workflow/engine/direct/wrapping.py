@@ -7,6 +7,7 @@ from typing import Any, TypedDict, cast
 from pydantic import TypeAdapter
 
 from workflow.core.errors import InputError
+from workflow.core.keywords import check_keywords
 from workflow.core.text import dumps
 from workflow.definition.schema import TYPE_ERRORS
 from workflow.definition.tool import Tool
@@ -30,8 +31,7 @@ class WrapOptions(TypedDict, total=False):
 
 
 def check_options(tool: Tool, options: Mapping[str, object]) -> None:
-    if unknown := options.keys() - CallOptions.__annotations__.keys():
-        raise InputError(f"There is no option {min(unknown)}. Use: {', '.join(CallOptions.__annotations__)}.")
+    check_keywords(options, CallOptions)
     if tool.scope and options.get("id") is None:
         raise InputError(
             f'{tool.name} has scope="{tool.scope}", so only you can tell a repeat from a new call. Pass id=, the same '
