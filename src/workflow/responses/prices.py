@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workflow.core.money import COST_DIGITS
 from workflow.core.text import label
 from workflow.responses.replies import ModelReply
+
+if TYPE_CHECKING:
+    from genai_prices.data_snapshot import DataSnapshot
 
 BATCH_API_DISCOUNT = 0.5
 
@@ -70,12 +73,17 @@ def _at(rate: _Rate, input_tokens: int) -> float:
     return 0.0
 
 
-@lru_cache(maxsize=256)
-def _published(base_url: str, model: str, tier: str | None, minute: int) -> _PriceList | None:
+def load_published() -> "DataSnapshot":
+    """The prices are one large module. Where no bytecode is cached, compiling it takes 90 MB for a moment."""
     # Imported late: most commands never price anything.
     from genai_prices.data_snapshot import get_snapshot
 
-    snapshot, provider = get_snapshot(), None
+    return get_snapshot()
+
+
+@lru_cache(maxsize=256)
+def _published(base_url: str, model: str, tier: str | None, minute: int) -> _PriceList | None:
+    snapshot, provider = load_published(), None
     with suppress(LookupError):
         provider = snapshot.find_provider(None, None, base_url)
     # Any other address is taken for a gateway to OpenAI, unless it serves a model that anyone can host.

@@ -35,7 +35,9 @@ class KeptAliveTransport(httpx2.AsyncBaseTransport):
                 socket_factory=_kept_alive,
             )
             self._session = aiohttp.ClientSession(connector=connector, auto_decompress=False)
-        seconds, content, headers = request.extensions["timeout"], await request.aread(), _decoded(*request.headers.raw)
+        seconds, headers = request.extensions["timeout"], _decoded(*request.headers.raw)
+        upload = request.stream if _is_upload(request) else None
+        content = b"" if upload else await request.aread()
         if is_long := len(content) > _PIECE_BYTES:
             headers = [each for each in headers if each[0] not in ("content-length", "transfer-encoding")]
             headers.append(("content-length", str(len(content))))
@@ -44,7 +46,7 @@ class KeptAliveTransport(httpx2.AsyncBaseTransport):
                 request.method,
                 str(request.url),
                 headers=headers,
-                data=_in_pieces(content) if is_long else content or None,
+                data=upload or (_in_pieces(content) if is_long else content or None),
                 allow_redirects=False,
                 proxy=self._proxy,
                 timeout=_timeout(sock_connect=seconds["connect"], sock_read=seconds["read"], connect=seconds["pool"]),
@@ -109,6 +111,12 @@ def _prepared(*headers: tuple[str, str]) -> httpx2.Headers:
 @lru_cache(maxsize=4)
 def _decoded(*headers: tuple[bytes, bytes]) -> list[tuple[str, str]]:
     return httpx2.Headers(headers).multi_items()
+
+
+def _is_upload(request: httpx2.Request) -> bool:
+    """Such a body is read from its file as it is sent, since a job's may hold 200 MB."""
+    is_whole = isinstance(request.stream, httpx2.ByteStream)
+    return not is_whole and request.headers.get("Content-Type", "").startswith("multipart/")
 
 
 async def _in_pieces(content: bytes) -> AsyncIterator[memoryview]:

@@ -19,7 +19,7 @@ from workflow.definition.tool import Tool
 from workflow.ledger.attempt import Attempts
 from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
-from workflow.responses.prices import Prices
+from workflow.responses.prices import Prices, load_published
 from workflow.runtime.deploys import Deploys
 from workflow.runtime.limits.batches import KnownBatches
 from workflow.runtime.limits.breaker import Breakers
@@ -146,6 +146,8 @@ class Resources:
     async def _prepare(self, agent: Agent) -> PreparedAgent:
         fields, routes, sdk_version = agent.request_fields(), [], ""
         if agent.has_model:
+            if agent.prices is None:
+                load_published()  # first, so that its peak of memory does not come on top of the SDK and the tasks
             from workflow.responses.model import SDK_VERSION
 
             client, sdk_version = agent.client or self.default_client(), SDK_VERSION

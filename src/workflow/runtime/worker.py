@@ -18,7 +18,8 @@ from workflow.loop.state import State
 from workflow.runtime.driving.driver import Driver
 from workflow.runtime.driving.journal import Lost
 from workflow.runtime.jobs.courier import Courier, StandingRounds
-from workflow.runtime.jobs.waiting import Resting, until_some_move
+from workflow.runtime.jobs.spool import IdSpool
+from workflow.runtime.jobs.waiting import sort_out, until_some_move
 from workflow.runtime.limits.fairness import FairClaims
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
@@ -108,7 +109,7 @@ class Worker:
         if _ends_carrying(release):
             return True, driver.state
         if _awaits_job(release):
-            due = bool((await self._until_some_move(run, [driver.task_id])).moved)
+            due = await self._until_some_move(run, IdSpool(driver.task_id))
         else:
             due = await self.watcher.until_due(driver.task_id, run, release.due_at if release else None)
         return True, await self.carry(run, driver.task_id) if due else None
@@ -125,28 +126,34 @@ class Worker:
         while True:
             await slots.acquire()
             carried = await asyncio.shield(self._spawn(self._carry(run, task_id, slots)))
-            if carried.final or carried.state or not (await self._until_some_move(run, [task_id])).moved:
+            if carried.final or carried.state or not await self._until_some_move(run, IdSpool(task_id)):
                 return carried.state
 
     async def carry_all(self, run: Run, ids: AsyncIterable[str], concurrency: int) -> AsyncGenerator[Carried]:
         """Carry each task, `concurrency` at a time. Ids that a stopped run did not reach are not reported."""
-        hanging: list[str] = []
-        while True:
-            async with aclosing(self._carry_each(run, ids, concurrency)) as results:
-                async for carried in results:
-                    if not carried.final:
-                        hanging.append(carried.task_id)
-                    yield carried
-            # A later task of this run may have settled the operation that an earlier one hangs on.
-            resting = None if run.stopped else await self._until_some_move(run, hanging)
-            if not (resting and resting.moved):
-                for task_id in hanging:
-                    yield Carried(task_id, None)
-                await asyncio.shield(self._spawn(self._courier.tidy(run)))
-                if run.held_back:
-                    run.stop(run.held_back)
-                return
-            ids, hanging = _each(resting.moved + resting.others), resting.in_jobs
+        hanging, spare, again = IdSpool(), IdSpool(), IdSpool()
+        try:
+            while True:
+                async with aclosing(self._carry_each(run, ids, concurrency)) as results:
+                    async for carried in results:
+                        if not carried.final:
+                            hanging.append(carried.task_id)
+                        yield carried
+                # A later task of this run may have settled the operation that an earlier one hangs on.
+                if run.stopped or not await self._until_some_move(run, hanging):
+                    break
+                again.clear()
+                await sort_out(self.store, hanging, in_jobs=spare, others=again)
+                hanging.clear()
+                ids, hanging, spare = _each(again), spare, hanging
+            for task_id in hanging:
+                yield Carried(task_id, None)
+        finally:
+            for spool in (hanging, spare, again):
+                spool.clear()
+        await asyncio.shield(self._spawn(self._courier.tidy(run)))
+        if run.held_back:
+            run.stop(run.held_back)
 
     async def work(
         self,
@@ -315,7 +322,7 @@ class Worker:
             await asyncio.sleep(_FULL_BATCH_SECONDS)
         return None
 
-    async def _until_some_move(self, run: Run, ids: list[str]) -> Resting:
+    async def _until_some_move(self, run: Run, ids: IdSpool) -> bool:
         return await until_some_move(self.store, self._courier, run, ids, self._spawn)
 
     async def _driver(self, run: Run, log: Log) -> Driver:
@@ -363,6 +370,6 @@ def _from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) 
         loop.call_soon_threadsafe(callback)
 
 
-async def _each(ids: list[str]) -> AsyncIterator[str]:
+async def _each(ids: IdSpool) -> AsyncIterator[str]:
     for task_id in ids:
         yield task_id

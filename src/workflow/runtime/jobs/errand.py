@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 # A job is asked after less often the longer it has taken.
 FIRST_POLL_SECONDS, MAX_POLL_SECONDS = 1.0, 120.0
-_RESULT_CHARS_A_COMMIT = 4_000_000
 _NOT_SENT = NoReply(NoReplyCause.LOST, "The delivery was changed before the request was sent.", may_have_run=False)
 
 logger = logging.getLogger("workflow")
@@ -141,7 +140,7 @@ class Errand:
 
         for id, result in self._api.results(file):
             chars += len(page.setdefault(id, packed(result)))
-            if len(page) >= tasks.PAGE or chars >= _RESULT_CHARS_A_COMMIT:
+            if len(page) >= tasks.PAGE or chars >= jobs.BYTES_A_PAGE:
                 commit()
                 page, chars = {}, 0
         commit()

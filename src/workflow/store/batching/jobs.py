@@ -5,7 +5,9 @@ A worker holds a job while it takes one step with it, and every write but an att
 """
 
 import secrets
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -22,6 +24,8 @@ from workflow.store.tasks import PAGE
 # The provider's limits on one file, which is for one model.
 MAX_JOB_REQUESTS = 50_000
 MAX_JOB_BYTES = 200_000_000
+# How much of a job's requests, or of its results, is in memory at once. It is there in several copies.
+BYTES_A_PAGE = 1_000_000
 # Under a budget, the first job is kept this small, since nothing yet says what a response costs.
 FIRST_JOB_UNDER_A_BUDGET = 100
 # The provider takes 2,000 jobs an hour.
@@ -121,23 +125,23 @@ def form(connection: Connection, group: Unsent, now: float) -> Formed:
     # Later turns first, so that a limit leaves few tasks half done.
     query = select(_request.id, _request.size, _request.task_id).where(_IS_UNSENT, *in_group)
     query = query.order_by(_request.turn.desc(), _request.created_at).limit(most).with_for_update(skip_locked=True)
-    ids: list[str] = []
-    size, first_task = 0, None
-    for id, its_size, task_id in connection.execute(query).all():
-        if ids and size + its_size > most_bytes:
-            break
-        ids.append(id)
-        size, first_task = size + its_size, first_task or task_id
-    if not ids:
-        return Formed(again_at=now + _SPACING_SECONDS)
     job_id = f"op_{secrets.token_hex(16)}"
+    count, size, first_task = 0, 0, None
+    with connection.execute(query, execution_options={"yield_per": 5 * PAGE}) as found:
+        for page in found.partitions(5 * PAGE):
+            fitting = _fitting(page, most_bytes - size, at_least=0 if count else 1)
+            if fitting:
+                ids = [row.id for row in fitting]
+                connection.execute(job_requests.update().where(_request.id.in_(ids)).values(job_id=job_id))
+                count, size = count + len(ids), size + sum(row.size for row in fitting)
+                first_task = first_task or fitting[0].task_id
+            if len(fitting) < len(page):
+                break
+    if not count:
+        return Formed(again_at=now + _SPACING_SECONDS)
     row = {"id": job_id, "agent": group.agent, "batch": group.batch, "model": group.model, "task_id": first_task}
-    counts = {"requests": len(ids), "size": size, "uploads": 0, "failures": 0}
+    counts = {"requests": count, "size": size, "uploads": 0, "failures": 0}
     connection.execute(jobs.insert().values(**row, **counts, created_at=now, due_at=now))
-    for start in range(0, len(ids), 5 * PAGE):
-        connection.execute(
-            job_requests.update().where(_request.id.in_(ids[start : start + 5 * PAGE])).values(job_id=job_id)
-        )
     return Formed(job_id, now + _SPACING_SECONDS)
 
 
@@ -164,10 +168,10 @@ def change(connection: Connection, job: JobRow, **values: Any) -> JobRow:
 
 
 def unanswered(connection: Connection, job_id: str, after: str, limit: int) -> dict[str, str]:
-    """The ids of tasks, by the ids of their requests, in that order."""
-    query = select(_request.id, _request.task_id).where(_request.job_id == job_id, _request.result.is_(None))
-    rows = connection.execute(query.where(_request.id > after).order_by(_request.id).limit(limit)).all()
-    return {row.id: row.task_id for row in rows}
+    """The ids of tasks, by the ids of their requests, in that order. Large requests come a few at a time."""
+    query = select(_request.id, _request.size, _request.task_id).where(_request.job_id == job_id, _request.id > after)
+    rows = connection.execute(query.where(_request.result.is_(None)).order_by(_request.id).limit(limit)).all()
+    return {row.id: row.task_id for row in _fitting(rows, BYTES_A_PAGE, at_least=1)}
 
 
 def answer_the_rest(connection: Connection, job: JobRow, result: str) -> None:
@@ -191,6 +195,11 @@ def make_room(connection: Connection, job: JobRow, result: str) -> None:
     elif job.next_size is None:
         change(connection, job, next_size=job.size // 2 if was_alone else job.size)
         put_back(connection, job)
+
+
+def _fitting(requests: Sequence[Any], room_bytes: int, *, at_least: int) -> Sequence[Any]:
+    """As many of the first as there is room for."""
+    return requests[: max(at_least, bisect_right([*accumulate(each.size for each in requests)], room_bytes))]
 
 
 def _others_open(connection: Connection, model: str, job_id: str) -> bool:
