@@ -89,14 +89,15 @@ def test_a_resumed_task_and_a_follow_up_still_hide_earlier_values(sqlite_url):
     assert [command for command, text in everything_shown(Log(sqlite_url)).items() if CARD in text] == []
 
 
-def test_a_follow_up_hides_what_an_earlier_follow_up_of_the_same_task_found_to_be_sensitive(rig):
+def test_a_follow_up_hides_what_another_follow_up_of_the_same_task_found_to_be_sensitive(rig):
     @tool(key="card", sensitive=("card",))
     def pay(card: str, outcome: str) -> None:
         """Pay by card."""
 
-    replies = [say("Noted."), PAY, say("Paid."), say(f"It was {CARD}")]
+    replies = [say("Noted."), say(f"It is {CARD}"), PAY, say("Paid."), say(f"It was {CARD}")]
     rig.server.script, engine = lambda turn: replies.pop(0), rig.engine(pay)
     engine.run("clerk", f"My card is {CARD}.", id="t")
+    engine.run("clerk", "Which card?", follows="t")
     engine.run("clerk", "Pay", follows="t")
     assert engine.run("clerk", "Which card?", follows="t").answer == f"It was {CARD}"
     assert (CARD in rig.output("export"), engine.verify()) == (False, [])

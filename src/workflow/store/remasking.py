@@ -58,11 +58,17 @@ def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) 
 
 
 def _with_those_they_started(connection: Connection, task_ids: Sequence[str]) -> list[str]:
-    """A child, an undo and a notice hold what their caller told them."""
-    found, level = list(task_ids), task_ids
-    while level := connection.scalars(select(tasks.c.id).where(tasks.c.caller_id.in_(level))).all():
-        found += sorted(level)
-    return found
+    """A child, an undo and a notice hold what their caller told them, and a follow-up may quote its parent.
+
+    An unfinished follow-up locks its own row before its parent's, so it is left to mask itself when it is next loaded.
+    """
+    found, level = dict.fromkeys(task_ids), task_ids
+    while level:
+        follows = tasks.c.parent_id.in_(level) & tasks.c.finished_at.is_not(None)
+        started = connection.scalars(select(tasks.c.id).where(tasks.c.caller_id.in_(level) | follows)).all()
+        level = sorted(id for id in started if id not in found)
+        found |= dict.fromkeys(level)
+    return list(found)
 
 
 def _mask_steps(connection: Connection, task_id: str, masker: Masker) -> dict[str, str | None]:
