@@ -228,6 +228,13 @@ def test_a_short_sleep_is_waited_out_and_a_long_one_is_left(rig):
     assert (data(engine.wait("t"))[1], engine.verify()) == ({"woke_at": when.isoformat()}, [])
 
 
+def test_a_sleep_ends_at_the_tasks_deadline(rig):
+    engine = rig.open(rig.agent(nap, deadline=DAY))
+    assert engine.run("clerk", turns(call("nap", seconds=9 * DAY)), id="t").status == "waiting"
+    rig.clock.advance(DAY + 1)
+    assert ([task.error.code for task in engine.resume()], engine.verify()) == (["DEADLINE_EXCEEDED"], [])
+
+
 def test_a_time_that_cannot_be_waited_for_goes_back_to_the_model(sqlite_rig):
     times = ["2030-01-01T09:00:00", "9999-01-01T09:00:00Z", "2001-01-01T09:00:00Z"]
     task = sqlite_rig.run([wait_until], [call("wait_until", when=when) for when in times])

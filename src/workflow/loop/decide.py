@@ -33,7 +33,7 @@ from workflow.loop.actions import (
 from workflow.loop.calls import decide_call
 from workflow.loop.recovery import MAX_CRASHES_ALONE
 from workflow.loop.state import State
-from workflow.loop.turns import step_for_no_reply
+from workflow.loop.turns import seconds_left, step_for_no_reply
 from workflow.responses.replies import NoReply
 
 # Each running read may hold a thread, so one turn cannot take them all.
@@ -81,6 +81,8 @@ def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
         return Write([steps.Failed(code=ending.code, message=ending.message)]) if ending else _REQUEST
     first = min(held, key=_urgency)
     timers = [hold.until for hold in held if isinstance(hold, Wait) and hold.until is not None]
+    if isinstance(first, Wait) and first.reason is WaitReason.SLEEP and (left := seconds_left(state, now.at)) > 0:
+        timers.append(now.at + left)  # it wakes to fail at its deadline
     return replace(first, until=min(timers)) if isinstance(first, Wait) and timers else first
 
 
