@@ -263,6 +263,19 @@ def test_an_edited_row_is_refused_until_it_is_redone(sqlite_rig, sent):
     assert batch(sqlite_rig, mail, "ok hello", edited)[1].already_done == 1
 
 
+def test_a_redo_that_fails_says_so_beside_the_earlier_answer(rig, sent, tmp_path):
+    mail, output = mailer(sent, scope="call"), tmp_path / "out.jsonl"
+    batch(rig, mail, "first", ROWS[:1])
+    batch(rig, mail, "second", [{"id": "t1", "input": "refuse"}], redo_changed=True, output=output)
+    (row,) = records(output)
+    assert (row["status"], row["redone_as"], row["answer"], bool(row["error"])) == (
+        "failed",
+        "t1.redo-1",
+        "first",
+        True,
+    )
+
+
 def test_what_cannot_be_redone_is_refused_with_the_cause(sqlite_rig, sent):
     mail, rows = mailer(sent, scope="call"), [*ROWS, {"id": "t3", "input": "refuse"}]
     engine, _ = batch(sqlite_rig, mail, "ok hello", rows)

@@ -62,6 +62,9 @@ class RowResult:
             # Nothing in it may pass for work that was done, or name a task that the log has.
             status = self.task.status.value if self.task.status is Status.FAILED else REHEARSED
             return record | {"id": self.id, "status": status, "blocked": None, "calls": [*map(asdict, self.rehearsed)]}
+        answered = [task for task in self.superseded if task.status is Status.COMPLETED]
+        if answered and self.task.status is not Status.COMPLETED:  # only an answer replaces an answer
+            record = record | {"answer": answered[-1].to_json()["answer"]}
         return record if self.task.id == self.id else record | {"id": self.id, "redone_as": self.task.id}
 
     def for_table(self) -> Json:
