@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 from sqlalchemy import Connection, Engine, Select, text
 
 from workflow.core.errors import InputError
+from workflow.core.keywords import check_keywords
 from workflow.core.money import COST_DIGITS
 from workflow.core.text import Json, storable
 from workflow.database.connections import Database
@@ -138,8 +139,7 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def _values(filters: AuditFilters) -> dict[str, str]:
-    if unknown := filters.keys() - AuditFilters.__annotations__.keys():
-        raise InputError(f"There is no filter {min(unknown)}. Use: {', '.join(AuditFilters.__annotations__)}.")
+    check_keywords(filters, AuditFilters, "filter")
     return {
         name: _moment(name, value) if name in ("since", "until") else storable(str(value))
         for name, value in filters.items()

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from workflow.core.codes import FINISHED
 from workflow.core.errors import InputError
+from workflow.core.paging import in_pages
 from workflow.database import liveness
 from workflow.definition.agent import Agent
 from workflow.engine.records import Filters, Records
@@ -45,7 +46,7 @@ class App:
             for row in rows:
                 if self._agents and row.status not in FINISHED:
                     self.agent(row.agent)
-            return (rows[start : start + PAGE] for start in range(0, len(rows), PAGE))
+            return in_pages(rows, PAGE)
         selection = records.selection(filters)
         agents = [self.agent(name).name for name in selection.agents] if self._agents else selection.agents
         return pages(records.open(), replace(selection, agents=agents or list(self._agents), unfinished=True))

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from workflow.batch.job import Job
@@ -15,6 +14,7 @@ from workflow.batch.results.records import RowResult
 from workflow.batch.rows import Row
 from workflow.batch.summary import BatchSummary, Rehearsal
 from workflow.core.defaults import DEFAULT_CONCURRENCY
+from workflow.core.paging import in_pages
 from workflow.core.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
@@ -80,8 +80,7 @@ async def _carry(worker: Worker, real: Store | None, job: Job, run: Run, concurr
 def _pages(real: Store | None, job: Job) -> Iterator[list[Row]]:
     """The rows that a real run would work on. One that was begun is rehearsed from its start."""
     due = (each.row for each in job.within_reach(real) if each.row.planned or each.is_due)
-    while page := list(islice(due, tasks.PAGE)):
-        yield page
+    return in_pages(due, tasks.PAGE)
 
 
 def _results(real: Store | None, scratch: Store, job: Job, stand_in: StandIn, found: Rehearsal) -> Iterator[RowResult]:

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Select, bindparam, func, select, update
 
 from workflow.core.clock import Moment
 from workflow.core.codes import SET_ASIDE, Status
+from workflow.core.paging import in_pages
 from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
 from workflow.ledger import waiters
@@ -97,7 +98,7 @@ _PROGRESS = (
 
 
 def progress_of(connection: Connection, ids: Sequence[str]) -> dict[str, Progress]:
-    pages = (connection.execute(_PROGRESS, {"ids": ids[at : at + PAGE]}).all() for at in range(0, len(ids), PAGE))
+    pages = (connection.execute(_PROGRESS, {"ids": page}).all() for page in in_pages(ids, PAGE))
     return {row[0]: Progress(*row[1:]) for page in pages for row in page}
 
 

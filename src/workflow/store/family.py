@@ -6,6 +6,7 @@ from sqlalchemy import Connection, select
 
 from workflow.core.clock import Moment
 from workflow.core.codes import Role, Status
+from workflow.core.paging import in_pages
 from workflow.core.text import Json
 from workflow.database.tables import tasks
 from workflow.ledger.deliveries import Report
@@ -113,5 +114,5 @@ def descendants(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
 
 def _called_by(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
     level = select(tasks).order_by(tasks.c.created_at, tasks.c.id)
-    pages = (level.where(tasks.c.caller_id.in_(ids[at : at + PAGE])) for at in range(0, len(ids), PAGE))
+    pages = (level.where(tasks.c.caller_id.in_(page)) for page in in_pages(ids, PAGE))
     return [TaskRow(*row) for page in pages for row in connection.execute(page).all()]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.core.codes import Decision, Status
+from workflow.core.paging import in_pages
 from workflow.core.text import Json, loads
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
@@ -133,7 +134,7 @@ class Selection:
 
 
 def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
-    found = (connection.execute(_ROWS, {"ids": ids[start : start + PAGE]}).all() for start in range(0, len(ids), PAGE))
+    found = (connection.execute(_ROWS, {"ids": page}).all() for page in in_pages(ids, PAGE))
     return {row.id: TaskRow(*row) for page in found for row in page}
 
 
@@ -244,8 +245,8 @@ def _ancestors(
 
 def _read_steps(connection: Connection, ids: list[str], masked: bool) -> dict[str, list[StepRow]]:
     found: dict[str, list[StepRow]] = {task_id: [] for task_id in ids}
-    for start in range(0, len(ids), PAGE):
-        for row in connection.execute(_STEPS, {"ids": ids[start : start + PAGE]}).all():
+    for page in in_pages(ids, PAGE):
+        for row in connection.execute(_STEPS, {"ids": page}).all():
             step = StepRow._make(row[1:])
             found[row[0]].append(step._replace(content=step.masked) if masked and step.masked is not None else step)
     return found

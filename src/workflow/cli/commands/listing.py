@@ -9,6 +9,7 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import counted, note, one_line, say, say_json
+from workflow.core.paging import in_pages
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
@@ -42,7 +43,7 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
         tasks = _among(operator, unknown, filters) if only_unknown else operator.each(newest_first=True, **filters)
         unlisted, shown, brief, advice = set(unknown), 0, Brief(), []
         widths = [0] * (len(_HEADER) - 1)
-        for page in _pages(islice(tasks, limit)):
+        for page in in_pages(islice(tasks, limit), _ROWS_AT_ONCE):
             if as_json:
                 for task in page:
                     say_json(as_object(task, unknown.get(task.id, ())))
@@ -65,21 +66,18 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
             counts = operator.counts(**filters)
             note(f"{tally(counts)}.{f' The newest {shown:,} shown.' if shown < sum(counts.values()) else ''}")
         # Nothing else will ever come back to these.
-        if ended := sum(task.status in FINISHED for page in _pages(unlisted) for task in operator.get_many(page)):
+        others = (task for page in in_pages(unlisted, _ROWS_AT_ONCE) for task in operator.get_many(page))
+        if ended := sum(task.status in FINISHED for task in others):
             left = f"Not shown: {counted(ended, 'ended task')} with a side effect whose outcome is unknown."
             note(f"{left} See: {hints.command('list', '--unknown')}")
 
 
 def _among(operator: "Operator", ids: Iterable[str], filters: "Filters") -> Iterator["Task"]:
     wanted = set(ids)
-    for page in _pages(id for id in reversed(operator.ids(**filters) if wanted else []) if id in wanted):
+    for page in in_pages(
+        filter(wanted.__contains__, reversed(operator.ids(**filters) if wanted else [])), _ROWS_AT_ONCE
+    ):
         yield from operator.get_many(page)
-
-
-def _pages(items: Iterable[Any]) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while page := list(islice(remaining, _ROWS_AT_ONCE)):
-        yield page
 
 
 def _print_rows(page: list["Task"], said: list[str], widths: list[int], *, with_header: bool) -> None:

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from workflow.core.codes import FINISHED, Status
 from workflow.core.errors import InputError
+from workflow.core.paging import in_pages
 from workflow.core.text import Json
 from workflow.database.store import Store
 from workflow.engine.records import Records
@@ -112,8 +112,7 @@ def _put_back(
     store: Store, found: Iterable[Operation], author: Author | None, effects: set[str], unsettled: set[str]
 ) -> None:
     """Adds the ids of those that are news to `effects` or `unsettled`. With no author, it changes nothing."""
-    remaining = iter(found)
-    while page := list(islice(remaining, PAGE)):
+    for page in in_pages(found, PAGE):
         now = store.clock.moment()
         stored = store.read(partial(rewinds.read_operations, ids=[each.id for each in page], now=now))
         news = [each for each, known in zip(page, stored, strict=True) if forgotten.is_news(each, known)]

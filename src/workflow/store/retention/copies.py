@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, literal_column, select
 
+from workflow.core.paging import in_pages
 from workflow.core.text import loads
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.ledger import envelope
@@ -48,8 +49,8 @@ def is_erased_copy(content: str) -> bool:
 
 def erase_copies(connection: Connection, copies: Sequence[Copy], author: Author) -> None:
     holders, erased = sorted({copy.task_id for copy in copies}), set[str]()
-    for start in range(0, len(holders), PAGE):
-        page = select(tasks.c.id, tasks.c.erased_at).where(tasks.c.id.in_(holders[start : start + PAGE]))
+    for ids in in_pages(holders, PAGE):
+        page = select(tasks.c.id, tasks.c.erased_at).where(tasks.c.id.in_(ids))
         locked = connection.execute(page.order_by(tasks.c.id).with_for_update()).all()
         erased |= {row.id for row in locked if row.erased_at is not None}
     for copy in (each for each in copies if each.task_id not in erased):

@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
@@ -16,6 +15,7 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED, Role
 from workflow.core.errors import DatabaseError
+from workflow.core.paging import in_pages
 from workflow.core.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
@@ -56,8 +56,8 @@ def erase(
     store: Store, rows: Iterable[TaskRow], author: Author | None, *, with_copies: bool = False
 ) -> Iterator[Erasure]:
     """With no author, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
-    remaining, follow_ups_gone = iter(rows), set[str]()
-    while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
+    follow_ups_gone = set[str]()
+    for group in in_pages(rows, TASKS_PER_TRANSACTION):
         ids, began = [row.id for row in group], time.monotonic()
         if author is None:
             judged = store.read(partial(judge, ids=ids, gone=follow_ups_gone, now=store.clock.moment(), lock=False))
@@ -193,9 +193,9 @@ def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, 
     """Why tasks cannot be erased yet, by their ids."""
     reasons = {}
     succeeded = {row.id: row.task_id for row in owned if row.status == OperationStatus.SUCCEEDED}
-    awaited, ids = _AWAITED.bindparams(bindparam("ids", expanding=True)), list(succeeded)
-    for start in range(0, len(ids), PAGE):
-        for operation_id, waiter in connection.execute(awaited, {"ids": ids[start : start + PAGE]}).all():
+    awaited = _AWAITED.bindparams(bindparam("ids", expanding=True))
+    for page in in_pages(succeeded, PAGE):
+        for operation_id, waiter in connection.execute(awaited, {"ids": page}).all():
             reasons[succeeded[operation_id]] = f"Task {waiter} still needs the result of {operation_id}. Finish that."
     for row in owned:
         if row.status == OperationStatus.PENDING:

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Literal
 
 from sqlalchemy import Connection, func, select
 
+from workflow.core.paging import in_pages
 from workflow.database.store import Store
 from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK
@@ -35,8 +35,8 @@ class Pruning:
 
 def prune(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Pruning]:
     """With no author, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
-    remaining, samples, follow_ups_gone = iter(rows), store.read(_samples_for_keys), set[str]()
-    while group := list(islice(remaining, TASKS_PER_TRANSACTION)):
+    samples, follow_ups_gone = store.read(_samples_for_keys), set[str]()
+    for group in in_pages(rows, TASKS_PER_TRANSACTION):
         began, ids = time.monotonic(), [row.id for row in group if row.id not in samples]
         yield from (Pruning(row.id, "kept", samples[row.id]) for row in group if row.id in samples)
         if author is None:
