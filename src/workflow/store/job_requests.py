@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from sqlalchemy import Connection, TextClause, select, text
+from sqlalchemy import Connection, TextClause, bindparam, select, text
 
 from workflow.core.codes import WaitReason
 from workflow.core.text import Json, dumps
@@ -17,6 +17,8 @@ from workflow.database.tables import job_requests, tasks
 from workflow.log.steps import RequestEnded, RequestSent, Step, TurnStep
 
 _request = job_requests.c
+_FORGET = job_requests.delete().where(_request.id.in_(bindparam("ids", expanding=True)))
+_RESULT = select(_request.job_id, _request.result).where(_request.id == bindparam("id"))
 
 
 class JobResult(NamedTuple):
@@ -46,11 +48,11 @@ def follow(connection: Connection, stored: Iterable[tuple[str, Step]]) -> None:
 
 
 def forget(connection: Connection, ids: list[str]) -> None:
-    connection.execute(job_requests.delete().where(_request.id.in_(ids)))
+    connection.execute(_FORGET, {"ids": ids})
 
 
 def read_result(connection: Connection, id: str) -> JobResult | None:
-    row = connection.execute(select(_request.job_id, _request.result).where(_request.id == id)).first()
+    row = connection.execute(_RESULT, {"id": id}).first()
     return JobResult(*row) if row else None
 
 
