@@ -3,13 +3,15 @@
 import csv
 import json
 import os
+from contextlib import closing
 
 import pytest
 
 from tests.support.log import invoke
 from tests.support.refunds import Refunds, records, write_rows
+from tests.support.refunds_app import support
 from tests.support.rig import turns
-from workflow import ToolContext, tool
+from workflow import Engine, InputError, ToolContext, tool
 from workflow.testing import call, say
 
 
@@ -122,3 +124,11 @@ def test_a_rehearsal_lets_no_mcp_server_write(sqlite_rig):
     engine = sqlite_rig.open(sqlite_rig.agent(server))
     engine.batch("clerk", [{"input": turns()}], rehearse=True)
     assert [body["tools"][0]["require_approval"] for body in sqlite_rig.requests] == ["always"]
+
+
+@pytest.mark.parametrize("option", ["dry_run", "submit_only"])
+def test_a_rehearsal_is_neither_a_dry_run_nor_a_submission(shop, option):
+    refused = invoke("batch", "in.jsonl", "--rehearse", f"--{option.replace('_', '-')}", exits=2)
+    with closing(Engine([support], shop.url)) as engine, pytest.raises(InputError, match="stores nothing") as raised:
+        engine.batch(support, "in.jsonl", rehearse=True, **{option: True})
+    assert (refused.stderr, shop.server.requests) == (f"Error: {raised.value}\n", [])

@@ -84,16 +84,12 @@ def of_rehearsal(summary: "BatchSummary", rehearsal: "Rehearsal", output: str | 
         if rehearsal.cost is None or rehearsal.estimated_cost is None:
             yield f"{whole}. No price is known for the model: give it with Agent(prices=...)."
         else:
-            yield f"{whole}, and cost about {_dollars(rehearsal.estimated_cost)}."
-            yield f"The rehearsal itself cost {_dollars(rehearsal.cost)}."
+            yield f"{whole}, and cost about {dollars(rehearsal.estimated_cost)}."
+            yield f"The rehearsal itself cost {dollars(rehearsal.cost)}."
     if output:
         yield f"Results: {output}"
     yield from _remarks(summary)
     yield "This was a rehearsal: no side effect ran, and the log is unchanged."
-
-
-def _dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
 
 
 def _if_any(count: int, what: str) -> list[str]:

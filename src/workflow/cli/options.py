@@ -9,6 +9,8 @@ import click
 from workflow.cli.hints import remember
 from workflow.core.codes import Status
 from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.core.errors import InputError
+from workflow.core.text import loads
 
 if TYPE_CHECKING:
     from workflow.engine.records import Filters
@@ -167,6 +169,13 @@ filters = together(
     click.option("--newer-than", type=Age(), help="Submitted more recently than this."),
     where,
 )
+
+
+def json_value(option: str, text: str | None, example: str) -> Any:
+    try:
+        return None if text is None else loads(text)
+    except ValueError as error:
+        raise InputError(f"{option} is not JSON: {error}. Give one such as '{example}'.") from None
 
 
 def given(values: dict[str, Any]) -> "Filters":

@@ -19,7 +19,7 @@ from workflow.core.threads import helper_threads
 from workflow.database import queue
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching, rehearsing
-from workflow.engine.batch_control import settings_of
+from workflow.engine.batch_control import check_rehearsal, settings_of
 from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
 from workflow.engine.records import Filters
@@ -276,8 +276,7 @@ class AsyncEngine:
             delivery=delivery,
         )
         known = self.app.agent(agent)
-        if rehearse and (dry_run or submit_only):
-            raise InputError("A rehearsal runs the model, and stores nothing. Leave out dry_run and submit_only.")
+        check_rehearsal(rehearse, dry_run=dry_run, submit_only=submit_only)
         job = await helper_threads.call(
             Job,
             known,

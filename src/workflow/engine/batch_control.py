@@ -60,6 +60,12 @@ def settings_of(rows: object, prefix: object, *, name: str | None = None, **limi
     return BatchSettings(name=name.strip(), is_named_by_default=is_named_by_default, **limits)
 
 
+def check_rehearsal(rehearse: bool, *, dry_run: bool, submit_only: bool) -> None:
+    if rehearse and (dry_run or submit_only):
+        other = "a dry run" if dry_run else "submitting only"
+        raise InputError(f"A rehearsal runs the model, and stores nothing. Choose either that or {other}.")
+
+
 def list_batches(store: Store) -> list[Batch]:
     counts = store.read(named_batches.count_tasks)
     return [_batch(row, counts.get(row.name, {})) for row in store.read(named_batches.read_all)]

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from workflow.engine.operator import Operator
     from workflow.store.named_batches import BatchSettings
 
+_RATES = ("requests_per_minute", "tokens_per_minute")
+# These options outlast the command. The others say how to read and choose this file's rows.
+_OF_THE_BATCH = ("name", "priority", "concurrency", *_RATES, "token_budget", "max_cost", "delivery")
+
 
 @click.command()
 @click.argument("file")
@@ -81,20 +85,12 @@ def batch(
     rehearse: bool,
     submit_only: bool,
     dry_run: bool,
-    name: str | None,
-    priority: int,
-    max_cost: float | None,
-    delivery: str | None,
-    concurrency: int | None,
-    requests_per_minute: int | None,
-    tokens_per_minute: int | None,
-    token_budget: int | None,
     app: str,
     agent: str | None,
     lease: float,
     db: str | None,
     as_json: bool,
-    **job_options: Any,
+    **given: Any,
 ) -> None:
     """Run one task for each row of a file.
 
@@ -104,38 +100,21 @@ def batch(
     from workflow.batch.job import Job
     from workflow.cli.progress import showing_progress
     from workflow.definition.app import pick_agent
-    from workflow.engine.batch_control import settings_of
+    from workflow.engine.batch_control import check_rehearsal, settings_of
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
         with showing_progress() as show:
-            summary = await engine.run_job(
-                job,
-                settings,
-                submit_only=submit_only,
-                on_progress=show,
-            )
+            summary = await engine.run_job(job, settings, submit_only=submit_only, on_progress=show)
         if as_json:
             _print_tasks(job, engine.operator)
         _tell(batch_reports.of_run(summary, output, submit_only=submit_only), as_json=as_json)
         return summary
 
-    if rehearse and (dry_run or submit_only):
-        raise click.UsageError("--rehearse runs the model, and stores nothing. Leave out --dry-run and --submit-only.")
-    settings = settings_of(
-        file,
-        job_options["prefix"],
-        name=name,
-        priority=priority,
-        concurrency=concurrency,
-        requests_per_minute=requests_per_minute,
-        tokens_per_minute=tokens_per_minute,
-        token_budget=token_budget,
-        max_cost=max_cost,
-        delivery=delivery,
-    )
+    check_rehearsal(rehearse, dry_run=dry_run, submit_only=submit_only)
+    settings = settings_of(file, given["prefix"], **{name: given.pop(name) for name in _OF_THE_BATCH})
     chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.
-    with Job(chosen, file, output=output, rehearse=rehearse, **job_options) as job:
+    with Job(chosen, file, output=output, rehearse=rehearse, **given) as job:
         for remark in job.rows.reading.notes:
             note(one_line(remark))
         if dry_run:
@@ -143,14 +122,8 @@ def batch(
             return
         if rehearse:
             raise click.exceptions.Exit(_rehearse(job, db, settings, as_json=as_json))
-        summary = with_engine(
-            [chosen],
-            db,
-            work,
-            lease=lease,
-            requests_per_minute=requests_per_minute,
-            tokens_per_minute=tokens_per_minute,
-        )
+        rates: dict[str, Any] = {name: getattr(settings, name) for name in _RATES}
+        summary = with_engine([chosen], db, work, lease=lease, **rates)
     statuses = +summary.counts
     if statuses[Status.QUEUED] <= summary.beyond_limit and not summary.stop:
         del statuses[Status.QUEUED]

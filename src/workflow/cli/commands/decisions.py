@@ -9,7 +9,7 @@ from workflow.cli import bulk, hints, options
 from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
 from workflow.core.codes import FINISHED, BlockReason, Decision, Status
 from workflow.core.errors import DecisionRefused, InputError, WorkflowError
-from workflow.core.text import dumps, loads
+from workflow.core.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
@@ -34,10 +34,7 @@ def approve(arguments: str | None, **given: Any) -> None:
     Each approval is for one call's exact arguments, which are printed. See them first with --dry-run.
     Calls that the command does not name are listed, and need a yes.
     """
-    try:
-        edit = None if arguments is None else loads(arguments)
-    except ValueError as error:
-        raise InputError(f"""--arguments is not JSON: {error}. Give an object such as '{{"cents": 500}}'.""") from None
+    edit = options.json_value("--arguments", arguments, '{"cents": 500}')
     if arguments is not None and not (isinstance(edit, dict) and len(given["ids"]) == 1):
         raise InputError("--arguments is a JSON object, for the call of one task. Give that task's id, and no other.")
     _answer_approvals(Decision.APPROVE, "approved", {"arguments": edit}, **given)

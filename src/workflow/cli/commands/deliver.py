@@ -8,7 +8,7 @@ from workflow.cli import bulk, options
 from workflow.cli.terminal import one_line, report
 from workflow.core.codes import FINISHED
 from workflow.core.errors import InputError, ToolError
-from workflow.core.text import dumps, loads
+from workflow.core.text import dumps
 
 
 @click.command()
@@ -43,10 +43,8 @@ def deliver(
 
     if (result is None) == (not error) or (message is not None and not error):
         raise InputError("Give either --result JSON, or --error CODE with an optional --message TEXT.")
-    try:
-        given |= {"error": ToolError(error, message or "")} if error else {"result": loads(result or "")}
-    except ValueError as problem:
-        raise InputError(f"""--result is not JSON: {problem}. Give one such as '{{"signed": true}}'.""") from None
+    outcome = options.json_value("--result", result, '{"signed": true}')
+    given |= {"error": ToolError(error, message or "")} if error else {"result": outcome}
     with Operator(db, masked=True) as operator:
         task = operator.deliver(operation_id, **given)
     said = "would be delivered" if given["dry_run"] else "delivered"

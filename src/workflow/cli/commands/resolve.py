@@ -1,7 +1,7 @@
 """`workflow resolve`. The next resume or worker carries the task on."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,7 +10,7 @@ from workflow.cli.lifetime import warnings_as_notes
 from workflow.cli.terminal import counted, note, report
 from workflow.core.codes import FINISHED, Verdict
 from workflow.core.errors import InputError
-from workflow.core.text import dumps, loads
+from workflow.core.text import dumps
 
 if TYPE_CHECKING:
     from workflow.cli.resolutions import Resolution
@@ -81,7 +81,8 @@ def resolve(
 
     with warnings_as_notes(), Operator(db, masked=True) as operator:
         if file is None:
-            one = Resolution(operation_id or "", verdicts[0], _result(applied), attempt=attempt)
+            result = options.json_value("--applied", applied, '{"id": "re_1"}')
+            one = Resolution(operation_id or "", verdicts[0], result, attempt=attempt)
             check_one(one, operator)
             apply(one)
             code = 0
@@ -92,10 +93,3 @@ def resolve(
     if to_go_on:
         bulk.say_how_to_go_on()
     raise click.exceptions.Exit(code)
-
-
-def _result(applied: str | None) -> Any:
-    try:
-        return None if applied is None else loads(applied)
-    except ValueError as error:
-        raise InputError(f"""--applied is not JSON: {error}. Give a result such as '{{"id": "re_1"}}'.""") from None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing, closing, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -13,7 +13,7 @@ from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
 from workflow.core.codes import FINISHED, Role, Status
 from workflow.core.errors import InputError, NotFound
-from workflow.core.text import dumps, loads
+from workflow.core.text import dumps
 from workflow.core.threads import helper_threads
 
 if TYPE_CHECKING:
@@ -26,14 +26,11 @@ if TYPE_CHECKING:
 
 
 def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
-    advice = """Give one such as '{"user": "u1"}'."""
-    try:
-        value = None if text is None else loads(text)
-    except ValueError as error:
-        raise InputError(f"--{param.name} is not JSON: {error}. {advice}") from None
+    example = '{"user": "u1"}'
+    value = options.json_value(f"--{param.name}", text, example)
     if text is not None and not isinstance(value, dict):
-        raise InputError(f"--{param.name} is not a JSON object. {advice}")
-    return value
+        raise InputError(f"--{param.name} is not a JSON object. Give one such as '{example}'.")
+    return cast("dict[str, Any] | None", value)
 
 
 @click.command()
