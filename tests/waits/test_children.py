@@ -154,3 +154,21 @@ def test_a_rehearsal_starts_no_child(sqlite_rig, tmp_path):
     rows.write_text(json.dumps({"input": turns(ask(reserve()))}))
     family(sqlite_rig, seats.reserve).batch("clerk", rows, rehearse=True)
     assert seats.log == [] and len(sqlite_rig.requests) == 2
+
+
+def test_resuming_a_child_by_id_carries_its_caller_on(rig):
+    paid = []
+
+    @tool(key="order", approval=True)
+    def pay(order: str) -> None:
+        paid.append(order)
+
+    engine = family(rig, pay)
+    parent = engine.run("clerk", turns(ask(call("pay", order="42"))))
+    (child,) = started(engine, "child")
+    engine.approve(child.id, by="test")
+    assert {task.id: task.status for task in engine.resume([child.id])} == {
+        parent.id: "completed",
+        child.id: "completed",
+    }
+    assert (paid, engine.verify()) == (["42"], [])

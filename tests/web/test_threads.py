@@ -234,3 +234,12 @@ def test_an_undo_of_an_older_task_is_told_once(rig, threaded):
     assert [times_told("Book it."), times_told("Thanks.")] == ["0", "0"]
     engine.wait(engine.undo(ids[1]).id)
     assert [times_told("Is it held?"), times_told("Really?"), engine.verify()] == ["1", "1", []]
+
+
+def test_resuming_a_task_by_id_runs_those_ahead_of_it_and_none_behind(rig):
+    engine = rig.engine()
+    for message in "abcd":
+        engine.submit("clerk", message, id=message, thread="chat")
+    assert {each.id for each in engine.forecast(["c"])} == {"a", "b", "c"}
+    assert [(task.id, task.answer) for task in engine.resume(["c"])] == [("a", "a"), ("b", "a b"), ("c", "a b c")]
+    assert engine.get("d").status == "queued"

@@ -4,8 +4,9 @@ import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from workflow.core.codes import FINISHED
+from workflow.core.codes import FINISHED, Role, WaitReason
 from workflow.core.errors import InputError
 from workflow.core.paging import in_pages
 from workflow.database import liveness
@@ -13,6 +14,7 @@ from workflow.definition.agent import Agent
 from workflow.engine.records import Filters, Records
 from workflow.ledger.operation import Rewind
 from workflow.runtime.forecast import Forecast, forecast
+from workflow.store import threads
 from workflow.store.tasks import PAGE, TaskRow, pages
 
 
@@ -39,17 +41,32 @@ class App:
         return known
 
     def resumable(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[list[TaskRow]]:
-        """Pages of the named tasks, or of the loaded agents' unfinished ones."""
+        """Pages of the named tasks and those that they are tied to, or of the loaded agents' unfinished ones."""
         records = self._records
         if ids is not None:
             rows = list({row.id: row for row in records.rows([ids] if isinstance(ids, str) else list(ids))}.values())
             for row in rows:
                 if self._agents and row.status not in FINISHED:
                     self.agent(row.agent)
-            return in_pages(rows, PAGE)
+            return in_pages(self._with_ties(rows), PAGE)
         selection = records.selection(filters)
         agents = [self.agent(name).name for name in selection.agents] if self._agents else selection.agents
         return pages(records.open(), replace(selection, agents=agents or list(self._agents), unfinished=True))
+
+    def _with_ties(self, named: list[TaskRow]) -> list[TaskRow]:
+        """A task cannot go on before the earlier ones of its thread, and a child is of use only to its caller."""
+        found = {row.id: row for row in named}
+        unfinished = [row for row in named if row.status not in FINISHED]
+        for row in unfinished:  # which grows meanwhile
+            tied = None
+            if row.code == WaitReason.THREAD:
+                tied = self._records.open().read(partial(threads.just_before, row=row))
+            elif row.caller_id and row.role != Role.NOTICE:
+                (tied,) = self._records.rows([row.caller_id])
+            if tied and tied.status not in FINISHED and tied.id not in found:
+                found[tied.id] = tied
+                unfinished.append(tied)
+        return list(found.values())
 
     def forecast(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[Forecast]:
         records, store = self._records, self._records.open()

@@ -98,6 +98,14 @@ def current(connection: Connection, thread: ThreadKey) -> TaskRow | None:
     return _first(connection, thread.rows(tasks.c.finished_at.is_(None), ~_IS_WAITING))
 
 
+def just_before(connection: Connection, row: TaskRow) -> TaskRow | None:
+    """The latest unfinished task that is ahead of this one in its thread."""
+    ahead = ThreadKey(row.thread or "", row.tenant).rows(
+        tasks.c.finished_at.is_(None), tasks.c.created_at < row.created_at
+    )
+    return _first(connection, ahead.order_by(tasks.c.created_at.desc()))
+
+
 def check_retry(connection: Connection, thread: ThreadKey, failed: TaskRow) -> None:
     _lock(connection, _lock_key(thread))
     if later := _first(connection, thread.rows(tasks.c.created_at > failed.created_at, _WAS_LET_IN)):

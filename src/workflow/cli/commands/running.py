@@ -167,7 +167,7 @@ def resume(
     """Carry on unfinished tasks.
 
     With no ID, that is every unfinished task of the app's agents that no live worker holds. A named task that a live
-    worker holds is waited for.
+    worker holds is waited for. The tasks ahead of it in its thread are carried on too, and so is a child's caller.
     """
     from workflow.cli.results import Results
 
@@ -184,19 +184,15 @@ def resume(
         return
 
     async def work(engine: "AsyncEngine") -> int:
-        results = Results(as_json)
-        parents: set[str] = set()
+        results, unreached = Results(as_json), set(ids)
         tasks = engine.resuming(ids or None, concurrency=concurrency, token_budget=token_budget, **filters)
         with results.explaining_silence(engine, ids, filters):
             async with aclosing(tasks):
                 async for task in tasks:
                     results.add(task, await _unknown(engine, task))
-                    if ids and task.role is Role.CHILD and task.caller and task.status in FINISHED:
-                        parents.add(task.caller)
+                    unreached.discard(task.id)
         results.conclude(engine)
-        if woken := [id for id in sorted(parents) if (await engine.get(id)).status is Status.QUEUED]:
-            note(f"To go on with what started it, if no worker does: {hints.with_app('resume', ids=woken)}")
-        left = results.counts.total() < len(set(ids)) if ids else await _say_what_is_left(engine, filters)
+        left = bool(unreached) if ids else await _say_what_is_left(engine, filters)
         if engine.last_stop and (left or results.counts.keys() - FINISHED):
             note(f"To go on, run this again, or for every task: {hints.with_app('resume')}")
         return exit_code(results.counts, stopped_early=left)

@@ -158,7 +158,5 @@ def _standing(timeline: Timeline) -> Iterator[str]:
     yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"])
     if timeline.can_be_retried:
         yield f"To continue from its last good step: {hints.command('retry', ids=[task.id])}"
-    elif task.thread and task.status not in (*FINISHED, Status.BLOCKED):
-        yield f"To go on, if no worker does: {hints.with_app('resume', '--thread', task.thread)}"
     elif task.status not in (*FINISHED, Status.BLOCKED):
         yield f"To go on, if no worker does: {hints.with_app('resume', ids=[task.id])}"
