@@ -188,7 +188,7 @@ def test_nothing_that_an_erasure_keeps_depends_on_a_sensitive_argument(sqlite_ri
     assert (salt in stored, submission in stored) == (False, False)
 
     def confirms(declared, arguments, salt):
-        found = declared.identify(arguments, tenant=None, task_id="t", call_id="c", salt=salt)
+        found = declared.identifier.identify(arguments, tenant=None, task_id="t", call_id="c", salt=salt)
         return found.operation_id in stored, found.digest in stored
 
     assert [confirms(send_pin, {"pin": PIN}, each)[0] for each in (salt, logs_salt, None)] == [True, False, False]

@@ -24,7 +24,7 @@ by_function = tool(key=lambda ctx, order_id, **_: order_id)(refund)
 
 def identify(declared, arguments=None, **place):
     place = {"tenant": "acme", "task_id": "t1", "call_id": "c1"} | place
-    return declared.identify(arguments or {"order_id": "42", "cents": 500}, salt=None, **place)
+    return declared.identifier.identify(arguments or {"order_id": "42", "cents": 500}, salt=None, **place)
 
 
 def operation(key):

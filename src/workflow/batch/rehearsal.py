@@ -77,7 +77,7 @@ class StandIn:
         stored = await self._stored(ctx.operation_id or "") or await self._stored(own.id)
         if self._real and stored and stored.status is SUCCEEDED:
             first = await self._real.read_async(partial(read_first_call, operation=stored))
-            if first.arguments and not tool.same_arguments(arguments, first.arguments):
+            if first.arguments and not tool.identifier.same_arguments(arguments, first.arguments):
                 self._would[call] = "refuse"
                 raise ToolError(CallError.OPERATION_CONFLICT, "This was already carried out with other arguments.")
             self._would[call] = "replay"
@@ -94,7 +94,7 @@ class StandIn:
         """As the real log would name it, under its own salt."""
         key = tool.key_function and await call_hook(tool.hook_seconds, tool.key_function, ctx, **arguments)
         salt = None if tool.scope else self._salts.get(tool.operation)
-        named = tool.identify(
+        named = tool.identifier.identify(
             arguments, tenant=ctx.tenant, task_id=ctx.task_id, call_id=ctx.call_id, salt=salt, key=key
         )
         return Operation(named.operation_id, ctx.tenant, tool.operation, named.likeness)

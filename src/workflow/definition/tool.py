@@ -5,27 +5,19 @@ import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
 from typing_extensions import ParamSpec, TypeVar
 
 from workflow.core.errors import DefinitionError
-from workflow.core.text import MASK
 from workflow.definition import options
 from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
+from workflow.definition.identifier import Identifier, check_sameness
 from workflow.definition.key_signature import keying_of
 from workflow.definition.parameters import Parameters, split_docstring
 from workflow.ledger.identity import (
-    NO_LIKENESS,
-    Identity,
     Keying,
-    earlier_forms,
-    fingerprint,
-    for_auditors,
-    likeness,
-    without_sensitive,
 )
 from workflow.ledger.policy import Effect, Policy
 from workflow.ledger.waits import Pending, Sleep
@@ -45,7 +37,6 @@ DEFAULT_MAX_ATTEMPTS = 3
 # A short timeout on a tool says nothing about how long a look-up beside it takes.
 MIN_HOOK_SECONDS = 30.0
 
-_DIGEST_CHARS = 16
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 Hook = Callable[..., Any]
@@ -164,7 +155,7 @@ class Tool(Generic[P, R]):
         if (target := self.undoes) is not None:
             if not isinstance(target, Tool) or target.undoes or target.child or target.policy.effect is Effect.READ:
                 raise DefinitionError("undoes takes a tool that has a side effect, and is no undo or agent itself.")
-            implied = {"key": declared.get("key") or target._key_names or None}
+            implied = {"key": declared.get("key") or target.identifier.key_names or None}
             implied["scope"] = declared.get("scope") or target.scope
             implied["sensitive"] = target.sensitive | set(options.names("sensitive", declared.get("sensitive", ())))
             if declared.get("effect") == Effect.READ or (target.key_function and not callable(implied["key"])):
@@ -178,7 +169,11 @@ class Tool(Generic[P, R]):
         return declared | implied
 
     def _declare_undo(self, target: "Tool") -> None:
-        if (self._key_names, self.scope, self.has_key) != (target._key_names, target.scope, target.has_key):
+        if (self.identifier.key_names, self.scope, self.has_key) != (
+            target.identifier.key_names,
+            target.scope,
+            target.has_key,
+        ):
             raise DefinitionError(f"its key and scope must be those of {target.name}. Leave them out to take those.")
         if lacking := set(self._parameters.names) - self._parameters.optional - set(target._parameters.names):
             raise DefinitionError(
@@ -220,43 +215,17 @@ class Tool(Generic[P, R]):
         self.has_key, self.exact_key = key is not None, options.flag("exact_key", declared.get("exact_key", False))
         if self.exact_key and key is None:
             raise DefinitionError("exact_key applies to a key. Add key, or remove exact_key.")
-        if scope is not None:
-            options.one_of("scope", scope, ("task", "call"))
-        if self.policy.effect is Effect.READ:
-            if (key, scope, compare) != (None, None, None):
-                raise DefinitionError("a read is never deduplicated. Remove key, scope and compare, or change effect.")
-        elif key is None and scope is None:
-            raise DefinitionError(
-                'a tool with a side effect must say what "the same operation" is. Add key="order_id" (once for each '
-                'value, in any task), scope="task" (once for each task and arguments) or scope="call" (meant to '
-                'repeat). If it changes nothing, add effect="read".'
-            )
-        elif key is not None and scope == "call":
-            raise DefinitionError('scope="call" makes each call a new operation, whatever its key. Remove one of them.')
-        elif key is None and compare is not None:
-            raise DefinitionError("compare applies to calls that share a key. Add key, or remove compare.")
-        self.scope = scope
-        self.key_function = key if callable(key) else None
-        self._key_names = () if key is None or callable(key) else self._parameter_names("key", key)
+        check_sameness(key, scope, compare, is_read=self.policy.effect is Effect.READ)
+        self.scope, self.key_function = scope, key if callable(key) else None
         if self.key_function:
             self._check_hook("key", self.key_function)
-        elif key is not None and not self._key_names:
-            raise DefinitionError("key is empty, so all calls would be one operation. Name at least one parameter.")
-        self._compared = self._parameters.names if compare is None else self._parameter_names("compare", compare)
-        self._hides_key = self.key_function is not None and self._parameters.may_hold(self.sensitive)
+        self.identifier = Identifier(self._parameters, self.operation, key, scope, compare, self.sensitive)
         if self.policy.effect is not Effect.READ and scope != "call":
-            validators = self._parameters.validators(self._parameters.names if self.key_function else self._key_names)
+            names = self.identifier.key_names
+            validators = self._parameters.validators(self._parameters.names if self.key_function else names)
             self.keying = keying_of(
-                self._parameters.shapes(), self.description, scope, self._key_names, self.key_function, validators
+                self._parameters.shapes(), self.description, scope, names, self.key_function, validators
             )
-
-    def _parameter_names(self, option: str, value: object) -> tuple[str, ...]:
-        names = options.names(option, value)
-        for name in names:
-            if name not in self._parameters.names:
-                known = ", ".join(self._parameters.names) or "(it has none)"
-                raise DefinitionError(f"{option} names {name!r}, which is not a parameter. Choose from: {known}.")
-        return names
 
     def _check_hook(self, option: str, function: object) -> None:
         for names in (self._parameters.names, self._parameters.always_given):
@@ -325,84 +294,6 @@ class Tool(Generic[P, R]):
     def parse(self, arguments: str) -> dict[str, Any]:
         """Validated values by parameter name. A ValueError's message is meant for the model."""
         return self._parameters.parse(arguments)
-
-    def parse_key(self, arguments: str) -> dict[str, Any]:
-        """As much of a stored call as its key needs."""
-        return self._parameters.parse_only(arguments, self._key_names) if self._key_names else self.parse(arguments)
-
-    def identify(
-        self,
-        arguments: Mapping[str, Any],
-        *,
-        tenant: str | None,
-        task_id: str,
-        call_id: str,
-        salt: str | None,
-        key: Any = None,
-    ) -> Identity:
-        """Name the operation that parsed arguments stand for. `key` is what `key_function` returned.
-
-        `salt` is the task's for a tool with a scope, and otherwise the tool's own. With another, the id is another.
-        """
-        compared, within = self._compared_of(arguments), task_id if self.scope else None
-        within = f"{salt}:{within or ''}" if salt else within
-        basis: tuple[str, Any]
-        if self.key_function:
-            _require_key(key if isinstance(key, tuple | list) else [key], "the key function's value")
-            basis = ("function", key)
-        elif self._key_names:
-            _require_key([arguments.get(name) for name in self._key_names], ", ".join(self._key_names))
-            key = [arguments.get(name) for name in self._key_names]
-            basis = ("key", [(name, arguments.get(name)) for name in self._key_names])
-        else:
-            basis = ("call", call_id) if self.scope == "call" else ("arguments", compared)
-        try:
-            operation = fingerprint((tenant, self.operation, within, *basis), 32)
-            alike = likeness(self.operation, within, key, tenant) if self.has_key else NO_LIKENESS
-            return Identity(f"op_{operation}", self._shown_key(arguments, key), self.digest(arguments, salt), alike)
-        except RecursionError:
-            raise ValueError("the key contains itself, so it has no stable form") from None
-
-    def digest(self, arguments: Mapping[str, Any], salt: str | None) -> str:
-        """It outlasts an erasure, so the sensitive values are left out. `same_arguments` compares those."""
-        return _digest(without_sensitive(self._compared_of(arguments), self.sensitive), salt)
-
-    def has_digest(
-        self, arguments: Mapping[str, Any], digest: str | None, salt: str | None, left_out: frozenset[str]
-    ) -> bool:
-        """Whether an operation was stored with these arguments, perhaps before optional ones were added.
-
-        `left_out` holds the fields that were sensitive then. Format version 1 left none out.
-        """
-        compared = self._compared_of(arguments)
-        forms = chain([compared], earlier_forms(compared, self._parameters.defaults()))
-        return any(digest in (_digest(without_sensitive(form, left_out), salt), _digest(form, None)) for form in forms)
-
-    def same_arguments(self, arguments: Mapping[str, Any], stored_json: str) -> bool:
-        try:
-            return _digest(self._compared_of(self.parse(stored_json)), None) == _digest(
-                self._compared_of(arguments), None
-            )
-        except ValueError:
-            return False
-
-    def _compared_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: arguments[name] for name in self._compared if arguments.get(name) is not None}
-
-    def _shown_key(self, arguments: Mapping[str, Any], key: Any) -> Any:
-        if self.key_function:
-            return MASK if self._hides_key else for_auditors(key, self.sensitive)
-        shown = list(for_auditors({name: arguments.get(name) for name in self._key_names}, self.sensitive).values())
-        return shown[0] if len(shown) == 1 else shown or None
-
-
-def _digest(compared: Any, salt: str | None) -> str:
-    return fingerprint([salt, compared] if salt else compared, _DIGEST_CHARS)
-
-
-def _require_key(parts: Sequence[Any], source: str) -> None:
-    if all(part is None for part in parts):
-        raise ValueError(f"{source} must not be null: it tells this operation from others")
 
 
 def _docstring(function: Hook) -> str:

@@ -34,7 +34,7 @@ class Deploys:
         self._salts: dict[str, str] = {}  # by the name of the operations
 
     def salt_of(self, tool: Tool, task_salt: str | None) -> str | None:
-        """What `Tool.identify` needs. An operation that only one task can meet has a salt that is erased with it."""
+        """What `identify` needs. An operation that only one task can meet has a salt that is erased with it."""
         return task_salt if tool.scope else self._salts.get(tool.operation)
 
     async def changes(self, agent: Agent) -> dict[str, str]:
@@ -135,10 +135,10 @@ class Deploys:
             deadline, deps = self._store.clock.now() + tool.hook_seconds, await self._deps_of(agent)
             context = ToolContext(call.task_id, call.call_id, None, None, 1, deadline, call.tenant, given, deps)
         try:
-            arguments = tool.parse_key(call.arguments)
+            arguments = tool.identifier.parse_key(call.arguments)
             if tool.key_function:
                 key = await call_hook(tool.hook_seconds, tool.key_function, context, **arguments)
-            return tool.identify(
+            return tool.identifier.identify(
                 arguments,
                 tenant=call.tenant,
                 task_id=call.task_id,

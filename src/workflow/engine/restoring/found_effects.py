@@ -158,14 +158,14 @@ def _by_key(tool: Tool, row: _Row, salt: str | None) -> Operation:
         arguments, is_whole = tool.parse(dumps(given)), set(given) >= set(tool.wire["parameters"]["properties"])
     except ValueError as error:
         try:
-            arguments, is_whole = tool.parse_key(dumps(given)), False
+            arguments, is_whole = tool.identifier.parse_key(dumps(given)), False
         except ValueError:
             raise ValueError(f"It does not give the key of {tool.name}: {error}") from None
     key = None
     if tool.key_function:
         ctx = ToolContext(task_id, "", None, None, 1, 0.0, tenant, row.object("context") or {}, None)
         key = _key_of(tool, partial(call_hook, tool.hook_seconds, tool.key_function, ctx, **arguments))
-    identity = tool.identify(arguments, tenant=tenant, task_id=task_id, call_id="", salt=salt, key=key)
+    identity = tool.identifier.identify(arguments, tenant=tenant, task_id=task_id, call_id="", salt=salt, key=key)
     shown = identity.key if isinstance(identity.key, str | None) else dumps(identity.key)
     return Operation(
         identity.operation_id,

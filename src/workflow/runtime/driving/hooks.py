@@ -71,7 +71,7 @@ class Hooks:
             fields["operation_id"] = None
         elif plan.keeps_operation and (stored := call.plan) and _is_recorded_as(stored, tool):
             fields |= {
-                "digest": tool.digest(arguments, self._salt(tool)),
+                "digest": tool.identifier.digest(arguments, self._salt(tool)),
                 "content": stored.content,
                 "recorded_as": stored.recorded_as,
                 **{name: getattr(stored, name) for name in ("undoes", "generation", "first_id")},
@@ -94,7 +94,7 @@ class Hooks:
                 tool.operation,
                 identity.operation_id,
                 scoped=tool.scope is not None or await self._is_keyed_by_the_redo(tool, call),
-                is_same=partial(tool.same_arguments, arguments),
+                is_same=partial(tool.identifier.same_arguments, arguments),
             ):
                 identity = replace(identity, operation_id=made)
             new = Operation(identity.operation_id, held.state.tenant, tool.operation, identity.likeness)
@@ -112,9 +112,9 @@ class Hooks:
     async def _identify(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> Identity:
         state, key = self._held.state, await self._key(tool, call, arguments)
         whose: dict[str, Any] = {"tenant": state.tenant, "task_id": state.task_id, "call_id": call.call_id, "key": key}
-        identity = tool.identify(arguments, **whose, salt=self._salt(tool))
+        identity = tool.identifier.identify(arguments, **whose, salt=self._salt(tool))
         if tool.undoes:  # its id is for now that of its key's first operation
-            first = tool.undoes.identify(arguments, **whose, salt=self._salt(tool.undoes))
+            first = tool.undoes.identifier.identify(arguments, **whose, salt=self._salt(tool.undoes))
             return replace(identity, operation_id=first.operation_id)
 
         # A key function that reads `ctx.task_id` confines its operation to a task, as a scope does.
@@ -124,10 +124,10 @@ class Hooks:
 
         def is_same(task_id: str, made: Call) -> bool:
             if not tool.has_key:
-                return tool.same_arguments(arguments, made.arguments)
+                return tool.identifier.same_arguments(arguments, made.arguments)
             # The task had this one's salt, or none.
             theirs = whose | {"task_id": task_id, "key": keys[task_id]}
-            there = (tool.identify(arguments, **theirs, salt=salt) for salt in (self._salt(tool), None))
+            there = (tool.identifier.identify(arguments, **theirs, salt=salt) for salt in (self._salt(tool), None))
             first_id = (made.plan and made.plan.first_id) or made.operation_id
             return any(each.operation_id == first_id for each in there)
 
@@ -182,13 +182,13 @@ class Hooks:
         same = (
             bool(call.step.undoes)
             or operation.digest == ANY_ARGUMENTS
-            or tool.has_digest(arguments, operation.digest, self._salt(tool), left_out)
+            or tool.identifier.has_digest(arguments, operation.digest, self._salt(tool), left_out)
         )
         if same and not call.step.undoes and (left_out or held.journal.masker):
             first = await held.store.read_async(lambda connection: read_first_call(connection, operation))
             # Once they are erased, the sensitive arguments can no longer be told from any others.
             if left_out and first.arguments:
-                same = first.arguments == call.arguments or tool.same_arguments(arguments, first.arguments)
+                same = first.arguments == call.arguments or tool.identifier.same_arguments(arguments, first.arguments)
             if first.masked_result and operation.data:
                 held.journal.masker.learn_hidden(operation.data, first.masked_result)
         if await self.is_authorized(tool, call, arguments):

@@ -1,0 +1,152 @@
+"""Which operation a tool's call stands for, and whether two calls of one operation agree."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from workflow.core.errors import DefinitionError
+from workflow.core.text import MASK
+from workflow.definition import options
+from workflow.definition.parameters import Parameters
+from workflow.ledger.identity import (
+    NO_LIKENESS,
+    Identity,
+    earlier_forms,
+    fingerprint,
+    for_auditors,
+    likeness,
+    without_sensitive,
+)
+
+if TYPE_CHECKING:
+    from workflow.definition.given_schema import GivenParameters
+
+_DIGEST_CHARS = 16
+
+
+def check_sameness(key: object, scope: str | None, compare: object, *, is_read: bool) -> None:
+    if scope is not None:
+        options.one_of("scope", scope, ("task", "call"))
+    if is_read:
+        if (key, scope, compare) != (None, None, None):
+            raise DefinitionError("a read is never deduplicated. Remove key, scope and compare, or change effect.")
+    elif key is None and scope is None:
+        raise DefinitionError(
+            'a tool with a side effect must say what "the same operation" is. Add key="order_id" (once for each '
+            'value, in any task), scope="task" (once for each task and arguments) or scope="call" (meant to '
+            'repeat). If it changes nothing, add effect="read".'
+        )
+    elif key is not None and scope == "call":
+        raise DefinitionError('scope="call" makes each call a new operation, whatever its key. Remove one of them.')
+    elif key is None and compare is not None:
+        raise DefinitionError("compare applies to calls that share a key. Add key, or remove compare.")
+
+
+class Identifier:
+    """It holds no function of the user's, so the tools of a method's instances share one."""
+
+    def __init__(
+        self,
+        parameters: "Parameters | GivenParameters",
+        operation: str,
+        key: object,
+        scope: str | None,
+        compare: object,
+        sensitive: frozenset[str],
+    ) -> None:
+        self._parameters, self._operation, self._scope, self._sensitive = parameters, operation, scope, sensitive
+        self._has_key, self._has_function = key is not None, callable(key)
+        self.key_names = () if key is None or callable(key) else self._parameter_names("key", key)
+        if self._has_key and not (self._has_function or self.key_names):
+            raise DefinitionError("key is empty, so all calls would be one operation. Name at least one parameter.")
+        self._compared = parameters.names if compare is None else self._parameter_names("compare", compare)
+        self._hides_key = self._has_function and parameters.may_hold(sensitive)
+
+    def _parameter_names(self, option: str, value: object) -> tuple[str, ...]:
+        names = options.names(option, value)
+        for name in names:
+            if name not in self._parameters.names:
+                known = ", ".join(self._parameters.names) or "(it has none)"
+                raise DefinitionError(f"{option} names {name!r}, which is not a parameter. Choose from: {known}.")
+        return names
+
+    def parse_key(self, arguments: str) -> dict[str, Any]:
+        """As much of a stored call as its key needs."""
+        return (
+            self._parameters.parse_only(arguments, self.key_names)
+            if self.key_names
+            else self._parameters.parse(arguments)
+        )
+
+    def identify(
+        self,
+        arguments: Mapping[str, Any],
+        *,
+        tenant: str | None,
+        task_id: str,
+        call_id: str,
+        salt: str | None,
+        key: Any = None,
+    ) -> Identity:
+        """Name the operation that parsed arguments stand for. `key` is what the key function returned.
+
+        `salt` is the task's for a tool with a scope, and otherwise the tool's own. With another, the id is another.
+        """
+        compared, within = self._compared_of(arguments), task_id if self._scope else None
+        within = f"{salt}:{within or ''}" if salt else within
+        basis: tuple[str, Any]
+        if self._has_function:
+            _require_key(key if isinstance(key, tuple | list) else [key], "the key function's value")
+            basis = ("function", key)
+        elif self.key_names:
+            _require_key([arguments.get(name) for name in self.key_names], ", ".join(self.key_names))
+            key = [arguments.get(name) for name in self.key_names]
+            basis = ("key", [(name, arguments.get(name)) for name in self.key_names])
+        else:
+            basis = ("call", call_id) if self._scope == "call" else ("arguments", compared)
+        try:
+            operation = fingerprint((tenant, self._operation, within, *basis), 32)
+            alike = likeness(self._operation, within, key, tenant) if self._has_key else NO_LIKENESS
+            return Identity(f"op_{operation}", self._shown_key(arguments, key), self.digest(arguments, salt), alike)
+        except RecursionError:
+            raise ValueError("the key contains itself, so it has no stable form") from None
+
+    def digest(self, arguments: Mapping[str, Any], salt: str | None) -> str:
+        """It outlasts an erasure, so the sensitive values are left out. `same_arguments` compares those."""
+        return _digest(without_sensitive(self._compared_of(arguments), self._sensitive), salt)
+
+    def has_digest(
+        self, arguments: Mapping[str, Any], digest: str | None, salt: str | None, left_out: frozenset[str]
+    ) -> bool:
+        """Whether an operation was stored with these arguments, perhaps before optional ones were added.
+
+        `left_out` holds the fields that were sensitive then. Format version 1 left none out.
+        """
+        compared = self._compared_of(arguments)
+        forms = chain([compared], earlier_forms(compared, self._parameters.defaults()))
+        return any(digest in (_digest(without_sensitive(form, left_out), salt), _digest(form, None)) for form in forms)
+
+    def same_arguments(self, arguments: Mapping[str, Any], stored_json: str) -> bool:
+        try:
+            stored = self._compared_of(self._parameters.parse(stored_json))
+            return _digest(stored, None) == _digest(self._compared_of(arguments), None)
+        except ValueError:
+            return False
+
+    def _compared_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: arguments[name] for name in self._compared if arguments.get(name) is not None}
+
+    def _shown_key(self, arguments: Mapping[str, Any], key: Any) -> Any:
+        if self._has_function:
+            return MASK if self._hides_key else for_auditors(key, self._sensitive)
+        shown = list(for_auditors({name: arguments.get(name) for name in self.key_names}, self._sensitive).values())
+        return shown[0] if len(shown) == 1 else shown or None
+
+
+def _digest(compared: Any, salt: str | None) -> str:
+    return fingerprint([salt, compared] if salt else compared, _DIGEST_CHARS)
+
+
+def _require_key(parts: Sequence[Any], source: str) -> None:
+    if all(part is None for part in parts):
+        raise ValueError(f"{source} must not be null: it tells this operation from others")
