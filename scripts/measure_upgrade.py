@@ -35,9 +35,9 @@ def copy_of(number):
     order = f"{ORIGINALS[original]}-{number}"
     anywhere = {"tenant": None, "task_id": "", "call_id": "", "salt": None}
     if original == "row-1":
-        named = app.refund.identify({"order_id": order, "cents": 100}, **anywhere)
+        named = app.refund.identifier.identify({"order_id": order, "cents": 100}, **anywhere)
     else:
-        named = app.mail.identify({"order_id": order}, key=(order, "receipt"), **anywhere)
+        named = app.mail.identifier.identify({"order_id": order}, key=(order, "receipt"), **anywhere)
     copy = {"copy_id": f"copy-{number}", "original": original, "old_order": ORIGINALS[original], "new_order": order}
     return copy | {"new_operation": named.operation_id, "new_digest": named.digest}
 

@@ -3,9 +3,11 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
-from types import FrameType, SimpleNamespace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import or_
+from types import FrameType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -18,8 +20,8 @@ from workflow.definition.key_signature import shapes_of, validators_in
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
 from workflow.definition.sensitive import secret_fields
-from workflow.definition.signature import outward_signature
 from workflow.ledger.identity import model_defaults
+from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.task import Task
 
 # More than a model writes in one response.
@@ -175,7 +177,7 @@ class Parameters:
         )
 
     def signature(self) -> inspect.Signature:
-        return outward_signature(open_parameters(self._function), self._annotations, self._returned)
+        return _outward_signature(open_parameters(self._function), self._annotations, self._returned)
 
     def parse_only(self, text: str, names: tuple[str, ...]) -> dict[str, Any]:
         """Some parameters of a stored call, whose others may no longer fit."""
@@ -216,3 +218,15 @@ class Parameters:
             # Users' validators run here. One that breaks on odd input must not take the task with it.
             raise ValueError(f"the arguments could not be checked ({type(error).__name__})") from error
         return {name: values[slot] for name, slot in self.slots.items()}
+
+
+def _outward_signature(
+    parameters: list[inspect.Parameter], annotations: Mapping[str, Any], returned: Any
+) -> inspect.Signature:
+    """`annotations` are resolved, and name the parameters that a caller gives."""
+    given = [each.replace(annotation=annotations[each.name]) for each in parameters if each.name in annotations]
+    members = get_args(returned) if get_origin(returned) in (Union, UnionType) else (returned,)
+    results = [member for member in members if member not in (Pending, Sleep)]
+    if len(results) < len(members):  # a caller never gets those
+        returned = reduce(or_, results) if results else inspect.Signature.empty
+    return inspect.Signature(given, return_annotation=returned)
