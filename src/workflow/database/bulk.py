@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, Table, TextClause, text
 
 from workflow.core.text import Json
+
+_LONG_CHARS = 50_000
 
 
 def run(connection: Connection, statement: TextClause, given: list[Json]) -> set[str]:
@@ -16,7 +19,13 @@ def run(connection: Connection, statement: TextClause, given: list[Json]) -> set
 
 
 def add(connection: Connection, table: Table, given: list[Json]) -> None:
-    connection.execute(_plain_insert(connection.dialect.name, table), _parameters(given))
+    """Rows with a long `content` go singly, since SQLite copies a row of the array once for each of its columns."""
+    for is_long, rows in groupby(given, lambda row: len(row.get("content") or "") > _LONG_CHARS):
+        if is_long:
+            for row in rows:
+                connection.execute(table.insert(), row)
+        else:
+            connection.execute(_plain_insert(connection.dialect.name, table), _parameters([*rows]))
 
 
 def _parameters(given: list[Json]) -> dict[str, str]:
