@@ -1,9 +1,8 @@
 """Moves tasks into and out of the queue. Each move raises the task's fencing token."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, case, func, literal, select
+from sqlalchemy import ColumnElement, Connection, Select, Update, bindparam, case, func, literal, select
 
 from workflow.core.codes import Status
 from workflow.database.tables import tasks
@@ -11,14 +10,16 @@ from workflow.database.tables import tasks
 CHANNEL = "workflow_tasks"
 
 
-def hand_to(connection: Connection, picked: Select[Any], worker: str) -> Sequence[Row[Any]]:
-    return _move(connection, picked, {"worker": worker, "due_at": None, "status": _unless_cancelled(Status.RUNNING)})
+def handing_over(picked: Select[Any]) -> Update:
+    """A statement that gives the tasks to the worker in the parameter `claimant`, and returns their rows."""
+    values = {"worker": bindparam("claimant"), "due_at": None, "status": _unless_cancelled(Status.RUNNING)}
+    return _moving(picked, values)
 
 
 def requeue(connection: Connection, picked: Select[Any]) -> list[str]:
     # Due since it was made, so that work already begun goes ahead of the rest of the queue.
     values = {"worker": None, "due_at": tasks.c.created_at, "status": _unless_cancelled(Status.QUEUED)}
-    return [row.id for row in _move(connection, picked, values)]
+    return [row.id for row in connection.execute(_moving(picked, values)).all()]
 
 
 def notify(connection: Connection) -> None:
@@ -33,7 +34,7 @@ def _unless_cancelled(status: Status) -> ColumnElement[str]:
     return case((tasks.c.status == Status.CANCELLED.value, tasks.c.status), else_=status.value)
 
 
-def _move(connection: Connection, picked: Select[Any], values: dict[str, Any]) -> Sequence[Row[Any]]:
+def _moving(picked: Select[Any], values: dict[str, Any]) -> Update:
     # As a plain subquery, the planner may run the pick more than once and so pass its limit.
     chosen = picked.with_for_update(skip_locked=True, of=tasks).cte("picked").prefix_with("MATERIALIZED")
     values = {
@@ -43,5 +44,4 @@ def _move(connection: Connection, picked: Select[Any], values: dict[str, Any]) -
         "operation_version": None,
         "wake_at": None,
     } | values
-    statement = tasks.update().where(tasks.c.id.in_(select(chosen.c.id))).values(values).returning(*tasks.c)
-    return connection.execute(statement).all()
+    return tasks.update().where(tasks.c.id.in_(select(chosen.c.id))).values(values).returning(*tasks.c)

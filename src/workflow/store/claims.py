@@ -1,9 +1,9 @@
 """Handing tasks to workers, and taking them back from the dead."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Select, bindparam, func, select, update
+from sqlalchemy import Connection, Double, bindparam, func, select, update
 
 from workflow.core.clock import Moment
 from workflow.core.codes import SET_ASIDE, Status
@@ -12,6 +12,7 @@ from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
 from workflow.ledger import waiters
 from workflow.store import live_text
+from workflow.store.named_batches import IS_RESTRICTED
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
 _owner = tasks.alias("owner")
@@ -43,17 +44,18 @@ class QueueSurvey(NamedTuple):
     silent_workers: list[str]
 
 
-def _claim(connection: Connection, picked: Select[Any], worker: str) -> list[Log]:
-    return read_logs(connection, [TaskRow._make(row) for row in queue.hand_to(connection, picked, worker)])
+# A test that plainly rules out NULL lets the planner scan the queue's index, which may hold the whole batch.
+_IS_DUE = func.coalesce(tasks.c.due_at, bindparam("later", type_=Double)) <= bindparam("now", type_=Double)
+_NAMED = select(tasks.c.id).where(tasks.c.id.in_(bindparam("ids", expanding=True)), _IS_DUE)
+_CLAIM, _CLAIM_UNRESTRICTED = queue.handing_over(_NAMED), queue.handing_over(_NAMED.where(~IS_RESTRICTED))
 
 
-def claim_named(connection: Connection, claims: list[Claim], *conditions: Any) -> list[Log | None]:
-    now = max(claim.now for claim in claims)
-    # A test that plainly rules out NULL lets the planner scan the queue's index, which may hold the whole batch.
-    is_due = func.coalesce(tasks.c.due_at, now + 1) <= now
-    picked = select(tasks.c.id).where(tasks.c.id.in_([claim.task_id for claim in claims]), is_due, *conditions)
-    logs = {log.row.id: log for log in _claim(connection, picked, claims[0].worker)}
-    return [logs.pop(claim.task_id, None) for claim in claims]
+def claim_named(connection: Connection, claims: list[Claim], *, unless_restricted: bool = False) -> list[Log | None]:
+    now, ids = max(claim.now for claim in claims), [claim.task_id for claim in claims]
+    values = {"ids": ids, "claimant": claims[0].worker, "now": now, "later": now + 1}
+    rows = connection.execute(_CLAIM_UNRESTRICTED if unless_restricted else _CLAIM, values).all()
+    logs = {log.row.id: log for log in read_logs(connection, [TaskRow._make(row) for row in rows])}
+    return [logs.pop(id, None) for id in ids]
 
 
 def give_back(connection: Connection, task_id: str, token: int) -> None:

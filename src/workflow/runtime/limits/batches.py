@@ -1,5 +1,6 @@
 """Holds a batch's tasks to its limits while they run. The limits are in the log, so they bind every process."""
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -23,16 +24,24 @@ class KnownBatches:
         self.store = store
         self.surplus_tokens: defaultdict[str, float] = defaultdict(float)  # not yet told to the log
         self._rows: dict[str, tuple[float, BatchRow | None]] = {}
+        self._rereading: dict[str, asyncio.Task[BatchRow | None]] = {}
 
     async def get(self, name: str, *, fresh: bool = False) -> BatchRow | None:
         read_at, row = self._rows.get(name, (float("-inf"), None))
+        if not fresh and time.monotonic() - read_at > _REREAD_SECONDS:
+            if name not in self._rereading:  # one read serves every task in flight
+                self._rereading[name] = asyncio.create_task(self._read(name))
+                self._rereading[name].add_done_callback(lambda _: self._rereading.pop(name))
+            row = await asyncio.shield(self._rereading[name])
         # A hold is always checked again, or a task that was claimed just after it ended would be given up.
-        if fresh or time.monotonic() - read_at > _REREAD_SECONDS or (row and row.hold):
-            read_at = time.monotonic()
-            row = (await self.store.read_async(lambda connection: named_batches.read(connection, [name]))).get(name)
-            if len(self._rows) >= _BATCHES_REMEMBERED:
-                self._rows.clear()
-            self._rows[name] = read_at, row
+        return await self._read(name) if fresh or (row and row.hold) else row
+
+    async def _read(self, name: str) -> BatchRow | None:
+        read_at = time.monotonic()
+        row = (await self.store.read_async(lambda connection: named_batches.read(connection, [name]))).get(name)
+        if len(self._rows) >= _BATCHES_REMEMBERED:
+            self._rows.clear()
+        self._rows[name] = read_at, row
         return row
 
 

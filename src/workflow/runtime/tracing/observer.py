@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 from workflow.log.steps import S, Step
 from workflow.loop.state import State
@@ -43,17 +43,14 @@ class Observer:
 
             self._spans = Spans(earlier, now, provider)
 
-    @contextmanager
-    def task(self, state: Callable[[], State]) -> Iterator[None]:
-        with logging_ids(self._task_id), self._spans.task(state) if self._spans else nullcontext():
-            yield
+    def task(self, state: Callable[[], State]) -> AbstractContextManager[None]:
+        ids = logging_ids(self._task_id)
+        return _both(ids, self._spans.task(state)) if self._spans else ids
 
-    @contextmanager
-    def attempt(self, call_id: str | None, operation_id: str | None) -> Iterator[None]:
+    def attempt(self, call_id: str | None, operation_id: str | None) -> AbstractContextManager[None]:
         """Start a tool's attempt, or with no `call_id` the model's, inside this."""
-        span = self._spans.attempt(call_id) if self._spans else nullcontext()
-        with logging_ids(self._task_id, call_id, operation_id), span:
-            yield
+        ids = logging_ids(self._task_id, call_id, operation_id)
+        return _both(ids, self._spans.attempt(call_id)) if self._spans else ids
 
     def before_commit(self, staged: list[Step]) -> list[Step]:
         return [self._spans.before_commit(staged[0]), *staged[1:]] if self._spans and staged else staged
@@ -67,6 +64,12 @@ class Observer:
                 self._spans.stored(self._task_id, step)
             if self._listener:
                 _announce(step, self._listener)
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[object], inner: AbstractContextManager[object]) -> Iterator[None]:
+    with outer, inner:
+        yield
 
 
 def _announce(step: Step, listener: Callable[[Event], None]) -> None:

@@ -150,7 +150,7 @@ def _tenants_after(connection: Connection, given: dict[str, Any], last: str | No
 
 def claim_within_limits(connection: Connection, claims: list[Claim]) -> list[Log | HeldBack | None]:
     """Claim tasks by id, as far as their batches allow. None for a task that is not due."""
-    results: list[Log | HeldBack | None] = [*claim_named(connection, claims, ~named_batches.IS_RESTRICTED)]
+    results: list[Log | HeldBack | None] = [*claim_named(connection, claims, unless_restricted=True)]
     if not (missed := {claim.task_id for claim, log in zip(claims, results, strict=True) if log is None}):
         return results
     query = select(tasks.c.id, tasks.c.batch, tasks.c.due_at).where(tasks.c.id.in_(missed), named_batches.IS_RESTRICTED)
