@@ -12,13 +12,13 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import text
 
+from scripts.measuring import throwaway_database
 from tests.support.history import fill, shop_at
-from tests.support.postgres import Postgres
 from tests.support.sql import column, connect, query
 from workflow import Operator
 from workflow.audit.reports import REPORTS
@@ -151,11 +151,7 @@ def large_log(description):
     parser.add_argument("database", choices=["sqlite", "postgres"])
     parser.add_argument("--steps", type=int, default=1_000_000)
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        if arguments.database == "sqlite":
-            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/workflow.db"
-        else:
-            url = stack.enter_context(Postgres()).create_database()
+    with throwaway_database(arguments.database) as url:
         with shop_at(url) as shop:
             fill(shop, url)
             shop.run("person", context={"user": "user-0"})

@@ -7,18 +7,17 @@ import argparse
 import gzip
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.postgres import Postgres
+from scripts.measuring import peak_mb, throwaway_database
 from tests.support.refunds import Refunds, kill_batch_repeatedly, records, write_rows
 from tests.support.sql import column
 
@@ -78,14 +77,14 @@ def waiting(shops: Shops, rows: int) -> bool:
     with shops() as shop:
         hold = shop.server.hold(tasks)
         process = shop.start("batch", write_rows(shop.folder / "in.jsonl", range(tasks)), "--concurrency", tasks)
-        began, peak_mb = time.monotonic(), 0.0
+        began, peak = time.monotonic(), 0.0
         while process.poll() is None:
-            most, peak_mb = max(most, _connections(shop, process.pid)), max(peak_mb, _peak_mb(process.pid))
+            most, peak = max(most, _connections(shop, process.pid)), max(peak, peak_mb(process.pid))
             if hold.arrived.is_set() or time.monotonic() - began > 300:
                 hold.release()
             time.sleep(_POLL_SECONDS)
     held = len(hold.response_ids)
-    print(f"  {held} requests held at once; at most {most} database connections; peak {peak_mb:.0f} MB")
+    print(f"  {held} requests held at once; at most {most} database connections; peak {peak:.0f} MB")
     return process.returncode == 0 and held == tasks and 0 < most <= 10
 
 
@@ -100,13 +99,13 @@ def formats(shops: Shops, rows: int) -> bool:
         with shops() as shop:
             for night, (source, *options) in enumerate(_FORMATS):
                 _write(shop.folder / source, [{"input": f"Refund {n}", "age": f"{n + night}"} for n in range(count)])
-                process, peak_mb = shop.start("batch", source, *options), 0.0
+                process, peak = shop.start("batch", source, *options), 0.0
                 while process.poll() is None:
-                    peak_mb = max(peak_mb, _peak_mb(process.pid))
+                    peak = max(peak, peak_mb(process.pid))
                     time.sleep(_POLL_SECONDS)
                 if process.returncode or shop.value("SELECT count(*) FROM workflow_tasks") != count:
                     sys.exit(f"The batch went wrong:\n{shop.errors.read_text()[-2000:]}")
-                peaks.setdefault(" ".join([source, *options]), []).append(peak_mb)
+                peaks.setdefault(" ".join([source, *options]), []).append(peak)
     for command, (few, many) in peaks.items():
         print(f"  {command}: peak {few:.0f} and {many:.0f} MB")
     return all(many <= 1.5 * few and many < 200 for few, many in peaks.values())
@@ -126,10 +125,10 @@ def _write(path: Path, rows: list[dict[str, str]]) -> None:
 def _cost(shops: Shops, rows: int) -> Cost:
     with shops() as shop:
         path, server = write_rows(shop.folder / "in.jsonl", range(rows)), shop.server
-        before, peak_mb = os.times(), 0.0
+        before, peak = os.times(), 0.0
         process = shop.start("batch", path, "--output", "out.jsonl")
         while process.poll() is None:
-            peak_mb = max(peak_mb, _peak_mb(process.pid))
+            peak = max(peak, peak_mb(process.pid))
             for kept in (server.requests, server.http_requests, server.generations):
                 kept.clear()
             time.sleep(_POLL_SECONDS)
@@ -137,12 +136,7 @@ def _cost(shops: Shops, rows: int) -> Cost:
         if process.returncode or shop.refunded() != sorted(map(str, range(rows))):
             sys.exit(f"The batch went wrong:\n{shop.errors.read_text()[-2000:]}")
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return Cost(peak_mb, cpu, after.elapsed - before.elapsed)
-
-
-def _peak_mb(pid: int) -> float:
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 / 1e6 if found else 0.0
+    return Cost(peak, cpu, after.elapsed - before.elapsed)
 
 
 def _connections(shop: Refunds, pid: int) -> int:
@@ -155,11 +149,13 @@ def _connections(shop: Refunds, pid: int) -> int:
 
 
 @contextmanager
-def _shop(postgres: Postgres | None) -> Iterator[Refunds]:
-    with tempfile.TemporaryDirectory() as folder:
-        url = postgres.create_database() if postgres else f"sqlite:///{folder}/workflow.db"
-        with Refunds(url, folder) as shop:
-            yield shop
+def _shop(database: str) -> Iterator[Refunds]:
+    with (
+        throwaway_database(database, fsync=True) as url,
+        tempfile.TemporaryDirectory() as folder,
+        Refunds(url, folder) as shop,
+    ):
+        yield shop
 
 
 def main() -> int:
@@ -172,13 +168,11 @@ def main() -> int:
     if unknown := set(options.measures) - known.keys():
         parser.error(f"there is no measure {min(unknown)}")
     for database in [options.database] if options.database else ["sqlite", "postgres"]:
-        with ExitStack() as stack:
-            postgres = stack.enter_context(Postgres(fsync=True)) if database == "postgres" else None
-            for name in options.measures or known:
-                print(f"{name}, {database}:", flush=True)
-                met = known[name](partial(_shop, postgres), options.rows)
-                print("  target met" if met else "  TARGET MISSED", flush=True)
-                missed |= not met
+        for name in options.measures or known:
+            print(f"{name}, {database}:", flush=True)
+            met = known[name](partial(_shop, database), options.rows)
+            print("  target met" if met else "  TARGET MISSED", flush=True)
+            missed |= not met
     return int(missed)
 
 

@@ -5,7 +5,6 @@ python -m scripts.measure_batch_api [kills] [memory] [urgent] [--rows N] [--data
 
 import argparse
 import random
-import re
 import signal
 import sys
 import tempfile
@@ -15,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support.postgres import Postgres
+from scripts.measuring import peak_mb, throwaway_database
 from tests.support.refunds import Refunds, model, records, write_rows
 from tests.support.refunds_app import support
 from tests.support.waiting import eventually
@@ -34,9 +33,7 @@ async def _model(turn):
 def _shop(database: str, rows: int) -> Iterator[Refunds]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        url = f"sqlite:///{folder / 'workflow.db'}"
-        if database == "postgres":
-            url = stack.enter_context(Postgres(fsync=True)).create_database()
+        url = stack.enter_context(throwaway_database(database, fsync=True))
         shop = stack.enter_context(Refunds(url, folder))
         shop.server.script = _model
         write_rows(folder / "in.jsonl", range(rows))
@@ -117,15 +114,14 @@ def _kill_in_call(provider, moment: str, process) -> None:
 
 
 def memory(shop: Refunds, rows: int) -> bool:
-    process, peak_mb = shop.start(*_COMMAND), 0.0
+    process, peak = shop.start(*_COMMAND), 0.0
     while process.poll() is None:
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()):
-            peak_mb = int(found[1]) * 1024 / 1e6
+        peak = max(peak, peak_mb(process.pid))
         shop.server.generations.clear()
         time.sleep(0.1)
     sizes = [len(lines) for lines in shop.server.batch_api.lines.values()]
-    print(f"  exit {process.returncode}; jobs of {sizes}; peak {peak_mb:.0f} MB")
-    return process.returncode == 0 and len(shop.refunded()) == rows and peak_mb < 200
+    print(f"  exit {process.returncode}; jobs of {sizes}; peak {peak:.0f} MB")
+    return process.returncode == 0 and len(shop.refunded()) == rows and peak < 200
 
 
 def urgent(shop: Refunds, rows: int) -> bool:

@@ -6,12 +6,10 @@ Each task has a generated id and makes one refund. The first half of the rounds 
 """
 
 import argparse
-import tempfile
-from contextlib import ExitStack
 
 import psycopg
 
-from tests.support.postgres import Postgres
+from scripts.measuring import throwaway_database
 from tests.support.rig import Rig, turns
 from workflow import tool
 from workflow.database.tables import metadata
@@ -38,13 +36,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--tasks", type=int, default=500)
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        if arguments.database == "sqlite":
-            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/workflow.db"
-        else:
-            url = stack.enter_context(Postgres()).create_database()
-        rig, sizes = stack.enter_context(Rig(url)), []
-        engine = rig.engine(refund)
+    with throwaway_database(arguments.database) as url, Rig(url) as rig:
+        engine, sizes = rig.engine(refund), []
         for number in range(arguments.rounds):
             for order in range(arguments.tasks):
                 engine.submit("clerk", turns(call("refund", order=f"{number}-{order}")))

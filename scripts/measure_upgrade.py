@@ -16,10 +16,10 @@ from contextlib import ExitStack, chdir, contextmanager
 
 from sqlalchemy import text
 
+from scripts.measuring import throwaway_database
 from tests.formats.restoring import effects, restore
 from tests.formats.upgrading import HALF_WAY, columns_in, contents, kept_by_an_upgrade, upgrade
 from tests.formats.v1 import app
-from tests.support.postgres import Postgres
 from tests.support.sql import column, connect, query
 from workflow import Engine
 from workflow.testing import ScriptedServer
@@ -123,10 +123,7 @@ def main():
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(chdir(folder))
         os.environ.update(stack.enter_context(ScriptedServer(app.model)).env, WORKFLOW_STATE_DIR=folder)
-        url = f"sqlite:///{folder}/workflow.db"
-        if arguments.database == "postgres":
-            url = stack.enter_context(Postgres(fsync=True)).create_database()
-        measure(url, arguments.steps)
+        measure(stack.enter_context(throwaway_database(arguments.database, fsync=True)), arguments.steps)
 
 
 if __name__ == "__main__":

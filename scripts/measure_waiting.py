@@ -10,14 +10,13 @@ import os
 import random
 import statistics
 import subprocess
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
 from scripts.benchmark.databases import PostgresDatabase, SqliteFile
 from scripts.benchmark.fill import multiply_rows
-from tests.support.postgres import Postgres
+from scripts.measuring import throwaway_database
 from tests.support.rig import Rig, turns
 from tests.support.waiting import eventually
 from workflow import Agent, Engine, Pending, tool
@@ -72,10 +71,12 @@ def main():
     parser.add_argument("--deliveries", type=int, default=50)
     given = parser.parse_args()
     with ExitStack() as stack:
-        database = SqliteFile(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log.db")
-        if given.database == "postgres":
-            server = stack.enter_context(Postgres())
-            database = PostgresDatabase(server.create_database(), server.url)
+        url = stack.enter_context(throwaway_database(given.database))
+        database = (
+            PostgresDatabase(url, url)
+            if given.database == "postgres"
+            else SqliteFile(Path(url.removeprefix("sqlite:///")))
+        )
         rig = stack.enter_context(Rig(database.url))
         engine = stack.enter_context(Engine([clerk], database.url))
         few = given.deliveries + WARM_UP

@@ -1,6 +1,6 @@
 """How soon live text reaches watchers in another process than the worker's, and how many connections they open.
 
-    uv run python scripts/measure_watch.py [--postgres]
+    uv run python -m scripts.measure_watch [--postgres]
 
 The delay runs from when the scripted server sends a word until a watcher has it. Half of the watchers share the tasks
 that are being answered. Each of the others has a task of its own, which waits.
@@ -22,11 +22,11 @@ from unittest.mock import patch
 from sqlalchemy import event
 from sqlalchemy.pool import Pool
 
+from scripts.measuring import throwaway_database
 from workflow import Agent, AsyncEngine, TextDelta
 from workflow.testing import Reply, ScriptedServer, say
 from workflow.testing.server.wire import Connection
 
-ROOT = Path(__file__).parents[1]
 WORDS, SECONDS_A_WORD, ANSWERS_AT_ONCE = 200, 0.03, 10
 APP = 'from workflow import Agent\nagent = Agent("talker", model="scripted", delivery="stream")\n'
 
@@ -81,12 +81,7 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "app.py").write_text(APP)
-        url = f"sqlite:///{folder / 'workflow.db'}"
-        if is_postgres:
-            sys.path.insert(0, str(ROOT))
-            from tests.support.postgres import Postgres
-
-            url = stack.enter_context(Postgres(fsync=True)).create_database()
+        url = stack.enter_context(throwaway_database("postgres" if is_postgres else "sqlite", fsync=True))
         os.environ.update(stack.enter_context(ScriptedServer(model)).env, WORKFLOW_STATE_DIR=str(folder))
         stack.enter_context(patch.object(Connection, "send_event", noting_the_time))
         for watchers in 1, 1000:

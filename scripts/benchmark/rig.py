@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -56,10 +55,6 @@ class Client:
 
     def do(self, command: str, jobs: list[Job], seconds: float | None = None) -> dict[str, Any]:
         return dict(self.exchange((command, jobs, seconds)))
-
-    def peak_mb(self) -> float:
-        (peak_kb,) = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.process.pid}/status").read_text())
-        return int(peak_kb) * 1024 / 1e6
 
     def die_during(self, command: str, jobs: list[Job]) -> None:
         self.pipe.send((command, jobs, None))

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeVar
 
+from scripts.measuring import peak_mb
 from tests.support.waiting import eventually
 
 from .batches import output_of, time_batch, write_rows
@@ -165,9 +166,9 @@ def large_results(rig: Rig, plan: Plan) -> Iterator[Row]:
             setting = rig.setting(entrant, database, result_bytes=LARGE_RESULT_MB * 1_000_000)
             with rig.client(setting, cold=True) as client:
                 client.do("run", jobs)
-                peak_mb = client.peak_mb()
+                peak = peak_mb(client.process.pid)
         require_each_effect_once(setting, jobs)
-        yield sample(entrant, case, peak_mb=peak_mb)
+        yield sample(entrant, case, peak_mb=peak)
 
 
 def wake(rig: Rig, plan: Plan) -> Iterator[Row]:

@@ -13,7 +13,7 @@ from scripts.exhaustive.world import CALL, RESULT, Log, Row
 from workflow.core.clock import Moment, Timer
 from workflow.core.codes import FINISHED, Status, Verdict
 from workflow.ledger.operation import BY_TOOL, LONG_AGO, SUCCEEDED, Operation, Result
-from workflow.ledger.storage import _from_row, _to_row
+from workflow.ledger.storage import from_row, to_row
 from workflow.log.steps import Step, changed
 from workflow.loop.fold import apply
 from workflow.loop.state import Call, State
@@ -92,7 +92,7 @@ class Canon:
     def _stored(self, row: Row) -> Row:
         """Through the product's own mapping to columns and back, which forgets what it takes to be needless."""
         return self.row(
-            _from_row(_to_row(row.operation))._replace(
+            from_row(to_row(row.operation))._replace(
                 verdicts=row.operation.verdicts, deliveries=row.operation.deliveries
             )
         )

@@ -52,7 +52,7 @@ def read_operation(connection: Connection, operation_id: str, now: Moment) -> Op
     row = connection.execute(_WITH_OUTPUT, {"id": operation_id}).mappings().first()
     if row is None:
         return None
-    operation, verdicts = _from_row(row), connection.execute(_VERDICTS, {"id": operation_id}).all()
+    operation, verdicts = from_row(row), connection.execute(_VERDICTS, {"id": operation_id}).all()
     return operation._replace(
         open_attempts=_with_their_workers(connection, operation.open_attempts, now),
         data=envelope.data_of(row["output"]) if row["output"] else row["result"],
@@ -77,13 +77,13 @@ def store_operation(connection: Connection, operation: Operation) -> None:
 
 def replace_operation(connection: Connection, operation: Operation) -> None:
     """For a write that no check for a rewind precedes. A row that a restore has taken away is not made anew."""
-    if not bulk.run(connection, _swap(connection.dialect.name, _STILL_THERE), [_to_row(operation)]):
+    if not bulk.run(connection, _swap(connection.dialect.name, _STILL_THERE), [to_row(operation)]):
         raise Stale
 
 
 def swap_operations(connection: Connection, changed: Iterable[Operation]) -> set[str]:
     """Store each operation over the version before it. Returns the ids of those that were stored."""
-    rows = [_to_row(operation) for operation in sorted(changed, key=lambda operation: operation.id)]
+    rows = [to_row(operation) for operation in sorted(changed, key=lambda operation: operation.id)]
     return bulk.run(connection, _swap(connection.dialect.name), rows)
 
 
@@ -127,7 +127,7 @@ def _with_their_workers(
     )
 
 
-def _to_row(operation: Operation) -> Json:
+def to_row(operation: Operation) -> Json:
     (key_likeness, tenant_likeness), result = operation.likeness or (None, None), operation.result
     return {
         "id": operation.id,
@@ -173,7 +173,7 @@ def _attempts(operation: Operation) -> Json:
     } | ({"awaiting": operation.awaiting} if any(operation.awaiting) else {})
 
 
-def _from_row(row: RowMapping) -> Operation:
+def from_row(row: RowMapping) -> Operation:
     plain = ("id", "tenant", "tool", "version", "attempt", "task_id", "call_id", "key", "digest", "sensitive")
     fields: dict[str, Any] = {name: row[name] for name in (*plain, "started_at", "settled_at", "settled_by", "undo_id")}
     attempts: Json = loads(row["attempts"] or "{}")
