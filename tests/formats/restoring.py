@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psycopg
 
+from tests.support.sql import query
+
 
 def kind_of(url):
     return "sqlite" if url.startswith("sqlite") else "postgres"
@@ -28,3 +30,9 @@ def restore(app, url):
 
 def effects(app):
     return sorted(line.split()[0] for line in app.LEDGER.read_text().splitlines())
+
+
+def sqlite_schema(url):
+    """Of the log, and not of an app's own tables."""
+    found = query(url, "SELECT name, sql FROM sqlite_master WHERE sql NOT NULL AND name LIKE 'workflow%'")
+    return {name: sql.split() for name, sql in found}

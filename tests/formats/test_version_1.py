@@ -1,13 +1,10 @@
 """A log in format version 1 stays usable. When this fails, write a migration: do not make the dumps again."""
 
-import shutil
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
-import psycopg
 import pytest
 
+from tests.formats import restoring
 from tests.formats.v1 import app
 from tests.support.log import invoke
 from tests.support.sql import query
@@ -34,22 +31,14 @@ DONE_BEFORE = ["mail:C1", "mail:U1", *(f"refund:{order}" for order in ("B1", "C1
 
 
 def effects():
-    return sorted(line.split()[0] for line in app.LEDGER.read_text().splitlines())
+    return restoring.effects(app)
 
 
 @pytest.fixture
 def restored(database, tmp_path, monkeypatch):
     """The dump, upgraded, and the outside world as it was when the dump was made."""
     monkeypatch.chdir(tmp_path)
-    kind = "sqlite" if database.startswith("sqlite") else "postgres"
-    dump = (FOLDER / f"{kind}.sql").read_text(encoding="utf-8")
-    if kind == "sqlite":
-        with closing(sqlite3.connect(database.removeprefix("sqlite:///"))) as connection:
-            connection.executescript(dump)
-    else:
-        with psycopg.connect(database) as connection:
-            connection.execute(dump)
-    shutil.copy(FOLDER / f"{kind}-ledger.txt", app.LEDGER)
+    restoring.restore(app, database)
     assert effects() == DONE_BEFORE
     upgrade = invoke("db", "upgrade", "--db", database, exits=None)
     assert upgrade.exit_code == 0, upgrade.output
@@ -75,12 +64,8 @@ def engine(restored, server):
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_the_upgraded_schema_is_that_of_a_new_log(restored):
     """A migration that is edited in place never reaches the logs that it has already made."""
-
-    def schema(url):
-        return {name: sql.split() for name, sql in query(url, "SELECT name, sql FROM sqlite_master WHERE sql NOT NULL")}
-
     with Engine([], "sqlite:///new.db"):
-        assert schema(restored) == schema("sqlite:///new.db")
+        assert restoring.sqlite_schema(restored) == restoring.sqlite_schema("sqlite:///new.db")
 
 
 def test_what_was_stored_is_read_whole(restored):
