@@ -51,7 +51,7 @@ class Terminal:
             return ""
         if "workflow" not in words[:2]:
             done = subprocess.run(["bash", "-c", command], cwd=self.folder, capture_output=True, text=True, check=True)
-            return done.stdout
+            return done.stdout.removeprefix("\ufeff")  # a terminal shows no byte order mark
         at = words.index("workflow")
         environment = self.environment | dict(word.split("=") for word in words[:at])
         arguments = words[at + 1 : words.index(">") if ">" in words else None]

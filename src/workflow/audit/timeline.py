@@ -167,7 +167,10 @@ def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
             return found[0], kind
     if connection.execute(_OPERATION, {"id": label(any_id)}).first():
         raise NotFound(f"Operation {any_id} was put back after a restore. See: workflow export operations")
-    raise NotFound(f"No task, operation, call, response or request has the id {any_id}. See: workflow list")
+    raise NotFound(
+        f"No task, operation, call, response or request has the id {any_id}. See: workflow list. "
+        "For a key, such as an order's number, see: workflow export operations"
+    )
 
 
 def read_timeline(connection: Connection, any_id: str) -> Timeline:

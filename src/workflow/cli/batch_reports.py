@@ -23,14 +23,14 @@ _WOULD = {
     "run": "Would be done",
     "ask_approval": "Would be done once approved",
     "call_server": "Would be asked of an MCP server, and the rehearsal of the row ends there",
-    "replay": "Would be replayed, since it is done already",
+    "replay": "Would be replayed, with the result of an earlier call",
     "wait": "Would wait for an earlier attempt to be settled",
     "block_as_lookalike": "Would block as a lookalike",
     "refuse": "Would be refused",
 }
 
 
-def of_run(summary: "BatchSummary", output: str | None, *, submit_only: bool) -> Iterator[str]:
+def of_run(summary: "BatchSummary", output: str | None, *, submit_only: bool, redo_changed: bool) -> Iterator[str]:
     counts = [f"{summary.counts[status]:,} {status}" for status in Status if summary.counts[status]]
     counts += _if_any(summary.skipped, "skipped")
     counts += _if_any(summary.rows - summary.skipped - summary.counts.total(), "not run")
@@ -40,6 +40,8 @@ def of_run(summary: "BatchSummary", output: str | None, *, submit_only: bool) ->
         yield f"Batch {summary.name} has cost {dollars(summary.cost)} so far."
     if summary.redone:
         yield f"Redone: {summary.redone:,}. The earlier answers stay in the log."
+    elif redo_changed and summary.already_done and not summary.outdated and not summary.beyond_limit:
+        yield "--redo-changed found no row to redo. Another client is no change. To ask again anyway, use --redo ID."
     if summary.completed_with_tool_errors:
         yield f"Completed with tool errors: {summary.completed_with_tool_errors:,}"
     yield from _groups("Failed", summary.failures)
@@ -133,5 +135,7 @@ def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
         yield f"Next: run it without --limit for the other {summary.beyond_limit:,}. No finished row is repeated."
     elif summary.stop and summary.stop.code in (Failure.COST_LIMIT, BATCH_PAUSED):
         return  # the same command would stop again, and the stop has said what to do
-    elif summary.unfinished or summary.failures:
+    elif summary.blocks or summary.failures:
+        yield "Next: see to those rows, then run the same command again. No finished row is repeated."
+    elif summary.unfinished:
         yield "Next: run the same command again to carry on. No finished row is repeated."

@@ -5,26 +5,35 @@ from functools import cache
 
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
-from workflow.testing import ScriptedServer, Turn, call, say
+from workflow.testing import ScriptedServer, Turn, call, refuse, say
 from workflow.testing.script import Entry
 
 _REQUEST = re.compile(r"refund (?P<cents>\d{1,9}) cents on order (?P<order_id>[\w-]+)", re.IGNORECASE)
+_BEYOND_ME = (
+    'The practice model only takes requests such as "Refund 500 cents on order A1.", for a tool named refund. '
+    "Use a real model, or script your own as docs/testing.md shows."
+)
 
 
-@cache
 def practice_client() -> AsyncOpenAI:
     """A client for a model that understands one sentence, "Refund 500 cents on order A1.", and calls `refund` for it.
 
     The model is served on loopback by a thread of this process, and ends with it.
     """
     # A proxy that the environment names could not reach this process's loopback.
-    return ScriptedServer(_reply).start().client(http_client=DefaultAsyncHttpxClient(trust_env=False))
+    return _server().client(http_client=DefaultAsyncHttpxClient(trust_env=False))
+
+
+@cache
+def _server() -> ScriptedServer:
+    return ScriptedServer(_reply).start()
 
 
 def _reply(turn: Turn) -> Entry:
     asked = _REQUEST.search(turn.input)
-    if not asked:
-        return say('I am a practice model. I only understand requests such as "Refund 500 cents on order A1."')
+    if not asked or "refund" not in [tool.get("name") for tool in turn.body.get("tools") or ()]:
+        # An answer would complete the task, and a batch would report a row as done for which nothing was.
+        return refuse(_BEYOND_ME)
     order_id = asked["order_id"]
     if not turn.outputs:
         return call("refund", order_id=order_id, cents=int(asked["cents"]))

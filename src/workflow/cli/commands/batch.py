@@ -107,7 +107,8 @@ def batch(
             summary = await engine.run_job(job, settings, submit_only=submit_only, on_progress=show)
         if as_json:
             _print_tasks(job, engine.operator)
-        _tell(batch_reports.of_run(summary, output, submit_only=submit_only), as_json=as_json)
+        lines = batch_reports.of_run(summary, output, submit_only=submit_only, redo_changed=given["redo_changed"])
+        _tell(lines, as_json=as_json)
         return summary
 
     check_rehearsal(rehearse, dry_run=dry_run, submit_only=submit_only)
