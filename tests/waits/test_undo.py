@@ -116,6 +116,44 @@ def test_the_last_task_to_give_up_a_shared_effect_undoes_it(rig, order):
     assert set(rig.column("SELECT status FROM workflow_tasks")) == {"failed", "completed"}
 
 
+def test_a_shared_effect_is_never_undone_with_other_arguments_than_it_was_made_with(rig):
+    moved = []
+
+    @tool(key="order", compare=())
+    def charge(order: str, cents: int, note: str) -> None:
+        moved.append(cents)
+
+    @tool(undoes=charge)
+    def refund(order: str, cents: int) -> None:
+        moved.append(-cents)
+
+    engine = rig.engine(charge)
+    for id, amounts in (("maker", (500, 70)), ("second", (900, 70))):
+        charges = [call("charge", order=f"o{n}", cents=cents, note=id) for n, cents in enumerate(amounts)]
+        engine.run("clerk", turns(charges), id=id)
+    engine.wait(engine.undo("maker").id)
+    undo = engine.wait(engine.undo("second").id)
+    assert moved == [500, 70, -70] and "workflow undo maker" in undo.error.message
+    engine.wait(engine.undo("maker").id)
+    engine.retry(undo.id)
+    assert (moved, engine.wait(undo.id).status, engine.verify()) == ([500, 70, -70, -500], "completed", [])
+
+
+def test_a_shared_effect_stays_once_its_maker_is_erased(rig):
+    seats = Seats()
+    engine = rig.engine(seats.reserve)
+    for id in ("maker", "second", "third"):
+        engine.run("clerk", turns(reserve()), id=id, metadata={"name": id})
+    engine.wait(engine.undo("maker").id)
+    rig.workflow("erase", "maker", exits=0)
+    rig.clock.advance(100)
+    engine.prune(older_than=1, where={"metadata.name": "third"})  # which still counts on the seat
+    assert engine.get("third").erased
+    undo = engine.wait(engine.undo("second").id)
+    assert seats.held == ["a"] and "maker was erased" in undo.error.message
+    assert engine.verify() == []
+
+
 @pytest.mark.parametrize("happened", [True, False])
 def test_an_unknown_operation_is_undone_only_once_it_is_known_to_have_happened(sqlite_rig, happened):
     seats, rig = Seats(lambda name, ctx: name == "reserve" and len(seats.keys) == 2 and 1 / 0), sqlite_rig

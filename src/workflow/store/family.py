@@ -18,6 +18,7 @@ from workflow.loop import family, follow_ups
 from workflow.loop.fold import fold
 from workflow.loop.state import Call, State
 from workflow.store.appends import Append, ChildOutcome, Release
+from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs, read_rows
 from workflow.store.undoing import is_shared
 
@@ -78,6 +79,13 @@ def standing(connection: Connection, owner: str, calls: Sequence[Call], now: Mom
             if not (undo and undo.status is SUCCEEDED):
                 (unsettled if operation.unsettled else settled).append(call)
     return settled + unsettled
+
+
+def maker_of(connection: Connection, operation_id: str, now: Moment) -> tuple[str, str | None]:
+    """The task that carried the operation out, and its call's arguments unless they were erased."""
+    if (operation := read_operation(connection, operation_id, now)) is None:
+        raise LookupError(f"There is no operation {operation_id}")
+    return operation.task_id, read_first_call(connection, operation).arguments
 
 
 def started_by(connection: Connection, task_id: str, *, unfinished: bool = False, lock: bool = False) -> list[TaskRow]:

@@ -1,10 +1,12 @@
 """Starts a task's children, undos and notices, and takes in what its children did."""
 
+from contextlib import suppress
 from functools import partial
 
 from workflow.core.codes import AttemptOutcome, CallError, Failure, Role, Status
-from workflow.core.text import Json, dumps
+from workflow.core.text import Json, dumps, loads
 from workflow.definition.agent import Agent
+from workflow.definition.tool import Tool
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import Awaiting, Refused
 from workflow.log import steps
@@ -101,9 +103,16 @@ class Family:
         )
         for call in standing:
             if call.call_id in gone:
-                self._cannot_undo(call)
+                message = (
+                    f"The agent no longer has the tool {call.tool}, so operation {call.operation_id} was not undone. "
+                    "If that tool had an undo, restore it and retry."
+                )
+                self._cannot_undo(call, CallError.UNKNOWN_TOOL, message)
                 continue
             tool = self._agent.tools[self._name(call)]
+            if tool.undo and call.is_replayed and (why := await self._why_only_its_maker(call, tool.undo)):
+                self._cannot_undo(call, CallError.TOOL_EXECUTION_FAILED, why)
+                continue
             target = family.child_id(call.operation_id, subject.state) if tool.child else call.operation_id
             arguments = tool.undo.arguments_from(call.values) if tool.undo else {"input": f"Undo task {target}."}
             call_id, name = f"undo_{held.state.seq + 1}", (tool.undo or tool).name
@@ -115,16 +124,24 @@ class Family:
         has_effect = bool(call.operation_id) and (call.attempt > 0 or (call.is_replayed and not call.is_child))
         return has_effect and self._agent.can_undo(self._name(call))
 
-    def _cannot_undo(self, call: Call) -> None:
+    async def _why_only_its_maker(self, replayed: Call, undo: Tool) -> str | None:
+        """The maker's arguments are not copied here, since erasing the maker would leave the copy behind."""
+        held, id = self._held, replayed.operation_id or ""
+        maker, arguments = await held.store.read_async(partial(stored.maker_of, operation_id=id, now=held.moment()))
+        if arguments is None:
+            return f"Task {maker} was erased, so its operation {id} cannot be undone. Check the other system."
+        ours, theirs = (dumps(undo.arguments_from(each)) for each in (replayed.values, loads(arguments)))
+        with suppress(ValueError):
+            if ours == theirs or undo.parse(ours) == undo.parse(theirs):
+                return None
+        return f"Task {maker} made operation {id} with other arguments. To undo it, run: workflow undo {maker}"
+
+    def _cannot_undo(self, call: Call, code: CallError, message: str) -> None:
         """The call that stands for its undo is answered in the commit that makes it, so nothing ever runs it."""
         held = self._held
         call_id = f"undo_{held.state.seq + 1}"
         held.stage(steps.FunctionCall(call_id=call_id, tool=call.tool, turn=0, undoes=call.operation_id, content="{}"))
-        message = (
-            f"The agent no longer has the tool {call.tool}, so operation {call.operation_id} was not undone. "
-            "If that tool had an undo, restore it and retry."
-        )
-        held.write(outcomes.refusal(held.state, held.state.calls[call_id], CallError.UNKNOWN_TOOL, message))
+        held.write(outcomes.refusal(held.state, held.state.calls[call_id], code, message))
 
     def _name(self, call: Call) -> str:
         """Its tool's name today."""
