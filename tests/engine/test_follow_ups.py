@@ -12,6 +12,8 @@ MAIL = call("mail", to="ann", body="Hello")
 SCOPES = [{"scope": "call"}, {"scope": "task"}, {"scope": "task", "key": "to"}]
 SCOPES += [{"scope": "task", "key": lambda ctx, to, body: to, "sensitive": ["body"]}]
 SCOPES += [{"key": lambda ctx, to, body: (ctx.task_id, to)}]
+BY_CALL = {"key": lambda ctx, to, body: (ctx.task_id, ctx.call_id)}
+SCOPES += [BY_CALL]
 REWORDED = call("mail", to="Ann", body="Hi")
 
 
@@ -43,7 +45,8 @@ class Desk:
 def test_a_write_that_was_left_unknown_waits_for_its_verdict_all_down_the_chain(sqlite_rig, declared):
     desk = Desk(sqlite_rig, **declared)
     if desk.run("other", "t", call("mail", to="bob", body="Hello")).blocked:
-        assert "key" not in declared or "sensitive" in declared  # the log has no keys to tell them apart by
+        # The log has no keys to tell them apart by.
+        assert "key" not in declared or "sensitive" in declared or declared is BY_CALL
         desk.engine.approve("other")
     assert codes(desk.engine.wait("other")) == ["ok"]
     task = desk.run("again", "other", MAIL)
@@ -63,12 +66,13 @@ def test_once_it_is_ruled_out_it_runs_and_the_next_deploy_starts(rig, declared):
     assert desk.run("again", "t", MAIL, MAIL).status == "blocked"
     rig.clock.advance(100)
     desk.engine.resolve(desk.operation_id, not_applied=True)
-    assert codes(desk.engine.wait("again")) == ["ok", "ok" if declared.get("scope") == "call" else "replayed"]
+    repeats = declared.get("scope") == "call" or declared is BY_CALL
+    assert codes(desk.engine.wait("again")) == ["ok", "ok" if repeats else "replayed"]
     rig.engine(desk.mail).prepare()
     assert desk.engine.verify() == []
 
 
-@pytest.mark.parametrize("declared", [SCOPES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in SCOPES[1:3])])
+@pytest.mark.parametrize("declared", [SCOPES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in SCOPES[1:])])
 def test_a_write_in_other_words_waits_for_a_person_even_once_the_first_is_known_to_have_happened(rig, declared):
     desk = Desk(rig, **declared)
     task = desk.run("again", "t", REWORDED)
@@ -79,6 +83,15 @@ def test_a_write_in_other_words_waits_for_a_person_even_once_the_first_is_known_
     told = desk.engine.wait("again").calls[0].envelope["error"]["message"]
     assert (desk.sent, "has been carried out" in told, "erased" in told) == (["ann"], True, False)
     assert (codes(desk.run("later", "again", REWORDED)), desk.engine.verify()) == (["ok"], [])
+
+
+@pytest.mark.parametrize("decision", ["approve", "deny"])
+def test_a_ruling_on_one_call_lets_no_other_through_while_the_first_is_unknown(rig, decision):
+    desk = Desk(rig, scope="task")
+    desk.run("other", "t", call("mail", to="bob", body="Hello"))
+    getattr(desk.engine, decision)("other")
+    assert desk.engine.wait("other").status == "completed"
+    assert desk.run("again", "other", REWORDED).status == "blocked" and "Ann" not in desk.sent
 
 
 def test_a_write_in_other_words_runs_once_the_first_is_ruled_out(rig):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workflow.core.codes import BlockReason, Verdict, WaitReason
 from workflow.ledger.operation import Operation, Rewind
@@ -181,6 +181,8 @@ class Observed:
     shared: set[str] = field(default_factory=set)  # those that another task was given, as an undo found them
     # What `Plan` found, by call id: why the arguments no longer fit the tool, or None if they do.
     misfits: dict[str, str | None] = field(default_factory=dict)
+    # Also by call id, if its key function reads an id: the key that it would have had as each call in `left_unknown`.
+    keys_elsewhere: dict[str, dict[str, Any]] = field(default_factory=dict)
     just_planned: set[str] = field(default_factory=set)  # call ids whose operation nobody has tried to start yet
     # What asking the tool found, by call id: why it needs approval.
     needs_approval: dict[str, str] = field(default_factory=dict)

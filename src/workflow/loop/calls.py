@@ -119,10 +119,13 @@ def _for_planned_call(
     unless_lookalike = not (tool.exact_key or call.separate)
     if unless_lookalike and (other := observed.lookalikes.get(call.operation_id or "")) and other.status is not FAILED:
         return Block(BlockReason.LOOKALIKE, outcomes.lookalike_message(state, call, other), call, other)
-    for left in may_be_reworded(state, call) if unless_lookalike and not tool.has_shared_key else ():
+    keys = observed.keys_elsewhere.get(call.call_id, {})
+    for left in may_be_reworded(state, call, keys, scoped=not tool.has_shared_key) if unless_lookalike else ():
         if left not in observed.operations:
             return Look(left)
-        if (other := observed.operations[left]) and other.status is not FAILED:
+        # A ruling on one call says nothing of the next, so only a verdict ends the asking.
+        other = observed.operations[left]
+        if other and other.status is not FAILED and (other.unsettled or left not in state.ruled_on):
             message = f"This may repeat, in other words, the call of {call.tool} that task {other.task_id} left open"
             return Block(BlockReason.LOOKALIKE, f"{message}: operation {other.id}.", call, other)
     ask_approval = _may_need_approval(call, tool)

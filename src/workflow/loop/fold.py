@@ -337,6 +337,7 @@ def _decided(state: State, step: steps.Decided) -> None:
         _retry(state, step)
     elif step.call_id is not None:
         call = state.calls[step.call_id]
+        call.compared_with = step.lookalike or call.compared_with
         if step.content or step.action is Decision.DENY:
             call.told = (step.value() or {}).get("told")
         if step.action is Decision.DENY:

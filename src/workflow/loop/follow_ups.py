@@ -5,7 +5,8 @@ unknown is given that operation, and the ledger holds or replays it as it does f
 be the same in other words is a lookalike, and a person decides.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from workflow.core.codes import FINISHED, CallError
 from workflow.core.text import loads
@@ -65,35 +66,39 @@ def left_unknown(parent: State, envelopes: Mapping[str, str]) -> dict[str, tuple
     return unknown
 
 
-def asked_again(
-    state: State, call: Call, name: str, scope: str | None, is_same: Callable[[str, Call], bool]
-) -> str | None:
-    """The operation in `left_unknown` that a call stands for. `is_same` compares it with a call of an earlier task."""
-    for id, (task_id, made) in state.left_unknown.items() if scope else ():
-        if made.recorded_as == name and is_same(task_id, made):
-            others = (other for other in state.calls.values() if other is not call and other.operation_id == id)
-            if scope != "call" or all(other.output and not _says_it_happened(other) for other in others):
-                return id
-    return None
+def is_unclaimed(state: State, call: Call, operation_id: str) -> bool:
+    """Where each call is meant to be a new operation, only one of them can stand for one in `left_unknown`."""
+    others = (other for other in state.calls.values() if other is not call and other.operation_id == operation_id)
+    return all(other.output and not _says_it_happened(other) for other in others)
 
 
-def may_be_reworded(state: State, call: Call) -> list[str]:
-    """The operations in `left_unknown` that a call of a tool with a scope may be asking for in other words."""
+def may_be_reworded(state: State, call: Call, keys_elsewhere: Mapping[str, Any], *, scoped: bool) -> list[str]:
+    """The operations in `left_unknown` that a call may be asking for in other words.
+
+    `keys_elsewhere` has, by operation, what a key function that reads an id gives in that operation's own call.
+    """
     if not state.left_unknown or call.operation_id in state.left_unknown:
         return []
-    unknown = _still_unknown(state).items()
-    return [id for id, (_, made) in unknown if id not in state.ruled_on and _roughly(made) == _roughly(call)]
+    return [
+        id
+        for id, (_, made) in _still_unknown(state).items()
+        if (scoped or id in keys_elsewhere)
+        and _roughly(made, _key(made)) == _roughly(call, keys_elsewhere.get(id, _key(call)))
+    ]
 
 
 def ruled_on(parent: State) -> set[str]:
     """The value of `State.ruled_on` for a follow-up. Without it, a thread could ask about each message for ever."""
-    judged = {_roughly(call) for call in parent.calls.values() if call.separate or call.same_as}
-    return parent.ruled_on | {id for id, (_, made) in parent.left_unknown.items() if _roughly(made) in judged}
+    return parent.ruled_on | {call.compared_with for call in parent.calls.values() if call.compared_with}
 
 
-def _roughly(call: Call) -> tuple[int, int]:
+def _key(call: Call) -> Any:
+    return call.plan and call.plan.value()
+
+
+def _roughly(call: Call, key: Any) -> tuple[int, int]:
     """The same for calls of one tool whose keys are lookalikes, or which have none."""
-    return likeness(call.recorded_as, None, call.plan and call.plan.value(), None)
+    return likeness(call.recorded_as, None, key, None)
 
 
 def _still_unknown(state: State) -> dict[str, tuple[str, Call]]:

@@ -46,6 +46,7 @@ class Call:
     edit: steps.CallEdited | None = None
     told: str | None = None  # what the model is told of a person's edit, or their message with a denial
     separate: bool = False  # a person has said that it is not the operation that it looks like
+    compared_with: str | None = None  # the operation of the latest lookalike that a person ruled on
     same_as: str | None = None  # the operation that it was denied for looking like
     attempt: int = 0  # the latest
     failures: int = 0  # a crash is not one

@@ -18,7 +18,7 @@ from workflow.ledger.waits import Pending
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Plan, Reconcile, Replay
-from workflow.loop.follow_ups import asked_again
+from workflow.loop.follow_ups import is_unclaimed
 from workflow.loop.redo import REDO, earlier_operation, place_in_row
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
@@ -117,22 +117,37 @@ class Hooks:
             first = tool.undoes.identifier.identify(arguments, **whose, salt=self._salt(tool.undoes))
             return replace(identity, operation_id=first.operation_id)
 
-        # A key function that reads `ctx.task_id` confines its operation to a task, as a scope does.
-        left_by = {task_id for task_id, made in state.left_unknown.values() if made.recorded_as == tool.operation}
-        keys = {task_id: await self._key(tool, call, arguments, task_id=task_id) for task_id in left_by}
-        scope = tool.scope or ("task" if any(each != key for each in keys.values()) else None)
-
-        def is_same(task_id: str, made: Call) -> bool:
-            if not tool.has_key:
-                return tool.identifier.same_arguments(arguments, made.arguments)
-            # The task had this one's salt, or none.
-            theirs = whose | {"task_id": task_id, "key": keys[task_id]}
-            there = (tool.identifier.identify(arguments, **theirs, salt=salt) for salt in (self._salt(tool), None))
-            first_id = (made.plan and made.plan.first_id) or made.operation_id
-            return any(each.operation_id == first_id for each in there)
-
-        earlier = asked_again(state, call, tool.operation, scope, is_same)
+        earlier = await self._asked_again(tool, call, arguments, key)
         return replace(identity, operation_id=earlier) if earlier else identity
+
+    async def _asked_again(self, tool: Tool, call: Call, arguments: dict[str, Any], key: Any) -> str | None:
+        """The operation in `left_unknown` that the call stands for.
+
+        A key function that reads `ctx.task_id` or `ctx.call_id` confines its operation as that scope does.
+        """
+        state, keys_elsewhere = self._held.state, self._held.observed.keys_elsewhere
+        keys_elsewhere.pop(call.call_id, None)
+        for id, (task_id, made) in state.left_unknown.items():
+            if made.recorded_as != tool.operation:
+                continue
+            in_that_task = await self._key(tool, call, arguments, task_id=task_id)
+            in_that_call = await self._key(tool, call, arguments, task_id=task_id, call_id=made.call_id)
+            if not (tool.scope or in_that_call != key):
+                continue
+            whose: dict[str, Any] = {"tenant": state.tenant, "task_id": task_id, "call_id": made.call_id}
+            salts = self._salt(tool), None  # the task had this one's, or none
+            there = [tool.identifier.identify(arguments, **whose, key=in_that_call, salt=salt) for salt in salts]
+            if in_that_call != key:
+                keys_elsewhere.setdefault(call.call_id, {})[id] = loads(dumps(there[0].key))
+            first_id = (made.plan and made.plan.first_id) or made.operation_id
+            if tool.has_key and all(each.operation_id != first_id for each in there):
+                continue
+            is_per_call = tool.scope == "call" or in_that_call != in_that_task
+            if (is_per_call or not tool.has_key) and not tool.identifier.same_arguments(arguments, made.arguments):
+                continue
+            if not is_per_call or is_unclaimed(state, call, id):
+                return id
+        return None
 
     async def _key(self, tool: Tool, call: Call, arguments: dict[str, Any], **instead: Any) -> Any:
         if tool.key_function is None:
