@@ -9,6 +9,7 @@ from sqlalchemy import Connection, func, select
 from workflow.core.clock import Moment
 from workflow.core.codes import Decision, Status
 from workflow.core.errors import DecisionRefused
+from workflow.core.paging import in_pages
 from workflow.core.text import Json, dumps
 from workflow.database import queue
 from workflow.database.connections import Database
@@ -22,6 +23,8 @@ from workflow.log.steps import Submitted, changed
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.registry import read_salts
+from workflow.store.retention.copies import ERASE_COPY
+from workflow.store.retention.erasing import ERASE
 from workflow.store.tasks import PAGE, Log
 
 RECOVER = "recover"
@@ -51,6 +54,11 @@ class Naming(NamedTuple):
     @property
     def within_a_task(self) -> set[str]:
         return {row["tool"] for row in self.keyed_tools if row["signature"].endswith(WITHIN_A_TASK)}
+
+
+class FirstErasure(NamedTuple):
+    by: str
+    reason: str | None
 
 
 def changes_anything(way: WayOn, found: Continuity) -> bool:
@@ -128,6 +136,19 @@ def undone_tasks(connection: Connection) -> dict[str, str]:
     """For each undo, the task that had the effect which it undoes."""
     marked = select(operations.c.undo_id, operations.c.task_id).where(operations.c.undo_id.is_not(None))
     return {row.undo_id: row.task_id for row in connection.execute(marked)}
+
+
+def erasures_of(connection: Connection, ids: Sequence[str]) -> dict[str, FirstErasure]:
+    """How each of these tasks was erased. Pruning deletes that record."""
+    logged = select(events.c.task_id, events.c.actor, events.c.message).where(events.c.action == ERASE)
+    found = (connection.execute(logged.where(events.c.task_id.in_(page))).all() for page in in_pages(ids, PAGE))
+    return {id: FirstErasure(by, reason) for page in found for id, by, reason in page}
+
+
+def erased_with_copies(connection: Connection) -> set[str]:
+    """The tasks whose results were also erased where they had been replayed."""
+    owners = select(operations.c.task_id).join(events, events.c.operation_id == operations.c.id)
+    return set(connection.scalars(owners.where(events.c.action == ERASE_COPY)))
 
 
 def unmarked_targets(connection: Connection) -> list[str]:

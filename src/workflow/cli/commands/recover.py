@@ -1,5 +1,6 @@
 """`workflow recover`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,13 +8,14 @@ import click
 
 from workflow.cli import bulk, hints, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes
-from workflow.cli.terminal import counted, note, one_line, say, say_json, user_code
+from workflow.cli.terminal import FAILED, counted, note, one_line, say, say_json, user_code
 from workflow.core.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.restoring.recovering import Recovery
 
 _INPUT_CHARS = 200
+_REFUSAL_CHARS = 1000
 _WAYS_ON = {
     "If it was moved or copied whole": ("--nothing-lost",),
     "If the damaged log can be read": ("--from-log", "URL"),
@@ -75,14 +77,22 @@ def recover(
         )
     if as_json:
         say_json(found.to_json())
-        return
-    takes = from_log is not None or file is not None
+    else:
+        takes = from_log is not None or file is not None
+        _say_outcome(found, takes=takes, is_report=not (takes or nothing_lost or carefully or finish), dry_run=dry_run)
+    if found.not_erased:
+        sys.exit(FAILED)
+
+
+def _say_outcome(found: "Recovery", *, takes: bool, is_report: bool, dry_run: bool) -> None:
     if takes:
         taken = {"effect": found.effects, "unsettled operation": found.unsettled}
-        taken |= {"cancellation": found.cancellations, "denial": found.denials}
+        taken |= {"cancellation": found.cancellations, "denial": found.denials, "erasure": found.erasures}
         listed = ", ".join(counted(count, noun) for noun, count in taken.items() if count) or "nothing new"
         say(f"{'Would put' if dry_run else 'Put'} back {listed}.")
-    is_report = not (takes or nothing_lost or carefully or finish)
+    for each in found.not_erased:
+        note(one_line(f"Task {each.task_id} could not be erased again. {each.reason}", _REFUSAL_CHARS))
+        note(f"Then run: {hints.command('erase', each.task_id)}")
     say(_in_words(found.rewound, careful=found.careful, verb="would be" if dry_run and not is_report else "is"))
     if is_report and (found.rewound or found.careful):
         _say_what_survives(found)

@@ -9,6 +9,7 @@ from workflow.core.codes import FINISHED, Decision, Status
 from workflow.core.errors import InputError
 from workflow.database.continuity.evidence import read_identity
 from workflow.database.store import Store
+from workflow.engine.restoring.lost_erasures import erase_again
 from workflow.ledger import forgotten
 from workflow.ledger.identity import NO_LIKENESS
 from workflow.ledger.operation import NO_TASK, Operation, Result
@@ -17,6 +18,7 @@ from workflow.loop.decisions import ASKS_CONSENT
 from workflow.store import rewinds
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.first_calls import read_first_call
+from workflow.store.retention.erasing import Erasure
 from workflow.store.tasks import Selection, pages, read_logs, read_rows
 
 _UNMATCHED = "It had a side effect after the backup, which a second run would not recognize as the same."
@@ -105,6 +107,10 @@ class DamagedLog:
                         deny = partial(decide_on_task, task_id=log.row.id, decision=Decision.DENY, call_id=call_id)
                         self._restored.write(partial(deny, author=_as_at_first(author, denial))).result()
         return taken
+
+    def take_erasures(self, author: Author | None) -> tuple[int, list[Erasure]]:
+        """Also returns the tasks that cannot be erased yet."""
+        return erase_again(self._damaged, self._restored, author)
 
 
 def _as_at_first(author: Author, decision: steps.Step | None) -> Author:

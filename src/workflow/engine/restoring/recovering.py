@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from workflow.ledger.operation import Operation
 from workflow.loop.task import Task
 from workflow.store import rewinds
 from workflow.store.decisions import Author
+from workflow.store.retention.erasing import Erasure
 from workflow.store.rewinds import WayOn
 from workflow.store.tasks import PAGE
 
@@ -36,12 +37,15 @@ class Recovery:
     unsettled: int = 0  # operations that the damaged log had started, and had no outcome for
     cancellations: int = 0
     denials: int = 0
+    erasures: int = 0
+    not_erased: list[Erasure] = field(default_factory=list)  # a dry run does not foresee these
 
     def to_json(self) -> Json:
-        plain = ("rewound", "careful", "effects", "unsettled", "cancellations", "denials")
+        plain = ("rewound", "careful", "effects", "unsettled", "cancellations", "denials", "erasures")
         tasks = [{"id": each.id, "status": each.status, "input": input_of(each)} for each in self.unfinished]
         last = self.last_commit_at and self.last_commit_at.isoformat()
-        return {name: getattr(self, name) for name in plain} | {"last_commit_at": last, "unfinished": tasks}
+        listed = {"unfinished": tasks, "not_erased": [*map(asdict, self.not_erased)]}
+        return {name: getattr(self, name) for name in plain} | {"last_commit_at": last} | listed
 
 
 def input_of(task: Task) -> object:
@@ -95,6 +99,8 @@ def recover(
         _put_back(store, listed, signer, effects, unsettled)
         if signer and (damaged or listed) and (undone := store.read(rewinds.unmarked_targets)):
             store.write(partial(forgotten.mark_undone, operation_ids=undone, now=clock.moment())).result()
+        # Last, since only a task whose operations are settled can be erased.
+        erased = damaged.take_erasures(signer) if damaged else (0, [])
         if signer:
             sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
             for source in sources:
@@ -105,7 +111,7 @@ def recover(
     rewound, careful = after.rewound, after.careful_since is not None
     if dry_run and changes:
         rewound, careful = None, careful if way is WayOn.NOTHING_LOST else way is WayOn.CAREFULLY
-    return Recovery(rewound, careful, None, [], len(effects), len(unsettled - effects), *decided)
+    return Recovery(rewound, careful, None, [], len(effects), len(unsettled - effects), *decided, *erased)
 
 
 def _put_back(
