@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, Select, select
 
 from workflow.core.text import Json, dumps, loads
 from workflow.database.tables import events, operations, steps, tasks
@@ -45,8 +45,9 @@ def first_shown_cell(first: Shown, now: Shown) -> str:
 
 def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) -> None:
     """Each task's row is locked, as an erasure would lock it, so that no words come back."""
+    connection.execute(_row(task_ids[0]).with_for_update()).all()  # see `learn_from_relatives`
     for task_id in _with_those_they_started(connection, task_ids):
-        connection.execute(select(tasks.c.id).where(tasks.c.id == task_id).with_for_update()).all()
+        connection.execute(_row(task_id).with_for_update()).all()
         keys = _mask_steps(connection, task_id, masker)
         for event in connection.execute(select(events).where(events.c.task_id == task_id)).all():
             masked = event.content and masker.data_again(event.masked or event.content)
@@ -57,16 +58,36 @@ def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) 
         _mask_operations(connection, task_id, keys, masker)
 
 
+def learn_from_relatives(connection: Connection, task_ids: Sequence[str], masker: Masker) -> None:
+    """Teaches a follow-up's masker what other follow-ups have hidden in the history that it shares with them.
+
+    They hold the first task's row while they do so. So either this sees their work, or they see this commit's steps.
+    """
+    connection.execute(_row(task_ids[0]).with_for_update(read=True)).all()
+    others = select(tasks.c.id).where(tasks.c.parent_id.in_(task_ids), tasks.c.id.not_in(task_ids))
+    masked_later = select(steps.c.content, steps.c.masked).where(
+        others.exists(), steps.c.task_id.in_(task_ids), steps.c.first_shown.is_not(None), steps.c.masked.is_not(None)
+    )
+    for content, masked in connection.execute(masked_later).all():
+        masker.learn_hidden(content, masked)
+
+
+def _row(task_id: str) -> Select[Any]:
+    return select(tasks.c.id).where(tasks.c.id == task_id)
+
+
 def _with_those_they_started(connection: Connection, task_ids: Sequence[str]) -> list[str]:
     """A child, an undo and a notice hold what their caller told them, and a follow-up may quote its parent.
 
-    An unfinished follow-up locks its own row before its parent's, so it is left to mask itself when it is next loaded.
+    A follow-up in mid-commit holds its own row and wants its parent's, so it is passed over, and masks itself.
     """
     found, level = dict.fromkeys(task_ids), task_ids
     while level:
-        follows = tasks.c.parent_id.in_(level) & tasks.c.finished_at.is_not(None)
-        started = connection.scalars(select(tasks.c.id).where(tasks.c.caller_id.in_(level) | follows)).all()
-        level = sorted(id for id in started if id not in found)
+        follows, is_over = tasks.c.parent_id.in_(level), tasks.c.finished_at.is_not(None)
+        at_rest = select(tasks.c.id).where(tasks.c.caller_id.in_(level) | (follows & is_over))
+        unfinished = select(tasks.c.id).where(follows, ~is_over).with_for_update(skip_locked=True)
+        started = [*connection.scalars(unfinished), *connection.scalars(at_rest)]
+        level = sorted({id for id in started if id not in found})
         found |= dict.fromkeys(level)
     return list(found)
 

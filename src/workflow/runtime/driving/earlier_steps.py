@@ -7,7 +7,7 @@ from typing import Any
 from workflow.log import steps
 from workflow.log.masking import Masker
 from workflow.log.steps import Step
-from workflow.store.remasking import mask_again
+from workflow.store.remasking import learn_from_relatives, mask_again
 
 
 class EarlierSteps:
@@ -39,4 +39,15 @@ class EarlierSteps:
             self._keys_are_stale |= any(map(new.may_be_in, self._keys + keys))
             staged[:] = map(self._masker.mask_again, staged)
             is_due = self._keys_are_stale or self._has_words_outside_steps or any(map(new.may_be_in, self._texts))
-        return partial(mask_again, task_ids=self._task_ids, masker=self._masker) if is_due else None
+        if is_due or len(self._task_ids) > 1:
+            return partial(self._mask_stored, is_due=is_due, values_seen=self._values_seen)
+        return None
+
+    def _mask_stored(self, connection: Any, *, is_due: bool, values_seen: int) -> None:
+        """The commit's own steps are stored by now. It may be called again, if the transaction is retried."""
+        if is_due:
+            mask_again(connection, self._task_ids, self._masker)
+        if len(self._task_ids) > 1:
+            learn_from_relatives(connection, self._task_ids, self._masker)
+            if self._masker.values_since(values_seen)[0].given:
+                mask_again(connection, self._task_ids[-1:], self._masker)
