@@ -211,12 +211,13 @@ def test_a_job_is_cancelled_once_none_of_its_tasks_is_left(stored_desk):
     assert (desk.server.generations, desk.provider.files, engine.verify()) == ([], {}, [])
 
 
-def test_a_cancelled_tasks_result_runs_nothing_and_is_not_kept(desk):
+def test_a_cancelled_tasks_result_runs_nothing_and_is_left_to_the_next_resume(desk):
     desk.stop_at("retrieve_job")
     engine = desk.submitted(2)
     engine.resume()
     engine.cancel("t0")
     assert [task.status for task in engine.resume()] == ["completed"]
+    assert [task.status for task in engine.resume()] == ["cancelled"]
     assert (desk.refunded, desk.rig.value("SELECT count(*) FROM workflow_job_requests")) == (["o1"], 0)
 
 

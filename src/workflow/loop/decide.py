@@ -56,6 +56,8 @@ def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
     if state.status in FINISHED:
         if state.status is Status.CANCELLED and (response_id := state.background_response):
             return _JOIN if observed.requesting else _fetch_when_due(response_id, now, observed, cancel=True)
+        if state.request and state.request.job_bytes and not observed.awaits_job:
+            return Collect(state.request)  # for its cost
         return _DONE
     if state.unreadable:
         return Block(BlockReason.UNREADABLE, f"{state.unreadable} Run it with the release that wrote it.")

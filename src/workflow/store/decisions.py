@@ -78,13 +78,13 @@ def decide_on_task(
     release, changes = Release(Status.QUEUED, due_at=row.created_at), []
     if decision is Decision.CANCEL:
         # A background response goes on being paid for, so the task stays due until a worker has cancelled that too.
-        due_at = row.created_at if state.background_response else None
-        release = Release(Status.CANCELLED, due_at=due_at, finished_at=author.now.at)
+        is_due = state.background_response is not None
+        if state.request and state.request.job_bytes:  # or has recorded what a job's answer cost
+            is_due = job_requests.withdraw(connection, job_requests.id_of(row.id, state.request))
+        release = Release(Status.CANCELLED, due_at=row.created_at if is_due else None, finished_at=author.now.at)
         # Their rows are locked before any operation, as a child that is ending locks its own.
         children = family.started_by(connection, row.id, unfinished=True, lock=True) if state.children else []
         changes = _abandoned(connection, state, author.now)
-        if state.request and state.request.job_bytes:
-            job_requests.forget(connection, [job_requests.id_of(row.id, state.request)])
     append = Append(row.id, row.token, row.last_seq, written, row.tool_errors, changes, release=release)
     if decision is Decision.CANCEL:
         apply(state, written[-1])

@@ -1,6 +1,7 @@
 """The requests that go through the provider's Batch API. One has a row from its step until the step that answers it.
 
 The row holds no part of the request, which is rebuilt from the log. It holds the result until the task has stored that.
+A cancelled task's row stays while its job runs, since an answer that comes all the same is paid for.
 """
 
 import hashlib
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, bindparam, select, text
 
-from workflow.core.codes import WaitReason
+from workflow.core.codes import Status, WaitReason
 from workflow.core.text import Json, dumps
 from workflow.database import bulk, queue
 from workflow.database.tables import job_requests, tasks
@@ -51,6 +52,13 @@ def forget(connection: Connection, ids: list[str]) -> None:
     connection.execute(_FORGET, {"ids": ids})
 
 
+def withdraw(connection: Connection, id: str) -> bool:
+    """For a task that is being cancelled. Returns whether its result has come already."""
+    connection.execute(job_requests.delete().where(_request.id == id, _request.job_id.is_(None)))
+    found = read_result(connection, id)
+    return found is not None and found.result is not None
+
+
 def read_result(connection: Connection, id: str) -> JobResult | None:
     row = connection.execute(_RESULT, {"id": id}).first()
     return JobResult(*row) if row else None
@@ -68,7 +76,8 @@ def has_news(connection: Connection) -> bool:
 
 def wake_answered(connection: Connection, limit: int) -> list[str]:
     """A task that is not waiting yet keeps its news for a later call. Returns those that were made due."""
-    is_waiting = (tasks.c.code == WaitReason.JOB.value) & tasks.c.worker.is_(None) & tasks.c.due_at.is_(None)
+    wants_it = (tasks.c.code == WaitReason.JOB.value) | (tasks.c.status == Status.CANCELLED.value)
+    is_waiting = wants_it & tasks.c.worker.is_(None) & tasks.c.due_at.is_(None)
     waits = select(is_waiting).where(tasks.c.id == _request.task_id).scalar_subquery()
     news = select(_request.task_id, _request.id).where(_request.is_news.is_not(None), waits).limit(limit)
     ids = {row.task_id: row.id for row in connection.execute(news).all()}

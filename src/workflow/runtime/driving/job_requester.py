@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from workflow.core.codes import Failure, NoReplyCause
+from workflow.core.codes import Failure, NoReplyCause, Status
 from workflow.core.text import dumps
 from workflow.log.steps import RequestEnded, RequestSent, changed
 from workflow.loop.turns import request_step, steps_for_no_reply, steps_for_reply
@@ -62,4 +62,4 @@ async def collect(held: HeldTask, request: RequestSent) -> None:
         cost = prepared.routes[0].prices.cost(result, request.at, batched=True) if prepared.routes else None
         end, following = steps_for_reply(state, result, now, offered, cost, prepared.fields)
         held.run.spend((end.input_tokens or 0) + (end.output_tokens or 0))
-    held.stage(changed(end, job=found and found.job_id), *following)
+    held.stage(changed(end, job=found and found.job_id), *(() if state.status is Status.CANCELLED else following))

@@ -38,6 +38,7 @@ class Courier:
         if await self._store.read_async(partial(jobs.exist_for, agents=self._agents)):
             async with self._one_at_a_time:
                 await self._run_errands(run)
+                await self._wake()
 
     async def make_round(self, run: Run, *, is_gathered: bool) -> float | None:
         """Do whatever is due. Returns when more will be, or None if nothing is under way."""

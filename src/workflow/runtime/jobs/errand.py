@@ -48,6 +48,8 @@ class Errand:
     async def run(self) -> None:
         """Gives the job up when the step is done. Raises CallFailed, or Stale if another worker has taken it."""
         has_ended = await (self._poll(self.job.provider_id) if self.job.provider_id else self._create())
+        if has_ended:
+            await self._write(jobs.forget_the_rest)
         now = self._store.clock.now()
         pause = min(max((now - self.job.created_at) / 4, FIRST_POLL_SECONDS), MAX_POLL_SECONDS)
         await self.change(worker=None, failures=0, due_at=None if has_ended else now + pause)
@@ -117,7 +119,7 @@ class Errand:
             return await self._delete_files([])
         remote = _ok(polled)
         if remote.has_ended:
-            if is_awaited:
+            if await self._store.read_async(partial(jobs.lacks_results, job_id=self.job.id)):
                 await self._collect(remote)
             return await self._delete_files(remote.result_files)
         if not is_awaited and remote.status != "cancelling":

@@ -11,12 +11,12 @@ from itertools import accumulate
 from math import ceil
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, exists, func, select
 
 from workflow.core.clock import Moment
-from workflow.core.codes import Ending
+from workflow.core.codes import Ending, Status
 from workflow.database import liveness
-from workflow.database.tables import job_requests, jobs
+from workflow.database.tables import job_requests, jobs, tasks
 from workflow.ledger.storage import Stale
 from workflow.store import named_batches
 from workflow.store.tasks import PAGE
@@ -36,7 +36,8 @@ _CROWDED_SPACING_SECONDS = 30.0
 
 _job, _request = jobs.c, job_requests.c
 _IS_OPEN, _IS_UNSENT = _job.due_at.is_not(None), _request.job_id.is_(None)
-_HAS_REQUESTS = select(_request.id).where(_request.job_id == _job.id).exists()
+_IS_WANTED = select(tasks.c.status != Status.CANCELLED.value).where(tasks.c.id == _request.task_id).scalar_subquery()
+_HAS_REQUESTS = select(_request.id).where(_request.job_id == _job.id, _IS_WANTED).exists()
 
 
 class JobRow(NamedTuple):
@@ -170,20 +171,32 @@ def change(connection: Connection, job: JobRow, **values: Any) -> JobRow:
 def unanswered(connection: Connection, job_id: str, after: str, limit: int) -> dict[str, str]:
     """The ids of tasks, by the ids of their requests, in that order. Large requests come a few at a time."""
     query = select(_request.id, _request.size, _request.task_id).where(_request.job_id == job_id, _request.id > after)
-    rows = connection.execute(query.where(_request.result.is_(None)).order_by(_request.id).limit(limit)).all()
+    query = query.where(_request.result.is_(None), _IS_WANTED)
+    rows = connection.execute(query.order_by(_request.id).limit(limit)).all()
     return {row.id: row.task_id for row in _fitting(rows, BYTES_A_PAGE, at_least=1)}
 
 
 def answer_the_rest(connection: Connection, job: JobRow, result: str) -> None:
     change(connection, job)
-    rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None))
+    rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None), _IS_WANTED)
     connection.execute(rest.values(result=result, is_news=1))
+
+
+def lacks_results(connection: Connection, job_id: str) -> bool:
+    """Unlike `unanswered`, it counts the requests of cancelled tasks."""
+    return bool(connection.scalar(select(exists().where(_request.job_id == job_id, _request.result.is_(None)))))
+
+
+def forget_the_rest(connection: Connection, job: JobRow) -> None:
+    """The job is over, and did not answer these requests of cancelled tasks."""
+    change(connection, job)
+    connection.execute(job_requests.delete().where(_request.job_id == job.id, _request.result.is_(None), ~_IS_WANTED))
 
 
 def put_back(connection: Connection, job: JobRow) -> None:
     """For a job that is known to have run nothing."""
     change(connection, job)
-    rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None))
+    rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None), _IS_WANTED)
     connection.execute(rest.values(job_id=None))
 
 

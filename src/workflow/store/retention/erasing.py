@@ -19,7 +19,7 @@ from workflow.core.paging import in_pages
 from workflow.core.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
-from workflow.database.tables import events, live_text, operations, steps, tasks
+from workflow.database.tables import events, job_requests, live_text, operations, steps, tasks
 from workflow.ledger.operation import NO_TASK, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.store.decisions import Author
@@ -92,6 +92,7 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copi
     copies.erase_copies(connection, found, author)
     clear_rows(connection, cleared)
     connection.execute(live_text.delete().where(live_text.c.task_id.in_(cleared)))
+    connection.execute(job_requests.delete().where(job_requests.c.task_id.in_(cleared)))  # or an answer could follow
     words = {"message": None, "masked": None, "content": None, "first_shown": None}
     has_words = steps.c.content.is_not(None) | steps.c.message.is_not(None) | steps.c.trace.is_not(None)
     connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))
@@ -164,7 +165,7 @@ def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now
         if row.status not in FINISHED:
             reason = f"It is {row.status}. Finish it, or run: workflow cancel {row.id}"
         elif row.worker is not None or row.due_at is not None:
-            reason = "Its background response has yet to be cancelled. Run: workflow resume"
+            reason = "Its last response has yet to be cancelled or recorded. Run: workflow resume"
         elif reason is None and (follow_up := next(kept, None)):
             reason = f"Its history is part of the follow-up task {follow_up}. Erase that too."
         if reason:
