@@ -144,13 +144,14 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Go on when a person decides, at `until`, or when `operation` changes."""
+    """Go on when a person decides, at `until` or `deadline`, or when `operation` changes."""
 
     reason: BlockReason
     message: str
     call: Call | None = None
     operation: Operation | None = None
     until: float | None = None
+    deadline: float | None = None  # the task's, if it then fails with no need of an answer
 
 
 @dataclass(frozen=True, slots=True)

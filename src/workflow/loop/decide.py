@@ -7,6 +7,7 @@ Invariants:
 """
 
 from dataclasses import replace
+from math import inf
 
 from workflow.core.clock import Moment
 from workflow.core.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Status, Verdict, WaitReason
@@ -31,6 +32,7 @@ from workflow.loop.actions import (
     Write,
 )
 from workflow.loop.calls import decide_call
+from workflow.loop.decisions import ASKS_CONSENT
 from workflow.loop.recovery import MAX_CRASHES_ALONE
 from workflow.loop.state import State
 from workflow.loop.turns import seconds_left, step_for_no_reply
@@ -82,6 +84,8 @@ def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
         # Nothing is open, so the model has the last word still to say, or the task has no way on.
         return Write([steps.Failed(code=ending.code, message=ending.message)]) if ending else _REQUEST
     first = min(held, key=_urgency)
+    if isinstance(first, Block) and first.reason in ASKS_CONSENT and 0 < (left := seconds_left(state, now.at)) < inf:
+        return replace(first, deadline=now.at + left)
     timers = [hold.until for hold in held if isinstance(hold, Wait) and hold.until is not None]
     if isinstance(first, Wait) and first.reason is WaitReason.SLEEP and (left := seconds_left(state, now.at)) > 0:
         timers.append(now.at + left)  # it wakes to fail at its deadline
@@ -91,7 +95,7 @@ def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
 def _urgency(hold: Join | Wait | Block) -> tuple[int, float]:
     if isinstance(hold, Wait) and hold.may_take_days:
         # It must not hide a block. Of several children, the last to start is likely to be the last to end.
-        return 4, -hold.call.step.seq if hold.call and hold.call.is_child else hold.until or float("inf")
+        return 4, -hold.call.step.seq if hold.call and hold.call.is_child else hold.until or inf
     if isinstance(hold, Wait) and hold.until is not None:
         return 0, hold.until
     return (1 if isinstance(hold, Join) else 2 if isinstance(hold, Block) else 3), 0.0

@@ -16,7 +16,6 @@ from workflow.log.codec import Kind
 from workflow.log.steps import Step, changed
 from workflow.loop import actions
 from workflow.loop.actions import Action, Observed, ToolTerms
-from workflow.loop.call_rules.approvals import has_expired
 from workflow.loop.calls import decide_call
 from workflow.loop.decide import decide
 from workflow.loop.family import child_id
@@ -128,7 +127,7 @@ def forecast(
         status is Status.BLOCKED
         and (need := need_of(state))
         and _is_unchanged(watched, log)
-        and not has_expired(state, now.at)
+        and (log.row.wake_at is None or now.at < log.row.wake_at)
     ):
         if not (agent and is_lifted(log, agent, read, now)):
             return Forecast(

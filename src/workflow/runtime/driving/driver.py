@@ -316,9 +316,8 @@ class Driver:
                 self._family.blocked()
         watched = (hold.operation.id, hold.operation.version) if hold.operation else (None, None)
         if isinstance(hold, Block):
-            return await self._release(
-                Release(Status.BLOCKED, hold.reason, None, *watched)._replace(wake_at=hold.until)
-            )
+            wake_at = min(filter(None, (hold.until, hold.deadline)), default=None)
+            return await self._release(Release(Status.BLOCKED, hold.reason, None, *watched)._replace(wake_at=wake_at))
         release = Release(Status.WAITING, hold.reason, hold.until, *watched)
         if hold.may_take_days:
             held.journal.also_watched = self._pending_detached()
