@@ -26,7 +26,9 @@ _WAYS_ON = {
 
 @click.command()
 @click.option("--nothing-lost", is_flag=True, help="The log is whole, or all that it lost was put back.")
-@click.option("--from-log", metavar="URL", help="Take operations, cancellations and denials from the damaged log.")
+@click.option(
+    "--from-log", metavar="URL", help="Take operations, cancellations, denials and erasures from the damaged log."
+)
 @click.option(
     "--from",
     "file",
