@@ -1,5 +1,7 @@
 """A follow-up's model asks again for what an earlier task left open."""
 
+import json
+
 import pytest
 from pydantic import BaseModel
 
@@ -109,6 +111,22 @@ def test_two_follow_ups_of_one_task_share_the_write_that_it_left_unknown(rig):
     desk.engine.resolve(desk.operation_id, not_applied=True)
     assert [codes(desk.engine.wait(id)) for id in ("left", "right")] == [["ok"], ["replayed"]]
     assert desk.sent == ["ann", "ann"]  # the attempt that was ruled out, and one more
+
+
+def test_a_child_that_was_cancelled_is_not_said_to_have_had_no_effect(rig):
+    @tool(effect="read", approval=True)
+    def think() -> None:
+        """Wait for a person."""
+
+    seats = Seats()
+    engine = rig.open(rig.agent(rig.agent(seats.reserve, think, name="booker").as_tool(description="Book.")))
+    engine.run("clerk", turns(call("booker", input=turns(reserve(), call("think")))), id="t")
+    engine.cancel("t")
+    engine.run("clerk", "Go on", id="next", follows="t")
+    (told,) = (
+        json.loads(item["output"])["error"] for item in engine.request_body("next", 1)["input"] if "output" in item
+    )
+    assert (seats.held, told["code"], told["retryable"], engine.verify()) == (["a"], "CHILD_FAILED", False, [])
 
 
 def test_a_key_holds_however_the_rest_is_worded_and_a_reconciler_is_asked(sqlite_rig):

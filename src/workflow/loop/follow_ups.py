@@ -118,4 +118,6 @@ def _envelope(call: Call, operation: Operation | None, parent: State) -> str:
         return envelope.success(envelope.unavailable("came after its task had ended"), call_id=named)
     if call.attempt and call.operation_id and (operation is None or operation.unsettled):
         code, message = CallError.OUTCOME_UNKNOWN, wording.STILL_UNKNOWN
+    elif call.attempt and call.is_child:  # its operation fails with it, whatever it had done
+        code, message = CallError.CHILD_FAILED, wording.CHILD_CUT_OFF
     return envelope.failure(code, message, code.retryable, call_id=named)

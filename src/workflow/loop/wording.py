@@ -11,6 +11,7 @@ WITHHELD = "An operator withheld this. The call ended as shown here, so do not r
 LEFT_OUT = "[Earlier turns were left out to fit the request. Their side effects, which must not be repeated, were:]"
 NOT_STARTED = "The task ended before this ran."
 CUT_OFF = "The task ended before this gave a result. It had no effect."
+CHILD_CUT_OFF = "The task that this started has ended with no answer. What it had started may have taken effect."
 STILL_UNKNOWN = "The task ended while this ran, and it may have taken effect. Do not repeat it: a person has to check."
 UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
 BEING_UNDONE = "An earlier task is being undone, so do not count on the effects of these calls: {calls}."
