@@ -139,6 +139,18 @@ def test_a_shared_effect_is_never_undone_with_other_arguments_than_it_was_made_w
     assert (moved, engine.wait(undo.id).status, engine.verify()) == ([500, 70, -70, -500], "completed", [])
 
 
+def test_the_last_to_give_up_a_shared_effect_says_so_if_its_tool_is_gone(rig):
+    seats = Seats()
+    engine = rig.engine(seats.reserve)
+    for id in ("maker", "second"):
+        engine.run("clerk", turns(reserve()), id=id)
+    engine.wait(engine.undo("maker").id)
+    without = rig.engine()
+    without.accept("clerk")
+    undo = without.wait(without.undo("second").id)
+    assert undo.status == "failed" and "no longer has the tool reserve" in undo.error.message
+
+
 def test_a_shared_effect_stays_once_its_maker_is_erased(rig):
     seats = Seats()
     engine = rig.engine(seats.reserve)

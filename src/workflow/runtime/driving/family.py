@@ -95,8 +95,8 @@ class Family:
             erased = f"Task {subject.id} was erased, so what it did cannot be undone. Check the other system."
             held.write(Write([steps.Failed(code=Failure.TOOL_FAILED, message=erased)]))
             return
-        attempted = [call for call in subject.state.calls.values() if call.attempt and call.operation_id]
-        gone = {call.call_id for call in attempted if held.observed.tool_for(call) is None}
+        with_effects = filter(_has_effect, subject.state.calls.values())
+        gone = {call.call_id for call in with_effects if held.observed.tool_for(call) is None}
         made = [call for call in subject.state.calls.values() if call.call_id in gone or self._can_undo(call)]
         standing = await held.store.read_async(
             partial(stored.standing, owner=subject.id, calls=made[::-1], now=held.moment())
@@ -121,8 +121,7 @@ class Family:
             held.write(family.ending_of(held.state))
 
     def _can_undo(self, call: Call) -> bool:
-        has_effect = bool(call.operation_id) and (call.attempt > 0 or (call.is_replayed and not call.is_child))
-        return has_effect and self._agent.can_undo(self._name(call))
+        return _has_effect(call) and self._agent.can_undo(self._name(call))
 
     async def _why_only_its_maker(self, replayed: Call, undo: Tool) -> str | None:
         """The maker's arguments are not copied here, since erasing the maker would leave the copy behind."""
@@ -183,3 +182,8 @@ class Family:
         for step in log.all_steps() if masker else ():
             masker.learn(step)
         return log.state(through_seq)
+
+
+def _has_effect(call: Call) -> bool:
+    """Whether it may have made an effect, or was given one."""
+    return bool(call.operation_id) and (call.attempt > 0 or (call.is_replayed and not call.is_child))
