@@ -46,7 +46,7 @@ LIMITS = {
     "A hook's time": "definition.tool.MIN_HOOK_SECONDS",
     "A validator's time": "runtime.driving.answers._VALIDATOR_SECONDS",
     "A reconciler that cannot tell": "loop.recovery.MAX_UNANSWERED_ASKS",
-    "Stored calls that a key is tried on": "runtime.deploys.CALLS_TRIED runtime.deploys.CALLS_TRIED_AFTER_A_CHANGE",
+    "Stored calls that a key is tried on": "runtime.deploys.CALLS_TRIED",
     "Failures of one request": "loop.recovery.MAX_REQUEST_FAILURES",
     "A provider that is down": "runtime.limits.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
     "Nothing but HTTP 429": "runtime.limits.pacing.THROTTLE_PATIENCE_SECONDS",
@@ -126,7 +126,8 @@ def test_the_defaults_are_those_of_the_code():
 
     stated = {name: literal(cell) for name, cell in defaults("`tool`").items() if cell.startswith("`")}
     spelled_out, plain = vars(tool(ship, **stated | {"scope": "task"})), vars(tool(ship, scope="task"))
-    assert {name for name in plain if spelled_out[name] != plain[name]} == {"_parameters"}
+    assert {name for name in plain if spelled_out[name] != plain[name]} == {"_parameters", "identifier"}
+    assert vars(spelled_out["identifier"]) | {"_parameters": None} == vars(plain["identifier"]) | {"_parameters": None}
 
 
 def test_the_methods_and_their_signatures_are_those_of_the_code():

@@ -1,6 +1,7 @@
 """A deploy, or a second app on the same log, neither repeats an effect nor swallows one."""
 
 import sys
+from types import ModuleType
 from typing import Annotated
 
 import pytest
@@ -128,6 +129,33 @@ def test_a_key_function_whose_helper_changed_is_refused_until_it_is_accepted(rig
     assert payments.refunds == ONCE
     engine.accept("clerk")
     assert engine.run("clerk", turns()).status == "completed"
+
+
+@pytest.mark.parametrize("changed", ["the function", "a helper", "a helper in another module"])
+def test_a_change_to_a_keys_code_is_tried_on_every_stored_call(rig, monkeypatch, changed):
+    monkeypatch.setattr("workflow.runtime.deploys.CALLS_TRIED", 0)
+    monkeypatch.setattr("workflow.runtime.deploys._CALLS_IN_A_PAGE", 2)
+
+    def deploy(odd_one):
+        def spelled(place):
+            return f"'other' if order_id == {odd_one!r} else order_id" if place == changed else "order_id"
+
+        library, app = ModuleType("library"), {}
+        exec(f"def tidy(order_id): return {spelled('a helper in another module')}", vars(library))
+        exec(f"def key(ctx, order_id, cents): return helper({spelled('the function')})", app)
+        refund = payments.tool(key=app["key"])
+        exec(f"def helper(order_id): return library.tidy({spelled('a helper')})", app)
+        app["library"] = library
+        return [refund]
+
+    payments, orders = Payments(), "12345"
+    calls = [call("refund", order_id=order, cents=500) for order in orders]
+    rig.run(deploy("no order"), calls)
+    for order in orders:
+        with pytest.raises(DefinitionError, match="no longer gives"):
+            rig.run(deploy(order), calls)
+    assert codes(rig.run(deploy("nor this"), calls)) == ["replayed"] * 5
+    assert payments.refunds == [(order, 500) for order in orders]
 
 
 def test_a_key_parameter_whose_validator_changed_is_refused(rig):

@@ -1,8 +1,11 @@
 """Short texts that change when a tool's old operations could look new."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import CodeType
+from contextlib import suppress
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from workflow.definition.schema import Node, branches, reference
@@ -10,6 +13,7 @@ from workflow.ledger.identity import WITHIN_A_TASK, Keying, fingerprint
 
 # Formats whose values have the same canonical form as plain text.
 _PLAIN_FORMATS = (None, "password", "email", "hostname")
+_CACHED = type(cache(len))
 
 
 def shapes_of(schema: Node, slots: Mapping[str, str]) -> dict[str, str]:
@@ -30,7 +34,7 @@ def keying_of(
 
     everything, source = typed(sorted(shapes)), None
     if key_function:
-        key, source = "function", fingerprint([_instructions(_code_of(key_function)), everything], 16)
+        key, source = "function", fingerprint([_code_reached(key_function), everything], 16)
     else:
         key = f"key({typed(key_names)})" if key_names else f"arguments({everything})"
     if validators:
@@ -38,9 +42,40 @@ def keying_of(
     return Keying(key + (WITHIN_A_TASK if scope else " per tenant"), fingerprint([description, everything], 16), source)
 
 
-def _code_of(given: Any) -> object:
+def _code_reached(given: Any) -> list[object]:
+    """The code of a function, and of those outside the standard library that it names, at any depth."""
     function = inspect.unwrap(getattr(given, "func", given))
-    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    first = getattr(function, "__func__", function) if hasattr(function, "__code__") else type(function).__call__
+    reached = [first] if isinstance(first, FunctionType) else []
+    for each in reached:  # it grows
+        for found in _named_by(each):
+            helper = inspect.unwrap(found) if isinstance(found, FunctionType | _CACHED) else None
+            if isinstance(helper, FunctionType) and helper not in reached and not _is_standard(helper):
+                reached.append(helper)
+    return [_instructions(each.__code__) for each in reached]
+
+
+def _named_by(function: FunctionType) -> Iterator[object]:
+    names = [*_names_in(function.__code__)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            yield cell.cell_contents
+    scopes = [function.__globals__]
+    for scope in scopes:  # it grows by each module that is named, as in `helpers.normalize(...)`
+        for found in (scope[name] for name in names if name in scope):
+            if isinstance(found, ModuleType) and not any(vars(found) is each for each in scopes):
+                scopes.append(vars(found))
+            yield found
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from _names_in(constant) if isinstance(constant, CodeType) else ()
+
+
+def _is_standard(function: FunctionType) -> bool:
+    return str(function.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
 def validators_in(schema: object) -> Iterator[object]:
@@ -49,7 +84,7 @@ def validators_in(schema: object) -> Iterator[object]:
         if schema.get("type") in ("no-info", "with-info") and callable(given := schema.get("function")):
             module = getattr(getattr(given, "func", given), "__module__", None) or ""
             if not module.startswith("pydantic"):
-                yield _instructions(_code_of(given))
+                yield _code_reached(given)
         schema = [member for name, member in schema.items() if name != "default"]
     if isinstance(schema, list | tuple):
         for member in schema:

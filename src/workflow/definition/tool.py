@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
@@ -112,7 +113,6 @@ class Tool(Generic[P, R]):
             self._kept: list[Tool] = []
         self.reconcile: Hook | None = None
         self.undo: Tool | None = None  # the tool that undoes this one
-        self.keying: Keying | None = None
         self.undoes = declared.get("undoes")
         self.child: Any = None  # the agent, if the tool is `Agent.as_tool`
         # Of a tool that is defined elsewhere: says how it has changed there, and what it said last.
@@ -182,8 +182,7 @@ class Tool(Generic[P, R]):
             )
         if target.undo:
             raise DefinitionError(f"{target.name} is already undone by {target.undo.name}. Keep one of them.")
-        # Its operations are named after the ones that they undo, so no change to it can make one look new.
-        target.undo, self.keying = self, None
+        target.undo = self
 
     def arguments_from(self, undone: Mapping[str, Any]) -> dict[str, Any]:
         """An undo's share of the arguments of the call that it undoes."""
@@ -220,12 +219,16 @@ class Tool(Generic[P, R]):
         if self.key_function:
             self._check_hook("key", self.key_function)
         self.identifier = Identifier(self._parameters, self.operation, key, scope, compare, self.sensitive)
-        if self.policy.effect is not Effect.READ and scope != "call":
-            names = self.identifier.key_names
-            validators = self._parameters.validators(self._parameters.names if self.key_function else names)
-            self.keying = keying_of(
-                self._parameters.shapes(), self.description, scope, names, self.key_function, validators
-            )
+
+    @cached_property
+    def keying(self) -> Keying | None:
+        """Worked out late, since a key's helpers may be defined below its tool."""
+        # An undo's operations are named after the ones that they undo, so no change to it can make one look new.
+        if self.policy.effect is Effect.READ or self.scope == "call" or self.undoes:
+            return None
+        parameters, names = self._parameters, self.identifier.key_names
+        validators = parameters.validators(parameters.names if self.key_function else names)
+        return keying_of(parameters.shapes(), self.description, self.scope, names, self.key_function, validators)
 
     def _check_hook(self, option: str, function: object) -> None:
         for names in (self._parameters.names, self._parameters.always_given):

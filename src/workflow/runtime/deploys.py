@@ -4,8 +4,10 @@ A key is judged by what it gives for stored calls, so a change is seen wherever 
 helper that it calls, or in a parameter's validator.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
+from itertools import count
 from typing import Any
 
 from workflow.core.errors import DefinitionError
@@ -18,13 +20,15 @@ from workflow.ledger.identity import NO_LIKENESS, WITHIN_A_TASK, Identity, Keyin
 from workflow.store import registry
 from workflow.store.appends import Registered
 from workflow.store.decisions import Author
-from workflow.store.registry import Deploy, StoredCall
+from workflow.store.registry import Deploy, KeyedCalls, StoredCall
 from workflow.store.tasks import PAGE, read_context
 from workflow.store.undoing import latest_generation
 
-# Stored calls that each key is tried on: at every start, and when its own code has changed.
+# Stored calls that each key is tried on at every start. When its code has changed, it is tried on them all.
 CALLS_TRIED = 50
-CALLS_TRIED_AFTER_A_CHANGE = 2000
+_CALLS_IN_A_PAGE, _PAGES_BEFORE_A_NOTICE = 2000, 5
+
+logger = logging.getLogger("workflow")
 
 
 class Deploys:
@@ -90,26 +94,33 @@ class Deploys:
         store, name = self._store, tool.operation
         source, since = await store.read_async(lambda connection: registry.stored_source(connection, agent.name, name))
         is_rewritten = source != keying.source
-        size = CALLS_TRIED_AFTER_A_CHANGE if is_rewritten else CALLS_TRIED
+        must_confirm = is_rewritten and await store.read_async(lambda db: registry.has_operations(db, name, since))
         # Another agent's key function had that agent's `deps`, and may rightly have given something else.
         own_only = keying.signature.endswith(WITHIN_A_TASK) or bool(
             tool.key_function and agent.lifespan and not is_rewritten
         )
-        sample = partial(registry.sample_calls, name=name, keying=keying, since=since, size=size)
-        calls = await store.read_async(partial(sample, agent=agent.name if own_only else None))
-        is_confirmed = False
-        for call in calls:
+        calls, is_confirmed = KeyedCalls(agent.name if own_only else None, name, keying, since), False
+        async for call in self._calls_to_try(calls, every=must_confirm):
             if identity := await self._identify(agent, tool, call):
                 if not await self._is_of_key(call.operation_id, identity.operation_id):
                     return f"the key of {name} changed: it no longer gives what it gave in task {call.task_id}"
                 is_confirmed = True
-        if (
-            is_rewritten
-            and not is_confirmed
-            and await store.read_async(lambda db: registry.has_operations(db, name, since))
-        ):
+        if must_confirm and not is_confirmed:
             return f"the key of {name} may have changed, and no stored call is left that it could be tried on"
         return None
+
+    async def _calls_to_try(self, calls: KeyedCalls, *, every: bool) -> AsyncIterator[StoredCall]:
+        for call in await self._store.read_async(partial(registry.sample_calls, calls=calls, size=CALLS_TRIED)):
+            yield call
+        read, after = partial(registry.page_of_calls, calls=calls, size=_CALLS_IN_A_PAGE), ""
+        for number in count() if every else ():
+            page, after = await self._store.read_async(partial(read, after=after))
+            if not after:
+                return
+            if number == _PAGES_BEFORE_A_NOTICE:
+                logger.warning("The code of the key of %s has changed, so every stored call is tried.", calls.name)
+            for call in page:
+                yield call
 
     async def _is_of_key(self, operation_id: str, first_id: str) -> bool:
         if operation_id == first_id:

@@ -7,7 +7,7 @@ removing it in one deploy and adding it under another name in the next is seen a
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, select, text
+from sqlalchemy import Connection, Row, Select, bindparam, func, select, text
 
 from workflow.database.tables import events, keyed_tools, operations, salts, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
@@ -125,29 +125,49 @@ def has_operations(connection: Connection, name: str, since: float) -> bool:
     return connection.execute(query.limit(1)).first() is not None
 
 
-def sample_calls(
-    connection: Connection, agent: str | None, name: str, keying: Keying, since: float, size: int
-) -> list[StoredCall]:
-    """Calls whose operations today's tool must name as they were named then: one agent's, or any's."""
-    query = _CALLS.join(steps, _MADE_IT).join(tasks, tasks.c.id == operations.c.task_id)
-    query = query.where(operations.c.tool == name, operations.c.started_at > since, steps.c.content.is_not(None))
-    keyed_otherwise = select(keyed_tools.c.agent).where(
-        keyed_tools.c.tool == name, keyed_tools.c.signature != keying.signature
-    )
-    whose = tasks.c.agent == agent if agent else tasks.c.agent.not_in(keyed_otherwise)
+class KeyedCalls(NamedTuple):
+    """The calls whose operations today's tool must name as they were named then: one agent's, or any's."""
+
+    agent: str | None
+    name: str
+    keying: Keying
+    since: float
+
+
+def page_of_calls(connection: Connection, calls: KeyedCalls, after: str, size: int) -> tuple[list[StoredCall], str]:
+    """Those of the log's next `size` operations by id, and the last of those ids. It is empty past the end."""
+    page = select(operations.c.id).where(operations.c.id > after).order_by(operations.c.id).limit(size).subquery()
+    last = connection.scalar(select(func.max(page.c.id))) or ""
+    # Through its index, the tool's name would have each page read all of its operations.
+    within = operations.c.id > after, operations.c.id <= last, operations.c.tool + "" == calls.name
+    return [StoredCall(*row) for row in connection.execute(_query_for(calls).where(*within)).all()], last
+
+
+def sample_calls(connection: Connection, calls: KeyedCalls, size: int) -> list[StoredCall]:
     # Keys change their form over time, so the latest tasks' calls come first.
     latest = select(tasks.c.id).order_by(tasks.c.created_at.desc()).limit(_LATEST_TASKS).correlate(None)
     named = (
         select(steps.c.operation_id).where(steps.c.task_id.in_(latest), steps.c.kind == "tool_planned").correlate(None)
     )
+    query = _query_for(calls).where(operations.c.tool == calls.name).limit(size)
+    recent = query.where(operations.c.id.in_(named)).order_by(operations.c.started_at.desc())
+    rows = [*connection.execute(recent).all()[: size // 2], *connection.execute(query).all()]
+    return list(dict.fromkeys(StoredCall(*row) for row in rows))[:size]
+
+
+def _query_for(calls: KeyedCalls) -> Select[Any, Any, Any, Any, Any, Any]:
+    agent, name, keying, since = calls
+    query = _CALLS.join(steps, _MADE_IT).join(tasks, tasks.c.id == operations.c.task_id)
+    query = query.where(operations.c.started_at > since, steps.c.content.is_not(None))
+    keyed_otherwise = select(keyed_tools.c.agent).where(
+        keyed_tools.c.tool == name, keyed_tools.c.signature != keying.signature
+    )
+    whose = tasks.c.agent == agent if agent else tasks.c.agent.not_in(keyed_otherwise)
     if keying.source or keying.signature.endswith(WITHIN_A_TASK):
         # A later attempt may be that of a follow-up or a redo, whose own id is not the one that named the operation.
         stands_alone = tasks.c.parent_id.is_(None) & ~tasks.c.id.contains(redos_start_with(""))
         query = query.where((operations.c.attempt == 1) | stands_alone)
-    query = query.where(whose).limit(size)
-    recent = query.where(operations.c.id.in_(named)).order_by(operations.c.started_at.desc())
-    rows = [*connection.execute(recent).all()[: size // 2], *connection.execute(query).all()]
-    return list(dict.fromkeys(StoredCall(*row) for row in rows))[:size]
+    return query.where(whose)
 
 
 def calls_without_likeness(connection: Connection, name: str, size: int) -> list[StoredCall]:
