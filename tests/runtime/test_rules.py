@@ -174,7 +174,9 @@ def test_a_late_success_after_a_second_attempt_is_logged_as_a_contradiction(rig)
     latch = rig.latch()
     payments = Payments(pay_after(latch))
     refund = payments.tool(reconciler=True)
-    rig.run_until(latch, rig.engine(refund), REFUND)
+    frozen = rig.engine(refund)
+    rig.run_until(latch, frozen, REFUND)
+    frozen.stop()  # or on a slow machine it claims the task back, and so shows that it is alive
     assert codes(rig.successor(refund).resume()[0]) == ["ok"]
     latch.open()
     assert (eventually(rig.contradictions), rig.operations()) == ([True], [("succeeded", 2, "tool")])
@@ -202,6 +204,7 @@ def test_a_late_failure_changes_no_outcome(rig):
     refund = Payments(drop_after(latch)).tool(reconciler=True)
     frozen = rig.engine(refund)
     rig.run_until(latch, frozen, REFUND)
+    frozen.stop()
     rig.successor(refund).resume()
     latch.open()
     frozen.close()

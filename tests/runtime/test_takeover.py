@@ -106,8 +106,9 @@ def test_a_start_that_was_never_stored_does_not_end_the_attempt_that_takes_its_n
     monkeypatch.undo()
     rig.run_until(latch, engine, REFUND)
     abandoned, result = held_back[0]
+    recorded = abandoned._attempts.stragglers[abandoned]
     abandoned._record_late(result)
-    assert abandoned.done.wait(PATIENCE)
+    assert recorded.wait(PATIENCE)
     rig.clock.advance(100)
     with pytest.raises(DecisionRefused, match="still running"):
         engine.resolve(abandoned.operation.id, not_applied=True)
