@@ -1,5 +1,7 @@
 """Makes a large log of ours: a few real tasks, multiplied in SQL, since running them all would take many minutes."""
 
+import time
+
 from workflow.database import tables
 
 from .databases import Database, PostgresDatabase
@@ -19,6 +21,8 @@ def fill_log(rig: Rig, entrant: Entrant, database: Database, steps: int) -> None
     with rig.client(rig.setting(entrant, database)) as client:
         client.do("run", new_jobs(IN_FLIGHT))
     multiply_rows(database, copies=(steps - 1) // count_steps(database))
+    # The copies' ids are not those of their keys, which an agent takes for a changed key until that is accepted.
+    database.execute(f"UPDATE {tables.keyed_tools.name} SET accepted_at = {time.time()}")
 
 
 def multiply_rows(database: Database, copies: int) -> None:
