@@ -5,7 +5,6 @@ import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
@@ -17,9 +16,7 @@ from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, inn
 from workflow.definition.identifier import Identifier, check_sameness
 from workflow.definition.key_signature import keying_of
 from workflow.definition.parameters import Parameters, split_docstring
-from workflow.ledger.identity import (
-    Keying,
-)
+from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect, Policy
 from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.actions import ToolTerms
@@ -220,7 +217,7 @@ class Tool(Generic[P, R]):
             self._check_hook("key", self.key_function)
         self.identifier = Identifier(self._parameters, self.operation, key, scope, compare, self.sensitive)
 
-    @cached_property
+    @functools.cached_property
     def keying(self) -> Keying | None:
         """Worked out late, since a key's helpers may be defined below its tool."""
         # An undo's operations are named after the ones that they undo, so no change to it can make one look new.

@@ -115,8 +115,7 @@ class Family:
                 continue
             target = family.child_id(call.operation_id, subject.state) if tool.child else call.operation_id
             arguments = tool.undo.arguments_from(call.values) if tool.undo else {"input": f"Undo task {target}."}
-            call_id, name = f"undo_{held.state.seq + 1}", (tool.undo or tool).name
-            held.stage(steps.FunctionCall(call_id=call_id, tool=name, turn=0, undoes=target, content=dumps(arguments)))
+            self._stage_undo((tool.undo or tool).name, target, arguments)
         if not held.state.own_calls:
             held.write(family.ending_of(held.state))
 
@@ -137,10 +136,14 @@ class Family:
 
     def _cannot_undo(self, call: Call, code: CallError, message: str) -> None:
         """The call that stands for its undo is answered in the commit that makes it, so nothing ever runs it."""
+        stand_in = self._stage_undo(call.tool, call.operation_id, {})
+        self._held.write(outcomes.refusal(self._held.state, stand_in, code, message))
+
+    def _stage_undo(self, tool: str, target: str | None, arguments: Json) -> Call:
         held = self._held
         call_id = f"undo_{held.state.seq + 1}"
-        held.stage(steps.FunctionCall(call_id=call_id, tool=call.tool, turn=0, undoes=call.operation_id, content="{}"))
-        held.write(outcomes.refusal(held.state, held.state.calls[call_id], code, message))
+        held.stage(steps.FunctionCall(call_id=call_id, tool=tool, turn=0, undoes=target, content=dumps(arguments)))
+        return held.state.calls[call_id]
 
     def _name(self, call: Call) -> str:
         """Its tool's name today."""
