@@ -20,6 +20,7 @@ from tests.support.log import Log
 from tests.support.postgres import Postgres, Server, find_binaries
 from tests.support.refunds import Refunds
 from tests.support.rig import Rig
+from workflow.core.collector import collect_less_often
 from workflow.testing import SettableClock
 
 # To stay short, the everyday run has only these on Postgres too. The slow run has every other Postgres twin.
@@ -43,7 +44,7 @@ def pytest_configure(config):
     # pytest-alembic attaches a collector to this file by default, and that collector crashes on pytest 9.2.
     # Its fixtures still work, and its checks can be imported from pytest_alembic.tests.
     config.option.pytest_alembic_tests_path = os.devnull
-    gc.set_threshold(20_000)  # as the command does; a full collection of a test process takes half a second
+    collect_less_often()  # as the command does; a full collection of a test process takes half a second
     # The tests start hundreds of processes, and each would compile the SDK again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
@@ -171,6 +172,18 @@ def _schema_url(_schema_owner):
             " WHERE datname = current_database() AND usename = current_user AND pid <> pg_backend_pid()"
         )
         connection.execute(f"DROP SCHEMA {name} CASCADE")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # Imported late: few tests need a browser.
+    from playwright.sync_api import expect
+
+    from tests.ui.serving import chromium
+
+    expect.set_options(timeout=60_000)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

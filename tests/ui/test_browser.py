@@ -7,17 +7,10 @@ from playwright.sync_api import expect
 
 from tests.support.history import only_on, shop_at
 from tests.support.waiting import eventually
-from tests.ui.serving import chromium, serving
+from tests.ui.serving import serving
 
 pytestmark = only_on("sqlite", "own_history")
 MARKUP = '<img src=x onerror="document.title=1"></pre><script>document.title=1</script>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from playwright.sync_api import expect
 
 from tests.support.log import Log
 from tests.support.waiting import eventually
-from tests.ui.serving import chromium
 from workflow.examples.payments import Payments
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -48,13 +47,6 @@ def chat(tmp_path_factory):
     for pid in re.findall(r"is process (\d+)", printed.read_text()):
         with pytest.raises(ProcessLookupError):
             os.kill(int(pid), 0)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
