@@ -8,7 +8,7 @@ import signal
 import sys
 
 from workflow import Engine, Status, WorkflowError, load_app
-from workflow.core.defaults import DEFAULT_CONCURRENCY
+from workflow.common.defaults import DEFAULT_CONCURRENCY
 
 
 def main() -> int:

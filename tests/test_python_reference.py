@@ -12,7 +12,7 @@ import pytest
 import workflow
 from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
 from workflow.audit.queries import AuditFilters
-from workflow.core.defaults import DEFAULT_LEASE_SECONDS
+from workflow.common.defaults import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.host import EngineOptions
 from workflow.engine.records import Filters

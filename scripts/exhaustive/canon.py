@@ -10,8 +10,8 @@ from functools import cache
 
 from scripts.exhaustive.scenarios import TICK, Scenario, ticks
 from scripts.exhaustive.world import CALL, RESULT, Log, Row
-from workflow.core.clock import Moment, Timer
-from workflow.core.codes import FINISHED, Status, Verdict
+from workflow.common.clock import Moment, Timer
+from workflow.common.codes import FINISHED, Status, Verdict
 from workflow.ledger.operation import BY_TOOL, LONG_AGO, SUCCEEDED, Operation, Result
 from workflow.ledger.storage import from_row, to_row
 from workflow.log.steps import Step, changed

@@ -13,7 +13,7 @@ from scripts.exhaustive.scenarios import Scenario, ticks
 from scripts.exhaustive.search import Move
 from scripts.exhaustive.workers import Workers, faults, heard, name, revived, unheard, without
 from scripts.exhaustive.world import REPEATED, TASKS, Attempt, Driver, Effect, Task, World, broken_promise, is_end, put
-from workflow.core.codes import AttemptOutcome, Decision, Verdict
+from workflow.common.codes import AttemptOutcome, Decision, Verdict
 from workflow.ledger.operation import NEW
 
 _DID_NOTHING = (AttemptOutcome.ERROR, AttemptOutcome.NOT_ENTERED)

@@ -11,9 +11,9 @@ from scripts.exhaustive import world
 from scripts.exhaustive.canon import NOW, Canon
 from scripts.exhaustive.scenarios import TICK, Scenario, ticks
 from scripts.exhaustive.world import CALL, OPERATION, RESULT, TASKS, Commit, Log, Row, Sleep
-from workflow.core.clock import Moment
-from workflow.core.codes import AttemptOutcome, Decision, ResumeCause, Status, Verdict
-from workflow.core.errors import DecisionRefused, ToolError
+from workflow.common.clock import Moment
+from workflow.common.codes import AttemptOutcome, Decision, ResumeCause, Status, Verdict
+from workflow.common.errors import DecisionRefused, ToolError
 from workflow.ledger import deliveries
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.forgotten import refusal_after

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from scripts.exhaustive.search import Move
 from scripts.exhaustive.world import CALL, FALSE_SUCCESS, REPEATED, RESULT, put
-from workflow.core.clock import Moment
-from workflow.core.codes import AttemptOutcome, Role
-from workflow.core.errors import ToolError
+from workflow.common.clock import Moment
+from workflow.common.codes import AttemptOutcome, Role
+from workflow.common.errors import ToolError
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.identity import generation_id, undo_id
 from workflow.ledger.operation import (

@@ -31,7 +31,7 @@ from scripts.exhaustive.world import (
     is_end,
     put,
 )
-from workflow.core.codes import AttemptOutcome
+from workflow.common.codes import AttemptOutcome
 from workflow.ledger.operation import LONG_AGO, NEW, STARTED
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from workflow.core.clock import Moment
-from workflow.core.codes import AttemptOutcome, Status, Verdict
+from workflow.common.clock import Moment
+from workflow.common.codes import AttemptOutcome, Status, Verdict
 from workflow.ledger.operation import Operation
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.state import Call, State

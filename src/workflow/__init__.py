@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workflow.batch.summary import BatchProgress as BatchProgress
     from workflow.batch.summary import BatchSummary as BatchSummary
-    from workflow.core.codes import Status as Status
-    from workflow.core.errors import Blocked as Blocked
-    from workflow.core.errors import DatabaseError as DatabaseError
-    from workflow.core.errors import DecisionRefused as DecisionRefused
-    from workflow.core.errors import DefinitionError as DefinitionError
-    from workflow.core.errors import EndTask as EndTask
-    from workflow.core.errors import InputError as InputError
-    from workflow.core.errors import InvalidAnswer as InvalidAnswer
-    from workflow.core.errors import LogRewound as LogRewound
-    from workflow.core.errors import NotFound as NotFound
-    from workflow.core.errors import TaskConflict as TaskConflict
-    from workflow.core.errors import ToolError as ToolError
-    from workflow.core.errors import WorkflowError as WorkflowError
+    from workflow.common.codes import Status as Status
+    from workflow.common.errors import Blocked as Blocked
+    from workflow.common.errors import DatabaseError as DatabaseError
+    from workflow.common.errors import DecisionRefused as DecisionRefused
+    from workflow.common.errors import DefinitionError as DefinitionError
+    from workflow.common.errors import EndTask as EndTask
+    from workflow.common.errors import InputError as InputError
+    from workflow.common.errors import InvalidAnswer as InvalidAnswer
+    from workflow.common.errors import LogRewound as LogRewound
+    from workflow.common.errors import NotFound as NotFound
+    from workflow.common.errors import TaskConflict as TaskConflict
+    from workflow.common.errors import ToolError as ToolError
+    from workflow.common.errors import WorkflowError as WorkflowError
     from workflow.database.sharing import outside_the_log as outside_the_log
     from workflow.definition.agent import Agent as Agent
     from workflow.definition.app import load_app as load_app
@@ -48,8 +48,8 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
     "batch.summary": "BatchProgress BatchSummary",
-    "core.codes": "Status",
-    "core.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
+    "common.codes": "Status",
+    "common.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "Blocked LogRewound "
     "TaskConflict ToolError WorkflowError",
     "database.sharing": "outside_the_log",

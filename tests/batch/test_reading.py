@@ -10,7 +10,7 @@ import pytest
 
 from workflow.batch.identity import rough_fingerprint
 from workflow.batch.rows import Row, read_file
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 
 @pytest.fixture

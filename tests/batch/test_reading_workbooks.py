@@ -6,7 +6,7 @@ from openpyxl import Workbook
 from openpyxl.xml.constants import SHARED_STRINGS
 
 from workflow.batch.rows import Row, read_file
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 MAIN = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
 

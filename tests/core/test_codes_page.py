@@ -2,7 +2,7 @@ import re
 from enum import StrEnum
 from pathlib import Path
 
-from workflow.core import codes, errors
+from workflow.common import codes, errors
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "codes.md"
 ENUMS = {

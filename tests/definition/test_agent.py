@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 from workflow.definition.agent import Agent, check_agents
 from workflow.definition.report import ToolReport
 from workflow.definition.tool import tool

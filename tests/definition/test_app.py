@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 from workflow.definition.app import load_app, pick_agent
 
 HEADER = "from workflow.definition.agent import Agent\n"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import AnyUrl, BaseModel, Field, create_model
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 from workflow.definition.answer import AnswerFormat
 
 

@@ -11,7 +11,7 @@ from tests.support.refunds_app import support
 from tests.support.rig import Rig, turns
 from tests.support.waiting import eventually
 from workflow import DefinitionError, InputError, NotFound, tool
-from workflow.core.clock import Clock
+from workflow.common.clock import Clock
 from workflow.testing import Reply, call, say
 
 PRICES = {"input": 10_000, "output": 0}  # a dollar for each response below

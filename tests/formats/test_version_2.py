@@ -11,7 +11,7 @@ from tests.formats.restoring import effects, kind_of, restore, sqlite_schema
 from tests.formats.v2 import app
 from tests.support.log import Log
 from workflow import Engine, Ledger, LogRewound, Operator, Status, TaskConflict
-from workflow.core.codes import BlockReason, Decision, Role, WaitReason
+from workflow.common.codes import BlockReason, Decision, Role, WaitReason
 from workflow.database.tables import metadata
 from workflow.ledger.operation import NEW, OperationStatus
 from workflow.ledger.policy import Effect

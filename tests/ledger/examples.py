@@ -1,7 +1,7 @@
 """An example of each row of `RULES` and of each guard's refusal, written out apart from the table."""
 
-from workflow.core.clock import Moment, Timer
-from workflow.core.codes import Verdict
+from workflow.common.clock import Moment, Timer
+from workflow.common.codes import Verdict
 from workflow.ledger.operation import (
     BY_RECONCILER,
     FAILED,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from workflow.core.clock import Moment, Timer
+from workflow.common.clock import Moment, Timer
 
 SQLITE = Moment(1000.0, "a", 50.0)
 POSTGRES = Moment(1000.0, "a", 50.0, 2000.0)

@@ -9,7 +9,7 @@ from scripts.exhaustive.scenarios import IDEMPOTENT, IDEMPOTENT_RECONCILED, RECO
 from scripts.exhaustive.search import STUCK, Violation, explore
 from scripts.exhaustive.world import AFTER_THE_END, FALSE_FAILURE, FALSE_SUCCESS, REPEATED
 from tests.ledger.examples import ALLOWED, NOW, REFUSED
-from workflow.core.clock import Moment
+from workflow.common.clock import Moment
 from workflow.ledger import operation as rules
 from workflow.ledger.operation import RULES, Case, Operation, Refused, transition
 from workflow.loop import calls

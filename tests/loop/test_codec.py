@@ -10,7 +10,7 @@ from typing import get_args, get_origin
 
 import pytest
 
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 from workflow.log import steps
 from workflow.log.codec import PAYLOAD_VERSION, Kind, StepRow, decode, row_of
 from workflow.loop.fold import fold

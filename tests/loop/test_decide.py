@@ -3,7 +3,7 @@
 import pytest
 
 from tests.ledger.examples import IDEMPOTENT, NOW, RUNNING, TRANSACTIONAL, WRITE, at, operation
-from workflow.core.codes import (
+from workflow.common.codes import (
     AttemptOutcome,
     BlockReason,
     CallError,
@@ -14,7 +14,7 @@ from workflow.core.codes import (
     Verdict,
     WaitReason,
 )
-from workflow.core.errors import DecisionRefused
+from workflow.common.errors import DecisionRefused
 from workflow.ledger.operation import FAILED, STARTED, SUCCEEDED, UNKNOWN
 from workflow.ledger.policy import Effect
 from workflow.log import steps

@@ -2,7 +2,7 @@
 
 import secrets
 
-from workflow.core.text import MAX_RESPONSE_ID_CHARS
+from workflow.common.text import MAX_RESPONSE_ID_CHARS
 from workflow.testing import Reply, say
 
 

@@ -15,7 +15,7 @@ from tests.support.rig import Rig
 from tests.support.sql import column, query
 from tests.support.waiting import eventually
 from workflow import Engine, LogRewound, Operator
-from workflow.core.clock import Clock
+from workflow.common.clock import Clock
 
 pytestmark = pytest.mark.slow
 

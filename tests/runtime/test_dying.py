@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import doomed
 from tests.support.rig import PATIENCE, codes, turns
-from workflow.core.clock import Clock
+from workflow.common.clock import Clock
 from workflow.runtime.limits.gate import Gate
 from workflow.testing import call
 

@@ -6,7 +6,7 @@ from tests.support.payments import REFUND, Payments, decline, drop, drop_after, 
 from tests.support.rig import BRIEF, LEASE, PATIENCE, Rig, codes, data, turns
 from tests.support.waiting import eventually
 from workflow import DecisionRefused, DefinitionError, InvalidAnswer, NotApplied, ToolContext, tool
-from workflow.core.threads import helper_threads
+from workflow.common.threads import helper_threads
 from workflow.ledger.envelope import MAX_RESULT_CHARS
 from workflow.testing import call, say
 

@@ -10,7 +10,7 @@ from tests.support.payments import REFUND, Payments, drop, pay, pay_after
 from tests.support.rig import BRIEF, LEASE, PATIENCE, Rig, codes, turns
 from tests.support.waiting import eventually
 from workflow import DatabaseError, DecisionRefused
-from workflow.core.clock import Clock
+from workflow.common.clock import Clock
 from workflow.ledger import attempt as attempts
 from workflow.testing import call
 

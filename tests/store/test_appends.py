@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from workflow.core.codes import Status
+from workflow.common.codes import Status
 from workflow.database.store import Store
 from workflow.runtime.submission import submission
 from workflow.store.appends import Appended, append_all

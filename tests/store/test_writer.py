@@ -12,7 +12,7 @@ from tests.support.payments import REFUND, Payments, pay_before
 from tests.support.rig import PATIENCE, Rig, codes, turns
 from tests.support.waiting import eventually
 from workflow import DatabaseError, tool
-from workflow.core.clock import Clock
+from workflow.common.clock import Clock
 from workflow.database.store import Store
 from workflow.database.tables import definitions
 from workflow.testing import call

@@ -9,7 +9,7 @@ import pytest
 from tests.support.history import CARD, only_on, shop_at
 from tests.support.log import invoke
 from tests.ui.serving import serving
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 from workflow.ui import formats
 
 

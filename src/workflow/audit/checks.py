@@ -6,7 +6,7 @@ from typing import Any
 
 from workflow.audit.breach import Breach
 from workflow.audit.shown_checks import ShownCheck
-from workflow.core.codes import FINISHED, AttemptOutcome, Status, Verdict
+from workflow.common.codes import FINISHED, AttemptOutcome, Status, Verdict
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.policy import Effect
 from workflow.ledger.storage import DELIVER, LATE_SUCCESS, RESOLVE

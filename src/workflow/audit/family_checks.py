@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from workflow.audit.breach import Breach
-from workflow.core.codes import Role
+from workflow.common.codes import Role
 from workflow.database.tables import operations, tasks
 from workflow.ledger.identity import generation_id, undo_id
 from workflow.ledger.operation import PENDING, SUCCEEDED

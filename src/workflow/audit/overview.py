@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from sqlalchemy import ColumnElement, Connection, Integer, Row, case, cast, exists, func, select, tuple_, union
 
 from workflow.audit.stats import LAST_STEP
-from workflow.core.codes import FINISHED, AttemptOutcome, BlockReason, Status
+from workflow.common.codes import FINISHED, AttemptOutcome, BlockReason, Status
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from workflow.audit.queries import Query
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 REPORTS = {
     "unsettled": Query(

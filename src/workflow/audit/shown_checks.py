@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from workflow.audit.breach import Breach
-from workflow.core.codes import FINISHED, AttemptOutcome, Decision, Verdict
+from workflow.common.codes import FINISHED, AttemptOutcome, Decision, Verdict
 from workflow.ledger import envelope
 from workflow.ledger.operation import (
     BY_DELIVERY,

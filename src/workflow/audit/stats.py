@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 
 from sqlalchemy import ColumnElement, Connection, func, select, true
 
-from workflow.core.clock import Moment
-from workflow.core.codes import SET_ASIDE, BlockReason, Status
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import SET_ASIDE, BlockReason, Status
+from workflow.common.text import Json
 from workflow.database.continuity.evidence import Continuity
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, steps, tasks

@@ -14,9 +14,9 @@ from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
 from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
-from workflow.core.codes import Role, Status
-from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.core.text import Json, label, loads, response_label
+from workflow.common.codes import Role, Status
+from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
+from workflow.common.text import Json, label, loads, response_label
 from workflow.database.tables import events
 from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent

@@ -6,8 +6,8 @@ from sqlalchemy import Connection, text
 
 from workflow.audit.overview import EXCERPT_CHARS, read_trace
 from workflow.audit.queries import plain_row
-from workflow.core.errors import NotFound
-from workflow.core.text import Json
+from workflow.common.errors import NotFound
+from workflow.common.text import Json
 
 
 def _cut(column: str) -> str:

@@ -11,7 +11,7 @@ from workflow.audit.breach import Breach
 from workflow.audit.checks import StoredRow, TaskCheck
 from workflow.audit.family_checks import family_breaches
 from workflow.audit.queries import snapshot, snapshots, streamed
-from workflow.core.codes import FINISHED
+from workflow.common.codes import FINISHED
 from workflow.database.connections import Database
 from workflow.database.guards import broken_guards
 from workflow.database.tables import definitions, events, operations, steps, tasks

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from workflow.core.codes import ResumeCause
-from workflow.core.text import Json, dumps
+from workflow.common.codes import ResumeCause
+from workflow.common.text import Json, dumps
 from workflow.log import steps
 from workflow.log.codec import row_of
 from workflow.log.steps import Step

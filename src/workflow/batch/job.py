@@ -17,9 +17,9 @@ from workflow.batch.results.records import RowResult, columns_for
 from workflow.batch.rows import Row, RowOptions, Rows, read_file
 from workflow.batch.summary import BatchSummary
 from workflow.batch.survey import Choices, RunPlan, Survey
-from workflow.core.codes import Status
-from workflow.core.errors import InputError
-from workflow.core.text import Json, loads
+from workflow.common.codes import Status
+from workflow.common.errors import InputError
+from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.log.masking import Masker

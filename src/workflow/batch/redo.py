@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from workflow.batch.rows import Row
-from workflow.core.codes import Status
-from workflow.core.text import Json, dumps, loads
+from workflow.common.codes import Status
+from workflow.common.text import Json, dumps, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.log.steps import changed

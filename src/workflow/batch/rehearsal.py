@@ -7,10 +7,10 @@ from types import MappingProxyType
 from typing import Any
 
 from workflow.batch.summary import RehearsedCall
-from workflow.core.codes import BlockReason, CallError
-from workflow.core.errors import ToolError
-from workflow.core.text import Json, loads
-from workflow.core.usercode import call_hook
+from workflow.common.codes import BlockReason, CallError
+from workflow.common.errors import ToolError
+from workflow.common.text import Json, loads
+from workflow.common.usercode import call_hook
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from workflow.batch.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
 from workflow.batch.reading.cells import quoted
 from workflow.batch.rows import Row, RowReader
-from workflow.core.text import Json
+from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.ledger.identity import likeness
 from workflow.loop.redo import place_in_row

@@ -35,9 +35,9 @@ from workflow.batch.reading.objects import read_objects
 from workflow.batch.reading.options import Reading, ignored_columns
 from workflow.batch.reading.source import source_name
 from workflow.batch.reading.template import Template
-from workflow.core.errors import InputError
-from workflow.core.keywords import check_keywords
-from workflow.core.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
+from workflow.common.errors import InputError
+from workflow.common.keywords import check_keywords
+from workflow.common.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
 
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from workflow.core.codes import FINISHED, Status
+from workflow.common.codes import FINISHED, Status
 from workflow.loop.task import Task
 from workflow.runtime.runs import Stop
 from workflow.store.tasks import TaskRow

@@ -10,9 +10,9 @@ from workflow.batch.redo import AgentChanges, RowTasks, with_tasks
 from workflow.batch.repeats import Repeat, Repeats, differences, listed
 from workflow.batch.rows import Row, RowReader
 from workflow.batch.summary import BatchSummary
-from workflow.core.codes import FINISHED, Status
-from workflow.core.errors import InputError
-from workflow.core.text import MAX_NAME_CHARS, is_name
+from workflow.common.codes import FINISHED, Status
+from workflow.common.errors import InputError
+from workflow.common.text import MAX_NAME_CHARS, is_name
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.runtime.submission import submission

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
-from workflow.core.codes import BATCH_PAUSED, Failure, Status
-from workflow.core.money import dollars
-from workflow.core.text import dumps
+from workflow.common.codes import BATCH_PAUSED, Failure, Status
+from workflow.common.money import dollars
+from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.batch.summary import BatchSummary, Group, Rehearsal

@@ -8,8 +8,8 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import BAD_INPUT, FAILED, UNFINISHED, counted, note, one_line
-from workflow.core.codes import Status
-from workflow.core.errors import DatabaseError, DecisionRefused, InputError
+from workflow.common.codes import Status
+from workflow.common.errors import DatabaseError, DecisionRefused, InputError
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import click
 
-from workflow.core.commands import command_line
-from workflow.core.errors import InputError
+from workflow.common.commands import command_line
+from workflow.common.errors import InputError
 
 _DB, _APP = "workflow.db", "workflow.app"
 _IN_A_MESSAGE = re.compile(r"(?:^|(?<=: ))workflow (?:db )?[a-z]+\b(?![^\n]* --db )")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar, Unpack
 import click
 
 from workflow.cli.terminal import UNFINISHED, abandon, note, user_code
-from workflow.core.errors import DatabaseError
+from workflow.common.errors import DatabaseError
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent

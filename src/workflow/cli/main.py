@@ -10,8 +10,8 @@ import click
 
 from workflow.cli import hints
 from workflow.cli.terminal import BAD_INPUT, UNFINISHED, abandon, has_lost_results, note
-from workflow.core.collector import collect_less_often
-from workflow.core.errors import LogRewound, WorkflowError
+from workflow.common.collector import collect_less_often
+from workflow.common.errors import LogRewound, WorkflowError
 
 # Each command's module, in the order of `--help`.
 _COMMANDS = {

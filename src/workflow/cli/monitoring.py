@@ -8,7 +8,7 @@ import click
 
 from workflow.cli.options import together
 from workflow.cli.terminal import note
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 if TYPE_CHECKING:
     from workflow.database.store import Store

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 
 from workflow.cli.hints import remember
-from workflow.core.codes import Status
-from workflow.core.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
-from workflow.core.errors import InputError
-from workflow.core.text import loads
+from workflow.common.codes import Status
+from workflow.common.defaults import DEFAULT_CONCURRENCY, DEFAULT_LEASE_SECONDS
+from workflow.common.errors import InputError
+from workflow.common.text import loads
 
 if TYPE_CHECKING:
     from workflow.engine.records import Filters

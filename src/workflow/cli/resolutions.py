@@ -9,9 +9,9 @@ from workflow.batch.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read
 from workflow.cli import hints
 from workflow.cli.tasks import find_operation, unknown_of
 from workflow.cli.terminal import counted, one_line
-from workflow.core.codes import Verdict
-from workflow.core.errors import DecisionRefused, InputError, NotFound
-from workflow.core.text import is_name, loads
+from workflow.common.codes import Verdict
+from workflow.common.errors import DecisionRefused, InputError, NotFound
+from workflow.common.text import is_name, loads
 from workflow.engine.operator import Operator
 from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.results import result_json

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from workflow.cli import hints
 from workflow.cli.tasks import Brief, as_object, outcome, tally
 from workflow.cli.terminal import note, one_line, report
-from workflow.core.codes import FINISHED, BlockReason, Status
-from workflow.core.errors import WorkflowError
-from workflow.core.text import dumps
+from workflow.common.codes import FINISHED, BlockReason, Status
+from workflow.common.errors import WorkflowError
+from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine

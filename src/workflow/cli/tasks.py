@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
-from workflow.core.codes import FINISHED, BlockReason, Status, WaitReason
-from workflow.core.text import Json, dumps
+from workflow.common.codes import FINISHED, BlockReason, Status, WaitReason
+from workflow.common.text import Json, dumps
 from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.loop.decisions import operations_of

@@ -8,8 +8,8 @@ from typing import TextIO
 
 import click
 
-from workflow.core.codes import Status
-from workflow.core.text import dumps, printable
+from workflow.common.codes import Status
+from workflow.common.text import dumps, printable
 
 FAILED, BAD_INPUT, UNFINISHED = 1, 2, 3
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 from sqlalchemy import Connection, Table, TextClause, text
 
-from workflow.core.text import Json
+from workflow.common.text import Json
 
 _LONG_CHARS = 50_000
 

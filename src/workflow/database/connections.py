@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import DBAPIError
 
-from workflow.core.errors import DatabaseError, InputError
+from workflow.common.errors import DatabaseError, InputError
 from workflow.database import sqlite_file, urls
 from workflow.database.outages import Outages, cannot_use, cause_of
 

@@ -18,8 +18,8 @@ from typing import Any
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
-from workflow.core.errors import WorkflowError
-from workflow.core.threads import start_thread
+from workflow.common.errors import WorkflowError
+from workflow.common.threads import start_thread
 from workflow.database.connections import Database
 from workflow.database.outages import SILENCE_SECONDS, silence_limited
 from workflow.database.queue import CHANNEL

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
-from workflow.core.clock import Moment, Timer
-from workflow.core.text import dumps, loads
+from workflow.common.clock import Moment, Timer
+from workflow.common.text import dumps, loads
 from workflow.database import presence
 from workflow.database.tables import identity, workers
 

@@ -7,7 +7,7 @@ import sys
 
 from sqlalchemy import text
 
-from workflow.core.text import storable
+from workflow.common.text import storable
 from workflow.database.connections import Database
 
 

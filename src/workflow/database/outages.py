@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
-from workflow.core.errors import DatabaseError
+from workflow.common.errors import DatabaseError
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
-from workflow.core.clock import Clock, Moment
-from workflow.core.text import dumps, loads
-from workflow.core.threads import start_thread
+from workflow.common.clock import Clock, Moment
+from workflow.common.text import dumps, loads
+from workflow.common.threads import start_thread
 
 if sys.platform != "win32":
     import fcntl

@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, Update, bindparam, case, func, literal, select
 
-from workflow.core.codes import Status
+from workflow.common.codes import Status
 from workflow.database.tables import tasks
 
 CHANNEL = "workflow_tasks"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, text
 
-from workflow.core.errors import DatabaseError
+from workflow.common.errors import DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
 from workflow.database.continuity import creation
 from workflow.database.outages import silence_limited

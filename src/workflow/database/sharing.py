@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, text
 
-from workflow.core.errors import DatabaseError
+from workflow.common.errors import DatabaseError
 from workflow.database.tables import VERSION_TABLE, metadata
 
 # Dropping the tables leaves the views behind on SQLite, and with CASCADE on Postgres, the triggers' functions.

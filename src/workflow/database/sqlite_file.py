@@ -20,7 +20,7 @@ from weakref import WeakSet, finalize
 
 from sqlalchemy.exc import OperationalError
 
-from workflow.core.errors import DatabaseError, InputError
+from workflow.common.errors import DatabaseError, InputError
 from workflow.database import pins
 
 if sys.platform != "win32":

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, text
 
-from workflow.core.clock import Clock
-from workflow.core.defaults import DEFAULT_LEASE_SECONDS
-from workflow.core.errors import InputError
-from workflow.core.threads import Threads
+from workflow.common.clock import Clock
+from workflow.common.defaults import DEFAULT_LEASE_SECONDS
+from workflow.common.errors import InputError
+from workflow.common.threads import Threads
 from workflow.database import schema
 from workflow.database.connections import READ_CONNECTIONS, Database
 from workflow.database.continuity import creation

@@ -6,7 +6,7 @@ import re
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 _POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "15"}
 _EXAMPLES = "Use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."

@@ -23,10 +23,10 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, TextClause, text
 from sqlalchemy.exc import DBAPIError
 
-from workflow.core.clock import Clock
-from workflow.core.errors import InputError
-from workflow.core.text import dumps
-from workflow.core.threads import start_thread
+from workflow.common.clock import Clock
+from workflow.common.errors import InputError
+from workflow.common.text import dumps
+from workflow.common.threads import start_thread
 from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.continuity import lookout

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal
 from pydantic import AfterValidator, StringConstraints
 from typing_extensions import TypeForm, TypeVar
 
-from workflow.core.errors import DefinitionError, InputError
-from workflow.core.text import MAX_NAME_CHARS, dumps, is_name
+from workflow.common.errors import DefinitionError, InputError
+from workflow.common.text import MAX_NAME_CHARS, dumps, is_name
 from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
 from workflow.definition.binding import awaits_instance

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
-from workflow.core.codes import CallError
-from workflow.core.text import dumps
+from workflow.common.codes import CallError
+from workflow.common.text import dumps
 from workflow.definition.reading import Misfit, RawReport, conform, decode, explain, walk
 from workflow.definition.schema import REPORT, Schema
 

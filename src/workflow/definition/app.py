@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import printable
+from workflow.common.errors import DefinitionError
+from workflow.common.text import printable
 from workflow.definition.agent import Agent, check_agents
 from workflow.definition.ledger_agent import HasAgent
 

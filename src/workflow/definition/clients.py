@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import is_name
+from workflow.common.errors import DefinitionError
+from workflow.common.text import is_name
 
 
 def check_client(client: Any) -> Any:

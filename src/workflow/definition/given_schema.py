@@ -13,8 +13,8 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import dumps
+from workflow.common.errors import DefinitionError
+from workflow.common.text import dumps
 from workflow.definition import options
 from workflow.definition.binding import open_parameters
 from workflow.definition.parameters import check_size

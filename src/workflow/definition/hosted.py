@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import MASK
+from workflow.common.errors import DefinitionError
+from workflow.common.text import MASK
 from workflow.definition.options import json_copy
 
 Hosted = dict[str, Any]

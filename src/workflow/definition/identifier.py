@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import MASK
+from workflow.common.errors import DefinitionError
+from workflow.common.text import MASK
 from workflow.definition import options
 from workflow.definition.parameters import Parameters
 from workflow.ledger.identity import (

@@ -1,6 +1,6 @@
 """The agent that a ledger's calls are stored under, so that workers and commands can serve them."""
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 from workflow.definition.agent import Agent
 
 

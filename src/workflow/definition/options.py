@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import dumps, loads
+from workflow.common.errors import DefinitionError
+from workflow.common.text import dumps, loads
 
 # Ten years: beyond any real wait, and a due time that far off still fits every clock and column.
 MAX_SECONDS = 315_360_000

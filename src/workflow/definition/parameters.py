@@ -12,8 +12,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import dumps
+from workflow.common.errors import DefinitionError
+from workflow.common.text import dumps
 from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
 from workflow.definition.key_signature import shapes_of, validators_in

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from workflow.core.text import printable
+from workflow.common.text import printable
 from workflow.definition.report import is_blank_error
 from workflow.definition.schema import REPORT, Node, Schema, branches
 

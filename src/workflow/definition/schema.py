@@ -8,8 +8,8 @@ from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError, core_schema
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import dumps
+from workflow.common.errors import DefinitionError
+from workflow.common.text import dumps
 from workflow.definition.report import ToolReport
 
 Node = dict[str, Any]

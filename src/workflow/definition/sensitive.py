@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 from workflow.definition.schema import Schema
 
 _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}

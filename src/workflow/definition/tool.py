@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from typing_extensions import ParamSpec, TypeVar
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 from workflow.definition import options
 from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
 from workflow.definition.identifier import Identifier, check_sameness

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from workflow.core.codes import FINISHED, Role, WaitReason
-from workflow.core.errors import InputError
-from workflow.core.paging import in_pages
+from workflow.common.codes import FINISHED, Role, WaitReason
+from workflow.common.errors import InputError
+from workflow.common.paging import in_pages
 from workflow.database import liveness
 from workflow.definition.agent import Agent
 from workflow.engine.records import Filters, Records

@@ -12,10 +12,10 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 from workflow.batch.job import Job
 from workflow.batch.rows import RowOptions, Rows
 from workflow.batch.summary import BatchProgress, BatchSummary
-from workflow.core.defaults import DEFAULT_CONCURRENCY
-from workflow.core.errors import InputError
-from workflow.core.keywords import check_keywords
-from workflow.core.threads import helper_threads
+from workflow.common.defaults import DEFAULT_CONCURRENCY
+from workflow.common.errors import InputError
+from workflow.common.keywords import check_keywords
+from workflow.common.threads import helper_threads
 from workflow.database import queue
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine import batching, rehearsing

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from math import ceil
 from typing import Any
 
-from workflow.core.codes import BATCH_PAUSED, FINISHED, Status
-from workflow.core.errors import InputError
-from workflow.core.text import MAX_NAME_CHARS, Json, is_name, label
+from workflow.common.codes import BATCH_PAUSED, FINISHED, Status
+from workflow.common.errors import InputError
+from workflow.common.text import MAX_NAME_CHARS, Json, is_name, label
 from workflow.database.store import Store
 from workflow.runtime.runs import check_positive
 from workflow.runtime.submission import check_priority

@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from workflow.batch.job import Job
-from workflow.core.errors import DefinitionError, InputError
-from workflow.core.text import MAX_NAME_CHARS
-from workflow.core.threads import helper_threads
+from workflow.common.errors import DefinitionError, InputError
+from workflow.common.text import MAX_NAME_CHARS
+from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.runtime.resources import Resources
 from workflow.store import named_batches

@@ -11,9 +11,9 @@ from functools import partial
 
 from workflow.batch.job import Job
 from workflow.batch.summary import BatchProgress, BatchSummary
-from workflow.core.codes import FINISHED, Status
-from workflow.core.defaults import DEFAULT_CONCURRENCY
-from workflow.core.threads import helper_threads
+from workflow.common.codes import FINISHED, Status
+from workflow.common.defaults import DEFAULT_CONCURRENCY
+from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
 from workflow.engine.batch_opening import open_batch, with_own_name

@@ -9,7 +9,7 @@ from threading import RLock, Thread, current_thread
 from types import AsyncGeneratorType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine
 from workflow.engine.host import EngineOptions

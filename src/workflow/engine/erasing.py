@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
-from workflow.core.errors import DecisionRefused, InputError
+from workflow.common.errors import DecisionRefused, InputError
 from workflow.engine.records import Filters, Records
 from workflow.loop.redo import place_in_row, redo_id
 from workflow.store.decisions import Author

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from workflow.core.errors import InputError
-from workflow.core.text import Json
+from workflow.common.errors import InputError
+from workflow.common.text import Json
 from workflow.ledger.attachments import media_type
 from workflow.runtime.submission import Input
 

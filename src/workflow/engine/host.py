@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TypedDict
 
-from workflow.core.clock import Clock
-from workflow.core.codes import FINISHED, WaitReason
-from workflow.core.defaults import DEFAULT_LEASE_SECONDS
-from workflow.core.errors import InputError
-from workflow.core.threads import helper_threads
+from workflow.common.clock import Clock
+from workflow.common.codes import FINISHED, WaitReason
+from workflow.common.defaults import DEFAULT_LEASE_SECONDS
+from workflow.common.errors import InputError
+from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.database.writer import Probe
 from workflow.definition.agent import Agent

@@ -19,9 +19,9 @@ from workflow.audit.seal.file import Seal, SealFile, write_seal
 from workflow.audit.stats import Stats, read_stats
 from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
-from workflow.core.codes import Decision, Status, Verdict
-from workflow.core.errors import DecisionRefused, InputError, ToolError
-from workflow.core.text import Json, label, loads
+from workflow.common.codes import Decision, Status, Verdict
+from workflow.common.errors import DecisionRefused, InputError, ToolError
+from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.engine.batch_control import Batch, list_batches, set_paused
 from workflow.engine.erasing import erase_matching, erase_named, prune_matching

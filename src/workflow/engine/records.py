@@ -6,10 +6,10 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypedDict
 
-from workflow.core.codes import Status
-from workflow.core.errors import InputError, NotFound
-from workflow.core.keywords import check_keywords
-from workflow.core.text import is_name, label, storable
+from workflow.common.codes import Status
+from workflow.common.errors import InputError, NotFound
+from workflow.common.keywords import check_keywords
+from workflow.common.text import is_name, label, storable
 from workflow.database.origin import origin
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation

@@ -13,9 +13,9 @@ from workflow.batch.rehearsal import StandIn
 from workflow.batch.results.records import RowResult
 from workflow.batch.rows import Row
 from workflow.batch.summary import BatchSummary, Rehearsal
-from workflow.core.defaults import DEFAULT_CONCURRENCY
-from workflow.core.paging import in_pages
-from workflow.core.threads import helper_threads
+from workflow.common.defaults import DEFAULT_CONCURRENCY
+from workflow.common.paging import in_pages
+from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
 from workflow.engine.batch_opening import open_batch

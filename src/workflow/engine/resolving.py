@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from workflow.core.errors import DecisionRefused
+from workflow.common.errors import DecisionRefused
 from workflow.engine.records import Records
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.operation import NO_TASK, Operation

@@ -7,12 +7,12 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, TypedDict
 
-from workflow.core.codes import FINISHED
-from workflow.core.commands import command_line
-from workflow.core.errors import InputError
-from workflow.core.keywords import check_keywords
-from workflow.core.text import dumps
-from workflow.core.threads import helper_threads
+from workflow.common.codes import FINISHED
+from workflow.common.commands import command_line
+from workflow.common.errors import InputError
+from workflow.common.keywords import check_keywords
+from workflow.common.text import dumps
+from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.engine.files import with_files

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from workflow.core.errors import InputError, NotFound
-from workflow.core.text import is_name
-from workflow.core.threads import helper_threads
+from workflow.common.errors import InputError, NotFound
+from workflow.common.text import is_name
+from workflow.common.threads import helper_threads
 from workflow.engine.records import Records
 from workflow.log.steps import Step
 from workflow.loop.task import Task

@@ -11,8 +11,8 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from workflow.core.errors import InputError
-from workflow.core.text import Json, dumps, loads
+from workflow.common.errors import InputError
+from workflow.common.text import Json, dumps, loads
 
 KEY = "$attachment"
 

@@ -12,11 +12,11 @@ from functools import partial
 from threading import Event, Lock
 from typing import Any, NamedTuple
 
-from workflow.core.clock import Timer
-from workflow.core.codes import AttemptOutcome
-from workflow.core.errors import DatabaseError, LogRewound, ToolError
-from workflow.core.threads import helper_threads, tool_threads
-from workflow.core.usercode import trace_of
+from workflow.common.clock import Timer
+from workflow.common.codes import AttemptOutcome
+from workflow.common.errors import DatabaseError, LogRewound, ToolError
+from workflow.common.threads import helper_threads, tool_threads
+from workflow.common.usercode import trace_of
 from workflow.database.outages import DatabaseAway
 from workflow.database.store import Store
 from workflow.ledger.ending import AttemptEnd

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Verdict
-from workflow.core.errors import DecisionRefused, NotFound
-from workflow.core.text import Json, loads
+from workflow.common.clock import Moment
+from workflow.common.codes import Verdict
+from workflow.common.errors import DecisionRefused, NotFound
+from workflow.common.text import Json, loads
 from workflow.database.tables import events
 from workflow.ledger import waiters
 from workflow.ledger.operation import (

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from workflow.core.codes import CUT_OFF, AttemptOutcome
-from workflow.core.errors import ToolError
+from workflow.common.codes import CUT_OFF, AttemptOutcome
+from workflow.common.errors import ToolError
 from workflow.ledger.operation import Awaiting, CutOff, Decline, Result, Succeed, Suspend
 
 

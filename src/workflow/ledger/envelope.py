@@ -4,7 +4,7 @@ A result is stored once, in its envelope. The audit views cut it out again by po
 part of the storage format: `data` is the first key that can hold a tool's text, and SUCCESS_TAIL follows it.
 """
 
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 
 DATA_KEY = '"data":'
 SUCCESS_TAIL = ',"error":{"code":null,"message":null,"retryable":false}}'

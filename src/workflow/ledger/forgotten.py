@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Verdict
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import Verdict
+from workflow.common.text import Json
 from workflow.database.tables import events
 from workflow.ledger import waiters
 from workflow.ledger.identity import undo_id

@@ -24,7 +24,7 @@ from uuid import UUID
 from pydantic import AnyUrl, BaseModel, NameEmail, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from workflow.core.text import MASK
+from workflow.common.text import MASK
 
 _SECRETS = (SecretStr, SecretBytes, Secret)
 _SEQUENCES = (list, tuple, deque)

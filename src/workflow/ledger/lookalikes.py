@@ -5,7 +5,7 @@ from functools import cache
 
 from sqlalchemy import Connection, TextClause, text
 
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 from workflow.database import bulk
 from workflow.ledger.operation import Operation
 

@@ -22,8 +22,8 @@ from math import ceil
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from workflow.core.clock import Moment, Timer
-from workflow.core.codes import Verdict
+from workflow.common.clock import Moment, Timer
+from workflow.common.codes import Verdict
 from workflow.ledger.policy import Effect, Policy
 
 BY_TOOL = "tool"

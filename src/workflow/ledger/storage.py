@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, TextClause, bindparam, select, text
 
-from workflow.core.clock import Moment, Timer
-from workflow.core.codes import Verdict
-from workflow.core.text import Json, dumps, loads
+from workflow.common.clock import Moment, Timer
+from workflow.common.codes import Verdict
+from workflow.common.text import Json, dumps, loads
 from workflow.database import bulk, liveness
 from workflow.database.tables import events, operations, steps
 from workflow.ledger import envelope

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Verdict
-from workflow.core.errors import DecisionRefused, NotFound
+from workflow.common.clock import Moment
+from workflow.common.codes import Verdict
+from workflow.common.errors import DecisionRefused, NotFound
 from workflow.database.store import Store
 from workflow.database.tables import events
 from workflow.ledger import waiters

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, bindparam, case, func, literal_column, select, true
 
-from workflow.core.codes import BlockReason, WaitReason
+from workflow.common.codes import BlockReason, WaitReason
 from workflow.database.queue import notify, requeue
 from workflow.database.tables import operations, tasks
 from workflow.ledger.operation import FAILED, SUCCEEDED

@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 
-from workflow.core.codes import CallError
-from workflow.core.errors import EndTask, InputError, ToolError
-from workflow.core.text import dumps, loads
+from workflow.common.codes import CallError
+from workflow.common.errors import EndTask, InputError, ToolError
+from workflow.common.text import dumps, loads
 from workflow.ledger.envelope import MAX_ERROR_CHARS
 from workflow.ledger.operation import Awaiting
 

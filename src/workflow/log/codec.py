@@ -9,8 +9,8 @@ from dataclasses import MISSING, fields
 from enum import Enum, StrEnum
 from typing import Any, NamedTuple
 
-from workflow.core.codes import Role, Verdict
-from workflow.core.text import Json, dumps, loads
+from workflow.common.codes import Role, Verdict
+from workflow.common.text import Json, dumps, loads
 from workflow.log import steps
 from workflow.log.steps import Limits, Step, changed
 

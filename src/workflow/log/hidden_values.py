@@ -4,7 +4,7 @@ import json
 import re
 from urllib.parse import quote, quote_plus
 
-from workflow.core.text import MASK, dumps, storable
+from workflow.common.text import MASK, dumps, storable
 
 # Shorter values turn up inside unrelated text. One of three characters, such as a card's code, counts as a whole word.
 _MIN_VALUE_CHARS = 4

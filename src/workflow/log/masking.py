@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from workflow.core.spreadsheet import folded_name
-from workflow.core.text import MASK, Json, dumps, loads
+from workflow.common.spreadsheet import folded_name
+from workflow.common.text import MASK, Json, dumps, loads
 from workflow.ledger import envelope
 from workflow.log import steps
 from workflow.log.hidden_values import HiddenValues

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workflow.core.text import MASK, loads, too_deep
+from workflow.common.text import MASK, loads, too_deep
 
 
 def hidden_parts(stored_json: str, shown_json: str) -> list[str] | None:

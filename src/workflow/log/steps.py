@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
-from workflow.core.codes import (
+from workflow.common.codes import (
     AttemptOutcome,
     BlockReason,
     Decision,
@@ -18,7 +18,7 @@ from workflow.core.codes import (
     Verdict,
     WaitReason,
 )
-from workflow.core.text import Json, loads
+from workflow.common.text import Json, loads
 from workflow.ledger.policy import Effect, Policy
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from workflow.core.codes import BlockReason, Verdict, WaitReason
+from workflow.common.codes import BlockReason, Verdict, WaitReason
 from workflow.ledger.operation import Operation, Rewind
 from workflow.ledger.policy import Policy
 from workflow.log.steps import RequestSent, Step

@@ -6,8 +6,8 @@
 - In careful mode, a call is put in doubt before its operation is first attempted.
 """
 
-from workflow.core.clock import Moment
-from workflow.core.codes import BlockReason, CallError, Verdict, WaitReason
+from workflow.common.clock import Moment
+from workflow.common.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
 from workflow.loop import outcomes

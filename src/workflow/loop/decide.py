@@ -9,9 +9,9 @@ Invariants:
 from dataclasses import replace
 from math import inf
 
-from workflow.core.clock import Moment
-from workflow.core.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Status, Verdict, WaitReason
-from workflow.core.money import dollars
+from workflow.common.clock import Moment
+from workflow.common.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Status, Verdict, WaitReason
+from workflow.common.money import dollars
 from workflow.ledger.operation import STARTED, CutOff, must, transition
 from workflow.ledger.policy import Effect
 from workflow.log import steps

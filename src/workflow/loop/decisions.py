@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from workflow.core.codes import FINISHED, BlockReason, Decision, Status
-from workflow.core.errors import DecisionRefused
+from workflow.common.codes import FINISHED, BlockReason, Decision, Status
+from workflow.common.errors import DecisionRefused
 from workflow.log import steps
 from workflow.loop import wording
 from workflow.loop.state import Call, Consent, Phase, State

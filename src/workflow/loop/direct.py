@@ -1,7 +1,7 @@
 """A direct call: a task whose input is one function call, and whose answer is that call's result."""
 
-from workflow.core.codes import Failure
-from workflow.core.text import Json, brief, dumps
+from workflow.common.codes import Failure
+from workflow.common.text import Json, brief, dumps
 from workflow.log import steps
 from workflow.loop.actions import Write
 from workflow.loop.state import State

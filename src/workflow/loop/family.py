@@ -6,9 +6,9 @@ An undo and a notice have no model. The engine makes their calls, which then go 
 
 from dataclasses import asdict
 
-from workflow.core.codes import CallError, Failure, Role, Status
-from workflow.core.errors import ToolError
-from workflow.core.text import brief, dumps
+from workflow.common.codes import CallError, Failure, Role, Status
+from workflow.common.errors import ToolError
+from workflow.common.text import brief, dumps
 from workflow.ledger.identity import fingerprint
 from workflow.ledger.waits import error_json
 from workflow.log import steps

@@ -7,7 +7,7 @@ tolerates erased content, so that an erased task still has its status and its co
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from workflow.core.codes import (
+from workflow.common.codes import (
     CUT_OFF,
     AttemptOutcome,
     BlockReason,
@@ -19,7 +19,7 @@ from workflow.core.codes import (
     Status,
     Verdict,
 )
-from workflow.core.text import Json
+from workflow.common.text import Json
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step

@@ -8,8 +8,8 @@ be the same in other words is a lookalike, and a person decides.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workflow.core.codes import FINISHED, CallError
-from workflow.core.text import loads
+from workflow.common.codes import FINISHED, CallError
+from workflow.common.text import loads
 from workflow.ledger import envelope
 from workflow.ledger.identity import likeness
 from workflow.ledger.operation import SUCCEEDED, Operation

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from workflow.core.clock import Moment
-from workflow.core.codes import AttemptOutcome, CallError, Verdict
-from workflow.core.errors import EndTask, ToolError
-from workflow.core.text import brief, dumps, label
+from workflow.common.clock import Moment
+from workflow.common.codes import AttemptOutcome, CallError, Verdict
+from workflow.common.errors import EndTask, ToolError
+from workflow.common.text import brief, dumps, label
 from workflow.ledger import envelope
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (

@@ -8,8 +8,8 @@ is given one of their operations. The ledger then replays it, or refuses it for 
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from workflow.core.codes import AttemptOutcome
-from workflow.core.text import Json
+from workflow.common.codes import AttemptOutcome
+from workflow.common.text import Json
 from workflow.log import steps
 from workflow.loop.state import Call, State
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from workflow.core.codes import BlockReason
-from workflow.core.commands import command_line
+from workflow.common.codes import BlockReason
+from workflow.common.commands import command_line
 
 
 class Remedy(NamedTuple):

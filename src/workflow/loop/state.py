@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from workflow.core.codes import Ending, Role, Status, Verdict
-from workflow.core.text import Json
+from workflow.common.codes import Ending, Role, Status, Verdict
+from workflow.common.text import Json
 from workflow.log import steps
 from workflow.log.steps import Limits, Step
 from workflow.responses.history import History

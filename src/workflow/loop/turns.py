@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import chain, count, takewhile
 from typing import Any, TypeVar
 
-from workflow.core.codes import Failure, NoReplyCause
-from workflow.core.commands import command_line
-from workflow.core.text import Json, brief, dumps, label, loads, response_label, storable, too_deep
+from workflow.common.codes import Failure, NoReplyCause
+from workflow.common.commands import command_line
+from workflow.common.text import Json, brief, dumps, label, loads, response_label, storable, too_deep
 from workflow.log import steps
 from workflow.log.steps import Step, changed
 from workflow.loop import wording

@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 import httpx2
 import openai
 
-from workflow.core.codes import NoReplyCause
-from workflow.core.text import Json, dumps, is_name, label, loads
+from workflow.common.codes import NoReplyCause
+from workflow.common.text import Json, dumps, is_name, label, loads
 from workflow.responses.credentials import request_behind
 from workflow.responses.failures import classify, stream_error
 from workflow.responses.model import Model

@@ -2,7 +2,7 @@
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from workflow.core.text import Json, dumps
+from workflow.common.text import Json, dumps
 
 
 def encoded(value: object) -> bytes:

@@ -7,7 +7,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 import openai
 
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 from workflow.responses.transport import DirectClient, KeptAliveTransport
 
 _OPENAI_URL = "https://api.openai.com/v1"

@@ -7,7 +7,7 @@ from urllib.parse import quote_plus
 
 import httpx2
 
-from workflow.core.text import MASK, Json, dumps
+from workflow.common.text import MASK, Json, dumps
 
 # Anything shorter is no credential, and would be found inside ordinary words.
 _MIN_SECRET_CHARS = 6

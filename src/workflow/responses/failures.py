@@ -12,8 +12,8 @@ import aiohttp
 import httpx2
 import openai
 
-from workflow.core.codes import NoReplyCause
-from workflow.core.text import label
+from workflow.common.codes import NoReplyCause
+from workflow.common.text import label
 from workflow.responses.complaints import SIZE_WORDS
 from workflow.responses.replies import TRANSIENT_API_CODES, NoReply, field_of
 

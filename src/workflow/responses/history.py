@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workflow.core.codes import CallError
-from workflow.core.text import Json
+from workflow.common.codes import CallError
+from workflow.common.text import Json
 from workflow.ledger import envelope
 from workflow.responses.repairs import INHERITED, Change, Entry, Output, Repair, repaired
 

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from workflow.core.codes import NoReplyCause
-from workflow.core.text import dumps, loads
+from workflow.common.codes import NoReplyCause
+from workflow.common.text import dumps, loads
 from workflow.responses.replies import ModelReply, NoReply
 
 

@@ -10,8 +10,8 @@ import httpx2
 import openai
 from openai import AsyncOpenAI, RequestOptions
 
-from workflow.core.codes import NoReplyCause
-from workflow.core.text import MAX_DEPTH, Json, dumps, is_name, loads, response_label, too_deep
+from workflow.common.codes import NoReplyCause
+from workflow.common.text import MAX_DEPTH, Json, dumps, is_name, loads, response_label, too_deep
 from workflow.responses.client import web_address
 from workflow.responses.credentials import credentials_in, items_without, request_behind, text_without, value_without
 from workflow.responses.failures import classify, stream_error, unprepared

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workflow.core.money import COST_DIGITS
-from workflow.core.text import label
+from workflow.common.money import COST_DIGITS
+from workflow.common.text import label
 from workflow.responses.replies import ModelReply
 
 if TYPE_CHECKING:

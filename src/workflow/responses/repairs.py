@@ -10,7 +10,7 @@ from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
-from workflow.core.text import Json, dumps, loads
+from workflow.common.text import Json, dumps, loads
 from workflow.ledger import envelope
 from workflow.ledger.attachments import split
 from workflow.responses.complaints import Complaint

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workflow.core.codes import Ending, Failure, NoReplyCause
-from workflow.core.text import Json, is_name
+from workflow.common.codes import Ending, Failure, NoReplyCause
+from workflow.common.text import Json, is_name
 
 # Models make a handful of calls in a turn. Thousands is a runaway generation.
 MAX_CALLS_PER_RESPONSE = 1000

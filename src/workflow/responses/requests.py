@@ -1,6 +1,6 @@
 """Builds each request from the log, so that the body sent and the body an auditor rebuilds are one thing."""
 
-from workflow.core.text import Json
+from workflow.common.text import Json
 from workflow.log.steps import RequestSent
 from workflow.responses.history import History
 from workflow.responses.repairs import Change

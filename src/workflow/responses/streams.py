@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from workflow.core.text import Json
+from workflow.common.text import Json
 from workflow.responses.replies import field_of
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed")

@@ -10,8 +10,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from workflow.core.errors import DefinitionError
-from workflow.core.usercode import call_hook
+from workflow.common.errors import DefinitionError
+from workflow.common.usercode import call_hook
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from math import ceil
 
-from workflow.core.clock import Moment
-from workflow.core.codes import BlockReason, Decision, ResumeCause, Status, WaitReason
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import BlockReason, Decision, ResumeCause, Status, WaitReason
+from workflow.common.text import Json
 from workflow.definition.agent import Agent
 from workflow.ledger.operation import FAILED, Operation, Rewind
 from workflow.ledger.policy import Effect, Policy

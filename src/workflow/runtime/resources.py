@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from workflow.core.errors import DefinitionError
-from workflow.core.text import Json, dumps
-from workflow.core.threads import helper_threads
+from workflow.common.errors import DefinitionError
+from workflow.common.text import Json, dumps
+from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool

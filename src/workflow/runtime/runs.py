@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workflow.core.codes import Failure
-from workflow.core.errors import InputError
+from workflow.common.codes import Failure
+from workflow.common.errors import InputError
 from workflow.loop.watching.events import Event
 
 

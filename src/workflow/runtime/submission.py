@@ -11,9 +11,9 @@ from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
-from workflow.core.codes import Role, Status
-from workflow.core.errors import InputError, TaskConflict
-from workflow.core.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
+from workflow.common.codes import Role, Status
+from workflow.common.errors import InputError, TaskConflict
+from workflow.common.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
 from workflow.definition.options import MAX_SECONDS
 from workflow.log.masking import Masker

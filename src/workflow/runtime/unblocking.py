@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from workflow.core.codes import Status
-from workflow.core.errors import DecisionRefused
+from workflow.common.codes import Status
+from workflow.common.errors import DecisionRefused
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.ledger.operation import Operation

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from workflow.core.codes import Status
+from workflow.common.codes import Status
 from workflow.database.store import Store
 from workflow.runtime.driving.driver import Driver
 from workflow.runtime.runs import Run

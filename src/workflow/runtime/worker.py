@@ -7,11 +7,11 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from workflow.core.codes import FINISHED, SET_ASIDE, Status, WaitReason
-from workflow.core.collector import collect_less_often
-from workflow.core.defaults import DEFAULT_CONCURRENCY
-from workflow.core.text import Json
-from workflow.core.threads import helper_threads
+from workflow.common.codes import FINISHED, SET_ASIDE, Status, WaitReason
+from workflow.common.collector import collect_less_often
+from workflow.common.defaults import DEFAULT_CONCURRENCY
+from workflow.common.text import Json
+from workflow.common.threads import helper_threads
 from workflow.database.listener import listening
 from workflow.log.steps import Submitted
 from workflow.loop.state import State

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, text
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Status
-from workflow.core.errors import DecisionRefused, DefinitionError, NotFound
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import Status
+from workflow.common.errors import DecisionRefused, DefinitionError, NotFound
+from workflow.common.text import Json
 from workflow.database import bulk, queue, tables
 from workflow.ledger import deliveries, lookalikes, waiters
 from workflow.ledger.operation import FAILED, Operation

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Double, bindparam, func, select, update
 
-from workflow.core.clock import Moment
-from workflow.core.codes import SET_ASIDE, Status
-from workflow.core.paging import in_pages
+from workflow.common.clock import Moment
+from workflow.common.codes import SET_ASIDE, Status
+from workflow.common.paging import in_pages
 from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
 from workflow.ledger import waiters

@@ -6,10 +6,10 @@ from functools import partial
 
 from sqlalchemy import Connection, select
 
-from workflow.core.clock import Moment
-from workflow.core.codes import FINISHED, Decision, Role, Status, WaitReason
-from workflow.core.errors import DecisionRefused, NotFound
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import FINISHED, Decision, Role, Status, WaitReason
+from workflow.common.errors import DecisionRefused, NotFound
+from workflow.common.text import Json
 from workflow.database import queue
 from workflow.database.tables import events, tasks
 from workflow.ledger.operation import Abandon, Operation, must, transition

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, select, text
 
-from workflow.core.codes import BlockReason, Decision, Status
+from workflow.common.codes import BlockReason, Decision, Status
 from workflow.database.tables import operations
 from workflow.ledger.operation import SUCCEEDED
 from workflow.log.steps import Blocked, Decided

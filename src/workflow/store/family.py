@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Role, Status
-from workflow.core.paging import in_pages
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import Role, Status
+from workflow.common.paging import in_pages
+from workflow.common.text import Json
 from workflow.database.tables import tasks
 from workflow.ledger.deliveries import Report
 from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation

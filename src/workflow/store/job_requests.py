@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, bindparam, select, text
 
-from workflow.core.codes import Status, WaitReason
-from workflow.core.text import Json, dumps
+from workflow.common.codes import Status, WaitReason
+from workflow.common.text import Json, dumps
 from workflow.database import bulk, queue
 from workflow.database.tables import job_requests, tasks
 from workflow.log.steps import RequestEnded, RequestSent, Step, TurnStep

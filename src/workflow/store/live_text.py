@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, select, text, tuple_
 
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 from workflow.database import bulk
 from workflow.database.tables import live_text, tasks
 

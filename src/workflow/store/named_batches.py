@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, func, literal_column, select, text
 
-from workflow.core.codes import BATCH_PAUSED, Ending, Failure, Status
-from workflow.core.errors import NotFound
-from workflow.core.money import COST_DIGITS, dollars
-from workflow.core.text import Json
+from workflow.common.codes import BATCH_PAUSED, Ending, Failure, Status
+from workflow.common.errors import NotFound
+from workflow.common.money import COST_DIGITS, dollars
+from workflow.common.text import Json
 from workflow.database import queue
 from workflow.database.tables import batch_spending, events, named_batches, tasks
 from workflow.log.steps import ResponseReceived

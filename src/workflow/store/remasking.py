@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Select, select
 
-from workflow.core.text import Json, dumps, loads
+from workflow.common.text import Json, dumps, loads
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind, StepRow, decode

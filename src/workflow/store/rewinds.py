@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Decision, Status
-from workflow.core.errors import DecisionRefused
-from workflow.core.paging import in_pages
-from workflow.core.text import Json, dumps
+from workflow.common.clock import Moment
+from workflow.common.codes import Decision, Status
+from workflow.common.errors import DecisionRefused
+from workflow.common.paging import in_pages
+from workflow.common.text import Json, dumps
 from workflow.database import queue
 from workflow.database.connections import Database
 from workflow.database.continuity.evidence import Continuity, careful_since, read_identity, read_whereabouts

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
 
-from workflow.core.codes import Decision, Status
-from workflow.core.paging import in_pages
-from workflow.core.text import Json, loads
+from workflow.common.codes import Decision, Status
+from workflow.common.paging import in_pages
+from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
 from workflow.log.codec import StepRow, decode, row_of

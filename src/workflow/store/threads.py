@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, func, select
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Role, Status, WaitReason
-from workflow.core.errors import DecisionRefused
-from workflow.core.text import dumps
+from workflow.common.clock import Moment
+from workflow.common.codes import Role, Status, WaitReason
+from workflow.common.errors import DecisionRefused
+from workflow.common.text import dumps
 from workflow.database import queue
 from workflow.database.tables import steps, tasks
 from workflow.ledger.storage import read_operation

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, select, text
 
-from workflow.core.clock import Moment
+from workflow.common.clock import Moment
 from workflow.database.tables import operations
 from workflow.ledger.identity import generation_id
 from workflow.ledger.operation import FAILED, SUCCEEDED, Operation

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TextClause, text
 
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 from workflow.database import bulk
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import Step

@@ -8,8 +8,8 @@ from sqlalchemy import Boolean, ColumnElement, bindparam
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from workflow.core.errors import InputError
-from workflow.core.text import dumps, storable
+from workflow.common.errors import InputError
+from workflow.common.text import dumps, storable
 
 MAX_CONDITIONS = 50
 _FIELD = re.compile(r'(context|metadata)(\.[^."\\\x00-\x1f\ud800-\udfff]+){1,20}')

@@ -1,6 +1,6 @@
 """A clock that tests can set."""
 
-from workflow.core.clock import Clock, Moment
+from workflow.common.clock import Clock, Moment
 
 
 class SettableClock(Clock):

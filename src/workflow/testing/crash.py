@@ -20,7 +20,7 @@ from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Unpack
 
-from workflow.core.errors import NotFound
+from workflow.common.errors import NotFound
 from workflow.testing.clock import SettableClock
 from workflow.testing.script import Script
 from workflow.testing.server import ScriptedServer

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 from markupsafe import Markup
 
 from workflow.audit.overview import PREVIEW_CHARS
-from workflow.core.text import printable, storable
+from workflow.common.text import printable, storable
 
 # Direction marks and characters of no width. The two joiners stay, since scripts and emoji need them.
 _UNSEEN = re.compile("[\u061c\u200b\u200e\u200f\u2060-\u2064\ufeff\U000e0000-\U000e007f]")

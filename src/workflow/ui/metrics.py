@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 
 from workflow.audit.queries import snapshots
 from workflow.audit.stats import read_stats
-from workflow.core.errors import DatabaseError, InputError
-from workflow.core.threads import start_thread
+from workflow.common.errors import DatabaseError, InputError
+from workflow.common.threads import start_thread
 from workflow.database.continuity.evidence import read_continuity
 from workflow.database.outages import silence_limited
 from workflow.database.store import Store

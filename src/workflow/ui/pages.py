@@ -20,10 +20,10 @@ from workflow.audit.queries import snapshot, snapshots
 from workflow.audit.stats import read_stats
 from workflow.audit.timeline import find_task, read_timeline
 from workflow.audit.touches import read_touches
-from workflow.core.codes import Status
-from workflow.core.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.core.money import dollars
-from workflow.core.text import dumps
+from workflow.common.codes import Status
+from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
+from workflow.common.money import dollars
+from workflow.common.text import dumps
 from workflow.database import urls
 from workflow.database.connections import READ_CONNECTIONS
 from workflow.database.liveness import live_workers

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from starlette.requests import Request
 
-from workflow.core.errors import InputError
-from workflow.core.text import MAX_NAME_CHARS, is_name
+from workflow.common.errors import InputError
+from workflow.common.text import MAX_NAME_CHARS, is_name
 
 _MAX_DIGITS = 9
 

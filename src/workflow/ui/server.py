@@ -6,7 +6,7 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 _SHUTDOWN_SECONDS = 2
 

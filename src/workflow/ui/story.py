@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from workflow.audit.timeline import Entry, Timeline
-from workflow.core.text import Json, dumps, loads
+from workflow.common.text import Json, dumps, loads
 from workflow.log.codec import Kind
 from workflow.loop.state import Call
 

@@ -21,7 +21,7 @@ from workflow.audit.seal.digests import (
     views,
 )
 from workflow.audit.seal.file import SealFile
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 from workflow.database.connections import Database
 from workflow.database.tables import events, identity, metadata, operations, steps, tasks
 from workflow.ledger.operation import NO_TASK

@@ -14,8 +14,8 @@ from sqlalchemy import Engine, Table, select
 
 from workflow.audit.queries import snapshot, snapshots
 from workflow.audit.seal.digests import CONSTANT, Digests, key_of, todays_columns, views
-from workflow.core.errors import InputError
-from workflow.core.text import Json
+from workflow.common.errors import InputError
+from workflow.common.text import Json
 from workflow.database.connections import Database
 from workflow.database.tables import events, identity, operations, steps, tasks
 from workflow.store.tasks import PAGE

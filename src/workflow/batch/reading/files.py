@@ -11,7 +11,7 @@ from workflow.batch.reading.json_rows import read_json
 from workflow.batch.reading.objects import read_parquet
 from workflow.batch.reading.options import FORMATS, Reading
 from workflow.batch.reading.source import Source, opened
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Enough to show the pattern, and still one screen.

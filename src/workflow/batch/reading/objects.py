@@ -11,7 +11,7 @@ from workflow.batch.reading.cells import BadLine, Record, quoted
 from workflow.batch.reading.json_rows import JsonRows, unique_keys
 from workflow.batch.reading.options import Reading
 from workflow.batch.reading.source import Source
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 _ROWS_AT_ONCE = 256
 _PARQUET_BUFFER_BYTES = 1 << 20

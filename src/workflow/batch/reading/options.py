@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from workflow.batch.reading.cells import column_name, quoted
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet")
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from workflow.batch.reading.cells import MAX_ROW_CHARS, BadLine
 from workflow.batch.reading.options import Reading
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 STANDARD_INPUT = "-"
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from workflow.batch.reading.cells import GARBLED, as_text, clean, column_name, quoted
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 

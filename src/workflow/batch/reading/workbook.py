@@ -24,7 +24,7 @@ from workflow.batch.reading.cells import BadLine, Record, clean, quoted
 from workflow.batch.reading.number_formats import as_shown, currency_of, moment_text, number_text
 from workflow.batch.reading.source import Source
 from workflow.batch.reading.table import MAX_TITLE_ROWS, GridRow, find_header, read_table, refuse_headless
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 # Real sheets unpack to 10 or 20 times their size. A file far beyond that was made to exhaust its reader.
 MAX_EXPANSION = 200

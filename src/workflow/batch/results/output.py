@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import IO
 
 from workflow.batch.results.records import Columns, RowResult, cells_of
-from workflow.core.errors import InputError, WorkflowError
-from workflow.core.spreadsheet import csv_cell
-from workflow.core.text import dumps, printable
+from workflow.common.errors import InputError, WorkflowError
+from workflow.common.spreadsheet import csv_cell
+from workflow.common.text import dumps, printable
 
 # Excel's limit, less the header.
 MAX_SHEET_ROWS = 1_048_575

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from workflow.batch.summary import RehearsedCall
-from workflow.core.codes import Status
-from workflow.core.text import Json, dumps
+from workflow.common.codes import Status
+from workflow.common.text import Json, dumps
 from workflow.log.steps import FunctionCallOutput, OutputStatus
 from workflow.loop.outcomes import key_text
 from workflow.loop.task import Task

@@ -10,7 +10,7 @@ from openpyxl.styles import Font
 from openpyxl.utils import get_column_letter
 
 from workflow.batch.reading.number_formats import EXACT_DIGITS
-from workflow.core.text import dumps, printable
+from workflow.common.text import dumps, printable
 
 # Excel's limit, in UTF-16 units.
 MAX_CELL_CHARS = 32_767

@@ -9,7 +9,7 @@ import click
 from workflow.cli import hints, options
 from workflow.cli.lifetime import load_agents, with_engine
 from workflow.cli.terminal import BAD_INPUT, counted, note, one_line, say, say_json
-from workflow.core.errors import DatabaseError, InputError
+from workflow.common.errors import DatabaseError, InputError
 from workflow.ledger.policy import Effect
 
 if TYPE_CHECKING:

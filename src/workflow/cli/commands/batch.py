@@ -11,8 +11,8 @@ import click
 from workflow.cli import batch_reports, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes, with_engine
 from workflow.cli.terminal import exit_code, note, one_line, report, say, say_json, user_code
-from workflow.core.codes import Status
-from workflow.core.text import dumps
+from workflow.common.codes import Status
+from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.batch.job import Job

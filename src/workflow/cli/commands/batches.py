@@ -6,8 +6,8 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import note, one_line, say, say_json
-from workflow.core.codes import Status
-from workflow.core.money import dollars
+from workflow.common.codes import Status
+from workflow.common.money import dollars
 
 if TYPE_CHECKING:
     from workflow.engine.batch_control import Batch

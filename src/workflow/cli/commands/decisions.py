@@ -7,9 +7,9 @@ import click
 
 from workflow.cli import bulk, hints, options
 from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
-from workflow.core.codes import FINISHED, BlockReason, Decision, Status
-from workflow.core.errors import DecisionRefused, InputError, WorkflowError
-from workflow.core.text import dumps
+from workflow.common.codes import FINISHED, BlockReason, Decision, Status
+from workflow.common.errors import DecisionRefused, InputError, WorkflowError
+from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine

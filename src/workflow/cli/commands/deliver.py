@@ -6,9 +6,9 @@ import click
 
 from workflow.cli import bulk, options
 from workflow.cli.terminal import one_line, report
-from workflow.core.codes import FINISHED
-from workflow.core.errors import InputError, ToolError
-from workflow.core.text import dumps
+from workflow.common.codes import FINISHED
+from workflow.common.errors import InputError, ToolError
+from workflow.common.text import dumps
 
 
 @click.command()

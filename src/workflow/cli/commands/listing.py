@@ -9,7 +9,7 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import counted, note, one_line, say, say_json
-from workflow.core.paging import in_pages
+from workflow.common.paging import in_pages
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
@@ -34,7 +34,7 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
     The newest come first.
     """
     from workflow.cli.tasks import Brief, as_object, details, summary, tally
-    from workflow.core.codes import FINISHED
+    from workflow.common.codes import FINISHED
     from workflow.engine.operator import Operator
 
     filters = options.given(chosen)

@@ -9,7 +9,7 @@ import click
 from workflow.cli import bulk, hints, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes
 from workflow.cli.terminal import FAILED, counted, note, one_line, say, say_json, user_code
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.restoring.recovering import Recovery

@@ -8,9 +8,9 @@ import click
 from workflow.cli import bulk, options
 from workflow.cli.lifetime import warnings_as_notes
 from workflow.cli.terminal import counted, note, report
-from workflow.core.codes import FINISHED, Verdict
-from workflow.core.errors import InputError
-from workflow.core.text import dumps
+from workflow.common.codes import FINISHED, Verdict
+from workflow.common.errors import InputError
+from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.cli.resolutions import Resolution

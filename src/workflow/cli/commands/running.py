@@ -11,10 +11,10 @@ from workflow.cli import hints, options
 from workflow.cli.lifetime import load_agents, with_engine
 from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
-from workflow.core.codes import FINISHED, Role, Status
-from workflow.core.errors import InputError, NotFound
-from workflow.core.text import dumps
-from workflow.core.threads import helper_threads
+from workflow.common.codes import FINISHED, Role, Status
+from workflow.common.errors import InputError, NotFound
+from workflow.common.text import dumps
+from workflow.common.threads import helper_threads
 
 if TYPE_CHECKING:
     from workflow.audit.timeline import Started

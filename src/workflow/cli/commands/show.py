@@ -10,10 +10,10 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import say, say_json
-from workflow.core.codes import FINISHED, Status
-from workflow.core.errors import InputError
-from workflow.core.money import dollars
-from workflow.core.text import Json, dumps
+from workflow.common.codes import FINISHED, Status
+from workflow.common.errors import InputError
+from workflow.common.money import dollars
+from workflow.common.text import Json, dumps
 
 if TYPE_CHECKING:
     from workflow.audit.mismatch import Mismatch

@@ -11,7 +11,7 @@ import click
 from workflow.cli import options
 from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import note, say, say_json
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 DEFAULT_PORT = 8765
 _EXTRA = ("jinja2", "starlette", "uvicorn")

@@ -6,7 +6,7 @@ import click
 
 from workflow.cli import bulk, options
 from workflow.cli.terminal import one_line, report
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 
 
 @click.command()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, text
 
-from workflow.core.errors import DatabaseError
+from workflow.common.errors import DatabaseError
 from workflow.database.connections import Database
 from workflow.database.continuity import witness
 from workflow.database.tables import VERSION_TABLE

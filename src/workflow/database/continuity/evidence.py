@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, select, text
 
-from workflow.core.clock import Moment
-from workflow.core.errors import DatabaseError
-from workflow.core.text import loads
+from workflow.common.clock import Moment
+from workflow.common.errors import DatabaseError
+from workflow.common.text import loads
 from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.continuity import server

@@ -8,8 +8,8 @@ import time
 
 from sqlalchemy import Connection
 
-from workflow.core.clock import Moment
-from workflow.core.errors import LogRewound
+from workflow.common.clock import Moment
+from workflow.common.errors import LogRewound
 from workflow.database.connections import Database
 from workflow.database.continuity import evidence
 from workflow.database.continuity.evidence import LogIdentity

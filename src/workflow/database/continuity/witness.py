@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 from platformdirs import user_state_path
 
-from workflow.core.text import dumps, loads
+from workflow.common.text import dumps, loads
 
 FOLDER_VARIABLE = "WORKFLOW_STATE_DIR"
 

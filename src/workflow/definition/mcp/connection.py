@@ -13,7 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CallToolResult, RequestParamsMeta
 from mcp.types import Tool as ListedTool
 
-from workflow.core.errors import DefinitionError
+from workflow.common.errors import DefinitionError
 
 # To start a server and list its tools. A package runner may have to install it first.
 CONNECT_SECONDS = 60.0

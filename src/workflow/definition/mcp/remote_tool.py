@@ -8,7 +8,7 @@ from mcp import MCPError
 from mcp.types import CallToolResult, ContentBlock, ImageContent, RequestParamsMeta, TextContent
 from mcp.types import Tool as ListedTool
 
-from workflow.core.errors import ToolError
+from workflow.common.errors import ToolError
 from workflow.definition.context import ToolContext
 from workflow.definition.mcp.connection import Server, ServerConnection, Unreachable, kind_of
 from workflow.ledger.attachments import Image

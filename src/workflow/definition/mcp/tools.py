@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workflow.core.errors import DefinitionError
-from workflow.core.threads import helper_threads
+from workflow.common.errors import DefinitionError
+from workflow.common.threads import helper_threads
 from workflow.definition import options
 from workflow.definition.tool import Tool, ToolOptions
 

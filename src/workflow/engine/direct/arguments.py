@@ -10,8 +10,8 @@ from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from workflow.core.errors import InputError
-from workflow.core.text import dumps
+from workflow.common.errors import InputError
+from workflow.common.text import dumps
 from workflow.definition.tool import Tool
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, Self, TypedDict, Unpack, cast
 
-from workflow.core.clock import Clock
-from workflow.core.codes import Role, WaitReason
-from workflow.core.errors import InputError
-from workflow.core.keywords import check_keywords
-from workflow.core.threads import helper_threads
+from workflow.common.clock import Clock
+from workflow.common.codes import Role, WaitReason
+from workflow.common.errors import InputError
+from workflow.common.keywords import check_keywords
+from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.ledger_agent import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from workflow.core.codes import Status
-from workflow.core.commands import command_line
-from workflow.core.errors import Blocked, EndTask, ToolError
-from workflow.core.text import loads
+from workflow.common.codes import Status
+from workflow.common.commands import command_line
+from workflow.common.errors import Blocked, EndTask, ToolError
+from workflow.common.text import loads
 from workflow.ledger import envelope
 from workflow.loop.direct import output_of
 from workflow.loop.task import Task

@@ -6,9 +6,9 @@ from typing import Any, TypedDict, cast
 
 from pydantic import TypeAdapter
 
-from workflow.core.errors import InputError
-from workflow.core.keywords import check_keywords
-from workflow.core.text import dumps
+from workflow.common.errors import InputError
+from workflow.common.keywords import check_keywords
+from workflow.common.text import dumps
 from workflow.definition.schema import TYPE_ERRORS
 from workflow.definition.tool import Tool
 from workflow.engine.direct.arguments import arguments_json, check_validates_once

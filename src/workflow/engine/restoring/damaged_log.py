@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from workflow.core.codes import FINISHED, Decision, Status
-from workflow.core.errors import InputError
+from workflow.common.codes import FINISHED, Decision, Status
+from workflow.common.errors import InputError
 from workflow.database.continuity.evidence import read_identity
 from workflow.database.store import Store
 from workflow.engine.restoring.lost_erasures import erase_again

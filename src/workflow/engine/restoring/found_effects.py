@@ -9,10 +9,10 @@ from typing import Any
 
 from workflow.batch.reading.cells import BadLine, column_name
 from workflow.batch.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
-from workflow.core.errors import InputError
-from workflow.core.text import Json, dumps, is_name, loads
-from workflow.core.threads import helper_threads
-from workflow.core.usercode import call_hook
+from workflow.common.errors import InputError
+from workflow.common.text import Json, dumps, is_name, loads
+from workflow.common.threads import helper_threads
+from workflow.common.usercode import call_hook
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.engine.records import Records

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from workflow.core.codes import FINISHED, Decision, Role
-from workflow.core.errors import DecisionRefused
-from workflow.core.paging import in_pages
+from workflow.common.codes import FINISHED, Decision, Role
+from workflow.common.errors import DecisionRefused
+from workflow.common.paging import in_pages
 from workflow.database.store import Store
 from workflow.store import rewinds
 from workflow.store.decisions import Author, decide_on_task

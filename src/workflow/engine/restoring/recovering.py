@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from workflow.core.codes import FINISHED, Status
-from workflow.core.errors import InputError
-from workflow.core.paging import in_pages
-from workflow.core.text import Json
+from workflow.common.codes import FINISHED, Status
+from workflow.common.errors import InputError
+from workflow.common.paging import in_pages
+from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.engine.records import Records
 from workflow.engine.restoring.damaged_log import DamagedLog

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from workflow.core.clock import Moment
-from workflow.core.codes import BlockReason, CallError, Decision
-from workflow.core.errors import DecisionRefused
-from workflow.core.text import MASK, dumps
+from workflow.common.clock import Moment
+from workflow.common.codes import BlockReason, CallError, Decision
+from workflow.common.errors import DecisionRefused
+from workflow.common.text import MASK, dumps
 from workflow.log import steps
 from workflow.log.steps import Step, changed
 from workflow.loop import outcomes, wording

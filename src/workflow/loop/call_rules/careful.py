@@ -5,8 +5,8 @@ The doubt is recorded as an attempt that entered no tool, so the usual rules for
 
 from typing import Any
 
-from workflow.core.clock import Moment
-from workflow.core.codes import AttemptOutcome, BlockReason
+from workflow.common.clock import Moment
+from workflow.common.codes import AttemptOutcome, BlockReason
 from workflow.ledger.operation import LONG_AGO, NO_TASK, Doubt, Operation, Rewind, Start, must, transition
 from workflow.ledger.policy import Policy
 from workflow.log import steps

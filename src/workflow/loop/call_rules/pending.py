@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Verdict, WaitReason
-from workflow.core.text import dumps
+from workflow.common.clock import Moment
+from workflow.common.codes import Verdict, WaitReason
+from workflow.common.text import dumps
 from workflow.ledger.operation import (
     BY_DELIVERY,
     BY_TIMEOUT,

@@ -4,8 +4,8 @@ An undo is an operation of its own. It starts only for a success, and while it i
 nobody.
 """
 
-from workflow.core.clock import Moment
-from workflow.core.codes import BlockReason, CallError, WaitReason
+from workflow.common.clock import Moment
+from workflow.common.codes import BlockReason, CallError, WaitReason
 from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
 from workflow.loop import outcomes
 from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write

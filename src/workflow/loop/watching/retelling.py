@@ -6,8 +6,8 @@ masked responses. Whatever it must know about a step comes before that step, so 
 
 from collections.abc import Iterator, Sequence
 
-from workflow.core.codes import Decision
-from workflow.core.text import loads
+from workflow.common.codes import Decision
+from workflow.common.text import loads
 from workflow.log import steps
 from workflow.log.codec import row_of
 from workflow.log.steps import Step

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from workflow.core.codes import Failure
-from workflow.core.text import Json, brief, dumps, label
-from workflow.core.usercode import call_hook, trace_of
+from workflow.common.codes import Failure
+from workflow.common.text import Json, brief, dumps, label
+from workflow.common.usercode import call_hook, trace_of
 from workflow.definition.answer import Checked, Rejected
 from workflow.log import steps
 from workflow.loop import wording

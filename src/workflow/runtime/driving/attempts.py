@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from workflow.core.clock import Timer
-from workflow.core.codes import TOOL_PAUSED
-from workflow.core.errors import DatabaseError, InputError
-from workflow.core.text import dumps
-from workflow.core.threads import tool_threads
+from workflow.common.clock import Timer
+from workflow.common.codes import TOOL_PAUSED
+from workflow.common.errors import DatabaseError, InputError
+from workflow.common.text import dumps
+from workflow.common.threads import tool_threads
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.attempt import RunningAttempt, Work

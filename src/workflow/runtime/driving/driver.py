@@ -7,8 +7,8 @@ import asyncio
 import math
 from typing import Any, assert_never
 
-from workflow.core.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
-from workflow.core.text import Json, brief, label
+from workflow.common.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
+from workflow.common.text import Json, brief, label
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.storage import Stale
 from workflow.log import steps

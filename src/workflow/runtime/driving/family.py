@@ -3,8 +3,8 @@
 from contextlib import suppress
 from functools import partial
 
-from workflow.core.codes import AttemptOutcome, CallError, Failure, Role, Status
-from workflow.core.text import Json, dumps, loads
+from workflow.common.codes import AttemptOutcome, CallError, Failure, Role, Status
+from workflow.common.text import Json, dumps, loads
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
 from workflow.ledger.ending import AttemptEnd

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from workflow.core.codes import Role
+from workflow.common.codes import Role
 from workflow.ledger import lookalikes
 from workflow.ledger.attempt import RunningAttempt
 from workflow.ledger.operation import FAILED, NEW, SUCCEEDED, OpenAttempt, Operation, Rewind

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from workflow.core.codes import CallError, Verdict
-from workflow.core.text import dumps, loads
-from workflow.core.usercode import call_hook, trace_of
+from workflow.common.codes import CallError, Verdict
+from workflow.common.text import dumps, loads
+from workflow.common.usercode import call_hook, trace_of
 from workflow.definition.context import Applied, NotApplied, ToolContext, Undoing
 from workflow.definition.tool import Tool
 from workflow.ledger.identity import NO_LIKENESS, Identity, generation_id, undo_id

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from workflow.core.codes import Failure, NoReplyCause, Status
-from workflow.core.text import dumps
+from workflow.common.codes import Failure, NoReplyCause, Status
+from workflow.common.text import dumps
 from workflow.log.steps import RequestEnded, RequestSent, changed
 from workflow.loop.turns import request_step, steps_for_no_reply, steps_for_reply
 from workflow.responses import requests

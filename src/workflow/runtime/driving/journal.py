@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from workflow.core.codes import ResumeCause
-from workflow.core.text import Json
+from workflow.common.codes import ResumeCause
+from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import verdict_event

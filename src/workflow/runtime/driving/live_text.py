@@ -4,8 +4,8 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from workflow.core.errors import InputError
-from workflow.core.text import storable
+from workflow.common.errors import InputError
+from workflow.common.text import storable
 from workflow.database.writer import Writer
 from workflow.store.live_text import OpenRequest, Piece, write_all
 

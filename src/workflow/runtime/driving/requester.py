@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from workflow.core.codes import NoReplyCause, Status
-from workflow.core.errors import LogRewound
-from workflow.core.text import Json, label, response_label
+from workflow.common.codes import NoReplyCause, Status
+from workflow.common.errors import LogRewound
+from workflow.common.text import Json, label, response_label
 from workflow.ledger.operation import (
     BY_RESPONSE,
     Confirm,

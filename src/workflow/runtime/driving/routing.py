@@ -4,10 +4,10 @@ import logging
 import math
 from dataclasses import replace
 
-from workflow.core.codes import Failure, NoReplyCause
-from workflow.core.errors import WorkflowError
-from workflow.core.text import label
-from workflow.core.usercode import call_hook
+from workflow.common.codes import Failure, NoReplyCause
+from workflow.common.errors import WorkflowError
+from workflow.common.text import label
+from workflow.common.usercode import call_hook
 from workflow.definition.clients import check_client
 from workflow.definition.tool import MIN_HOOK_SECONDS
 from workflow.log.steps import RequestSent, changed

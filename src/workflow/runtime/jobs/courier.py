@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from workflow.core.codes import Failure, NoReplyCause
-from workflow.core.errors import DefinitionError
+from workflow.common.codes import Failure, NoReplyCause
+from workflow.common.errors import DefinitionError
 from workflow.ledger.storage import Stale
 from workflow.loop.recovery import backoff_seconds
 from workflow.runtime.resources import Resources

@@ -8,7 +8,7 @@ import asyncio
 import secrets
 from typing import TYPE_CHECKING, Any
 
-from workflow.core.text import dumps
+from workflow.common.text import dumps
 from workflow.database.store import Store
 from workflow.ledger.operation import (
     BY_RECONCILER,

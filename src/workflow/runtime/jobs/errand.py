@@ -10,9 +10,9 @@ from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any, TypeVar
 
-from workflow.core.codes import NoReplyCause
-from workflow.core.text import Json
-from workflow.core.threads import helper_threads
+from workflow.common.codes import NoReplyCause
+from workflow.common.text import Json
+from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.ledger.operation import FAILED, NEW

@@ -6,7 +6,7 @@ from os import SEEK_END
 from tempfile import TemporaryFile
 from typing import IO
 
-from workflow.core.text import dumps, loads
+from workflow.common.text import dumps, loads
 
 IDS_IN_MEMORY = 2000
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from workflow.core.codes import WaitReason
+from workflow.common.codes import WaitReason
 from workflow.database.store import Store
 from workflow.runtime.jobs.courier import Courier
 from workflow.runtime.jobs.spool import IdSpool

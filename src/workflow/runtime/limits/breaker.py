@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
-from workflow.core.codes import AttemptOutcome
+from workflow.common.codes import AttemptOutcome
 from workflow.database.store import Store
 from workflow.definition.tool import Tool
 from workflow.ledger.outages import latest_were_cut_off

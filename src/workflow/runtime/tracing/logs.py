@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from workflow.core.codes import CUT_OFF
-from workflow.core.text import dumps, printable
+from workflow.common.codes import CUT_OFF
+from workflow.common.text import dumps, printable
 from workflow.log import steps
 from workflow.log.codec import row_of
 

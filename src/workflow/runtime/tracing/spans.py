@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from workflow.core.codes import AttemptOutcome, Status
+from workflow.common.codes import AttemptOutcome, Status
 from workflow.log import steps
 from workflow.log.codec import StepRow, row_of
 from workflow.log.steps import S, Step, changed

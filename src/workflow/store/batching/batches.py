@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select, text
 
-from workflow.core.text import Json, loads
+from workflow.common.text import Json, loads
 from workflow.database.queue import notify
 from workflow.database.tables import batches, steps, tasks
 from workflow.log.codec import Kind

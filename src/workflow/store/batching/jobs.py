@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, exists, func, select
 
-from workflow.core.clock import Moment
-from workflow.core.codes import Ending, Status
+from workflow.common.clock import Moment
+from workflow.common.codes import Ending, Status
 from workflow.database import liveness
 from workflow.database.tables import job_requests, jobs, tasks
 from workflow.ledger.storage import Stale

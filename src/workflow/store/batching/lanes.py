@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, Text, bindparam, cast, literal, literal_column, null, select, union_all
 
-from workflow.core.codes import Ending
+from workflow.common.codes import Ending
 from workflow.database import tables
 from workflow.database.tables import tasks
 from workflow.ledger import waiters

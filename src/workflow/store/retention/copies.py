@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, literal_column, select
 
-from workflow.core.paging import in_pages
-from workflow.core.text import loads
+from workflow.common.paging import in_pages
+from workflow.common.text import loads
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.ledger import envelope
 from workflow.store.decisions import Author

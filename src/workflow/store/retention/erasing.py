@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, text
 
-from workflow.core.clock import Moment
-from workflow.core.codes import FINISHED, Role
-from workflow.core.errors import DatabaseError
-from workflow.core.paging import in_pages
-from workflow.core.text import Json
+from workflow.common.clock import Moment
+from workflow.common.codes import FINISHED, Role
+from workflow.common.errors import DatabaseError
+from workflow.common.paging import in_pages
+from workflow.common.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, job_requests, live_text, operations, steps, tasks

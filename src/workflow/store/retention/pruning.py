@@ -11,7 +11,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, func, select
 
-from workflow.core.paging import in_pages
+from workflow.common.paging import in_pages
 from workflow.database.store import Store
 from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from workflow.core.text import storable
-from workflow.core.threads import helper_threads
+from workflow.common.text import storable
+from workflow.common.threads import helper_threads
 
 _MAX_TRACE_CHARS = 20_000
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from workflow.core.errors import InputError
+from workflow.common.errors import InputError
 
 
 def check_keywords(given: Mapping[str, object], declared: type, noun: str = "option") -> None:

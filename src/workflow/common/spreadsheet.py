@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from workflow.core.text import dumps, printable
+from workflow.common.text import dumps, printable
 
 # Spreadsheets skip leading blanks, and East Asian editions take the full-width signs too.
 _FORMULA = re.compile(r"[\t\n]|[\s\ufeff\u200b]*[=+\-@＝＋－＠]")

@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import ParamSpec, TypeVar
 
-from workflow.core.errors import WorkflowError
+from workflow.common.errors import WorkflowError
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What every package uses: codes, errors, clocks, text and threads."""

@@ -1,1 +1,0 @@
-"""The words, errors, text and time that every package uses."""
