@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from workflow.definition.context import Applied as Applied
     from workflow.definition.context import NotApplied as NotApplied
     from workflow.definition.context import ToolContext as ToolContext
-    from workflow.definition.mcp.tools import mcp_tools as mcp_tools
     from workflow.definition.report import ToolReport as ToolReport
     from workflow.definition.tool import Tool as Tool
     from workflow.definition.tool import tool as tool
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from workflow.engine.direct.asynchronous import AsyncLedger as AsyncLedger
     from workflow.engine.direct.blocking import Ledger as Ledger
     from workflow.engine.operator import Operator as Operator
+    from workflow.features.mcp.tools import mcp_tools as mcp_tools
     from workflow.ledger.attachments import File as File
     from workflow.ledger.attachments import Image as Image
     from workflow.ledger.waits import Pending as Pending
@@ -60,7 +60,7 @@ _NAMES = {
     "definition.agent": "Agent",
     "definition.app": "load_app",
     "definition.context": "Applied NotApplied ToolContext",
-    "definition.mcp.tools": "mcp_tools",
+    "features.mcp.tools": "mcp_tools",
     "definition.report": "ToolReport",
     "definition.tool": "Tool tool",
     "engine.asynchronous": "AsyncEngine",

@@ -1,17 +1,68 @@
-"""One tool of an MCP server: what is sent, and what each reply proves."""
+"""`mcp_tools`: the declared tools of an MCP server, each guarded like one of your own."""
 
+from __future__ import annotations
+
+import asyncio
 import base64
-from collections.abc import Callable
-from typing import Any, cast
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from mcp import MCPError
 from mcp.types import CallToolResult, ContentBlock, ImageContent, RequestParamsMeta, TextContent
 from mcp.types import Tool as ListedTool
 
-from workflow.common.errors import ToolError
+from workflow.common.errors import DefinitionError, ToolError
+from workflow.common.threads import helper_threads
+from workflow.definition import options
 from workflow.definition.context import ToolContext
-from workflow.definition.mcp.connection import Server, ServerConnection, Unreachable, kind_of
+from workflow.definition.tool import Tool, ToolOptions
+from workflow.features.mcp.connection import Server, ServerConnection, Unreachable, kind_of
 from workflow.ledger.attachments import Image
+
+if TYPE_CHECKING:
+    from mcp import StdioServerParameters
+
+
+class McpToolOptions(ToolOptions, total=False):
+    strict: bool
+    declined: Callable[[str], bool]  # given the text of an error: whether that call did nothing
+
+
+def mcp_tools(
+    server: str | Sequence[str | os.PathLike[str]] | StdioServerParameters,
+    declared: Mapping[str, McpToolOptions],
+    *,
+    headers: Mapping[str, str] | None = None,
+) -> list[Tool]:
+    """Connects to a URL, or starts a command, and gives the declared tools in order. Any others are not offered."""
+    try:
+        from workflow.features.mcp.connection import Server, Unreachable
+    except ImportError as error:
+        raise DefinitionError(f"mcp_tools needs the extra mcp ({error}). Run: pip install 'mcp>=2.4'") from None
+    if not isinstance(declared, Mapping) or not all(isinstance(each, Mapping) for each in declared.values()):
+        raise DefinitionError('Declare MCP tools by name, each with its options: {"refund": {"key": "order_id"}}.')
+    remote = Server(server, headers)
+    try:
+        # In a thread, since the caller's may be running an event loop.
+        listed = helper_threads.submit(lambda: asyncio.run(remote.list_once())).result()
+    except Unreachable as error:
+        raise DefinitionError(
+            f"The MCP server {remote.name} did not list its tools ({error}). Check its address, or its command."
+        ) from None
+    tools = []
+    for name, given in declared.items():
+        if name not in listed:
+            raise DefinitionError(f"The MCP server {remote.name} has no tool {name!r}. It has: {', '.join(listed)}.")
+        own: dict[str, Any] = {"name": name, "description": listed[name].description or "", "strict": False, **given}
+        if (declined := own.pop("declined", None)) is not None:
+            with options.defining(f"Tool {name!r}"):
+                options.check_callable("declined", declined, ("text",))
+        source = RemoteTool(remote, listed[name], declined)
+        tool = Tool.from_schema(schema=listed[name].input_schema, function=source.call, **own)
+        tool.ask_source = source.change
+        tools.append(tool)
+    return tools
 
 
 class RemoteTool:

@@ -1,0 +1,1 @@
+"""One package for each feature. The core imports none of them: `wiring.py` hands them to it."""
