@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from workflow.engine.direct.blocking import Ledger as Ledger
     from workflow.engine.operator import Operator as Operator
     from workflow.features.mcp.tools import mcp_tools as mcp_tools
+    from workflow.features.tracing.logs import add_log_ids as add_log_ids
     from workflow.ledger.attachments import File as File
     from workflow.ledger.attachments import Image as Image
     from workflow.ledger.waits import Pending as Pending
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     from workflow.loop.watching.events import Finished as Finished
     from workflow.loop.watching.events import StepStored as StepStored
     from workflow.loop.watching.events import TextDelta as TextDelta
-    from workflow.runtime.tracing.logs import add_log_ids as add_log_ids
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
@@ -68,7 +68,7 @@ _NAMES = {
     "engine.direct.asynchronous": "AsyncLedger",
     "engine.direct.blocking": "Ledger",
     "engine.operator": "Operator",
-    "runtime.tracing.logs": "add_log_ids",
+    "features.tracing.logs": "add_log_ids",
 }
 _HOMES = {name: f"workflow.{module}" for module, names in _NAMES.items() for name in names.split()}
 

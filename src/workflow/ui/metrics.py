@@ -20,8 +20,8 @@ from workflow.common.threads import start_thread
 from workflow.database.continuity.evidence import read_continuity
 from workflow.database.outages import silence_limited
 from workflow.database.store import Store
+from workflow.features.tracing.observer import step_listeners
 from workflow.log import steps
-from workflow.runtime.tracing.observer import step_listeners
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

@@ -9,6 +9,7 @@ from typing import Any, assert_never
 
 from workflow.common.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
 from workflow.common.text import Json, brief, label
+from workflow.features.tracing.observer import Observer
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.storage import Stale
 from workflow.log import steps
@@ -49,7 +50,6 @@ from workflow.runtime.driving.requester import Requester
 from workflow.runtime.limits.batches import BatchGate
 from workflow.runtime.resources import PreparedAgent, Resources, sensitive_fields
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
-from workflow.runtime.tracing.observer import Observer
 from workflow.store.appends import Release
 from workflow.store.tasks import Log, read_log
 

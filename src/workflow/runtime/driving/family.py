@@ -7,6 +7,7 @@ from workflow.common.codes import AttemptOutcome, CallError, Failure, Role, Stat
 from workflow.common.text import Json, dumps, loads
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
+from workflow.features.tracing.observer import with_caller
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import Awaiting, Refused
 from workflow.log import steps
@@ -18,7 +19,6 @@ from workflow.loop.state import Call, State
 from workflow.loop.task import Task
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.submission import submission
-from workflow.runtime.tracing.observer import with_caller
 from workflow.store import family as stored
 from workflow.store.appends import Append
 from workflow.store.tasks import read_log

@@ -10,6 +10,7 @@ from workflow.common.text import dumps, loads
 from workflow.common.usercode import call_hook, trace_of
 from workflow.definition.context import Applied, NotApplied, ToolContext, Undoing
 from workflow.definition.tool import Tool
+from workflow.features.tracing.logs import logging_ids
 from workflow.ledger.identity import NO_LIKENESS, Identity, generation_id, undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, Awaiting, Operation, Result
 from workflow.ledger.policy import Effect
@@ -22,7 +23,6 @@ from workflow.loop.follow_ups import is_unclaimed
 from workflow.loop.redo import REDO, earlier_operation, place_in_row
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
-from workflow.runtime.tracing.logs import logging_ids
 from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import read_log
 from workflow.store.undoing import latest_generation

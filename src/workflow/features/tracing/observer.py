@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+from workflow.features.tracing.logs import log_step, logging_ids
 from workflow.log.steps import S, Step
 from workflow.loop.state import State
 from workflow.loop.watching.events import Discarded, Event
 from workflow.loop.watching.retelling import discards_text, stored_event
-from workflow.runtime.tracing.logs import log_step, logging_ids
 
 # Each hears of every step that this process stores.
 step_listeners: list[Callable[[Step], None]] = []
@@ -21,7 +21,7 @@ def _is_tracing() -> bool:
 
 def with_caller(submitted: S) -> S:
     if _is_tracing():
-        from workflow.runtime.tracing.spans import with_current_span
+        from workflow.features.tracing.spans import with_current_span
 
         return with_current_span(submitted)
     return submitted
@@ -39,7 +39,7 @@ class Observer:
         self._task_id, self._listener = task_id, listener
         self._spans = None
         if _is_tracing():
-            from workflow.runtime.tracing.spans import Spans
+            from workflow.features.tracing.spans import Spans
 
             self._spans = Spans(earlier, now, provider)
 

@@ -1,0 +1,1 @@
+"""Tells `logging` and OpenTelemetry what was committed."""

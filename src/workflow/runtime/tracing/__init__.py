@@ -1,1 +1,0 @@
-"""Tells callers, `logging` and OpenTelemetry what was committed."""
