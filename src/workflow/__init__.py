@@ -35,15 +35,15 @@ if TYPE_CHECKING:
     from workflow.engine.operator import Operator as Operator
     from workflow.features.mcp.tools import mcp_tools as mcp_tools
     from workflow.features.tracing.logs import add_log_ids as add_log_ids
+    from workflow.features.watch.events import Discarded as Discarded
+    from workflow.features.watch.events import Finished as Finished
+    from workflow.features.watch.events import StepStored as StepStored
+    from workflow.features.watch.events import TextDelta as TextDelta
     from workflow.ledger.attachments import File as File
     from workflow.ledger.attachments import Image as Image
     from workflow.ledger.waits import Pending as Pending
     from workflow.ledger.waits import Sleep as Sleep
     from workflow.loop.task import Task as Task
-    from workflow.loop.watching.events import Discarded as Discarded
-    from workflow.loop.watching.events import Finished as Finished
-    from workflow.loop.watching.events import StepStored as StepStored
-    from workflow.loop.watching.events import TextDelta as TextDelta
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
@@ -54,7 +54,7 @@ _NAMES = {
     "TaskConflict ToolError WorkflowError",
     "database.sharing": "outside_the_log",
     "ledger.waits": "Pending Sleep",
-    "loop.watching.events": "Discarded Finished StepStored TextDelta",
+    "features.watch.events": "Discarded Finished StepStored TextDelta",
     "ledger.attachments": "File Image",
     "loop.task": "Task",
     "definition.agent": "Agent",

@@ -1,8 +1,8 @@
 """What `workflow run` shows on stderr while its task runs."""
 
 from workflow.cli.terminal import note, one_line
+from workflow.features.watch.events import Discarded, Event, StepStored, TextDelta
 from workflow.log.codec import Kind
-from workflow.loop.watching.events import Discarded, Event, StepStored, TextDelta
 
 
 class Live:

@@ -24,10 +24,10 @@ from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
 from workflow.engine.records import Filters
 from workflow.engine.submitting import TaskOptions, checked_submission
-from workflow.engine.watching import Watchers
+from workflow.features.watch.events import Event, Finished
+from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
-from workflow.loop.watching.events import Event, Finished
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.runs import Run, Stop, check_positive
 from workflow.runtime.submission import Input

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workflow.common.codes import Failure
 from workflow.common.errors import InputError
-from workflow.loop.watching.events import Event
+from workflow.features.watch.events import Event
 
 
 @dataclass(frozen=True, slots=True)

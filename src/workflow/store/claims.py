@@ -10,8 +10,8 @@ from workflow.common.codes import SET_ASIDE, Status
 from workflow.common.paging import in_pages
 from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
+from workflow.features.watch import storage
 from workflow.ledger import waiters
-from workflow.store import live_text
 from workflow.store.named_batches import IS_RESTRICTED
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
@@ -115,7 +115,7 @@ def sweep(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) 
     due += queue.requeue(connection, _TIME_IS_UP.params(now=now.at).order_by(tasks.c.wake_at).limit(_WOKEN_IN_A_SWEEP))
     if absent := _absent_holders(connection, me, now, trusts_leases)[0]:
         due += queue.requeue(connection, select(tasks.c.id).where(tasks.c.worker.in_(absent)))
-        live_text.remove_left_behind(connection)
+        storage.remove_left_behind(connection)
         liveness.tidy(connection, now)
     return due
 

@@ -59,7 +59,7 @@ def run(
     from workflow.cli.live import Live
     from workflow.cli.tasks import as_object
     from workflow.definition.app import pick_agent
-    from workflow.loop.watching.events import Finished
+    from workflow.features.watch.events import Finished
     from workflow.runtime.submission import new_task_id
 
     chosen = pick_agent(load_agents(app), agent)

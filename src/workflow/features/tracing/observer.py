@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from workflow.features.tracing.logs import log_step, logging_ids
+from workflow.features.watch.events import Discarded, Event, discards_text, stored_event
 from workflow.log.steps import S, Step
 from workflow.loop.state import State
-from workflow.loop.watching.events import Discarded, Event
-from workflow.loop.watching.retelling import discards_text, stored_event
 
 # Each hears of every step that this process stores.
 step_listeners: list[Callable[[Step], None]] = []

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from workflow.common.codes import NoReplyCause, Status
 from workflow.common.errors import LogRewound
 from workflow.common.text import Json, label, response_label
+from workflow.features.watch.events import TextDelta
+from workflow.features.watch.live_text import LiveText
+from workflow.features.watch.storage import OpenRequest
 from workflow.ledger.operation import (
     BY_RESPONSE,
     Confirm,
@@ -34,16 +37,13 @@ from workflow.loop.turns import (
     steps_for_no_reply,
     steps_for_reply,
 )
-from workflow.loop.watching.events import TextDelta
 from workflow.responses.bodies import GrowingBody
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
-from workflow.runtime.driving.live_text import LiveText
 from workflow.runtime.driving.routing import Routing
 from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
 from workflow.runtime.runs import Stop
-from workflow.store.live_text import OpenRequest
 
 if TYPE_CHECKING:
     from workflow.responses.model import Model

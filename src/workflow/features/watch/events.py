@@ -1,18 +1,53 @@
-"""Turns stored steps and live text into events.
-
-Whenever a watcher comes, and however much live text reached it, it ends up with the same words: those of the stored,
-masked responses. Whatever it must know about a step comes before that step, so a cursor at the step has passed it all.
-"""
+"""What a caller hears while its task runs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from workflow.common.codes import Decision
 from workflow.common.text import loads
 from workflow.log import steps
 from workflow.log.codec import row_of
 from workflow.log.steps import Step
-from workflow.loop.watching.events import Discarded, Event, StepStored, TextDelta
+from workflow.loop.task import Task
 from workflow.responses.replies import parts
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """Text as the model writes it. It is not yet checked, and `stream` does not mask it."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Discarded:
+    """The text since the last request will not be the answer: its attempt was cut off, or the answer rejected."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class StepStored:
+    """A step has been committed. `content` is masked."""
+
+    seq: int
+    kind: str
+    name: str | None
+    status: str | None
+    code: str | None
+    call_id: str | None
+    content: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The last event. From `stream`, the task may be blocked, or still resumable."""
+
+    task: Task
+
+
+Event = TextDelta | Discarded | StepStored | Finished
 
 
 def stored_event(step: Step) -> StepStored:

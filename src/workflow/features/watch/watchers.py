@@ -14,11 +14,10 @@ from workflow.common.errors import InputError, NotFound
 from workflow.common.text import is_name
 from workflow.common.threads import helper_threads
 from workflow.engine.records import Records
+from workflow.features.watch.events import Event, Finished, Retelling, open_request_after
+from workflow.features.watch.storage import OpenRequest, read_pieces
 from workflow.log.steps import Step
 from workflow.loop.task import Task
-from workflow.loop.watching.events import Event, Finished
-from workflow.loop.watching.retelling import Retelling, open_request_after
-from workflow.store.live_text import OpenRequest, read_pieces
 from workflow.store.watching import read_news
 
 _POLL_SECONDS = 0.05

@@ -7,7 +7,7 @@ from contextlib import suppress
 from workflow.common.errors import InputError
 from workflow.common.text import storable
 from workflow.database.writer import Writer
-from workflow.store.live_text import OpenRequest, Piece, write_all
+from workflow.features.watch.storage import OpenRequest, Piece, write_all
 
 # The pieces of every response in the process then share a commit, and a quick response needs none.
 _GATHERING_SECONDS = 0.05

@@ -1,0 +1,1 @@
+"""The events of a task, for `stream` in its own process and for `watch` in any."""

@@ -1,1 +1,0 @@
-"""What a caller or a watcher hears of a task."""
