@@ -22,7 +22,7 @@ from workflow.common.errors import InputError
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
-from workflow.log.masking import Masker
+from workflow.features.masking.masker import Masker
 from workflow.loop.task import Task
 from workflow.runtime.resources import sensitive_fields
 from workflow.runtime.runs import check_positive

@@ -67,7 +67,7 @@ steps = Table(
     *_optional(input_tokens=Integer, output_tokens=Integer, facts=Text),
     *_optional(message=Text, masked=Text, content=Text, trace=Text),
     *_optional(cached_tokens=Integer, reasoning_tokens=Integer, cost=Double),
-    *_optional(origin=Text, first_shown=Text),  # for the second, see `store/remasking.py`
+    *_optional(origin=Text, first_shown=Text),  # for the second, see `features/masking/remasking.py`
     _partial_index(
         "workflow_steps_call_id", "call_id", "task_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"
     ),

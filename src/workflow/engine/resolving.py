@@ -5,13 +5,13 @@ from functools import partial
 
 from workflow.common.errors import DecisionRefused
 from workflow.engine.records import Records
+from workflow.features.masking.masker import Masker
+from workflow.features.masking.remasking import mask_again, masker_of
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.operation import NO_TASK, Operation
 from workflow.ledger.storage import DELIVER
-from workflow.log.masking import Masker
 from workflow.store.decisions import Author
 from workflow.store.family import child_of
-from workflow.store.remasking import mask_again, masker_of
 
 # Takes the result and the reason, as they may be shown.
 _Settle = Callable[[str | None, str | None], Operation]

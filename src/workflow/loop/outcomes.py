@@ -6,6 +6,7 @@ from workflow.common.clock import Moment
 from workflow.common.codes import AttemptOutcome, CallError, Verdict
 from workflow.common.errors import EndTask, ToolError
 from workflow.common.text import brief, dumps, label
+from workflow.features.masking.masker import shown_key
 from workflow.ledger import envelope
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (
@@ -28,7 +29,6 @@ from workflow.ledger.operation import (
 )
 from workflow.ledger.waits import error_from
 from workflow.log import steps
-from workflow.log.masking import shown_key
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.actions import Attempt, Write
 from workflow.loop.state import Call, State

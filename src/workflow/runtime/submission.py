@@ -16,8 +16,8 @@ from workflow.common.errors import InputError, TaskConflict
 from workflow.common.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
 from workflow.definition.options import MAX_SECONDS
+from workflow.features.masking.masker import Masker
 from workflow.features.tracing.observer import with_caller
-from workflow.log.masking import Masker
 from workflow.log.steps import Step, Submitted, changed
 from workflow.loop import wording
 from workflow.runtime.resources import sensitive_fields

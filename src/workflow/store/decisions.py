@@ -12,6 +12,7 @@ from workflow.common.errors import DecisionRefused, NotFound
 from workflow.common.text import Json
 from workflow.database import queue
 from workflow.database.tables import events, tasks
+from workflow.features.masking.remasking import masker_of
 from workflow.ledger.operation import Abandon, Operation, must, transition
 from workflow.ledger.storage import lock_operation
 from workflow.log.steps import changed
@@ -22,7 +23,6 @@ from workflow.loop.state import State
 from workflow.store import family, job_requests, threads
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.claims import Claim, claim_named
-from workflow.store.remasking import masker_of
 from workflow.store.tasks import Log, TaskRow, lock_row, read_logs
 
 UNDO = "undo"

@@ -18,8 +18,8 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, select, text
 from workflow.audit.queries import streamed
 from workflow.database.schema import REVISION
 from workflow.database.tables import definitions, events, operations, salts, steps, tasks
+from workflow.features.masking.remasking import first_shown
 from workflow.ledger.policy import CREATE_JOB
-from workflow.store.remasking import first_shown
 
 DIGEST_CHARS = 24  # 96 bits
 SEALED = (tasks, steps, operations, events, definitions, salts)

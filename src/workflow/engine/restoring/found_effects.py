@@ -16,11 +16,11 @@ from workflow.common.usercode import call_hook
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.engine.records import Records
+from workflow.features.masking.masker import Masker
 from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, FAILED, SUCCEEDED, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import result_json
-from workflow.log.masking import Masker
 from workflow.store.rewinds import Naming
 from workflow.store.tasks import read_rows
 

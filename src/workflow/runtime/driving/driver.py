@@ -9,11 +9,12 @@ from typing import Any, assert_never
 
 from workflow.common.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
 from workflow.common.text import Json, brief, label
+from workflow.features.masking.earlier_steps import EarlierSteps
+from workflow.features.masking.masker import Masker
 from workflow.features.tracing.observer import Observer
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.storage import Stale
 from workflow.log import steps
-from workflow.log.masking import Masker
 from workflow.log.steps import Step
 from workflow.loop import outcomes
 from workflow.loop.actions import (
@@ -41,7 +42,6 @@ from workflow.loop.state import State
 from workflow.runtime.driving import job_requester
 from workflow.runtime.driving.answers import validate
 from workflow.runtime.driving.attempts import TaskAttempts
-from workflow.runtime.driving.earlier_steps import EarlierSteps
 from workflow.runtime.driving.family import Family
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks

@@ -20,10 +20,10 @@ from workflow.common.text import Json
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, job_requests, live_text, operations, steps, tasks
+from workflow.features.masking.remasking import masker_of
 from workflow.ledger.operation import NO_TASK, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.store.decisions import Author
-from workflow.store.remasking import masker_of
 from workflow.store.retention import copies
 from workflow.store.tasks import ERASED_FINGERPRINT, PAGE, TaskRow, read_logs, read_rows
 

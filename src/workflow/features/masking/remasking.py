@@ -13,9 +13,9 @@ from sqlalchemy import Connection, Row, Select, select
 
 from workflow.common.text import Json, dumps, loads
 from workflow.database.tables import events, operations, steps, tasks
+from workflow.features.masking.masker import Masker, shown_key
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind, StepRow, decode
-from workflow.log.masking import Masker, shown_key
 from workflow.store.tasks import Log
 
 Shown = Sequence[str | None]  # masked, message and trace

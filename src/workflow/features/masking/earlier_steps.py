@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from workflow.features.masking.masker import Masker
+from workflow.features.masking.remasking import learn_from_relatives, mask_again
 from workflow.log import steps
-from workflow.log.masking import Masker
 from workflow.log.steps import Step
-from workflow.store.remasking import learn_from_relatives, mask_again
 
 
 class EarlierSteps:

@@ -2,7 +2,7 @@
 
 Each step is masked when it is written, so that views and commands need neither the app nor any JSON function. A field
 is hidden by its name at any depth. Its value, and whatever an agent's patterns match, is then also hidden wherever the
-task repeats it. `store/remasking.py` does that for the steps that came before.
+task repeats it. `features/masking/remasking.py` does that for the steps that came before.
 """
 
 import re
@@ -12,10 +12,10 @@ from typing import Any
 
 from workflow.common.spreadsheet import folded_name
 from workflow.common.text import MASK, Json, dumps, loads
+from workflow.features.masking.hidden_values import HiddenValues
+from workflow.features.masking.shown import hidden_parts, inner_json
 from workflow.ledger import envelope
 from workflow.log import steps
-from workflow.log.hidden_values import HiddenValues
-from workflow.log.shown import hidden_parts, inner_json
 from workflow.log.steps import S, Step, changed
 
 _STRUCTURE = ("type", "id", "call_id", "name", "role", "status", "phase", "encrypted_content")

@@ -1,0 +1,1 @@
+"""Hides sensitive values in whatever is shown of the log."""
