@@ -67,8 +67,8 @@ def test_erased_bytes_leave_the_file_and_its_wal(own_history):
 
 @only_on("sqlite", "own_history")
 def test_a_reader_that_keeps_old_bytes_is_reported(own_history, monkeypatch):
-    monkeypatch.setattr("workflow.store.retention.erasing._CHECKPOINT_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr("workflow.store.retention.erasing._PAGES_BEHIND", 0)
+    monkeypatch.setattr("workflow.features.retention.erasing._CHECKPOINT_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("workflow.features.retention.erasing._PAGES_BEHIND", 0)
     with Operator(own_history.url) as operator:
         rows = operator.export("steps")
         with pytest.raises(WorkflowError, match="Run the same command again"):
@@ -115,7 +115,7 @@ def test_a_refusal_or_a_dry_run_changes_nothing(own_history):
 
 
 def test_erasing_beside_running_tasks_repeats_nothing(own_history, monkeypatch):
-    monkeypatch.setattr("workflow.store.retention.erasing.TASKS_PER_TRANSACTION", 3)
+    monkeypatch.setattr("workflow.features.retention.erasing.TASKS_PER_TRANSACTION", 3)
     done = threading.Event()
 
     def keep_erasing():

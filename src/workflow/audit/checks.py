@@ -7,6 +7,7 @@ from typing import Any
 from workflow.audit.breach import Breach
 from workflow.audit.shown_checks import ShownCheck
 from workflow.common.codes import FINISHED, AttemptOutcome, Status, Verdict
+from workflow.features.retention.erasing import ERASE
 from workflow.ledger.operation import OperationStatus
 from workflow.ledger.policy import Effect
 from workflow.ledger.storage import DELIVER, LATE_SUCCESS, RESOLVE
@@ -15,7 +16,6 @@ from workflow.log import steps as typed
 from workflow.log.codec import Kind, StepRow, row_of
 from workflow.loop.fold import MISFITS, apply
 from workflow.loop.state import Call, Phase, State
-from workflow.store.retention.erasing import ERASE
 from workflow.store.tasks import TaskRow
 
 StoredRow = Any  # a row of workflow_operations or workflow_events

@@ -11,6 +11,7 @@ from workflow.common.codes import FINISHED, AttemptOutcome, Decision, Verdict
 from workflow.features.masking.masker import shown_key
 from workflow.features.masking.remasking import Shown, first_shown, first_shown_cell
 from workflow.features.masking.shown import only_hides, only_masks
+from workflow.features.retention.erasing import ERASE
 from workflow.ledger import envelope
 from workflow.ledger.operation import (
     BY_DELIVERY,
@@ -26,7 +27,6 @@ from workflow.ledger.policy import Effect
 from workflow.ledger.storage import DELIVER, LATE_SUCCESS, RESOLVE
 from workflow.log import steps as typed
 from workflow.loop.state import State
-from workflow.store.retention.erasing import ERASE
 from workflow.store.tasks import TaskRow
 
 # An operation's time is read just before that of the step which records it.

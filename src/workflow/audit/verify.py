@@ -15,11 +15,11 @@ from workflow.common.codes import FINISHED
 from workflow.database.connections import Database
 from workflow.database.guards import broken_guards
 from workflow.database.tables import definitions, events, operations, steps, tasks
+from workflow.features.retention.copies import ERASE_COPY
+from workflow.features.retention.pruning import PRUNE
 from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import RequestSent, Step, Unreadable
-from workflow.store.retention.copies import ERASE_COPY
-from workflow.store.retention.pruning import PRUNE
 from workflow.store.tasks import PAGE, TaskRow
 from workflow.store.undoing import PRUNE_COPY
 

@@ -24,19 +24,19 @@ from workflow.common.errors import DecisionRefused, InputError, ToolError
 from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.engine.batch_control import Batch, list_batches, set_paused
-from workflow.engine.erasing import erase_matching, erase_named, prune_matching
 from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
 from workflow.engine.restoring import recovering
 from workflow.engine.restoring.recovering import Recovery
+from workflow.features.retention.choosing import erase_matching, erase_named, prune_matching
+from workflow.features.retention.erasing import Erasure
+from workflow.features.retention.pruning import Pruning
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.waits import error_json
 from workflow.loop.call_rules.approvals import MAX_DENIAL_CHARS, Amendment, steps_of
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
-from workflow.store.retention.erasing import Erasure
-from workflow.store.retention.pruning import Pruning
 from workflow.store.rewinds import WayOn
 from workflow.store.tasks import count_by_status, unknown_by_task
 from workflow.store.where import Where

@@ -15,6 +15,8 @@ from workflow.database import queue
 from workflow.database.connections import Database
 from workflow.database.continuity.evidence import Continuity, careful_since, read_identity, read_whereabouts
 from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
+from workflow.features.retention.copies import ERASE_COPY
+from workflow.features.retention.erasing import ERASE
 from workflow.ledger.identity import WITHIN_A_TASK, Keying, undo_id
 from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.policy import CREATE_JOB, Effect
@@ -23,8 +25,6 @@ from workflow.log.steps import Submitted, changed
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.registry import read_salts
-from workflow.store.retention.copies import ERASE_COPY
-from workflow.store.retention.erasing import ERASE
 from workflow.store.tasks import PAGE, Log
 
 RECOVER = "recover"

@@ -10,6 +10,7 @@ from workflow.common.errors import InputError
 from workflow.database.continuity.evidence import read_identity
 from workflow.database.store import Store
 from workflow.engine.restoring.lost_erasures import erase_again
+from workflow.features.retention.erasing import Erasure
 from workflow.ledger import forgotten
 from workflow.ledger.identity import NO_LIKENESS
 from workflow.ledger.operation import NO_TASK, Operation, Result
@@ -18,7 +19,6 @@ from workflow.loop.decisions import ASKS_CONSENT
 from workflow.store import rewinds
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.first_calls import read_first_call
-from workflow.store.retention.erasing import Erasure
 from workflow.store.tasks import Selection, pages, read_logs, read_rows
 
 _UNMATCHED = "It had a side effect after the backup, which a second run would not recognize as the same."

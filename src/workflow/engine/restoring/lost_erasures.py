@@ -9,11 +9,11 @@ from workflow.common.codes import FINISHED, Decision, Role
 from workflow.common.errors import DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.database.store import Store
+from workflow.features.retention import erasing
+from workflow.features.retention.erasing import Erasure
 from workflow.store import rewinds
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.family import descendants
-from workflow.store.retention import erasing
-from workflow.store.retention.erasing import Erasure
 from workflow.store.tasks import PAGE, Selection, TaskRow, pages, read_rows
 
 _ENDED = "It had ended, and was erased, after the backup."

@@ -15,12 +15,12 @@ from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.engine.records import Records
 from workflow.engine.restoring.damaged_log import DamagedLog
+from workflow.features.retention.erasing import Erasure
 from workflow.ledger import forgotten
 from workflow.ledger.operation import Operation
 from workflow.loop.task import Task
 from workflow.store import rewinds
 from workflow.store.decisions import Author
-from workflow.store.retention.erasing import Erasure
 from workflow.store.rewinds import WayOn
 from workflow.store.tasks import PAGE
 

@@ -21,10 +21,10 @@ from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, job_requests, live_text, operations, steps, tasks
 from workflow.features.masking.remasking import masker_of
+from workflow.features.retention import copies
 from workflow.ledger.operation import NO_TASK, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.store.decisions import Author
-from workflow.store.retention import copies
 from workflow.store.tasks import ERASED_FINGERPRINT, PAGE, TaskRow, read_logs, read_rows
 
 ERASE = "erase"

@@ -7,12 +7,12 @@ from functools import partial
 
 from workflow.common.errors import DecisionRefused, InputError
 from workflow.engine.records import Filters, Records
+from workflow.features.retention import erasing, pruning
+from workflow.features.retention.erasing import Erasure
+from workflow.features.retention.pruning import Pruning
 from workflow.loop.redo import place_in_row, redo_id
 from workflow.store.decisions import Author
 from workflow.store.family import descendants
-from workflow.store.retention import erasing, pruning
-from workflow.store.retention.erasing import Erasure
-from workflow.store.retention.pruning import Pruning
 from workflow.store.tasks import Selection, TaskRow, pages, read_rows
 
 
