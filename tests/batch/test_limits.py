@@ -9,7 +9,7 @@ from tests.support.refunds import model, records, write_rows
 from tests.support.refunds_app import support
 from tests.support.sql import column
 from workflow import Agent, Engine, ToolError, tool
-from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
+from workflow.features.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
 from workflow.testing import Fault, Reply, SettableClock, say
 
 slow = pytest.mark.slow

@@ -75,8 +75,8 @@ THROTTLES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("delivery", "limit"), THROTTLES.values(), ids=THROTTLES)
 def test_a_rate_limit_under_http_200_is_throttling(chat, monkeypatch, delivery, limit):
-    monkeypatch.setattr("workflow.runtime.limits.pacing._MAX_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr("workflow.runtime.limits.pacing._MAX_SPACING_SECONDS", 0.001)
+    monkeypatch.setattr("workflow.features.limits.pacing._MAX_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("workflow.features.limits.pacing._MAX_SPACING_SECONDS", 0.001)
     task = chat.run(in_turn(*[limit] * 6, say("done")), delivery=delivery)
     assert (task.answer, chat.attempts()) == ("done", [*["throttled"] * 6, "completed"])
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from workflow.common.codes import NoReplyCause, Status
 from workflow.common.errors import LogRewound
 from workflow.common.text import Json, label, response_label
+from workflow.features.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
+from workflow.features.limits.providers import Routing
 from workflow.features.watch.events import TextDelta
 from workflow.features.watch.live_text import LiveText
 from workflow.features.watch.storage import OpenRequest
@@ -41,8 +43,6 @@ from workflow.responses.bodies import GrowingBody
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
 from workflow.runtime.driving.held_task import HeldTask
-from workflow.runtime.driving.routing import Routing
-from workflow.runtime.limits.pacing import PROVIDER_OUTAGE_PATIENCE_SECONDS, THROTTLE_PATIENCE_SECONDS, Pacer
 from workflow.runtime.runs import Stop
 
 if TYPE_CHECKING:

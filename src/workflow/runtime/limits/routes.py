@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from workflow.definition.agent import Agent
+from workflow.features.limits.pacing import Pacer
 from workflow.responses.prices import Prices
-from workflow.runtime.limits.pacing import Pacer
 
 if TYPE_CHECKING:
     from workflow.responses.model import Model

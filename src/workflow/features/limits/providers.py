@@ -10,13 +10,13 @@ from workflow.common.text import label
 from workflow.common.usercode import call_hook
 from workflow.definition.clients import check_client
 from workflow.definition.tool import MIN_HOOK_SECONDS
+from workflow.features.limits.pacing import LONGEST_PAUSE_IN_SLOT_SECONDS, throttle_seconds
 from workflow.log.steps import RequestSent, changed
 from workflow.loop.actions import Pause
 from workflow.loop.recovery import FAILURES_BEFORE_A_FALLBACK
 from workflow.loop.task import Task
 from workflow.responses.replies import NoReply
 from workflow.runtime.driving.held_task import HeldTask
-from workflow.runtime.limits.pacing import LONGEST_PAUSE_IN_SLOT_SECONDS, throttle_seconds
 from workflow.runtime.limits.routes import Route
 from workflow.runtime.runs import RETRY_OUTAGE_SECONDS, Stop
 

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
+from sqlalchemy import Connection, select
+
 from workflow.common.codes import AttemptOutcome
 from workflow.database.store import Store
+from workflow.database.tables import operations
 from workflow.definition.tool import Tool
-from workflow.ledger.outages import latest_were_cut_off
+from workflow.ledger.operation import BY_DELIVERY, BY_LATE_RESULT, BY_TIMEOUT, BY_TOOL, OperationStatus
 from workflow.ledger.policy import Effect
 
 _TASKS_THAT_PAUSE_A_TOOL = 5
@@ -76,3 +79,17 @@ class _Breaker:
             if len(self._failing) >= _TASKS_THAT_PAUSE_A_TOOL:
                 self.is_down, self.paused_until = True, now + _FIRST_PAUSE_SECONDS
         return False
+
+
+_ANSWERED = (BY_TOOL, BY_LATE_RESULT, BY_DELIVERY, BY_TIMEOUT)
+
+
+def latest_were_cut_off(connection: Connection, tool: str, count: int) -> bool:
+    """Whether or not someone has since found out what came of them."""
+    ended = select(operations.c.status, operations.c.settled_by).where(
+        operations.c.tool == tool, operations.c.status != OperationStatus.STARTED.value
+    )
+    latest = connection.execute(ended.order_by(operations.c.started_at.desc()).limit(count)).all()
+    return count == sum(
+        status == OperationStatus.UNKNOWN or (by is not None and by not in _ANSWERED) for status, by in latest
+    )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from workflow.runtime.limits.quota import Quota
+from workflow.features.limits.quota import Quota
 
 # Three tasks failing from their first try, with no success between, is the provider and not the tasks.
 _TASKS_THAT_SHOW_AN_OUTAGE = 3

@@ -1,0 +1,1 @@
+"""Holds requests and tools back: rates, quotas, outages and concurrency."""
