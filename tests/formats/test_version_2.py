@@ -151,7 +151,9 @@ def test_what_was_stored_is_read_whole(log):
 
 @pytest.mark.slow
 def test_unfinished_tasks_resume_with_each_effect_once(log, engine, server, monkeypatch):
-    monkeypatch.setattr("workflow.runtime.jobs.errand.MAX_POLL_SECONDS", 0.01)  # an old job is seldom asked after
+    monkeypatch.setattr(
+        "workflow.features.batch_api.job_steps.MAX_POLL_SECONDS", 0.01
+    )  # an old job is seldom asked after
     engine.resume()
     by_themselves = [f"refund:{order}" for order in ("G2", "K1", "K2", "Q1", "S5", "job", "job-unsent")]
     by_themselves += ["mail:R2", "release:V2", "tell:to-be-told"]

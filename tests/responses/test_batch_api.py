@@ -3,7 +3,7 @@
 import pytest
 
 from workflow import Agent, DefinitionError, tool
-from workflow.store.batching import jobs
+from workflow.features.batch_api import jobs
 from workflow.testing import Fault, Reply, call, say
 
 PRICES = {"input": 10_000, "output": 0}  # a dollar for each response below, before the discount

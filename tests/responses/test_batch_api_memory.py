@@ -11,12 +11,12 @@ from tempfile import TemporaryFile
 import pytest
 
 from tests.responses.test_batch_api import Desk, rows
-from workflow.responses.batch_api import BatchApi
+from workflow.features.batch_api import jobs
+from workflow.features.batch_api.client import BatchApi
 from workflow.responses.client import default_client
 from workflow.responses.model import Model
 from workflow.runtime.jobs import spool
 from workflow.store import claims
-from workflow.store.batching import jobs
 from workflow.testing import say
 
 

@@ -182,7 +182,7 @@ live_text = Table(
     *_required(text=Text),
 )
 
-# For the provider's Batch API. See `store/batching/jobs.py` and `store/job_requests.py`.
+# For the provider's Batch API. See `features/batch_api/jobs.py` and `features/batch_api/job_requests.py`.
 jobs = Table(
     "workflow_jobs",
     metadata,

@@ -13,11 +13,11 @@ from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.text import Json
 from workflow.common.threads import helper_threads
 from workflow.database.listener import listening
+from workflow.features.batch_api.poller import Courier, StandingRounds
 from workflow.log.steps import Submitted
 from workflow.loop.state import State
 from workflow.runtime.driving.driver import Driver
 from workflow.runtime.driving.journal import Lost
-from workflow.runtime.jobs.courier import Courier, StandingRounds
 from workflow.runtime.jobs.spool import IdSpool
 from workflow.runtime.jobs.waiting import sort_out, until_some_move
 from workflow.runtime.limits.fairness import FairClaims

@@ -9,6 +9,7 @@ from typing import Any, assert_never
 
 from workflow.common.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
 from workflow.common.text import Json, brief, label
+from workflow.features.batch_api import delivery
 from workflow.features.masking.earlier_steps import EarlierSteps
 from workflow.features.masking.masker import Masker
 from workflow.features.tracing.observer import Observer
@@ -39,7 +40,6 @@ from workflow.loop.actions import (
 from workflow.loop.decide import decide
 from workflow.loop.recovery import CRASHES_BEFORE_ISOLATING_REQUESTS, CRASHES_BEFORE_ISOLATION
 from workflow.loop.state import State
-from workflow.runtime.driving import job_requester
 from workflow.runtime.driving.answers import validate
 from workflow.runtime.driving.attempts import TaskAttempts
 from workflow.runtime.driving.family import Family
@@ -200,9 +200,9 @@ class Driver:
             case ListUndos():
                 await self._family.list_undos()
             case SendRequest() if self._uses_batch_api:
-                job_requester.leave_request(held)
+                delivery.leave_request(held)
             case Collect():
-                await job_requester.collect(held, action.request)
+                await delivery.collect(held, action.request)
             case SendRequest():
                 await self._requester.request()
             case Fetch():

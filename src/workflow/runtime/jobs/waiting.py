@@ -7,7 +7,7 @@ from typing import Any
 
 from workflow.common.codes import WaitReason
 from workflow.database.store import Store
-from workflow.runtime.jobs.courier import Courier
+from workflow.features.batch_api.poller import Courier
 from workflow.runtime.jobs.spool import IdSpool
 from workflow.runtime.runs import Run
 from workflow.runtime.watcher import is_at_rest

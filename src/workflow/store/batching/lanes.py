@@ -14,9 +14,9 @@ from sqlalchemy import Connection, Select, Text, bindparam, cast, literal, liter
 from workflow.common.codes import Ending
 from workflow.database import tables
 from workflow.database.tables import tasks
+from workflow.features.batch_api import jobs
 from workflow.ledger import waiters
 from workflow.store import named_batches
-from workflow.store.batching import jobs
 from workflow.store.claims import Claim, claim_named
 from workflow.store.named_batches import BatchRow
 from workflow.store.tasks import Log

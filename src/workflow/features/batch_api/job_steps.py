@@ -15,15 +15,15 @@ from workflow.common.text import Json
 from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.features.batch_api import job_requests, jobs
+from workflow.features.batch_api.client import ENQUEUED_TOKEN_LIMIT, BatchApi, RemoteJob, request_line
+from workflow.features.batch_api.creation import Creation
+from workflow.features.batch_api.jobs import JobRow
+from workflow.features.batch_api.results import packed
 from workflow.ledger.operation import FAILED, NEW
 from workflow.loop.turns import request_body
-from workflow.responses.batch_api import ENQUEUED_TOKEN_LIMIT, BatchApi, RemoteJob, request_line
-from workflow.responses.job_results import packed
 from workflow.responses.replies import NoReply
-from workflow.runtime.jobs.creation import Creation
-from workflow.store import job_requests, named_batches, tasks
-from workflow.store.batching import jobs
-from workflow.store.batching.jobs import JobRow
+from workflow.store import named_batches, tasks
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ from functools import partial
 
 from workflow.common.codes import Failure, NoReplyCause, Status
 from workflow.common.text import dumps
+from workflow.features.batch_api import job_requests
+from workflow.features.batch_api.results import unpacked
 from workflow.log.steps import RequestEnded, RequestSent, changed
 from workflow.loop.turns import request_step, steps_for_no_reply, steps_for_reply
 from workflow.responses import requests
-from workflow.responses.job_results import unpacked
 from workflow.responses.replies import NoReply
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.runs import Stop
-from workflow.store import job_requests
 
 # What a line of a job's file holds beside the body.
 _LINE_BYTES = 128

@@ -10,12 +10,11 @@ from typing import Any
 
 from workflow.common.codes import Failure, NoReplyCause
 from workflow.common.errors import DefinitionError
+from workflow.features.batch_api import job_requests, jobs
 from workflow.ledger.storage import Stale
 from workflow.loop.recovery import backoff_seconds
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, Stop
-from workflow.store import job_requests
-from workflow.store.batching import jobs
 from workflow.store.tasks import PAGE
 
 # While tasks are still being run, their requests are left this long for others to join them.
@@ -82,8 +81,8 @@ class Courier:
 
     async def _run_errand(self, run: Run, job_id: str) -> None:
         # Imported late, with the SDK.
-        from workflow.responses.batch_api import BatchApi
-        from workflow.runtime.jobs.errand import MAX_POLL_SECONDS, CallFailed, Errand
+        from workflow.features.batch_api.client import BatchApi
+        from workflow.features.batch_api.job_steps import MAX_POLL_SECONDS, CallFailed, Errand
 
         store = self._store
         job = await store.write_async(

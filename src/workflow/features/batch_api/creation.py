@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from workflow.common.text import dumps
 from workflow.database.store import Store
+from workflow.features.batch_api import jobs
+from workflow.features.batch_api.jobs import JobRow
 from workflow.ledger.operation import (
     BY_RECONCILER,
     STARTED,
@@ -30,11 +32,9 @@ from workflow.ledger.operation import (
 from workflow.ledger.policy import CREATE_JOB, Effect, Policy
 from workflow.ledger.storage import lock_operation, read_operation, store_operation
 from workflow.responses.replies import NoReply
-from workflow.store.batching import jobs
-from workflow.store.batching.jobs import JobRow
 
 if TYPE_CHECKING:
-    from workflow.responses.batch_api import BatchApi
+    from workflow.features.batch_api.client import BatchApi
 
 # After an attempt has ended, a job that it made has `settle` seconds to show in the provider's list.
 _POLICY = Policy(Effect.WRITE, timeout=30.0, settle=30.0, max_attempts=1)
