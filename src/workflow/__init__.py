@@ -4,8 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workflow.batch.summary import BatchProgress as BatchProgress
-    from workflow.batch.summary import BatchSummary as BatchSummary
     from workflow.common.codes import Status as Status
     from workflow.common.errors import Blocked as Blocked
     from workflow.common.errors import DatabaseError as DatabaseError
@@ -33,6 +31,8 @@ if TYPE_CHECKING:
     from workflow.engine.direct.asynchronous import AsyncLedger as AsyncLedger
     from workflow.engine.direct.blocking import Ledger as Ledger
     from workflow.engine.operator import Operator as Operator
+    from workflow.features.batches.summary import BatchProgress as BatchProgress
+    from workflow.features.batches.summary import BatchSummary as BatchSummary
     from workflow.features.mcp.tools import mcp_tools as mcp_tools
     from workflow.features.tracing.logs import add_log_ids as add_log_ids
     from workflow.features.watch.events import Discarded as Discarded
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `workflow --help` pays for neither Pydantic nor SQLAlchemy.
 _NAMES = {
-    "batch.summary": "BatchProgress BatchSummary",
+    "features.batches.summary": "BatchProgress BatchSummary",
     "common.codes": "Status",
     "common.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "Blocked LogRewound "

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from workflow.batch.results import output
-from workflow.batch.results.output import check_output
-from workflow.batch.results.records import COLUMNS
 from workflow.common.errors import InputError, WorkflowError
+from workflow.features.batches.results import output
+from workflow.features.batches.results.output import check_output
+from workflow.features.batches.results.records import COLUMNS
 
 USAGE = {"input_tokens": 3, "output_tokens": 0, "total_tokens": 3}
 DONE = {"id": "1", "status": "completed", "answer": "好", "error": None, "tool_errors": [], "usage": USAGE}

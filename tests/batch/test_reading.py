@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from workflow.batch.identity import rough_fingerprint
-from workflow.batch.rows import Row, read_file
 from workflow.common.errors import InputError
+from workflow.features.batches.identity import rough_fingerprint
+from workflow.features.batches.rows import Row, read_file
 
 
 @pytest.fixture

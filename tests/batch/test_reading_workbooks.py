@@ -5,8 +5,8 @@ import pytest
 from openpyxl import Workbook
 from openpyxl.xml.constants import SHARED_STRINGS
 
-from workflow.batch.rows import Row, read_file
 from workflow.common.errors import InputError
+from workflow.features.batches.rows import Row, read_file
 
 MAIN = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
 

@@ -14,8 +14,8 @@ from decimal import Decimal
 
 import pytest
 
-from workflow.batch.rows import read_file
 from workflow.common.errors import InputError
+from workflow.features.batches.rows import read_file
 
 CSV = "id,input,order\nt1,Café – 5€,007\nt2,Hello,8\n"
 OBJECTS = [{"id": "t1", "input": "Café – 5€", "order": "007"}, {"id": "t2", "input": "Hello", "order": "8"}]

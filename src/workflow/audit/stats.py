@@ -10,8 +10,8 @@ from workflow.common.text import Json
 from workflow.database.continuity.evidence import Continuity
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, steps, tasks
+from workflow.features.batches import named_batches
 from workflow.ledger.operation import OperationStatus
-from workflow.store import named_batches
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
 _PAUSES = [*map(str, SET_ASIDE), *SET_ASIDE.values()]

@@ -11,7 +11,7 @@ from workflow.common.money import dollars
 from workflow.common.text import dumps
 
 if TYPE_CHECKING:
-    from workflow.batch.summary import BatchSummary, Group, Rehearsal
+    from workflow.features.batches.summary import BatchSummary, Group, Rehearsal
 
 _MAX_VALUE_CHARS_SHOWN = 200
 # A tool can end tasks with any number of codes of its own.

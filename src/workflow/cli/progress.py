@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from workflow.batch.summary import BatchProgress
 from workflow.cli import hints
 from workflow.cli.terminal import note
+from workflow.features.batches.summary import BatchProgress
 
 # Shows that a run is alive without filling a log overnight.
 _LINE_SECONDS = 10.0

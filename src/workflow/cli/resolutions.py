@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workflow.batch.reading.cells import BadLine, column_name
-from workflow.batch.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.cli import hints
 from workflow.cli.tasks import find_operation, unknown_of
 from workflow.cli.terminal import counted, one_line
@@ -13,6 +11,8 @@ from workflow.common.codes import Verdict
 from workflow.common.errors import DecisionRefused, InputError, NotFound
 from workflow.common.text import is_name, loads
 from workflow.engine.operator import Operator
+from workflow.features.batches.reading.cells import BadLine, column_name
+from workflow.features.batches.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.results import result_json
 from workflow.loop.task import Task

@@ -153,7 +153,7 @@ batches = Table(
     *_optional(sample=Text),
 )
 
-# See `store/named_batches.py`. The times say when the batch's rates next allow a request.
+# See `features/batches/named_batches.py`. The times say when the batch's rates next allow a request.
 named_batches = Table(
     "workflow_named_batches",
     metadata,

@@ -9,21 +9,21 @@ from contextlib import aclosing
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
-from workflow.batch.job import Job
-from workflow.batch.rows import RowOptions, Rows
-from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.errors import InputError
 from workflow.common.keywords import check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database import queue
 from workflow.definition.agent import Agent, check_agents
-from workflow.engine import batching, rehearsing
-from workflow.engine.batch_control import check_rehearsal, settings_of
 from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
 from workflow.engine.records import Filters
 from workflow.engine.submitting import TaskOptions, checked_submission
+from workflow.features.batches import rehearsing, running
+from workflow.features.batches.control import check_rehearsal, settings_of
+from workflow.features.batches.job import Job
+from workflow.features.batches.rows import RowOptions, Rows
+from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.features.watch.events import Event, Finished
 from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
@@ -59,7 +59,7 @@ class AsyncEngine:
         self.store, self.operator, self.app = host.store, host.operator, host.app
         self._records, self._worker = host.records, host.worker
         self.deploys = self._worker.resources.deploys
-        self.run_job = partial(batching.run_job, self._worker, self._records)
+        self.run_job = partial(running.run_job, self._worker, self._records)
         self._watchers = Watchers(self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
@@ -292,7 +292,7 @@ class AsyncEngine:
         )
         with job:
             if dry_run:
-                return await helper_threads.call(batching.preview, self.store, job)
+                return await helper_threads.call(running.preview, self.store, job)
             if rehearse:
                 async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
                     return await rehearsing.rehearse(self.store, job, run, settings, self._host.rates)

@@ -23,11 +23,11 @@ from workflow.common.codes import Decision, Status, Verdict
 from workflow.common.errors import DecisionRefused, InputError, ToolError
 from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
-from workflow.engine.batch_control import Batch, list_batches, set_paused
 from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
 from workflow.engine.restoring import recovering
 from workflow.engine.restoring.recovering import Recovery
+from workflow.features.batches.control import Batch, list_batches, set_paused
 from workflow.features.retention.choosing import erase_matching, erase_named, prune_matching
 from workflow.features.retention.erasing import Erasure
 from workflow.features.retention.pruning import Pruning

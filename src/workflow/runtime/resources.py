@@ -16,13 +16,13 @@ from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
+from workflow.features.batches.admission import KnownBatches
 from workflow.features.limits.tools import Breakers
 from workflow.ledger.attempt import Attempts
 from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
 from workflow.responses.prices import Prices, load_published
 from workflow.runtime.deploys import Deploys
-from workflow.runtime.limits.batches import KnownBatches
 from workflow.runtime.limits.gate import Gate
 from workflow.runtime.limits.routes import Route, Routes
 

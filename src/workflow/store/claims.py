@@ -10,9 +10,9 @@ from workflow.common.codes import SET_ASIDE, Status
 from workflow.common.paging import in_pages
 from workflow.database import liveness, queue
 from workflow.database.tables import operations, tasks
+from workflow.features.batches.named_batches import IS_RESTRICTED
 from workflow.features.watch import storage
 from workflow.ledger import waiters
-from workflow.store.named_batches import IS_RESTRICTED
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
 _owner = tasks.alias("owner")

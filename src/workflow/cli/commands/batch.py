@@ -15,11 +15,11 @@ from workflow.common.codes import Status
 from workflow.common.text import dumps
 
 if TYPE_CHECKING:
-    from workflow.batch.job import Job
-    from workflow.batch.summary import BatchSummary
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.operator import Operator
-    from workflow.store.named_batches import BatchSettings
+    from workflow.features.batches.job import Job
+    from workflow.features.batches.named_batches import BatchSettings
+    from workflow.features.batches.summary import BatchSummary
 
 _RATES = ("requests_per_minute", "tokens_per_minute")
 # These options outlast the command. The others say how to read and choose this file's rows.
@@ -97,10 +97,10 @@ def batch(
     FILE is CSV, TSV, xlsx, JSON, JSON Lines or Parquet, or - for standard input. If anything goes wrong, run the same
     command again: no row runs twice.
     """
-    from workflow.batch.job import Job
     from workflow.cli.progress import showing_progress
     from workflow.definition.app import pick_agent
-    from workflow.engine.batch_control import check_rehearsal, settings_of
+    from workflow.features.batches.control import check_rehearsal, settings_of
+    from workflow.features.batches.job import Job
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
         with showing_progress() as show:
@@ -146,7 +146,7 @@ def _print_tasks(job: "Job", operator: "Operator") -> None:
 
 def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
     from workflow.database.store import Store
-    from workflow.engine.batching import preview
+    from workflow.features.batches.running import preview
 
     with closing(Store(db)) as store:
         summary = preview(store, job)
@@ -164,7 +164,7 @@ def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
 def _rehearse(job: "Job", db: str | None, settings: "BatchSettings", *, as_json: bool) -> int:
     """Returns the exit code."""
     from workflow.database.store import Store
-    from workflow.engine.rehearsing import rehearse
+    from workflow.features.batches.rehearsing import rehearse
     from workflow.runtime.runs import Run
 
     with closing(Store(db)) as store, user_code(), warnings_as_notes():

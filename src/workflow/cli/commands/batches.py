@@ -10,7 +10,7 @@ from workflow.common.codes import Status
 from workflow.common.money import dollars
 
 if TYPE_CHECKING:
-    from workflow.engine.batch_control import Batch
+    from workflow.features.batches.control import Batch
 
 _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS", "COST", "LIMITS")
 

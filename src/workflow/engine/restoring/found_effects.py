@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workflow.batch.reading.cells import BadLine, column_name
-from workflow.batch.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.common.errors import InputError
 from workflow.common.text import Json, dumps, is_name, loads
 from workflow.common.threads import helper_threads
@@ -16,6 +14,8 @@ from workflow.common.usercode import call_hook
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.engine.records import Records
+from workflow.features.batches.reading.cells import BadLine, column_name
+from workflow.features.batches.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.features.masking.masker import Masker
 from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, FAILED, SUCCEEDED, Operation, Result

@@ -20,10 +20,11 @@ from workflow.features.batch_api.client import ENQUEUED_TOKEN_LIMIT, BatchApi, R
 from workflow.features.batch_api.creation import Creation
 from workflow.features.batch_api.jobs import JobRow
 from workflow.features.batch_api.results import packed
+from workflow.features.batches import named_batches
 from workflow.ledger.operation import FAILED, NEW
 from workflow.loop.turns import request_body
 from workflow.responses.replies import NoReply
-from workflow.store import named_batches, tasks
+from workflow.store import tasks
 
 T = TypeVar("T")
 

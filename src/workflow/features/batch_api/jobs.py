@@ -17,8 +17,8 @@ from workflow.common.clock import Moment
 from workflow.common.codes import Ending, Status
 from workflow.database import liveness
 from workflow.database.tables import job_requests, jobs, tasks
+from workflow.features.batches import named_batches
 from workflow.ledger.storage import Stale
-from workflow.store import named_batches
 from workflow.store.tasks import PAGE
 
 # The provider's limits on one file, which is for one model.

@@ -10,6 +10,7 @@ from typing import Any, assert_never
 from workflow.common.codes import SET_ASIDE, BlockReason, ResumeCause, Status, WaitReason
 from workflow.common.text import Json, brief, label
 from workflow.features.batch_api import delivery
+from workflow.features.batches.admission import BatchGate
 from workflow.features.masking.earlier_steps import EarlierSteps
 from workflow.features.masking.masker import Masker
 from workflow.features.tracing.observer import Observer
@@ -47,7 +48,6 @@ from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.driving.journal import Journal, Lost
 from workflow.runtime.driving.requester import Requester
-from workflow.runtime.limits.batches import BatchGate
 from workflow.runtime.resources import PreparedAgent, Resources, sensitive_fields
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
 from workflow.store.appends import Release

@@ -15,10 +15,10 @@ from workflow.common.codes import Ending
 from workflow.database import tables
 from workflow.database.tables import tasks
 from workflow.features.batch_api import jobs
+from workflow.features.batches import named_batches
+from workflow.features.batches.named_batches import BatchRow
 from workflow.ledger import waiters
-from workflow.store import named_batches
 from workflow.store.claims import Claim, claim_named
-from workflow.store.named_batches import BatchRow
 from workflow.store.tasks import Log
 
 _LANE, _TENANT = literal_column(tables.LANE, Text), literal_column(tables.TENANT, Text)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from workflow.batch.reading.cells import as_text
+from workflow.features.batches.reading.cells import as_text
 
 # What follows the prefix in the id of a row that has none of its own.
 CONTENT_ID = "row-[0-9a-f]{32}-[0-9]+"

@@ -4,20 +4,20 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-from workflow.batch.reading.cells import BadLine, quoted
-from workflow.batch.reading.files import Problems
-from workflow.batch.redo import AgentChanges, RowTasks, with_tasks
-from workflow.batch.repeats import Repeat, Repeats, differences, listed
-from workflow.batch.rows import Row, RowReader
-from workflow.batch.summary import BatchSummary
 from workflow.common.codes import FINISHED, Status
 from workflow.common.errors import InputError
 from workflow.common.text import MAX_NAME_CHARS, is_name
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.features.batches import stored_files
+from workflow.features.batches.reading.cells import BadLine, quoted
+from workflow.features.batches.reading.files import Problems
+from workflow.features.batches.redo import AgentChanges, RowTasks, with_tasks
+from workflow.features.batches.repeats import Repeat, Repeats, differences, listed
+from workflow.features.batches.rows import Row, RowReader
+from workflow.features.batches.summary import BatchSummary
 from workflow.runtime.submission import submission
 from workflow.store import tasks
-from workflow.store.batching import batches
 from workflow.store.tasks import TaskRow
 
 _NEW_WORK = (
@@ -139,7 +139,7 @@ class Survey:
         edited: dict[str, list[str]] = {}
         if not (doubtful and self._store):
             return edited
-        for id, tenant, stored in self._store.read(partial(batches.submissions, ids=list(doubtful))):
+        for id, tenant, stored in self._store.read(partial(stored_files.submissions, ids=list(doubtful))):
             row, task = doubtful[id]
             columns = differences(row, tenant, stored, self._rows.ignored) if stored else []
             # An erased task cannot show that only ignored columns differ, and does not run again in any case.
@@ -169,7 +169,7 @@ class Survey:
         return " ".join(f"--ignore-column {name if name.isidentifier() else quoted(name)}" for name in columns[:5])
 
     def _files(self, store: Store) -> dict[str, str]:
-        return store.read(partial(batches.files, prefix=self._rows.prefix))
+        return store.read(partial(stored_files.files, prefix=self._rows.prefix))
 
     def _check_new_rows(self, store: Store) -> None:
         rows, files = self._rows, self._files(store)

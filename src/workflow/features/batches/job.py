@@ -11,24 +11,24 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self, Unpack
 
-from workflow.batch.redo import RowTasks, as_redo, with_tasks
-from workflow.batch.results.output import check_output, write_output
-from workflow.batch.results.records import RowResult, columns_for
-from workflow.batch.rows import Row, RowOptions, Rows, read_file
-from workflow.batch.summary import BatchSummary
-from workflow.batch.survey import Choices, RunPlan, Survey
 from workflow.common.codes import Status
 from workflow.common.errors import InputError
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.features.batches import stored_files
+from workflow.features.batches.redo import RowTasks, as_redo, with_tasks
+from workflow.features.batches.results.output import check_output, write_output
+from workflow.features.batches.results.records import RowResult, columns_for
+from workflow.features.batches.rows import Row, RowOptions, Rows, read_file
+from workflow.features.batches.summary import BatchSummary
+from workflow.features.batches.survey import Choices, RunPlan, Survey
 from workflow.features.masking.masker import Masker
 from workflow.loop.task import Task
 from workflow.runtime.resources import sensitive_fields
 from workflow.runtime.runs import check_positive
 from workflow.runtime.submission import Submission, submission
 from workflow.store import tasks
-from workflow.store.batching import batches
 from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.
@@ -96,13 +96,13 @@ class Job:
         """Store the tasks that the survey planned, one commit to a page. Yields how many rows each page covered."""
         prefix, digest, rough, now = self.prefix, self.rows.digest, self.rows.rough_digest, store.clock.now()
         if self.plan.within.rows:
-            store.write(lambda connection: batches.record(connection, prefix, digest, rough, now)).result()
+            store.write(lambda connection: stored_files.record(connection, prefix, digest, rough, now)).result()
         for page in self._pages_within_reach():
             new = {each.id: each for each in self.submissions(store, [row for row in page if row.planned])}
             me, now = store.writer.id, store.clock.now()
             if appends := [each.queued(me, now) for each in new.values()]:
                 # Another process may have taken an id after the survey.
-                for id, task in store.write(partial(batches.queue, appends=appends)).result().items():
+                for id, task in store.write(partial(stored_files.queue, appends=appends)).result().items():
                     new[id].check_same(task)
             yield len(page)
 

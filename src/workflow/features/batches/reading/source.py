@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workflow.batch.reading.cells import MAX_ROW_CHARS, BadLine
-from workflow.batch.reading.options import Reading
 from workflow.common.errors import InputError
+from workflow.features.batches.reading.cells import MAX_ROW_CHARS, BadLine
+from workflow.features.batches.reading.options import Reading
 
 STANDARD_INPUT = "-"
 

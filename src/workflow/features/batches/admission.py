@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from workflow.database.store import Store
+from workflow.features.batches import named_batches
+from workflow.features.batches.named_batches import BatchRow, Booking
 from workflow.loop.state import State
 from workflow.runtime.runs import Stop
-from workflow.store import named_batches
-from workflow.store.named_batches import BatchRow, Booking
 
 # How soon a running task hears of a pause or of new limits.
 _REREAD_SECONDS = 0.5

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from workflow.batch.reading.cells import GARBLED, as_text, clean, column_name, quoted
 from workflow.common.errors import InputError
+from workflow.features.batches.reading.cells import GARBLED, as_text, clean, column_name, quoted
 
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from workflow.batch.reading.cells import GARBLED, MAX_ROW_CHARS, BadLine, Record, clean, column_name, quoted
-from workflow.batch.reading.options import Reading
-from workflow.batch.reading.source import Source
+from workflow.features.batches.reading.cells import GARBLED, MAX_ROW_CHARS, BadLine, Record, clean, column_name, quoted
+from workflow.features.batches.reading.options import Reading
+from workflow.features.batches.reading.source import Source
 
 # Far deeper than real context, and far from the recursion limit of whatever reads it later.
 MAX_ROW_DEPTH = 64

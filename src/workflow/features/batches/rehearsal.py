@@ -6,7 +6,6 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from workflow.batch.summary import RehearsedCall
 from workflow.common.codes import BlockReason, CallError
 from workflow.common.errors import ToolError
 from workflow.common.text import Json, loads
@@ -15,6 +14,7 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
+from workflow.features.batches.summary import RehearsedCall
 from workflow.ledger import lookalikes
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.ledger.policy import Effect

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Literal
 
-from workflow.batch.reading.cells import MAX_ROW_CHARS, BadLine, Record, clean
-from workflow.batch.reading.source import Source
-from workflow.batch.reading.table import GridRow, find_header, read_table, refuse_headless
+from workflow.features.batches.reading.cells import MAX_ROW_CHARS, BadLine, Record, clean
+from workflow.features.batches.reading.source import Source
+from workflow.features.batches.reading.table import GridRow, find_header, read_table, refuse_headless
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t ]*\n', re.IGNORECASE)
 # How exports keep Excel from dropping zeros. Excel saves ="007" again as 007, so both must read alike.

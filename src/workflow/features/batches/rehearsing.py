@@ -8,24 +8,24 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from workflow.batch.job import Job
-from workflow.batch.rehearsal import StandIn
-from workflow.batch.results.records import RowResult
-from workflow.batch.rows import Row
-from workflow.batch.summary import BatchSummary, Rehearsal
 from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.paging import in_pages
 from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
-from workflow.engine.batch_opening import open_batch
-from workflow.engine.batching import preview
+from workflow.features.batches import stored_files
+from workflow.features.batches.job import Job
+from workflow.features.batches.named_batches import BatchSettings
+from workflow.features.batches.opening import open_batch
+from workflow.features.batches.rehearsal import StandIn
+from workflow.features.batches.results.records import RowResult
+from workflow.features.batches.rows import Row
+from workflow.features.batches.running import preview
+from workflow.features.batches.summary import BatchSummary, Rehearsal
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
 from workflow.store import tasks
-from workflow.store.batching import batches
-from workflow.store.named_batches import BatchSettings
 
 
 async def rehearse(
@@ -62,7 +62,7 @@ async def _carry(worker: Worker, real: Store | None, job: Job, run: Run, concurr
     def submit_page() -> list[str]:
         me, now = scratch.writer.id, scratch.clock.now()
         appends = [new.queued(me, now) for new in job.submissions(real, next(pages, []))]
-        scratch.write(partial(batches.queue, appends=appends)).result()
+        scratch.write(partial(stored_files.queue, appends=appends)).result()
         return [append.task_id for append in appends]
 
     async def ids() -> AsyncIterator[str]:

@@ -5,13 +5,13 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from workflow.batch.reading.cells import BadLine, Record
-from workflow.batch.reading.delimited import read_delimited
-from workflow.batch.reading.json_rows import read_json
-from workflow.batch.reading.objects import read_parquet
-from workflow.batch.reading.options import FORMATS, Reading
-from workflow.batch.reading.source import Source, opened
 from workflow.common.errors import InputError
+from workflow.features.batches.reading.cells import BadLine, Record
+from workflow.features.batches.reading.delimited import read_delimited
+from workflow.features.batches.reading.json_rows import read_json
+from workflow.features.batches.reading.objects import read_parquet
+from workflow.features.batches.reading.options import FORMATS, Reading
+from workflow.features.batches.reading.source import Source, opened
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Enough to show the pattern, and still one screen.
@@ -80,7 +80,7 @@ def _records(source: Source) -> Iterator[Record | BadLine]:
         case "parquet":
             return read_parquet(source)
         case "xlsx":
-            from workflow.batch.reading.workbook import read_workbook  # openpyxl is slow to import.
+            from workflow.features.batches.reading.workbook import read_workbook
 
             return read_workbook(source)
     if source.suffix in (".xls", ".xlsb", ".ods", ".numbers"):

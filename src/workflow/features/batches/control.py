@@ -10,11 +10,11 @@ from workflow.common.codes import BATCH_PAUSED, FINISHED, Status
 from workflow.common.errors import InputError
 from workflow.common.text import MAX_NAME_CHARS, Json, is_name, label
 from workflow.database.store import Store
+from workflow.features.batches import named_batches
+from workflow.features.batches.named_batches import BatchRow, BatchSettings
 from workflow.runtime.runs import check_positive
 from workflow.runtime.submission import check_priority
-from workflow.store import named_batches
 from workflow.store.decisions import Author
-from workflow.store.named_batches import BatchRow, BatchSettings
 
 _MOST_AT_ONCE = 2**31 - 1
 

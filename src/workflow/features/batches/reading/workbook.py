@@ -20,11 +20,11 @@ from openpyxl.utils.cell import coordinate_to_tuple
 from openpyxl.utils.datetime import from_ISO8601
 from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 
-from workflow.batch.reading.cells import BadLine, Record, clean, quoted
-from workflow.batch.reading.number_formats import as_shown, currency_of, moment_text, number_text
-from workflow.batch.reading.source import Source
-from workflow.batch.reading.table import MAX_TITLE_ROWS, GridRow, find_header, read_table, refuse_headless
 from workflow.common.errors import InputError
+from workflow.features.batches.reading.cells import BadLine, Record, clean, quoted
+from workflow.features.batches.reading.number_formats import as_shown, currency_of, moment_text, number_text
+from workflow.features.batches.reading.source import Source
+from workflow.features.batches.reading.table import MAX_TITLE_ROWS, GridRow, find_header, read_table, refuse_headless
 
 # Real sheets unpack to 10 or 20 times their size. A file far beyond that was made to exhaust its reader.
 MAX_EXPANSION = 200

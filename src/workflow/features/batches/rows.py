@@ -28,16 +28,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 
-from workflow.batch.identity import digest, fingerprint, rough_fingerprint
-from workflow.batch.reading.cells import BadLine, Record, as_text, column_name, quoted
-from workflow.batch.reading.files import Problems, records_of
-from workflow.batch.reading.objects import read_objects
-from workflow.batch.reading.options import Reading, ignored_columns
-from workflow.batch.reading.source import source_name
-from workflow.batch.reading.template import Template
 from workflow.common.errors import InputError
 from workflow.common.keywords import check_keywords
 from workflow.common.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
+from workflow.features.batches.identity import digest, fingerprint, rough_fingerprint
+from workflow.features.batches.reading.cells import BadLine, Record, as_text, column_name, quoted
+from workflow.features.batches.reading.files import Problems, records_of
+from workflow.features.batches.reading.objects import read_objects
+from workflow.features.batches.reading.options import Reading, ignored_columns
+from workflow.features.batches.reading.source import source_name
+from workflow.features.batches.reading.template import Template
 
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000

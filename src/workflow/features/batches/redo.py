@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from workflow.batch.rows import Row
 from workflow.common.codes import Status
 from workflow.common.text import Json, dumps, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.features.batches import stored_files
+from workflow.features.batches.rows import Row
 from workflow.log.steps import changed
 from workflow.loop.redo import REDO, account_of, redo_id
 from workflow.runtime.submission import Submission
 from workflow.store import tasks
-from workflow.store.batching import batches
 from workflow.store.tasks import TaskRow
 
 # These say how a response travels, and not what the model is asked.
@@ -79,7 +79,7 @@ class AgentChanges:
         self._differs: dict[str, bool] = {}
 
     def among(self, ids: Sequence[str]) -> set[str]:
-        used = self._store.read(partial(batches.definitions_used, ids=ids)) if ids else ()
+        used = self._store.read(partial(stored_files.definitions_used, ids=ids)) if ids else ()
         return {task_id for task_id, definition in used if self._is_other(definition)}
 
     def _is_other(self, definition: str) -> bool:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from workflow.batch.job import Job
 from workflow.common.errors import DefinitionError, InputError
 from workflow.common.text import MAX_NAME_CHARS
 from workflow.common.threads import helper_threads
 from workflow.database.store import Store
+from workflow.features.batches import named_batches
+from workflow.features.batches.job import Job
+from workflow.features.batches.named_batches import BatchRow, BatchSettings
 from workflow.runtime.resources import Resources
-from workflow.store import named_batches
-from workflow.store.named_batches import BatchRow, BatchSettings
 
 
 async def with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSettings:

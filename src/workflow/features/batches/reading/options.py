@@ -4,8 +4,8 @@ import io
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from workflow.batch.reading.cells import column_name, quoted
 from workflow.common.errors import InputError
+from workflow.features.batches.reading.cells import column_name, quoted
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet")
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from workflow.batch.summary import RehearsedCall
 from workflow.common.codes import Status
 from workflow.common.text import Json, dumps
+from workflow.features.batches.summary import RehearsedCall
 from workflow.log.steps import FunctionCallOutput, OutputStatus
 from workflow.loop.outcomes import key_text
 from workflow.loop.task import Task

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from workflow.batch.reading.cells import GARBLED, BadLine, Record, column_name, quoted
-from workflow.batch.reading.options import Reading
+from workflow.features.batches.reading.cells import GARBLED, BadLine, Record, column_name, quoted
+from workflow.features.batches.reading.options import Reading
 
 # Room for a report's title block, without searching a whole file that has no header.
 MAX_TITLE_ROWS = 20

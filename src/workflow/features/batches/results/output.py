@@ -17,10 +17,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from workflow.batch.results.records import Columns, RowResult, cells_of
 from workflow.common.errors import InputError, WorkflowError
 from workflow.common.spreadsheet import csv_cell
 from workflow.common.text import dumps, printable
+from workflow.features.batches.results.records import Columns, RowResult, cells_of
 
 # Excel's limit, less the header.
 MAX_SHEET_ROWS = 1_048_575
@@ -79,7 +79,7 @@ def _suffix(path: Path) -> str:
 def _write(file: IO[bytes], suffix: str, results: Iterable[RowResult], columns: Columns) -> None:
     rows = (cells_of(result.for_table(), columns) for result in results)
     if suffix == ".xlsx":
-        from workflow.batch.results.workbook import write_workbook  # openpyxl is slow to import.
+        from workflow.features.batches.results.workbook import write_workbook
 
         write_workbook(file, list(columns), rows)
     elif suffix == ".csv":

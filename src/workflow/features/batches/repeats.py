@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from workflow.batch.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
-from workflow.batch.reading.cells import quoted
-from workflow.batch.rows import Row, RowReader
 from workflow.common.text import Json
 from workflow.database.store import Store
+from workflow.features.batches import stored_files
+from workflow.features.batches.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
+from workflow.features.batches.reading.cells import quoted
+from workflow.features.batches.rows import Row, RowReader
 from workflow.ledger.identity import likeness
 from workflow.loop.redo import place_in_row
-from workflow.store.batching import batches
 
 _COLUMNS_SHOWN = 5
 
@@ -146,13 +146,13 @@ class Repeats:
         prefix, after = self._rows.prefix, ""
         start = f"{prefix}row-" if content_ids_only else prefix
         wanted = re.compile(re.escape(prefix) + (CONTENT_ID if content_ids_only else ".+"))
-        while page := self._store.read(partial(batches.ids_after, agent=self._agent, start=start, after=after)):
+        while page := self._store.read(partial(stored_files.ids_after, agent=self._agent, start=start, after=after)):
             after = page[-1]
             yield [id for id in page if wanted.fullmatch(id) and not place_in_row(id)[1] and not self._rows.has(id)]
 
     def _read(self, pages: Iterable[list[str]], *, erased_too: bool = False) -> Iterator[Earlier]:
         for ids in filter(None, pages):
-            for earlier in map(Earlier._make, self._store.read(partial(batches.submissions, ids=ids))):
+            for earlier in map(Earlier._make, self._store.read(partial(stored_files.submissions, ids=ids))):
                 self.met_erased |= not earlier.submission
                 if earlier.submission or erased_too:
                     yield earlier

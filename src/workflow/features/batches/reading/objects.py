@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from workflow.batch.reading.cells import BadLine, Record, quoted
-from workflow.batch.reading.json_rows import JsonRows, unique_keys
-from workflow.batch.reading.options import Reading
-from workflow.batch.reading.source import Source
 from workflow.common.errors import InputError
+from workflow.features.batches.reading.cells import BadLine, Record, quoted
+from workflow.features.batches.reading.json_rows import JsonRows, unique_keys
+from workflow.features.batches.reading.options import Reading
+from workflow.features.batches.reading.source import Source
 
 _ROWS_AT_ONCE = 256
 _PARQUET_BUFFER_BYTES = 1 << 20

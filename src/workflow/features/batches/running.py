@@ -9,19 +9,19 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from workflow.batch.job import Job
-from workflow.batch.summary import BatchProgress, BatchSummary
 from workflow.common.codes import FINISHED, Status
 from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
-from workflow.engine.batch_opening import open_batch, with_own_name
 from workflow.engine.records import Records
+from workflow.features.batches import named_batches
+from workflow.features.batches.job import Job
+from workflow.features.batches.named_batches import BatchSettings
+from workflow.features.batches.opening import open_batch, with_own_name
+from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.runtime.runs import Run
 from workflow.runtime.worker import Worker
-from workflow.store import named_batches
-from workflow.store.named_batches import BatchSettings
 from workflow.store.tasks import TaskRow
 
 _PROGRESS_SECONDS = 0.5

@@ -1,1 +1,0 @@
-"""Input files in, results out."""
