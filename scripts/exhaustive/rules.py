@@ -14,9 +14,10 @@ from scripts.exhaustive.world import CALL, OPERATION, RESULT, TASKS, Commit, Log
 from workflow.common.clock import Moment
 from workflow.common.codes import AttemptOutcome, Decision, ResumeCause, Status, Verdict
 from workflow.common.errors import DecisionRefused, ToolError
+from workflow.features.restores import careful
+from workflow.features.restores.forgotten import refusal_after
 from workflow.ledger import deliveries
 from workflow.ledger.ending import AttemptEnd
-from workflow.ledger.forgotten import refusal_after
 from workflow.ledger.operation import (
     LONG_AGO,
     NEW,
@@ -43,7 +44,6 @@ from workflow.ledger.waits import error_json
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Reconcile, Replay, ToolTerms, Wait, Write
-from workflow.loop.call_rules import careful
 from workflow.loop.decide import decide
 from workflow.loop.decisions import judge, operations_of
 

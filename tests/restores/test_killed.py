@@ -11,9 +11,9 @@ from workflow import Engine, LogRewound
 # It forks, so that the imports are paid for once.
 PROGRAM = """
 import os, signal, sys
-import workflow.engine.restoring.found_effects
+import workflow.features.restores.found_effects
 from workflow import Operator
-from workflow.database.continuity.lookout import Lookout
+from workflow.features.restores.detector import Lookout
 
 def recover(url, left):
     def committed(self, commits, *, has_jobs, real=Lookout.committed):

@@ -7,10 +7,10 @@ from sqlalchemy import ColumnElement, Connection, func, select, true
 from workflow.common.clock import Moment
 from workflow.common.codes import SET_ASIDE, BlockReason, Status
 from workflow.common.text import Json
-from workflow.database.continuity.evidence import Continuity
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, steps, tasks
 from workflow.features.batches import named_batches
+from workflow.features.restores.evidence import Continuity
 from workflow.ledger.operation import OperationStatus
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)

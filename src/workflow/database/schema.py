@@ -10,10 +10,10 @@ from sqlalchemy import Connection, text
 
 from workflow.common.errors import DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
-from workflow.database.continuity import creation
 from workflow.database.outages import silence_limited
 from workflow.database.sharing import check_nothing_dropped, names_in
 from workflow.database.tables import VERSION_TABLE
+from workflow.features.restores import second_logs
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -42,7 +42,7 @@ def ensure_current(database: Database, *, set_up: bool, apps: Collection[str] = 
     found = revision_of(database)
     # A rerun from another directory must not start a blank log and repeat everything.
     if found is None and set_up and not database.is_default:
-        creation.refuse_second_file(database, apps)
+        second_logs.refuse_second_file(database, apps)
         if upgrade(database) is None:
             logger.warning("Created a new log in %s.", database)
     elif found is None:
@@ -72,7 +72,7 @@ def upgrade(database: Database) -> str | None:
             if found is not None:
                 _refuse_newer(database, found)
             elif not database.is_sqlite:
-                creation.refuse_second_schema(connection, database)
+                second_logs.refuse_second_schema(connection, database)
             command.upgrade(alembic_config(connection), "head")
             return found
 

@@ -15,9 +15,9 @@ from workflow.common.errors import InputError
 from workflow.common.threads import Threads
 from workflow.database import schema
 from workflow.database.connections import READ_CONNECTIONS, Database
-from workflow.database.continuity import creation
-from workflow.database.continuity.evidence import Continuity, read_continuity
 from workflow.database.writer import Probe, Writer, run_each
+from workflow.features.restores import second_logs
+from workflow.features.restores.evidence import Continuity, read_continuity
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Store:
                 return
             try:
                 schema.ensure_current(self.database, set_up=self._set_up, apps=self._apps)
-                creation.note_use(self.database, self._apps)
+                second_logs.note_use(self.database, self._apps)
                 if file := self.database.file:
                     self.read(lambda _: file.hold())
                 else:

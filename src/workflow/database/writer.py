@@ -29,12 +29,12 @@ from workflow.common.text import dumps
 from workflow.common.threads import start_thread
 from workflow.database import liveness
 from workflow.database.connections import Database
-from workflow.database.continuity import lookout
-from workflow.database.continuity.server import NO_TIMELINE, TIMELINE, read_timeline
 from workflow.database.outages import DatabaseAway, silence_limited
 from workflow.database.presence import Presence
 from workflow.database.sqlite_file import FileDisplaced
 from workflow.database.tables import workers
+from workflow.features.restores import detector
+from workflow.features.restores.server import NO_TIMELINE, TIMELINE, read_timeline
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -55,7 +55,7 @@ _RENEW = """
     WHERE workflow_workers.commits < excluded.commits
     RETURNING {}, {}
 """
-_RENEW_SQLITE = text(_RENEW.format(NO_TIMELINE, lookout.SQLITE_READING, "NULL"))
+_RENEW_SQLITE = text(_RENEW.format(NO_TIMELINE, detector.SQLITE_READING, "NULL"))
 # A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
 # The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
 # believe. JIT is off because the cost of a disabled plan would set it off.
@@ -67,8 +67,8 @@ _CLOCK_AND_SETTINGS = """
     set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END)
 """
-_RENEW_POSTGRES = text(_RENEW.format(TIMELINE, lookout.POSTGRES_READING, _CLOCK_AND_SETTINGS))
-_RENEW_WITH_NO_TIMELINE = text(_RENEW.format(NO_TIMELINE, lookout.POSTGRES_READING, _CLOCK_AND_SETTINGS))
+_RENEW_POSTGRES = text(_RENEW.format(TIMELINE, detector.POSTGRES_READING, _CLOCK_AND_SETTINGS))
+_RENEW_WITH_NO_TIMELINE = text(_RENEW.format(NO_TIMELINE, detector.POSTGRES_READING, _CLOCK_AND_SETTINGS))
 # A reading of the database's clock that took longer than this says too little.
 _CLOCK_READING_SECONDS = 0.25
 # After an outage every lease may have run out. The workers get this long to renew theirs.
@@ -111,7 +111,7 @@ class Writer:
         self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
         self._presence = Presence(clock) if runs_tasks else None
         self._watch = liveness.Watch()
-        self.lookout = lookout.Lookout(database, self.id, runs_tasks=runs_tasks)
+        self.lookout = detector.Lookout(database, self.id, runs_tasks=runs_tasks)
         self._engine = database.writing_engine()
         self._connection: Connection | None = None
         self._renew: TextClause | None = None  # chosen for each connection

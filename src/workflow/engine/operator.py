@@ -25,9 +25,10 @@ from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
-from workflow.engine.restoring import recovering
-from workflow.engine.restoring.recovering import Recovery
 from workflow.features.batches.control import Batch, list_batches, set_paused
+from workflow.features.restores import recovering
+from workflow.features.restores.recovering import Recovery
+from workflow.features.restores.rewinds import WayOn
 from workflow.features.retention.choosing import erase_matching, erase_named, prune_matching
 from workflow.features.retention.erasing import Erasure
 from workflow.features.retention.pruning import Pruning
@@ -37,7 +38,6 @@ from workflow.loop.call_rules.approvals import MAX_DENIAL_CHARS, Amendment, step
 from workflow.loop.decisions import judge
 from workflow.loop.task import Task
 from workflow.store import decisions
-from workflow.store.rewinds import WayOn
 from workflow.store.tasks import count_by_status, unknown_by_task
 from workflow.store.where import Where
 

@@ -16,9 +16,9 @@ from sqlalchemy import inspect, text
 from workflow import Engine, InputError, Operator, Task, WorkflowError
 from workflow.database import schema
 from workflow.database.connections import URL_VARIABLE, Database
-from workflow.database.continuity.witness import FOLDER_VARIABLE
 from workflow.examples import documents, orders
 from workflow.examples.payments import Order, Payments
+from workflow.features.restores.witness import FOLDER_VARIABLE
 from workflow.log.codec import StepRow
 from workflow.testing import ScriptedServer, Turn, call, say
 from workflow.testing.script import Entry

@@ -12,8 +12,8 @@ from workflow.common.codes import Verdict
 from workflow.common.errors import DecisionRefused, NotFound
 from workflow.database.store import Store
 from workflow.database.tables import events
+from workflow.features.restores.forgotten import refusal_after
 from workflow.ledger import waiters
-from workflow.ledger.forgotten import refusal_after
 from workflow.ledger.operation import (
     FAILED,
     LONG_AGO,

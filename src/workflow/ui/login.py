@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from workflow.database.continuity.witness import state_path
+from workflow.features.restores.witness import state_path
 
 _COOKIE = "workflow_ui"
 _COOKIE_SECONDS = 365 * 86400

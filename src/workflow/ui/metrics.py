@@ -17,9 +17,9 @@ from workflow.audit.queries import snapshots
 from workflow.audit.stats import read_stats
 from workflow.common.errors import DatabaseError, InputError
 from workflow.common.threads import start_thread
-from workflow.database.continuity.evidence import read_continuity
 from workflow.database.outages import silence_limited
 from workflow.database.store import Store
+from workflow.features.restores.evidence import read_continuity
 from workflow.features.tracing.observer import step_listeners
 from workflow.log import steps
 

@@ -12,7 +12,7 @@ from workflow.cli.terminal import FAILED, counted, note, one_line, say, say_json
 from workflow.common.text import dumps
 
 if TYPE_CHECKING:
-    from workflow.engine.restoring.recovering import Recovery
+    from workflow.features.restores.recovering import Recovery
 
 _INPUT_CHARS = 200
 _REFUSAL_CHARS = 1000
@@ -119,7 +119,7 @@ def _in_words(rewound: str | None, *, careful: bool, verb: str = "is") -> str:
 
 
 def _say_what_survives(found: "Recovery") -> None:
-    from workflow.engine.restoring.recovering import input_of
+    from workflow.features.restores.recovering import input_of
 
     last = f"{found.last_commit_at:%Y-%m-%d %H:%M:%S} UTC" if found.last_commit_at else "none"
     say(f"Last surviving commit: {last}")

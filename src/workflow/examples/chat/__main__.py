@@ -16,8 +16,8 @@ from pathlib import Path
 import click
 
 from workflow.database.connections import URL_VARIABLE
-from workflow.database.continuity.witness import FOLDER_VARIABLE
 from workflow.examples.payments import Payments
+from workflow.features.restores.witness import FOLDER_VARIABLE
 from workflow.testing import ScriptedServer
 
 _ROUND_SECONDS = 0.5

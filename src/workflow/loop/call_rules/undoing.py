@@ -6,10 +6,11 @@ nobody.
 
 from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, WaitReason
+from workflow.features.restores import careful
 from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
 from workflow.loop import outcomes
 from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write
-from workflow.loop.call_rules import careful, pending
+from workflow.loop.call_rules import pending
 from workflow.loop.redo import was_made_before
 from workflow.loop.state import Call, State
 

@@ -16,11 +16,11 @@ from workflow.common.text import dumps
 from workflow.common.threads import tool_threads
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
+from workflow.features.restores import careful
 from workflow.ledger.attempt import RunningAttempt, Work
 from workflow.ledger.operation import Refused, Undo, must, transition
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt
-from workflow.loop.call_rules import careful
 from workflow.loop.decide import decide
 from workflow.loop.state import Call
 from workflow.runtime.driving.family import Family

@@ -11,11 +11,11 @@ from sqlalchemy import Connection
 from workflow.common.clock import Moment
 from workflow.common.errors import LogRewound
 from workflow.database.connections import Database
-from workflow.database.continuity import evidence
-from workflow.database.continuity.evidence import LogIdentity
-from workflow.database.continuity.server import NO_TIMELINE
-from workflow.database.continuity.witness import Mark, Witness
 from workflow.database.tables import identity
+from workflow.features.restores import evidence
+from workflow.features.restores.evidence import LogIdentity
+from workflow.features.restores.server import NO_TIMELINE
+from workflow.features.restores.witness import Mark, Witness
 
 # For the RETURNING clause of the renewal. It is one text, since each column of a result costs the driver time.
 _READING = """

@@ -14,14 +14,13 @@ from workflow.common.paging import in_pages
 from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.engine.records import Records
-from workflow.engine.restoring.damaged_log import DamagedLog
+from workflow.features.restores import forgotten, rewinds
+from workflow.features.restores.damaged_log import DamagedLog
+from workflow.features.restores.rewinds import WayOn
 from workflow.features.retention.erasing import Erasure
-from workflow.ledger import forgotten
 from workflow.ledger.operation import Operation
 from workflow.loop.task import Task
-from workflow.store import rewinds
 from workflow.store.decisions import Author
-from workflow.store.rewinds import WayOn
 from workflow.store.tasks import PAGE
 
 
@@ -77,7 +76,7 @@ def recover(
     *,
     dry_run: bool,
 ) -> Recovery:
-    from workflow.engine.restoring.found_effects import read_effects
+    from workflow.features.restores.found_effects import read_effects
 
     with ExitStack() as stack:
         # An engine's own writer refuses everything while the log is rewound.

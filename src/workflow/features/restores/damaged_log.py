@@ -7,16 +7,15 @@ from itertools import chain
 
 from workflow.common.codes import FINISHED, Decision, Status
 from workflow.common.errors import InputError
-from workflow.database.continuity.evidence import read_identity
 from workflow.database.store import Store
-from workflow.engine.restoring.lost_erasures import erase_again
+from workflow.features.restores import forgotten, rewinds
+from workflow.features.restores.evidence import read_identity
+from workflow.features.restores.lost_erasures import erase_again
 from workflow.features.retention.erasing import Erasure
-from workflow.ledger import forgotten
 from workflow.ledger.identity import NO_LIKENESS
 from workflow.ledger.operation import NO_TASK, Operation, Result
 from workflow.log import steps
 from workflow.loop.decisions import ASKS_CONSENT
-from workflow.store import rewinds
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import Selection, pages, read_logs, read_rows

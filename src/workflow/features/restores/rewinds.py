@@ -13,8 +13,8 @@ from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
 from workflow.database import queue
 from workflow.database.connections import Database
-from workflow.database.continuity.evidence import Continuity, careful_since, read_identity, read_whereabouts
 from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
+from workflow.features.restores.evidence import Continuity, careful_since, read_identity, read_whereabouts
 from workflow.features.retention.copies import ERASE_COPY
 from workflow.features.retention.erasing import ERASE
 from workflow.ledger.identity import WITHIN_A_TASK, Keying, undo_id

@@ -17,11 +17,11 @@ from workflow.engine.records import Records
 from workflow.features.batches.reading.cells import BadLine, column_name
 from workflow.features.batches.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.features.masking.masker import Masker
+from workflow.features.restores.rewinds import Naming
 from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, FAILED, SUCCEEDED, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import result_json
-from workflow.store.rewinds import Naming
 from workflow.store.tasks import read_rows
 
 # An idempotency key is its operation's id and a number.

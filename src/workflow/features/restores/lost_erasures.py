@@ -9,9 +9,9 @@ from workflow.common.codes import FINISHED, Decision, Role
 from workflow.common.errors import DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.database.store import Store
+from workflow.features.restores import rewinds
 from workflow.features.retention import erasing
 from workflow.features.retention.erasing import Erasure
-from workflow.store import rewinds
 from workflow.store.decisions import Author, decide_on_task
 from workflow.store.family import descendants
 from workflow.store.tasks import PAGE, Selection, TaskRow, pages, read_rows

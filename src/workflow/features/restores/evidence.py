@@ -14,9 +14,9 @@ from workflow.common.errors import DatabaseError
 from workflow.common.text import loads
 from workflow.database import liveness
 from workflow.database.connections import Database
-from workflow.database.continuity import server
-from workflow.database.continuity.witness import Mark, Witness
 from workflow.database.tables import identity, workers
+from workflow.features.restores import server
+from workflow.features.restores.witness import Mark, Witness
 
 # A dump is restored into new tables, and a template is copied into a new database.
 _TABLES = text("""

@@ -7,8 +7,8 @@ from sqlalchemy import Connection, text
 
 from workflow.common.errors import DatabaseError
 from workflow.database.connections import Database
-from workflow.database.continuity import witness
 from workflow.database.tables import VERSION_TABLE
+from workflow.features.restores import witness
 
 # A path that the server or the database gives to everyone, such as "$user", names no schema in particular.
 _OTHER_SCHEMA = text("""

@@ -1,1 +1,0 @@
-"""Going on after a restore."""
