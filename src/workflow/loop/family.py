@@ -9,12 +9,12 @@ from dataclasses import asdict
 from workflow.common.codes import CallError, Failure, Role, Status
 from workflow.common.errors import ToolError
 from workflow.common.text import brief, dumps
+from workflow.features.direct.program import next_for_direct_call
 from workflow.ledger.identity import fingerprint
 from workflow.ledger.waits import error_json
 from workflow.log import steps
 from workflow.log.steps import Limits
 from workflow.loop.actions import ListUndos, Write
-from workflow.loop.direct import next_for_direct_call
 from workflow.loop.outcomes import of_call
 from workflow.loop.state import Call, State
 from workflow.loop.task import Task

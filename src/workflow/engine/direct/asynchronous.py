@@ -14,13 +14,13 @@ from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.ledger_agent import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool
-from workflow.engine.direct.arguments import arguments_json
-from workflow.engine.direct.open_calls import OpenCalls
-from workflow.engine.direct.outcome import blocked_by, result_of
-from workflow.engine.direct.wrapping import CallOptions, WrapOptions, Wrapping, check_options
 from workflow.engine.host import EngineOptions, Host
+from workflow.features.direct.arguments import arguments_json
+from workflow.features.direct.open_calls_reader import OpenCalls
+from workflow.features.direct.outcome import blocked_by, result_of
+from workflow.features.direct.program import input_of
+from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping, check_options
 from workflow.ledger.policy import Effect
-from workflow.loop.direct import input_of
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
 from workflow.runtime.submission import Submission, submission

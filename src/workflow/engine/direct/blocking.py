@@ -8,7 +8,7 @@ from workflow.definition.ledger_agent import HasAgent
 from workflow.definition.tool import Tool
 from workflow.engine.blocking import run_blocking
 from workflow.engine.direct.asynchronous import AsyncLedger, LedgerOptions
-from workflow.engine.direct.wrapping import CallOptions, WrapOptions, Wrapping
+from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping
 
 
 class Ledger(HasAgent):

@@ -5,7 +5,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from workflow.database.store import Store
-from workflow.store.direct_calls import open_calls
+from workflow.features.direct.storage import open_calls
 from workflow.store.tasks import PAGE, TaskRow
 
 

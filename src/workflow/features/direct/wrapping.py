@@ -11,7 +11,7 @@ from workflow.common.keywords import check_keywords
 from workflow.common.text import dumps
 from workflow.definition.schema import TYPE_ERRORS
 from workflow.definition.tool import Tool
-from workflow.engine.direct.arguments import arguments_json, check_validates_once
+from workflow.features.direct.arguments import arguments_json, check_validates_once
 
 
 class CallOptions(TypedDict, total=False):

@@ -6,8 +6,8 @@ from workflow.common.codes import Status
 from workflow.common.commands import command_line
 from workflow.common.errors import Blocked, EndTask, ToolError
 from workflow.common.text import loads
+from workflow.features.direct.program import output_of
 from workflow.ledger import envelope
-from workflow.loop.direct import output_of
 from workflow.loop.task import Task
 
 
