@@ -12,9 +12,9 @@ from workflow.common.paging import in_pages
 from workflow.database import liveness
 from workflow.definition.agent import Agent
 from workflow.engine.records import Filters, Records
+from workflow.features.threads import threads
 from workflow.ledger.operation import Rewind
 from workflow.runtime.forecast import Forecast, forecast
-from workflow.store import threads
 from workflow.store.tasks import PAGE, TaskRow, pages
 
 

@@ -16,13 +16,13 @@ from workflow.definition.agent import Agent
 from workflow.engine.app import App, app_names
 from workflow.engine.operator import operator_over
 from workflow.engine.records import Records
+from workflow.features.threads import threads
 from workflow.loop.state import State
 from workflow.loop.task import Task
 from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run, check_positive
 from workflow.runtime.submission import Submission
 from workflow.runtime.worker import Worker
-from workflow.store import threads
 from workflow.store.appends import Appended, append_all
 from workflow.store.tasks import TaskRow
 

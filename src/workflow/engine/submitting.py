@@ -17,12 +17,12 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.engine.files import with_files
 from workflow.engine.host import Host
+from workflow.features.threads import threads
+from workflow.features.threads.follow_ups import UNDO_NOTE, left_open, left_unknown
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import changed
 from workflow.loop.decisions import operations_of
-from workflow.loop.follow_ups import UNDO_NOTE, left_open, left_unknown
 from workflow.runtime.submission import Input, Submission, start_time, submission
-from workflow.store import threads
 from workflow.store.family import news_of_undos
 from workflow.store.tasks import Log
 

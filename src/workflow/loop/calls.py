@@ -9,6 +9,7 @@
 from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.features.restores import careful
+from workflow.features.threads.follow_ups import may_be_reworded
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
 from workflow.loop import outcomes
@@ -28,7 +29,6 @@ from workflow.loop.actions import (
 )
 from workflow.loop.call_rules import approvals, pending, undoing
 from workflow.loop.family import MAX_CHILDREN
-from workflow.loop.follow_ups import may_be_reworded
 from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State

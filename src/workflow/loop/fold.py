@@ -20,10 +20,10 @@ from workflow.common.codes import (
     Verdict,
 )
 from workflow.common.text import Json
+from workflow.features.threads.follow_ups import UNDO_NOTE, left_unknown, ruled_on
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
-from workflow.loop.follow_ups import UNDO_NOTE, left_unknown, ruled_on
 from workflow.loop.recovery import backoff_seconds
 from workflow.loop.redo import is_closed
 from workflow.loop.state import Call, Consent, Phase, State

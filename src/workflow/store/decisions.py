@@ -14,6 +14,7 @@ from workflow.database import queue
 from workflow.database.tables import events, tasks
 from workflow.features.batch_api import job_requests
 from workflow.features.masking.remasking import masker_of
+from workflow.features.threads import threads
 from workflow.ledger.operation import Abandon, Operation, must, transition
 from workflow.ledger.storage import lock_operation
 from workflow.log.steps import changed
@@ -21,7 +22,7 @@ from workflow.loop.call_rules.approvals import Amendment, steps_of
 from workflow.loop.decisions import judge, operations_of
 from workflow.loop.fold import apply
 from workflow.loop.state import State
-from workflow.store import family, threads
+from workflow.store import family
 from workflow.store.appends import Append, Release, append_all
 from workflow.store.claims import Claim, claim_named
 from workflow.store.tasks import Log, TaskRow, lock_row, read_logs

@@ -10,11 +10,12 @@ from workflow.common.paging import in_pages
 from workflow.common.text import Json
 from workflow.database.tables import tasks
 from workflow.features.masking.masker import Masker
+from workflow.features.threads import follow_ups
 from workflow.ledger.deliveries import Report
 from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Submitted, changed
-from workflow.loop import family, follow_ups
+from workflow.loop import family
 from workflow.loop.fold import fold
 from workflow.loop.state import Call, State
 from workflow.store.appends import Append, ChildOutcome, Release

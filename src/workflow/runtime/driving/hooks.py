@@ -10,6 +10,7 @@ from workflow.common.text import dumps, loads
 from workflow.common.usercode import call_hook, trace_of
 from workflow.definition.context import Applied, NotApplied, ToolContext, Undoing
 from workflow.definition.tool import Tool
+from workflow.features.threads.follow_ups import is_unclaimed
 from workflow.features.tracing.logs import logging_ids
 from workflow.ledger.identity import NO_LIKENESS, Identity, generation_id, undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, Awaiting, Operation, Result
@@ -19,7 +20,6 @@ from workflow.ledger.waits import Pending
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Plan, Reconcile, Replay
-from workflow.loop.follow_ups import is_unclaimed
 from workflow.loop.redo import REDO, earlier_operation, place_in_row
 from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask

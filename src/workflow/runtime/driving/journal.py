@@ -8,6 +8,7 @@ from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.features.masking.earlier_steps import EarlierSteps
 from workflow.features.masking.masker import Masker
+from workflow.features.threads.threads import ThreadKey, let_next_in
 from workflow.features.tracing.observer import Observer
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import verdict_event
@@ -16,7 +17,6 @@ from workflow.loop.actions import Write
 from workflow.loop.fold import apply
 from workflow.loop.state import State
 from workflow.store.appends import Append, Appended, ChildOutcome, Opening, Registered, Release, append_all
-from workflow.store.threads import ThreadKey, let_next_in
 from workflow.store.undoing import Reliance
 
 

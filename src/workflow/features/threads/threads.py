@@ -16,10 +16,11 @@ from workflow.common.errors import DecisionRefused
 from workflow.common.text import dumps
 from workflow.database import queue
 from workflow.database.tables import steps, tasks
+from workflow.features.threads import follow_ups
 from workflow.ledger.storage import read_operation
 from workflow.log.codec import Kind
 from workflow.log.steps import Continued, Step, Submitted, Waiting, changed
-from workflow.loop import follow_ups, wording
+from workflow.loop import wording
 from workflow.loop.decisions import operations_of
 from workflow.loop.fold import fold
 from workflow.store.appends import Append, Appended, Release, append_all
