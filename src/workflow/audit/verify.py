@@ -17,11 +17,11 @@ from workflow.database.guards import broken_guards
 from workflow.database.tables import definitions, events, operations, steps, tasks
 from workflow.features.retention.copies import ERASE_COPY
 from workflow.features.retention.pruning import PRUNE
+from workflow.features.undo.storage import PRUNE_COPY
 from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
 from workflow.log.steps import RequestSent, Step, Unreadable
 from workflow.store.tasks import PAGE, TaskRow
-from workflow.store.undoing import PRUNE_COPY
 
 _STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.first_shown, steps.c.task_id)
 _STEPS_WITH_NO_TASK = text("""

@@ -10,6 +10,7 @@ from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, Verdict, WaitReason
 from workflow.features.restores import careful
 from workflow.features.threads.follow_ups import may_be_reworded
+from workflow.features.undo import rules
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
 from workflow.loop import outcomes
@@ -27,7 +28,7 @@ from workflow.loop.actions import (
     Wait,
     Write,
 )
-from workflow.loop.call_rules import approvals, pending, undoing
+from workflow.loop.call_rules import approvals, pending
 from workflow.loop.family import MAX_CHILDREN
 from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
 from workflow.loop.redo import is_closed
@@ -105,13 +106,13 @@ def _for_planned_call(
     if not isinstance(tool, ToolTerms):
         return tool
     if operation and succeeded:
-        return undoing.before_replay(state, call, tool, operation, now, observed) or Replay(call, tool, operation)
+        return rules.before_replay(state, call, tool, operation, now, observed) or Replay(call, tool, operation)
     if call.operation_id and state.side_effects_closed:
         when = "in this redo" if is_closed(state.submission) else "once an answer has been rejected"
         message = f"No new side effect starts {when}."
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
     if call.plan and call.plan.undoes:  # noqa: SIM102
-        if action := undoing.before_undo(state, call, tool, observed.operations[call.plan.undoes], now, observed):
+        if action := rules.before_undo(state, call, tool, observed.operations[call.plan.undoes], now, observed):
             return action
     if tool.is_child and state.children >= MAX_CHILDREN and not state.has_no_model:
         return outcomes.refusal(state, call, CallError.TOO_MANY_CHILDREN, f"A task may start {MAX_CHILDREN} others.")

@@ -16,13 +16,13 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
+from workflow.features.undo.storage import latest_generation
 from workflow.ledger.identity import NO_LIKENESS, WITHIN_A_TASK, Identity, Keying, generation_id
 from workflow.store import registry
 from workflow.store.appends import Registered
 from workflow.store.decisions import Author
 from workflow.store.registry import Deploy, KeyedCalls, StoredCall
 from workflow.store.tasks import PAGE, read_context
-from workflow.store.undoing import latest_generation
 
 # Stored calls that each key is tried on at every start. When its code has changed, it is tried on them all.
 CALLS_TRIED = 50

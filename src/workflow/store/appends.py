@@ -16,12 +16,12 @@ from workflow.common.text import Json
 from workflow.database import bulk, queue, tables
 from workflow.features.batch_api import job_requests
 from workflow.features.batches import named_batches
+from workflow.features.undo.storage import Reliance, rely_on
 from workflow.ledger import deliveries, lookalikes, waiters
 from workflow.ledger.operation import FAILED, Operation
 from workflow.ledger.storage import Stale, swap_operations
 from workflow.log.codec import encode
 from workflow.log.steps import ResponseReceived, Step
-from workflow.store.undoing import Reliance, rely_on
 
 _ACCEPTED_AT = text("SELECT accepted_at FROM workflow_keyed_tools WHERE agent = :agent AND tool = :tool")
 

@@ -11,6 +11,7 @@ from workflow.common.text import Json
 from workflow.database.tables import tasks
 from workflow.features.masking.masker import Masker
 from workflow.features.threads import follow_ups
+from workflow.features.undo.storage import is_shared
 from workflow.ledger.deliveries import Report
 from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.storage import read_operation
@@ -21,7 +22,6 @@ from workflow.loop.state import Call, State
 from workflow.store.appends import Append, ChildOutcome, Release
 from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs, read_rows
-from workflow.store.undoing import is_shared
 
 
 def queued(task_id: str, first: Submitted, masker: Masker, actor: str, now: float, row: Json | None = None) -> Append:

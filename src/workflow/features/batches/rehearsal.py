@@ -15,6 +15,7 @@ from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.features.batches.summary import RehearsedCall
+from workflow.features.undo.storage import present_operation
 from workflow.ledger import lookalikes
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.ledger.policy import Effect
@@ -24,7 +25,6 @@ from workflow.responses.history import History
 from workflow.responses.requests import may_run_hosted_write
 from workflow.store import registry
 from workflow.store.first_calls import read_first_call
-from workflow.store.undoing import present_operation
 
 # What the model is given in place of a side effect's result.
 STAND_IN_RESULT = {"rehearsal": "Nothing was done. Carry on as if this call had succeeded."}

@@ -16,10 +16,10 @@ from workflow.database.store import Store
 from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, steps, tasks
 from workflow.features.retention import erasing
 from workflow.features.retention.erasing import TASKS_PER_TRANSACTION, Erasure
+from workflow.features.undo.storage import PRUNE_COPY
 from workflow.ledger.identity import WITHIN_A_TASK
 from workflow.store.decisions import Author
 from workflow.store.tasks import TaskRow, read_rows
-from workflow.store.undoing import PRUNE_COPY
 
 PRUNE = "prune"
 

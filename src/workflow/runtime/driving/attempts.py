@@ -17,6 +17,7 @@ from workflow.common.threads import tool_threads
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.features.restores import careful
+from workflow.features.undo.storage import Reliance
 from workflow.ledger.attempt import RunningAttempt, Work
 from workflow.ledger.operation import Refused, Undo, must, transition
 from workflow.loop import outcomes
@@ -28,7 +29,6 @@ from workflow.runtime.driving.held_task import HeldTask
 from workflow.runtime.driving.hooks import Hooks
 from workflow.runtime.runs import Stop
 from workflow.store.appends import Opening
-from workflow.store.undoing import Reliance
 
 logger = logging.getLogger("workflow")
 

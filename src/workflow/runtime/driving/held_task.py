@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from workflow.common.codes import Role
+from workflow.features.undo.storage import is_shared
 from workflow.ledger import lookalikes
 from workflow.ledger.attempt import RunningAttempt
 from workflow.ledger.operation import FAILED, NEW, SUCCEEDED, OpenAttempt, Operation, Rewind
@@ -20,7 +21,6 @@ from workflow.runtime.driving.journal import Journal
 from workflow.runtime.resources import PreparedAgent, Resources
 from workflow.runtime.runs import Run
 from workflow.store.appends import Opening
-from workflow.store.undoing import is_shared
 
 
 class HeldTask:

@@ -12,6 +12,7 @@ from workflow.definition.context import Applied, NotApplied, ToolContext, Undoin
 from workflow.definition.tool import Tool
 from workflow.features.threads.follow_ups import is_unclaimed
 from workflow.features.tracing.logs import logging_ids
+from workflow.features.undo.storage import latest_generation
 from workflow.ledger.identity import NO_LIKENESS, Identity, generation_id, undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, Awaiting, Operation, Result
 from workflow.ledger.policy import Effect
@@ -25,7 +26,6 @@ from workflow.loop.state import Call, State
 from workflow.runtime.driving.held_task import HeldTask
 from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import read_log
-from workflow.store.undoing import latest_generation
 
 
 class Hooks:

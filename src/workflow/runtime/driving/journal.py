@@ -10,6 +10,7 @@ from workflow.features.masking.earlier_steps import EarlierSteps
 from workflow.features.masking.masker import Masker
 from workflow.features.threads.threads import ThreadKey, let_next_in
 from workflow.features.tracing.observer import Observer
+from workflow.features.undo.storage import Reliance
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import verdict_event
 from workflow.log.steps import Resumed, Step, changed
@@ -17,7 +18,6 @@ from workflow.loop.actions import Write
 from workflow.loop.fold import apply
 from workflow.loop.state import State
 from workflow.store.appends import Append, Appended, ChildOutcome, Opening, Registered, Release, append_all
-from workflow.store.undoing import Reliance
 
 
 class Lost(Exception):
