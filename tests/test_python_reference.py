@@ -15,49 +15,47 @@ from workflow.audit.queries import AuditFilters
 from workflow.common.defaults import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.host import EngineOptions
-from workflow.engine.records import Filters
 from workflow.engine.submitting import TaskOptions
 from workflow.loop import task
+from workflow.runtime.records import Filters
 
 PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")
 ENGINES = "`Engine` and `AsyncEngine`"
 
 # Each row of the table of limits, and the constants behind its numbers, in order.
 LIMITS = {
-    "A task's id, a tenant, an agent's name": "core.text.MAX_NAME_CHARS",
-    "A time in a tool's or an agent's options": "definition.options.MAX_SECONDS",
-    "A schema": "definition.schema.MAX_PROPERTIES definition.schema.MAX_LEVELS "
-    "definition.schema.MAX_ENUM_VALUES definition.schema.MAX_SCHEMA_CHARS",
-    "A large enum": "definition.schema.MAX_LARGE_ENUM_CHARS definition.schema.LARGE_ENUM_VALUES",
-    "A submission": "runtime.submission.MAX_SUBMISSION_CHARS core.text.MAX_DEPTH",
-    "A task's files": "engine.files.MAX_FILE_BYTES",
-    "A call's arguments": "definition.parameters.MAX_ARGUMENT_BYTES definition.reading.MAX_ARGUMENT_DEPTH "
-    "definition.reading.MAX_INTEGER_DIGITS",
-    "A tool's result": "ledger.envelope.MAX_RESULT_CHARS core.text.MAX_DEPTH",
-    "The code or message of a tool's error": "ledger.envelope.MAX_ERROR_CHARS",
-    "The message of a denial": "loop.call_rules.approvals.MAX_DENIAL_CHARS",
-    "Children of one task": "loop.family.MAX_CHILDREN",
-    "Levels of children": "definition.agent.MAX_CHILD_DEPTH",
-    "A stored traceback": "core.usercode._MAX_TRACE_CHARS",
-    "A stored message from the API": "core.text.MAX_MESSAGE_CHARS",
-    "A response's id": "core.text.MAX_RESPONSE_ID_CHARS",
-    "Calls in one response": "responses.replies.MAX_CALLS_PER_RESPONSE",
-    "Calls of one task at once": "loop.decide.MAX_RUNNING_CALLS",
-    "A hook's time": "definition.tool.MIN_HOOK_SECONDS",
-    "A validator's time": "runtime.driving.answers._VALIDATOR_SECONDS",
-    "A reconciler that cannot tell": "loop.recovery.MAX_UNANSWERED_ASKS",
-    "Stored calls that a key is tried on": "runtime.deploys.CALLS_TRIED",
-    "Failures of one request": "loop.recovery.MAX_REQUEST_FAILURES",
-    "A provider that is down": "runtime.limits.pacing.PROVIDER_OUTAGE_PATIENCE_SECONDS",
-    "Nothing but HTTP 429": "runtime.limits.pacing.THROTTLE_PATIENCE_SECONDS",
-    "`Retry-After`": "responses.failures.MAX_RETRY_AFTER_SECONDS",
-    "A database that is away": "database.outages.DATABASE_OUTAGE_PATIENCE_SECONDS",
-    "Tasks of one run that wait on timers": "runtime.worker.MAX_PARKED",
-    "A batch's line or cell": "batch.reading.cells.MAX_ROW_CHARS",
-    "A batch's JSON": "batch.reading.json_rows.MAX_ROW_DEPTH",
-    "Title rows above a header": "batch.reading.table.MAX_TITLE_ROWS",
-    "An unpacked xlsx": "batch.reading.workbook.MAX_EXPANSION batch.reading.workbook.ALWAYS_ALLOWED_BYTES",
-    "A number in an xlsx": "batch.reading.number_formats.EXACT_DIGITS",
+    "A task's id, a tenant, an agent's name": "MAX_NAME_CHARS",
+    "A time in a tool's or an agent's options": "MAX_SECONDS",
+    "A schema": "MAX_PROPERTIES MAX_LEVELS MAX_ENUM_VALUES MAX_SCHEMA_CHARS",
+    "A large enum": "MAX_LARGE_ENUM_CHARS LARGE_ENUM_VALUES",
+    "A submission": "MAX_SUBMISSION_CHARS MAX_DEPTH",
+    "A task's files": "MAX_FILE_BYTES",
+    "A call's arguments": "MAX_ARGUMENT_BYTES MAX_ARGUMENT_DEPTH MAX_INTEGER_DIGITS",
+    "A tool's result": "MAX_RESULT_CHARS MAX_DEPTH",
+    "The code or message of a tool's error": "MAX_ERROR_CHARS",
+    "The message of a denial": "MAX_DENIAL_CHARS",
+    "Children of one task": "MAX_CHILDREN",
+    "Levels of children": "MAX_CHILD_DEPTH",
+    "A stored traceback": "_MAX_TRACE_CHARS",
+    "A stored message from the API": "MAX_MESSAGE_CHARS",
+    "A response's id": "MAX_RESPONSE_ID_CHARS",
+    "Calls in one response": "MAX_CALLS_PER_RESPONSE",
+    "Calls of one task at once": "MAX_RUNNING_CALLS",
+    "A hook's time": "MIN_HOOK_SECONDS",
+    "A validator's time": "_VALIDATOR_SECONDS",
+    "A reconciler that cannot tell": "MAX_UNANSWERED_ASKS",
+    "Stored calls that a key is tried on": "CALLS_TRIED",
+    "Failures of one request": "MAX_REQUEST_FAILURES",
+    "A provider that is down": "PROVIDER_OUTAGE_PATIENCE_SECONDS",
+    "Nothing but HTTP 429": "THROTTLE_PATIENCE_SECONDS",
+    "`Retry-After`": "MAX_RETRY_AFTER_SECONDS",
+    "A database that is away": "DATABASE_OUTAGE_PATIENCE_SECONDS",
+    "Tasks of one run that wait on timers": "MAX_PARKED",
+    "A batch's line or cell": "MAX_ROW_CHARS",
+    "A batch's JSON": "MAX_ROW_DEPTH",
+    "Title rows above a header": "MAX_TITLE_ROWS",
+    "An unpacked xlsx": "MAX_EXPANSION ALWAYS_ALLOWED_BYTES",
+    "A number in an xlsx": "EXACT_DIGITS",
 }
 
 
@@ -158,9 +156,13 @@ def test_every_field_is_there(title, kinds, internal):
 
 
 def test_the_limits_are_those_of_the_code():
-    def constant(path):
-        module, _, name = path.rpartition(".")
-        return getattr(import_module(f"workflow.{module}"), name)
+    source = Path(workflow.__file__).parents[1]
+    modules = {path: path.read_text(encoding="utf-8") for path in (source / "workflow").rglob("*.py")}
+
+    def constant(name):
+        defines_it = re.compile(rf"(?m)^(\w+, )*{name}(, \w+)* = ")
+        [home] = [path for path, text in modules.items() if defines_it.search(text) and "testing" not in path.parts]
+        return getattr(import_module(".".join(home.relative_to(source).with_suffix("").parts)), name)
 
     stated = {
         what: [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", cell)]
@@ -168,7 +170,7 @@ def test_the_limits_are_those_of_the_code():
     }
     [longest_name] = stated.pop("A tool's name")
 
-    assert stated == {what: [constant(path) for path in paths.split()] for what, paths in LIMITS.items()}
+    assert stated == {what: [constant(name) for name in names.split()] for what, names in LIMITS.items()}
     tool(lambda: None, name="a" * longest_name, effect="read")
     with pytest.raises(workflow.DefinitionError, match="a name is"):
         tool(lambda: None, name="a" * (longest_name + 1), effect="read")

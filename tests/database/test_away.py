@@ -15,7 +15,7 @@ from tests.support.sql import connect, query
 from tests.support.waiting import eventually
 from workflow import DatabaseError, Operator
 from workflow.database import outages
-from workflow.database.store import Store
+from workflow.wiring import store_at
 
 pytestmark = pytest.mark.slow
 IMPATIENT = """
@@ -98,7 +98,7 @@ def test_connections_that_go_silent_are_replaced(_schema_url, monkeypatch):
 
 def test_a_statement_that_is_only_slow_is_given_longer(_schema_url, monkeypatch):
     monkeypatch.setattr(outages, "SILENCE_SECONDS", 0.3)
-    store = Store(_schema_url)
+    store = store_at(_schema_url)
     assert store.read(lambda connection: connection.scalar(text("SELECT 7 FROM pg_sleep(0.8)"))) == 7
     store.close()
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.support.waiting import eventually
 from workflow import InputError, load_app
-from workflow.database.store import Store
 from workflow.database.writer import Writer
 from workflow.store import claims
 from workflow.testing import say
+from workflow.wiring import store_at
 
 
 def test_slips_are_refused_and_never_widen_a_selection_or_a_limit(chat):
@@ -33,7 +33,7 @@ def test_an_app_can_be_named_by_a_path(tmp_path):
 
 def test_a_failed_heartbeat_is_a_warning_and_a_closed_writer_is_a_closed_engine(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(Writer, "_renew_lease", full_disk)
-    store = Store(f"sqlite:///{tmp_path}/log.db", set_up=True, lease_seconds=0.04)
+    store = store_at(f"sqlite:///{tmp_path}/log.db", set_up=True, lease_seconds=0.04)
     store.open()
     writer = store.writer
     eventually(lambda: "Could not renew this worker's lease: disk full" in caplog.text)

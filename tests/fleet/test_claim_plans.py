@@ -7,9 +7,10 @@ from sqlalchemy import event
 
 from tests.support.sql import query
 from workflow import Engine
-from workflow.store import claims
-from workflow.store.appends import Append, append_all
-from workflow.store.batching import lanes
+from workflow.features.batch_api.poller import BatchJobPoller
+from workflow.store import claims, lanes
+from workflow.store.commit import Append, append_all
+from workflow.wiring import FEATURES
 
 FILL = """
     WITH RECURSIVE numbers(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {first} + 4999)
@@ -40,7 +41,7 @@ def explaining(work):
 @pytest.mark.parametrize("analyzed", [True, False], ids=["fresh statistics", "just after a large submission"])
 def test_claims_commits_and_polls_neither_scan_nor_sort_the_tasks(database, analyzed):
     named = [claims.Claim(f"t{n}", "me", 1e9) for n in range(7000, 7016)]
-    lane = lanes.Lane("support", "", 0, None)
+    lane = lanes.Lane("support", "", 0, 0, 0)
     with Engine([], database) as engine:
         query(database, FILL.format(first=0, status="completed", due_at="NULL"))
         query(database, "ANALYZE workflow_tasks")
@@ -49,9 +50,11 @@ def test_claims_commits_and_polls_neither_scan_nor_sort_the_tasks(database, anal
             query(database, "ANALYZE workflow_tasks")
         store = engine.open()
         due = store.write(explaining(lambda on: lanes.claim_from(on, lane, 16, "me", 1e9, ""))).result()
-        by_id = store.write(explaining(lambda on: lanes.claim_within_limits(on, named))).result()
+        by_id = store.write(explaining(lambda on: FEATURES.queue_limits.claim_named(on, named))).result()
         commit = store.write(explaining(lambda on: append_all(on, [Append("t7000", 1, 1, [])]))).result()
-        outlook = store.read(explaining(lambda on: lanes.outlook(on, ["support"])))
+        outlook = store.read(
+            explaining(lambda on: lanes.outlook(on, ["support"], FEATURES.queue_limits, BatchJobPoller.has_work))
+        )
     assert "workflow_tasks_due" in due
     assert due.count("workflow_tasks_due_by_tenant") == due.count("workflow_tasks_due") - 1 > 3, due
     assert "workflow_tasks_due" not in by_id

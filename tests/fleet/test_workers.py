@@ -95,7 +95,7 @@ def test_a_batch_and_a_worker_share_the_rows(open_shop, request, url, tmp_path):
 
 def test_a_notification_wakes_a_worker_that_would_not_have_polled(open_shop, postgres_url, monkeypatch, tmp_path):
     shop = open_shop(postgres_url)
-    monkeypatch.setattr("workflow.runtime.worker._POLL_SECONDS", 3600)
+    monkeypatch.setattr("workflow.runtime.scopes._POLL_SECONDS", 3600)
     listeners = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'"
     with working([support], postgres_url), Engine([support], postgres_url) as engine:
         eventually(lambda: column(postgres_url, f"{listeners} AND state = 'idle'"))
@@ -118,7 +118,7 @@ def test_new_work_wakes_every_worker_on_sqlite_that_would_not_have_polled(sqlite
         return engine.get("t")
 
     rig = sqlite_rig
-    monkeypatch.setattr("workflow.runtime.worker._POLL_SECONDS", 3600)
+    monkeypatch.setattr("workflow.runtime.scopes._POLL_SECONDS", 3600)
     clerk, other = Agent("clerk", tools=[sign]), Agent("other")
     with Engine([clerk, other], rig.url) as engine, working([other], rig.url), working([clerk], rig.url):
         engine.submit(clerk, turns(call("sign", order="42")), id="t")

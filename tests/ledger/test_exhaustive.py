@@ -1,12 +1,12 @@
-"""The walks of scripts/exhaustive."""
+"""The walks of tests/exhaustive."""
 
 import pytest
 
-from scripts.exhaustive.moves import Model
-from scripts.exhaustive.scenarios import SCENARIOS
-from scripts.exhaustive.search import STUCK, Move, Violation, explore
-from scripts.exhaustive.undoing import TAKEN_AWAY, UNDO_SCENARIOS, UndoModel, UndoScenario
-from scripts.exhaustive.world import FALSE_SUCCESS
+from tests.exhaustive.moves import Model
+from tests.exhaustive.scenarios import SCENARIOS
+from tests.exhaustive.search import STUCK, Move, Violation, explore
+from tests.exhaustive.undoing import TAKEN_AWAY, UNDO_SCENARIOS, UndoModel, UndoScenario
+from tests.exhaustive.world import FALSE_SUCCESS
 
 
 @pytest.mark.parametrize(

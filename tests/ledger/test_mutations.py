@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from scripts.exhaustive.moves import Model
-from scripts.exhaustive.scenarios import IDEMPOTENT, IDEMPOTENT_RECONCILED, RECONCILED, TRANSACTIONAL, WRITE, Scenario
-from scripts.exhaustive.search import STUCK, Violation, explore
-from scripts.exhaustive.world import AFTER_THE_END, FALSE_FAILURE, FALSE_SUCCESS, REPEATED
+from tests.exhaustive.moves import Model
+from tests.exhaustive.scenarios import IDEMPOTENT, IDEMPOTENT_RECONCILED, RECONCILED, TRANSACTIONAL, WRITE, Scenario
+from tests.exhaustive.search import STUCK, Violation, explore
+from tests.exhaustive.world import AFTER_THE_END, FALSE_FAILURE, FALSE_SUCCESS, REPEATED
 from tests.ledger.examples import ALLOWED, NOW, REFUSED
 from workflow.common.clock import Moment
 from workflow.ledger import operation as rules

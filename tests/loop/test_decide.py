@@ -24,6 +24,7 @@ from workflow.loop.actions import Observed, ToolTerms
 from workflow.loop.decide import MAX_RUNNING_CALLS, decide
 from workflow.loop.decisions import judge
 from workflow.loop.fold import fold
+from workflow.wiring import RULES
 
 READ = WRITE._replace(effect=Effect.READ)
 CALL = {"call_id": "c", "tool": "pay"}
@@ -69,7 +70,7 @@ def next_action(log, found=None, policy=WRITE, *, now=NOW, limits=None, terms=()
     state = state_of(log, limits)
     tools = {"pay": ToolTerms("pay", policy, **dict.fromkeys(terms, True)), "get": ToolTerms("get", READ)}
     known = {"tools": tools, "operations": {"op": found}, "misfits": dict.fromkeys(state.calls)}
-    return decide(state, now, Observed(**known | seen))
+    return decide(state, now, Observed(RULES, **known | seen))
 
 
 def reconcilable(log, found, **options):
@@ -238,10 +239,10 @@ def test_no_side_effect_starts_after_a_rejected_answer():
 
 
 def test_a_paused_tool_holds_first_tries_only():
-    paused = {"pay": at(200).at}
-    assert next_action(planned(), paused_until=paused).reason is WaitReason.TOOL_PAUSED
+    paused = {"pay": actions.Pause("tool pay", at(200).at, "It is down.")}
+    assert next_action(planned(), pauses=paused).reason is WaitReason.TOOL_PAUSED
     log = [*planned(), BEGUN, ended(AttemptOutcome.NOT_ENTERED)]
-    assert isinstance(next_action(log, operation(FAILED), paused_until=paused), actions.Attempt)
+    assert isinstance(next_action(log, operation(FAILED), pauses=paused), actions.Attempt)
 
 
 @pytest.mark.parametrize(
@@ -280,7 +281,7 @@ def test_a_crash_loop_closes_its_attempt_and_then_blocks():
 
 def test_an_unreadable_step_blocks():
     state = fold("t", [steps.Unreadable(seq=1, problem="is odd")])
-    assert decide(state, NOW, Observed({})).reason is BlockReason.UNREADABLE
+    assert decide(state, NOW, Observed(RULES, {})).reason is BlockReason.UNREADABLE
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect(ki
         missing("Postgres (initdb and pg_ctl)")
     options = [f"--database={kind}", "--tasks=200", "--signals=6", "--restarts=1", "--workers=4", "--seed=1"]
     options += ["--restore"] * restore
-    command = [sys.executable, "-m", "scripts.chaos", *options]
+    command = [sys.executable, "-m", "tests.chaos", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)

@@ -15,7 +15,7 @@ from workflow.features.batch_api import jobs
 from workflow.features.batch_api.client import BatchApi
 from workflow.responses.client import default_client
 from workflow.responses.model import Model
-from workflow.runtime.jobs import spool
+from workflow.runtime import spool
 from workflow.store import claims
 from workflow.testing import say
 
@@ -77,7 +77,7 @@ def test_the_ids_of_waiting_tasks_are_kept_on_disk():
             ids.append(id_of(n))
         assert all(task_id == id_of(n) for n, task_id in zip(range(count), ids, strict=True))
     assert len(ids) == count
-    ids.clear()
+    ids.close()
     assert (len(ids), [*ids]) == (0, [])
 
 

@@ -13,15 +13,15 @@ PROGRAM = """
 import os, signal, sys
 import workflow.features.restores.found_effects
 from workflow import Operator
-from workflow.features.restores.detector import Lookout
+from workflow.features.restores.detector import RestoreDetector
 
 def recover(url, left):
-    def committed(self, commits, *, has_jobs, real=Lookout.committed):
+    def committed(self, commits, *, has_jobs, real=RestoreDetector.committed):
         if commits == left:
             os.kill(os.getpid(), signal.SIGKILL)
         real(self, commits, has_jobs=has_jobs)
 
-    Lookout.committed = committed
+    RestoreDetector.committed = committed
     with Operator(url) as operator:
         operator.recover(from_log=sys.argv[1], nothing_lost=True)
     os._exit(0)

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from workflow.database.store import Store
 from workflow.runtime.runs import ASKED_TO_STOP, Run
 from workflow.runtime.watcher import Watcher
+from workflow.wiring import store_at
 
 
 @pytest.mark.parametrize("turns_later", range(3))
@@ -26,6 +26,6 @@ def test_the_watcher_closes_although_a_task_has_just_woken_it(sqlite_url, monkey
         assert await waiting is False
 
     monkeypatch.setattr("workflow.runtime.watcher._TICK_SECONDS", 0)
-    with closing(Store(sqlite_url, set_up=True)) as store:
+    with closing(store_at(sqlite_url, set_up=True)) as store:
         store.open()
         asyncio.run(main(store))

@@ -14,14 +14,10 @@ def threshold():
     gc.set_threshold(*before)
 
 
-@pytest.mark.parametrize(("chosen", "while_open"), [(700, 20_000), (701, 701), (0, 0)])
-def test_an_open_engine_raises_only_pythons_own_threshold(sqlite_rig, threshold, chosen, while_open):
-    threshold(chosen)
-    engine = sqlite_rig.engine()
-    engine.run("clerk", turns())
-    assert gc.get_threshold()[0] == while_open
-    engine.close()
-    assert gc.get_threshold()[0] == chosen
+def test_an_engine_leaves_the_collector_alone(sqlite_rig, threshold):
+    threshold(700)
+    sqlite_rig.engine().run("clerk", turns())
+    assert gc.get_threshold()[0] == 700
 
 
 def test_a_task_leaves_no_cycle_that_would_hold_its_results(sqlite_rig, threshold):

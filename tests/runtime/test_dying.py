@@ -7,7 +7,7 @@ import pytest
 from tests.support import doomed
 from tests.support.rig import PATIENCE, codes, turns
 from workflow.common.clock import Clock
-from workflow.runtime.limits.gate import Gate
+from workflow.runtime.isolation import Isolation
 from workflow.testing import call
 
 
@@ -62,15 +62,15 @@ def test_crashes_use_up_no_attempts_and_a_retry_ends_a_crash_loop(rig, engine, s
 
 def test_a_task_between_its_permit_and_its_authorizer_does_not_deadlock_with_an_isolated_one():
     async def main():
-        gate = Gate()
-        await gate.enter("neighbour")
-        isolating = asyncio.create_task(gate.isolate("suspect"))
+        isolation = Isolation()
+        await isolation.enter("neighbour")
+        isolating = asyncio.create_task(isolation.begin("suspect"))
         await asyncio.sleep(0)
-        await asyncio.wait_for(gate.enter("neighbour"), PATIENCE / 6)
-        gate.leave("neighbour")
+        await asyncio.wait_for(isolation.enter("neighbour"), PATIENCE / 6)
+        isolation.leave("neighbour")
         assert not isolating.done()
-        gate.leave("neighbour")
+        isolation.leave("neighbour")
         await isolating
-        assert not gate.is_open_to("neighbour")
+        assert not isolation.is_open_to("neighbour")
 
     asyncio.run(main())

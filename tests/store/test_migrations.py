@@ -62,6 +62,7 @@ def test_the_users_own_tables_are_left_alone(database):
 def test_an_old_database_is_refused_until_upgraded_and_keeps_its_log(database):
     with shop_at(database) as shop:
         shop.run("refund")
+    downgrade(database, "0003")
     with pytest.raises(RuntimeError, match="would repeat them"):
         downgrade(database, "0001")
     query(database, "DELETE FROM workflow_salts")

@@ -13,9 +13,9 @@ from tests.support.rig import PATIENCE, Rig, codes, turns
 from tests.support.waiting import eventually
 from workflow import DatabaseError, tool
 from workflow.common.clock import Clock
-from workflow.database.store import Store
 from workflow.database.tables import definitions
 from workflow.testing import call
+from workflow.wiring import store_at
 
 OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
 
@@ -34,7 +34,7 @@ def test_pending_writes_share_a_commit_and_a_bad_one_fails_alone(rig):
         return [type(each.exception(PATIENCE)) for each in pending]
 
     points = []
-    with closing(Store(rig.url, set_up=True, probe=points.append)) as store:
+    with closing(store_at(rig.url, set_up=True, probe=points.append)) as store:
         store.open()
         assert together("a", "b", "c") == [type(None)] * 3
         assert points.count("after commit") == 2  # the latch's, and theirs

@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from tests.support.rig import PATIENCE, codes, data, turns
 from tests.waits.support import SIGN, SIGNED, Seats, Signatures, give_up, reserve, started
 from workflow import Agent, DecisionRefused, DefinitionError, ToolError, tool
-from workflow.loop import calls
 from workflow.testing import call, say
 
 CARD = "4111111111111111"
@@ -138,7 +137,7 @@ def test_a_sensitive_value_stays_hidden_across_the_tree_and_is_erased_with_it(sq
 
 @pytest.mark.slow
 def test_depth_and_fan_out_have_limits(sqlite_rig, monkeypatch):
-    monkeypatch.setattr(calls, "MAX_CHILDREN", 2)
+    monkeypatch.setattr("workflow.features.children.rules.MAX_CHILDREN", 2)
     task = family(sqlite_rig).run("clerk", turns([ask(), call("helper", input=" "), ask(), ask()]))
     assert codes(task) == ["ok", "INVALID_ARGUMENTS", "ok", "TOO_MANY_CHILDREN"]
     agent = Agent("level0")

@@ -13,9 +13,10 @@ from tests.support.rig import BRIEF, PATIENCE, codes, data, turns
 from tests.support.waiting import eventually
 from tests.waits.support import DAY, REFUSED, SIGN, SIGNED, Signatures, waiting
 from workflow import DecisionRefused, DefinitionError, InputError, NotFound, Operator, Pending, Sleep, ToolError, tool
-from workflow.store import claims
-from workflow.store.batching import lanes
+from workflow.features.batch_api.poller import BatchJobPoller
+from workflow.store import claims, lanes
 from workflow.testing import call
+from workflow.wiring import FEATURES
 
 NO_ANSWER = Pending(DAY, otherwise=ToolError("NO_ANSWER", "Nobody answered."))
 OUTCOMES = pytest.mark.parametrize(
@@ -286,7 +287,7 @@ def test_an_idle_workers_queries_do_not_read_the_tasks_that_wait(sqlite_rig):
         counted, raw = [], connection.connection.driver_connection
         raw.set_progress_handler(lambda: counted.append(1), 1)
         claims.survey(connection, "me", sqlite_rig.clock.moment(), trusts_leases=True)
-        lanes.outlook(connection, ["clerk"])
+        lanes.outlook(connection, ["clerk"], FEATURES.queue_limits, BatchJobPoller.has_work)
         raw.set_progress_handler(None, 1)
         return len(counted)
 

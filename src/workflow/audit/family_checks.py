@@ -8,10 +8,9 @@ from sqlalchemy import Connection, select
 from workflow.audit.breach import Breach
 from workflow.common.codes import Role
 from workflow.database.tables import operations, tasks
-from workflow.ledger.identity import generation_id, undo_id
+from workflow.ledger.identity import generation_id, started_id, undo_id
 from workflow.ledger.operation import PENDING, SUCCEEDED
 from workflow.log import steps
-from workflow.loop.family import id_of
 
 
 def family_breaches(connection: Connection, task_id: str, log: Sequence[steps.Step]) -> Iterator[Breach]:
@@ -35,7 +34,7 @@ def family_breaches(connection: Connection, task_id: str, log: Sequence[steps.St
                     "repeated", task_id, f"{plan.tool} was entered again, but {before} was not undone.", *where
                 )
         if plan.child:
-            child_id, own = id_of(role, plan.operation_id), operation(plan.operation_id or "")
+            child_id, own = started_id(role, plan.operation_id), operation(plan.operation_id or "")
             child = connection.execute(select(tasks).where(tasks.c.id == child_id)).first()
             if child is None or child.caller_id != task_id:
                 yield Breach("task_row", task_id, f"Its child {child_id} has no row that names it.", *where)

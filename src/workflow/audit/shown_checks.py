@@ -8,7 +8,6 @@ from typing import Any
 
 from workflow.audit.breach import Breach
 from workflow.common.codes import FINISHED, AttemptOutcome, Decision, Verdict
-from workflow.features.masking.masker import shown_key
 from workflow.features.masking.remasking import Shown, first_shown, first_shown_cell
 from workflow.features.masking.shown import only_hides, only_masks
 from workflow.features.retention.erasing import ERASE
@@ -26,6 +25,7 @@ from workflow.ledger.operation import (
 from workflow.ledger.policy import Effect
 from workflow.ledger.storage import DELIVER, LATE_SUCCESS, RESOLVE
 from workflow.log import steps as typed
+from workflow.log.masking import shown_key
 from workflow.loop.state import State
 from workflow.store.tasks import TaskRow
 

@@ -22,8 +22,7 @@ from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent
 from workflow.loop.task import Task
 from workflow.loop.turns import request_body
-from workflow.store.family import descendants
-from workflow.store.tasks import Log, TaskRow, read_definition, read_logs, read_rows
+from workflow.store.tasks import Log, TaskRow, descendants, read_definition, read_logs, read_rows
 
 IdKind = Literal["task", "operation", "call", "response", "request"]
 
@@ -129,7 +128,7 @@ class Timeline:
     def can_be_retried(self) -> bool:
         """Not once it has been undone, or its caller has been told that it failed."""
         first = self.task.state.submitted
-        is_undone = not self.task.state.has_no_model and any(
+        is_undone = self.task.role in (None, Role.CHILD) and any(
             each.role == Role.UNDO for each in self.started if each.depth == 1
         )
         return self.task.status is Status.FAILED and not (self.task.erased or is_undone or (first and first.answers))

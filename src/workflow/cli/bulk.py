@@ -13,8 +13,8 @@ from workflow.common.errors import DatabaseError, DecisionRefused, InputError
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
-    from workflow.engine.records import Filters
     from workflow.loop.task import Task
+    from workflow.runtime.records import Filters
 
 T = TypeVar("T")
 

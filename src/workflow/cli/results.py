@@ -15,8 +15,8 @@ from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
-    from workflow.engine.records import Filters
     from workflow.loop.task import Task
+    from workflow.runtime.records import Filters
 
 # About when a person starts to wonder.
 QUIET_SECONDS = 5.0

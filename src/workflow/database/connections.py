@@ -62,10 +62,10 @@ class Database:
         if self.file:
             self.file.close()
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         """The process has been told to stop, so it no longer waits long for a database that is away."""
-        self.reads.hurry()
-        self.writes.hurry()
+        self.reads.stop_waiting()
+        self.writes.stop_waiting()
 
     def engine(self, **options: Any) -> Engine:
         options = {"max_overflow": 0, "hide_parameters": True} | options

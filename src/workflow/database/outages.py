@@ -59,10 +59,10 @@ class Outages:
         self._cause = ""
 
     @property
-    def is_hurried(self) -> bool:
+    def has_stopped_waiting(self) -> bool:
         return self._hurried_at is not None
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         self._hurried_at = self._hurried_at or time.monotonic()
 
     def will_pass(self, error: DBAPIError) -> bool:
@@ -78,7 +78,7 @@ class Outages:
     ) -> T:
         """Run `work` until it gets through. Raises DatabaseAway, or an error that will not pass."""
         began, pause, silence = time.monotonic(), 0.02, float("inf") if may_be_slow else SILENCE_SECONDS
-        if self.is_hurried and began - self._gave_up_at < _STILL_AWAY_SECONDS:
+        if self.has_stopped_waiting and began - self._gave_up_at < _STILL_AWAY_SECONDS:
             raise self._away()
 
         def is_over(silent_seconds: float) -> bool:

@@ -1,7 +1,7 @@
 """Checks the database's revision, and runs the migrations."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING
@@ -13,15 +13,21 @@ from workflow.database.connections import URL_VARIABLE, Database
 from workflow.database.outages import silence_limited
 from workflow.database.sharing import check_nothing_dropped, names_in
 from workflow.database.tables import VERSION_TABLE
-from workflow.features.restores import second_logs
 
 if TYPE_CHECKING:
     from alembic.config import Config
 
 # Stated here so that opening a database does not import Alembic. Revisions are numbered in order.
-REVISION = "0003"
+REVISION = "0004"
 
 _ADVISORY_LOCK = int.from_bytes(b"workflow")
+# A path that the server or the database gives to everyone, such as "$user", names no schema in particular.
+_OTHER_SCHEMA = text("""
+    SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relname = :table AND NOT EXISTS (
+        SELECT 1 FROM pg_settings WHERE name = 'search_path' AND source IN ('client', 'user', 'database user'))
+    ORDER BY 1 LIMIT 1
+""")
 _alembic_is_global = Lock()
 
 logger = logging.getLogger("workflow")
@@ -38,11 +44,12 @@ def revision_of(database: Database) -> str | None:
             return _stored_revision(connection)
 
 
-def ensure_current(database: Database, *, set_up: bool, apps: Collection[str] = ()) -> None:
+def ensure_current(database: Database, *, set_up: bool, before_creating: Callable[[], None] = lambda: None) -> None:
+    """Raises DatabaseError unless the database has a log of this revision, or with `set_up`, is given one."""
     found = revision_of(database)
     # A rerun from another directory must not start a blank log and repeat everything.
     if found is None and set_up and not database.is_default:
-        second_logs.refuse_second_file(database, apps)
+        before_creating()
         if upgrade(database) is None:
             logger.warning("Created a new log in %s.", database)
     elif found is None:
@@ -72,7 +79,7 @@ def upgrade(database: Database) -> str | None:
             if found is not None:
                 _refuse_newer(database, found)
             elif not database.is_sqlite:
-                second_logs.refuse_second_schema(connection, database)
+                _refuse_second_schema(connection, database)
             command.upgrade(alembic_config(connection), "head")
             return found
 
@@ -116,4 +123,13 @@ def _refuse_newer(database: Database, found: str) -> None:
         raise DatabaseError(
             f"The database {database} is at revision {found}, newer than this release's {REVISION}. "
             "Upgrade the package, from where you installed it."
+        )
+
+
+def _refuse_second_schema(connection: Connection, database: Database) -> None:
+    if other := connection.scalar(_OTHER_SCHEMA, {"table": VERSION_TABLE}):
+        raise DatabaseError(
+            f"The schema {other} of {database} holds a log, which this role does not see. A second log would repeat "
+            f"its side effects. To use it, grant the role that schema and add ?options=-csearch_path%3D{other} to "
+            "the URL. To start a second log on purpose, name another schema in that way."
         )

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from threading import Lock
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from sqlalchemy import Connection, text
 
@@ -15,34 +16,43 @@ from workflow.common.errors import InputError
 from workflow.common.threads import Threads
 from workflow.database import schema
 from workflow.database.connections import READ_CONNECTIONS, Database
-from workflow.database.writer import Probe, Writer, run_each
-from workflow.features.restores import second_logs
-from workflow.features.restores.evidence import Continuity, read_continuity
+from workflow.database.writer import CommitGuard, Probe, Writer, call_each
 
 T = TypeVar("T")
 
 
+class LogGuard(Protocol):
+    """Makes sure that the log is the one that it was."""
+
+    def before_creating(self, database: Database) -> None:
+        """Raises DatabaseError if no new log should be made there."""
+
+    def opened(self, database: Database) -> None: ...
+
+    def for_writer(self, database: Database, writer_id: str, *, runs_tasks: bool) -> CommitGuard: ...
+
+
 class Store:
-    """Reading starts no thread and writes no row. The writer starts with the first write."""
+    """A log, to read and to write. Reading starts no thread and writes no row. The writer starts when needed."""
 
     def __init__(
         self,
         url: str | None,
+        guard: LogGuard,
         *,
         runs_tasks: bool = False,
         set_up: bool = False,
-        apps: Collection[str] = (),
         lease_seconds: float = DEFAULT_LEASE_SECONDS,
         clock: Clock | None = None,
         probe: Probe | None = None,
     ) -> None:
-        """`set_up` creates the log in an empty database, if its URL was given and `apps` have none elsewhere."""
+        """`set_up` creates the log in an empty database, if its URL was given and the guard agrees."""
         self.database = Database(url)
         self.is_open = self._closed = False
         self.clock = clock or Clock()
         self.probe = probe
         self.lease_seconds = lease_seconds
-        self._runs_tasks, self._set_up, self._apps = runs_tasks, set_up, apps
+        self._runs_tasks, self._set_up, self.guard = runs_tasks, set_up, guard
         self._writer: Writer | None = None
         self._lock = Lock()
         self._users = 1
@@ -56,8 +66,12 @@ class Store:
             if self.is_open:
                 return
             try:
-                schema.ensure_current(self.database, set_up=self._set_up, apps=self._apps)
-                second_logs.note_use(self.database, self._apps)
+                schema.ensure_current(
+                    self.database,
+                    set_up=self._set_up,
+                    before_creating=partial(self.guard.before_creating, self.database),
+                )
+                self.guard.opened(self.database)
                 if file := self.database.file:
                     self.read(lambda _: file.hold())
                 else:
@@ -74,8 +88,14 @@ class Store:
         self.database.check_process()
         if self._writer is None:
             with self._lock:
+                guard_for = partial(self.guard.for_writer, self.database, runs_tasks=self._runs_tasks)
                 self._writer = self._writer or Writer(
-                    self.database, self.clock, self.lease_seconds, runs_tasks=self._runs_tasks, probe=self.probe
+                    self.database,
+                    self.clock,
+                    self.lease_seconds,
+                    guard_for,
+                    runs_tasks=self._runs_tasks,
+                    probe=self.probe,
                 )
         return self._writer
 
@@ -86,18 +106,15 @@ class Store:
     def read(self, query: Callable[[Connection], T]) -> T:
         return self.database.read(query)
 
-    def continuity(self) -> Continuity:
-        return self.read(lambda connection: read_continuity(connection, self.database, self.clock.moment()))
-
     def read_async(self, query: Callable[[Connection], T]) -> "asyncio.Future[T]":
         return self._reading.call(self.database.read, query)
 
     def write(self, work: Callable[[Connection], T]) -> "Future[T]":
         """`work` runs in the writer's transaction, and may be run again after a rollback."""
-        return self.writer.submit(run_each, work)
+        return self.writer.submit(call_each, work)
 
     def write_async(self, work: Callable[[Connection], T]) -> "asyncio.Future[T]":
-        return self.writer.submit_async(run_each, work)
+        return self.writer.submit_async(call_each, work)
 
     def retain(self) -> None:
         """Keep the writer and its lease until a matching `release`: a tool's thread can outlive its engine."""

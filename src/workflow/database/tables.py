@@ -41,7 +41,7 @@ tasks = Table(
     *_optional(batch=Text, priority=Integer),
     # A wait too long for a run to sit through ends at `wake_at`. A task that another one started names it, and why.
     *_optional(wake_at=Double, caller_id=Text, role=Text),
-    *_optional(thread=Text),
+    *_optional(thread=Text, redo_of=Text),
     Index("workflow_tasks_created", "created_at", "id"),
     _partial_index("workflow_tasks_batch", "batch", "created_at", "id", where="batch IS NOT NULL"),
     _partial_index("workflow_tasks_due", "agent", text(LANE), "due_at"),
@@ -50,6 +50,7 @@ tasks = Table(
     _partial_index("workflow_tasks_held", "worker"),
     _partial_index("workflow_tasks_wake", "wake_at"),
     _partial_index("workflow_tasks_called", "caller_id"),
+    _partial_index("workflow_tasks_redos", "redo_of"),
     _partial_index("workflow_tasks_open_calls", "fingerprint", where="role = 'call' AND finished_at IS NULL"),
     _partial_index("workflow_tasks_on_operation", "operation_id"),
     _partial_index("workflow_tasks_follow_ups", "parent_id"),
@@ -116,6 +117,7 @@ workers = Table(
     *_optional(host=Text, lock_path=Text, lease=Double, renewed=Text, gone=Text),
     # As its latest transaction found them. See `continuity/lookout.py`.
     *_optional(previous_commits=BigInteger, timeline=Integer),
+    *_optional(takes_work=SmallInteger),  # set while it takes whatever tasks are due
 )
 
 # One row. See `continuity/evidence.py`.
@@ -143,6 +145,15 @@ keyed_tools = Table(
     *_optional(shape=Text, source=Text, accepted_at=Double),
 )
 
+# The undo that each tool had when its agent was last started. `parameters` is a JSON list of the undo's.
+undo_tools = Table(
+    "workflow_undo_tools",
+    metadata,
+    Column("agent", Text, primary_key=True),
+    Column("tool", Text, primary_key=True),
+    *_required(undo=Text, parameters=Text),
+)
+
 # Each input file that was run under a prefix.
 batches = Table(
     "workflow_batches",
@@ -150,7 +161,6 @@ batches = Table(
     Column("prefix", Text, primary_key=True),
     Column("digest", Text, primary_key=True),
     *_required(rough_digest=Text, created_at=Double),
-    *_optional(sample=Text),
 )
 
 # See `features/batches/named_batches.py`. The times say when the batch's rates next allow a request.

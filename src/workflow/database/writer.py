@@ -18,12 +18,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection, TextClause, text
 from sqlalchemy.exc import DBAPIError
 
-from workflow.common.clock import Clock
+from workflow.common.clock import Clock, Moment
 from workflow.common.errors import InputError
 from workflow.common.text import dumps
 from workflow.common.threads import start_thread
@@ -33,8 +33,6 @@ from workflow.database.outages import DatabaseAway, silence_limited
 from workflow.database.presence import Presence
 from workflow.database.sqlite_file import FileDisplaced
 from workflow.database.tables import workers
-from workflow.features.restores import detector
-from workflow.features.restores.server import NO_TIMELINE, TIMELINE, read_timeline
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -55,7 +53,6 @@ _RENEW = """
     WHERE workflow_workers.commits < excluded.commits
     RETURNING {}, {}
 """
-_RENEW_SQLITE = text(_RENEW.format(NO_TIMELINE, detector.SQLITE_READING, "NULL"))
 # A frozen process must not hold row locks past its lease, and a server default must not turn off the fsync.
 # The writer touches a few rows by key or from the head of the queue, whatever stale statistics make the planner
 # believe. JIT is off because the cost of a disabled plan would set it off.
@@ -67,8 +64,6 @@ _CLOCK_AND_SETTINGS = """
     set_config('enable_sort', 'off', true), set_config('jit', 'off', true),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END)
 """
-_RENEW_POSTGRES = text(_RENEW.format(TIMELINE, detector.POSTGRES_READING, _CLOCK_AND_SETTINGS))
-_RENEW_WITH_NO_TIMELINE = text(_RENEW.format(NO_TIMELINE, detector.POSTGRES_READING, _CLOCK_AND_SETTINGS))
 # A reading of the database's clock that took longer than this says too little.
 _CLOCK_READING_SECONDS = 0.25
 # After an outage every lease may have run out. The workers get this long to renew theirs.
@@ -80,11 +75,44 @@ _LEAVING_SECONDS = 5.0
 logger = logging.getLogger("workflow")
 
 
+class CommitGuard(Protocol):
+    """Looks at the log at the start of each of a writer's transactions, and may refuse the work in it."""
+
+    @property
+    def refusal(self) -> Exception | None:
+        """What each job of this transaction fails with."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the jobs are to be left out, and tried again shortly."""
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether its latest transaction found all well."""
+
+    @property
+    def careful(self) -> tuple[int, Moment] | None:
+        """The fields of `Observed.careful`."""
+
+    def sql(self, connection: Connection) -> tuple[str, str]:
+        """For the statement that renews the lease: the value of its `timeline`, and the text that `check` is given."""
+
+    def parameters(self) -> dict[str, Any]:
+        """The values of the parameters in that SQL."""
+
+    def check(self, connection: Connection, reading: str, now: Moment) -> None: ...
+
+    def committed(self, commits: int, *, has_jobs: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(slots=True)
 class _Job:
     handler: Handler[Any, Any]
     item: Any
     future: "Future[Any] | asyncio.Future[Any]"
+    is_logged: bool = True
     result: Any = None
     error: BaseException | None = None
 
@@ -97,13 +125,22 @@ class _Job:
             self.future.set_exception(self.error)
 
 
-def run_each(connection: Connection, works: list[Callable[[Connection], T]]) -> list[T]:
+def call_each(connection: Connection, works: list[Callable[[Connection], T]]) -> list[T]:
     return [work(connection) for work in works]
 
 
 class Writer:
+    """One process's lease on the log, and the thread that makes all of its commits."""
+
     def __init__(
-        self, database: Database, clock: Clock, lease_seconds: float, *, runs_tasks: bool, probe: Probe | None
+        self,
+        database: Database,
+        clock: Clock,
+        lease_seconds: float,
+        guard_for: Callable[[str], CommitGuard],
+        *,
+        runs_tasks: bool,
+        probe: Probe | None,
     ) -> None:
         self.id = f"{socket.gethostname().replace(' ', '-')[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
         self._outage_seen_at = self._stalled_at = float("-inf")  # by the monotonic clock
@@ -111,7 +148,7 @@ class Writer:
         self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
         self._presence = Presence(clock) if runs_tasks else None
         self._watch = liveness.Watch()
-        self.lookout = detector.Lookout(database, self.id, runs_tasks=runs_tasks)
+        self.guard = guard_for(self.id)
         self._engine = database.writing_engine()
         self._connection: Connection | None = None
         self._renew: TextClause | None = None  # chosen for each connection
@@ -122,9 +159,10 @@ class Writer:
         self._closed = False
         self._thread = start_thread("workflow-writer", self._serve)
 
-    def submit(self, handler: Handler[Item, T], item: Item) -> "Future[T]":
+    def submit(self, handler: Handler[Item, T], item: Item, *, is_logged: bool = True) -> "Future[T]":
+        """`is_logged` is false for rows that are no part of the log. The probe is not told of a commit of those."""
         future: Future[T] = Future()
-        self._put(_Job(handler, item, future))
+        self._put(_Job(handler, item, future, is_logged))
         return future
 
     def submit_async(self, handler: Handler[Item, T], item: Item) -> "asyncio.Future[T]":
@@ -139,7 +177,7 @@ class Writer:
             self._watch.add(worker_ids)
             self._watch.look(connection, self._clock.moment())
 
-        works: Handler[Callable[[Connection], None], None] = run_each
+        works: Handler[Callable[[Connection], None], None] = call_each
         return self.submit(works, look)
 
     def is_watching(self, worker_id: str) -> bool:
@@ -182,7 +220,7 @@ class Writer:
     def _settle(self, group: list[_Job]) -> None:
         try:
             self._commit(group)
-            while self.lookout.is_waiting:
+            while self.guard.is_waiting:
                 time.sleep(_WATCH_SECONDS)
                 self._commit(group)
         except Exception as error:
@@ -199,7 +237,7 @@ class Writer:
         by_handler: dict[Handler[Any, Any], list[_Job]] = {}
         for job in group:
             by_handler.setdefault(job.handler, []).append(job)
-        probe = self._probe if group else None
+        probe = self._probe if self._probe and any(job.is_logged for job in group) else None
 
         def attempt() -> None:
             try:
@@ -209,9 +247,10 @@ class Writer:
                         return  # the try before did commit, and the jobs hold its results
                     if self._watch:
                         self._watch.look(connection, self._clock.moment())
+                    refusal = self.guard.refusal
                     for job in group:
-                        job.error = self.lookout.refusal
-                    for handler, jobs in by_handler.items() if self.lookout.allows_work else ():
+                        job.error = refusal
+                    for handler, jobs in () if refusal or self.guard.is_waiting else by_handler.items():
                         for job, result in zip(jobs, handler(connection, [job.item for job in jobs]), strict=True):
                             job.result = result
                     if probe:
@@ -226,7 +265,7 @@ class Writer:
 
         with self._database.plain_errors():
             self._database.writes.outlast(attempt, is_wanted=lambda: bool(group) or not self._closed)
-        self.lookout.committed(self._commits, has_jobs=bool(group))
+        self.guard.committed(self._commits, has_jobs=bool(group))
         self.has_written, self._has_row = self.has_written or bool(group), True
 
     def _renew_lease(self, connection: Connection) -> bool:
@@ -241,8 +280,8 @@ class Writer:
             "renewed": dumps(now),
             "host": presence and presence.host,
             "lock_path": presence and presence.path,
-            "seen_writer": self.lookout.seen_writer(),
             "lease_ms": str(round(self._lease_seconds * 1000)),
+            **self.guard.parameters(),
         }
         asked_at = time.monotonic()
         row = connection.execute(self._renew, values).first()
@@ -252,13 +291,13 @@ class Writer:
             reading, its_time = row[:2]
             if its_time is not None and answered_at - asked_at < _CLOCK_READING_SECONDS:
                 self._clock.read_database(its_time, asked_at, answered_at)
-            self.lookout.check(connection, reading, now)
+            self.guard.check(connection, reading, now)
         return row is not None
 
     def _renewal_for(self, connection: Connection) -> TextClause:
-        if self._database.is_sqlite:
-            return _RENEW_SQLITE
-        return _RENEW_POSTGRES if read_timeline(connection, in_transaction=True) else _RENEW_WITH_NO_TIMELINE
+        return text(
+            _RENEW.format(*self.guard.sql(connection), "NULL" if self._database.is_sqlite else _CLOCK_AND_SETTINGS)
+        )
 
     def _note_renewal(self) -> None:
         """A wait for SQLite's write lock raises nothing, and shows only as a gap between renewals."""
@@ -288,7 +327,7 @@ class Writer:
                 self._has_row = False
         self._disconnect()
         self._engine.dispose()
-        self.lookout.close()
+        self.guard.close()
         if self._presence:
             self._presence.leave(as_dead=self._has_row)
 

@@ -134,6 +134,17 @@ class Agent(Generic[Answer]):
         return bool(self.masks) or any(tool.sensitive for agent in self.tree for tool in agent.runnable.values())
 
     @property
+    def sensitive_fields(self) -> dict[str, list[str]]:
+        """The names of the sensitive fields, by tool. Empty unless some tool has any."""
+        fields: dict[str, list[str]] = {}
+        for each in self.tree:
+            # A child's input and answer may hold the fields of any tool, which is what a tool with no entry hides.
+            for name, tool in each.runnable.items():
+                if not (tool.child or tool.task_parameter) or tool.sensitive:
+                    fields[name] = sorted({*fields.get(name, ()), *tool.sensitive})
+        return fields if any(fields.values()) else {}
+
+    @property
     def masks(self) -> list[str]:
         """With its children's, whose answers it holds."""
         return list(dict.fromkeys(pattern for agent in self.tree for pattern in agent.mask))
@@ -162,17 +173,12 @@ class Agent(Generic[Answer]):
 
     def typed(self, task: Task) -> Task:
         """With its answer as this agent's type. If that type has changed since, the JSON is all that can be given."""
-        if task.answer is None or self.format is None or task.state.has_no_model:
+        if task.answer is None or self.format is None or not task.state.turn:
             return task
         try:
             return replace(task, answer=self.format.load(dumps(task.answer)))
         except ValueError:
             return task
-
-    def can_undo(self, name: str) -> bool:
-        """Whether a call of that tool can leave something that the engine can undo."""
-        tool = self.tools.get(name)
-        return tool is not None and bool(tool.undo or (tool.child and any(map(tool.child.can_undo, tool.child.tools))))
 
     def as_tool(
         self,

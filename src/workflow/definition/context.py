@@ -58,6 +58,21 @@ class ToolContext(Generic[Deps]):
         return replace(plain, **overrides)
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class RecordingContext(ToolContext):
+    """A context that notes which of its fields were read."""
+
+    fields_read: set[str] = field(default_factory=set, compare=False)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _FIELDS:
+            self.fields_read.add(name)
+        return object.__getattribute__(self, name)
+
+
+_FIELDS = frozenset(ToolContext.__dataclass_fields__)
+
+
 @dataclass(frozen=True, slots=True)
 class Applied:
     """A reconciler's finding: the operation happened, with this result."""

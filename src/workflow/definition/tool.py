@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from typing_extensions import ParamSpec, TypeVar
 
 from workflow.common.errors import DefinitionError
+from workflow.common.text import dumps
 from workflow.definition import options
 from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
 from workflow.definition.identifier import Identifier, check_sameness
@@ -181,9 +182,9 @@ class Tool(Generic[P, R]):
             raise DefinitionError(f"{target.name} is already undone by {target.undo.name}. Keep one of them.")
         target.undo = self
 
-    def arguments_from(self, undone: Mapping[str, Any]) -> dict[str, Any]:
-        """An undo's share of the arguments of the call that it undoes."""
-        return {name: value for name, value in undone.items() if name in self._parameters.names}
+    @property
+    def parameter_names(self) -> Sequence[str]:
+        return self._parameters.names
 
     def _declare_guards(self, declared: ToolOptions) -> None:
         self.authorize = declared.get("authorize")
@@ -271,6 +272,7 @@ class Tool(Generic[P, R]):
             approval_timeout=self.approval_timeout,
             is_child=self.child is not None,
             has_undo=self.undo is not None,
+            sensitive=dumps(sorted(self.sensitive)) if self.sensitive else None,
         )
 
     def reconciler(self, function: Reconciler) -> Reconciler:

@@ -11,11 +11,13 @@ from workflow.common.errors import InputError
 from workflow.common.paging import in_pages
 from workflow.database import liveness
 from workflow.definition.agent import Agent
-from workflow.engine.records import Filters, Records
+from workflow.features.restores.evidence import continuity_of
 from workflow.features.threads import threads
 from workflow.ledger.operation import Rewind
 from workflow.runtime.forecast import Forecast, forecast
+from workflow.runtime.records import Filters, Records
 from workflow.store.tasks import PAGE, TaskRow, pages
+from workflow.wiring import FEATURES
 
 
 def app_names(agents: Iterable[Agent]) -> set[str]:
@@ -71,11 +73,9 @@ class App:
     def forecast(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[Forecast]:
         records, store = self._records, self._records.open()
         live = store.read(lambda connection: liveness.live_workers(connection, store.clock.moment()))
-        found = store.continuity()
+        found = continuity_of(store)
         careful = found.careful_since and Rewind(found.epoch, found.careful_since)
         for page in self.resumable(ids, filters):
             for log in records.logs(page):
                 agent = self._agents.get(log.row.agent)
-                yield forecast(
-                    log, agent, records.operation, store.clock.moment(), held=log.row.worker in live, careful=careful
-                )
+                yield forecast(log, agent, store, FEATURES, held=log.row.worker in live, careful=careful)

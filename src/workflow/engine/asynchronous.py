@@ -17,7 +17,6 @@ from workflow.database import queue
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
-from workflow.engine.records import Filters
 from workflow.engine.submitting import TaskOptions, checked_submission
 from workflow.features.batches import rehearsing, running
 from workflow.features.batches.control import check_rehearsal, settings_of
@@ -29,9 +28,12 @@ from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
+from workflow.runtime.records import Filters
 from workflow.runtime.runs import Run, Stop, check_positive
-from workflow.runtime.submission import Input
-from workflow.store.appends import Appended
+from workflow.runtime.scopes import DueTasks, run_each
+from workflow.store.commit import Appended
+from workflow.store.new_tasks import Input, NewTask
+from workflow.wiring import FEATURES
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,9 +59,9 @@ class AsyncEngine:
         self.agents = check_agents(agents)
         self._host = host = Host(self.agents, database, options, face="Engine")
         self.store, self.operator, self.app = host.store, host.operator, host.app
-        self._records, self._worker = host.records, host.worker
-        self.deploys = self._worker.resources.deploys
-        self.run_job = partial(running.run_job, self._worker, self._records)
+        self._records, self._scheduler = host.records, host.scheduler
+        self.deploys = self._scheduler.resources.deploys
+        self.run_job = partial(running.run_job, self._scheduler, self._records)
         self._watchers = Watchers(self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
@@ -78,10 +80,10 @@ class AsyncEngine:
         if self.store.database.is_inherited:
             return
         try:
-            self._worker.stop()
+            self._scheduler.stop()
             await self._watchers.close()
             await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
-            await self._worker.close()
+            await self._scheduler.close()
         finally:
             await helper_threads.call(self.operator.close)
 
@@ -91,8 +93,8 @@ class AsyncEngine:
 
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
-        self.store.database.hurry()
-        self._worker.stop()
+        self.store.database.stop_waiting()
+        self._scheduler.stop()
 
     get = _threaded(Operator.get)
     get_many = _threaded(Operator.get_many)
@@ -126,13 +128,17 @@ class AsyncEngine:
 
     async def run(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
         """Run a task until it finishes or needs a person. With the same id and submission, it is the same task."""
-        return await self._host.run(Run(many=False), await checked_submission(self._host, agent, input, options))
+        return await self._run(await checked_submission(self._host, agent, input, options))
+
+    async def _run(self, new: NewTask, listener: Callable[[Event], None] | None = None) -> Task:
+        async with self._scheduler.running(Run(many=False, listener=listener)) as run:
+            return await self._host.run(run, new)
 
     async def stream(self, agent: Agent | str, input: Input, **options: Unpack[TaskOptions]) -> AsyncGenerator[Event]:
         """Like `run`, yielding events as they happen. Leaving early stops the task, which stays resumable."""
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         new = await checked_submission(self._host, agent, input, options)
-        running = asyncio.create_task(self._host.run(Run(many=False, listener=events.put_nowait), new))
+        running = asyncio.create_task(self._run(new, events.put_nowait))
         running.add_done_callback(lambda _: events.put_nowait(None))
         try:
             while event := await events.get():
@@ -207,24 +213,23 @@ class AsyncEngine:
         check_positive(concurrency=concurrency, token_budget=token_budget)
         await self._host.open()
         pages = await helper_threads.call(self.app.resumable, ids, filters)
-        await self._worker.watcher.sweep()
+        await self._scheduler.watcher.sweep()
         finished: list[str] = []
 
         async def unheld() -> AsyncIterator[str]:
             while page := await helper_threads.call(next, pages, None):
-                await self._worker.unblock(page)
+                await self._scheduler.unblock(page)
                 for row in page:
-                    if self._worker.is_done_with(row):
+                    if self._scheduler.is_done_with(row):
                         finished.append(row.id)
                     elif row.agent in self.agents and (ids is not None or row.worker is None):
-                        await self._worker.resources.prepared(row.agent)
+                        await self._scheduler.resources.prepared(row.agent)
                         yield row.id
 
-        async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-            async with aclosing(self._worker.carry_all(run, unheld(), concurrency)) as results:
-                async for carried in results:
-                    if carried.final:
-                        yield await self._host.result(carried.task_id, carried.state)
+        async with self._scheduler.running(Run(many=True, token_budget=token_budget)) as run:
+            async with aclosing(run_each(self._scheduler, run, unheld(), concurrency)) as results:
+                async for rested in results:
+                    yield await self._host.result(rested.task_id, rested.state)
             self.last_stop = run.stopped
         for task in await self.get_many(finished):
             yield task
@@ -294,8 +299,10 @@ class AsyncEngine:
             if dry_run:
                 return await helper_threads.call(running.preview, self.store, job)
             if rehearse:
-                async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
-                    return await rehearsing.rehearse(self.store, job, run, settings, self._host.rates)
+                async with self._scheduler.running(Run(many=True, token_budget=token_budget)) as run:
+                    return await rehearsing.rehearse(
+                        self.store, FEATURES, self._scheduler.resources.rates, job, run, settings
+                    )
             await self._host.open()
             summary = await self.run_job(job, settings, submit_only=submit_only, on_progress=on_progress)
         self.last_stop = summary.stop
@@ -323,9 +330,11 @@ class AsyncEngine:
             except Exception:
                 logger.exception("on_task raised for task %s. Its outcome is stored, and the work goes on.", task.id)
 
-        async with self._worker.running(Run(many=True, token_budget=token_budget)) as run:
+        async with self._scheduler.running(Run(many=True, token_budget=token_budget)) as run:
             run.standing = not (until_idle or token_budget)
-            await self._worker.work(run, list(self.agents), concurrency, on_end, until_idle=until_idle)
+            await DueTasks(
+                self._scheduler, run, list(self.agents), concurrency, on_end, until_idle=until_idle
+            ).run_until_idle()
         self.last_stop = run.stopped
 
     list = _threaded(Operator.list)

@@ -14,8 +14,8 @@ from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine
 from workflow.engine.host import EngineOptions
 from workflow.engine.operator import Operator
-from workflow.engine.records import Filters
 from workflow.runtime.forecast import Forecast
+from workflow.runtime.records import Filters
 from workflow.runtime.runs import Stop
 
 P = ParamSpec("P")

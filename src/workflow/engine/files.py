@@ -8,7 +8,7 @@ from pathlib import Path
 from workflow.common.errors import InputError
 from workflow.common.text import Json
 from workflow.ledger.attachments import media_type
-from workflow.runtime.submission import Input
+from workflow.store.new_tasks import Input
 
 # The API's limit for one request.
 MAX_FILE_BYTES = 50_000_000

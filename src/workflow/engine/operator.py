@@ -6,6 +6,7 @@ import builtins
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
@@ -23,23 +24,25 @@ from workflow.common.codes import Decision, Status, Verdict
 from workflow.common.errors import DecisionRefused, InputError, ToolError
 from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
-from workflow.engine.records import Filters, Records
 from workflow.engine.resolving import deliver_masked, resolve_masked
 from workflow.features.batches.control import Batch, list_batches, set_paused
 from workflow.features.restores import recovering
+from workflow.features.restores.evidence import continuity_of
 from workflow.features.restores.recovering import Recovery
-from workflow.features.restores.rewinds import WayOn
+from workflow.features.restores.rewinds import RecoveryMode
 from workflow.features.retention.choosing import erase_matching, erase_named, prune_matching
 from workflow.features.retention.erasing import Erasure
 from workflow.features.retention.pruning import Pruning
+from workflow.features.undo.decisions import UndoToo, apply_undo, check_undo
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.waits import error_json
-from workflow.loop.call_rules.approvals import MAX_DENIAL_CHARS, Amendment, steps_of
-from workflow.loop.decisions import judge
+from workflow.loop.consent import MAX_DENIAL_CHARS, Amendment
 from workflow.loop.task import Task
-from workflow.store import decisions
+from workflow.runtime.records import Filters, Records
+from workflow.store.decisions import TaskDecision
 from workflow.store.tasks import count_by_status, unknown_by_task
 from workflow.store.where import Where
+from workflow.wiring import DECISIONS, store_at
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
@@ -54,7 +57,7 @@ class Operator:
     """
 
     def __init__(self, database: str | None = None, *, masked: bool = False) -> None:
-        self._records = Records(Store(database), {}, masked=masked)
+        self._records = Records(store_at(database), {}, masked=masked)
 
     def __enter__(self) -> Self:
         self.open()
@@ -64,7 +67,7 @@ class Operator:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit):
-            self._records.store.database.hurry()
+            self._records.store.database.stop_waiting()
         self.close()
 
     def open(self) -> Store:
@@ -103,7 +106,7 @@ class Operator:
     def stats(self) -> Stats:
         """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""
         store = self.open()
-        found = store.continuity()
+        found = continuity_of(store)
         return store.read(lambda connection: read_stats(connection, store.clock.moment(), found))
 
     def batches(self) -> builtins.list[Batch]:
@@ -166,11 +169,12 @@ class Operator:
 
     def undo(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """Queue a task that undoes what this finished one did, and return that. A dry run returns this one."""
-        author, task = self._records.author(by, reason), self.get(id)
-        decisions.check_undo(task.state, task.status)
+        author = self._records.author(by, reason)
+        self._records.rows([id])
         if dry_run:
-            return task
-        return self.get(self.open().write(lambda connection: decisions.undo_task(connection, id, author)).result())
+            self.open().read(partial(check_undo, task_id=id))
+            return self.get(id)
+        return self.get(self.open().write(partial(apply_undo, task_id=id, author=author)).result())
 
     def retry(
         self,
@@ -262,12 +266,14 @@ class Operator:
 
         `agents` have the tools that `from_file` names. An engine uses its own.
         """
-        way = recovering.way_on({WayOn.NOTHING_LOST: nothing_lost, WayOn.CAREFULLY: carefully, WayOn.FINISH: finish})
+        way = recovering.chosen_mode(
+            {RecoveryMode.NOTHING_LOST: nothing_lost, RecoveryMode.CAREFULLY: carefully, RecoveryMode.FINISH: finish}
+        )
         if way is None and from_log is None and from_file is None:
             return recovering.report(self._records)
         known = {**self._records.agents, **{agent.name: agent for agent in agents}}
         records, author = Records(self.open(), known, masked=False), self._records.author(by, reason)
-        return recovering.recover(records, way, from_log, from_file, author, dry_run=dry_run)
+        return recovering.recover(records, DECISIONS, way, from_log, from_file, author, dry_run=dry_run)
 
     def audit(self, name: str, **filters: Unpack[AuditFilters]) -> builtins.list[Json]:
         """The rows of a named report."""
@@ -344,17 +350,17 @@ class Operator:
         amendment: Amendment = Amendment(),  # noqa: B008
         undo: bool = False,
     ) -> Task:
-        author = self._records.author(by, reason)
-        if dry_run:
-            task = self.get(id)
-            steps_of(task.state, judge(task.state, task.status, decision, call, without), amendment, author.now.at)
-            return task
+        decided = TaskDecision(id, decision, self._records.author(by, reason), call, without, amendment)
+        store = self.open()
         self._records.rows([id])
-        self.open().write(
-            lambda connection: decisions.decide_on_task(
-                connection, id, decision, call, author, without=without, amendment=amendment, undo=undo
-            )
-        ).result()
+        if dry_run:
+            store.read(partial(DECISIONS.check, decision=decided))
+            if undo:
+                store.read(partial(check_undo, task_id=id, is_cancelled=True))
+        else:
+            store.write(
+                partial(DECISIONS.apply, decision=decided, parts=[UndoToo(decided.author)] if undo else [])
+            ).result()
         return self.get(id)
 
 

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from functools import partial
 
 from workflow.common.errors import DecisionRefused
-from workflow.engine.records import Records
+from workflow.features.children.tasks import child_of
 from workflow.features.masking.masker import Masker
 from workflow.features.masking.remasking import mask_again, masker_of
+from workflow.features.restores.evidence import continuity_of
+from workflow.features.restores.forgotten import objection_to_verdict
 from workflow.ledger import deliveries, verdicts
 from workflow.ledger.operation import NO_TASK, Operation
 from workflow.ledger.storage import DELIVER
+from workflow.runtime.records import Records
 from workflow.store.decisions import Author
-from workflow.store.family import child_of
 
 # Takes the result and the reason, as they may be shown.
 _Settle = Callable[[str | None, str | None], Operation]
@@ -19,7 +21,8 @@ _Settle = Callable[[str | None, str | None], Operation]
 
 def resolve_masked(records: Records, finding: verdicts.Finding, *, dry_run: bool) -> Operation:
     def settle(masked: str | None, reason: str | None) -> Operation:
-        return verdicts.resolve(records.open(), finding._replace(reason=reason), lambda *_: masked, dry_run=dry_run)
+        objector = partial(objection_to_verdict, continuity_of(records.open()))
+        return verdicts.resolve(records.store, finding._replace(reason=reason), masked, objector, dry_run=dry_run)
 
     return _masking(records, finding.operation_id, finding.result, finding.reason, settle, dry_run)
 

@@ -7,24 +7,15 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, TypedDict
 
-from workflow.common.codes import FINISHED
-from workflow.common.commands import command_line
 from workflow.common.errors import InputError
 from workflow.common.keywords import check_keywords
-from workflow.common.text import dumps
 from workflow.common.threads import helper_threads
-from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.engine.files import with_files
 from workflow.engine.host import Host
 from workflow.features.threads import threads
-from workflow.features.threads.follow_ups import UNDO_NOTE, left_open, left_unknown
-from workflow.ledger.storage import read_operation
-from workflow.log.steps import changed
-from workflow.loop.decisions import operations_of
-from workflow.runtime.submission import Input, Submission, start_time, submission
-from workflow.store.family import news_of_undos
-from workflow.store.tasks import Log
+from workflow.features.threads.follow_ups import check_parent, follow_up
+from workflow.store.new_tasks import Input, NewTask, start_time, submission
 
 
 class TaskOptions(TypedDict, total=False):
@@ -41,14 +32,16 @@ class TaskOptions(TypedDict, total=False):
     model: str | None  # likewise
 
 
-async def checked_submission(host: Host, agent: Agent | str, input: Input, options: TaskOptions) -> Submission:
+async def checked_submission(host: Host, agent: Agent | str, input: Input, options: TaskOptions) -> NewTask:
     check_keywords(options, TaskOptions)
     known = host.app.agent(agent)
     await host.open()
     files, follows = options.get("files"), options.get("follows")
     if follows is not None and options.get("thread") is not None:
         raise InputError("A task in a thread follows the one before it. Leave out either follows or thread.")
-    parent = None if follows is None else await _parent(host, follows, options.get("tenant"))
+    parent = None if follows is None else (await helper_threads.call(host.records.logs, [await host.row(follows)]))[0]
+    if parent:
+        check_parent(parent, options.get("tenant"))
     new = submission(
         known,
         await helper_threads.call(with_files, input, files) if files else input,
@@ -62,41 +55,10 @@ async def checked_submission(host: Host, agent: Agent | str, input: Input, optio
         model=options.get("model"),
         thread=options.get("thread"),
         parent=(parent.row.id, parent.row.last_seq) if parent else None,
-        left_open=await _left_open(host.store, parent) if parent else None,
     )
     if new.step.thread is not None:
         thread = threads.ThreadKey(new.step.thread, new.step.tenant)
         return replace(new, history=await host.store.read_async(partial(threads.steps_to_mask_by, thread=thread)))
     if parent is None:
         return new
-    # The keys and digests of the operations that it may ask for again can be compared only under their salt.
-    if parent.row.salt and left_unknown(parent.state(), new.step.left_open or {}):
-        new = replace(new, row=new.row | {"salt": parent.row.salt})
-    if note := await host.store.read_async(partial(news_of_undos, parent=parent)):
-        content = new.step.value() | {UNDO_NOTE: note}
-        new = replace(new, step=changed(new.step, content=dumps(content), parsed=content))
-    return replace(new, history=parent.all_steps())
-
-
-async def _left_open(store: Store, parent: Log) -> dict[str, str]:
-    state, now = parent.state(), store.clock.moment()
-    ids = operations_of(state)
-    found = await store.read_async(lambda connection: {id: read_operation(connection, id, now) for id in ids})
-    return left_open(state, found)
-
-
-async def _parent(host: Host, id: str, tenant: str | None) -> Log:
-    log = (await helper_threads.call(host.records.logs, [await host.row(id)]))[0]
-    state = log.state()
-    if log.row.status not in FINISHED:
-        raise InputError(
-            f"Task {id} is {log.row.status}. Finish it before following it up, or end it with: "
-            f"{command_line('cancel', [], [id])}"
-        )
-    if log.row.erased_at is not None or any(steps[0].content is None for _, steps in log.ancestors):
-        raise InputError(f"The history of task {id} was erased. Start a new task instead.")
-    if state.has_no_model:
-        raise InputError(f"Task {id} has no model, and so no history to follow up. Start a new task instead.")
-    if state.tenant != tenant:
-        raise InputError(f"Task {id} belongs to another tenant. Give the follow-up the same tenant.")
-    return log
+    return await host.store.read_async(partial(follow_up, new=new, parent=parent, now=host.store.clock.moment()))

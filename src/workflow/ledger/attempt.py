@@ -232,7 +232,7 @@ class RunningAttempt:
         # Until it is stored, the attempt counts as running for as long as this process lives.
         has_result = self._end is not None and self._end.data is not None
         while isinstance(error := stored.exception(), DatabaseError):
-            if has_result and isinstance(error, DatabaseAway) and not self._store.database.writes.is_hurried:
+            if has_result and isinstance(error, DatabaseAway) and not self._store.database.writes.has_stopped_waiting:
                 logger.warning("Still holding the result of operation %s, until the database is back.", operation_id)
             elif self._attempts.closing.wait(_STORE_AGAIN_SECONDS):
                 break

@@ -244,3 +244,8 @@ def _hidden_names(value: Any, sensitive: frozenset[str]) -> set[str]:
     declared = type(value).model_fields.items() if isinstance(value, BaseModel) else ()
     aliased = (name for name, field in declared if field.alias in sensitive or str(field.validation_alias) in sensitive)
     return {*sensitive, *aliased}
+
+
+def started_id(role: str, *cause: object) -> str:
+    """The id of a task that another starts. It follows from the cause, and is stored, so it must not change."""
+    return f"{role}_{fingerprint(cause, 32)}"

@@ -12,7 +12,9 @@ from workflow.common.text import Json, dumps, loads
 from workflow.database import bulk, liveness
 from workflow.database.tables import events, operations, steps
 from workflow.ledger import envelope
+from workflow.ledger.identity import generation_id
 from workflow.ledger.operation import (
+    FAILED,
     LONG_AGO,
     SUCCEEDED,
     Awaiting,
@@ -194,3 +196,20 @@ def from_row(row: RowMapping) -> Operation:
         abandoned=bool(row["abandoned"]),
         result=Result(row["output_seq"], row["result"], row["masked_result"]),
     )
+
+
+def latest_generation(connection: Connection, first_id: str, *, unless_failed: bool = False) -> int:
+    """The last generation of a key that has a row, or 0. Each needs the one before, so halving finds it."""
+
+    def status(generation: int) -> str | None:
+        row = select(operations.c.status).where(operations.c.id == generation_id(first_id, generation))
+        found: str | None = connection.scalar(row)
+        return found
+
+    stored, missing = 0, 1
+    while status(missing):
+        stored, missing = missing, missing * 2
+    while missing - stored > 1:
+        middle = (stored + missing) // 2
+        stored, missing = (middle, missing) if status(middle) else (stored, middle)
+    return stored - 1 if stored and unless_failed and status(stored) == FAILED else stored

@@ -12,7 +12,6 @@ from workflow.common.codes import Verdict
 from workflow.common.errors import DecisionRefused, NotFound
 from workflow.database.store import Store
 from workflow.database.tables import events
-from workflow.features.restores.forgotten import refusal_after
 from workflow.ledger import waiters
 from workflow.ledger.operation import (
     FAILED,
@@ -26,7 +25,6 @@ from workflow.ledger.operation import (
     Operation,
     Refused,
     Result,
-    Rewind,
     RuleOut,
     transition,
 )
@@ -60,10 +58,12 @@ class Finding(NamedTuple):
     origin: str | None = None
 
 
-def resolve(
-    store: Store, finding: Finding, mask: Callable[[Operation, str], str | None], *, dry_run: bool
-) -> Operation:
-    """The operation as the finding leaves it. Raises DecisionRefused."""
+# A further reason why an event may not happen to an operation.
+Objector = Callable[[Operation, Confirm | RuleOut, Moment], Refused | None]
+
+
+def resolve(store: Store, finding: Finding, masked: str | None, objector: Objector, *, dry_run: bool) -> Operation:
+    """The operation as the finding leaves it. `masked` is its result as it may be shown. Raises DecisionRefused."""
 
     def read(connection: Connection) -> Operation:
         return _found(read_operation(connection, finding.operation_id, store.clock.moment()), finding)
@@ -72,8 +72,8 @@ def resolve(
         by, result, now = f"operator:{finding.by}", finding.result, store.clock.moment()
         event: Confirm | RuleOut = RuleOut(by, finding.attempt, now)
         if finding.verdict is Verdict.APPLIED:
-            event = Confirm(by, Result(json=result, masked=result and mask(operation, result)), finding.attempt)
-        settled = (rewind and refusal_after(rewind, operation, event, now)) or transition(operation, event, now)
+            event = Confirm(by, Result(json=result, masked=masked), finding.attempt)
+        settled = objector(operation, event, now) or transition(operation, event, now)
         if isinstance(settled, Refused):
             raise DecisionRefused(_explained(operation, settled))
         return settled
@@ -86,10 +86,7 @@ def resolve(
         waiters.wake(connection, settled.id)
         return settled
 
-    operation, log = store.read(read), store.continuity()
-    if log.rewound and finding.verdict is not Verdict.APPLIED:
-        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run: workflow recover")
-    rewind = log.careful_since and Rewind(log.epoch, log.careful_since)
+    operation = store.read(read)
     # Whatever else is wrong with the finding is said at once, and not after the wait for a silent worker.
     if_silent_is_dead = [
         each._replace(worker_gone=LONG_AGO) if each.lapsed_lease else each for each in operation.open_attempts

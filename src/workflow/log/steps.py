@@ -23,6 +23,10 @@ from workflow.ledger.policy import Effect, Policy
 
 T = TypeVar("T")
 
+# Keys in the content of a task's first step, beside what it was given. They hold words, and so are erased with it.
+REDO = "redo"  # what the earlier tasks of its row did
+UNDO_NOTE = "undone"  # what its model is told of the undos of earlier tasks
+
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 def _step(kind: type[T]) -> type[T]:
@@ -98,6 +102,7 @@ class Submitted(Step):
     left_open: Mapping[str, str] | None = None  # the envelope for each of those that has a step in the parent
     on_finished: str | None = None  # the tool's name, for a cancellation, which has no app
     thread: str | None = None
+    redo_of: str | None = None  # the first task of its row. A step of format version 2 lacks it, and its row has it.
     # Of a task that another one started:
     caller: str | None = None
     role: Role | None = None
@@ -156,6 +161,11 @@ class RequestSent(TurnStep):
     background: bool = False
     job_bytes: int | None = None  # its size in a job's file, if it goes through the provider's Batch API
 
+    @property
+    def delivery(self) -> str:
+        """The delivery that can collect its result."""
+        return "batch" if self.job_bytes else "background" if self.background else "plain"
+
 
 @_step
 class ResponseStarted(TurnStep):
@@ -184,6 +194,10 @@ class ResponseReceived(RequestEnded):
     reasoning_tokens: int | None = None  # of the output tokens
     cost: float | None = None  # US dollars, at the prices of its time
     unusable: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
 
     @property
     def lacks_price(self) -> bool:

@@ -1,14 +1,15 @@
-"""What `decide` can ask for, and what it must be told beyond the steps."""
+"""What `decide` can ask for, what it must be told beyond the steps, and the seams at which features add rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from workflow.common.codes import BlockReason, Verdict, WaitReason
+from workflow.common.clock import Moment
+from workflow.common.codes import BlockReason, Role, Verdict, WaitReason
 from workflow.ledger.operation import Operation, Rewind
 from workflow.ledger.policy import Policy
 from workflow.log.steps import RequestSent, Step
-from workflow.loop.state import Call
+from workflow.loop.state import Call, State
 
 
 class ToolTerms(NamedTuple):
@@ -24,10 +25,11 @@ class ToolTerms(NamedTuple):
     is_child: bool = False
     is_offered: bool = True  # to the model
     has_undo: bool = False
+    sensitive: str | None = None  # the names of its sensitive fields, as a JSON list
 
 
 class Pause(NamedTuple):
-    """Of every client that a task could use. `until` is infinite if it lasts for the rest of the run."""
+    """A tool, or every client that a task could use, is not to be called. `until` is infinite for a whole run."""
 
     name: str
     until: float
@@ -42,11 +44,28 @@ class Write:
     operation: Operation | None = None
     verdict: Verdict | None = None  # to be logged for the operation's own task, which is not this one
     replays: Operation | None = None  # the success that the steps pass on, which must not have changed
+    parts: Sequence[Any] = ()  # each is a `CommitPart`
 
 
 @dataclass(frozen=True, slots=True)
 class Look:
+    """Read an operation into `Observed.operations`."""
+
     operation_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A fact that a rule or a binder needs. The driver finds it out, and asks them again."""
+
+
+@dataclass(frozen=True, slots=True)
+class FeatureAction:
+    """Steps that a feature cannot compose without the log or the app. `wiring.py` names the function that does."""
+
+    def describe(self) -> str:
+        """For `resume --dry-run`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,18 +75,21 @@ class Plan:
     call: Call
     tool: ToolTerms
     keeps_operation: bool = False
-    is_undone: bool = False  # the operation that it was planned for
+    is_spent: bool = False  # the operation that it was planned for no longer stands, so its key needs another
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """Enter the tool, if its hooks allow the call."""
+
     call: Call
     tool: ToolTerms
     operation: Operation | None  # the version to build on
     policy: Policy
-    ask_approval: bool  # first ask the tool whether this call needs a person
-    unless_lookalike: bool
-    doubt: Rewind | None = None  # once the call is allowed, record that it may have been made before, and enter nothing
+    unless_lookalike: bool = False
+    ask_approval: bool = False  # first ask the tool whether this call needs a person
+    along: FeatureAction | None = None  # stored together with the start
+    instead: FeatureAction | None = None  # once the call is allowed, this takes the place of the tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,49 +99,34 @@ class Replay:
     call: Call
     tool: ToolTerms
     operation: Operation
+    any_arguments: bool = False  # the call wants only that the operation is done
 
 
 @dataclass(frozen=True, slots=True)
 class Reconcile:
+    """Ask the tool's reconciler whether the operation's latest attempt took effect."""
+
     call: Call
     tool: ToolTerms
     operation: Operation
 
 
 @dataclass(frozen=True, slots=True)
-class CollectChild:
-    """Take in what a child task that has ended used."""
-
-    call: Call
-
-
-@dataclass(frozen=True, slots=True)
-class ListUndos:
-    """Make a call for each thing that today's tools can undo in the task that this one is about."""
-
-
-@dataclass(frozen=True, slots=True)
 class SendRequest:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Fetch:
-    """Ask for a background response by its stored id."""
-
-    response_id: str
-    cancel: bool = False
+    """Ask the model for the next turn."""
 
 
 @dataclass(frozen=True, slots=True)
 class Collect:
-    """Take the request's result, if its job has brought one."""
+    """Take the result of a request that the provider works on by itself, if there is one yet."""
 
     request: RequestSent
 
 
 @dataclass(frozen=True, slots=True)
 class Validate:
+    """Check the model's answer."""
+
     text: str
 
 
@@ -136,6 +143,8 @@ class Wait:
     until: float | None = None
     call: Call | None = None
     operation: Operation | None = None
+    rank: float = 0.0  # of several long waits, the task is parked on the lowest. By default that is its `until`.
+    awaits: str | None = None  # in words for `resume --dry-run`, where the reason does not say enough
 
     @property
     def may_take_days(self) -> bool:
@@ -156,34 +165,50 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    pass
+    """The task has ended."""
 
 
-CallAction = Write | Look | Plan | Attempt | Replay | Reconcile | CollectChild | Join | Wait | Block
-Action = CallAction | SendRequest | Fetch | Collect | Validate | ListUndos | Done
+CallAction = Write | Look | Question | FeatureAction | Plan | Attempt | Replay | Reconcile | Join | Wait | Block
+Action = CallAction | SendRequest | Collect | Validate | Done
+
+Subject = TypeVar("Subject")
+# Gives the action to take in place of the usual one, or None.
+CallRule = Callable[[State, Subject, Moment, "Observed"], CallAction | None]
+# Gives a task's next action once its calls have none: new calls, or its end. None if it waits for its open calls.
+Program = Callable[[State, Moment, "Observed"], Action | None]
+
+
+class Rules(NamedTuple):
+    """What features add to `decide`. At each stage, the first rule that gives an action decides."""
+
+    programs: Mapping[Role | None, Program]
+    for_open_call: tuple[CallRule[Call], ...]  # asked before anything else
+    before_replay: tuple[CallRule[Replay], ...]
+    before_attempt: tuple[CallRule[Attempt], ...]  # one that gives an `Attempt` amends it, and the rest are still asked
+    for_unknown_outcome: tuple[CallRule[Reconcile], ...]
+    side_by_side: tuple[Callable[[State, Call], bool], ...]  # side effects that need not wait for one another
 
 
 @dataclass(slots=True)
 class Observed:
-    """What a task's steps cannot say. A resume starts with today's tools and nothing else."""
+    """What a task's steps cannot say. A resume starts with the rules and today's tools, and nothing else."""
 
+    rules: Rules
     # By name, and by the name that each records its operations under.
     tools: Mapping[str, ToolTerms]
-    paused_until: Mapping[str, float] = field(default_factory=dict)  # by tool
-    client_pause: Pause | None = None
     careful: Rewind | None = None
+    pauses: dict[str | None, Pause] = field(default_factory=dict)  # by tool; the model's is under None
     running: set[str] = field(default_factory=set)  # call ids
     requesting: bool = False
-    awaits_job: bool = False  # `Collect` found no result
-    next_fetch_at: float = 0.0
+    collect_later: Wait | None = None  # `Collect` found no result
     # What `Look` found, by the id looked for.
     operations: dict[str, Operation | None] = field(default_factory=dict)
     lookalikes: dict[str, Operation | None] = field(default_factory=dict)
-    shared: set[str] = field(default_factory=set)  # those that another task was given, as an undo found them
+    answers: dict[Question, Any] = field(default_factory=dict)
     # What `Plan` found, by call id: why the arguments no longer fit the tool, or None if they do.
     misfits: dict[str, str | None] = field(default_factory=dict)
-    # Also by call id, if its key function reads an id: the key that it would have had as each call in `left_unknown`.
-    keys_elsewhere: dict[str, dict[str, Any]] = field(default_factory=dict)
+    other_keys: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # likewise: `Binding.other_keys`
+    new_operations: dict[str, Operation] = field(default_factory=dict)  # as each plan derived it, by id
     just_planned: set[str] = field(default_factory=set)  # call ids whose operation nobody has tried to start yet
     # What asking the tool found, by call id: why it needs approval.
     needs_approval: dict[str, str] = field(default_factory=dict)
@@ -191,3 +216,15 @@ class Observed:
     def tool_for(self, call: Call) -> ToolTerms | None:
         recorded_as = call.plan and call.plan.recorded_as
         return self.tools.get(call.tool) or self.tools.get(recorded_as or "")
+
+    def operation_to_start(self, attempt: Attempt) -> Operation | None:
+        """The operation as it is stored, or as it was derived if it is new. A read has none."""
+        return attempt.operation or self.new_operations.get(attempt.call.operation_id or "")
+
+    def forget_readings(self) -> None:
+        """So that whatever may have changed in the log is read again."""
+        self.operations.clear()
+        self.lookalikes.clear()
+        self.answers.clear()
+        if self.collect_later and self.collect_later.until is None:
+            self.collect_later = None

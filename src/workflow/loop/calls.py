@@ -3,35 +3,33 @@
 - A call in doubt gets no output and no new attempt, unless the other side deduplicates that attempt.
 - A call whose operation another call has started waits for it, and then replays it or makes the next attempt.
 - A call that has not started takes today's options. One in doubt takes the more cautious of the stored and today's.
-- In careful mode, a call is put in doubt before its operation is first attempted.
+
+Features have their say through `Rules`, at four stages. Each can hold a call back or answer it, and none can start one.
 """
+
+from collections.abc import Sequence
 
 from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, Verdict, WaitReason
-from workflow.features.restores import careful
-from workflow.features.threads.follow_ups import may_be_reworded
-from workflow.features.undo import rules
-from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
+from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation, Redeclare, must, transition
 from workflow.ledger.policy import Policy
-from workflow.loop import outcomes
+from workflow.loop import outcomes, pending
 from workflow.loop.actions import (
     Attempt,
     Block,
     CallAction,
-    CollectChild,
+    CallRule,
     Look,
     Observed,
     Plan,
     Reconcile,
     Replay,
+    Subject,
     ToolTerms,
     Wait,
     Write,
 )
-from workflow.loop.call_rules import approvals, pending
-from workflow.loop.family import MAX_CHILDREN
-from workflow.loop.recovery import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
-from workflow.loop.redo import is_closed
+from workflow.loop.retries import MAX_UNANSWERED_ASKS, OVERRUN_PATIENCE_SECONDS
 from workflow.loop.state import Call, Consent, Phase, State
 
 _OVERRUN_POLL_SECONDS = 2.0
@@ -42,17 +40,16 @@ _LOOKS_IN_A_LEASE = 8
 def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, may_rerun: bool = True) -> CallAction:
     if call.hosted:
         return _for_hosted_call(state, call)
-    if call.approve_by and call.consent is Consent.NOT_ASKED and not call.attempt and now.at >= call.approve_by:
-        return approvals.expired(state, call)
+    for rule in observed.rules.for_open_call:
+        if action := rule(state, call, now, observed):
+            return action
     if call.phase is Phase.NEW:
-        return _for_new_call(state, call, now, observed)
+        return _for_new_call(state, call, observed)
     if call.phase is Phase.SLEEPING:
         return pending.for_sleep(state, call, now)
-    if (operation_id := call.operation_id) and operation_id not in observed.operations:  # noqa: SIM102
-        if _must_look(state, call, observed):
-            return Look(operation_id)
-    if call.plan and call.plan.undoes and call.plan.undoes not in observed.operations:
-        return Look(call.plan.undoes)
+    operation_id = call.operation_id
+    if operation_id and operation_id not in observed.operations and _must_look(state, call, observed):
+        return Look(operation_id)
     operation = observed.operations.get(operation_id or "")
     if call.is_running:
         return outcomes.interrupted(state, call, operation, now)
@@ -62,28 +59,21 @@ def decide_call(state: State, call: Call, now: Moment, observed: Observed, *, ma
         return Block(BlockReason.UNREADABLE, f"The log has lost the row of operation {operation_id}.", call)
     if operation.unsettled and operation.belongs_to(state.task_id, call.call_id):
         return _for_doubt(state, call, operation, now, observed, may_rerun=may_rerun and call.phase is Phase.UNKNOWN)
-    if call.is_child and call.child_ended is None:
-        return CollectChild(call)
     return outcomes.settled_elsewhere(state, call, operation)
 
 
 def _must_look(state: State, call: Call, observed: Observed) -> bool:
-    """A call that has just been planned need not: storing its start either creates the operation or is declined."""
-    tool = observed.tool_for(call)
-    just_planned = call.call_id in observed.just_planned and not observed.careful
-    # Nobody is asked to approve a mere replay.
-    return not just_planned or state.side_effects_closed or tool is None or _may_need_approval(call, tool)
+    """False for a call that has just been planned: storing its start either creates the operation or is declined."""
+    return call.call_id not in observed.just_planned or bool(state.closed_when) or observed.tool_for(call) is None
 
 
-def _for_new_call(state: State, call: Call, now: Moment, observed: Observed) -> CallAction:
+def _for_new_call(state: State, call: Call, observed: Observed) -> CallAction:
     if call.consent is Consent.DENIED:
         return outcomes.denial(state, call, None)
     tool = observed.tool_for(call)
     if call.step.undeclared and (tool is None or tool.name != call.tool or not tool.is_offered):
         offered = list(dict.fromkeys(each.name for each in observed.tools.values() if each.is_offered))
         return outcomes.refusal(state, call, CallError.UNKNOWN_TOOL, f"There is no such tool. Use one of: {offered}")
-    if tool and call.edit and (misfit := observed.misfits.get(call.call_id)):
-        return approvals.ask_again(call, tool, misfit, now)
     return Plan(call, tool) if tool else _tool_is_gone(call, None)
 
 
@@ -98,7 +88,7 @@ def _for_planned_call(
             return Look(call.same_as)
         return outcomes.denial(state, call, observed.operations.get(call.same_as or ""))
     tool = _todays_tool(call, operation, observed)
-    if operation and operation.unsettled and operation.task_id != NO_TASK and not state.side_effects_closed:
+    if operation and operation.unsettled and operation.task_id != NO_TASK and not state.closed_when:
         # Its own task will settle it, unless that task has ended.
         if operation.abandoned:
             return _for_doubt(state, call, operation, now, observed, may_rerun=False)
@@ -106,37 +96,27 @@ def _for_planned_call(
     if not isinstance(tool, ToolTerms):
         return tool
     if operation and succeeded:
-        return rules.before_replay(state, call, tool, operation, now, observed) or Replay(call, tool, operation)
-    if call.operation_id and state.side_effects_closed:
-        when = "in this redo" if is_closed(state.submission) else "once an answer has been rejected"
-        message = f"No new side effect starts {when}."
+        replay = Replay(call, tool, operation)
+        return _first_ruling(observed.rules.before_replay, state, replay, now, observed) or replay
+    if call.operation_id and state.closed_when:
+        message = f"No new side effect starts {state.closed_when}."
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
-    if call.plan and call.plan.undoes:  # noqa: SIM102
-        if action := rules.before_undo(state, call, tool, observed.operations[call.plan.undoes], now, observed):
-            return action
-    if tool.is_child and state.children >= MAX_CHILDREN and not state.has_no_model:
-        return outcomes.refusal(state, call, CallError.TOO_MANY_CHILDREN, f"A task may start {MAX_CHILDREN} others.")
     if call.failures >= tool.policy.max_attempts:
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
-    unless_lookalike = not (tool.exact_key or call.separate)
-    if unless_lookalike and (other := observed.lookalikes.get(call.operation_id or "")) and other.status is not FAILED:
-        return Block(BlockReason.LOOKALIKE, outcomes.lookalike_message(state, call, other), call, other)
-    keys = observed.keys_elsewhere.get(call.call_id, {})
-    for left in may_be_reworded(state, call, keys, scoped=not tool.has_shared_key) if unless_lookalike else ():
-        if left not in observed.operations:
-            return Look(left)
-        # A ruling on one call says nothing of the next, so only a verdict ends the asking.
-        other = observed.operations[left]
-        if other and other.status is not FAILED and (other.unsettled or left not in state.ruled_on):
-            message = f"This may repeat, in other words, the call of {call.tool} that task {other.task_id} left open"
-            return Block(BlockReason.LOOKALIKE, f"{message}: operation {other.id}.", call, other)
-    ask_approval = _may_need_approval(call, tool)
-    if ask_approval and (why := observed.needs_approval.get(call.call_id)):
-        return approvals.ask(call, tool, why, now)
-    policy = _policy_of_next_attempt(call, tool)
-    doubt = careful.reason_to_doubt(operation, policy, observed) if call.operation_id else None
-    attempt = Attempt(call, tool, operation, policy, ask_approval, unless_lookalike, doubt)
+    attempt = Attempt(call, tool, operation, _policy_of_next_attempt(call, tool), not (tool.exact_key or call.separate))
+    for rule in observed.rules.before_attempt:
+        ruling = rule(state, attempt, now, observed)
+        if isinstance(ruling, Attempt):
+            attempt = ruling
+        elif ruling:
+            return ruling
     return _when_due(attempt, now, observed)
+
+
+def _first_ruling(
+    rules: Sequence[CallRule[Subject]], state: State, subject: Subject, now: Moment, observed: Observed
+) -> CallAction | None:
+    return next(filter(None, (rule(state, subject, now, observed) for rule in rules)), None)
 
 
 def _for_doubt(
@@ -156,13 +136,11 @@ def _for_doubt(
         return _tool_is_gone(call, operation)
     if operation.policy.cautious(deployed.policy) != operation.policy:
         return Write([], must(transition(operation, Redeclare(deployed.policy), now)))
-    if rewind := careful.reason_to_doubt(operation, operation.policy, observed):
-        return careful.doubted_further(operation, deployed, rewind, now)
-    is_forgotten = operation.doubted[1] == operation.attempt
+    usual = Reconcile(call, deployed, operation)
+    if ruling := _first_ruling(observed.rules.for_unknown_outcome, state, usual, now, observed):
+        return ruling
     may_rerun = may_rerun and call.failures < operation.policy.max_attempts
     may_rerun = may_rerun and operation.is_deduplicated(now.plus(max(0.0, call.not_before - now.at)))
-    if is_forgotten and not deployed.has_reconciler:
-        return unknown(f"The log was rewound, and may have forgotten that {call.tool} ran. It has no reconciler.")
     if not (may_rerun or deployed.has_reconciler):
         whose = "" if call.in_doubt else f" in task {operation.task_id}, which has ended"
         how = "had no delivery in time" if call.timed_out else "was cut off"
@@ -171,11 +149,9 @@ def _for_doubt(
     if not isinstance(tool, ToolTerms):
         return tool
     if may_rerun:
-        return _when_due(Attempt(call, tool, operation, operation.policy, False, False), now, observed)
+        return _when_due(Attempt(call, tool, operation, operation.policy), now, observed)
 
     finding = call.finding if call.finding_attempt == operation.attempt else None
-    if finding is Verdict.UNTRUSTED and is_forgotten:
-        return unknown(f"The log was rewound, and may have forgotten a run of {call.tool} that no reconciler can find.")
     if finding is Verdict.UNTRUSTED:
         return unknown("The reconciler found nothing, but this attempt started before the tool had a reconciler.")
     if finding is Verdict.NO_ANSWER and call.unanswered_asks >= MAX_UNANSWERED_ASKS:
@@ -183,7 +159,7 @@ def _for_doubt(
     if finding is Verdict.NO_ANSWER and now.at < call.not_before:
         return Wait(WaitReason.BACKOFF, call.not_before, call, operation)
     if finding is not Verdict.TOO_EARLY or operation.is_quiet(now):
-        return Reconcile(call, tool, operation)
+        return usual
     left = operation.seconds_until_quiet(now)
     if leases := [each.lapsed_lease for each in operation.open_attempts if each.lapsed_lease]:
         left = min(leases) / _LOOKS_IN_A_LEASE
@@ -217,14 +193,10 @@ def _tool_is_gone(call: Call, operation: Operation | None) -> Block:
 
 
 def _policy_of_next_attempt(call: Call, tool: ToolTerms) -> Policy:
-    """A call that has started keeps its effect. Declared in two ways, it is not trusted to be idempotent."""
+    """Today's policy with the effect that the call started with. If the two differ, it is not taken for idempotent."""
     if call.plan is None or call.plan.effect is tool.policy.effect:
         return tool.policy
     return tool.policy._replace(effect=call.plan.effect, window=None)
-
-
-def _may_need_approval(call: Call, tool: ToolTerms) -> bool:
-    return tool.may_need_approval and call.consent is Consent.NOT_ASKED and not call.attempt
 
 
 def _when_due(attempt: Attempt, now: Moment, observed: Observed) -> Attempt | Wait:
@@ -232,12 +204,12 @@ def _when_due(attempt: Attempt, now: Moment, observed: Observed) -> Attempt | Wa
     if now.at < call.not_before:
         return Wait(WaitReason.BACKOFF, call.not_before, call)
     # A pause is judged by calls' first tries, so the retries of a few bad rows do not wait for it.
-    if not call.failures and now.at < (until := observed.paused_until.get(attempt.tool.name, 0.0)):
-        return Wait(WaitReason.TOOL_PAUSED, until, call)
+    if not call.failures and (pause := observed.pauses.get(attempt.tool.name)) and now.at < pause.until:
+        return Wait(WaitReason.TOOL_PAUSED, pause.until, call)
     return attempt
 
 
 def _for_hosted_call(state: State, call: Call) -> Write | Block:
-    if call.consent is Consent.NOT_ASKED and not state.side_effects_closed:
+    if call.consent is Consent.NOT_ASKED and not state.closed_when:
         return Block(BlockReason.APPROVAL, f"The MCP call {call.tool} needs approval.", call)
     return outcomes.hosted_answer(call, approve=call.consent is Consent.APPROVED)

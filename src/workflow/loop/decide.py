@@ -2,7 +2,7 @@
 
 Invariants:
 - Side effects run one at a time in the model's order, and a read waits for the side effects before it.
-  Child tasks that the model asks for together run side by side.
+  Only those that `Rules.side_by_side` names run together.
 - A task does not fail while one of its operations is unsettled.
 """
 
@@ -10,19 +10,18 @@ from dataclasses import replace
 from math import inf
 
 from workflow.common.clock import Moment
-from workflow.common.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Status, Verdict, WaitReason
+from workflow.common.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Verdict, WaitReason
 from workflow.common.money import dollars
 from workflow.ledger.operation import STARTED, CutOff, must, transition
 from workflow.ledger.policy import Effect
 from workflow.log import steps
-from workflow.loop import family, wording
+from workflow.loop import wording
 from workflow.loop.actions import (
     Action,
     Attempt,
     Block,
     Collect,
     Done,
-    Fetch,
     Join,
     Look,
     Observed,
@@ -33,8 +32,8 @@ from workflow.loop.actions import (
 )
 from workflow.loop.calls import decide_call
 from workflow.loop.decisions import ASKS_CONSENT
-from workflow.loop.recovery import MAX_CRASHES_ALONE
-from workflow.loop.state import State
+from workflow.loop.retries import MAX_CRASHES_ALONE
+from workflow.loop.state import Call, State
 from workflow.loop.turns import seconds_left, step_for_no_reply
 from workflow.responses.replies import NoReply
 
@@ -44,107 +43,119 @@ MAX_RUNNING_CALLS = 32
 _JOIN, _REQUEST, _DONE = Join(), SendRequest(), Done()
 _HOLDS = (Join, Wait, Block)
 
-_RENEWED = "A retry grants as much again."
-
 
 def decide(state: State, now: Moment, observed: Observed) -> Action:
-    action, pause = _unpaused(state, now, observed), observed.client_pause
-    if pause and now.at < pause.until and isinstance(action, SendRequest | Fetch):
-        return Wait(WaitReason.CLIENT_PAUSED, pause.until)
-    return action
-
-
-def _unpaused(state: State, now: Moment, observed: Observed) -> Action:
     if state.status in FINISHED:
-        if state.status is Status.CANCELLED and (response_id := state.background_response):
-            return _JOIN if observed.requesting else _fetch_when_due(response_id, now, observed, cancel=True)
-        if state.request and state.request.job_bytes and not observed.awaits_job:
-            return Collect(state.request)  # for its cost
-        return _DONE
+        # A cancelled task's request is still to be stopped at the provider, or its cost to be recorded.
+        action = _for_result(state, now, observed)
+        return _DONE if action is None or (isinstance(action, Wait) and action.until is None) else action
     if state.unreadable:
         return Block(BlockReason.UNREADABLE, f"{state.unreadable} Run it with the release that wrote it.")
     if state.crashes_alone >= MAX_CRASHES_ALONE:
-        # Other tasks may wait for the operation of the attempt that died.
-        if call := next((call for call in state.open_calls.values() if call.is_running), None):
-            return decide_call(state, call, now, observed, may_rerun=False)
-        message = (
-            f"Its worker died {state.crashes} times with no progress, the last {MAX_CRASHES_ALONE} running it alone."
-        )
-        return Block(BlockReason.CRASH_LOOP, message, next(iter(state.open_calls.values()), None))
+        return _for_crash_loop(state, now, observed)
 
     ending = state.ending or _limit_reached(state, now.at)
     held: list[Join | Wait | Block] = []
-    action = _for_calls(state, now, observed, held, winding_down=ending is not None)
-    action = action or _for_model(state, now, observed, ending)
+    action = _for_calls(state, now, observed, held, winding_down=ending is not None) if state.open_calls else None
+    # Even a task that is to fail must first see its open request through.
+    if action is None and (ending is None or state.request or state.hosted_doubt):
+        action = observed.rules.programs[state.role](state, now, observed)
     if action is not None and not isinstance(action, _HOLDS):
         return action
     if action is not None:
         held.append(action)
-    if not held:
-        # Nothing is open, so the model has the last word still to say, or the task has no way on.
-        return Write([steps.Failed(code=ending.code, message=ending.message)]) if ending else _REQUEST
-    first = min(held, key=_urgency)
+    if held:
+        return _most_urgent(state, held, now)
+    if ending is None:
+        raise RuntimeError(f"The program of task {state.task_id} has nothing to do, and nothing holds it")
+    return Write([steps.Failed(code=ending.code, message=ending.message)])
+
+
+def model_program(state: State, now: Moment, observed: Observed) -> Action | None:
+    """The program of a task whose calls and answer come from a model."""
+    if observed.requesting:
+        return _JOIN
+    if state.request is not None:
+        return _for_result(state, now, observed) or _for_lost_request(state, state.request, now, observed)
+    if state.hosted_doubt:
+        return _for_hosted_doubt(state.hosted_doubt, observed)
+    if any(not call.detached for call in state.open_calls.values()):
+        return None
+    if state.answer_text is not None:
+        return Validate(state.answer_text)
+    if state.open_calls and not state.history.unanswered:
+        return None
+    if now.at < state.request_not_before:
+        return Wait(WaitReason.BACKOFF, state.request_not_before)
+    return _unless_paused(_REQUEST, now, observed)
+
+
+def _for_crash_loop(state: State, now: Moment, observed: Observed) -> Action:
+    # Other tasks may wait for the operation of the attempt that died.
+    if call := next((call for call in state.open_calls.values() if call.is_running), None):
+        return decide_call(state, call, now, observed, may_rerun=False)
+    message = f"Its worker died {state.crashes} times with no progress, the last {MAX_CRASHES_ALONE} running it alone."
+    return Block(BlockReason.CRASH_LOOP, message, next(iter(state.open_calls.values()), None))
+
+
+def _most_urgent(state: State, held: list[Join | Wait | Block], now: Moment) -> Join | Wait | Block:
+    """The hold to act on, with the earliest time at which any of them may end."""
+    first = min(held, key=_urgency) if len(held) > 1 else held[0]
     if isinstance(first, Block) and first.reason in ASKS_CONSENT and 0 < (left := seconds_left(state, now.at)) < inf:
         return replace(first, deadline=now.at + left)
+    if not isinstance(first, Wait):
+        return first
     timers = [hold.until for hold in held if isinstance(hold, Wait) and hold.until is not None]
-    if isinstance(first, Wait) and first.reason is WaitReason.SLEEP and (left := seconds_left(state, now.at)) > 0:
+    if first.reason is WaitReason.SLEEP and (left := seconds_left(state, now.at)) > 0:
         timers.append(now.at + left)  # it wakes to fail at its deadline
-    return replace(first, until=min(timers)) if isinstance(first, Wait) and timers else first
+    return replace(first, until=min(timers)) if timers else first
 
 
 def _urgency(hold: Join | Wait | Block) -> tuple[int, float]:
     if isinstance(hold, Wait) and hold.may_take_days:
-        # It must not hide a block. Of several children, the last to start is likely to be the last to end.
-        return 4, -hold.call.step.seq if hold.call and hold.call.is_child else hold.until or inf
+        return 4, hold.rank or hold.until or inf  # it must not hide a block
     if isinstance(hold, Wait) and hold.until is not None:
         return 0, hold.until
     return (1 if isinstance(hold, Join) else 2 if isinstance(hold, Block) else 3), 0.0
 
 
 def _limit_reached(state: State, now: float) -> Ending | None:
-    """Checked before tools run too, so that no effect is started whose result the model could never be given."""
+    """The limit that the task has reached. Tools are held to it too, so that no effect's result goes unheard."""
     limits = state.limits
     if state.answer_text is not None or state.request is not None:
         return None
     if state.turn - state.turns_before >= limits.max_turns:
-        return Ending(Failure.TURN_LIMIT, f"No valid answer after {limits.max_turns} turns. {_RENEWED}")
+        turns = limits.max_turns
+        return Ending(Failure.TURN_LIMIT, f"No valid answer after {turns} turns. Retry it to give it {turns} more.")
     tokens = state.input_tokens + state.output_tokens - state.tokens_before
     if limits.token_budget is not None and tokens >= limits.token_budget:
-        return Ending(Failure.TOKEN_LIMIT, f"Used {tokens} tokens of a budget of {limits.token_budget}. {_RENEWED}")
+        used = f"Used {tokens} tokens of a budget of {limits.token_budget}."
+        return Ending(Failure.TOKEN_LIMIT, f"{used} Retry it to give it {limits.token_budget} more.")
     if limits.cost_budget is not None:
         if state.unpriced > state.unpriced_before:
             return Ending(Failure.COST_LIMIT, "A response has no known price, so cost_budget cannot be kept.")
         if (cost := state.cost - state.cost_before) >= limits.cost_budget:
             spent = f"Spent {dollars(cost)} of a budget of {dollars(limits.cost_budget)}."
-            return Ending(Failure.COST_LIMIT, f"{spent} {_RENEWED}")
+            return Ending(Failure.COST_LIMIT, f"{spent} Retry it to give it {dollars(limits.cost_budget)} more.")
     if limits.deadline is not None and state.started_at is not None and now >= state.started_at + limits.deadline:
-        return Ending(Failure.DEADLINE_EXCEEDED, f"Not finished within {limits.deadline:g} seconds. {_RENEWED}")
+        late = f"Not finished within {limits.deadline:g} seconds."
+        return Ending(Failure.DEADLINE_EXCEEDED, f"{late} Retry it to give it {limits.deadline:g} more.")
     return None
 
 
-def _for_model(state: State, now: Moment, observed: Observed, ending: Ending | None) -> Action | None:
-    if state.has_no_model:
-        return None if ending or state.open_calls else family.next_without_model(state)
+def _for_result(state: State, now: Moment, observed: Observed) -> Action | None:
+    """For a request whose result the provider keeps until it is collected. None for any other."""
+    if (request := state.request) is None or not state.is_collectable:
+        return None
     if observed.requesting:
         return _JOIN
-    if state.request is not None:
-        return _for_open_request(state, state.request, now, observed)
-    if state.hosted_doubt:
-        return _for_hosted_doubt(state.hosted_doubt, observed)
-    if ending or any(not call.detached for call in state.open_calls.values()):
-        return None
-    if state.answer_text is not None:
-        return Validate(state.answer_text)
-    if state.open_calls and not state.history.unanswered:
-        return None
-    return Wait(WaitReason.BACKOFF, state.request_not_before) if now.at < state.request_not_before else _REQUEST
+    later = observed.collect_later
+    if later and (later.until is None or now.at < later.until):
+        return later
+    return _unless_paused(Collect(request), now, observed)
 
 
-def _for_open_request(state: State, request: steps.RequestSent, now: Moment, observed: Observed) -> Action:
-    if request.job_bytes:
-        return Wait(WaitReason.JOB) if observed.awaits_job else Collect(request)
-    if response_id := state.background_response:
-        return _fetch_when_due(response_id, now, observed, cancel=False)
+def _for_lost_request(state: State, request: steps.RequestSent, now: Moment, observed: Observed) -> Action:
     if request.operation_id and request.operation_id not in observed.operations:
         return Look(request.operation_id)
     operation = observed.operations.get(request.operation_id or "")
@@ -154,9 +165,9 @@ def _for_open_request(state: State, request: steps.RequestSent, now: Moment, obs
     return Write([step_for_no_reply(state, lost, now.at)])
 
 
-def _fetch_when_due(response_id: str, now: Moment, observed: Observed, *, cancel: bool) -> Fetch | Wait:
-    due_at = observed.next_fetch_at
-    return Wait(WaitReason.BACKGROUND, due_at) if now.at < due_at else Fetch(response_id, cancel)
+def _unless_paused(action: SendRequest | Collect, now: Moment, observed: Observed) -> Action:
+    pause = observed.pauses.get(None)
+    return Wait(WaitReason.CLIENT_PAUSED, pause.until) if pause and now.at < pause.until else action
 
 
 def _for_hosted_doubt(operation_id: str, observed: Observed) -> Action:
@@ -182,16 +193,15 @@ def _for_calls(
     state: State, now: Moment, observed: Observed, held: list[Join | Wait | Block], *, winding_down: bool
 ) -> Action | None:
     """The first thing that can be done for an open call. Whatever holds the others goes into `held`."""
-    behind_any = behind_effect = behind_child = False
+    # What is ahead of the next call: anything at all, any side effect, and one that nothing may run beside.
+    behind_any = behind_effect = behind_lone = False
     for call in state.open_calls.values():
         is_read = call.plan is not None and call.plan.effect is Effect.READ
-        # An undo takes a task's children one at a time, the newest first.
-        is_beside = is_read or (call.is_child and not state.has_no_model)
         if not (call.is_running or call.in_doubt):
-            if winding_down or behind_effect:
+            if winding_down or behind_lone:
                 continue
-            if behind_any and call.plan is not None and (not is_beside or (is_read and behind_child)):
-                behind_effect = True
+            if behind_any and call.plan and (behind_effect if is_read else _runs_alone(state, call, observed)):
+                behind_lone = True
                 continue
         running = call.call_id in observed.running
         action = _JOIN if running else decide_call(state, call, now, observed, may_rerun=not winding_down)
@@ -201,6 +211,10 @@ def _for_calls(
             return action
         held.append(action)
         if not call.detached:
-            behind_any, behind_effect = True, behind_effect or not is_beside
-            behind_child = behind_child or call.is_child
+            behind_any, behind_effect = True, behind_effect or not is_read
+            behind_lone = behind_lone or (not is_read and _runs_alone(state, call, observed))
     return None
+
+
+def _runs_alone(state: State, call: Call, observed: Observed) -> bool:
+    return not any(rule(state, call) for rule in observed.rules.side_by_side)

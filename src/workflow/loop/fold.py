@@ -4,13 +4,14 @@ It depends on nothing but its arguments. It updates the state in place, so that 
 tolerates erased content, so that an erased task still has its status and its counts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from workflow.common.codes import (
     CUT_OFF,
     AttemptOutcome,
     BlockReason,
+    CallError,
     Decision,
     Ending,
     Failure,
@@ -19,13 +20,11 @@ from workflow.common.codes import (
     Status,
     Verdict,
 )
-from workflow.common.text import Json
-from workflow.features.threads.follow_ups import UNDO_NOTE, left_unknown, ruled_on
+from workflow.common.text import Json, loads
 from workflow.ledger.attachments import output_of
 from workflow.log import steps
 from workflow.log.steps import OutputStatus, Step
-from workflow.loop.recovery import backoff_seconds
-from workflow.loop.redo import is_closed
+from workflow.loop.retries import backoff_seconds
 from workflow.loop.state import Call, Consent, Phase, State
 from workflow.responses.repairs import Change, Output, Repair, untied_as_in_version_1
 from workflow.responses.replies import answer_text
@@ -50,7 +49,9 @@ def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> S
     state = State(task_id)
     if parent and (first := steps.link_of(stored)):
         state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
-        state.left_unknown, state.ruled_on = left_unknown(parent, first.left_open or {}), ruled_on(parent)
+        state.left_unknown = left_unknown(parent, first.left_open or {})
+        # Without these, a thread could ask a person about the same call at each message.
+        state.ruled_on = parent.ruled_on | {call.compared_with for call in parent.calls.values() if call.compared_with}
         # The parent's input goes out again, and with it whatever led to a hosted write that may have run.
         lost = parent.hosted_doubt or (parent.request and parent.request.operation_id)
         state.hosted_needs_approval = parent.hosted_needs_approval or bool(lost)
@@ -74,6 +75,18 @@ def apply(state: State, step: Step) -> None:
         handler(state, step)
     if kind not in _KEEPS_ISOLATION:
         state.isolated = kind is steps.Isolated
+
+
+def left_unknown(parent: State, envelopes: Mapping[str, str]) -> dict[str, tuple[str, Call]]:
+    """The value of `State.left_unknown` for a follow-up that was submitted with these `envelopes`."""
+    unknown = parent.still_unknown()
+    for call in parent.open_calls.values():
+        told = envelopes.get(call.call_id)
+        # A task that carries a call out is cancelled along with its caller.
+        if told and call.operation_id and not call.is_child:  # noqa: SIM102
+            if loads(told)["error"]["code"] == CallError.OUTCOME_UNKNOWN:
+                unknown.setdefault(call.operation_id, (parent.task_id, call))
+    return unknown
 
 
 def _closing(parent: State, first: steps.Submitted | steps.Continued) -> list[Json]:
@@ -101,11 +114,12 @@ def _progress(state: State) -> None:
 
 def _submitted(state: State, step: steps.Submitted) -> None:
     state.agent, state.tenant, state.created_at = step.agent, step.tenant, step.at
-    state.submitted = step
+    state.submitted, state.role = step, step.role
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
     state.submission, state.batch = step.value() or {}, step.batch
-    state.side_effects_closed = is_closed(state.submission)
-    if note := state.submission.get(UNDO_NOTE):
+    if state.submission.get(steps.REDO, {}).get("closed"):
+        state.closed_when = "in this redo"
+    if note := state.submission.get(steps.UNDO_NOTE):
         state.history.add(step.seq, {"role": "developer", "content": note})
     given = state.submission.get("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
@@ -113,6 +127,7 @@ def _submitted(state: State, step: steps.Submitted) -> None:
 
 
 def _continued(state: State, step: steps.Continued) -> None:
+    state.is_let_in = True
     if step.undone:
         state.history.add(0, {"role": "developer", "content": step.undone})  # before the task's own input
 
@@ -199,8 +214,6 @@ def _call(state: State, step: steps.CallMade) -> None:
     state.answer_text = None
     if isinstance(step, steps.McpApprovalRequest):
         state.hosted_calls.append(state.calls[step.call_id])
-    if state.has_no_model:
-        state.own_calls.append(state.calls[step.call_id])
 
 
 def _call_edited(state: State, step: steps.CallEdited) -> None:
@@ -232,7 +245,6 @@ def _tool_finished(state: State, step: steps.ToolFinished) -> None:
     call, outcome = state.calls[step.call_id], step.outcome
     if outcome is AttemptOutcome.PENDING:
         call.phase = Phase.PENDING if call.operation_id else Phase.SLEEPING
-        state.children += call.is_child
         if call.phase is Phase.SLEEPING:
             call.not_before = step.until or 0.0
         _progress(state)
@@ -323,7 +335,7 @@ def _validation(state: State, step: steps.Validation) -> None:
     _progress(state)
     if step.status == "ok":
         return
-    state.side_effects_closed = True
+    state.closed_when = state.closed_when or "once an answer has been rejected"
     state.repairs += 1
     state.history.add(step.seq, {"role": "user", "content": (step.value() or {}).get("repair")})
     if state.repairs > state.limits.max_repairs:
@@ -361,7 +373,7 @@ def _retry(state: State, step: steps.Decided) -> None:
     state.ending = state.started_at = None
     state.ended_by_tool = False
     if not state.open_calls:
-        state.own_calls = []
+        state.calls_before = len(state.calls)
     state.turns_before, state.tokens_before = state.turn, state.input_tokens + state.output_tokens
     state.cost_before, state.unpriced_before = state.cost, state.unpriced
     state.repairs = state.request_failures = state.request_timeouts = 0

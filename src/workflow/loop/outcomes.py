@@ -1,12 +1,12 @@
 """The steps that record how an attempt, a call or a reconciliation began or ended, with the operation's change."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from workflow.common.clock import Moment
-from workflow.common.codes import AttemptOutcome, CallError, Verdict
+from workflow.common.codes import AttemptOutcome, CallError, Failure, Verdict
 from workflow.common.errors import EndTask, ToolError
 from workflow.common.text import brief, dumps, label
-from workflow.features.masking.masker import shown_key
 from workflow.ledger import envelope
 from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (
@@ -29,6 +29,7 @@ from workflow.ledger.operation import (
 )
 from workflow.ledger.waits import error_from
 from workflow.log import steps
+from workflow.log.masking import shown_key
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.actions import Attempt, Write
 from workflow.loop.state import Call, State
@@ -81,26 +82,14 @@ def denial(state: State, call: Call, lookalike: Operation | None) -> Write:
     message = "A person denied this call."
     if lookalike:
         done = "has been carried out" if lookalike.status is SUCCEEDED else "has been attempted"
-        key = f", with the key {_quoted(lookalike.key)}" if key_text(call) else ""
+        key = f", with the key {quoted_key(lookalike.key)}" if key_text(call) else ""
         message += f" It is the same as operation {lookalike.id}{key}, which {done}."
     if call.told:
         message += f" Their message: {call.told}"
     return refusal(state, call, CallError.APPROVAL_DENIED, message)
 
 
-def lookalike_message(state: State, call: Call, other: Operation) -> str:
-    def spelled(key: str | None, tenant: str | None) -> str:
-        whose = "" if state.tenant == other.tenant else f" of tenant {dumps(tenant)}" if tenant else " of no tenant"
-        return f"{_quoted(key)}{whose}"
-
-    more = " Other tenants may have used it too." if other.tenant and not state.tenant else ""
-    return (
-        f"The key {spelled(key_text(call), state.tenant)} looks like {spelled(other.key, other.tenant)}, for which "
-        f"{call.tool} has already been run: operation {other.id} of task {other.task_id}.{more}"
-    )
-
-
-def _quoted(key: str | None) -> str:
+def quoted_key(key: str | None) -> str:
     if key is None:
         return "(erased)"
     return key[:_SHOWN_KEY_CHARS] if key.startswith(('"', "[", "{")) else f'"{key[:_SHOWN_KEY_CHARS]}"'
@@ -114,22 +103,16 @@ def hosted_answer(call: Call, *, approve: bool) -> Write:
 
 
 def started(
-    state: State,
-    attempt: Attempt,
-    before: Operation | None,
-    worker: str,
-    token: str,
-    sensitive: str | None,
-    now: Moment,
+    state: State, attempt: Attempt, before: Operation | None, worker: str, token: str, now: Moment
 ) -> tuple[steps.ToolStarted, Operation | None] | Refused:
-    """`before` is the operation as it is stored, or as it was derived if it is new. A read has none."""
+    """An attempt's first step, and the version that it makes of the operation `before`. A read has none."""
     call, policy, operation = attempt.call, attempt.policy, None
     if call.operation_id:
         if before is None:
             raise RuntimeError(f"Call {call.call_id} has no operation to start")
         # The database itself keeps a transactional tool from committing late, so nobody need wait for its code.
         runs_in = worker if policy.effect.can_be_unknown else None
-        shown = (key_text(call), call.plan.digest if call.plan else None, sensitive)
+        shown = (key_text(call), call.plan.digest if call.plan else None, attempt.tool.sensitive)
         start = Start(state.task_id, call.call_id, policy, runs_in, token, attempt.tool.has_reconciler, *shown)
         if isinstance(opened := transition(before, start, now), Refused):
             return opened
@@ -208,3 +191,14 @@ def settled_elsewhere(state: State, call: Call, operation: Operation) -> Write:
         return Write([step])
     message = "An operator confirmed that this operation did not take effect."
     return Write([step, *refusal(state, call, CallError.TOOL_EXECUTION_FAILED, message).steps])
+
+
+def failed_for(outputs: Sequence[steps.FunctionCallOutput]) -> Write:
+    """The end of a task with no model whose calls had these errors."""
+    message = " ".join(f"{output.tool} failed with {output.code}: {output.message}" for output in outputs)
+    return Write([steps.Failed(code=Failure.TOOL_FAILED, message=brief(message))])
+
+
+def completed_with(answer: Any) -> Write:
+    """The end of a task with no model."""
+    return Write([steps.Completed(content=dumps({"answer": answer}))])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from workflow.common.codes import Ending, Role, Status, Verdict
+from workflow.common.codes import CallError, Ending, Role, Status, Verdict
 from workflow.common.text import Json
 from workflow.log import steps
 from workflow.log.steps import Limits, Step
@@ -90,6 +90,12 @@ class Call:
         return isinstance(self.step, steps.McpApprovalRequest)
 
     @property
+    def is_known_done(self) -> bool:
+        """Whether the model was told that its operation has been carried out."""
+        output = self.output
+        return isinstance(output, steps.FunctionCallOutput) and output.code in (None, CallError.OPERATION_CONFLICT)
+
+    @property
     def is_replayed(self) -> bool:
         return isinstance(self.output, steps.FunctionCallOutput) and self.output.status is steps.OutputStatus.REPLAYED
 
@@ -111,6 +117,7 @@ class State:
     agent: str = ""
     tenant: str | None = None
     submitted: steps.Submitted | None = None
+    role: Role | None = None
     batch: str | None = None
     submission: Json = field(default_factory=dict)
     limits: Limits = field(default=Limits(0, 0))
@@ -123,10 +130,9 @@ class State:
     # The operations of earlier tasks that the model knows only as unknown, each with its first task's id and call.
     left_unknown: dict[str, tuple[str, Call]] = field(default_factory=dict)
     ruled_on: set[str] = field(default_factory=set)  # those of them that a person has compared a call with
-    side_effects_closed: bool = False
-    children: int = 0  # started so far
-    own_calls: list[Call] = field(default_factory=list)  # of a task with no model, since its last retry
+    closed_when: str | None = None  # completes the sentence "No new side effect starts", if none may
     ended_by_tool: bool = False
+    is_let_in: bool = False  # to its thread
 
     turn: int = 0  # usable responses so far
     request: steps.RequestSent | None = None  # sent, and neither answered nor failed
@@ -151,6 +157,7 @@ class State:
 
     # Where the present allowance began: at the start, or at the last retry.
     turns_before: int = 0
+    calls_before: int = 0
     tokens_before: int = 0
     cost_before: float = 0.0
     unpriced_before: int = 0
@@ -176,18 +183,25 @@ class State:
         return halt.code if isinstance(halt, steps.Failed | steps.Released) else None
 
     @property
-    def role(self) -> Role | None:
-        return self.submitted.role if self.submitted else None
-
-    @property
     def thread(self) -> str | None:
         return self.submitted.thread if self.submitted else None
 
     @property
-    def has_no_model(self) -> bool:
-        """An undo, a notice or a direct call: the engine makes its calls."""
-        return self.role is not None and self.role is not Role.CHILD
+    def outputs_since_retry(self) -> list[steps.FunctionCallOutput]:
+        """The outputs of the calls since the latest retry that found none open, or else of all of them."""
+        outputs = [call.output for call in self.calls.values()][self.calls_before :]
+        return [output for output in outputs if isinstance(output, steps.FunctionCallOutput)]
+
+    @property
+    def is_collectable(self) -> bool:
+        """Whether the provider keeps the open request's result until it is asked for."""
+        return self.request is not None and bool(self.request.job_bytes or self.background_response)
 
     @property
     def background_response(self) -> str | None:
         return self.response_id if self.request and self.request.background else None
+
+    def still_unknown(self) -> dict[str, tuple[str, Call]]:
+        """Those of `left_unknown` that the model has not since been told were carried out."""
+        learnt = {call.operation_id for call in self.calls.values() if call.is_known_done}
+        return {id: made for id, made in self.left_unknown.items() if id not in learnt}

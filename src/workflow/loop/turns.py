@@ -12,7 +12,7 @@ from workflow.common.text import Json, brief, dumps, label, loads, response_labe
 from workflow.log import steps
 from workflow.log.steps import Step, changed
 from workflow.loop import wording
-from workflow.loop.recovery import MAX_BLANK_REPLIES, MAX_REQUEST_FAILURES, MAX_TIMEOUTS, backoff_seconds
+from workflow.loop.retries import MAX_BLANK_REPLIES, MAX_REQUEST_FAILURES, MAX_TIMEOUTS, backoff_seconds
 from workflow.loop.state import State
 from workflow.responses import requests
 from workflow.responses.bodies import encoded
@@ -42,7 +42,7 @@ def request_step(
     turn, attempt = state.turn + 1, state.request_attempt + 1
     fields, first = requests.own_fields(state.history, history_mode, tool_choice if turn == 1 else None)
     operation_id = None
-    if requests.may_run_hosted_write(fixed, state.history, approval_forced=_approval_forced(state)):
+    if may_run_hosted_write(state, fixed):
         digest = hashlib.sha256(dumps(["hosted", state.task_id, turn, attempt]).encode())
         operation_id = f"op_{digest.hexdigest()[:32]}"
     return steps.RequestSent(
@@ -67,8 +67,13 @@ def request_body(state: State, fixed: Json) -> Json:
     return requests.body(fixed, state.request, state.history, instructions, approval_forced=_approval_forced(state))
 
 
+def may_run_hosted_write(state: State, fixed: Json) -> bool:
+    """Whether the next request would let an MCP server write."""
+    return requests.may_run_hosted_write(fixed, state.history, approval_forced=_approval_forced(state))
+
+
 def _approval_forced(state: State) -> bool:
-    return state.side_effects_closed or state.hosted_needs_approval
+    return bool(state.closed_when) or state.hosted_needs_approval
 
 
 def steps_for_reply(

@@ -1,1 +1,1 @@
-"""Carries out what `core` decides."""
+"""Claims tasks, and carries out what `loop` decides for them."""

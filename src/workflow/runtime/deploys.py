@@ -16,12 +16,11 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
-from workflow.features.undo.storage import latest_generation
 from workflow.ledger.identity import NO_LIKENESS, WITHIN_A_TASK, Identity, Keying, generation_id
+from workflow.ledger.storage import latest_generation
 from workflow.store import registry
-from workflow.store.appends import Registered
 from workflow.store.decisions import Author
-from workflow.store.registry import Deploy, KeyedCalls, StoredCall
+from workflow.store.registry import Deploy, KeyedCalls, Registered, StoredCall
 from workflow.store.tasks import PAGE, read_context
 
 # Stored calls that each key is tried on at every start. When its code has changed, it is tried on them all.
@@ -34,12 +33,16 @@ logger = logging.getLogger("workflow")
 class Deploys:
     def __init__(self, store: Store, agents: Mapping[str, Agent], deps_of: Callable[[Agent], Awaitable[Any]]) -> None:
         self._store, self._agents, self._deps_of = store, agents, deps_of
-        self.registered: dict[tuple[str, str], Registered] = {}  # by agent, and the name of the operations
+        self._registered: dict[tuple[str, str], Registered] = {}  # by agent, and the name of the operations
         self._salts: dict[str, str] = {}  # by the name of the operations
 
     def salt_of(self, tool: Tool, task_salt: str | None) -> str | None:
         """What `identify` needs. An operation that only one task can meet has a salt that is erased with it."""
         return task_salt if tool.scope else self._salts.get(tool.operation)
+
+    def registered(self, agent: str, tool: Tool) -> Registered | None:
+        """The row of the key that names the tool's operations. An undo has none, and goes by that of its target."""
+        return self._registered.get((agent, (tool.undoes or tool).operation))
 
     async def changes(self, agent: Agent) -> dict[str, str]:
         """What keeps the agent from running, by what it concerns. Changes nothing."""
@@ -76,7 +79,7 @@ class Deploys:
     async def _note_registration(self, agent: Agent) -> None:
         self._salts |= await self._store.read_async(registry.read_salts)
         for each in await self._store.read_async(partial(registry.registered, agent=agent.name)):
-            self.registered[agent.name, each.tool] = each
+            self._registered[agent.name, each.tool] = each
 
     def _deploy(self, agent: Agent) -> Deploy:
         tools = agent.tools.values()

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from functools import partial
 from math import ceil
+from typing import Any
 
-from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, Decision, ResumeCause, Status, WaitReason
 from workflow.common.text import Json
+from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.ledger.operation import FAILED, Operation, Rewind
 from workflow.ledger.policy import Effect, Policy
+from workflow.ledger.storage import read_operation
 from workflow.log import steps
 from workflow.log.codec import Kind
 from workflow.log.steps import Step, changed
@@ -18,14 +21,12 @@ from workflow.loop import actions
 from workflow.loop.actions import Action, Observed, ToolTerms
 from workflow.loop.calls import decide_call
 from workflow.loop.decide import decide
-from workflow.loop.family import child_id
 from workflow.loop.fold import apply
 from workflow.loop.remedies import one_command
-from workflow.loop.state import Call, State
+from workflow.loop.state import State
 from workflow.loop.task import need_of
+from workflow.runtime.seams import Features
 from workflow.store.tasks import Log
-
-Read = Callable[[str], Operation | None]
 
 # The blocks that a deploy or a worker's death can lift, with no person deciding anything.
 MAY_LIFT = (BlockReason.TOOL_CHANGED, BlockReason.OUTCOME_UNKNOWN, BlockReason.UNREADABLE)
@@ -42,23 +43,29 @@ class Forecast:
         return asdict(self)
 
 
-class _Rehearsal:
+class _DryRun:
     """Answers what `decide` asks without user code, and applies what it writes to a state that is thrown away."""
 
-    def __init__(self, state: State, agent: Agent | None, read: Read, now: Moment) -> None:
-        self.observed = Observed(agent.terms if agent else _as_stored(state))
-        self._state, self._agent, self._read, self._now = state, agent, read, now
+    def __init__(self, state: State, agent: Agent | None, store: Store, features: Features) -> None:
+        self.observed = Observed(features.rules, agent.terms if agent else _as_stored(state))
+        self.now = store.clock.moment()
+        self._state, self._agent, self._store, self._answers = state, agent, store, features.answers
+
+    def read(self, operation_id: str) -> Operation | None:
+        return self._store.read(partial(read_operation, operation_id=operation_id, now=self.now))
 
     def pretend(self, step: Step) -> None:
-        apply(self._state, changed(step, seq=self._state.seq + 1, at=self._now.at))
+        apply(self._state, changed(step, seq=self._state.seq + 1, at=self.now.at))
 
     def first_real_action(self, next_action: Callable[[], Action]) -> Action:
         observed = self.observed
         while True:
             match action := next_action():
                 case actions.Look(operation_id):
-                    observed.operations[operation_id] = self._read(operation_id)
-                case actions.Plan(call, tool) if call.plan and not action.is_undone:
+                    observed.operations[operation_id] = self.read(operation_id)
+                case actions.Question():
+                    observed.answers[action] = self._answer(action)
+                case actions.Plan(call, tool) if call.plan and not action.is_spent:
                     observed.misfits[call.call_id] = self._misfit(tool.name, call.arguments)
                 case actions.Write(written, operation):
                     for step in written:
@@ -71,7 +78,10 @@ class _Rehearsal:
                     return action
 
     def next_for_task(self) -> Action:
-        return decide(self._state, self._now, self.observed)
+        return decide(self._state, self.now, self.observed)
+
+    def _answer(self, question: actions.Question) -> Any:
+        return self._store.read(lambda connection: self._answers[type(question)](connection, question, self.now))
 
     def _misfit(self, tool: str, arguments: str) -> str | None:
         try:
@@ -93,7 +103,7 @@ def _as_stored(state: State) -> dict[str, ToolTerms]:
     return {name: ToolTerms(name, policy, True) for name, policy in policies.items()}
 
 
-def is_lifted(log: Log, agent: Agent, read: Read, now: Moment) -> bool:
+def is_lifted(log: Log, agent: Agent, store: Store, features: Features) -> bool:
     """Whether a blocked task now has what it lacked: its tool, a reconciler, or the end of an attempt that hung."""
     state = log.state()
     halt = state.halt
@@ -101,15 +111,15 @@ def is_lifted(log: Log, agent: Agent, read: Read, now: Moment) -> bool:
         return False
     if (call := state.open_calls.get(halt.call_id or "")) is None:
         return halt.reason is BlockReason.UNREADABLE
-    rehearsal, lacked_tool = _Rehearsal(state, agent, read, now), halt.reason is BlockReason.TOOL_CHANGED
-    action = rehearsal.first_real_action(
-        lambda: decide_call(state, call, now, rehearsal.observed, may_rerun=lacked_tool)
+    dry_run, lacked_tool = _DryRun(state, agent, store, features), halt.reason is BlockReason.TOOL_CHANGED
+    action = dry_run.first_real_action(
+        lambda: decide_call(state, call, dry_run.now, dry_run.observed, may_rerun=lacked_tool)
     )
     return not isinstance(action, actions.Block) or (lacked_tool and action.reason is not BlockReason.TOOL_CHANGED)
 
 
 def forecast(
-    log: Log, agent: Agent | None, read: Read, now: Moment, *, held: bool, careful: Rewind | None = None
+    log: Log, agent: Agent | None, store: Store, features: Features, *, held: bool, careful: Rewind | None = None
 ) -> Forecast:
     state, status = log.state(), Status(log.row.status)
     last = next(row for row in reversed(log.step_rows) if row.kind not in (Kind.RESUMED, Kind.RELEASED, Kind.ISOLATED))
@@ -118,23 +128,23 @@ def forecast(
         return Forecast(state.task_id, status, stopped_at, "nothing: a live worker holds it")
     if log.row.code == WaitReason.THREAD:
         return Forecast(state.task_id, status, stopped_at, f"wait for the earlier tasks of thread {state.thread}")
-    rehearsal = _Rehearsal(state, agent, read, now)
-    rehearsal.observed.careful = careful
-    watched = read(log.row.operation_id) if log.row.operation_id else None
+    dry_run = _DryRun(state, agent, store, features)
+    dry_run.observed.careful = careful
+    now, watched = dry_run.now, dry_run.read(log.row.operation_id) if log.row.operation_id else None
     if state.status is Status.RUNNING:
-        rehearsal.pretend(steps.Resumed(cause=ResumeCause.CRASH))
+        dry_run.pretend(steps.Resumed(cause=ResumeCause.CRASH))
     elif (
         status is Status.BLOCKED
         and (need := need_of(state))
         and _is_unchanged(watched, log)
         and (log.row.wake_at is None or now.at < log.row.wake_at)
     ):
-        if not (agent and is_lifted(log, agent, read, now)):
+        if not (agent and is_lifted(log, agent, store, features)):
             return Forecast(
                 state.task_id, status, stopped_at, f"stay blocked ({need.reason}) until: {one_command(need)}"
             )
-        rehearsal.pretend(steps.Decided(action=Decision.RETRY))
-    action = rehearsal.first_real_action(rehearsal.next_for_task)
+        dry_run.pretend(steps.Decided(action=Decision.RETRY))
+    action = dry_run.first_real_action(dry_run.next_for_task)
     return Forecast(state.task_id, status, stopped_at, _describe(action, state, now.at, has_app=agent is not None))
 
 
@@ -152,18 +162,14 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
     match action:
         case actions.Plan(call, ToolTerms(may_need_approval=True)) | actions.Attempt(call, ask_approval=True):
             return f"check the call of {call.tool}, and block (approval) if it needs a person"
-        case actions.Plan(call, ToolTerms(is_child=True)) | actions.Attempt(call, ToolTerms(is_child=True)):
+        case actions.Plan(call, ToolTerms(is_child=True)):
             return f"start a child task of {call.tool}"
-        case actions.CollectChild(call):
-            return f"take in the outcome of the child task of {call.tool}"
-        case actions.ListUndos():
-            return "undo what its caller did, the newest first"
-        case actions.Wait(WaitReason.CHILD, _, Call() as call):
-            return f"wait for its child {child_id(call.operation_id, state)}"
+        case (actions.FeatureAction() as own) | actions.Attempt(instead=actions.FeatureAction() as own):
+            return own.describe()
+        case actions.Wait(awaits=str() as awaited):
+            return f"wait for {awaited}"
         case actions.Plan(call):
             return f"check the call of {call.tool}, and run it unless its operation is already done"
-        case actions.Attempt(call, doubt=Rewind()):
-            return f"ask the reconciler whether {call.tool} ran before the restore, or block if it has none"
         case actions.Attempt(call) if call.in_doubt:
             return f"run {call.tool} again under the same idempotency key"
         case actions.Attempt(call):
@@ -174,8 +180,8 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
             return f"ask the reconciler whether {call.tool} took effect{'' if has_app else ', or block if it has none'}"
         case actions.SendRequest():
             return f"send the request for turn {state.turn + 1}"
-        case actions.Fetch(response_id, cancel):
-            return f"{'cancel' if cancel else 'fetch'} the background response {response_id}"
+        case actions.Collect() if response_id := state.background_response:
+            return f"{'cancel' if state.status is Status.CANCELLED else 'fetch'} the background response {response_id}"
         case actions.Collect():
             return "take its response from the Batch API, or wait for that"
         case actions.Validate():

@@ -8,27 +8,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from workflow.common.errors import DefinitionError
 from workflow.common.text import Json, dumps
 from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
-from workflow.definition.tool import Tool
-from workflow.features.batches.admission import KnownBatches
-from workflow.features.limits.tools import Breakers
 from workflow.ledger.attempt import Attempts
-from workflow.ledger.policy import Effect
 from workflow.loop.actions import ToolTerms
 from workflow.responses.prices import Prices, load_published
 from workflow.runtime.deploys import Deploys
-from workflow.runtime.limits.gate import Gate
-from workflow.runtime.limits.routes import Route, Routes
+from workflow.runtime.isolation import Isolation
+from workflow.runtime.routes import Route, route_through
+from workflow.runtime.seams import Features
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
+
+T = TypeVar("T")
 
 logger = logging.getLogger("workflow")
 
@@ -69,33 +68,22 @@ def _require_price(agent: Agent, models: Sequence[tuple[str, Prices]], budget: s
             )
 
 
-def sensitive_fields(agent: Agent) -> dict[str, list[str]]:
-    """By tool. Empty unless some tool has any."""
-    fields: dict[str, list[str]] = {}
-    for each in agent.tree:
-        # A child's input and answer may hold the fields of any tool, which is what a tool with no entry hides.
-        for name, tool in each.runnable.items():
-            if not (tool.child or tool.task_parameter) or tool.sensitive:
-                fields[name] = sorted({*fields.get(name, ()), *tool.sensitive})
-    return fields if any(fields.values()) else {}
+class Rates(NamedTuple):
+    """The limits that a user has set for one process."""
+
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
 
 
 class Resources:
-    def __init__(
-        self,
-        store: Store,
-        agents: Mapping[str, Agent],
-        requests_per_minute: float | None,
-        tokens_per_minute: float | None,
-    ) -> None:
-        self.store, self.agents = store, agents
-        self.gate, self.batches = Gate(), KnownBatches(store)
-        self.breakers, self.attempts = Breakers(), Attempts(store)
+    """The log, the features and the agents of one engine, with each agent's client and lifespan."""
+
+    def __init__(self, store: Store, features: Features, agents: Mapping[str, Agent], rates: Rates) -> None:
+        self.store, self.features, self.agents, self.rates = store, features, agents, rates
+        self.isolation, self.attempts = Isolation(), Attempts(store)
         self.deploys = Deploys(store, agents, self._deps_of)
         self.on_woken: Callable[[Sequence[str]], None] = lambda _: None
-        self._routes = Routes(requests_per_minute, tokens_per_minute)
-        self._connections = asyncio.Semaphore(self.attempts.connections.limit)
-        self._caps: dict[Tool, list[asyncio.Semaphore]] = {}
+        self._shared: dict[object, Any] = {}
         self._prepared: dict[str, PreparedAgent] = {}
         self._preparing = asyncio.Lock()
         self._default_client: AsyncOpenAI | None = None
@@ -103,12 +91,11 @@ class Resources:
         self._deps: dict[str, asyncio.Future[Any]] = {}
         self._closing = asyncio.Event()
 
-    def caps(self, tool: Tool) -> list[asyncio.Semaphore]:
-        """What an attempt must hold, in the order to take it."""
-        if tool not in self._caps:
-            caps = [asyncio.Semaphore(tool.concurrency)] if tool.concurrency else []
-            self._caps[tool] = [*caps, self._connections] if tool.policy.effect is Effect.TRANSACTIONAL else caps
-        return self._caps[tool]
+    def shared(self, kind: Callable[["Resources"], T]) -> T:
+        """The one instance of a class in which a feature keeps what it learns across this engine's tasks."""
+        if kind not in self._shared:
+            self._shared[kind] = kind(self)
+        return cast(T, self._shared[kind])
 
     async def prepared(self, name: str) -> PreparedAgent:
         if name not in self._prepared:
@@ -138,7 +125,7 @@ class Resources:
     def routes_of(self, agent: Agent, client: Any, model: str) -> list[Route]:
         """A task's first choice, then its fallbacks."""
         choices = [(client, model), *((own or client, name) for own, name in agent.fallbacks)]
-        routes = [self._routes.through(*choice, agent) for choice in choices]
+        routes = [route_through(*choice, agent) for choice in choices]
         if agent.cost_budget is not None:
             _require_price(agent, _priced(routes), "cost_budget", self.store.clock.now())
         return routes
@@ -155,6 +142,8 @@ class Resources:
         body = dumps(agent.stored_fields())
         digest = hashlib.sha256(body.encode()).hexdigest()[:20]
         await self.deploys.register(agent, digest, body)
+        for note in self.features.on_register:
+            await note(self.store, agent)
         return PreparedAgent(agent, routes, fields, digest, sdk_version, await self._deps_of(agent), agent.terms)
 
     async def _deps_of(self, agent: Agent) -> Any:

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workflow.common.codes import Failure
 from workflow.common.errors import InputError
-from workflow.features.watch.events import Event
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,20 +31,21 @@ class Outage(NamedTuple):
 
 
 class Run:
+    """One call of `run`, `resume`, `batch` or `work`: whether it is to stop, and what it has given up on."""
+
     def __init__(
-        self, *, many: bool, token_budget: int | None = None, listener: Callable[[Event], None] | None = None
+        self, *, many: bool, token_budget: int | None = None, listener: Callable[[Any], None] | None = None
     ) -> None:
         """With `many`, a fault that would hit every task pauses its client or tool, and fails none."""
         self.many = many
-        self.listener = listener
+        self.listener = listener  # hears the events of `stream`
         self.tokens = 0
-        self.batch: str | None = None  # the one that it was started for
+        self.lane: str | None = None  # the lane of the queue that it was started for, if any
         self.held_back: Stop | None = None  # why it passed over some tasks
         self.agents: set[str] = set()  # whose tasks it may drive
         self.polls = False  # it takes whatever is due, and so would take again a task that it has set aside
         self.standing = False  # it waits for a client or a tool that is down. Other runs give up on it.
-        self.outages: dict[Hashable, Outage] = {}  # of clients
-        self.tools_down: dict[str, float] = {}  # until when, by name
+        self.outages: dict[Hashable, Outage] = {}  # of clients and tools
         self.held_up_at: float | None = None  # when it first gave up on a client or a tool
         self._held_up_agents: set[str] = set()
         self.stopped: Stop | None = None
@@ -60,7 +60,7 @@ class Run:
                 callback()
 
     def pause(self, client: Hashable, cause: str, now: float) -> bool:
-        """False if it was paused already."""
+        """Leave a client or a tool alone. False if it was paused already."""
         if is_new := self.paused_until(client) <= now:
             self.outages[client] = Outage(cause, now + RETRY_OUTAGE_SECONDS if self.standing else math.inf)
         return is_new
@@ -77,10 +77,10 @@ class Run:
         if not self.many or self._held_up_agents >= self.agents:
             self.stop(why)
 
-    def pass_over(self, batch: str | None, why: Stop) -> None:
-        """A batch is paused or has spent its budget. That stops only a run that was started for it."""
+    def pass_over(self, lane: str | None, why: Stop) -> None:
+        """Note that a lane's tasks may not go on. That stops only a run that was started for it."""
         self.held_back = why
-        if batch == self.batch:
+        if lane == self.lane:
             self.stop(why)
 
     def spend(self, tokens: int) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from workflow.common.codes import Status
 from workflow.database.store import Store
-from workflow.runtime.driving.driver import Driver
+from workflow.runtime.driver import Driver
 from workflow.runtime.runs import Run
 from workflow.store import claims
 from workflow.store.claims import Progress
@@ -34,12 +35,14 @@ def is_at_rest(progress: Progress, now: float) -> bool:
 
 
 class Watcher:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, tidying: Sequence[Callable[[Any], None]] = ()) -> None:
+        """`tidying` is for `claims.sweep`."""
+        self._tidying = tidying
         self.drivers: set[Driver] = set()
         self._may_hold_strays = False
         self._store = store
         self._waiting: dict[asyncio.Future[bool], str] = {}
-        self._hurry = asyncio.Event()
+        self._has_new_waiter = asyncio.Event()
         self._loop: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -67,7 +70,7 @@ class Watcher:
 
             self._waiting[future] = task_id
             run.on_stop.add(stopped)
-            self._hurry.set()
+            self._has_new_waiter.set()
             try:
                 async with asyncio.timeout(None if due_at is None else self._store.clock.seconds_until(due_at)):
                     due = await future
@@ -83,7 +86,7 @@ class Watcher:
     async def sweep(self) -> None:
         """Make due the tasks of absent workers and those whose operation has news, and watch silent workers."""
         store, writer, moment = self._store, self._store.writer, self._store.clock.moment
-        await self.refuse_if_rewound(only_if_unsure=True)
+        await self.check_log(only_if_unsure=True)
         found = await store.read_async(
             lambda db: claims.survey(db, writer.id, moment(), trusts_leases=writer.trusts_leases())
         )
@@ -91,12 +94,12 @@ class Watcher:
             await asyncio.wrap_future(writer.watch(found.silent_workers))
         if found.needs_sweep:
             await store.write_async(
-                lambda db: claims.sweep(db, writer.id, moment(), trusts_leases=writer.trusts_leases())
+                lambda db: claims.sweep(db, writer.id, moment(), self._tidying, trusts_leases=writer.trusts_leases())
             )
 
-    async def refuse_if_rewound(self, *, only_if_unsure: bool = False) -> None:
-        """Any write finds out. A process that only waits would otherwise wait for ever."""
-        if not (only_if_unsure and self._store.writer.lookout.is_sure):
+    async def check_log(self, *, only_if_unsure: bool = False) -> None:
+        """Raises if the writer's guard refuses this log. Only a write finds that out, and a waiter makes none."""
+        if not (only_if_unsure and self._store.writer.guard.is_sure):
             await self._store.write_async(lambda _: None)
 
     def hear_of(self, due: Sequence[str]) -> None:
@@ -109,7 +112,7 @@ class Watcher:
     async def _watch(self) -> None:
         checked_at = time.monotonic()
         while True:
-            self._hurry.clear()
+            self._has_new_waiter.clear()
             began = time.monotonic()
             try:
                 if self._waiting:
@@ -129,7 +132,7 @@ class Watcher:
                 with suppress(TimeoutError):
                     # Not wait_for: in Python 3.11 it swallows a cancellation that comes just as the event is set.
                     async with asyncio.timeout(_LOSS_CHECK_SECONDS):
-                        await self._hurry.wait()
+                        await self._has_new_waiter.wait()
 
     async def _check_waiting(self) -> None:
         waiting = dict(self._waiting)

@@ -1,17 +1,15 @@
 """Handing tasks to workers, and taking them back from the dead."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Double, bindparam, func, select, update
+from sqlalchemy import ColumnElement, Connection, Double, Text, Update, bindparam, func, literal_column, select, update
 
 from workflow.common.clock import Moment
 from workflow.common.codes import SET_ASIDE, Status
 from workflow.common.paging import in_pages
-from workflow.database import liveness, queue
+from workflow.database import liveness, queue, tables
 from workflow.database.tables import operations, tasks
-from workflow.features.batches.named_batches import IS_RESTRICTED
-from workflow.features.watch import storage
 from workflow.ledger import waiters
 from workflow.store.tasks import PAGE, Log, TaskRow, read_logs
 
@@ -44,16 +42,24 @@ class QueueSurvey(NamedTuple):
     silent_workers: list[str]
 
 
-# A test that plainly rules out NULL lets the planner scan the queue's index, which may hold the whole batch.
+# A test that plainly rules out NULL lets the planner scan the queue's index, which may hold a great many.
 _IS_DUE = func.coalesce(tasks.c.due_at, bindparam("later", type_=Double)) <= bindparam("now", type_=Double)
 _NAMED = select(tasks.c.id).where(tasks.c.id.in_(bindparam("ids", expanding=True)), _IS_DUE)
-_CLAIM, _CLAIM_UNRESTRICTED = queue.handing_over(_NAMED), queue.handing_over(_NAMED.where(~IS_RESTRICTED))
 
 
-def claim_named(connection: Connection, claims: list[Claim], *, unless_restricted: bool = False) -> list[Log | None]:
+def claiming(*conditions: ColumnElement[bool]) -> Update:
+    """A statement for `claim_named` that takes only the tasks for which the conditions hold."""
+    return queue.handing_over(_NAMED.where(*conditions))
+
+
+_CLAIM = claiming()
+
+
+def claim_named(connection: Connection, claims: list[Claim], statement: Update = _CLAIM) -> list[Log | None]:
+    """The log of each task, or None for one that is not due."""
     now, ids = max(claim.now for claim in claims), [claim.task_id for claim in claims]
     values = {"ids": ids, "claimant": claims[0].worker, "now": now, "later": now + 1}
-    rows = connection.execute(_CLAIM_UNRESTRICTED if unless_restricted else _CLAIM, values).all()
+    rows = connection.execute(statement, values).all()
     logs = {log.row.id: log for log in read_logs(connection, [TaskRow._make(row) for row in rows])}
     return [logs.pop(id, None) for id in ids]
 
@@ -67,9 +73,9 @@ def give_back(connection: Connection, task_id: str, token: int) -> None:
 _IS_SET_ASIDE = (tasks.c.status == Status.QUEUED.value) & func.coalesce(tasks.c.code, "").in_(SET_ASIDE.values())
 
 
-def all_set_aside(connection: Connection, agents: set[str], batches: set[str], due_from: float) -> bool:
+def all_set_aside(connection: Connection, agents: set[str], lanes: set[str], due_from: float) -> bool:
     """Whether each task in these queues was put off, until then or later, for a client or tool that is down."""
-    is_open = tasks.c.batch.is_(None) | tasks.c.batch.in_(batches)
+    is_open = literal_column(tables.LANE, Text).in_(lanes)
     others = (tasks.c.agent.in_(agents), tasks.c.due_at.is_not(None), ~_IS_SET_ASIDE | (tasks.c.due_at < due_from))
     return connection.scalar(select(tasks.c.id).where(*others, is_open).limit(1)) is None
 
@@ -109,13 +115,24 @@ def survey(connection: Connection, me: str, now: Moment, *, trusts_leases: bool)
     return QueueSurvey(bool(absent or connection.scalar(_ANY_TO_WAKE, {"now": now.at})), silent)
 
 
-def sweep(connection: Connection, me: str, now: Moment, *, trusts_leases: bool) -> list[str]:
-    """Make due the tasks of absent workers, and those whose operation has news or whose long wait is over."""
+def sweep(
+    connection: Connection,
+    me: str,
+    now: Moment,
+    tidying: Sequence[Callable[[Connection], None]],
+    *,
+    trusts_leases: bool,
+) -> list[str]:
+    """Make due the tasks of absent workers, and those whose operation has news or whose long wait is over.
+
+    Each of `tidying` removes something that absent workers may have left behind.
+    """
     due = waiters.wake_all(connection)
     due += queue.requeue(connection, _TIME_IS_UP.params(now=now.at).order_by(tasks.c.wake_at).limit(_WOKEN_IN_A_SWEEP))
     if absent := _absent_holders(connection, me, now, trusts_leases)[0]:
         due += queue.requeue(connection, select(tasks.c.id).where(tasks.c.worker.in_(absent)))
-        storage.remove_left_behind(connection)
+        for tidy in tidying:
+            tidy(connection)
         liveness.tidy(connection, now)
     return due
 

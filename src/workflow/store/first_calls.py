@@ -1,14 +1,25 @@
-"""What a replay must know of the call that carried an operation out, where sensitive values are involved."""
+"""A stored call's arguments and result, for what compares them with a later call's."""
 
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from workflow.database.tables import steps
 from workflow.ledger import envelope
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind
-from workflow.store.arguments import AS_RUN
+
+_edits = steps.alias("edits")
+_LAST_EDIT = (
+    select(_edits.c.content)
+    .where(_edits.c.task_id == steps.c.task_id, _edits.c.seq > steps.c.seq, _edits.c.call_id == steps.c.call_id)
+    .where(_edits.c.kind == Kind.CALL_EDITED.value)
+    .order_by(_edits.c.seq.desc())
+    .limit(1)
+    .correlate(steps)
+)
+# For the row of a `function_call` step: the arguments that it ran with, which a person may have edited.
+AS_RUN: ColumnElement[str] = func.coalesce(_LAST_EDIT.scalar_subquery(), steps.c.content).label("content")
 
 
 class FirstCall(NamedTuple):

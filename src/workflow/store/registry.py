@@ -5,20 +5,22 @@ removing it in one deploy and adding it under another name in the next is seen a
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection, Row, Select, bindparam, func, select, text
 
+from workflow.common.errors import DefinitionError
 from workflow.database.tables import events, keyed_tools, operations, salts, steps, tasks
 from workflow.ledger.identity import WITHIN_A_TASK, Keying
-from workflow.loop.redo import redos_start_with
-from workflow.store.appends import Registered
-from workflow.store.arguments import AS_RUN
+from workflow.store.commit import Append, Commit, CommitPart, Stage
 from workflow.store.decisions import Author
+from workflow.store.first_calls import AS_RUN
 
 ACCEPT = "accept"
 _LATEST_TASKS = 1000
 
+_ACCEPTED_AT = text("SELECT accepted_at FROM workflow_keyed_tools WHERE agent = :agent AND tool = :tool")
 _ADD_DEFINITION = text("INSERT INTO workflow_definitions (hash, body) VALUES (:hash, :body) ON CONFLICT DO NOTHING")
 _PUT_KEYING = text("""
     INSERT INTO workflow_keyed_tools (agent, tool, signature, shape, source, accepted_at)
@@ -49,6 +51,30 @@ class Deploy(NamedTuple):
     keyings: Mapping[str, Keying | None]  # None for a tool whose calls never meet an old operation
     shared: Collection[tuple[str, str]]  # each other agent of this process, with a name for which it has the same tool
     hides_values: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Registered(CommitPart):
+    """A keyed tool's row, as it was when this process started. A commit that plans a call by its key checks it.
+
+    After an `accept`, old and new workers would give one operation two ids, and each would carry it out.
+    """
+
+    agent: str
+    tool: str
+    accepted_at: float | None
+
+    stage = Stage.CHECK
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        for registered in {part for _, part in parts}:
+            row = commit.connection.execute(_ACCEPTED_AT, {"agent": registered.agent, "tool": registered.tool}).first()
+            if row is None or row.accepted_at != registered.accepted_at:
+                raise DefinitionError(
+                    f"A change to {registered.tool} of agent {registered.agent} was accepted after this process "
+                    "started. Its tasks are left to the others. Start it again with today's code."
+                )
 
 
 class StoredCall(NamedTuple):
@@ -165,7 +191,7 @@ def _query_for(calls: KeyedCalls) -> Select[Any, Any, Any, Any, Any, Any]:
     whose = tasks.c.agent == agent if agent else tasks.c.agent.not_in(keyed_otherwise)
     if keying.source or keying.signature.endswith(WITHIN_A_TASK):
         # A later attempt may be that of a follow-up or a redo, whose own id is not the one that named the operation.
-        stands_alone = tasks.c.parent_id.is_(None) & ~tasks.c.id.contains(redos_start_with(""))
+        stands_alone = tasks.c.parent_id.is_(None) & tasks.c.redo_of.is_(None)
         query = query.where((operations.c.attempt == 1) | stands_alone)
     return query.where(whose)
 

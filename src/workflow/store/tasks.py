@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.common.codes import Decision, Status
+from workflow.common.errors import NotFound
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
@@ -55,6 +56,7 @@ class TaskRow(NamedTuple):
     caller_id: str | None
     role: str | None
     thread: str | None
+    redo_of: str | None
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         return self.fingerprint in (fingerprint, ERASED_FINGERPRINT)
@@ -138,9 +140,12 @@ def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
     return {row.id: TaskRow(*row) for page in found for row in page}
 
 
-def lock_row(connection: Connection, task_id: str) -> TaskRow | None:
-    row = connection.execute(select(tasks).where(tasks.c.id == task_id).with_for_update()).first()
-    return TaskRow(*row) if row else None
+def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> TaskRow:
+    """Raises NotFound."""
+    query = select(tasks).where(tasks.c.id == task_id)
+    if (row := connection.execute(query.with_for_update() if lock else query).first()) is None:
+        raise NotFound(f"There is no task {task_id}. See: workflow list")
+    return TaskRow(*row)
 
 
 def select_page(
@@ -250,3 +255,34 @@ def _read_steps(connection: Connection, ids: list[str], masked: bool) -> dict[st
             step = StepRow._make(row[1:])
             found[row[0]].append(step._replace(content=step.masked) if masked and step.masked is not None else step)
     return found
+
+
+def started_by(connection: Connection, task_id: str, *, unfinished: bool = False, lock: bool = False) -> list[TaskRow]:
+    """The tasks that this one started, the oldest first."""
+    query = select(tasks).where(tasks.c.caller_id == task_id).order_by(tasks.c.id)
+    if unfinished:
+        query = query.where(tasks.c.finished_at.is_(None) | tasks.c.due_at.is_not(None))
+    rows = [TaskRow(*row) for row in connection.execute(query.with_for_update() if lock else query).all()]
+    return sorted(rows, key=lambda row: row.created_at)
+
+
+def descendants(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
+    """Every task that these started, at any depth. Each comes after its caller."""
+    found: list[TaskRow] = []
+    while ids:
+        rows = called_by(connection, ids)
+        found, ids = found + rows, [row.id for row in rows]
+    return found
+
+
+def called_by(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
+    level = select(tasks).order_by(tasks.c.created_at, tasks.c.id)
+    pages = (level.where(tasks.c.caller_id.in_(page)) for page in in_pages(ids, PAGE))
+    return [TaskRow(*row) for page in pages for row in connection.execute(page).all()]
+
+
+def redos_of(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
+    """The later tasks of the rows that began with these, in their order."""
+    query = select(tasks).order_by(func.length(tasks.c.id), tasks.c.id)
+    found = (connection.execute(query.where(tasks.c.redo_of.in_(page))).all() for page in in_pages(ids, PAGE))
+    return [TaskRow(*row) for page in found for row in page]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from workflow.engine.blocking import Engine
     from workflow.engine.submitting import TaskOptions
     from workflow.loop.task import Task
-    from workflow.runtime.submission import Input
+    from workflow.store.new_tasks import Input
 
 # Just past the default lease, and short of a default tool's deadline, so that a resume has the settle wait to do.
 DEFAULT_DOWNTIME_SECONDS = 31.0

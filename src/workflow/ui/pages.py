@@ -29,6 +29,7 @@ from workflow.database.connections import READ_CONNECTIONS
 from workflow.database.liveness import live_workers
 from workflow.database.outages import silence_limited
 from workflow.database.store import Store
+from workflow.features.restores.evidence import continuity_of
 from workflow.store.tasks import Selection, read_rows
 from workflow.ui import chart, formats, parameters, story
 from workflow.ui.commands import Commands, blanks_in
@@ -150,7 +151,7 @@ class _Site:
             havings=_HAVING,
             live=live_workers(connection, self._store.clock.moment()),
             windows=chart.WINDOWS,
-            stats=read_stats(connection, self._store.clock.moment(), self._store.continuity()),
+            stats=read_stats(connection, self._store.clock.moment(), continuity_of(self._store)),
             needs=overview.read_needs(connection, _NEEDS_SHOWN),
             chart=chart.Chart(window, buckets),
             page=overview.read_task_page(connection, search, TASKS_A_PAGE, older_than=older, newer_than=newer),

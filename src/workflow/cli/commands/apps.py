@@ -27,11 +27,11 @@ def check(app: str, agent: str | None, db: str | None, as_json: bool) -> None:
     Exits 2 if there is a problem; warnings do not count. Calls no model and creates nothing.
     """
     from workflow.database.schema import revision_of
-    from workflow.database.store import Store
+    from workflow.wiring import store_at
 
     agents = load_agents(app, agent)
     changes: dict[str, list[str]] = {}
-    with closing(Store(db)) as store:
+    with closing(store_at(db)) as store:
         try:
             has_log, failure = revision_of(store.database) is not None, None
             changes = with_engine(agents, db, _key_changes, set_up=False) if has_log else {}

@@ -145,10 +145,10 @@ def _print_tasks(job: "Job", operator: "Operator") -> None:
 
 
 def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
-    from workflow.database.store import Store
     from workflow.features.batches.running import preview
+    from workflow.wiring import store_at
 
-    with closing(Store(db)) as store:
+    with closing(store_at(db)) as store:
         summary = preview(store, job)
         if not store.is_open:
             note(f"There is no log in {store.database} yet, so every row counts as new.")
@@ -163,13 +163,14 @@ def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
 
 def _rehearse(job: "Job", db: str | None, settings: "BatchSettings", *, as_json: bool) -> int:
     """Returns the exit code."""
-    from workflow.database.store import Store
     from workflow.features.batches.rehearsing import rehearse
+    from workflow.runtime.resources import Rates
     from workflow.runtime.runs import Run
+    from workflow.wiring import FEATURES, store_at
 
-    with closing(Store(db)) as store, user_code(), warnings_as_notes():
+    with closing(store_at(db)) as store, user_code(), warnings_as_notes():
         run = Run(many=True, token_budget=settings.token_budget)
-        summary = asyncio.run(rehearse(store, job, run, settings, (None, None)))
+        summary = asyncio.run(rehearse(store, FEATURES, Rates(), job, run, settings))
         if not store.is_open:
             note(f"There is no log in {store.database} yet, so every row counts as new.")
     if (rehearsal := summary.rehearsal) is None:

@@ -46,12 +46,13 @@ def status(db: str | None, as_json: bool) -> None:
     """
     from workflow.cli.commands.recover import say_if_rewound
     from workflow.database import guards, schema
-    from workflow.database.store import Store
+    from workflow.features.restores.evidence import continuity_of
+    from workflow.wiring import store_at
 
-    with closing(Store(db)) as store:
+    with closing(store_at(db)) as store:
         database, needed = store.database, schema.REVISION
         found = schema.revision_of(database)
-        continuity = store.continuity() if found == needed else None
+        continuity = continuity_of(store) if found == needed else None
         rewound, careful = continuity.rewound if continuity else None, bool(continuity and continuity.careful_since)
         if as_json:
             revisions = {"database": str(database), "revision": found, "needed": needed, "current": found == needed}

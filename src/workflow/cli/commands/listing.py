@@ -13,8 +13,8 @@ from workflow.common.paging import in_pages
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
-    from workflow.engine.records import Filters
     from workflow.loop.task import Task
+    from workflow.runtime.records import Filters
 
 # Columns are fitted to this many rows at a time, so that memory stays flat.
 _ROWS_AT_ONCE = 200

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from workflow.cli.live import Live
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
-    from workflow.engine.records import Filters
     from workflow.loop.task import Task
+    from workflow.runtime.records import Filters
 
 
 def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -60,7 +60,7 @@ def run(
     from workflow.cli.tasks import as_object
     from workflow.definition.app import pick_agent
     from workflow.features.watch.events import Finished
-    from workflow.runtime.submission import new_task_id
+    from workflow.store.new_tasks import new_task_id
 
     chosen = pick_agent(load_agents(app), agent)
     task_id = new_task_id() if id is None else id
@@ -266,12 +266,12 @@ def _conclude(
 
 def _forecast(agents: list["Agent"], ids: Sequence[str], filters: "Filters", db: str | None, as_json: bool) -> None:
     from workflow.cli.tasks import tally
-    from workflow.database.store import Store
     from workflow.engine.app import App
-    from workflow.engine.records import Records
+    from workflow.runtime.records import Records
+    from workflow.wiring import store_at
 
     counts: Counter[Status] = Counter()
-    with closing(Store(db)) as store:
+    with closing(store_at(db)) as store:
         app = App(Records(store, {agent.name: agent for agent in agents}, masked=True))
         for forecast in app.forecast(ids or None, filters):
             counts[forecast.status] += 1

@@ -23,7 +23,7 @@ from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping
 from workflow.ledger.policy import Effect
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
-from workflow.runtime.submission import Submission, submission
+from workflow.store.new_tasks import submission
 from workflow.store.tasks import TaskRow
 
 DEFAULT_NAME = "ledger"
@@ -55,7 +55,12 @@ class AsyncLedger(HasAgent):
         self.agent.check_tools()
         # The options that are not the agent's are those of an engine.
         self._host = host = Host({self.agent.name: self.agent}, database, cast(EngineOptions, options), face="Ledger")
-        self._store, self._records, self._worker, self.operator = host.store, host.records, host.worker, host.operator
+        self._store, self._records, self._scheduler, self.operator = (
+            host.store,
+            host.records,
+            host.scheduler,
+            host.operator,
+        )
         self._open_calls = OpenCalls(self._store)
 
     async def __aenter__(self) -> Self:
@@ -68,7 +73,7 @@ class AsyncLedger(HasAgent):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
-            self._store.database.hurry()
+            self._store.database.stop_waiting()
         await self.close()
 
     async def prepare(self) -> None:
@@ -80,7 +85,7 @@ class AsyncLedger(HasAgent):
         if self._store.database.is_inherited:
             return
         try:
-            await self._worker.close()
+            await self._scheduler.close()
         finally:
             await helper_threads.call(self.operator.close)
 
@@ -109,17 +114,10 @@ class AsyncLedger(HasAgent):
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
         joins = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
         turn = self._open_calls.turn(new.fingerprint) if joins else nullcontext()
-        async with self._worker.running(Run(many=False)) as run, turn:
+        async with self._scheduler.running(Run(many=False)) as run, turn:
             row = await self._open_calls.find(new.fingerprint) if joins else None
-            task = await (self._carry(run, row) if row else self._start(run, new))
+            task = await (self._resume(run, row) if row else self._host.run(run, new))
             return result_of(await self._past_other_tasks(run, task))
-
-    async def _start(self, run: Run, new: Submission) -> Task:
-        created, state = await self._worker.start(run, new.row, new.step)
-        if created:
-            return await self._host.result(new.id, state)
-        new.check_same(row := await self._host.row(new.id))
-        return await self._carry(run, row)
 
     async def _past_other_tasks(self, run: Run, task: Task) -> Task:
         """A call with other arguments may have left the operation in doubt, and there may be no worker to settle it."""
@@ -127,17 +125,13 @@ class AsyncLedger(HasAgent):
             waited_for = (await self._host.row(task.id)).operation_id
             before = await helper_threads.call(self._records.operation, waited_for or "")
             if before and before.unsettled:
-                owner = await self._carry(run, await self._host.row(before.task_id))
+                owner = await self._resume(run, await self._host.row(before.task_id))
                 after = await helper_threads.call(self._records.operation, before.id)
                 if after and after.unsettled and after.task_id == owner.id:
                     raise blocked_by(owner)
-            task = await self._carry(run, await self._host.row(task.id))
+            task = await self._resume(run, await self._host.row(task.id))
         return task
 
-    async def _carry(self, run: Run, row: TaskRow) -> Task:
-        state = None
-        if row.agent == self.agent.name and not self._worker.is_done_with(row):
-            await self._worker.watcher.sweep()
-            await self._worker.unblock([row])
-            state = await self._worker.carry(run, row.id)
-        return await self._host.result(row.id, state)
+    async def _resume(self, run: Run, row: TaskRow) -> Task:
+        """Another agent's task is not waited for, since it may have no worker."""
+        return await (self._host.resume(run, row) if row.agent == self.agent.name else self._host.result(row.id, None))

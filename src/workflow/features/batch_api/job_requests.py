@@ -5,9 +5,10 @@ A cancelled task's row stays while its job runs, since an answer that comes all 
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sqlalchemy import Connection, TextClause, bindparam, select, text
 
@@ -15,7 +16,9 @@ from workflow.common.codes import Status, WaitReason
 from workflow.common.text import Json, dumps
 from workflow.database import bulk, queue
 from workflow.database.tables import job_requests, tasks
-from workflow.log.steps import RequestEnded, RequestSent, Step, TurnStep
+from workflow.log.steps import RequestEnded, RequestSent, TurnStep
+from workflow.store.commit import Append, Commit, CommitPart, Stage
+from workflow.store.decisions import Decisions, Judged
 
 _request = job_requests.c
 _FORGET = job_requests.delete().where(_request.id.in_(bindparam("ids", expanding=True)))
@@ -32,31 +35,51 @@ def id_of(task_id: str, step: TurnStep) -> str:
     return hashlib.sha256(dumps([task_id, step.turn, step.attempt]).encode()).hexdigest()[:32]
 
 
-def follow(connection: Connection, stored: Iterable[tuple[str, Step]]) -> None:
-    """In the transaction that stores these steps. Each comes with its task's id."""
-    opened: list[Json] = []
-    answered: list[str] = []
-    for task_id, step in stored:
-        if isinstance(step, RequestSent) and step.job_bytes:
-            row = {"id": id_of(task_id, step), "task_id": task_id, "turn": step.turn, "model": step.model}
-            opened.append(row | {"size": step.job_bytes, "created_at": step.at})
-        elif isinstance(step, RequestEnded) and step.job:
-            answered.append(id_of(task_id, step))
-    if opened:
-        bulk.run(connection, _statements(connection.dialect.name)[0], opened)
-    if answered:
-        forget(connection, answered)
+@dataclass(frozen=True, slots=True)
+class RequestRow(CommitPart):
+    """Adds a request's row with the step that opens it, or removes it with the step that answers it."""
+
+    step: RequestSent | RequestEnded
+
+    stage = Stage.RECORD
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        opened: list[Json] = []
+        answered: list[str] = []
+        for append, part in parts:
+            step, id = part.step, id_of(append.task_id, part.step)
+            if isinstance(step, RequestSent):
+                row = {"id": id, "task_id": append.task_id, "turn": step.turn, "model": step.model}
+                opened.append(row | {"size": step.job_bytes, "created_at": step.at})
+            else:
+                answered.append(id)
+        if opened:
+            bulk.run(commit.connection, _statements(commit.connection.dialect.name)[0], opened)
+        if answered:
+            commit.connection.execute(_FORGET, {"ids": answered})
 
 
-def forget(connection: Connection, ids: list[str]) -> None:
-    connection.execute(_FORGET, {"ids": ids})
+@dataclass(frozen=True, slots=True)
+class Withdrawal(CommitPart):
+    """Takes back a cancelled task's request. If its result has come already, the task stays due, to record its cost."""
+
+    id: str
+
+    stage = Stage.RECORD
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        connection = commit.connection
+        for append, part in parts:
+            connection.execute(job_requests.delete().where(_request.id == part.id, _request.job_id.is_(None)))
+            if (found := read_result(connection, part.id)) and found.result is not None:
+                connection.execute(tasks.update().where(tasks.c.id == append.task_id).values(due_at=tasks.c.created_at))
 
 
-def withdraw(connection: Connection, id: str) -> bool:
-    """For a task that is being cancelled. Returns whether its result has come already."""
-    connection.execute(job_requests.delete().where(_request.id == id, _request.job_id.is_(None)))
-    found = read_result(connection, id)
-    return found is not None and found.result is not None
+def withdraw_request(connection: Connection, judged: Judged, decisions: Decisions) -> Withdrawal | None:
+    request = judged.state.request
+    return Withdrawal(id_of(judged.state.task_id, request)) if request and request.job_bytes else None
 
 
 def read_result(connection: Connection, id: str) -> JobResult | None:

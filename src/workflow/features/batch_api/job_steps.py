@@ -22,6 +22,7 @@ from workflow.features.batch_api.jobs import JobRow
 from workflow.features.batch_api.results import packed
 from workflow.features.batches import named_batches
 from workflow.ledger.operation import FAILED, NEW
+from workflow.loop.retries import poll_seconds
 from workflow.loop.turns import request_body
 from workflow.responses.replies import NoReply
 from workflow.store import tasks
@@ -42,7 +43,7 @@ class CallFailed(Exception):
         self.miss = miss
 
 
-class Errand:
+class JobStep:
     def __init__(self, store: Store, api: BatchApi, agent: Agent, job: JobRow) -> None:
         self._store, self._api, self._agent, self.job = store, api, agent, job
 
@@ -52,7 +53,7 @@ class Errand:
         if has_ended:
             await self._write(jobs.forget_the_rest)
         now = self._store.clock.now()
-        pause = min(max((now - self.job.created_at) / 4, FIRST_POLL_SECONDS), MAX_POLL_SECONDS)
+        pause = poll_seconds(now - self.job.created_at, FIRST_POLL_SECONDS, MAX_POLL_SECONDS)
         await self.change(worker=None, failures=0, due_at=None if has_ended else now + pause)
 
     async def change(self, **values: Any) -> None:

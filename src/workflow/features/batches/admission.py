@@ -3,25 +3,44 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+from typing import Self
 
-from workflow.database.store import Store
+from sqlalchemy import Connection, select
+
+from workflow.common.codes import Status
+from workflow.database.tables import tasks
 from workflow.features.batches import named_batches
 from workflow.features.batches.named_batches import BatchRow, Booking
+from workflow.log.steps import ResponseReceived, Step
+from workflow.loop.actions import Action, Attempt, Collect, Plan, Reconcile, Replay, SendRequest
 from workflow.loop.state import State
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Stop
+from workflow.runtime.seams import Admission, Delay, Observer
+from workflow.store.claims import Claim, claim_named, claiming
+from workflow.store.commit import Append, Commit, CommitPart, Stage
+from workflow.store.lanes import HeldBack, Lane
+from workflow.store.tasks import Log
 
 # How soon a running task hears of a pause or of new limits.
 _REREAD_SECONDS = 0.5
 _FIRST_GUESS_TOKENS = 1000.0
 _BATCHES_REMEMBERED = 1000
+# A paced batch is claimed from only this shortly before it may send, so that its tasks do not sit in every slot.
+_PACE_LEAD_SECONDS = 0.25
+_CLAIM_UNRESTRICTED = claiming(~named_batches.IS_RESTRICTED)
 
 
 class KnownBatches:
     """What one process has lately read of the batches whose tasks it runs."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, resources: Resources) -> None:
+        self.store = resources.store
         self.surplus_tokens: defaultdict[str, float] = defaultdict(float)  # not yet told to the log
         self._rows: dict[str, tuple[float, BatchRow | None]] = {}
         self._rereading: dict[str, asyncio.Task[BatchRow | None]] = {}
@@ -45,44 +64,57 @@ class KnownBatches:
         return row
 
 
-class BatchGate:
-    """One task's way past its batch's limits."""
+class BatchAdmission(Admission):
+    """One task's way past its batch's pause, budgets and rates. It also gives the task its batch's delivery."""
 
-    def __init__(self, known: KnownBatches, name: str, commit: Callable[[], Awaitable[None]]) -> None:
-        self._known, self._name, self._commit = known, name, commit
-        self.delivery: str | None = None
+    works = (Plan, Attempt, Replay, Reconcile, SendRequest, Collect)
+
+    def __init__(self, task: ClaimedTask, name: str) -> None:
+        self._task, self._known, self._name = task, task.resources.shared(KnownBatches), name
+        self._committed_seq = 0
         self._booked_for: tuple[int, int] | None = None  # a turn, and the attempts made in it
         self._booked_at = 0.0
         self._tokens_expected: float | None = None  # the task's total, once the booked request is answered
 
-    async def hold(self) -> Stop | None:
-        """Why the task may start nothing new."""
-        row = await self._known.get(self._name)
-        self.delivery = row.delivery if row else None
-        return Stop(*row.hold) if row and row.hold else None
-
-    async def before_request(self, state: State, *, is_paced: bool) -> Stop | float | None:
-        """Why the request may not be sent, or when to ask again, or None if it may go now."""
-        row, store = await self._known.get(self._name), self._known.store
-        if row is None or not (row.has_budget or row.has_rate):
+    async def ask(self, work: Action) -> Delay | Stop | None:
+        task = self._task
+        if task.state.status is Status.CANCELLED or (isinstance(work, Collect) and not work.request.background):
+            return None  # all that is left is to record what has been paid for
+        if (row := await self._known.get(self._name)) is None:
             return None
-        await self._commit()  # the task's last response counts too
-        if row.has_rate and is_paced:
-            if self._booked_for != (state.turn, state.request_attempt) and (again_at := await self._book(row, state)):
-                return again_at
-            if store.clock.now() < self._booked_at:
-                return self._booked_at
-        row = await self._known.get(self._name, fresh=row.has_budget)
+        if isinstance(work, SendRequest) and not row.hold:
+            direct = "plain" if task.agent.delivery == "batch" else task.agent.delivery
+            task.delivery = "batch" if task.agent.uses_batch_api(row.delivery) else direct
+            if row.has_budget or row.has_rate:
+                if delay := await self._delay_request(row):
+                    return delay
+                row = await self._known.get(self._name, fresh=row.has_budget)
         return Stop(*row.hold) if row and row.hold else None
 
-    def settle(self, state: State) -> None:
+    async def _delay_request(self, row: BatchRow) -> Delay | None:
+        state, clock = self._task.state, self._task.store.clock
+        if self._committed_seq != state.seq:
+            self._committed_seq = state.seq
+            return Delay()  # the task's last response counts too
+        if not row.has_rate or self._task.delivery == "batch":
+            return None
+        again_at = None if self._booked_for == (state.turn, state.request_attempt) else await self._book(row, state)
+        if again_at is None and clock.now() >= self._booked_at:
+            return None
+        return Delay(partial(asyncio.sleep, clock.seconds_until(again_at or self._booked_at)))
+
+    def close(self) -> None:
+        self._settle(self._task.state)
+
+    def _settle(self, state: State) -> None:
         """Note what the booked request really used, for the next booking in this process to pass on."""
         if self._tokens_expected is not None and self._booked_for != (state.turn, state.request_attempt):
             self._known.surplus_tokens[self._name] += state.input_tokens + state.output_tokens - self._tokens_expected
             self._tokens_expected = None
 
     async def _book(self, row: BatchRow, state: State) -> float | None:
-        self.settle(state)
+        """Book a time for the next request. Returns when to ask again, if none was granted."""
+        self._settle(state)
         store, surplus = self._known.store, self._known.surplus_tokens.pop(self._name, 0.0)
         tokens = row.tokens / row.responses if row.responses else _FIRST_GUESS_TOKENS
         booking = Booking(self._name, store.clock.now(), tokens, surplus)
@@ -93,3 +125,86 @@ class BatchGate:
         self._booked_for, self._booked_at = (state.turn, state.request_attempt), booked.at
         self._tokens_expected = state.input_tokens + state.output_tokens + tokens
         return None
+
+
+def batch_admission(task: ClaimedTask) -> BatchAdmission | None:
+    return None if task.state.batch is None else BatchAdmission(task, task.state.batch)
+
+
+@dataclass(frozen=True, slots=True)
+class Spending(CommitPart):
+    """Responses that are charged to a batch."""
+
+    batch: str
+    responses: Sequence[ResponseReceived]
+
+    stage = Stage.RECORD
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        named_batches.spend(commit.connection, [(part.batch, step) for _, part in parts for step in part.responses])
+
+
+@dataclass(slots=True)
+class SpendingObserver(Observer):
+    batch: str
+
+    def before_commit(self, staged: list[Step], parts: list[CommitPart]) -> None:
+        if responses := [step for step in staged if isinstance(step, ResponseReceived)]:
+            parts.append(Spending(self.batch, responses))
+
+
+def spending_observer(task: ClaimedTask, log: Log | None) -> SpendingObserver | None:
+    return None if task.state.batch is None else SpendingObserver(task.state.batch)
+
+
+def limit_lanes(connection: Connection, lanes: list[Lane]) -> list[Lane]:
+    """The lanes under their batches' limits, less those of batches that are paused or have spent their budget."""
+    batches, limited = named_batches.read(connection, {lane.key for lane in lanes if lane.key[:1].strip()}), []
+    for lane in lanes:
+        if (batch := batches.get(lane.key)) is None:
+            limited.append(lane)
+        elif not batch.hold:
+            paced_at = max(batch.next_request_at, batch.next_tokens_at) if batch.has_rate else 0.0
+            ready_at = max(lane.due_at, paced_at - _PACE_LEAD_SECONDS)
+            limited.append(
+                lane._replace(ready_at=ready_at, priority=batch.priority, is_full=_room(batch, 1) < 1, limits=batch)
+            )
+    return limited
+
+
+def room_in(connection: Connection, lane: Lane, wanted: int) -> int:
+    batch: BatchRow | None = lane.limits
+    if batch and batch.concurrency:
+        locked = named_batches.read_locked(connection, [batch.name])
+        wanted = _room(locked[batch.name], wanted) if locked else 0
+    return min(wanted, ceil((batch.requests_per_minute or 1) / 60)) if batch and batch.has_rate else wanted
+
+
+def claim_within_limits(connection: Connection, claims: list[Claim]) -> list[Log | HeldBack | None]:
+    """Claim tasks by id, as far as their batches allow. None for a task that is not due."""
+    results: list[Log | HeldBack | None] = [*claim_named(connection, claims, _CLAIM_UNRESTRICTED)]
+    if not (missed := {claim.task_id for claim, log in zip(claims, results, strict=True) if log is None}):
+        return results
+    query = select(tasks.c.id, tasks.c.batch, tasks.c.due_at).where(tasks.c.id.in_(missed), named_batches.IS_RESTRICTED)
+    if not (rows := {row.id: row for row in connection.execute(query).all() if row.due_at is not None}):
+        return results
+    batches, allowed = named_batches.read_locked(connection, {row.batch for row in rows.values()}), {}
+    for place, claim in enumerate(claims):
+        if row := rows.get(claim.task_id):
+            batch = batches.get(row.batch)
+            if batch and batch.hold:
+                results[place] = HeldBack(row.batch, batch.hold)
+            elif row.due_at > claim.now:
+                continue
+            elif batch and _room(batch, 1):
+                allowed[place], batches[batch.name] = claim, batch._replace(running=batch.running + 1)
+            else:
+                results[place] = HeldBack(row.batch, None)
+    for place, log in zip(allowed, claim_named(connection, [*allowed.values()]) if allowed else (), strict=True):
+        results[place] = log
+    return results
+
+
+def _room(batch: BatchRow, wanted: int) -> int:
+    return max(0, min(wanted, batch.concurrency - batch.running)) if batch.concurrency else wanted

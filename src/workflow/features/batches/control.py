@@ -13,8 +13,8 @@ from workflow.database.store import Store
 from workflow.features.batches import named_batches
 from workflow.features.batches.named_batches import BatchRow, BatchSettings
 from workflow.runtime.runs import check_positive
-from workflow.runtime.submission import check_priority
 from workflow.store.decisions import Author
+from workflow.store.new_tasks import check_priority
 
 _MOST_AT_ONCE = 2**31 - 1
 

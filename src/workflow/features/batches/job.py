@@ -24,11 +24,12 @@ from workflow.features.batches.rows import Row, RowOptions, Rows, read_file
 from workflow.features.batches.summary import BatchSummary
 from workflow.features.batches.survey import Choices, RunPlan, Survey
 from workflow.features.masking.masker import Masker
+from workflow.features.masking.remasking import masker_for
+from workflow.features.tracing.observer import traced
 from workflow.loop.task import Task
-from workflow.runtime.resources import sensitive_fields
 from workflow.runtime.runs import check_positive
-from workflow.runtime.submission import Submission, submission
 from workflow.store import tasks
+from workflow.store.new_tasks import NewTask, submission
 from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.
@@ -100,13 +101,13 @@ class Job:
         for page in self._pages_within_reach():
             new = {each.id: each for each in self.submissions(store, [row for row in page if row.planned])}
             me, now = store.writer.id, store.clock.now()
-            if appends := [each.queued(me, now) for each in new.values()]:
+            if appends := [traced(each).queued(me, now, masker_for(each)) for each in new.values()]:
                 # Another process may have taken an id after the survey.
                 for id, task in store.write(partial(stored_files.queue, appends=appends)).result().items():
                     new[id].check_same(task)
             yield len(page)
 
-    def submissions(self, store: Store | None, rows: list[Row]) -> Iterator[Submission]:
+    def submissions(self, store: Store | None, rows: list[Row]) -> Iterator[NewTask]:
         """The tasks that are planned for these rows."""
         redone = with_tasks(store, [row for row in rows if row.planned not in (None, row.id)])
         earlier = {each.row.id: each.tasks for each in redone}
@@ -146,7 +147,7 @@ class Job:
             task = Task.of(log.state(), Status(log.row.status))
             shown = task.state.submission
             if hides and (stored := next(exact).steps) and shown:
-                first = Masker.knowing(stored, sensitive_fields(self.agent), self.agent.mask).mask(stored[0])
+                first = Masker.knowing(stored, self.agent.sensitive_fields, self.agent.mask).mask(stored[0])
                 shown = loads(first.masked) if first.masked else shown
             yield task, shown
 
@@ -182,13 +183,13 @@ class Job:
             if good := [row for row in page if row.problem is None]:
                 yield good
 
-    def _submission(self, row: Row) -> Submission:
+    def _submission(self, row: Row) -> NewTask:
         return submission(
             self.agent, row.input, id=row.planned or row.id, tenant=row.tenant, context=row.context, batch=self.batch
         )
 
 
-def _masked(new: Submission) -> Json:
-    step = new.queued("", 0).steps[0]
+def _masked(new: NewTask) -> Json:
+    step = new.queued("", 0, masker_for(new)).steps[0]
     shown: Json = loads(step.masked or step.content or "")
     return shown

@@ -1,6 +1,6 @@
 """Asking the model again. A redo is a new task beside the row's first, which is told what the earlier ones did.
 
-`loop/redo.py` has the rule that keeps it from doing any of that again.
+`features/inherited/operations.py` has the rule that keeps it from doing any of that again.
 """
 
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.features.batches import stored_files
 from workflow.features.batches.rows import Row
-from workflow.log.steps import changed
-from workflow.loop.redo import REDO, account_of, redo_id
-from workflow.runtime.submission import Submission
+from workflow.features.inherited.operations import account_of
+from workflow.log.steps import REDO
 from workflow.store import tasks
+from workflow.store.new_tasks import NewTask
 from workflow.store.tasks import TaskRow
 
 # These say how a response travels, and not what the model is asked.
@@ -47,28 +47,26 @@ class RowTasks:
 
 
 def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
-    page = [RowTasks(row, []) for row in rows]
-    growing = [each for each in page if each.row.problem is None]
-    while store and growing:
-        found = store.read(partial(tasks.read_rows, ids=[each.next_id for each in growing]))
-        growing = [each for each in growing if each.next_id in found]
-        for each in growing:
-            each.tasks.append(found[each.next_id])
-        # Nothing else is ever redone.
-        growing = [each for each in growing if each.tasks[-1].status in (Status.COMPLETED, Status.CANCELLED)]
-    return page
+    ids = [row.id for row in rows if row.problem is None]
+    firsts = store.read(partial(tasks.read_rows, ids=ids)) if store and ids else {}
+    found = {id: [first] for id, first in firsts.items()}
+    # Nothing else is ever redone.
+    if store and (
+        ended := [id for id, first in firsts.items() if first.status in (Status.COMPLETED, Status.CANCELLED)]
+    ):
+        for redo in store.read(partial(tasks.redos_of, ids=ended)):
+            found[redo.redo_of or ""].append(redo)
+    return [RowTasks(row, found.get(row.id, []) if row.problem is None else []) for row in rows]
 
 
-def as_redo(store: Store, agent: Agent, new: Submission, earlier: Sequence[TaskRow]) -> Submission:
+def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]) -> NewTask:
     logs = store.read(partial(tasks.read_logs, rows=earlier))
     deployed = {tool.operation for tool in agent.tools.values()}
     has_children = any(tool.child for tool in agent.tools.values())
     account = account_of([(log.state(), log.steps) for log in logs], deployed, has_children=has_children)
-    content = new.step.value() | {REDO: account}
     # The digests of the earlier tasks' operations can be compared only under their salt.
-    salt = next((task.salt for task in earlier if task.salt), new.row.get("salt"))
-    row = new.row | ({"salt": salt} if salt else {})
-    return replace(new, row=row, step=changed(new.step, content=dumps(content), parsed=content, on_finished=None))
+    new = replace(new, salt=next((task.salt for task in earlier if task.salt), new.salt))
+    return new.with_content(REDO, account).with_step(redo_of=earlier[0].id, on_finished=None)
 
 
 class AgentChanges:
@@ -91,3 +89,8 @@ class AgentChanges:
 
 def _as_asked(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name not in _TRANSPORT}
+
+
+def redo_id(row_id: str, number: int) -> str:
+    """The id of a row's task. Number 0 is its first."""
+    return f"{row_id}.redo-{number}" if number else row_id

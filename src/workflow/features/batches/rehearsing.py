@@ -22,32 +22,35 @@ from workflow.features.batches.results.records import RowResult
 from workflow.features.batches.rows import Row
 from workflow.features.batches.running import preview
 from workflow.features.batches.summary import BatchSummary, Rehearsal
-from workflow.runtime.resources import Resources
+from workflow.features.masking.remasking import masker_for
+from workflow.runtime.resources import Rates, Resources
 from workflow.runtime.runs import Run
-from workflow.runtime.worker import Worker
+from workflow.runtime.scheduler import Scheduler
+from workflow.runtime.scopes import run_each
+from workflow.runtime.seams import Features
 from workflow.store import tasks
 
 
 async def rehearse(
-    store: Store, job: Job, run: Run, settings: BatchSettings, rates: tuple[float | None, float | None]
+    store: Store, features: Features, rates: Rates, job: Job, run: Run, settings: BatchSettings
 ) -> BatchSummary:
     """`store` is the real log. It is not written to, and is not created if it is not there."""
     summary = await helper_threads.call(preview, store, job)
     real = store if store.is_open else None
     with tempfile.TemporaryDirectory(prefix="workflow-rehearsal-") as folder:
         url = f"sqlite:///{Path(folder, 'rehearsal.db')}"
-        with closing(Store(url, runs_tasks=True, clock=store.clock)) as scratch:
+        with closing(Store(url, store.guard, runs_tasks=True, clock=store.clock)) as scratch:
             await helper_threads.call(schema.upgrade, scratch.database)
             await helper_threads.call(scratch.open)
             stand_in = await helper_threads.call(StandIn, job.agent, real)
-            worker = Worker(Resources(scratch, {job.agent.name: stand_in.agent}, *rates))
+            scheduler = Scheduler(Resources(scratch, features, {job.agent.name: stand_in.agent}, rates))
             try:
                 # Its limits hold as in a real run, but count from nothing.
-                job.batch = run.batch = settings.name
-                await open_batch(worker.resources, job, replace(settings, delivery=None))
-                await _carry(worker, real, job, run, settings.concurrency or DEFAULT_CONCURRENCY)
+                job.batch = run.lane = settings.name
+                await open_batch(scheduler.resources, job, replace(settings, delivery=None))
+                await _run_rows(scheduler, real, job, run, settings.concurrency or DEFAULT_CONCURRENCY)
             finally:
-                await worker.close()
+                await scheduler.close()
             summary.tokens, summary.stop, summary.first_inputs = run.tokens, run.stopped, {}
             summary.rehearsal = Rehearsal(job.plan.chosen, job.plan.pending)
             results = _results(real, scratch, job, stand_in, summary.rehearsal)
@@ -56,12 +59,12 @@ async def rehearse(
     return summary
 
 
-async def _carry(worker: Worker, real: Store | None, job: Job, run: Run, concurrency: int) -> None:
-    scratch, pages = worker.resources.store, _pages(real, job)
+async def _run_rows(scheduler: Scheduler, real: Store | None, job: Job, run: Run, concurrency: int) -> None:
+    scratch, pages = scheduler.resources.store, _pages(real, job)
 
     def submit_page() -> list[str]:
         me, now = scratch.writer.id, scratch.clock.now()
-        appends = [new.queued(me, now) for new in job.submissions(real, next(pages, []))]
+        appends = [new.queued(me, now, masker_for(new)) for new in job.submissions(real, next(pages, []))]
         scratch.write(partial(stored_files.queue, appends=appends)).result()
         return [append.task_id for append in appends]
 
@@ -71,8 +74,8 @@ async def _carry(worker: Worker, real: Store | None, job: Job, run: Run, concurr
                 yield id
 
     if job.plan.chosen:
-        await worker.resources.prepared(job.agent.name)
-    async with worker.running(run), aclosing(worker.carry_all(run, ids(), concurrency)) as results:
+        await scheduler.resources.prepared(job.agent.name)
+    async with scheduler.running(run), aclosing(run_each(scheduler, run, ids(), concurrency)) as results:
         async for _ in results:
             pass
 

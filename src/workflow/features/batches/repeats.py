@@ -17,7 +17,6 @@ from workflow.features.batches.identity import CONTENT_ID, cell_likeness, differ
 from workflow.features.batches.reading.cells import quoted
 from workflow.features.batches.rows import Row, RowReader
 from workflow.ledger.identity import likeness
-from workflow.loop.redo import place_in_row
 
 _COLUMNS_SHOWN = 5
 
@@ -148,7 +147,7 @@ class Repeats:
         wanted = re.compile(re.escape(prefix) + (CONTENT_ID if content_ids_only else ".+"))
         while page := self._store.read(partial(stored_files.ids_after, agent=self._agent, start=start, after=after)):
             after = page[-1]
-            yield [id for id in page if wanted.fullmatch(id) and not place_in_row(id)[1] and not self._rows.has(id)]
+            yield [id for id in page if wanted.fullmatch(id) and not self._rows.has(id)]
 
     def _read(self, pages: Iterable[list[str]], *, erased_too: bool = False) -> Iterator[Earlier]:
         for ids in filter(None, pages):

@@ -1,4 +1,4 @@
-"""Runs a file of rows: check, submit, carry each task, report. A rerun takes the same steps and finds less to do."""
+"""Runs a file of rows: check, submit, run each task, report. A rerun takes the same steps and finds less to do."""
 
 import asyncio
 import logging
@@ -14,14 +14,15 @@ from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
-from workflow.engine.records import Records
 from workflow.features.batches import named_batches
 from workflow.features.batches.job import Job
 from workflow.features.batches.named_batches import BatchSettings
 from workflow.features.batches.opening import open_batch, with_own_name
 from workflow.features.batches.summary import BatchProgress, BatchSummary
+from workflow.runtime.records import Records
 from workflow.runtime.runs import Run
-from workflow.runtime.worker import Worker
+from workflow.runtime.scheduler import Scheduler
+from workflow.runtime.scopes import run_each
 from workflow.store.tasks import TaskRow
 
 _PROGRESS_SECONDS = 0.5
@@ -42,7 +43,7 @@ def preview(store: Store, job: Job) -> BatchSummary:
 
 
 async def run_job(
-    worker: Worker,
+    scheduler: Scheduler,
     records: Records,
     job: Job,
     settings: BatchSettings,
@@ -50,27 +51,27 @@ async def run_job(
     submit_only: bool,
     on_progress: Callable[[BatchProgress], object] | None,
 ) -> BatchSummary:
-    before = await helper_threads.call(job.survey, worker.store)
+    before = await helper_threads.call(job.survey, scheduler.store)
     if job.plan.within.unfinished and not submit_only:
-        await worker.resources.prepared(job.agent.name)  # a missing key is found with no task stored
+        await scheduler.resources.prepared(job.agent.name)  # a missing key is found with no task stored
 
-    settings = await with_own_name(worker.store, job.agent.name, settings)
-    job.batch, store = settings.name, worker.store
-    at_start = await open_batch(worker.resources, job, settings)
+    settings = await with_own_name(scheduler.store, job.agent.name, settings)
+    job.batch, store = settings.name, scheduler.store
+    at_start = await open_batch(scheduler.resources, job, settings)
 
     # The run keeps the budget too, for rows whose tasks belong to another batch.
-    async with worker.running(Run(many=True, token_budget=settings.token_budget)) as run:
-        run.batch = settings.name
+    async with scheduler.running(Run(many=True, token_budget=settings.token_budget)) as run:
+        run.lane = settings.name
         run.agents = {job.agent.name}
         meter = _Meter(job.plan.within, run, on_progress)
         ticking = asyncio.create_task(meter.tick())
         try:
             # A stop does not cut this short, so that every row is in the output and can be resumed.
-            pages = job.submit(worker.store)
+            pages = job.submit(scheduler.store)
             while size := await helper_threads.call(next, pages, 0):
                 meter.submitted += size
             if not submit_only:
-                await _carry(worker, records, job, run, meter, settings.concurrency or DEFAULT_CONCURRENCY)
+                await _run_rows(scheduler, records, job, run, meter, settings.concurrency or DEFAULT_CONCURRENCY)
         finally:
             ticking.cancel()
     meter.report()
@@ -79,28 +80,30 @@ async def run_job(
     at_end = (await store.read_async(partial(named_batches.read, names=[settings.name])))[settings.name]
     summary.tokens, summary.stop = max(run.tokens, at_end.tokens - at_start.tokens), run.stopped
     summary.name, summary.cost = settings.name, at_end.known_cost
-    await helper_threads.call(_conclude, worker.store, job, summary)
+    await helper_threads.call(_conclude, scheduler.store, job, summary)
     return summary
 
 
-async def _carry(worker: Worker, records: Records, job: Job, run: Run, meter: "_Meter", concurrency: int) -> None:
-    pages = job.pages(worker.resources.store)
-    await worker.watcher.sweep()
+async def _run_rows(
+    scheduler: Scheduler, records: Records, job: Job, run: Run, meter: "_Meter", concurrency: int
+) -> None:
+    pages = job.pages(scheduler.resources.store)
+    await scheduler.watcher.sweep()
 
     async def unfinished() -> AsyncIterator[str]:
         while page := await helper_threads.call(next, pages, None):
-            await worker.unblock(page)
+            await scheduler.unblock(page)
             meter.count_passed(page)
             for row in page:
                 if not row.is_over:
                     yield row.id
 
-    async with aclosing(worker.carry_all(run, unfinished(), concurrency)) as results:
-        async for carried in results:
-            if carried.final and carried.state:
-                meter.counts[carried.state.status] += 1
-            elif carried.final and not run.stopped:
-                (row,) = await helper_threads.call(records.rows, [carried.task_id])
+    async with aclosing(run_each(scheduler, run, unfinished(), concurrency)) as results:
+        async for rested in results:
+            if rested.state:
+                meter.counts[rested.state.status] += 1
+            elif not run.stopped:
+                (row,) = await helper_threads.call(records.rows, [rested.task_id])
                 meter.counts[Status(row.status)] += 1
 
 

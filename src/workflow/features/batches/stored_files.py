@@ -8,7 +8,7 @@ from workflow.common.text import Json, loads
 from workflow.database.queue import notify
 from workflow.database.tables import batches, steps, tasks
 from workflow.log.codec import Kind
-from workflow.store.appends import Append, Appended, append_all
+from workflow.store.commit import Append, Appended, append_all
 from workflow.store.tasks import PAGE, TaskRow, read_rows
 
 _ADD = text(
@@ -28,9 +28,13 @@ def files(connection: Connection, prefix: str) -> dict[str, str]:
 
 
 def ids_after(connection: Connection, agent: str, start: str, after: str) -> list[str]:
-    """A page of the ids of an agent's tasks that begin with `start`. SQLite ignores the case of `start`."""
+    """A page of an agent's task ids, less redos', that begin with `start`. SQLite ignores the case of `start`."""
     query = select(tasks.c.id).where(tasks.c.id > after, tasks.c.id.startswith(start, autoescape=True))
-    return list(connection.scalars(query.where(tasks.c.agent == agent).order_by(tasks.c.id).limit(PAGE)).all())
+    return list(
+        connection.scalars(
+            query.where(tasks.c.agent == agent, tasks.c.redo_of.is_(None)).order_by(tasks.c.id).limit(PAGE)
+        ).all()
+    )
 
 
 def submissions(connection: Connection, ids: Sequence[str]) -> list[tuple[str, str | None, Json]]:

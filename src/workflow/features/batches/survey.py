@@ -16,8 +16,8 @@ from workflow.features.batches.redo import AgentChanges, RowTasks, with_tasks
 from workflow.features.batches.repeats import Repeat, Repeats, differences, listed
 from workflow.features.batches.rows import Row, RowReader
 from workflow.features.batches.summary import BatchSummary
-from workflow.runtime.submission import submission
 from workflow.store import tasks
+from workflow.store.new_tasks import submission
 from workflow.store.tasks import TaskRow
 
 _NEW_WORK = (

@@ -1,9 +1,10 @@
 """A direct call: a task whose input is one function call, and whose answer is that call's result."""
 
-from workflow.common.codes import Failure
-from workflow.common.text import Json, brief, dumps
+from workflow.common.clock import Moment
+from workflow.common.text import Json
 from workflow.log import steps
-from workflow.loop.actions import Write
+from workflow.loop.actions import Observed, Write
+from workflow.loop.outcomes import completed_with, failed_for
 from workflow.loop.state import State
 
 
@@ -13,18 +14,15 @@ def input_of(tool: str, arguments: str) -> list[Json]:
 
 
 def output_of(state: State) -> steps.FunctionCallOutput | None:
-    """Of the call since the task's last retry."""
-    output = state.own_calls[-1].output if state.own_calls else None
-    return output if isinstance(output, steps.FunctionCallOutput) else None
+    """The call's output, if it has had one since the task's last retry."""
+    return outputs[-1] if (outputs := state.outputs_since_retry) else None
 
 
-def next_for_direct_call(state: State) -> Write:
-    """For a task that has no open call."""
+def direct_program(state: State, now: Moment, observed: Observed) -> Write | None:
+    if state.open_calls:
+        return None
     if (output := output_of(state)) is None:
         [asked] = state.submission["input"]
         call_id = f"call_{len(state.calls) + 1}"
         return Write([steps.FunctionCall(call_id=call_id, tool=asked["name"], turn=0, content=asked["arguments"])])
-    if output.code:
-        message = brief(f"{output.tool} failed with {output.code}: {output.message}")
-        return Write([steps.Failed(code=Failure.TOOL_FAILED, message=message)])
-    return Write([steps.Completed(content=dumps({"answer": (output.value() or {}).get("data")}))])
+    return failed_for([output]) if output.code else completed_with((output.value() or {}).get("data"))

@@ -1,78 +1,155 @@
-"""What one process learns across its tasks, and from the log, about a tool that is down."""
+"""Admission for attempts: a tool's `concurrency`, and a breaker that pauses a tool which is down."""
 
 import asyncio
+import logging
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import partial
 
 from sqlalchemy import Connection, select
 
-from workflow.common.codes import AttemptOutcome
-from workflow.database.store import Store
+from workflow.common.codes import TOOL_PAUSED, AttemptOutcome
 from workflow.database.tables import operations
 from workflow.definition.tool import Tool
+from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import BY_DELIVERY, BY_LATE_RESULT, BY_TIMEOUT, BY_TOOL, OperationStatus
 from workflow.ledger.policy import Effect
+from workflow.loop.actions import Attempt, Pause
+from workflow.loop.retries import backoff_seconds
+from workflow.loop.state import Call
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.resources import Resources
+from workflow.runtime.runs import Stop
+from workflow.runtime.seams import Admission, Delay
 
 _TASKS_THAT_PAUSE_A_TOOL = 5
 _FIRST_PAUSE_SECONDS, _MAX_TOOL_PAUSE_SECONDS = 2.0, 60.0
 _FAILED_TRIALS_THAT_STOP_A_RUN = 3
 
 
-class Breakers:
-    """One breaker for each tool."""
+_ANSWERED = (BY_TOOL, BY_LATE_RESULT, BY_DELIVERY, BY_TIMEOUT)
+_TRIAL_WAIT_IN_SLOT_SECONDS, _SLOW_TRIAL_PAUSE_SECONDS = 1.0, 5.0
 
-    def __init__(self) -> None:
-        self.paused_until: dict[str, float] = {}
-        self._of_tool: defaultdict[str, _Breaker] = defaultdict(_Breaker)
-        self._has_recalled = False
+logger = logging.getLogger("workflow")
 
-    async def recall(self, store: Store, tools: Iterable[Tool]) -> None:
-        """A tool that was down when it was last called gets one trial, so that a rerun adds one unknown at most."""
-        if self._has_recalled:
+
+class ToolLimits:
+    """What one engine knows of its tools, across its tasks."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.breakers: defaultdict[str, _Breaker] = defaultdict(_Breaker)  # by the tool's name
+        self._store = resources.store
+        self._connections = asyncio.Semaphore(resources.attempts.connections.limit)
+        self._permits: dict[Tool, list[asyncio.Semaphore]] = {}
+        self.recalled: set[Tool] = set()
+        self._recalling = asyncio.Lock()
+
+    def permits(self, tool: Tool) -> list[asyncio.Semaphore]:
+        """What an attempt must hold, in the order to take it."""
+        if tool not in self._permits:
+            own = [asyncio.Semaphore(tool.concurrency)] if tool.concurrency else []
+            self._permits[tool] = [*own, self._connections] if tool.policy.effect is Effect.TRANSACTIONAL else own
+        return self._permits[tool]
+
+    async def recall(self, tool: Tool) -> None:
+        """Give a tool that was down when it was last called one trial, so that a rerun adds one unknown at most."""
+        async with self._recalling:
+            if tool not in self.recalled and tool.policy.effect is not Effect.READ:
+                query = partial(latest_were_cut_off, tool=tool.operation, count=_TASKS_THAT_PAUSE_A_TOOL)
+                if await self._store.read_async(query):
+                    self.breakers[tool.name].presume_down()
+            self.recalled.add(tool)
+
+
+class ToolAdmission(Admission):
+    works = (Attempt,)
+
+    def __init__(self, task: ClaimedTask) -> None:
+        self._task, self._limits = task, task.resources.shared(ToolLimits)
+        # By call id: the tool, whether it is the call's first attempt, and the permits that it holds.
+        self._admitted: dict[str, tuple[str, bool, list[asyncio.Semaphore]]] = {}
+
+    async def ask(self, work: Attempt) -> Delay | Pause | None:
+        task, call, name = self._task, work.call, work.tool.name
+        if (tool := task.agent.tools.get(name)) is None:
+            tool = task.agent.runnable[name]
+        held = self._admitted.setdefault(call.call_id, (name, not call.failures, []))[2]
+        # A breaker goes by calls' first attempts, so the retries of a few bad rows neither trip it nor wait for it.
+        if task.run.many and not call.failures:
+            if tool not in self._limits.recalled:
+                await self._limits.recall(tool)
+            breaker = self._limits.breakers[name]
+            if task.now() < (until := max(breaker.paused_until, task.run.paused_until(breaker))):
+                return Pause(
+                    f"tool {name}", until, f"The tool {name} is paused, because it keeps timing out or raising."
+                )
+            if breaker.is_down and breaker.permit not in held:
+                if breaker.permit.locked():
+                    return Delay(partial(self._await_trial, breaker))
+                await _take(breaker.permit, held)
+        for permit in self._limits.permits(tool):
+            if permit not in held:
+                if permit.locked():
+                    return Delay(partial(_take, permit, held))
+                await _take(permit, held)
+        return None
+
+    async def _await_trial(self, breaker: "_Breaker") -> None:
+        """A trial of a tool that hangs takes its whole timeout, and those behind it must not fill the slots."""
+        try:
+            async with asyncio.timeout(_TRIAL_WAIT_IN_SLOT_SECONDS), breaker.permit:
+                pass
+        except TimeoutError:
+            breaker.paused_until = self._task.now() + _SLOW_TRIAL_PAUSE_SECONDS
+
+    def attempt_ended(self, call: Call, end: AttemptEnd | None) -> None:
+        if call.call_id not in self._admitted:
             return
-        for tool in set(tools):
-            query = partial(latest_were_cut_off, tool=tool.operation, count=_TASKS_THAT_PAUSE_A_TOOL)
-            if tool.policy.effect is not Effect.READ and await store.read_async(query):
-                self._of_tool[tool.name].presume_down()
-        self._has_recalled = True
+        name, is_first, held = self._admitted.pop(call.call_id)
+        if end and self._task.run.many:  # before the next trial has its permit
+            task, breaker = self._task, self._limits.breakers[name]
+            if breaker.ended(task.state.task_id, end.outcome, task.now(), first=is_first, trial=breaker.permit in held):
+                self._give_up_on(name, breaker)
+        for permit in reversed(held):
+            permit.release()
 
-    def trial_permit(self, tool: str) -> asyncio.Semaphore | None:
-        """What a first attempt must hold while the tool is down, so that there is one trial at a time."""
-        breaker = self._of_tool[tool]
-        return breaker.permit if breaker.is_down else None
+    def _give_up_on(self, name: str, breaker: "_Breaker") -> None:
+        task = self._task
+        message = f"The tool {name} keeps timing out or raising. See why: workflow show {task.state.task_id}"
+        if task.run.standing:  # the breaker goes on with its trials
+            logger.warning("%s", message)
+        else:
+            task.run.pause(breaker, message, task.now())
+            task.run.held_up(Stop(TOOL_PAUSED, message, f"tool {name}"), task.now(), task.state.agent)
 
-    def ended(self, tool: str, task_id: str, outcome: AttemptOutcome, now: float, *, first: bool, trial: bool) -> bool:
-        """True if the tool has now failed its trials too."""
-        hopeless = self._of_tool[tool].ended(task_id, outcome, now, first=first, trial=trial)
-        self.paused_until[tool] = self._of_tool[tool].paused_until
-        return hopeless
+
+async def _take(permit: asyncio.Semaphore, held: list[asyncio.Semaphore]) -> None:
+    await permit.acquire()
+    held.append(permit)
 
 
 class _Breaker:
-    """Pauses a tool that times out or raises for task after task, since each such write needs a person.
-
-    It judges by calls' first attempts, so the retries of a few bad rows neither trip it nor wait for it.
-    """
+    """Pauses a tool that times out or raises for task after task, since each such write needs a person."""
 
     def __init__(self) -> None:
         self._failing: set[str] = set()
         self._failed_trials = 0
         self.is_down = False
         self.paused_until = 0.0
-        self.permit = asyncio.Semaphore()
+        self.permit = asyncio.Semaphore()  # a first attempt holds it while the tool is down, so trials go one at a time
 
     def presume_down(self) -> None:
         self.is_down, self._failed_trials = True, _FAILED_TRIALS_THAT_STOP_A_RUN - 1
 
     def ended(self, task_id: str, outcome: AttemptOutcome, now: float, *, first: bool, trial: bool) -> bool:
+        """Take in how an attempt ended. True if the tool has now failed its trials too."""
         if outcome in (AttemptOutcome.OK, AttemptOutcome.PENDING, AttemptOutcome.ERROR):
             self._failing.clear()
             self.is_down, self._failed_trials, self.paused_until = False, 0, 0.0
         elif trial and self.is_down:
             self._failed_trials += 1
-            pause = _FIRST_PAUSE_SECONDS * 2 ** min(self._failed_trials, 8)
-            self.paused_until = now + min(pause, _MAX_TOOL_PAUSE_SECONDS)
+            self.paused_until = now + backoff_seconds(
+                self._failed_trials + 1, None, _FIRST_PAUSE_SECONDS, _MAX_TOOL_PAUSE_SECONDS
+            )
             return self._failed_trials >= _FAILED_TRIALS_THAT_STOP_A_RUN
         elif first and not self.is_down:
             self._failing.add(task_id)
@@ -81,11 +158,8 @@ class _Breaker:
         return False
 
 
-_ANSWERED = (BY_TOOL, BY_LATE_RESULT, BY_DELIVERY, BY_TIMEOUT)
-
-
 def latest_were_cut_off(connection: Connection, tool: str, count: int) -> bool:
-    """Whether or not someone has since found out what came of them."""
+    """Whether the tool's latest operations were all cut off, whatever has since been found out about them."""
     ended = select(operations.c.status, operations.c.settled_by).where(
         operations.c.tool == tool, operations.c.status != OperationStatus.STARTED.value
     )

@@ -213,11 +213,6 @@ class Masker:
         return None if value is None else MASK
 
 
-def shown_key(key_json: str | None) -> str | None:
-    """A plain string is shown bare, so that `WHERE key = '42'` finds it."""
-    return key_json[1:-1] if key_json and key_json.startswith('"') and "\\" not in key_json else key_json
-
-
 @lru_cache
 def _field_pattern(names: frozenset[str]) -> re.Pattern[str]:
     """A value that is neither a whole string nor a number has no end that can be trusted, so the rest goes with it."""

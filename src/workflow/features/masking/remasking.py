@@ -13,9 +13,11 @@ from sqlalchemy import Connection, Row, Select, select
 
 from workflow.common.text import Json, dumps, loads
 from workflow.database.tables import events, operations, steps, tasks
-from workflow.features.masking.masker import Masker, shown_key
+from workflow.features.masking.masker import Masker
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind, StepRow, decode
+from workflow.log.masking import shown_key
+from workflow.store.new_tasks import NewTask
 from workflow.store.tasks import Log
 
 Shown = Sequence[str | None]  # masked, message and trace
@@ -122,3 +124,8 @@ def _changes(row: Row[*tuple[Any, ...]], before: Shown, now: Shown) -> Json:
         return {}
     cell = first_shown_cell(first_shown(row.first_shown) if row.first_shown else before, now)
     return dict(zip(("masked", "message", "trace"), now, strict=True)) | {"first_shown": cell}
+
+
+def masker_for(new: NewTask) -> Masker:
+    """For the first step of a task that a caller submits."""
+    return Masker.knowing(new.history, new.step.sensitive or {}, new.step.mask or ())

@@ -9,6 +9,7 @@ from workflow.common.codes import FINISHED, Decision, Status
 from workflow.common.errors import InputError
 from workflow.database.store import Store
 from workflow.features.restores import forgotten, rewinds
+from workflow.features.restores.detector import RestoreGuard
 from workflow.features.restores.evidence import read_identity
 from workflow.features.restores.lost_erasures import erase_again
 from workflow.features.retention.erasing import Erasure
@@ -16,7 +17,7 @@ from workflow.ledger.identity import NO_LIKENESS
 from workflow.ledger.operation import NO_TASK, Operation, Result
 from workflow.log import steps
 from workflow.loop.decisions import ASKS_CONSENT
-from workflow.store.decisions import Author, decide_on_task
+from workflow.store.decisions import Author, Decisions, TaskDecision
 from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import Selection, pages, read_logs, read_rows
 
@@ -26,8 +27,8 @@ _UNMATCHED = "It had a side effect after the backup, which a second run would no
 class DamagedLog:
     """Each `take_` method returns how many it took, and with no author changes nothing."""
 
-    def __init__(self, url: str, restored: Store) -> None:
-        self._damaged, self._restored = Store(url), restored
+    def __init__(self, url: str, restored: Store, decisions: Decisions) -> None:
+        self._damaged, self._restored, self._decisions = Store(url, RestoreGuard()), restored, decisions
         self._unmatched: set[str] = set()
         try:
             self._damaged.open()
@@ -84,9 +85,9 @@ class DamagedLog:
                 signer = replace(author, reason=_UNMATCHED)
                 if log.row.status == Status.CANCELLED:
                     signer = _as_at_first(author, log.state().halt)
-                cancel = partial(decide_on_task, task_id=log.row.id, decision=Decision.CANCEL, call_id=None)
-                decide = cancel if log.row.id in kept else partial(rewinds.submit_as_cancelled, log=log)
-                self._restored.write(partial(decide, author=signer)).result()
+                cancel = partial(self._decisions.apply, decision=TaskDecision(log.row.id, Decision.CANCEL, signer))
+                submit = partial(rewinds.submit_as_cancelled, log=log, author=signer, decisions=self._decisions)
+                self._restored.write(cancel if log.row.id in kept else submit).result()
         return len(taken)
 
     def take_denials(self, author: Author | None) -> int:
@@ -103,13 +104,13 @@ class DamagedLog:
                 if denial := next((step for step in decisions if step.action is Decision.DENY), None):
                     taken += 1
                     if author:
-                        deny = partial(decide_on_task, task_id=log.row.id, decision=Decision.DENY, call_id=call_id)
-                        self._restored.write(partial(deny, author=_as_at_first(author, denial))).result()
+                        deny = TaskDecision(log.row.id, Decision.DENY, _as_at_first(author, denial), call_id)
+                        self._restored.write(partial(self._decisions.apply, decision=deny)).result()
         return taken
 
     def take_erasures(self, author: Author | None) -> tuple[int, list[Erasure]]:
         """Also returns the tasks that cannot be erased yet."""
-        return erase_again(self._damaged, self._restored, author)
+        return erase_again(self._damaged, self._restored, self._decisions, author)
 
 
 def _as_at_first(author: Author, decision: steps.Step | None) -> Author:

@@ -5,6 +5,9 @@ therefore seen by the very transaction that would have started the next side eff
 """
 
 import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -12,9 +15,9 @@ from workflow.common.clock import Moment
 from workflow.common.errors import LogRewound
 from workflow.database.connections import Database
 from workflow.database.tables import identity
-from workflow.features.restores import evidence
+from workflow.features.restores import evidence, second_logs
 from workflow.features.restores.evidence import LogIdentity
-from workflow.features.restores.server import NO_TIMELINE
+from workflow.features.restores.server import NO_TIMELINE, TIMELINE, read_timeline
 from workflow.features.restores.witness import Mark, Witness
 
 # For the RETURNING clause of the renewal. It is one text, since each column of a result costs the driver time.
@@ -23,7 +26,7 @@ _READING = """
     || ' ' || COALESCE((SELECT w.commits FROM workflow_workers w WHERE w.id = :seen_writer), 0) || ' ' || timeline
     || ' ' || COALESCE(
         (SELECT {} || ' ' || (i.evidence IS NULL) || (i.careful_since IS NULL) FROM workflow_identity i), '')"""
-SQLITE_READING, POSTGRES_READING = _READING.format("i.epoch"), _READING.format("i.tableoid || ' ' || i.epoch")
+_SQLITE_READING, _POSTGRES_READING = _READING.format("i.epoch"), _READING.format("i.tableoid || ' ' || i.epoch")
 
 
 def rewound(database: Database, why: str) -> LogRewound:
@@ -33,7 +36,9 @@ def rewound(database: Database, why: str) -> LogRewound:
     )
 
 
-class Lookout:
+class RestoreDetector:
+    """The `CommitGuard` that notices a rewound log."""
+
     def __init__(self, database: Database, writer_id: str, *, runs_tasks: bool) -> None:
         self.refusal: LogRewound | None = None  # why this writer's tasks may not go on
         self.is_waiting = False  # for other workers to vouch for a new timeline
@@ -50,18 +55,19 @@ class Lookout:
         self._is_outdated = False
 
     @property
-    def allows_work(self) -> bool:
-        return self.refusal is None and not self.is_waiting
-
-    @property
     def is_sure(self) -> bool:
         """Whether its latest transaction found all well."""
         return self._own is not None and self.refusal is None
 
-    def seen_writer(self) -> str | None:
-        """Call it before the renewal, whose snapshot then holds whatever the witness has seen."""
+    def sql(self, connection: Connection) -> tuple[str, str]:
+        if self._database.is_sqlite:
+            return str(NO_TIMELINE), _SQLITE_READING
+        return TIMELINE if read_timeline(connection, in_transaction=True) else str(NO_TIMELINE), _POSTGRES_READING
+
+    def parameters(self) -> dict[str, Any]:
+        """Read before the renewal, whose snapshot then holds whatever the witness has seen."""
         self._seen = self._witness.read() if self._witness else None
-        return self._seen.writer if self._seen else None
+        return {"seen_writer": self._seen.writer if self._seen else None}
 
     def check(self, connection: Connection, reading: str, now: Moment) -> None:
         own_commits, seen_commits, state = reading.split(" ", 2)
@@ -75,7 +81,7 @@ class Lookout:
 
     def committed(self, commits: int, *, has_jobs: bool) -> None:
         self._own = Mark(self._writer_id, commits, self._at, self._epoch, self._timeline)
-        if has_jobs and self.allows_work:
+        if has_jobs and self.refusal is None and not self.is_waiting:
             self._worked_in_epoch = self._epoch
         if self._witness:
             self._witness.write(self._own)
@@ -138,3 +144,19 @@ class Lookout:
             return evidence.UNVOUCHED
         connection.execute(identity.update().values(timeline=timeline))
         return None
+
+
+@dataclass(frozen=True, slots=True)
+class RestoreGuard:
+    """The `LogGuard` of every store. `apps` are the names by which this host knows the app that opens it."""
+
+    apps: Collection[str] = ()
+
+    def before_creating(self, database: Database) -> None:
+        second_logs.refuse_second_file(database, self.apps)
+
+    def opened(self, database: Database) -> None:
+        second_logs.note_use(database, self.apps)
+
+    def for_writer(self, database: Database, writer_id: str, *, runs_tasks: bool) -> RestoreDetector:
+        return RestoreDetector(database, writer_id, runs_tasks=runs_tasks)

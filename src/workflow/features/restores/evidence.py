@@ -14,6 +14,7 @@ from workflow.common.errors import DatabaseError
 from workflow.common.text import loads
 from workflow.database import liveness
 from workflow.database.connections import Database
+from workflow.database.store import Store
 from workflow.database.tables import identity, workers
 from workflow.features.restores import server
 from workflow.features.restores.witness import Mark, Witness
@@ -132,3 +133,8 @@ def witness_vouches(connection: Connection, log: LogIdentity, seen: Mark | None)
     hosts = select(workers.c.id).where(workers.c.timeline == log.timeline, workers.c.host.is_not(None))
     last = connection.scalar(hosts.order_by(workers.c.expires_at.desc()).limit(1))
     return last is not None and last.rsplit(":", 2)[0] == seen.writer.rsplit(":", 2)[0]
+
+
+def continuity_of(store: Store) -> Continuity:
+    """Whether the log is rewound, or in careful mode."""
+    return store.read(lambda connection: read_continuity(connection, store.database, store.clock.moment()))

@@ -1,30 +1,40 @@
 """Puts back operations that a rewound log has forgotten, on the word of another log or of another system."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Verdict
+from workflow.common.errors import DecisionRefused, LogRewound
 from workflow.common.text import Json
 from workflow.database.tables import events
+from workflow.features.restores.careful import RecordDoubt, doubted
+from workflow.features.restores.evidence import Continuity
 from workflow.ledger import waiters
 from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import (
     NO_TASK,
     SUCCEEDED,
+    Confirm,
     Doubt,
     Event,
     Operation,
     Recall,
     Refused,
     Rewind,
+    RuleOut,
     Start,
     Undo,
     must,
     transition,
 )
 from workflow.ledger.storage import lock_operation, store_operation, verdict_event
+from workflow.loop.actions import SendRequest, Write
+from workflow.loop.turns import may_run_hosted_write
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.runs import Stop
+from workflow.runtime.seams import Admission
 
 
 def is_news(found: Operation, stored: Operation | None) -> bool:
@@ -32,6 +42,15 @@ def is_news(found: Operation, stored: Operation | None) -> bool:
     if stored is None:
         return True
     return stored.status is not SUCCEEDED and (found.status is SUCCEEDED or found.attempt > stored.attempt)
+
+
+def objection_to_verdict(
+    log: Continuity, operation: Operation, event: Confirm | RuleOut, now: Moment
+) -> Refused | None:
+    """The `Objector` for an operator's verdict. A rewound log may lack an attempt, so it can rule nothing out."""
+    if log.rewound and isinstance(event, RuleOut):
+        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run: workflow recover")
+    return refusal_after(Rewind(log.epoch, log.careful_since), operation, event, now) if log.careful_since else None
 
 
 def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Moment) -> Refused | None:
@@ -69,3 +88,28 @@ def mark_undone(connection: Connection, operation_ids: Sequence[str], now: Momen
     for operation_id in sorted(operation_ids):
         if (target := lock_operation(connection, operation_id, now)) and target.undo_id is None:
             store_operation(connection, must(transition(target, Undo(undo_id(operation_id)), now)))
+
+
+async def record_doubt(task: ClaimedTask, doubt: RecordDoubt) -> AsyncIterator[Write]:
+    if (before := task.observed.operation_to_start(doubt.attempt)) is None:
+        raise RuntimeError(f"Call {doubt.attempt.call.call_id} has no operation to doubt")
+    yield doubted(task.state, doubt, before, task.moment())
+
+
+class CarefulAdmission(Admission):
+    """Stops a run before a request that lets an MCP server write, which has no key to be looked up by."""
+
+    works = (SendRequest,)
+
+    def __init__(self, task: ClaimedTask) -> None:
+        self._task = task
+
+    async def ask(self, work: SendRequest) -> Stop | None:
+        if may_run_hosted_write(self._task.state, self._task.prepared.fields):
+            why = "A request could run a write on an MCP server, and careful mode cannot tell whether it has before."
+            self._task.run.stop(Stop(LogRewound.code, f"{why} Check the server, then run: workflow recover --finish"))
+        return self._task.run.stopped
+
+
+def careful_admission(task: ClaimedTask) -> CarefulAdmission | None:
+    return CarefulAdmission(task) if task.observed.careful else None

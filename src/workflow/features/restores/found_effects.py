@@ -13,7 +13,6 @@ from workflow.common.threads import helper_threads
 from workflow.common.usercode import call_hook
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
-from workflow.engine.records import Records
 from workflow.features.batches.reading.cells import BadLine, column_name
 from workflow.features.batches.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
 from workflow.features.masking.masker import Masker
@@ -22,6 +21,7 @@ from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import ANY_ARGUMENTS, FAILED, SUCCEEDED, Operation, Result
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import result_json
+from workflow.runtime.records import Records
 from workflow.store.tasks import read_rows
 
 # An idempotency key is its operation's id and a number.

@@ -12,19 +12,20 @@ from workflow.database.store import Store
 from workflow.features.restores import rewinds
 from workflow.features.retention import erasing
 from workflow.features.retention.erasing import Erasure
-from workflow.store.decisions import Author, decide_on_task
-from workflow.store.family import descendants
-from workflow.store.tasks import PAGE, Selection, TaskRow, pages, read_rows
+from workflow.store.decisions import Author, Decisions, TaskDecision
+from workflow.store.tasks import PAGE, Selection, TaskRow, descendants, pages, read_rows
 
 _ENDED = "It had ended, and was erased, after the backup."
 
 
-def erase_again(damaged: Store, restored: Store, author: Author | None) -> tuple[int, list[Erasure]]:
+def erase_again(
+    damaged: Store, restored: Store, decisions: Decisions, author: Author | None
+) -> tuple[int, list[Erasure]]:
     """Returns how many tasks it erased, and those that it could not. With no author, it changes nothing."""
     rows = _come_back(damaged, restored)
     if author is None:
         return len(rows), []
-    _cancel_unfinished(restored, rows, author)
+    _cancel_unfinished(restored, decisions, rows, author)
     # The damaged log has told other systems how each of these ended, and a cancellation's notice would contradict it.
     notices = [
         row
@@ -32,7 +33,7 @@ def erase_again(damaged: Store, restored: Store, author: Author | None) -> tuple
         for row in restored.read(partial(descendants, ids=[each.id for each in page]))
         if row.role == Role.NOTICE and row.status not in FINISHED
     ]
-    _cancel_unfinished(restored, notices, author)
+    _cancel_unfinished(restored, decisions, notices, author)
     rows = [*{row.id: row for row in [*notices, *rows]}.values()]
 
     first = damaged.read(partial(rewinds.erasures_of, ids=[row.id for row in rows]))
@@ -54,10 +55,10 @@ def _come_back(damaged: Store, restored: Store) -> list[TaskRow]:
     return found
 
 
-def _cancel_unfinished(restored: Store, rows: list[TaskRow], author: Author) -> None:
+def _cancel_unfinished(restored: Store, decisions: Decisions, rows: list[TaskRow], author: Author) -> None:
     """To run one again would send its erased words to the model."""
-    cancel = partial(decide_on_task, decision=Decision.CANCEL, call_id=None, author=replace(author, reason=_ENDED))
     for row in rows:
         if row.status not in FINISHED:
             with suppress(DecisionRefused):  # a child is cancelled along with its caller
-                restored.write(partial(cancel, task_id=row.id)).result()
+                cancel = TaskDecision(row.id, Decision.CANCEL, replace(author, reason=_ENDED))
+                restored.write(partial(decisions.apply, decision=cancel)).result()

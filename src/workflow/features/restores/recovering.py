@@ -13,14 +13,16 @@ from workflow.common.errors import InputError
 from workflow.common.paging import in_pages
 from workflow.common.text import Json
 from workflow.database.store import Store
-from workflow.engine.records import Records
 from workflow.features.restores import forgotten, rewinds
 from workflow.features.restores.damaged_log import DamagedLog
-from workflow.features.restores.rewinds import WayOn
+from workflow.features.restores.detector import RestoreGuard
+from workflow.features.restores.evidence import continuity_of
+from workflow.features.restores.rewinds import RecoveryMode
 from workflow.features.retention.erasing import Erasure
 from workflow.ledger.operation import Operation
 from workflow.loop.task import Task
-from workflow.store.decisions import Author
+from workflow.runtime.records import Records
+from workflow.store.decisions import Author, Decisions
 from workflow.store.tasks import PAGE
 
 
@@ -53,14 +55,14 @@ def input_of(task: Task) -> object:
 
 def report(records: Records) -> Recovery:
     store = records.open()
-    found, last = store.continuity(), store.read(rewinds.last_commit_at)
+    found, last = continuity_of(store), store.read(rewinds.last_commit_at)
     pages = records.pages({"status": set(Status) - FINISHED})
     unfinished = [task for page in pages for task in records.tasks(page)]
     at = None if last is None else datetime.fromtimestamp(last, UTC)
     return Recovery(found.rewound, found.careful_since is not None, at, unfinished)
 
 
-def way_on(chosen: Mapping[WayOn, bool]) -> WayOn | None:
+def chosen_mode(chosen: Mapping[RecoveryMode, bool]) -> RecoveryMode | None:
     ways = [way for way, is_chosen in chosen.items() if is_chosen]
     if len(ways) > 1:
         raise InputError("Choose one of: nothing lost, carefully, finish.")
@@ -69,7 +71,8 @@ def way_on(chosen: Mapping[WayOn, bool]) -> WayOn | None:
 
 def recover(
     records: Records,
-    way: WayOn | None,
+    decisions: Decisions,
+    way: RecoveryMode | None,
     from_log: str | None,
     from_file: str | os.PathLike[str] | None,
     author: Author,
@@ -81,11 +84,11 @@ def recover(
     with ExitStack() as stack:
         # An engine's own writer refuses everything while the log is rewound.
         url, clock = records.store.database.url.render_as_string(hide_password=False), records.store.clock
-        store = stack.enter_context(closing(Store(url, clock=clock)))
+        store = stack.enter_context(closing(Store(url, RestoreGuard(), clock=clock)))
         store.open()
-        before = store.continuity()
+        before = continuity_of(store)
         changes = way is not None and rewinds.changes_anything(way, before)
-        damaged = None if from_log is None else stack.enter_context(closing(DamagedLog(from_log, store)))
+        damaged = None if from_log is None else stack.enter_context(closing(DamagedLog(from_log, store, decisions)))
         naming = damaged.naming if damaged else store.read(rewinds.read_naming)
         listed = [] if from_file is None else read_effects(Path(from_file), records, naming)
 
@@ -106,10 +109,10 @@ def recover(
                 store.write(partial(rewinds.log_use, what=source, author=author)).result()
             if way:
                 store.write(lambda db: rewinds.go_on(db, store.database, way, author, clock.moment())).result()
-        after = before if dry_run else store.continuity()
+        after = before if dry_run else continuity_of(store)
     rewound, careful = after.rewound, after.careful_since is not None
     if dry_run and changes:
-        rewound, careful = None, careful if way is WayOn.NOTHING_LOST else way is WayOn.CAREFULLY
+        rewound, careful = None, careful if way is RecoveryMode.NOTHING_LOST else way is RecoveryMode.CAREFULLY
     return Recovery(rewound, careful, None, [], len(effects), len(unsettled - effects), *decided, *erased)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from workflow.common.clock import Moment
-from workflow.common.codes import Decision, Status
+from workflow.common.codes import Decision
 from workflow.common.errors import DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
@@ -22,15 +22,16 @@ from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.policy import CREATE_JOB, Effect
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Submitted, changed
-from workflow.store.appends import Append, Release, append_all
-from workflow.store.decisions import Author, decide_on_task
+from workflow.store.commit import append_all
+from workflow.store.decisions import Author, Decisions, TaskDecision
+from workflow.store.new_tasks import NewTask
 from workflow.store.registry import read_salts
 from workflow.store.tasks import PAGE, Log
 
 RECOVER = "recover"
 
 
-class WayOn(StrEnum):
+class RecoveryMode(StrEnum):
     NOTHING_LOST = "nothing_lost"
     CAREFULLY = "carefully"
     FINISH = "finish"
@@ -61,23 +62,23 @@ class FirstErasure(NamedTuple):
     reason: str | None
 
 
-def changes_anything(way: WayOn, found: Continuity) -> bool:
+def changes_anything(way: RecoveryMode, found: Continuity) -> bool:
     """False for a decision that has been made already. Raises DecisionRefused."""
-    if way is WayOn.FINISH and found.rewound:
+    if way is RecoveryMode.FINISH and found.rewound:
         raise DecisionRefused(f"The log is rewound, so nothing can be finished. {found.rewound} Run: workflow recover")
-    if way is WayOn.FINISH:
+    if way is RecoveryMode.FINISH:
         return found.careful_since is not None
-    return found.rewound is not None or (way is WayOn.CAREFULLY and found.careful_since is None)
+    return found.rewound is not None or (way is RecoveryMode.CAREFULLY and found.careful_since is None)
 
 
-def go_on(connection: Connection, database: Database, way: WayOn, author: Author, now: Moment) -> None:
+def go_on(connection: Connection, database: Database, way: RecoveryMode, author: Author, now: Moment) -> None:
     """Whatever evidence there is has been put on record by this transaction's start."""
     connection.execute(select(identity.c.id).with_for_update()).all()
     log = read_identity(connection)
     if not changes_anything(way, Continuity(log.evidence, careful_since(log), log.epoch)):
         return
     log_use(connection, f"{way}: {log.evidence}" if log.evidence else way, author)
-    if way is WayOn.FINISH:
+    if way is RecoveryMode.FINISH:
         connection.execute(identity.update().values(careful_since=None))
         return
     here = read_whereabouts(connection, database, log)
@@ -91,7 +92,7 @@ def go_on(connection: Connection, database: Database, way: WayOn, author: Author
             evidence=None,
             noticed_at=None,
             # A log that is moved in careful mode stays in it.
-            careful_since=dumps(now) if way is WayOn.CAREFULLY else log.careful_since,
+            careful_since=dumps(now) if way is RecoveryMode.CAREFULLY else log.careful_since,
         )
     )
     # No worker of an earlier epoch will work again, though it may live on and renew its lease.
@@ -162,15 +163,13 @@ def read_operations(connection: Connection, ids: Sequence[str], now: Moment) -> 
     return [read_operation(connection, each, now) for each in ids]
 
 
-def submit_as_cancelled(connection: Connection, log: Log, author: Author) -> None:
+def submit_as_cancelled(connection: Connection, log: Log, author: Author, decisions: Decisions) -> None:
     """Keeps a task that was submitted after the backup from being run again under its id."""
     row, submitted = log.row, log.steps[0]
     if not isinstance(submitted, Submitted):
         return
     # What it followed may be lost as well, and an erased task has nothing left to say.
-    submitted = changed(submitted, parent=None, content=submitted.content or "{}")
-    kept = ("id", "agent", "fingerprint", "tenant", "created_at", "salt")
-    new_task = {name: getattr(row, name) for name in kept} | {"batch": submitted.batch}
-    queued = Release(Status.QUEUED, due_at=row.created_at)
-    append_all(connection, [Append(row.id, 0, 0, [submitted], release=queued, new_task=new_task)])
-    decide_on_task(connection, row.id, Decision.CANCEL, None, author)
+    submitted = changed(submitted, parent=None, redo_of=row.redo_of, content=submitted.content or "{}")
+    new = NewTask(row.id, row.fingerprint, submitted, row.salt)
+    append_all(connection, [new.queued(submitted.actor, row.created_at, None)])
+    decisions.apply(connection, TaskDecision(row.id, Decision.CANCEL, author))

@@ -6,14 +6,12 @@ from datetime import timedelta
 from functools import partial
 
 from workflow.common.errors import DecisionRefused, InputError
-from workflow.engine.records import Filters, Records
 from workflow.features.retention import erasing, pruning
 from workflow.features.retention.erasing import Erasure
 from workflow.features.retention.pruning import Pruning
-from workflow.loop.redo import place_in_row, redo_id
+from workflow.runtime.records import Filters, Records
 from workflow.store.decisions import Author
-from workflow.store.family import descendants
-from workflow.store.tasks import Selection, TaskRow, pages, read_rows
+from workflow.store.tasks import Selection, TaskRow, descendants, pages, read_rows, redos_of
 
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
@@ -70,12 +68,12 @@ def _newest_first(rows: Iterable[TaskRow]) -> list[TaskRow]:
 
 def _with_redos(records: Records, rows: list[TaskRow]) -> list[TaskRow]:
     """Each later task of a batch's row holds the arguments of the earlier ones' calls, and mostly their input."""
-    found = list(rows)
-    while rows:
-        next_ids = [redo_id(id, number + 1) for id, number in (place_in_row(row.id) for row in rows)]
-        rows = [*records.store.read(partial(read_rows, ids=next_ids)).values()]
-        found += rows
-    return _newest_first(found)
+    earliest: dict[str, float] = {}
+    for row in rows:
+        first = row.redo_of or row.id
+        earliest[first] = min(row.created_at, earliest.get(first, row.created_at))
+    redos = records.store.read(partial(redos_of, ids=list(earliest)))
+    return _newest_first([*rows, *(redo for redo in redos if redo.created_at >= earliest[redo.redo_of or ""])])
 
 
 def _with_started(records: Records, found: Iterable[list[TaskRow]]) -> Iterator[TaskRow]:
@@ -86,5 +84,5 @@ def _with_started(records: Records, found: Iterable[list[TaskRow]]) -> Iterator[
         for row in [*started[::-1], *page]:
             if row.id not in seen:
                 yield row
-            if row.caller_id or place_in_row(row.id)[1]:
+            if row.caller_id or row.redo_of:
                 seen.add(row.id)

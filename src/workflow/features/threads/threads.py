@@ -5,26 +5,26 @@ in, with a step that names the history which it continues. Whatever changes a th
 """
 
 import hashlib
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from workflow.common.clock import Moment
-from workflow.common.codes import Role, Status, WaitReason
+from workflow.common.codes import FINISHED, Decision, Role, Status, WaitReason
 from workflow.common.errors import DecisionRefused
 from workflow.common.text import dumps
 from workflow.database import queue
 from workflow.database.tables import steps, tasks
 from workflow.features.threads import follow_ups
-from workflow.ledger.storage import read_operation
+from workflow.features.undo.news import news_of_undos
 from workflow.log.codec import Kind
 from workflow.log.steps import Continued, Step, Submitted, Waiting, changed
 from workflow.loop import wording
-from workflow.loop.decisions import operations_of
 from workflow.loop.fold import fold
-from workflow.store.appends import Append, Appended, Release, append_all
-from workflow.store.family import news_of_undos
+from workflow.store.commit import Append, Appended, Commit, CommitPart, Release, Stage, append_all
+from workflow.store.decisions import Halt, Judged
 from workflow.store.tasks import TaskRow, read_logs, read_steps
 
 # A thread is in the order of `created_at`, so each task is made at least this much later than the one before it.
@@ -77,8 +77,32 @@ def _join(connection: Connection, thread: ThreadKey, queued: Append, now: Moment
     return append_all(connection, [replace(queued, steps=written, new_task=row, release=release)])[0]
 
 
-def let_next_in(connection: Connection, thread: ThreadKey, actor: str, now: Moment) -> list[str]:
-    """Call it in the transaction that ends a task of the thread. Returns the task that it made due, if any."""
+@dataclass(frozen=True, slots=True)
+class NextInThread(CommitPart):
+    """Lets the next task of a thread in. It comes last, so that the task is told of an undo that this commit starts."""
+
+    thread: ThreadKey
+    actor: str
+    now: Moment
+
+    stage = Stage.LAST
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        for append, part in parts:
+            append.woken += _let_next_in(commit.connection, part.thread, part.actor, part.now)
+
+
+def next_in_thread(halt: Halt) -> NextInThread | None:
+    state = halt.state
+    # One that is cancelled while it waits holds its own row, and must not then wait for the thread's lock.
+    if not (state.is_let_in and state.status in FINISHED):
+        return None
+    return NextInThread(ThreadKey(state.thread or "", state.tenant), halt.actor, halt.now)
+
+
+def _let_next_in(connection: Connection, thread: ThreadKey, actor: str, now: Moment) -> list[str]:
+    """Returns the task that it made due, if any."""
     _lock(connection, _lock_key(thread))
     if current(connection, thread):
         return []
@@ -107,7 +131,11 @@ def just_before(connection: Connection, row: TaskRow) -> TaskRow | None:
     return _first(connection, ahead.order_by(tasks.c.created_at.desc()))
 
 
-def check_retry(connection: Connection, thread: ThreadKey, failed: TaskRow) -> None:
+def refuse_retry_that_forks(connection: Connection, judged: Judged) -> None:
+    failed = judged.log.row
+    if not (judged.decision.action is Decision.RETRY and failed.status == Status.FAILED and failed.thread is not None):
+        return
+    thread = ThreadKey(failed.thread, failed.tenant)
     _lock(connection, _lock_key(thread))
     if later := _first(connection, thread.rows(tasks.c.created_at > failed.created_at, _WAS_LET_IN)):
         raise DecisionRefused(
@@ -131,16 +159,17 @@ def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Conti
     if parent is None:
         return Continued()
     state = fold(parent.id, read_steps(connection, [parent.id])[parent.id][: parent.last_seq])
-    operations = {id: read_operation(connection, id, now) for id in operations_of(state)}
-    left_open = follow_ups.left_open(state, operations)
-    undos = tasks.alias()
-    is_undone = select(undos.c.id).where(undos.c.caller_id == tasks.c.id, undos.c.role == Role.UNDO.value).exists()
-    has_undo = _first(connection, thread.rows(is_undone))  # if not, the whole thread need not be read
+    left_open = follow_ups.left_open(connection, state, now)
+    started = tasks.alias()
+    may_be_undone = (
+        select(started.c.id).where(started.c.caller_id == tasks.c.id, started.c.role != Role.NOTICE.value).exists()
+    )
+    may_have_undo = _first(connection, thread.rows(may_be_undone))  # if not, the whole thread need not be read
     return Continued(
         parent=(parent.id, parent.last_seq),
         not_run=wording.NOT_RUN,
         left_open=left_open or None,
-        undone=news_of_undos(connection, read_logs(connection, [parent])[0]) if has_undo else None,
+        undone=news_of_undos(connection, read_logs(connection, [parent])[0]) if may_have_undo else None,
     )
 
 

@@ -1,77 +1,56 @@
-"""Tells those who watch a task what its driver has committed: the caller's stream, `logging` and OpenTelemetry."""
+"""The observers that tell `logging` and OpenTelemetry of a task."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from workflow.features.tracing.logs import log_step, logging_ids
-from workflow.features.watch.events import Discarded, Event, discards_text, stored_event
-from workflow.log.steps import S, Step
-from workflow.loop.state import State
+from workflow.log.steps import Step
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.seams import Observer
+from workflow.store.new_tasks import NewTask
+from workflow.store.tasks import Log
 
 # Each hears of every step that this process stores.
 step_listeners: list[Callable[[Step], None]] = []
 
 
-def _is_tracing() -> bool:
-    """A program that has not imported OpenTelemetry has set up no tracing, and so does not pay for its import."""
-    return "opentelemetry.trace" in sys.modules
+class StepLogger(Observer):
+    def __init__(self, task: ClaimedTask, log: Log | None) -> None:
+        self._task_id = task.state.task_id
 
+    def driving(self) -> AbstractContextManager[None]:
+        return logging_ids(self._task_id)
 
-def with_caller(submitted: S) -> S:
-    if _is_tracing():
-        from workflow.features.tracing.spans import with_current_span
-
-        return with_current_span(submitted)
-    return submitted
-
-
-class Observer:
-    def __init__(
-        self,
-        task_id: str,
-        earlier: Sequence[Step],
-        listener: Callable[[Event], None] | None,
-        now: Callable[[], float],
-        provider: str,
-    ) -> None:
-        self._task_id, self._listener = task_id, listener
-        self._spans = None
-        if _is_tracing():
-            from workflow.features.tracing.spans import Spans
-
-            self._spans = Spans(earlier, now, provider)
-
-    def task(self, state: Callable[[], State]) -> AbstractContextManager[None]:
-        ids = logging_ids(self._task_id)
-        return _both(ids, self._spans.task(state)) if self._spans else ids
-
-    def attempt(self, call_id: str | None, operation_id: str | None) -> AbstractContextManager[None]:
-        """Start a tool's attempt, or with no `call_id` the model's, inside this."""
-        ids = logging_ids(self._task_id, call_id, operation_id)
-        return _both(ids, self._spans.attempt(call_id)) if self._spans else ids
-
-    def before_commit(self, staged: list[Step]) -> list[Step]:
-        return [self._spans.before_commit(staged[0]), *staged[1:]] if self._spans and staged else staged
+    def calling(self, task_id: str, call_id: str | None, operation_id: str | None) -> AbstractContextManager[None]:
+        return logging_ids(task_id, call_id, operation_id)
 
     def stored(self, stored: Sequence[Step]) -> None:
         for step in stored:
             log_step(self._task_id, step)
             for hear in step_listeners:
                 hear(step)
-            if self._spans:
-                self._spans.stored(self._task_id, step)
-            if self._listener:
-                _announce(step, self._listener)
 
 
-@contextmanager
-def _both(outer: AbstractContextManager[object], inner: AbstractContextManager[object]) -> Iterator[None]:
-    with outer, inner:
-        yield
+def span_observer(task: ClaimedTask, log: Log | None) -> Observer | None:
+    if not _is_tracing():
+        return None
+    from workflow.features.tracing.spans import Spans
+
+    return Spans(task, log.steps if log else ())
 
 
-def _announce(step: Step, listener: Callable[[Event], None]) -> None:
-    listener(stored_event(step))
-    if discards_text(step):
-        listener(Discarded(step.message or ""))
+def traced(new: NewTask) -> NewTask:
+    """The task, with the span of whoever submits it."""
+    if not _is_tracing():
+        return new
+    from workflow.features.tracing.spans import with_current_span
+
+    return replace(new, step=with_current_span(new.step))
+
+
+def _is_tracing() -> bool:
+    """Whether the program has set OpenTelemetry up. If it has not even imported it, it does not pay for the import."""
+    trace = sys.modules.get("opentelemetry.trace")
+    return trace is not None and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)

@@ -1,7 +1,7 @@
 """OpenTelemetry spans, named by the GenAI conventions. They are drawn from committed steps, and hold no content."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,9 @@ from workflow.common.codes import AttemptOutcome, Status
 from workflow.log import steps
 from workflow.log.codec import StepRow, row_of
 from workflow.log.steps import S, Step, changed
-from workflow.loop.state import State
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.seams import Observer
+from workflow.store.commit import CommitPart, StartTask
 
 _tracer = trace.get_tracer("workflow")
 _propagator = TraceContextTextMapPropagator()
@@ -22,7 +24,7 @@ _ENDS = (steps.RequestEnded, steps.ToolFinished)
 
 
 def with_current_span(step: S) -> S:
-    """Whoever carries the task on, in any process, links to it."""
+    """The step with the current span, which whoever carries the task on links to."""
     if trace.get_current_span().get_span_context().trace_flags.sampled:
         carrier: dict[str, str] = {}
         _propagator.inject(carrier)
@@ -30,11 +32,11 @@ def with_current_span(step: S) -> S:
     return step
 
 
-class Spans:
+class Spans(Observer):
     """One driver's spans. Attempts are keyed by their call_id, and the model's attempt by None."""
 
-    def __init__(self, earlier: Sequence[Step], now: Callable[[], float], provider: str) -> None:
-        self._now, self._provider = now, provider
+    def __init__(self, claimed: ClaimedTask, earlier: Sequence[Step]) -> None:
+        self._claimed, self._now, self._provider = claimed, claimed.now, claimed.prepared.span_provider
         self._before = next(filter(None, (step.traceparent for step in reversed(earlier))), None)
         self._starts = {row.call_id: row for row in (row_of(step) for step in earlier if isinstance(step, _STARTS))}
         self._open: dict[str | None, Span] = {}
@@ -42,8 +44,8 @@ class Spans:
         self._remembered = False
 
     @contextmanager
-    def task(self, state: Callable[[], State]) -> Iterator[None]:
-        agent, task_id = state().agent, state().task_id
+    def driving(self) -> Iterator[None]:
+        agent, task_id = self._claimed.state.agent, self._claimed.state.task_id
         attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": self._provider}
         attributes |= {"gen_ai.agent.name": agent, "workflow.task.id": task_id}
         self._task = _tracer.start_span(f"invoke_agent {agent}", attributes=attributes, links=self._links())
@@ -53,20 +55,26 @@ class Spans:
             except BaseException as error:
                 _fail(self._task, type(error).__name__)
                 raise
-            status, code = state().status, state().code
+            status, code = self._claimed.state.status, self._claimed.state.code
             _set(self._task, {"workflow.task.status": status.value, "workflow.task.code": code})
             if status is Status.FAILED:
                 _fail(self._task, code)
 
-    @contextmanager
-    def attempt(self, call_id: str | None) -> Iterator[None]:
-        with _current(self._open.get(call_id, self._task), end=False):
-            yield
+    def calling(self, task_id: str, call_id: str | None, operation_id: str | None) -> Any:
+        return _current(self._open.get(call_id, self._task), end=False)
 
-    def before_commit(self, first: Step) -> Step:
-        return first if self._remembered else with_current_span(first)
+    def before_commit(self, staged: list[Step], parts: list[CommitPart]) -> None:
+        if staged and not self._remembered:
+            staged[0] = with_current_span(staged[0])
+        for part in parts:
+            if isinstance(part, StartTask):
+                part.queued.steps = [*map(with_current_span, part.queued.steps)]
 
-    def stored(self, task_id: str, step: Step) -> None:
+    def stored(self, stored: Sequence[Step]) -> None:
+        for step in stored:
+            self._draw(self._claimed.state.task_id, step)
+
+    def _draw(self, task_id: str, step: Step) -> None:
         self._remembered = True
         if isinstance(step, _STARTS):
             row = row_of(step)

@@ -1,66 +1,162 @@
-"""The next action for an undo, and for a call whose operation has one.
+"""The rules for an undo, and for a call whose operation has one. Nothing here does I/O.
 
 An undo is an operation of its own. It starts only for a success, and while it is unsettled that success is given to
-nobody.
+nobody. Once it has succeeded, the key's next operation is of a new generation, with another id.
 """
+
+from dataclasses import dataclass, replace
 
 from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, WaitReason
-from workflow.features.restores import careful
+from workflow.common.text import Json, loads
+from workflow.definition.context import Undoing
+from workflow.features.inherited.operations import was_made_before
+from workflow.ledger.identity import NO_LIKENESS, generation_id, undo_id
 from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
-from workflow.loop import outcomes
-from workflow.loop.actions import Block, Look, Observed, Plan, ToolTerms, Wait, Write
-from workflow.loop.call_rules import pending
-from workflow.loop.redo import was_made_before
+from workflow.loop import outcomes, pending
+from workflow.loop.actions import (
+    Attempt,
+    Block,
+    CallAction,
+    FeatureAction,
+    Look,
+    Observed,
+    Plan,
+    Question,
+    Replay,
+    Wait,
+    Write,
+)
 from workflow.loop.state import Call, State
+from workflow.runtime.planning import Binding, Planning
 
 
-def before_replay(
-    state: State, call: Call, tool: ToolTerms, operation: Operation, now: Moment, observed: Observed
-) -> Look | Plan | Wait | Block | Write | None:
-    """None if the success still stands."""
+@dataclass(frozen=True, slots=True)
+class IsShared(Question):
+    """Whether a task that made an operation, or was given its result, still counts on it."""
+
+    operation_id: str
+    owner: str
+    version: int  # so that an answer is not kept past the reading that it goes with
+
+
+@dataclass(frozen=True, slots=True)
+class LatestGeneration(Question):
+    """The last generation of a key that has an operation. With `unless_failed`, one that failed does not count."""
+
+    first_id: str
+    unless_failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MarkTarget(FeatureAction):
+    """Note on an operation that its undo is starting."""
+
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class UndoChild(FeatureAction):
+    """Start a task that undoes what a child did."""
+
+    attempt: Attempt
+
+    def describe(self) -> str:
+        return f"start the undo of task {self.attempt.call.step.undoes}"
+
+
+def bind_undo(planning: Planning, binding: Binding) -> Binding | Question | None:
+    """A binder. It names an undo after the operation that it undoes, and moves a key on to its present generation."""
+    call, target_tool = planning.plan.call, planning.tool.undoes
+    if target_tool is None:
+        return _present_generation(planning, binding)
+    if (target := call.step.undoes) is None:
+        here = planning.state.task_id, call.call_id, planning.key
+        first_id = planning.identify(target_tool, *here, planning.salt_of(target_tool)).operation_id
+        if (question := LatestGeneration(first_id, unless_failed=True)) not in planning.answers:
+            return question
+        target = generation_id(first_id, planning.answers[question])
+    return binding._replace(operation_id=undo_id(target), likeness=NO_LIKENESS, stored={"undoes": target})
+
+
+def _present_generation(planning: Planning, binding: Binding) -> Binding | Question | None:
+    """None unless one of the key's operations is known to have been undone."""
+    stored, is_spent, derived = planning.plan.call.plan, planning.plan.is_spent, binding.operation_id
+    if stored is None or not (stored.generation or is_spent):
+        return None
+    is_same_key = stored.first_id is not None and derived in (stored.first_id, stored.operation_id)
+    first_id = stored.first_id if stored.first_id and is_same_key else derived
+    if (question := LatestGeneration(first_id)) not in planning.answers:
+        return question
+    generation = planning.answers[question]
+    if is_spent and generation_id(first_id, generation) == stored.operation_id:
+        generation += 1
+    elif is_same_key:
+        generation = max(generation, stored.generation)
+    later = {"first_id": first_id, "generation": generation} if generation else {}
+    return binding._replace(operation_id=generation_id(first_id, generation), stored=later)
+
+
+def look_at_target(state: State, call: Call, now: Moment, observed: Observed) -> Look | None:
+    """An undo's hooks and its tool are all told of the operation that it undoes."""
+    if call.plan and call.plan.undoes and call.plan.undoes not in observed.operations:
+        return Look(call.plan.undoes)
+    return None
+
+
+def undoing_of(call: Call, observed: Observed) -> Json:
+    """The field `undoing` of the call's `ToolContext`."""
+    target = observed.operations.get(call.plan.undoes) if call.plan and call.plan.undoes else None
+    return {"undoing": Undoing(target.id, loads(target.data or "null"))} if target else {}
+
+
+def unless_undone(state: State, replay: Replay, now: Moment, observed: Observed) -> CallAction | None:
+    """None if the success that would be replayed still stands."""
+    call, operation = replay.call, replay.operation
     if call.plan and call.plan.undoes:
-        if call.step.undoes or not careful.may_be_outdated(operation, observed):
-            return None
-        return careful.unsure(
-            call, f"that what {call.tool} undid was done again", "cancel the task and submit a new one"
-        )
+        # The engine's undo wants nothing but that the operation is undone.
+        return replace(replay, any_arguments=True) if call.step.undoes else None
     if operation.undo_id and operation.undo_id not in observed.operations:
         return Look(operation.undo_id)
     undo = observed.operations[operation.undo_id] if operation.undo_id else None
     if undo and undo.unsettled:
         return _until_settled(state, call, undo, now)
     if undo is None or undo.status is not SUCCEEDED:
-        is_unsure = tool.has_undo and careful.may_be_outdated(operation, observed)
-        return careful.unsure(call, f"that {call.tool} was undone") if is_unsure else None
+        return None
     if call.attempt:  # which binds it to this operation
         return outcomes.refusal(state, call, CallError.TOOL_EXECUTION_FAILED, "The tool failed and did nothing.")
     if was_made_before(state, operation.id):
         message = "This was carried out before, and has been undone since. It is not done again."
         return outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
-    return Plan(call, tool, is_undone=True)
+    return Plan(call, replay.tool, is_spent=True)
 
 
-def before_undo(
-    state: State, call: Call, tool: ToolTerms, target: Operation | None, now: Moment, observed: Observed
-) -> Wait | Block | Write | None:
-    """None if the undo may start."""
-    subject = state.submitted.about[0] if state.submitted and state.submitted.about else None
-    is_given_up = target is not None and target.status is SUCCEEDED and target.id not in observed.shared
-    if call.step.undoes and target and target.task_id not in (subject, NO_TASK) and not is_given_up:
-        message = f"Operation {target.id} is that of task {target.task_id}, so it stays."
-        return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
+def check_target(state: State, attempt: Attempt, now: Moment, observed: Observed) -> CallAction | None:
+    """Lets an undo start only for a success that is its to undo."""
+    call = attempt.call
+    if call.step.undoes and attempt.tool.is_child:
+        return UndoChild(attempt)  # each of its undos has guards of its own
+    if not (call.plan and call.plan.undoes):
+        return None
+    target, is_shared = observed.operations[call.plan.undoes], False
+    if call.step.undoes and target:
+        if target.status is SUCCEEDED:
+            if (question := IsShared(target.id, target.task_id, target.version)) not in observed.answers:
+                return question
+            is_shared = observed.answers[question]
+        subject = state.submitted.about[0] if state.submitted and state.submitted.about else None
+        if target.task_id not in (subject, NO_TASK) and (is_shared or target.status is not SUCCEEDED):
+            message = f"Operation {target.id} is that of task {target.task_id}, so it stays."
+            return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
     if target and target.unsettled:
         return _until_settled(state, call, target, now)
     if target is None or target.status is not SUCCEEDED:
-        if tool.policy.effect.can_be_unknown and careful.may_be_outdated(target, observed):
-            return careful.unsure(call, f"the effect that {call.tool} would undo")
         message = "No operation with this key has taken effect, so there is nothing to undo. Nothing was run."
         return outcomes.refusal(state, call, CallError.NOTHING_TO_UNDO, message)
-    if call.step.undoes and target.id in observed.shared:
+    if is_shared:
         message = f"Another task was given the result of operation {target.id}, so it stays."
         return outcomes.refusal(state, call, CallError.STILL_IN_USE, message)
-    return None
+    return replace(attempt, along=MarkTarget(call))
 
 
 def _until_settled(state: State, call: Call, other: Operation, now: Moment) -> Wait | Block | Write:

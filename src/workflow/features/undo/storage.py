@@ -4,17 +4,25 @@ A replay is stored only if its operation is still at the version that was read, 
 version. So either the undo finds that another task was given the result, or that task finds the undo.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection, select, text
 
 from workflow.common.clock import Moment
-from workflow.database.tables import operations
+from workflow.common.text import dumps, loads
+from workflow.database.store import Store
+from workflow.database.tables import operations, undo_tools
+from workflow.definition.agent import Agent
+from workflow.features.undo.rules import IsShared, LatestGeneration, MarkTarget
 from workflow.ledger.identity import generation_id
-from workflow.ledger.operation import FAILED, SUCCEEDED, Operation
-from workflow.ledger.storage import Stale, read_operation
-from workflow.loop.redo import place_in_row, redos_start_with
+from workflow.ledger.operation import SUCCEEDED, Operation, Undo, must, transition
+from workflow.ledger.storage import Stale, latest_generation, read_operation
+from workflow.loop.actions import Write
+from workflow.runtime.claimed import ClaimedTask
+from workflow.store.commit import Append, Commit, CommitPart, Stage, Unchanged
 
 # The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
 PRUNE_COPY = "prune_copy"
@@ -32,67 +40,107 @@ _STILL_IN_USE = text(f"""
     WHERE p.operation_id = :id AND p.kind = 'tool_planned' AND p.task_id <> :owner
         AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
         AND NOT {_HAS_GIVEN_UP.format(task="p.task_id")}
-        AND (substr(p.task_id, 1, length(:redos)) <> :redos
-            OR EXISTS (SELECT 1 FROM workflow_tasks t WHERE t.id = p.task_id AND t.finished_at IS NULL))
+        AND NOT EXISTS (
+            SELECT 1 FROM workflow_tasks t, workflow_tasks maker WHERE t.id = p.task_id AND maker.id = :owner
+                AND t.redo_of = COALESCE(maker.redo_of, maker.id) AND t.finished_at IS NOT NULL)
     UNION ALL SELECT 1 FROM workflow_events WHERE operation_id = :id AND action = '{PRUNE_COPY}'
     UNION ALL SELECT 1 FROM workflow_tasks o WHERE o.id = :owner AND NOT {_HAS_GIVEN_UP.format(task="o.id")}
     LIMIT 1
 """)
 
 
-class Reliance(NamedTuple):
-    """A success that a commit depends on: to replay it, or to start its undo."""
-
-    task_id: str
-    read: Operation
-    marked: Operation | None = None  # its next version, for an undo
-    unless_shared: bool = False
+_PUT_UNDO = text("""
+    INSERT INTO workflow_undo_tools (agent, tool, undo, parameters) VALUES (:agent, :tool, :undo, :parameters)
+    ON CONFLICT (agent, tool) DO UPDATE SET undo = excluded.undo, parameters = excluded.parameters
+""")
 
 
-def is_shared(connection: Connection, operation: Operation) -> bool:
+def is_shared(connection: Connection, operation_id: str, owner: str) -> bool:
     """Whether a task that made it or was given it still counts on it. A finished redo of the same row does not."""
-    redos = redos_start_with(place_in_row(operation.task_id or "")[0])
-    values = {"id": operation.id, "owner": operation.task_id, "redos": redos}
-    return connection.scalar(_STILL_IN_USE, values) is not None
+    return connection.scalar(_STILL_IN_USE, {"id": operation_id, "owner": owner}) is not None
 
 
-def rely_on(connection: Connection, reliances: Sequence[Reliance], changing: Collection[str]) -> None:
-    """Raises Stale. The operations that the commit is `changing` are locked too, so that all are locked in order."""
-    ids = sorted({*changing, *(each.read.id for each in reliances)})
-    rows = select(operations.c.id, operations.c.version).where(operations.c.id.in_(ids)).order_by(operations.c.id)
-    versions = {row.id: row.version for row in connection.execute(rows.with_for_update())}
-    if any(versions.get(each.read.id) != each.read.version for each in reliances):
-        raise Stale
-    for task_id, read, marked, unless_shared in reliances:
-        if marked is None:
-            continue
-        has_rival = any(each.read.id == read.id and each.task_id != task_id for each in reliances)
-        if has_rival or (unless_shared and is_shared(connection, read)):
-            raise Stale
-        # Only these two, since an erasure or a new mask may have changed what is shown, and not the version.
-        row = operations.update().where(operations.c.id == read.id)
-        connection.execute(row.values(version=marked.version, undo_id=marked.undo_id))
+def answer_is_shared(connection: Connection, question: IsShared, now: Moment) -> bool:
+    return is_shared(connection, question.operation_id, question.owner)
+
+
+def answer_latest_generation(connection: Connection, question: LatestGeneration, now: Moment) -> int:
+    return latest_generation(connection, question.first_id, unless_failed=question.unless_failed)
+
+
+@dataclass(frozen=True, slots=True)
+class UndoMark(CommitPart):
+    """The next version of an operation whose undo starts in this commit. An `Unchanged` guards the one before."""
+
+    marked: Operation
+    unless_shared: bool
+
+    stage = Stage.MARK_OPERATIONS
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        for append, part in parts:
+            marked, relying = part.marked, commit.parts[Unchanged]
+            has_rival = any(each.operation.id == marked.id and other is not append for other, each in relying)
+            if has_rival or (part.unless_shared and is_shared(commit.connection, marked.id, marked.task_id)):
+                raise Stale
+            # Only these two, since an erasure or a new mask may have changed what is shown, and not the version.
+            row = operations.update().where(operations.c.id == marked.id)
+            commit.connection.execute(row.values(version=marked.version, undo_id=marked.undo_id))
+
+
+async def mark_target(task: ClaimedTask, action: MarkTarget) -> AsyncIterator[Write]:
+    call = action.call
+    if (target := task.observed.operations.pop((call.plan and call.plan.undoes) or "")) is None:
+        raise RuntimeError(f"Call {call.call_id} has nothing to undo")
+    marked = must(transition(target, Undo(call.operation_id or ""), task.moment()))
+    yield Write((), parts=[Unchanged(target), UndoMark(marked, bool(call.step.undoes))])
+
+
+def is_undone(connection: Connection, operation: Operation, now: Moment) -> bool:
+    undo = read_operation(connection, operation.undo_id, now) if operation.undo_id else None
+    return undo is not None and undo.status is SUCCEEDED
+
+
+class UndoTool(NamedTuple):
+    """As much of a tool's undo as it takes to make a call of it."""
+
+    name: str
+    parameters: Sequence[str]
+
+    def arguments_from(self, undone: Mapping[str, Any]) -> dict[str, Any]:
+        """Its share of the arguments of the call that it undoes."""
+        return {name: value for name, value in undone.items() if name in self.parameters}
+
+
+def undos_of(agent: Agent) -> dict[tuple[str, str], UndoTool]:
+    """Today's undos, by the agent's name and that of the operations that they undo."""
+    with_undo = [(tool.operation, tool.undo) for tool in agent.tools.values() if tool.undo]
+    return {(agent.name, name): UndoTool(undo.name, list(undo.parameter_names)) for name, undo in with_undo}
+
+
+def read_undos(connection: Connection, agents: Collection[str]) -> dict[tuple[str, str], UndoTool]:
+    """As `undos_of`, for the code with which each agent was last started, in any process."""
+    rows = connection.execute(select(undo_tools).where(undo_tools.c.agent.in_(agents))).all()
+    return {(row.agent, row.tool): UndoTool(row.undo, loads(row.parameters)) for row in rows}
+
+
+async def register_undos(store: Store, agent: Agent) -> None:
+    """Store the agent's undos, so that a worker with older code does not take a tool to have none."""
+    today = undos_of(agent)
+
+    def replace_rows(connection: Connection) -> None:
+        connection.execute(undo_tools.delete().where(undo_tools.c.agent == agent.name))
+        for (name, tool), undo in sorted(today.items()):
+            connection.execute(
+                _PUT_UNDO, {"agent": name, "tool": tool, "undo": undo.name, "parameters": dumps(undo.parameters)}
+            )
+
+    if await store.read_async(partial(read_undos, agents=[agent.name])) != today:
+        await store.write_async(replace_rows)
 
 
 def present_operation(connection: Connection, first_id: str, now: Moment) -> Operation | None:
     """The operation that a call with this key would meet. None if its next attempt would be a new operation's first."""
     latest = read_operation(connection, generation_id(first_id, latest_generation(connection, first_id)), now)
-    undo = read_operation(connection, latest.undo_id, now) if latest and latest.undo_id else None
-    return None if undo and undo.status is SUCCEEDED else latest
-
-
-def latest_generation(connection: Connection, first_id: str, *, unless_failed: bool = False) -> int:
-    """The last that has a row, or 0. Each needs the one before it, so a search by halves finds it."""
-
-    def status(generation: int) -> str | None:
-        row = select(operations.c.status).where(operations.c.id == generation_id(first_id, generation))
-        found: str | None = connection.scalar(row)
-        return found
-
-    stored, missing = 0, 1
-    while status(missing):
-        stored, missing = missing, missing * 2
-    while missing - stored > 1:
-        middle = (stored + missing) // 2
-        stored, missing = (middle, missing) if status(middle) else (stored, middle)
-    return stored - 1 if stored and unless_failed and status(stored) == FAILED else stored
+    return None if latest and is_undone(connection, latest, now) else latest

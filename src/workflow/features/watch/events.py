@@ -71,7 +71,13 @@ def open_request_after(stored: Sequence[Step], request_seq: int | None = None) -
     return request_seq
 
 
-class Retelling:
+class EventSequence:
+    """Turns stored steps and live text into one watcher's events.
+
+    Whenever it comes, and however much live text reached it, it ends up with the words of the stored, masked responses.
+    Whatever it must know about a step comes before that step, so a cursor at the step has passed it all.
+    """
+
     def __init__(self, passed: Sequence[Step], seq: int) -> None:
         """For a watcher that has had the steps through `seq`."""
         self.seq = seq

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from workflow.common.errors import InputError, NotFound
 from workflow.common.text import is_name
 from workflow.common.threads import helper_threads
-from workflow.engine.records import Records
-from workflow.features.watch.events import Event, Finished, Retelling, open_request_after
+from workflow.features.watch.events import Event, EventSequence, Finished, open_request_after
 from workflow.features.watch.storage import OpenRequest, read_pieces
 from workflow.log.steps import Step
 from workflow.loop.task import Task
+from workflow.runtime.records import Records
 from workflow.store.watching import read_news
 
 _POLL_SECONDS = 0.05
@@ -80,10 +80,10 @@ class Watchers:
                 raise InputError(
                     f"Task {task_id} has {feed.last_seq} steps, so there is no step {after}. Give after=0."
                 )
-            retelling = Retelling(feed.steps[:after], after)
+            sequence = EventSequence(feed.steps[:after], after)
             while True:
                 changed, end = feed.changed, feed.end
-                for event in list(_events(feed, retelling)):
+                for event in list(_events(feed, sequence)):
                     yield event
                 if isinstance(end, Exception):
                     raise end
@@ -164,7 +164,7 @@ class Watchers:
         return NotFound(f"There is no {what} in {self._records.store.database}. See: workflow list")
 
 
-def _events(feed: _Feed, retelling: Retelling) -> Iterator[Event]:
-    for step in feed.steps[retelling.seq :]:
-        yield from retelling.of_step(step)
-    yield from retelling.of_live_text(feed.pieces)
+def _events(feed: _Feed, sequence: EventSequence) -> Iterator[Event]:
+    for step in feed.steps[sequence.seq :]:
+        yield from sequence.of_step(step)
+    yield from sequence.of_live_text(feed.pieces)

@@ -1,0 +1,84 @@
+"""Format version 3: columns for what version 2 left to be guessed.
+
+Everything runs in one transaction, so an upgrade that is killed leaves the log as it was. No step is rewritten.
+"""
+
+import json
+import re
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0003"
+
+# `database/tables.py` says what the columns hold.
+NEW_COLUMNS = {"workflow_tasks": {"redo_of": sa.Text}, "workflow_workers": {"takes_work": sa.SmallInteger}}
+
+SPELLED_AS_A_REDO = re.compile(r"(.+)\.redo-[1-9][0-9]*")
+CANDIDATES = sa.text("""
+    SELECT t.id, t.agent, t.tenant, t.batch, s.content
+    FROM workflow_tasks t LEFT JOIN workflow_steps s ON s.task_id = t.id AND s.seq = 1
+    WHERE t.id LIKE '%.redo-%' AND t.id > :after ORDER BY t.id LIMIT 200
+""")
+OWNER = sa.text("SELECT agent, tenant FROM workflow_tasks WHERE id = :id")
+MARK = sa.text("UPDATE workflow_tasks SET redo_of = :first WHERE id = :id")
+GRANTS = sa.text("""
+    SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE quote_ident(pg_get_userbyid(a.grantee)) END
+    FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = to_regclass(:table)
+""")
+
+
+def upgrade():
+    for table, columns in NEW_COLUMNS.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind))
+    mark_redos()
+    is_redo = sa.text("redo_of IS NOT NULL")
+    op.create_index(
+        "workflow_tasks_redos", "workflow_tasks", ["redo_of"], sqlite_where=is_redo, postgresql_where=is_redo
+    )
+    op.create_table(
+        "workflow_undo_tools",
+        sa.Column("agent", sa.Text, primary_key=True),
+        sa.Column("tool", sa.Text, primary_key=True),
+        sa.Column("undo", sa.Text, nullable=False),
+        sa.Column("parameters", sa.Text, nullable=False),
+    )
+    grant_like("workflow_keyed_tools", "workflow_undo_tools")
+    op.execute("ALTER TABLE workflow_batches DROP COLUMN sample")  # nothing ever read or wrote it
+
+
+def downgrade():
+    """No command runs this."""
+    op.add_column("workflow_batches", sa.Column("sample", sa.Text))
+    op.drop_table("workflow_undo_tools")
+    op.drop_index("workflow_tasks_redos")
+    for table, columns in NEW_COLUMNS.items():
+        for name in columns:
+            op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+
+
+def mark_redos():
+    """Version 2 knew a redo by the spelling of its id, which any task could have.
+
+    A redo's first step says that it is one. Once that is erased, what is left to go by is that it is in a batch, and
+    has the agent and the tenant of the task that its id names.
+    """
+    connection, after = op.get_bind(), ""
+    while page := connection.execute(CANDIDATES, {"after": after}).all():
+        for id, agent, tenant, batch, content in page:
+            spelled = SPELLED_AS_A_REDO.fullmatch(id)
+            if not (spelled and (first := connection.execute(OWNER, {"id": spelled[1]}).first())):
+                continue
+            if "redo" in json.loads(content) if content else batch is not None and tuple(first) == (agent, tenant):
+                connection.execute(MARK, {"id": id, "first": spelled[1]})
+        after = page[-1].id
+
+
+def grant_like(model, table):
+    """So that a worker whose role owns no table can use the new one."""
+    connection = op.get_bind()
+    if connection.dialect.name == "postgresql":
+        for privilege, role in connection.execute(GRANTS, {"table": model}).all():
+            op.execute(f"GRANT {privilege} ON {table} TO {role}".replace(":", r"\:"))

@@ -1,1 +1,0 @@
-"""Kills and freezes real workers, and restarts Postgres, while they run tasks. Run: python -m scripts.chaos"""

@@ -1,0 +1,93 @@
+"""The rules for a call that a child task carries out. Nothing here does I/O.
+
+The call's operation is pending from the commit that stores the child until the commit that ends it. The child's id
+follows from that operation, so a crash never makes a second.
+"""
+
+from dataclasses import dataclass, replace
+
+from workflow.common.clock import Moment
+from workflow.common.codes import CallError, Role, WaitReason
+from workflow.ledger.identity import started_id
+from workflow.ledger.operation import PENDING
+from workflow.log.steps import Limits
+from workflow.loop import outcomes, pending
+from workflow.loop.actions import Attempt, CallAction, FeatureAction, Observed, Wait
+from workflow.loop.state import Call, State
+from workflow.runtime.planning import Binding, Planning
+
+# Bounds what one task can set going. A larger job is a batch.
+MAX_CHILDREN = 1000
+# A child's share of a budget that is all but spent.
+_LEAST_DOLLARS, _LEAST_SECONDS = 1e-9, 0.001
+
+
+def share_of(parent: State, own: Limits, siblings: int, now: float) -> Limits:
+    """A child's limits. Children that run side by side divide what is left of their parent's budgets."""
+    limits = parent.limits
+    if limits.token_budget is not None:
+        left = limits.token_budget - (parent.input_tokens + parent.output_tokens - parent.tokens_before)
+        own = own._replace(token_budget=min(max(left // siblings, 1), own.token_budget or limits.token_budget))
+    if limits.cost_budget is not None:
+        dollars = max((limits.cost_budget - (parent.cost - parent.cost_before)) / siblings, _LEAST_DOLLARS)
+        own = own._replace(cost_budget=min(dollars, own.cost_budget or dollars))
+    if limits.deadline is not None:
+        seconds = max((parent.started_at or now) + limits.deadline - now, _LEAST_SECONDS)
+        own = own._replace(deadline=min(seconds, own.deadline or seconds))
+    return own
+
+
+@dataclass(frozen=True, slots=True)
+class StartChild(FeatureAction):
+    attempt: Attempt
+
+    def describe(self) -> str:
+        return f"start a child task of {self.attempt.call.tool}"
+
+
+@dataclass(frozen=True, slots=True)
+class CollectChild(FeatureAction):
+    """Take in what a child task that has ended used."""
+
+    call: Call
+
+    def describe(self) -> str:
+        return f"take in the outcome of the child task of {self.call.tool}"
+
+
+def task_id_for(call: Call) -> str:
+    """The id of the task that carries the call out. For a call that undoes a child, that task is an undo."""
+    return started_id(Role.UNDO if call.step.undoes else Role.CHILD, call.operation_id)
+
+
+def mark_child(planning: Planning, binding: Binding) -> Binding | None:
+    """A binder, which notes in the plan that a task carries the call out."""
+    return binding._replace(stored={**binding.stored, "child": True}) if planning.tool.child else None
+
+
+def start_instead(state: State, attempt: Attempt, now: Moment, observed: Observed) -> CallAction | None:
+    if not attempt.tool.is_child:
+        return None
+    calls = state.calls.values()
+    if len(calls) > MAX_CHILDREN and sum(call.is_child and call.attempt > 0 for call in calls) >= MAX_CHILDREN:
+        message = f"A task may start {MAX_CHILDREN} others."
+        return outcomes.refusal(state, attempt.call, CallError.TOO_MANY_CHILDREN, message)
+    return replace(attempt, instead=StartChild(attempt))
+
+
+def await_child(state: State, call: Call, now: Moment, observed: Observed) -> Wait | CollectChild | None:
+    if not (call.plan and call.plan.child and call.in_doubt):
+        return None
+    if (operation := observed.operations.get(call.operation_id or "")) is None:
+        return None
+    if not (operation.unsettled and operation.belongs_to(state.task_id, call.call_id)):
+        return None if call.child_ended else CollectChild(call)
+    if operation.status is not PENDING or pending.has_error(operation):
+        return None
+    # The last to start is likely to be the last to end.
+    return Wait(WaitReason.CHILD, None, call, operation, -call.step.seq, f"its child {task_id_for(call)}")
+
+
+def runs_side_by_side(state: State, call: Call) -> bool:
+    """Children that the model asks for together do. An undo takes them one at a time, the newest first."""
+    return call.is_child and not call.step.undoes

@@ -1,0 +1,1 @@
+"""Operations that a task inherits from earlier ones, as a follow-up and a redo do."""

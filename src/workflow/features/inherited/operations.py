@@ -1,0 +1,150 @@
+"""Keeps a task from repeating what an earlier one did in its place. Nothing here does I/O.
+
+A key names one operation in every task, so the ledger needs no help with it. But a tool with a scope, or whose key
+function reads `ctx.task_id` or `ctx.call_id`, would have new operations in a new task. So a task inherits:
+
+- as a follow-up, the operations that its model knows only as unknown;
+- as a redo, all that its row's earlier tasks may have done.
+
+A call that asks for one of them again is bound to it, and the ledger then holds it, replays it or refuses it for having
+other arguments. A follow-up's call that may be the same in other words is a lookalike, and a person decides.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from workflow.common.clock import Moment
+from workflow.common.codes import AttemptOutcome, BlockReason
+from workflow.common.text import Json, dumps, loads
+from workflow.ledger.identity import Identity, likeness
+from workflow.ledger.operation import FAILED
+from workflow.log import steps
+from workflow.log.steps import REDO
+from workflow.loop.actions import Attempt, Block, Look, Observed, Question
+from workflow.loop.state import Call, State
+from workflow.runtime.planning import Binding, KeyIn, Planning
+
+_IDS = frozenset({"task_id", "call_id"})
+
+
+class Inherited(NamedTuple):
+    operation_id: str
+    tool: str  # the name that it is recorded under
+    arguments: str
+    maker: tuple[str, Call] | None = None  # the id of the task that first made it, and its call; a redo has none
+
+
+def inherited_by(state: State) -> list[Inherited]:
+    left = [Inherited(id, made[1].recorded_as, made[1].arguments, made) for id, made in state.left_unknown.items()]
+    account = state.submission.get(REDO, {}).get("operations", ())
+    return left + [Inherited(id, tool, arguments) for tool, id, arguments in account]
+
+
+def bind_inherited(planning: Planning, binding: Binding) -> Binding | Question | None:
+    """A binder, which gives a call the inherited operation that it stands for."""
+    state, tool = planning.state, planning.tool
+    if not (state.left_unknown or REDO in state.submission):
+        return None
+    candidates = [each for each in inherited_by(state) if each.tool == tool.operation]
+    if any(each.operation_id == binding.operation_id for each in candidates):
+        return None
+    is_confined = bool(tool.scope or _IDS.intersection(planning.key.fields_read))
+    same, other_keys = [], {}
+    for each in candidates:
+        if each.maker is None:
+            same += [each] if tool.identifier.same_arguments(planning.arguments, each.arguments) else []
+        elif is_confined:
+            place = KeyIn(each.maker[0], each.maker[1].call_id)
+            key = planning.answers.get(place) if _IDS.intersection(planning.key.fields_read) else planning.key
+            if key is None:
+                return place
+            salts = planning.salt_of(tool), None  # that task had this one's, or none
+            there = [planning.identify(tool, place.task_id, place.call_id, key, salt) for salt in salts]
+            if key.value != planning.key.value:
+                other_keys[each.operation_id] = loads(dumps(there[0].key))
+            same += [each] if _asks_again(planning, each, each.maker[1], there) else []
+    # In a redo, a mail that is worded anew is still a second mail.
+    any_of_a_redo = [each for each in candidates if each.maker is None and is_confined]
+    taken = {other.operation_id for other in state.calls.values() if other is not planning.plan.call}
+    same.sort(key=lambda each: each.maker is None and each.operation_id in taken)
+    chosen = next(iter(same or any_of_a_redo), None)
+    return binding._replace(operation_id=chosen.operation_id if chosen else binding.operation_id, other_keys=other_keys)
+
+
+def _asks_again(planning: Planning, inherited: Inherited, made: Call, there: Sequence[Identity]) -> bool:
+    """Whether the call asks for what `made` did. `there` is what the call would have named in that one's place."""
+    tool, first_id = planning.tool, (made.plan and made.plan.first_id) or made.operation_id
+    if tool.has_key and all(each.operation_id != first_id for each in there):
+        return False
+    is_per_call = tool.scope == "call" or "call_id" in planning.key.fields_read
+    if (is_per_call or not tool.has_key) and not tool.identifier.same_arguments(planning.arguments, made.arguments):
+        return False
+    # Where each call is meant to be a new operation, only one of them can stand for an inherited one.
+    others = (other for other in planning.state.calls.values() if other is not planning.plan.call)
+    claims = (other for other in others if other.operation_id == inherited.operation_id)
+    return not is_per_call or all(other.output and not other.is_known_done for other in claims)
+
+
+def hold_reworded(state: State, attempt: Attempt, now: Moment, observed: Observed) -> Look | Block | None:
+    """A call rule, which asks a person about a follow-up's call that may be an inherited one in other words."""
+    call = attempt.call
+    if not (state.left_unknown and attempt.unless_lookalike) or call.operation_id in state.left_unknown:
+        return None
+    other_keys = observed.other_keys.get(call.call_id, {})
+    for id, (_, made) in state.still_unknown().items():
+        if attempt.tool.has_shared_key and id not in other_keys:
+            continue
+        if _roughly(made, _key(made)) != _roughly(call, other_keys.get(id, _key(call))):
+            continue
+        if id not in observed.operations:
+            return Look(id)
+        # A ruling on one call says nothing of the next, so only a verdict ends the asking.
+        other = observed.operations[id]
+        if other and other.status is not FAILED and (other.unsettled or id not in state.ruled_on):
+            message = f"This may repeat, in other words, the call of {call.tool} that task {other.task_id} left open"
+            return Block(BlockReason.LOOKALIKE, f"{message}: operation {other.id}.", call, other)
+    return None
+
+
+def account_of(
+    earlier: Sequence[tuple[State, Sequence[steps.Step]]], deployed: Collection[str], *, has_children: bool
+) -> Json:
+    """What a redo is told of its row's earlier tasks. `deployed` has the names of today's tools' operations."""
+    made: dict[str, list[str]] = {}
+    untraceable = False
+    for state, stored in earlier:
+        # What an MCP server did has no operation that a call could be given.
+        untraceable |= any(isinstance(step, steps.RequestSent) and step.operation_id for step in stored)
+        # A request that was sent and never answered has failed, so the ledger would let it be sent again.
+        finished = (step for step in stored if isinstance(step, steps.ToolFinished))
+        sent = (state.calls[step.call_id] for step in finished if step.outcome is AttemptOutcome.PENDING)
+        untraceable |= any(call.operation_id and not _may_have_acted(call) for call in sent)
+        for call in state.calls.values():
+            if call.plan and call.operation_id and _may_have_acted(call):
+                name = call.recorded_as
+                made.setdefault(call.operation_id, [name, call.operation_id, call.arguments])
+                untraceable |= name not in deployed  # it may be here under another name
+                # The same calls again would undo what was done since, and then do that anew.
+                untraceable |= call.plan.undoes is not None
+    # A child task has no account, and could do again what the row did, or the redo what a child did.
+    return {"operations": list(made.values()), "closed": untraceable or (has_children and bool(made))}
+
+
+def was_made_before(state: State, operation_id: str) -> bool:
+    """Whether the task is a redo, and the operation is one of its row's."""
+    return any(id == operation_id for _, id, _ in state.submission.get(REDO, {}).get("operations", ()))
+
+
+def _may_have_acted(call: Call) -> bool:
+    if isinstance(call.output, steps.FunctionCallOutput):
+        return call.output.status is not steps.OutputStatus.ERROR
+    return call.is_running or call.in_doubt
+
+
+def _key(call: Call) -> Any:
+    return call.plan and call.plan.value()
+
+
+def _roughly(call: Call, key: Any) -> tuple[int, int]:
+    """The same for calls of one tool whose keys are lookalikes, or which have none."""
+    return likeness(call.recorded_as, None, key, None)

@@ -1,0 +1,1 @@
+"""Tasks that call an agent's `on_blocked` or `on_finished` tool."""

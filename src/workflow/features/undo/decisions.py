@@ -1,0 +1,88 @@
+"""An operator's undo: whether it may be asked for, and the task that it starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from sqlalchemy import Connection
+
+from workflow.common.codes import FINISHED, Decision, Role, Status
+from workflow.common.errors import DecisionRefused
+from workflow.database import queue
+from workflow.database.tables import events
+from workflow.features.masking.remasking import masker_of
+from workflow.features.undo.news import undone_within
+from workflow.features.undo.tasks import undo_of
+from workflow.ledger.identity import started_id
+from workflow.store.commit import Append, Commit, CommitPart, Stage, append_all
+from workflow.store.decisions import Author, Judged
+from workflow.store.tasks import Log, TaskRow, read_logs, read_row, read_rows, started_by
+
+UNDO = "undo"
+
+
+def check_undo(connection: Connection, task_id: str, *, lock: bool = False, is_cancelled: bool = False) -> Log:
+    """Raises NotFound or DecisionRefused if the task cannot be undone. With `is_cancelled`, it is about to be."""
+    row = read_row(connection, task_id, lock=lock)
+    if row.role in (Role.UNDO, Role.NOTICE):
+        raise DecisionRefused(f"Task {task_id} is the {row.role} of another, and cannot be undone itself.")
+    if row.status not in FINISHED and not is_cancelled:
+        raise DecisionRefused(f"Task {task_id} is {row.status}. To stop it too, run: workflow cancel {task_id} --undo")
+    if row.erased_at is not None:
+        raise DecisionRefused(f"Task {task_id} was erased, so the arguments that its undos need are gone.")
+    if row.status == Status.COMPLETED:
+        _check_no_caller_goes_on(connection, row, lock=lock)
+    return read_logs(connection, [row])[0]
+
+
+def _check_no_caller_goes_on(connection: Connection, child: TaskRow, *, lock: bool) -> None:
+    """A caller that was given the child's answer would go on as if its effects stood."""
+    row = child
+    while row.caller_id and (caller := read_rows(connection, [row.caller_id]).get(row.caller_id)):
+        # Locked, so that a retry of it either comes first or sees the undo.
+        row = read_row(connection, caller.id, lock=True) if lock else caller
+        if row.status not in FINISHED:
+            raise DecisionRefused(
+                f"Task {row.id} is {row.status}, and counts on what its child {child.id} did. "
+                f"To stop it and undo both, run: workflow cancel {row.id} --undo"
+            )
+
+
+def apply_undo(connection: Connection, task_id: str, author: Author) -> str:
+    """Queue the task that undoes this one, and return its id. While one is unfinished, no other is made."""
+    log = check_undo(connection, task_id, lock=True)
+    earlier = [each for each in started_by(connection, task_id) if each.role == Role.UNDO]
+    if unfinished := [each.id for each in earlier if each.status not in FINISHED]:
+        return unfinished[0]
+    new, masker = undo_of(log.state(), started_id(Role.UNDO, task_id, len(earlier))), masker_of(log)
+    append_all(connection, [new.queued(author.by, author.now.at, masker)])
+    reason = author.reason and masker.text(author.reason)
+    connection.execute(events.insert().values(author.event(UNDO) | {"task_id": task_id, "message": reason}))
+    queue.notify(connection)
+    return new.id
+
+
+@dataclass(frozen=True, slots=True)
+class UndoToo(CommitPart):
+    """The undo that goes with a cancellation."""
+
+    author: Author
+
+    stage = Stage.START_TASKS
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        for append, part in parts:
+            apply_undo(commit.connection, append.task_id, part.author)
+
+
+def refuse_retry_after_undo(connection: Connection, judged: Judged) -> None:
+    row = judged.log.row
+    is_retry_of_failed = judged.decision.action is Decision.RETRY and row.status == Status.FAILED
+    if (
+        is_retry_of_failed
+        and row.role not in (Role.UNDO, Role.NOTICE)
+        and (undone := undone_within(connection, row.id))
+    ):
+        what = f"Task {row.id}" if undone == row.id else f"The child {undone} of task {row.id}"
+        raise DecisionRefused(f"{what} has been undone, and its model does not know that. Submit a new task.")

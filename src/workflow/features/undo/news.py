@@ -1,0 +1,66 @@
+"""What a follow-up's model is told of the undos that came after the history which it continues."""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import Connection
+
+from workflow.common.codes import FINISHED, Role, Status
+from workflow.features.children.rules import task_id_for
+from workflow.log import steps
+from workflow.loop.fold import fold
+from workflow.loop.state import State
+from workflow.store.tasks import Log, called_by, descendants, read_logs
+
+_UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
+_BEING_UNDONE = "An earlier task is being undone, so do not count on the effects of these calls: {calls}."
+_CHILD_UNDONE = "An undo was asked for what these calls did, or for part of it, so do not count on it: {calls}."
+
+
+def news_of_undos(connection: Connection, parent: Log) -> str | None:
+    """For a follow-up: what has been undone of its parent and the tasks before that, and the model has not heard."""
+    line, notes = [*parent.ancestors, (parent.row.id, parent.steps)], []
+    started = called_by(connection, parent.task_ids)
+    for place, (task_id, stored) in enumerate(line):
+        own = [row for row in started if row.caller_id == task_id]
+        undos = [log.state() for log in read_logs(connection, [row for row in own if row.role == Role.UNDO])]
+        children = [row for row in own if row.role == Role.CHILD and row.status == Status.COMPLETED]
+        children_undone = {row.id for row in children if undone_within(connection, row.id)}
+        if undos or children_undone:
+            told = " ".join(_note_in(later) for _, later in line[place + 1 :])
+            notes += [note for note in _notes(fold(task_id, stored), undos, children_undone) if note not in told]
+    return " ".join(notes) or None
+
+
+def undone_within(connection: Connection, task_id: str) -> str | None:
+    """The id of this task or of one that it counts on, if an undo was asked for that.
+
+    A child that failed may have undone itself, but its parent was never told that it had succeeded.
+    """
+    below = descendants(connection, [task_id])
+    believed = {task_id, *(each.id for each in below if each.role == Role.CHILD and each.status == Status.COMPLETED)}
+    return next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), None)
+
+
+def _notes(earlier: State, undos: Sequence[State], children_undone: Collection[str]) -> list[str]:
+    """The sentences that correct an earlier task's history, which shows effects that have been reversed since."""
+    undone = {call.step.undoes for undo in undos for call in undo.calls.values() if call.is_known_done}
+    targets = {
+        f"{call.tool} ({call.step.wire_id or call.call_id})": task_id_for(call) if call.is_child else call.operation_id
+        for call in earlier.calls.values()
+        if call.operation_id
+    }
+    calls = {_UNDONE: [call for call, target in targets.items() if target in undone]}
+    calls[_CHILD_UNDONE] = [
+        call for call, target in targets.items() if target in children_undone and target not in undone
+    ]
+    if any(undo.status not in FINISHED for undo in undos):
+        calls[_BEING_UNDONE] = [call for call, target in targets.items() if target not in undone]
+    return [note.format(calls=", ".join(named)) for note, named in calls.items() if named]
+
+
+def _note_in(stored: Sequence[steps.Step]) -> str:
+    """What a follow-up with these steps was told of undos."""
+    link = steps.link_of(stored)
+    return (
+        link.undone if isinstance(link, steps.Continued) else link and (link.value() or {}).get(steps.UNDO_NOTE)
+    ) or ""

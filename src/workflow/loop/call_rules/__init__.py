@@ -1,1 +1,0 @@
-"""The rules that `calls.py` turns to for approvals, long waits, undos and a restored log."""

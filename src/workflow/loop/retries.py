@@ -1,0 +1,40 @@
+"""How often anything is tried again, and how long it waits first."""
+
+import zlib
+
+# With the waits between them, about eight seconds: enough for a blip, and short enough to wait for.
+MAX_REQUEST_FAILURES = 5
+# A request that timed out was probably paid for, and will probably be as slow again.
+MAX_TIMEOUTS = 2
+# One failure is a blip, and another model's answer is worth a second try at the chosen one.
+FAILURES_BEFORE_A_FALLBACK = 2
+# A model that has said nothing three times is not going to answer.
+MAX_BLANK_REPLIES = 3
+# A reconciler that cannot answer three times running needs a person.
+MAX_UNANSWERED_ASKS = 3
+# How long past its deadline and settle a stuck thread may keep its task waiting before a person is told.
+OVERRUN_PATIENCE_SECONDS = 30.0
+
+# One crash says nothing about a task. After two with no progress, it runs user code alone in its process.
+CRASHES_BEFORE_ISOLATION = 2
+# Requests are slow and rarely the killer, so they are the last thing to be run one at a time.
+CRASHES_BEFORE_ISOLATING_REQUESTS = 4
+MAX_CRASHES_ALONE = 2
+
+MAX_BACKOFF_SECONDS = 30.0
+
+
+def backoff_seconds(
+    failures: int, seed: str | None = None, first_seconds: float = 0.2, most_seconds: float = MAX_BACKOFF_SECONDS
+) -> float:
+    """The wait after so many failures in a row. It doubles.
+
+    With a `seed`, up to a quarter is added. That jitter follows from the seed, so that a fold is repeatable.
+    """
+    jitter = 1 if seed is None else 1 + zlib.crc32(f"{seed}{failures}".encode()) / 2**34
+    return min(first_seconds * 2.0 ** min(failures - 1, 16), most_seconds) * jitter
+
+
+def poll_seconds(age_seconds: float, least_seconds: float, most_seconds: float) -> float:
+    """The wait before asking again after something slow. The longer it has taken, the less often it is asked after."""
+    return min(max(age_seconds / 4, least_seconds), most_seconds)

@@ -1,1 +1,0 @@
-"""Carries out what `decide` asks for, for one claimed task."""

@@ -1,0 +1,190 @@
+"""Calls what a tool has beside its function: its key function, its guards and its reconciler.
+
+The driver commits before it asks for any of these, since user code may be slow or may kill the process.
+"""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
+
+from workflow.common.codes import CallError, Verdict
+from workflow.common.text import Json, loads
+from workflow.common.usercode import call_hook, trace_of
+from workflow.definition.context import Applied, NotApplied, RecordingContext, ToolContext
+from workflow.definition.tool import Hook, Tool
+from workflow.ledger.operation import ANY_ARGUMENTS, Awaiting, Operation, Result
+from workflow.ledger.results import finished_result_json
+from workflow.ledger.waits import Pending
+from workflow.log import steps
+from workflow.loop import outcomes
+from workflow.loop.actions import Attempt, Reconcile, Replay, Write
+from workflow.loop.state import Call, State
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.planning import Key, KeyIn, Planning
+from workflow.store.first_calls import read_first_call
+from workflow.store.tasks import read_log
+
+
+class Hooks:
+    """The hooks of one task's tools. Each method returns what is to be written."""
+
+    def __init__(self, task: ClaimedTask) -> None:
+        self._task, self.tools = task, task.agent.runnable
+        self.parsed: dict[str, dict[str, Any]] = {}  # by call id: arguments that no user code has been given yet
+
+    def arguments(self, tool: Tool, call: Call) -> dict[str, Any]:
+        """The call's parsed arguments. Each use gets values of its own, since user code may change them."""
+        if tool.task_parameter:
+            return {tool.task_parameter: self._task.subject}
+        return self.parsed.pop(call.call_id, None) or tool.parse(call.arguments)
+
+    def context(
+        self,
+        state: State,
+        call: Call,
+        attempt: int,
+        key: str | None,
+        timeout: float,
+        kind: type[ToolContext] = ToolContext,
+        **instead: Any,
+    ) -> ToolContext:
+        task = self._task
+        fields: Json = {"task_id": state.task_id, "call_id": call.call_id, "operation_id": call.operation_id}
+        fields |= {"idempotency_key": key, "attempt": attempt, "deadline": task.now() + timeout, "tenant": state.tenant}
+        fields |= {"context": dict(state.submission.get("context") or {}), "deps": task.prepared.deps}
+        for more in task.resources.features.context_fields:
+            fields |= more(call, task.observed)
+        return kind(**fields | instead)
+
+    async def key(self, planning: Planning, place: KeyIn) -> Key:
+        tool, call = planning.tool, planning.plan.call
+        context = self._next_context(tool, call, kind=RecordingContext, task_id=place.task_id, call_id=place.call_id)
+        try:
+            value = await self._ask(tool, tool.key_function, call, context, planning.arguments)
+        except Exception as error:
+            return Key(trace=trace_of(error))
+        return Key(value, cast(RecordingContext, context).fields_read)
+
+    async def objection(self, attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Write | None:
+        """Ask the tool's guards. None if the call may start. An empty write leaves it to `decide` to hold the call."""
+        call, observed = attempt.call, self._task.observed
+        if tool.ask_source:
+            with suppress(Exception):  # the attempt meets the same fault, and reports it
+                observed.misfits[call.call_id] = tool.outdated = await call_hook(tool.hook_seconds, tool.ask_source)
+            if observed.misfits.get(call.call_id) is not None:
+                return Write(())
+        if refusal := await self.unless_authorized(tool, call, arguments):
+            return refusal
+        if attempt.ask_approval and (why := await self._why_approval(tool, call, arguments)):
+            observed.needs_approval[call.call_id] = why
+            return Write(())
+        return None
+
+    async def unless_authorized(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> Write | None:
+        """The refusal, if `authorize` does not allow the call."""
+        if tool.authorize is None:
+            return None
+        message, trace = "This call is not allowed.", None
+        try:
+            allowed = await self._ask(tool, tool.authorize, call, self._next_context(tool, call), arguments)
+            if allowed is True:
+                return None
+            if allowed:  # such as (False, "why"), which is truthy
+                raise TypeError(f"authorize returns True or False, not {type(allowed).__name__}")
+        except Exception as error:
+            message, trace = "It could not be checked whether this call is allowed.", trace_of(error)
+        if call.in_doubt:
+            # A denial speaks for this attempt only. The earlier one is still unknown.
+            return Write([steps.ToolDenied(**outcomes.of_call(call), trace=trace)])
+        return outcomes.refusal(self._task.state, call, CallError.NOT_AUTHORIZED, message, trace)
+
+    async def _why_approval(self, tool: Tool, call: Call, arguments: dict[str, Any]) -> str | None:
+        """Why the call needs a person, or None if it does not."""
+        if callable(tool.approval):
+            try:
+                if await self._ask(tool, tool.approval, call, self._next_context(tool, call), arguments) is False:
+                    return None
+            except Exception as error:  # when the rule cannot say, a person does
+                return f"{call.tool} needs approval, because its approval function raised {type(error).__name__}."
+        return f"{call.tool} needs approval."
+
+    async def replay(self, replay: Replay) -> Write:
+        """The stored result if the call is allowed and has the operation's arguments, or else the refusal."""
+        call, tool = replay.call, self.tools[replay.tool.name]
+        arguments = self.arguments(tool, call)
+        is_same = replay.any_arguments or await self._has_arguments_of(replay.operation, tool, call, arguments)
+        refusal = await self.unless_authorized(tool, call, arguments)
+        return refusal or outcomes.replay(self._task.state, call, replay.operation, same_arguments=is_same)
+
+    async def _has_arguments_of(self, operation: Operation, tool: Tool, call: Call, arguments: dict[str, Any]) -> bool:
+        """Whether the operation was carried out with these arguments. If so, its result's masks are learnt."""
+        task, left_out = self._task, frozenset(loads(operation.sensitive or "[]"))
+        is_same = operation.digest == ANY_ARGUMENTS or tool.identifier.has_digest(
+            arguments, operation.digest, task.salt_of(tool), left_out
+        )
+        if is_same and (left_out or task.masker):
+            first = await task.store.read_async(partial(read_first_call, operation=operation))
+            # Once they are erased, the sensitive arguments can no longer be told from any others.
+            if left_out and first.arguments and first.arguments != call.arguments:
+                is_same = tool.identifier.same_arguments(arguments, first.arguments)
+            if first.masked_result and operation.data:
+                task.masker.learn_hidden(operation.data, first.masked_result)
+        return is_same
+
+    async def reconcile(self, reconcile: Reconcile) -> Write | None:
+        """The reconciler's answer. None if the operation has changed since it was read."""
+        task, call, owner = self._task, reconcile.call, self._task.state
+        if not call.in_doubt:
+            # The reconciler is asked about the call that made the attempt, with that call's arguments and context.
+            owner = (await task.store.read_async(partial(read_log, task_id=reconcile.operation.task_id))).state()
+        # Read now, since whether an answer counts depends on how things stood when the question was put.
+        operation = await task.look(reconcile.operation.id)
+        if operation is None or operation.version != reconcile.operation.version:
+            return None
+        asked_at = task.moment()
+        try:
+            found = await self._ask_reconciler(self.tools[reconcile.tool.name], owner, operation)
+        except Exception as error:
+            return outcomes.inconclusive(call, operation, Verdict.NO_ANSWER, trace_of(error))
+        return outcomes.reconciled(task.state, call, operation, found, asked_at=asked_at, now=task.moment())
+
+    async def _ask_reconciler(self, tool: Tool, owner: State, operation: Operation) -> Result | Awaiting | None:
+        task, call = self._task, owner.calls[operation.call_id or ""]
+        context = self.context(owner, call, operation.attempt, operation.idempotency_key, tool.hook_seconds)
+        arguments = {tool.task_parameter: task.subject} if tool.task_parameter else tool.parse(call.arguments)
+        if probe := task.store.probe:
+            probe(f"before the reconciler of {tool.name}")
+        answer = await self._ask(tool, tool.reconcile, call, context, arguments, owner.task_id)
+        if probe:
+            probe(f"after the reconciler of {tool.name}")
+        if isinstance(answer, NotApplied):
+            return None
+        if isinstance(answer, Pending):
+            return answer.awaiting(task.now())
+        if not isinstance(answer, Applied):
+            raise TypeError(f"A reconciler returns Applied, NotApplied or Pending, not {type(answer).__name__}")
+        data = finished_result_json(answer.result, tool.name)[0]
+        return Result(json=data, masked=task.masker.result(tool.name, data))
+
+    def _next_context(self, tool: Tool, call: Call, **instead: Any) -> ToolContext:
+        """The context that the call's next attempt would have."""
+        state, operation = self._task.state, self._task.observed.operations.get(call.operation_id or "")
+        number = (operation.attempt if operation else call.attempt) + 1
+        key = call.operation_id and f"{call.operation_id}-{number}"
+        if operation and operation.belongs_to(state.task_id, call.call_id):
+            key = operation.idempotency_key
+        return self.context(state, call, number, key, tool.hook_seconds, **instead)
+
+    async def _ask(
+        self,
+        tool: Tool,
+        hook: Hook | None,
+        call: Call,
+        context: ToolContext,
+        arguments: dict[str, Any],
+        task_id: str | None = None,
+    ) -> Any:
+        if hook is None:
+            raise RuntimeError(f"The tool {tool.name} has no such hook")
+        with self._task.calling(call.call_id, call.operation_id, task_id):
+            return await call_hook(tool.hook_seconds, hook, context, **arguments)

@@ -1,1 +1,0 @@
-"""What holds a process's tasks back: rates, paused tools and crash isolation."""

@@ -1,1 +1,0 @@
-"""Batches in SQL: their files, their share of the queue, and their jobs at the provider."""

@@ -1,0 +1,124 @@
+"""Hands the features to the core. The order within each tuple is a safety property, and so is fixed here."""
+
+from collections.abc import Collection
+from typing import Any
+
+from workflow.common.codes import Role
+from workflow.database.store import Store
+from workflow.features.batch_api import job_requests
+from workflow.features.batch_api.delivery import JobDelivery
+from workflow.features.batch_api.poller import BatchJobPoller
+from workflow.features.batches import admission as batches
+from workflow.features.children import rules as child_rules
+from workflow.features.children import tasks as child_tasks
+from workflow.features.direct.program import direct_program
+from workflow.features.inherited import operations as inherited
+from workflow.features.limits.providers import ProviderAdmission
+from workflow.features.limits.tools import ToolAdmission
+from workflow.features.masking.earlier_steps import earlier_steps_observer
+from workflow.features.masking.masker import Masker
+from workflow.features.notices import tasks as notices
+from workflow.features.restores import careful, forgotten
+from workflow.features.restores.detector import RestoreGuard
+from workflow.features.threads import follow_ups, threads
+from workflow.features.tracing.observer import StepLogger, span_observer
+from workflow.features.undo import decisions as undo_decisions
+from workflow.features.undo import rules as undo_rules
+from workflow.features.undo import storage as undo_storage
+from workflow.features.undo import tasks as undo_tasks
+from workflow.features.watch import live_text
+from workflow.features.watch import storage as watch_storage
+from workflow.loop import consent
+from workflow.loop.actions import Rules
+from workflow.loop.decide import model_program
+from workflow.runtime.deliveries import BackgroundDelivery, DirectDelivery
+from workflow.runtime.planning import keep_planned_key
+from workflow.runtime.seams import Features
+from workflow.store.decisions import Decisions
+from workflow.store.lanes import QueueLimits
+
+RULES = Rules(
+    programs={
+        None: model_program,
+        Role.CHILD: model_program,
+        Role.UNDO: undo_tasks.undo_program,
+        Role.NOTICE: notices.notice_program,
+        Role.CALL: direct_program,
+    },
+    for_open_call=(consent.for_open_call, undo_rules.look_at_target, child_rules.await_child),
+    before_replay=(undo_rules.unless_undone, careful.doubt_replay),
+    before_attempt=(
+        careful.doubt_missing_target,
+        # Nobody is asked about an undo that has nothing to undo.
+        undo_rules.check_target,
+        # Whether a call is an earlier one is settled before anyone approves it.
+        consent.hold_lookalike,
+        inherited.hold_reworded,
+        consent.ask_approval,
+        careful.doubt_first,
+        # Last, since a child is in the log, and so is never in doubt.
+        child_rules.start_instead,
+    ),
+    for_unknown_outcome=(careful.doubt_further,),
+    side_by_side=(child_rules.runs_side_by_side,),
+)
+
+# A generation is counted from whichever operation the binders before it chose.
+BINDERS = (inherited.bind_inherited, keep_planned_key, undo_rules.bind_undo, child_rules.mark_child)
+
+DECISIONS = Decisions(
+    masking=Masker.knowing,
+    checks=(
+        undo_decisions.refuse_retry_after_undo,
+        follow_ups.refuse_retry_after_follow_up,
+        threads.refuse_retry_that_forks,
+    ),
+    on_cancel=(child_tasks.cancel_children, job_requests.withdraw_request),
+    on_halt=(child_tasks.answer_caller, undo_tasks.undo_after_end_task, notices.start_notice, threads.next_in_thread),
+)
+
+FEATURES = Features(
+    rules=RULES,
+    binders=BINDERS,
+    answers={
+        undo_rules.IsShared: undo_storage.answer_is_shared,
+        undo_rules.LatestGeneration: undo_storage.answer_latest_generation,
+    },
+    composers={
+        child_rules.StartChild: child_tasks.start_child,
+        child_rules.CollectChild: child_tasks.collect_child,
+        undo_tasks.ListUndos: undo_tasks.list_undos,
+        undo_tasks.ConcludeUndo: undo_tasks.conclude_undo,
+        undo_rules.UndoChild: undo_tasks.undo_child,
+        undo_rules.MarkTarget: undo_storage.mark_target,
+        careful.RecordDoubt: forgotten.record_doubt,
+    },
+    # Those that only refuse come before those that reserve something. A batch chooses the delivery that is paced.
+    admissions=(batches.batch_admission, forgotten.careful_admission, ProviderAdmission, ToolAdmission),
+    observers=(
+        earlier_steps_observer,
+        batches.spending_observer,
+        StepLogger,
+        span_observer,
+        live_text.live_text_observer,
+        live_text.stream_observer,
+    ),
+    deliveries={
+        "plain": DirectDelivery,
+        "stream": DirectDelivery,
+        "background": BackgroundDelivery,
+        "batch": JobDelivery,
+    },
+    context_fields=(undo_rules.undoing_of,),
+    on_register=(undo_storage.register_undos,),
+    after_workers_left=(watch_storage.remove_left_behind,),
+    masking=Masker.knowing,
+    decisions=DECISIONS,
+    queue_limits=QueueLimits(batches.limit_lanes, batches.room_in, batches.claim_within_limits),
+    poller=BatchJobPoller,
+)
+
+
+def store_at(url: str | None, apps: Collection[str] = (), **options: Any) -> Store:
+    """The log at a URL, guarded against restores. `options` are those of `Store`."""
+    return Store(url, RestoreGuard(apps), **options)

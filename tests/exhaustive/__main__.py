@@ -1,0 +1,37 @@
+import gc
+import sys
+import time
+
+import click
+
+from tests.exhaustive.moves import Model
+from tests.exhaustive.scenarios import SCENARIOS
+from tests.exhaustive.search import Violation, explore
+from tests.exhaustive.undoing import UNDO_SCENARIOS, UndoModel
+
+NAMES = [*SCENARIOS, *UNDO_SCENARIOS]
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES), metavar="[SCENARIO]...")
+def main(names: tuple[str, ...]) -> None:
+    """Walk every state of each scenario. Exits 1, with a shortest trace, if a guarantee breaks."""
+    gc.set_threshold(100_000)
+    failed, total, began = False, 0, time.process_time()
+    click.echo(f"{'scenario':28}{'states':>10}{'moves':>12}{'CPU s':>8}")
+    for name in names or NAMES:
+        start = time.process_time()
+        try:
+            size = explore(Model(SCENARIOS[name]) if name in SCENARIOS else UndoModel(UNDO_SCENARIOS[name]))
+        except Violation as violation:
+            failed = True
+            click.echo(f"{name}: {violation}")
+        else:
+            total += size.states
+            click.echo(f"{name:28}{size.states:10,}{size.moves:12,}{time.process_time() - start:8.1f}")
+    click.echo(f"{'total':28}{total:10,}{'':12}{time.process_time() - began:8.1f}")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
