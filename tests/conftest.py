@@ -20,7 +20,7 @@ from tests.support.log import Log
 from tests.support.postgres import Postgres, Server, find_binaries
 from tests.support.refunds import Refunds
 from tests.support.rig import Rig
-from workflow.common.collector import collect_less_often
+from workflow.cli.main import collect_less_often
 from workflow.testing import SettableClock
 
 # To stay short, the everyday run has only these on Postgres too. The slow run has every other Postgres twin.

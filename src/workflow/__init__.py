@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from workflow.common.errors import TaskConflict as TaskConflict
     from workflow.common.errors import ToolError as ToolError
     from workflow.common.errors import WorkflowError as WorkflowError
-    from workflow.database.sharing import outside_the_log as outside_the_log
+    from workflow.database.schema import outside_the_log as outside_the_log
     from workflow.definition.agent import Agent as Agent
     from workflow.definition.app import load_app as load_app
     from workflow.definition.context import Applied as Applied
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from workflow.definition.tool import tool as tool
     from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
     from workflow.engine.blocking import Engine as Engine
-    from workflow.engine.direct.asynchronous import AsyncLedger as AsyncLedger
-    from workflow.engine.direct.blocking import Ledger as Ledger
+    from workflow.engine.ledgers import AsyncLedger as AsyncLedger
+    from workflow.engine.ledgers import Ledger as Ledger
     from workflow.engine.operator import Operator as Operator
     from workflow.features.batches.summary import BatchProgress as BatchProgress
     from workflow.features.batches.summary import BatchSummary as BatchSummary
@@ -52,7 +52,7 @@ _NAMES = {
     "common.errors": "DatabaseError DecisionRefused DefinitionError EndTask InputError InvalidAnswer NotFound "
     "Blocked LogRewound "
     "TaskConflict ToolError WorkflowError",
-    "database.sharing": "outside_the_log",
+    "database.schema": "outside_the_log",
     "ledger.waits": "Pending Sleep",
     "features.watch.events": "Discarded Finished StepStored TextDelta",
     "ledger.attachments": "File Image",
@@ -65,8 +65,7 @@ _NAMES = {
     "definition.tool": "Tool tool",
     "engine.asynchronous": "AsyncEngine",
     "engine.blocking": "Engine",
-    "engine.direct.asynchronous": "AsyncLedger",
-    "engine.direct.blocking": "Ledger",
+    "engine.ledgers": "AsyncLedger Ledger",
     "engine.operator": "Operator",
     "features.tracing.logs": "add_log_ids",
 }

@@ -15,8 +15,8 @@ from workflow.features.direct.program import direct_program
 from workflow.features.inherited import operations as inherited
 from workflow.features.limits.providers import ProviderAdmission
 from workflow.features.limits.tools import ToolAdmission
-from workflow.features.masking.earlier_steps import earlier_steps_observer
 from workflow.features.masking.masker import Masker
+from workflow.features.masking.remasking import earlier_steps_observer
 from workflow.features.notices import tasks as notices
 from workflow.features.restores import careful, forgotten
 from workflow.features.restores.detector import RestoreGuard

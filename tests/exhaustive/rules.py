@@ -17,7 +17,6 @@ from workflow.common.errors import DecisionRefused, ToolError
 from workflow.features.restores import careful
 from workflow.features.restores.forgotten import refusal_after
 from workflow.ledger import deliveries
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (
     LONG_AGO,
     NEW,
@@ -40,7 +39,7 @@ from workflow.ledger.operation import (
     transition,
 )
 from workflow.ledger.policy import Effect
-from workflow.ledger.waits import error_json
+from workflow.ledger.waits import AttemptEnd, error_json
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Reconcile, Replay, ToolTerms, Wait, Write

@@ -18,7 +18,6 @@ from workflow.common.clock import Moment
 from workflow.common.codes import AttemptOutcome, Role
 from workflow.common.errors import ToolError
 from workflow.features.undo.rules import IsShared
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.identity import generation_id, undo_id
 from workflow.ledger.operation import (
     FAILED,
@@ -32,6 +31,7 @@ from workflow.ledger.operation import (
     must,
     transition,
 )
+from workflow.ledger.waits import AttemptEnd
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Question, Replay, Wait, Write

@@ -47,7 +47,7 @@ def anonymous():
 
     with (
         patch("socket.gethostname", return_value=HOST),
-        patch("workflow.database.origin._login", return_value="operator"),
+        patch("workflow.database.connections._login", return_value="operator"),
         patch("traceback.format_exception", without_folders),
     ):
         yield

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.rig import turns
 from workflow import Agent, DefinitionError, tool
-from workflow.common.money import dollars
+from workflow.common.text import dollars
 from workflow.responses.prices import Prices
 from workflow.responses.replies import ModelReply
 from workflow.testing import Reply, call, say

@@ -7,7 +7,7 @@ import pytest
 from tests.support import doomed
 from tests.support.rig import PATIENCE, codes, turns
 from workflow.common.clock import Clock
-from workflow.runtime.isolation import Isolation
+from workflow.runtime.resources import Isolation
 from workflow.testing import call
 
 

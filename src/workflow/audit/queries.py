@@ -11,10 +11,8 @@ from typing import Any, TypedDict
 
 from sqlalchemy import Connection, Engine, Select, text
 
-from workflow.common.errors import InputError
-from workflow.common.keywords import check_keywords
-from workflow.common.money import COST_DIGITS
-from workflow.common.text import Json, storable
+from workflow.common.errors import InputError, check_keywords
+from workflow.common.text import COST_DIGITS, Json, storable
 from workflow.database.connections import Database
 from workflow.store.where import Where, conditions_of, matches
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from workflow.audit.breach import Breach
 from workflow.common.codes import FINISHED, AttemptOutcome, Decision, Verdict
+from workflow.features.masking.hidden_values import only_hides, only_masks
 from workflow.features.masking.remasking import Shown, first_shown, first_shown_cell
-from workflow.features.masking.shown import only_hides, only_masks
 from workflow.features.retention.erasing import ERASE
 from workflow.ledger import envelope
 from workflow.ledger.operation import (

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from workflow.cli import hints
 from workflow.cli.terminal import counted, one_line
 from workflow.common.codes import BATCH_PAUSED, Failure, Status
-from workflow.common.money import dollars
-from workflow.common.text import dumps
+from workflow.common.text import dollars, dumps
 
 if TYPE_CHECKING:
     from workflow.features.batches.summary import BatchSummary, Group, Rehearsal

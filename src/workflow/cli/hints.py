@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from workflow.common.commands import command_line
-from workflow.common.errors import InputError
+from workflow.common.errors import InputError, command_line
 
 _DB, _APP = "workflow.db", "workflow.app"
 _IN_A_MESSAGE = re.compile(r"(?:^|(?<=: ))workflow (?:db )?[a-z]+\b(?![^\n]* --db )")

@@ -1,6 +1,7 @@
 """The command group. Command modules import the engine only when they run, so that `--help` is quick."""
 
 import errno
+import gc
 import io
 import sys
 from importlib import import_module
@@ -10,8 +11,10 @@ import click
 
 from workflow.cli import hints
 from workflow.cli.terminal import BAD_INPUT, UNFINISHED, abandon, has_lost_results, note
-from workflow.common.collector import collect_less_often
 from workflow.common.errors import LogRewound, WorkflowError
+
+_COLLECTOR_THRESHOLD = 20_000
+
 
 # Each command's module, in the order of `--help`.
 _COMMANDS = {
@@ -98,6 +101,15 @@ class _Commands(click.Group):
 @click.version_option(package_name="responses-workflow")
 def main() -> None:
     """Run OpenAI Responses API tool loops that survive a crash and never repeat a side effect."""
+
+
+def collect_less_often() -> None:
+    """Raise the cycle collector's threshold. Only the command does so, since a library leaves its process alone.
+
+    Tasks in flight hold many objects and leave no cycles. At Python's own threshold the collector walks those objects
+    again and again, finds nothing, and takes a sixth of the CPU.
+    """
+    gc.set_threshold(_COLLECTOR_THRESHOLD)
 
 
 def start() -> None:

@@ -1,12 +1,54 @@
-"""Every exception that crosses the package's edge, in either direction."""
+"""Every exception that crosses the package's edge, in either direction, and the commands that errors name."""
 
-from typing import Any
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Command(NamedTuple):
+    """A command of the `workflow` program, as data. Whoever shows it may add options, such as `--db`."""
+
+    name: str  # such as "show" or "db upgrade"
+    ids: Sequence[str] = ()
+    options: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return command_line(self.name, self.options, self.ids)
+
+
+def command_line(name: str, options: Sequence[str], ids: Sequence[str]) -> str:
+    return " ".join(command_words(name, options, ids))
+
+
+def command_words(name: str, options: Sequence[str], ids: Sequence[str]) -> list[str]:
+    """Each is quoted for a shell."""
+    words = [*options, "--", *ids] if any(id.startswith("-") for id in ids) else [*ids, *options]
+    return ["workflow", name, *map(_quoted, words)]
+
+
+def _quoted(word: str) -> str:
+    """A character that cannot be seen is spelled as its bytes, in the quotes that bash and zsh read that way."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (each if each.isprintable() and each not in "'\\!" else _bytes(each) for each in word)
+    return f"$'{''.join(spelled)}'"
+
+
+def _bytes(character: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
 
 
 class WorkflowError(Exception):
-    """An expected failure. Its message names the cause and the next step, so it needs no traceback."""
+    """An expected failure. Its message names the cause and the next step, so it needs no traceback.
+
+    The message is given in parts, which are joined with spaces. A next step that is a command is a `Command`.
+    """
 
     code = "WORKFLOW_ERROR"
+
+    def __init__(self, *parts: str | Command) -> None:
+        super().__init__(" ".join(map(str, parts)))
+        self.parts = parts
 
 
 class DefinitionError(WorkflowError, ValueError):
@@ -84,3 +126,8 @@ class EndTask(ToolError):
 
 class InvalidAnswer(ValueError):
     """Raised by a validator. The message goes back to the model."""
+
+
+def check_keywords(given: Mapping[str, object], declared: type, noun: str = "option") -> None:
+    if unknown := given.keys() - declared.__annotations__.keys():
+        raise InputError(f"There is no {noun} {min(unknown)}. Use: {', '.join(declared.__annotations__)}.")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from typing import Any
 
 Json = dict[str, Any]
@@ -94,3 +95,38 @@ def response_label(value: object) -> str | None:
 
 def brief(message: object) -> str:
     return storable(str(message)[:MAX_MESSAGE_CHARS])
+
+
+# Costs are rounded to this, so that adding floats leaves no tail of digits.
+COST_DIGITS = 10
+
+
+def dollars(amount: float) -> str:
+    """Cents, and below a dollar as many places as a single response needs."""
+    if amount >= 1 or amount == 0:
+        return f"${amount:,.2f}"
+    whole, _, fraction = f"{max(amount, 1e-6):.6f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+# Spreadsheets skip leading blanks, and East Asian editions take the full-width signs too.
+_FORMULA = re.compile(r"[\t\n]|[\s\ufeff\u200b]*[=+\-@＝＋－＠]")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+
+def folded_name(name: str) -> str:
+    """`Order ID`, `order-id` and `ORDER_ID` are all `order_id`."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).lower())
+
+
+def csv_cell(value: object) -> str:
+    """The text to hand to a CSV writer.
+
+    None is empty, a string is itself, and anything else is compact JSON. Line breaks become line feeds, and other
+    control characters are spelled out. Text that could start a formula gains a leading apostrophe; a plain negative
+    number does not.
+    """
+    if value is None:
+        return ""
+    text = printable((value if isinstance(value, str) else dumps(value)).replace("\r\n", "\n"))
+    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text

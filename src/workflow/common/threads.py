@@ -5,15 +5,18 @@ The event loop's own pool is never used: users' tools can fill it.
 
 import asyncio
 import contextvars
+import inspect
 import os
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from workflow.common.errors import WorkflowError
+from workflow.common.text import storable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,3 +122,35 @@ helper_threads = Threads("workflow-helper")
 if hasattr(os, "register_at_fork"):
     for _pool in (tool_threads, helper_threads):
         os.register_at_fork(after_in_child=_pool.reset)
+
+
+_MAX_TRACE_CHARS = 20_000
+
+
+async def call_hook(timeout: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call an authorizer, reconciler, key function or validator. Whatever goes wrong is an Exception."""
+
+    def blocking() -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            # asyncio cannot carry StopIteration in a future.
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                raise
+            raise RuntimeError(trace_of(error)) from None
+
+    async with asyncio.timeout(timeout):
+        try:
+            if inspect.iscoroutinefunction(function):
+                return await function(*args, **kwargs)
+            result = await helper_threads.call(blocking)
+            return await result if inspect.isawaitable(result) else result
+        except (SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            raise RuntimeError(f"{type(error).__name__} was raised") from error
+
+
+def trace_of(error: BaseException) -> str:
+    return storable("".join(traceback.format_exception(error))[-_MAX_TRACE_CHARS:])

@@ -1,15 +1,19 @@
 """Connections to either database."""
 
+import getpass
 import os
+import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, create_engine, event, make_url
+from sqlalchemy import Connection, Engine, create_engine, event, make_url, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.common.errors import DatabaseError, InputError
+from workflow.common.text import storable
 from workflow.database import sqlite_file, urls
 from workflow.database.outages import Outages, cannot_use, cause_of
 
@@ -116,3 +120,23 @@ class Database:
             yield
         except DBAPIError as error:
             raise DatabaseError(cannot_use(str(self), cause_of(error))) from None
+
+
+def origin(database: Database) -> str:
+    """`login@host`, and on Postgres `login@host as role`."""
+    place = storable(f"{_login()}@{socket.gethostname()}")
+    if database.is_sqlite:
+        return place
+    return f"{place} as {database.read(lambda connection: connection.scalar(text('SELECT session_user')))}"
+
+
+def _login() -> str:
+    if sys.platform == "win32":
+        return getpass.getuser()
+    import pwd
+
+    # Not `getpass`, which believes the environment.
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # a container's user may have no name
+        return f"uid {os.getuid()}"

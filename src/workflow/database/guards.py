@@ -8,8 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Table, text
 
 from workflow.common.errors import DatabaseError
-from workflow.database.connections import Database
-from workflow.database.origin import origin
+from workflow.database.connections import Database, origin
 from workflow.database.schema import alembic_config
 from workflow.database.tables import events, steps
 

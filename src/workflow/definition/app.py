@@ -14,7 +14,25 @@ from types import ModuleType
 from workflow.common.errors import DefinitionError
 from workflow.common.text import printable
 from workflow.definition.agent import Agent, check_agents
-from workflow.definition.ledger_agent import HasAgent
+
+
+class LedgerAgent(Agent):
+    has_model = False
+
+    def check_tools(self) -> None:
+        if self.hosted_tools or self.children:
+            raise DefinitionError(
+                f"Ledger {self.name!r} has no model, so it takes neither hosted tools nor agents. Give only @tool."
+            )
+        if not self.tools:
+            raise DefinitionError(f"Ledger {self.name!r} has no tools. Write Ledger([refund], ...).")
+
+
+class HasAgent:
+    """What `load_app` knows a ledger by."""
+
+    agent: LedgerAgent
+
 
 # A failure is reported at the user's own line, not inside the library that noticed it.
 _LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))

@@ -1,13 +1,15 @@
 """Checks shared by the options of tools and agents."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any
 
 from workflow.common.errors import DefinitionError
-from workflow.common.text import dumps, loads
+from workflow.common.text import dumps, is_name, loads
+from workflow.definition.schema import Schema
 
 # Ten years: beyond any real wait, and a due time that far off still fits every clock and column.
 MAX_SECONDS = 315_360_000
@@ -79,3 +81,58 @@ def json_copy(option: str, value: object) -> Any:
         raise DefinitionError(
             f"{option} is not JSON ({error}). Use only dicts, lists, text, finite numbers, booleans and None."
         ) from None
+
+
+def check_client(client: Any) -> Any:
+    # By name, since importing the SDK takes seconds.
+    if all(base.__name__ != "AsyncOpenAI" for base in type(client).__mro__):
+        raise DefinitionError(f"client is a {type(client).__name__}. Give an AsyncOpenAI or AsyncAzureOpenAI.")
+    return client
+
+
+def check_fallbacks(declared: Sequence[str | tuple[Any, str]]) -> tuple[tuple[Any, str], ...]:
+    """Each as a client, or None for the task's own, and a model."""
+    advice = 'Give a list of models, each a name or (client, name): fallbacks=["other-model"].'
+    if not isinstance(declared, list | tuple):
+        raise DefinitionError(f"fallbacks is not a list. {advice}")
+    pairs = [(None, each) if isinstance(each, str) else each for each in declared]
+    if not all(isinstance(pair, tuple) and len(pair) == 2 and is_name(pair[1]) for pair in pairs):
+        raise DefinitionError(f"one of the fallbacks names no model. {advice}")
+    return tuple((client and check_client(client), model) for client, model in pairs)
+
+
+_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
+
+
+def mask_patterns(given: object) -> tuple[str, ...]:
+    """As text with inline flags, since each task stores them, so that a command with no app can mask as well."""
+    if isinstance(given, str | re.Pattern):
+        given = [given]
+    if not isinstance(given, Iterable):
+        raise DefinitionError(f"mask is a {type(given).__name__}. Give a list of regular expressions.")
+    return tuple(map(_pattern, given))
+
+
+def secret_fields(schema: Schema) -> set[str]:
+    """The fields whose type is one of Pydantic's secrets, such as SecretStr."""
+    return {
+        name
+        for node in schema.reachable(schema.root)
+        for name, field in node.get("properties", {}).items()
+        if any(each.get("writeOnly") for each in (field, field.get("items", {}), *field.get("anyOf", ())))
+    }
+
+
+def _pattern(given: object) -> str:
+    if isinstance(given, re.Pattern) and isinstance(given.pattern, str):
+        flags = "".join(letter for letter, flag in _FLAGS.items() if given.flags & flag)
+        given = f"(?{flags}){given.pattern}" if flags else given.pattern
+    if not isinstance(given, str):
+        raise DefinitionError(f"mask holds a {type(given).__name__}. Give regular expressions as text.")
+    try:
+        matches_nothing = re.fullmatch(given, "")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise DefinitionError(f"mask holds {given!r}, which is not a regular expression ({error}). Mend it.") from None
+    if matches_nothing:
+        raise DefinitionError(f"mask holds {given!r}, which matches empty text. Make it match a whole value.")
+    return given

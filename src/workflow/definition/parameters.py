@@ -17,9 +17,9 @@ from workflow.common.text import dumps
 from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
 from workflow.definition.key_signature import shapes_of, validators_in
+from workflow.definition.options import secret_fields
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
-from workflow.definition.sensitive import secret_fields
 from workflow.ledger.identity import model_defaults
 from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.task import Task

@@ -10,15 +10,14 @@ from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from workflow.common.defaults import DEFAULT_CONCURRENCY
-from workflow.common.errors import InputError
-from workflow.common.keywords import check_keywords
+from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database import queue
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
 from workflow.engine.submitting import TaskOptions, checked_submission
-from workflow.features.batches import rehearsing, running
+from workflow.features.batches import rehearsal, running
 from workflow.features.batches.control import check_rehearsal, settings_of
 from workflow.features.batches.job import Job
 from workflow.features.batches.rows import RowOptions, Rows
@@ -300,7 +299,7 @@ class AsyncEngine:
                 return await helper_threads.call(running.preview, self.store, job)
             if rehearse:
                 async with self._scheduler.running(Run(many=True, token_budget=token_budget)) as run:
-                    return await rehearsing.rehearse(
+                    return await rehearsal.rehearse(
                         self.store, FEATURES, self._scheduler.resources.rates, job, run, settings
                     )
             await self._host.open()

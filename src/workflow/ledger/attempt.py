@@ -15,17 +15,15 @@ from typing import Any, NamedTuple
 from workflow.common.clock import Timer
 from workflow.common.codes import AttemptOutcome
 from workflow.common.errors import DatabaseError, LogRewound, ToolError
-from workflow.common.threads import helper_threads, tool_threads
-from workflow.common.usercode import trace_of
+from workflow.common.threads import helper_threads, tool_threads, trace_of
 from workflow.database.outages import DatabaseAway
 from workflow.database.store import Store
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import Awaiting, Operation, Result, Succeed, must, transition
 from workflow.ledger.policy import Effect
 from workflow.ledger.results import finished_result_json
 from workflow.ledger.transactional import ToolConnections
 from workflow.ledger.verdicts import record_late_end
-from workflow.ledger.waits import Pending, Sleep
+from workflow.ledger.waits import AttemptEnd, Pending, Sleep
 
 logger = logging.getLogger("workflow")
 

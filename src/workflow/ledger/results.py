@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from sqlalchemy.engine import Row
 
 from workflow.common.text import MAX_DEPTH, dumps, loads
-from workflow.common.usercode import trace_of
+from workflow.common.threads import trace_of
 from workflow.ledger import attachments, envelope
 
 logger = logging.getLogger("workflow")

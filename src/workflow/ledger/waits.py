@@ -4,11 +4,11 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 
-from workflow.common.codes import CallError
+from workflow.common.codes import CUT_OFF, AttemptOutcome, CallError
 from workflow.common.errors import EndTask, InputError, ToolError
 from workflow.common.text import dumps, loads
 from workflow.ledger.envelope import MAX_ERROR_CHARS
-from workflow.ledger.operation import Awaiting
+from workflow.ledger.operation import Awaiting, CutOff, Decline, Result, Succeed, Suspend
 
 # Ten years, as for any other time that a tool declares.
 MAX_WAIT_SECONDS = 315_360_000
@@ -77,3 +77,20 @@ def _seconds(name: str, value: object) -> float:
     if type(value) is int or (isinstance(value, float) and not math.isnan(value)):
         return value
     raise InputError(f"{name} is {value!r}. Give a number of seconds or a timedelta.")
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptEnd:
+    outcome: AttemptOutcome
+    data: str | None = None  # the result's JSON
+    error: ToolError | None = None
+    trace: str | None = None
+    awaiting: Awaiting | None = None  # a side effect's `Pending`, or a read's `Sleep`
+
+    def event(self, kept: Result) -> Succeed | Decline | CutOff | Suspend:
+        """`kept` is where the result goes, if there is one."""
+        if self.awaiting:
+            return Suspend(self.awaiting)
+        if self.outcome in CUT_OFF:
+            return CutOff(ended=self.outcome is AttemptOutcome.EXCEPTION)
+        return Succeed(kept) if self.outcome is AttemptOutcome.OK else Decline()

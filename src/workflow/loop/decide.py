@@ -11,7 +11,7 @@ from math import inf
 
 from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, BlockReason, Ending, Failure, NoReplyCause, Verdict, WaitReason
-from workflow.common.money import dollars
+from workflow.common.text import dollars
 from workflow.ledger.operation import STARTED, CutOff, must, transition
 from workflow.ledger.policy import Effect
 from workflow.log import steps

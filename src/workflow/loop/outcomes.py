@@ -8,7 +8,6 @@ from workflow.common.codes import AttemptOutcome, CallError, Failure, Verdict
 from workflow.common.errors import EndTask, ToolError
 from workflow.common.text import brief, dumps, label
 from workflow.ledger import envelope
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import (
     BY_DELIVERY,
     BY_RECONCILER,
@@ -27,7 +26,7 @@ from workflow.ledger.operation import (
     must,
     transition,
 )
-from workflow.ledger.waits import error_from
+from workflow.ledger.waits import AttemptEnd, error_from
 from workflow.log import steps
 from workflow.log.masking import shown_key
 from workflow.log.steps import OutputStatus, Step

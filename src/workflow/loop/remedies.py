@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from workflow.common.codes import BlockReason
-from workflow.common.commands import command_line
+from workflow.common.errors import command_line
 
 
 class Remedy(NamedTuple):

@@ -9,9 +9,8 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from workflow.common.codes import FINISHED, BlockReason, Role, Status, WaitReason
-from workflow.common.commands import command_line
-from workflow.common.money import COST_DIGITS
-from workflow.common.text import Json
+from workflow.common.errors import command_line
+from workflow.common.text import COST_DIGITS, Json
 from workflow.log import steps
 from workflow.loop.remedies import Need, one_command, ways_to_deliver
 from workflow.loop.state import State

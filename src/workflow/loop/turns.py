@@ -7,7 +7,7 @@ from itertools import chain, count, takewhile
 from typing import Any, TypeVar
 
 from workflow.common.codes import Failure, NoReplyCause
-from workflow.common.commands import command_line
+from workflow.common.errors import command_line
 from workflow.common.text import Json, brief, dumps, label, loads, response_label, storable, too_deep
 from workflow.log import steps
 from workflow.log.steps import Step, changed
@@ -15,7 +15,6 @@ from workflow.loop import wording
 from workflow.loop.retries import MAX_BLANK_REPLIES, MAX_REQUEST_FAILURES, MAX_TIMEOUTS, backoff_seconds
 from workflow.loop.state import State
 from workflow.responses import requests
-from workflow.responses.bodies import encoded
 from workflow.responses.complaints import Complaint, complaint_of
 from workflow.responses.repairs import MAX_REPAIRS, Change, Output, Repair, is_from_model, next_repair
 from workflow.responses.replies import (
@@ -27,6 +26,7 @@ from workflow.responses.replies import (
     field_of,
     find_fault,
 )
+from workflow.responses.requests import encoded
 
 _Ended = TypeVar("_Ended", bound=steps.RequestEnded)
 

@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workflow.common.money import COST_DIGITS
-from workflow.common.text import label
+from workflow.common.text import COST_DIGITS, label
 from workflow.responses.replies import ModelReply
 
 if TYPE_CHECKING:

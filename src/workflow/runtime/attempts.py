@@ -11,8 +11,8 @@ from workflow.common.threads import tool_threads
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.ledger.attempt import RunningAttempt, Work
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import STARTED, Operation, Refused
+from workflow.ledger.waits import AttemptEnd
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Write

@@ -15,8 +15,7 @@ from workflow.log.masking import Masking
 from workflow.loop.actions import Observed, Write
 from workflow.loop.state import State
 from workflow.loop.task import Task
-from workflow.runtime.resources import PreparedAgent, Resources
-from workflow.runtime.routes import Route
+from workflow.runtime.resources import PreparedAgent, Resources, Route
 from workflow.runtime.runs import Run
 from workflow.runtime.seams import Admission, Observer
 from workflow.store.tasks import read_log

@@ -33,9 +33,9 @@ from workflow.loop.turns import (
     steps_for_no_reply,
     steps_for_reply,
 )
-from workflow.responses.bodies import GrowingBody
 from workflow.responses.repairs import Change, Repair
 from workflow.responses.replies import ModelReply, NoReply
+from workflow.responses.requests import GrowingBody
 from workflow.runtime.claimed import ClaimedTask
 from workflow.runtime.seams import Delivery
 

@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from workflow.common.errors import DefinitionError
-from workflow.common.usercode import call_hook
+from workflow.common.threads import call_hook
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext

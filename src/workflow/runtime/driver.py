@@ -43,10 +43,9 @@ from workflow.loop.actions import (
 from workflow.loop.decide import decide
 from workflow.loop.retries import CRASHES_BEFORE_ISOLATING_REQUESTS, CRASHES_BEFORE_ISOLATION
 from workflow.loop.state import Call, State
-from workflow.runtime.answers import validate
 from workflow.runtime.attempts import TaskAttempts
 from workflow.runtime.claimed import ClaimedTask, all_of
-from workflow.runtime.hooks import Hooks
+from workflow.runtime.hooks import Hooks, validate
 from workflow.runtime.journal import Journal, Lost
 from workflow.runtime.planning import KeyIn, Planning, plan_call
 from workflow.runtime.resources import PreparedAgent, Resources

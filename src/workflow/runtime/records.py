@@ -7,10 +7,9 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, TypedDict
 
 from workflow.common.codes import Status
-from workflow.common.errors import InputError, NotFound
-from workflow.common.keywords import check_keywords
+from workflow.common.errors import InputError, NotFound, check_keywords
 from workflow.common.text import is_name, label, storable
-from workflow.database.origin import origin
+from workflow.database.connections import origin
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation
 from workflow.ledger.storage import read_operation

@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from urllib.parse import urlsplit
 
 from workflow.common.errors import DefinitionError
 from workflow.common.text import Json, dumps
@@ -19,12 +21,76 @@ from workflow.ledger.attempt import Attempts
 from workflow.loop.actions import ToolTerms
 from workflow.responses.prices import Prices, load_published
 from workflow.runtime.deploys import Deploys
-from workflow.runtime.isolation import Isolation
-from workflow.runtime.routes import Route, route_through
 from workflow.runtime.seams import Features
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
+
+    from workflow.responses.model import Model
+
+
+class Isolation:
+    """Lets one task run user code with no other beside it, so that a crash can be blamed on that task."""
+
+    def __init__(self) -> None:
+        self._inside: Counter[str] = Counter()
+        self.alone: str | None = None
+        self._turn = asyncio.Lock()
+        self._opened = asyncio.Event()
+        self._left = asyncio.Event()
+
+    def is_open_to(self, task_id: str) -> bool:
+        # A task with a tool running may start another. Held back, it might never leave for the one that waits.
+        return self.alone in (None, task_id) or task_id in self._inside
+
+    async def enter(self, task_id: str) -> None:
+        while not self.is_open_to(task_id):
+            await self._opened.wait()
+        self._inside[task_id] += 1
+
+    def leave(self, task_id: str) -> None:
+        self._inside[task_id] -= 1
+        if not self._inside[task_id]:
+            del self._inside[task_id]
+            self._left.set()
+
+    async def begin(self, task_id: str) -> None:
+        await self._turn.acquire()
+        self.alone = task_id
+        self._opened.clear()
+        while self._inside.keys() - {task_id}:
+            self._left.clear()
+            await self._left.wait()
+
+    def end(self, task_id: str) -> None:
+        if self.alone == task_id:
+            self.alone = None
+            self._opened.set()
+            self._turn.release()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A client and a model."""
+
+    model: "Model"
+    model_name: str
+    host: str
+    account: str  # the same for every use of one key for one model at one address
+    prices: Prices
+
+
+def route_through(client: Any, model_name: str, agent: Agent) -> Route:
+    # Imported late: the SDK takes a second to load, and most commands never need it.
+    from workflow.responses.model import Model
+
+    model = Model(client, agent.secrets())
+    # By value, since a function may make a new client for each task. One with a token provider shows no key.
+    headers = sorted(each for each in client.default_headers.items() if isinstance(each[1], str))
+    identity = (model.provider, model_name, client.api_key or id(client), headers, client.default_query)
+    account = hashlib.sha256(ascii(identity).encode()).hexdigest()
+    host = urlsplit(model.provider).netloc.rpartition("@")[2]
+    return Route(model, model_name, host, account, Prices(model.provider, agent.prices))
 
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from workflow.common.codes import WaitReason
 from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
-from workflow.ledger.ending import AttemptEnd
+from workflow.ledger.waits import AttemptEnd
 from workflow.log import steps
 from workflow.log.masking import MakeMasking
 from workflow.log.steps import Step

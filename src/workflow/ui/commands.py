@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workflow.audit.overview import NeedCard
 from workflow.common.codes import FINISHED
-from workflow.common.commands import command_words
+from workflow.common.errors import command_words
 from workflow.loop.remedies import Need, remedies
 
 # The options whose value is the operator's to give: a label, and what to type.

@@ -22,8 +22,7 @@ from workflow.audit.timeline import find_task, read_timeline
 from workflow.audit.touches import read_touches
 from workflow.common.codes import Status
 from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.common.money import dollars
-from workflow.common.text import dumps
+from workflow.common.text import dollars, dumps
 from workflow.database import urls
 from workflow.database.connections import READ_CONNECTIONS
 from workflow.database.liveness import live_workers

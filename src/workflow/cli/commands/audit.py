@@ -17,8 +17,7 @@ import click
 from workflow.cli import options
 from workflow.cli.terminal import FAILED, note, one_line, say, say_json
 from workflow.common.errors import InputError
-from workflow.common.spreadsheet import csv_cell
-from workflow.common.text import dumps, printable
+from workflow.common.text import csv_cell, dumps, printable
 
 if TYPE_CHECKING:
     from workflow.audit.queries import AuditFilters, Rows

@@ -163,7 +163,7 @@ def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
 
 def _rehearse(job: "Job", db: str | None, settings: "BatchSettings", *, as_json: bool) -> int:
     """Returns the exit code."""
-    from workflow.features.batches.rehearsing import rehearse
+    from workflow.features.batches.rehearsal import rehearse
     from workflow.runtime.resources import Rates
     from workflow.runtime.runs import Run
     from workflow.wiring import FEATURES, store_at

@@ -7,7 +7,7 @@ import click
 from workflow.cli import hints, options
 from workflow.cli.terminal import note, one_line, say, say_json
 from workflow.common.codes import Status
-from workflow.common.money import dollars
+from workflow.common.text import dollars
 
 if TYPE_CHECKING:
     from workflow.features.batches.control import Batch

@@ -12,8 +12,7 @@ from workflow.cli import hints, options
 from workflow.cli.terminal import say, say_json
 from workflow.common.codes import FINISHED, Status
 from workflow.common.errors import InputError
-from workflow.common.money import dollars
-from workflow.common.text import Json, dumps
+from workflow.common.text import Json, dollars, dumps
 
 if TYPE_CHECKING:
     from workflow.audit.mismatch import Mismatch

@@ -7,7 +7,7 @@ from typing import cast
 from workflow.common.codes import Failure, NoReplyCause, WaitReason
 from workflow.common.text import dumps
 from workflow.features.batch_api import job_requests
-from workflow.features.batch_api.results import unpacked
+from workflow.features.batch_api.job_requests import unpacked
 from workflow.log.steps import RequestSent, ResponseReceived, changed
 from workflow.loop.actions import Wait, Write
 from workflow.responses import requests

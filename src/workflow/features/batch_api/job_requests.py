@@ -6,17 +6,18 @@ A cancelled task's row stays while its job runs, since an answer that comes all 
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from typing import NamedTuple, Self
 
 from sqlalchemy import Connection, TextClause, bindparam, select, text
 
-from workflow.common.codes import Status, WaitReason
-from workflow.common.text import Json, dumps
+from workflow.common.codes import NoReplyCause, Status, WaitReason
+from workflow.common.text import Json, dumps, loads
 from workflow.database import bulk, queue
 from workflow.database.tables import job_requests, tasks
 from workflow.log.steps import RequestEnded, RequestSent, TurnStep
+from workflow.responses.replies import ModelReply, NoReply
 from workflow.store.commit import Append, Commit, CommitPart, Stage
 from workflow.store.decisions import Decisions, Judged
 
@@ -128,3 +129,16 @@ def _statements(dialect: str) -> tuple[TextClause, TextClause]:
         RETURNING workflow_job_requests.id
     """
     return text(add), text(give)
+
+
+def packed(result: ModelReply | NoReply) -> str:
+    if isinstance(result, NoReply):
+        return dumps({"miss": asdict(result)})
+    return dumps({"wire": result.to_store(), "request_id": result.request_id})
+
+
+def unpacked(text: str) -> ModelReply | NoReply:
+    kept = loads(text)
+    if miss := kept.get("miss"):
+        return NoReply(**miss | {"cause": NoReplyCause(miss["cause"])})
+    return ModelReply(kept["wire"], kept["request_id"])

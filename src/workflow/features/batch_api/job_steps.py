@@ -18,8 +18,8 @@ from workflow.definition.agent import Agent
 from workflow.features.batch_api import job_requests, jobs
 from workflow.features.batch_api.client import ENQUEUED_TOKEN_LIMIT, BatchApi, RemoteJob, request_line
 from workflow.features.batch_api.creation import Creation
+from workflow.features.batch_api.job_requests import packed
 from workflow.features.batch_api.jobs import JobRow
-from workflow.features.batch_api.results import packed
 from workflow.features.batches import named_batches
 from workflow.ledger.operation import FAILED, NEW
 from workflow.loop.retries import poll_seconds

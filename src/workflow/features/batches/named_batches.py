@@ -12,8 +12,7 @@ from sqlalchemy import Connection, bindparam, case, func, literal_column, select
 
 from workflow.common.codes import BATCH_PAUSED, Ending, Failure, Status
 from workflow.common.errors import NotFound
-from workflow.common.money import COST_DIGITS, dollars
-from workflow.common.text import Json
+from workflow.common.text import COST_DIGITS, Json, dollars
 from workflow.database import queue
 from workflow.database.tables import batch_spending, events, named_batches, tasks
 from workflow.log.steps import ResponseReceived

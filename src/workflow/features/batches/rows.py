@@ -28,8 +28,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 
-from workflow.common.errors import InputError
-from workflow.common.keywords import check_keywords
+from workflow.common.errors import InputError, check_keywords
 from workflow.common.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
 from workflow.features.batches.identity import digest, fingerprint, rough_fingerprint
 from workflow.features.batches.reading.cells import BadLine, Record, as_text, column_name, quoted

@@ -15,9 +15,9 @@ from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
 from workflow.features.batches import named_batches
+from workflow.features.batches.control import open_batch, with_own_name
 from workflow.features.batches.job import Job
 from workflow.features.batches.named_batches import BatchSettings
-from workflow.features.batches.opening import open_batch, with_own_name
 from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.runtime.records import Records
 from workflow.runtime.runs import Run

@@ -14,10 +14,9 @@ from workflow.common.text import dumps
 from workflow.features.children.rules import CollectChild, StartChild, share_of, task_id_for
 from workflow.features.notices.tasks import on_blocked_hook
 from workflow.ledger import deliveries
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.identity import started_id
 from workflow.ledger.operation import Awaiting, Refused
-from workflow.ledger.waits import error_json
+from workflow.ledger.waits import AttemptEnd, error_json
 from workflow.log import steps
 from workflow.loop import outcomes
 from workflow.loop.actions import Attempt, Write

@@ -3,8 +3,7 @@
 from typing import Any
 
 from workflow.common.codes import Status
-from workflow.common.commands import command_line
-from workflow.common.errors import Blocked, EndTask, ToolError
+from workflow.common.errors import Blocked, EndTask, ToolError, command_line
 from workflow.common.text import loads
 from workflow.features.direct.program import output_of
 from workflow.ledger import envelope

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from workflow.common.codes import Failure, NoReplyCause
 from workflow.common.errors import WorkflowError
-from workflow.common.usercode import call_hook
-from workflow.definition.clients import check_client
+from workflow.common.threads import call_hook
+from workflow.definition.options import check_client
 from workflow.definition.tool import MIN_HOOK_SECONDS
 from workflow.features.limits.pacing import (
     LONGEST_PAUSE_IN_SLOT_SECONDS,
@@ -23,8 +23,7 @@ from workflow.loop.retries import FAILURES_BEFORE_A_FALLBACK
 from workflow.loop.task import Task
 from workflow.responses.replies import NoReply
 from workflow.runtime.claimed import ClaimedTask
-from workflow.runtime.resources import Resources
-from workflow.runtime.routes import Route
+from workflow.runtime.resources import Resources, Route
 from workflow.runtime.runs import RETRY_OUTAGE_SECONDS, Stop
 from workflow.runtime.seams import Admission, Delay
 

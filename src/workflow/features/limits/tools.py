@@ -10,9 +10,9 @@ from sqlalchemy import Connection, select
 from workflow.common.codes import TOOL_PAUSED, AttemptOutcome
 from workflow.database.tables import operations
 from workflow.definition.tool import Tool
-from workflow.ledger.ending import AttemptEnd
 from workflow.ledger.operation import BY_DELIVERY, BY_LATE_RESULT, BY_TIMEOUT, BY_TOOL, OperationStatus
 from workflow.ledger.policy import Effect
+from workflow.ledger.waits import AttemptEnd
 from workflow.loop.actions import Attempt, Pause
 from workflow.loop.retries import backoff_seconds
 from workflow.loop.state import Call

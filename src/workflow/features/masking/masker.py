@@ -10,10 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from workflow.common.spreadsheet import folded_name
-from workflow.common.text import MASK, Json, dumps, loads
-from workflow.features.masking.hidden_values import HiddenValues
-from workflow.features.masking.shown import hidden_parts, inner_json
+from workflow.common.text import MASK, Json, dumps, folded_name, loads
+from workflow.features.masking.hidden_values import HiddenValues, hidden_parts, inner_json
 from workflow.ledger import envelope
 from workflow.log import steps
 from workflow.log.steps import S, Step, changed

@@ -15,9 +15,8 @@ from workflow.common.clock import Moment
 from workflow.common.errors import LogRewound
 from workflow.database.connections import Database
 from workflow.database.tables import identity
-from workflow.features.restores import evidence, second_logs
-from workflow.features.restores.evidence import LogIdentity
-from workflow.features.restores.server import NO_TIMELINE, TIMELINE, read_timeline
+from workflow.features.restores import evidence, witness
+from workflow.features.restores.evidence import NO_TIMELINE, TIMELINE, LogIdentity, read_timeline
 from workflow.features.restores.witness import Mark, Witness
 
 # For the RETURNING clause of the renewal. It is one text, since each column of a result costs the driver time.
@@ -153,10 +152,10 @@ class RestoreGuard:
     apps: Collection[str] = ()
 
     def before_creating(self, database: Database) -> None:
-        second_logs.refuse_second_file(database, self.apps)
+        witness.refuse_second_file(database, self.apps)
 
     def opened(self, database: Database) -> None:
-        second_logs.note_use(database, self.apps)
+        witness.note_use(database, self.apps)
 
     def for_writer(self, database: Database, writer_id: str, *, runs_tasks: bool) -> RestoreDetector:
         return RestoreDetector(database, writer_id, runs_tasks=runs_tasks)

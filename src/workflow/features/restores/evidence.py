@@ -4,10 +4,12 @@ An operator's recovery begins a new epoch. It answers for whatever was lost in t
 """
 
 import os
+from contextlib import nullcontext
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select, text
+from sqlalchemy.exc import DBAPIError
 
 from workflow.common.clock import Moment
 from workflow.common.errors import DatabaseError
@@ -16,8 +18,36 @@ from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import identity, workers
-from workflow.features.restores import server
 from workflow.features.restores.witness import Mark, Witness
+
+# Postgres begins a new timeline whenever a standby is promoted, or a recovery stops at a point in time.
+TIMELINE = "CAST(CAST('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8) AS bit(32)) AS int)"
+# Of SQLite, and of a server that does not tell.
+NO_TIMELINE = 0
+
+# Not supported, not permitted, no such function, and not at this `wal_level`.
+_REFUSALS = ("0A000", "42501", "42883", "55000")
+
+
+def read_timeline(connection: Connection, *, in_transaction: bool) -> int:
+    query = f"SELECT {TIMELINE} WHERE NOT pg_is_in_recovery()"
+    return int(_unless_refused(connection, query, in_transaction) or NO_TIMELINE)
+
+
+def read_system_id(connection: Connection, *, in_transaction: bool) -> str:
+    """Empty if the server does not tell."""
+    return str(_unless_refused(connection, "SELECT system_identifier FROM pg_control_system()", in_transaction) or "")
+
+
+def _unless_refused(connection: Connection, query: str, in_transaction: bool) -> Any:
+    try:
+        with connection.begin_nested() if in_transaction else nullcontext():
+            return connection.scalar(text(query))
+    except DBAPIError as error:
+        if getattr(error.orig, "sqlstate", None) not in _REFUSALS:
+            raise
+        return None
+
 
 # A dump is restored into new tables, and a template is copied into a new database.
 _TABLES = text("""
@@ -68,13 +98,13 @@ def read_whereabouts(
     """What the server does not tell is taken to be as the log has it."""
     if database.path:
         # Not the device's number, which changes from one boot or container to the next.
-        return Whereabouts(str(database.path.stat().st_ino), server.NO_TIMELINE, os.path.realpath(database.path))
+        return Whereabouts(str(database.path.stat().st_ino), NO_TIMELINE, os.path.realpath(database.path))
     tables, is_standby = connection.execute(_TABLES).one()
-    system_id = server.read_system_id(connection, in_transaction=in_transaction)
+    system_id = read_system_id(connection, in_transaction=in_transaction)
     if log.home is not None:
         stored_id = log.home.partition("/")[0]
         system_id = stored_id and (system_id or stored_id)
-    timeline = server.read_timeline(connection, in_transaction=in_transaction) or log.timeline or server.NO_TIMELINE
+    timeline = read_timeline(connection, in_transaction=in_transaction) or log.timeline or NO_TIMELINE
     home = f"{system_id}/{tables}"
     return Whereabouts(home, None if is_standby else timeline, home)
 
@@ -86,7 +116,7 @@ def read_continuity(connection: Connection, database: Database, now: Moment) -> 
     if evidence is None and here.timeline is not None:  # a standby may lag
         seen = Witness(log.id, here.place).read()
         evidence = copy_or_loss(connection, log, here, seen)
-        if evidence is None and log.timeline not in (None, server.NO_TIMELINE, here.timeline):
+        if evidence is None and log.timeline not in (None, NO_TIMELINE, here.timeline):
             awaited = yet_to_vouch(connection, here.timeline, now)
             if awaited and not any(worker.is_live for worker in awaited.values()):
                 evidence = silence_of(min(awaited))

@@ -9,8 +9,7 @@ from typing import Any
 
 from workflow.common.errors import InputError
 from workflow.common.text import Json, dumps, is_name, loads
-from workflow.common.threads import helper_threads
-from workflow.common.usercode import call_hook
+from workflow.common.threads import call_hook, helper_threads
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.features.batches.reading.cells import BadLine, column_name

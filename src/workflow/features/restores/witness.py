@@ -7,14 +7,17 @@ import hashlib
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from platformdirs import user_state_path
 
+from workflow.common.errors import DatabaseError
 from workflow.common.text import dumps, loads
+from workflow.database.connections import Database
+from workflow.features.restores import witness
 
 FOLDER_VARIABLE = "WORKFLOW_STATE_DIR"
 
@@ -110,3 +113,22 @@ def state_path(name: str) -> Path:
 
 def _name(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
+def refuse_second_file(database: Database, apps: Collection[str]) -> None:
+    if database.is_relative and not _in_a_test() and (others := witness.logs_of(apps)):
+        raise DatabaseError(
+            f"There is no log in {database}, but this app has one in {others[-1]}. A blank log would repeat its side "
+            "effects. Name that one by its full URL. To start a second log on purpose, "
+            f"run: workflow db upgrade --db {database}"
+        )
+
+
+def note_use(database: Database, apps: Collection[str]) -> None:
+    if not _in_a_test():
+        witness.note_apps(apps, str(database))
+
+
+def _in_a_test() -> bool:
+    """Tests make one log after another for the same app, and mean to."""
+    return "PYTEST_CURRENT_TEST" in os.environ

@@ -6,8 +6,7 @@ from sqlalchemy import Connection, select
 
 from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, CallError, Decision, Role, Status
-from workflow.common.commands import command_line
-from workflow.common.errors import DecisionRefused, InputError
+from workflow.common.errors import DecisionRefused, InputError, command_line
 from workflow.database.tables import tasks
 from workflow.features.undo.news import news_of_undos
 from workflow.ledger import envelope

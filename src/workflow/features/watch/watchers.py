@@ -14,11 +14,10 @@ from workflow.common.errors import InputError, NotFound
 from workflow.common.text import is_name
 from workflow.common.threads import helper_threads
 from workflow.features.watch.events import Event, EventSequence, Finished, open_request_after
-from workflow.features.watch.storage import OpenRequest, read_pieces
+from workflow.features.watch.storage import OpenRequest, read_news, read_pieces
 from workflow.log.steps import Step
 from workflow.loop.task import Task
 from workflow.runtime.records import Records
-from workflow.store.watching import read_news
 
 _POLL_SECONDS = 0.05
 _CLOSED = "This engine is closed. Open a new one."

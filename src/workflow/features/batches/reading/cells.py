@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from workflow.common.spreadsheet import folded_name
-from workflow.common.text import dumps
+from workflow.common.text import dumps, folded_name
 
 # Above any model's context window. It bounds the memory that one line, or one unclosed quote, can take.
 MAX_ROW_CHARS = 16_000_000

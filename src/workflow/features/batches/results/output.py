@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from workflow.common.errors import InputError, WorkflowError
-from workflow.common.spreadsheet import csv_cell
-from workflow.common.text import dumps, printable
+from workflow.common.text import csv_cell, dumps, printable
 from workflow.features.batches.results.records import Columns, RowResult, cells_of
 
 # Excel's limit, less the header.

@@ -1,25 +1,25 @@
-"""`AsyncLedger`: each call is a task with no model turn, which the usual worker drives."""
+"""`AsyncLedger` and `Ledger`: tools that another program calls directly. Each call is a task with no model."""
 
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from workflow.common.clock import Clock
 from workflow.common.codes import Role, WaitReason
-from workflow.common.errors import InputError
-from workflow.common.keywords import check_keywords
+from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
-from workflow.definition.ledger_agent import HasAgent, LedgerAgent
+from workflow.definition.app import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool
+from workflow.engine.blocking import run_blocking
 from workflow.engine.host import EngineOptions, Host
-from workflow.features.direct.arguments import arguments_json
-from workflow.features.direct.open_calls_reader import OpenCalls
+from workflow.features.direct.open_calls import OpenCalls
 from workflow.features.direct.outcome import blocked_by, result_of
 from workflow.features.direct.program import input_of
-from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping, check_options
+from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping, arguments_json, check_options
 from workflow.ledger.policy import Effect
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
@@ -135,3 +135,35 @@ class AsyncLedger(HasAgent):
     async def _resume(self, run: Run, row: TaskRow) -> Task:
         """Another agent's task is not waited for, since it may have no worker."""
         return await (self._host.resume(run, row) if row.agent == self.agent.name else self._host.result(row.id, None))
+
+
+class Ledger(HasAgent):
+    """Guards tools that another program calls. Any number of threads may share one, and it needs no model."""
+
+    def __init__(self, tools: Iterable[Tool], database: str | None = None, **options: Unpack[LedgerOptions]) -> None:
+        self._ledger = AsyncLedger(tools, database, **options)
+        self.agent, self.operator = self._ledger.agent, self._ledger.operator
+
+    def __enter__(self) -> Self:
+        run_blocking(self._ledger.__aenter__)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        run_blocking(partial(self._ledger.__aexit__, kind, error, traceback))
+
+    def prepare(self) -> None:
+        """Check the database and the tools' keys, and enter the lifespan. The first call does this too."""
+        run_blocking(self._ledger.prepare)
+
+    def close(self) -> None:
+        """Let running tools finish and be recorded, and give up the lease."""
+        run_blocking(self._ledger.close)
+
+    def call(self, tool: Tool | str, arguments: Mapping[str, Any], **options: Unpack[CallOptions]) -> Any:
+        """Returns the result as JSON, raises the tool's ToolError, or raises Blocked. It is safe to call again."""
+        return run_blocking(partial(self._ledger.call, tool, arguments, **options))
+
+    def wrap(self, tool: Tool | str, **options: Unpack[WrapOptions]) -> Callable[..., Any]:
+        """A plain function with the tool's name, docstring and signature, less `ctx`, that goes through `call`."""
+        wrapping = Wrapping(self._ledger.tool(tool), options)
+        return wrapping.blocking(lambda *call: run_blocking(partial(self._ledger.call_with_json, *call)))

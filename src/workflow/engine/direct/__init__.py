@@ -1,1 +1,0 @@
-"""`Ledger` and `AsyncLedger`: tools that another program calls directly, with no model of ours."""
