@@ -45,7 +45,12 @@ RULES = Rules(
         Role.NOTICE: notices.notice_program,
         Role.CALL: direct_program,
     },
-    for_open_call=(consent.for_open_call, undo_rules.look_at_target, child_rules.await_child),
+    for_open_call=(
+        consent.for_open_call,
+        undo_rules.look_at_target,
+        undo_rules.deny_as_undone,
+        child_rules.await_child,
+    ),
     before_replay=(undo_rules.unless_undone, careful.doubt_replay),
     before_attempt=(
         careful.doubt_missing_target,

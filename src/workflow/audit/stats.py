@@ -8,7 +8,7 @@ from workflow.common.clock import Moment
 from workflow.common.codes import SET_ASIDE, BlockReason, Status
 from workflow.common.text import Json
 from workflow.database.liveness import live_workers
-from workflow.database.tables import operations, steps, tasks
+from workflow.database.tables import operations, steps, tasks, workers
 from workflow.features.batches import named_batches
 from workflow.features.restores.evidence import Continuity
 from workflow.ledger.operation import OperationStatus
@@ -35,7 +35,7 @@ class Stats:
     blocked: dict[BlockReason, int]  # every reason
     paused: dict[str, int]  # tasks that were last held by a client or a tool that is down, by its name
     unknown_operations: int  # those of ended tasks too
-    live_workers: int
+    live_workers: int  # processes that take whatever is due, or that hold a task
     abandoned: int  # tasks still held by a worker that is dead
 
     def to_json(self) -> Json:
@@ -46,6 +46,7 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -
     now = moment.at
     statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
     live, abandoned = live_workers(connection, moment), 0
+    working = set(connection.scalars(select(workers.c.id).where(workers.c.takes_work.is_not(None))))
     is_any_paused = False
     groups = (tasks.c.status, tasks.c.code, tasks.c.worker)
     for status, code, worker, count in connection.execute(select(*groups, func.count()).group_by(*groups)).all():
@@ -53,8 +54,9 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -
         is_any_paused = is_any_paused or code in _PAUSES
         if status == Status.BLOCKED:
             blocked[BlockReason(code)] += count
-        if worker is not None and worker not in live:
-            abandoned += count
+        if worker is not None:
+            working.add(worker)
+            abandoned += 0 if worker in live else count
     held_back = [batch.name for batch in named_batches.read_all(connection) if batch.hold]
     is_free = func.coalesce(tasks.c.batch, "").not_in(held_back) if held_back else true()
     ready_at, oldest = _longest_ready(connection, now, is_free)
@@ -70,7 +72,7 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -
         blocked=blocked,
         paused={row[0]: row[1] for row in connection.execute(_PAUSED)} if is_any_paused else {},
         unknown_operations=connection.execute(unknown).scalar_one(),
-        live_workers=len(live),
+        live_workers=len(working.intersection(live)),
         abandoned=abandoned,
     )
 

@@ -45,11 +45,11 @@ Probe = Callable[[str], None]
 MAX_GROUP = 512
 
 _RENEW = """
-    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path, lease, renewed, timeline)
-    VALUES (:id, :commits, :expires_at, :host, :lock_path, :lease, :renewed, {})
+    INSERT INTO workflow_workers (id, commits, expires_at, host, lock_path, lease, renewed, takes_work, timeline)
+    VALUES (:id, :commits, :expires_at, :host, :lock_path, :lease, :renewed, :takes_work, {})
     ON CONFLICT (id) DO UPDATE
     SET commits = excluded.commits, expires_at = excluded.expires_at, renewed = excluded.renewed, gone = NULL,
-        previous_commits = workflow_workers.commits, timeline = excluded.timeline
+        previous_commits = workflow_workers.commits, timeline = excluded.timeline, takes_work = excluded.takes_work
     WHERE workflow_workers.commits < excluded.commits
     RETURNING {}, {}
 """
@@ -153,6 +153,7 @@ class Writer:
         self._connection: Connection | None = None
         self._renew: TextClause | None = None  # chosen for each connection
         self._commits = 0
+        self.takers = 0  # this process's runs that take whatever is due. Each renewal says whether there are any.
         self.has_written = self._has_row = False
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._accepting = Lock()
@@ -278,6 +279,7 @@ class Writer:
             "expires_at": now.at + self._lease_seconds,
             "lease": self._lease_seconds,
             "renewed": dumps(now),
+            "takes_work": 1 if self.takers else None,
             "host": presence and presence.host,
             "lock_path": presence and presence.path,
             "lease_ms": str(round(self._lease_seconds * 1000)),

@@ -100,6 +100,7 @@ class Submitted(Step):
     mask: list[str] | None = None  # regular expressions
     not_run: str | None = None  # what the model is told of each call that the parent left unanswered
     left_open: Mapping[str, str] | None = None  # the envelope for each of those that has a step in the parent
+    cancelled: str | None = None  # what the model is told if the parent was cancelled
     on_finished: str | None = None  # the tool's name, for a cancellation, which has no app
     thread: str | None = None
     redo_of: str | None = None  # the first task of its row. A step of format version 2 lacks it, and its row has it.
@@ -119,6 +120,7 @@ class Continued(Step):
     parent: tuple[str, int] | None = None
     not_run: str | None = None
     left_open: Mapping[str, str] | None = None
+    cancelled: str | None = None
     undone: str | None = None  # what the model is told of the parent's undos
 
 

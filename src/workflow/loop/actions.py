@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, Role, Verdict, WaitReason
@@ -62,6 +62,9 @@ class Question:
 @dataclass(frozen=True, slots=True)
 class FeatureAction:
     """Steps that a feature cannot compose without the log or the app. `wiring.py` names the function that does."""
+
+    # Whether what is staged is committed first, so that the function finds it in the log.
+    follows_a_commit: ClassVar[bool] = True
 
     def describe(self) -> str:
         """For `resume --dry-run`."""

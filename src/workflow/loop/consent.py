@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, Decision
-from workflow.common.errors import DecisionRefused
+from workflow.common.errors import Command, DecisionRefused
 from workflow.common.text import MASK, dumps
 from workflow.ledger.operation import (
     FAILED,
@@ -61,8 +61,8 @@ def steps_of(state: State, decided: steps.Decided, amendment: Amendment, now: fl
         return [decided]
     if has_expired(state, now):
         raise DecisionRefused(
-            f"The time to approve the call {call.call_id} has run out, so it is denied. "
-            f"To carry the task on: workflow resume {state.task_id}"
+            f"The time to approve the call {call.call_id} has run out, so it is denied. To carry the task on:",
+            Command("resume", [state.task_id]),
         )
     if amendment.message:
         return [changed(decided, content=dumps({"told": amendment.message}))]

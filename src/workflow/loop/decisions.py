@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workflow.common.codes import FINISHED, BlockReason, Decision, Status
-from workflow.common.errors import DecisionRefused
+from workflow.common.errors import Command, DecisionRefused
 from workflow.log import steps
 from workflow.loop import wording
 from workflow.loop.state import Call, Consent, Phase, State
@@ -31,22 +31,24 @@ def judge(
         _check_retry(state, status, halt)
         if unknown := [each for each in without if each not in state.history.outputs()]:
             raise DecisionRefused(
-                f"Task {state.task_id} sends no result of a call {unknown[0]}. See: workflow show {state.task_id}"
+                f"Task {state.task_id} sends no result of a call {unknown[0]}. See:", Command("show", [state.task_id])
             )
         note = wording.WITHHELD if without else ""
         return steps.Decided(action=decision, without=list(dict.fromkeys(without)) or None, note=note, by_code=False)
     task = f"Task {state.task_id}"
     denies_lost_tool = decision is Decision.DENY and halt is not None and halt.reason is BlockReason.TOOL_CHANGED
     if halt is None or not (halt.reason in ASKS_CONSENT or denies_lost_tool):
-        raise DecisionRefused(f"{task} is {status} and needs no approval. See: workflow show {state.task_id}")
+        raise DecisionRefused(f"{task} is {status} and needs no approval. See:", Command("show", [state.task_id]))
     call = state.open_calls.get(call_id or halt.call_id or "")
     if call is None or not (call.call_id == halt.call_id or (call.hosted and call.consent is Consent.NOT_ASKED)):
         raise DecisionRefused(
-            f"{task} waits for approval of the call {halt.call_id}, not {call_id}. See: workflow show {state.task_id}"
+            f"{task} waits for approval of the call {halt.call_id}, not {call_id}. See:",
+            Command("show", [state.task_id]),
         )
     if call.in_doubt:
         raise DecisionRefused(
-            f"The call {call.call_id} may have taken effect, so it must be resolved. See: workflow show {state.task_id}"
+            f"The call {call.call_id} may have taken effect, so it must be resolved. See:",
+            Command("show", [state.task_id]),
         )
     lookalike = halt.lookalike if call.call_id == halt.call_id else None
     return steps.Decided(action=decision, call_id=call.call_id, operation_id=call.operation_id, lookalike=lookalike)
@@ -64,12 +66,17 @@ def _check_retry(state: State, status: Status, halt: steps.Blocked | None) -> No
     if not state.submission and not state.unreadable:
         raise DecisionRefused(f"{task} was erased, so there is nothing to continue. Submit a new task.")
     if status is Status.FAILED and state.submitted and state.submitted.answers:
-        caller = state.submitted.caller
+        caller = state.submitted.caller or ""
         raise DecisionRefused(
-            f"{task} was started by task {caller}, which has been told that it failed. See: workflow show {caller}"
+            f"{task} was started by task {caller}, which has been told that it failed. See:", Command("show", [caller])
         )
     if halt and halt.reason in ASKS_CONSENT:
-        raise DecisionRefused(f"{task} needs approval, not a retry. Use: workflow approve, or: workflow deny")
+        raise DecisionRefused(
+            f"{task} needs approval, not a retry. Use:",
+            Command("approve", [state.task_id]),
+            "or:",
+            Command("deny", [state.task_id]),
+        )
     if status not in (Status.FAILED, Status.BLOCKED):
         raise DecisionRefused(f"{task} is {status}. Only a failed or blocked task can be retried.")
 
@@ -77,8 +84,8 @@ def _check_retry(state: State, status: Status, halt: steps.Blocked | None) -> No
 def _cancel(state: State, status: Status) -> steps.Decided:
     if status in FINISHED:
         raise DecisionRefused(
-            f"Task {state.task_id} is already {status}, so there is nothing to cancel. "
-            f"To undo what it did: workflow undo {state.task_id}"
+            f"Task {state.task_id} is already {status}, so there is nothing to cancel. To undo what it did:",
+            Command("undo", [state.task_id]),
         )
     return steps.Decided(
         action=Decision.CANCEL,

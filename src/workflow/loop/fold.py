@@ -119,7 +119,7 @@ def _submitted(state: State, step: steps.Submitted) -> None:
     state.submission, state.batch = step.value() or {}, step.batch
     if state.submission.get(steps.REDO, {}).get("closed"):
         state.closed_when = "in this redo"
-    if note := state.submission.get(steps.UNDO_NOTE):
+    for note in filter(None, (step.cancelled, state.submission.get(steps.UNDO_NOTE))):
         state.history.add(step.seq, {"role": "developer", "content": note})
     given = state.submission.get("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
@@ -128,8 +128,8 @@ def _submitted(state: State, step: steps.Submitted) -> None:
 
 def _continued(state: State, step: steps.Continued) -> None:
     state.is_let_in = True
-    if step.undone:
-        state.history.add(0, {"role": "developer", "content": step.undone})  # before the task's own input
+    for note in filter(None, (step.cancelled, step.undone)):
+        state.history.add(0, {"role": "developer", "content": note})  # before the task's own input
 
 
 def _resumed(state: State, step: steps.Resumed) -> None:

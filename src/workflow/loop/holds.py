@@ -14,7 +14,7 @@ from workflow.loop.actions import (
 )
 from workflow.loop.state import State
 
-# A run waits out a sleep or a pending operation's timeout of up to this long. It leaves a longer one to a later run.
+# A resume waits this long for a sleep, a pending operation's timeout or a `not_before`. It leaves a longer wait.
 LONGEST_WAIT_IN_A_RUN_SECONDS = 60.0
 _WAITING_FOR = {
     WaitReason.BACKOFF: "Waiting before the next try.",

@@ -77,12 +77,13 @@ def replay(state: State, call: Call, operation: Operation, *, same_arguments: bo
     return refusal(state, call, CallError.OPERATION_CONFLICT, message)
 
 
-def denial(state: State, call: Call, lookalike: Operation | None) -> Write:
+def denial(state: State, call: Call, lookalike: Operation | None, since: str = "") -> Write:
+    """The output of a denied call. `since` says what has become of the operation that it was taken for."""
     message = "A person denied this call."
     if lookalike:
         done = "has been carried out" if lookalike.status is SUCCEEDED else "has been attempted"
         key = f", with the key {quoted_key(lookalike.key)}" if key_text(call) else ""
-        message += f" It is the same as operation {lookalike.id}{key}, which {done}."
+        message += f" It is the same as operation {lookalike.id}{key}, which {done}{since}."
     if call.told:
         message += f" Their message: {call.told}"
     return refusal(state, call, CallError.APPROVAL_DENIED, message)

@@ -7,7 +7,7 @@ from itertools import chain, count, takewhile
 from typing import Any, TypeVar
 
 from workflow.common.codes import Failure, NoReplyCause
-from workflow.common.errors import command_line
+from workflow.common.errors import Command
 from workflow.common.text import Json, brief, dumps, label, loads, response_label, storable, too_deep
 from workflow.log import steps
 from workflow.log.steps import Step, changed
@@ -166,7 +166,7 @@ def _mended(state: State, step: _Ended, miss: NoReply, fixed: Container[str]) ->
     last = takewhile(lambda item: not is_from_model(item), reversed(history.after(0)))
     unseen = [item.call_id for item in last if isinstance(item, Output)][::-1]
     if unseen and complaint in (Complaint.FILTERED, Complaint.UNCLEAR):
-        retry = command_line("retry", [word for id in unseen for word in ("--without", id)], [state.task_id])
+        retry = Command("retry", [state.task_id], [word for id in unseen for word in ("--without", id)])
         return changed(step, message=f"{step.message} If a tool's result is at fault, withhold it: {retry}"), []
     return step, []
 

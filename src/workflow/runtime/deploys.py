@@ -10,7 +10,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from workflow.common.errors import DefinitionError
+from workflow.common.errors import Command, DefinitionError
 from workflow.common.threads import call_hook
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
@@ -61,7 +61,8 @@ class Deploys:
             hint = "" if agent.has_model else 'If another program has this name, write Ledger(..., name="..."). '
             raise DefinitionError(
                 f"Agent {agent.name} is refused: {'; '.join(changes)}. An operation could be done twice, or not at "
-                f"all. {hint}Undo that, or if it is meant, run: workflow accept --app APP"
+                f"all. {hint}Undo that, or if it is meant, run:",
+                Command("accept", options=["--app", "APP"]),
             )
         await self._note_registration(agent)
         for tool in agent.tools.values():

@@ -156,7 +156,7 @@ class Driver:
         if task.resources.isolation.alone == self.task_id and not task.state.isolated:
             task.resources.isolation.end(self.task_id)
         if (stop := task.run.stopped or self._set_aside_for) and self._is_held_by_a_stop(action):
-            return await self._wind_down(stop, action)
+            return await self._wind_down(stop)
         if task.state.crashes and self._must_isolate(action):
             await self._isolate()
             return None
@@ -183,6 +183,8 @@ class Driver:
             case Question():
                 task.observed.answers[action] = await self._answer(action)
             case FeatureAction():
+                if action.follows_a_commit:
+                    await self._commit_news()
                 await self._compose(action)
             case Replay():
                 has_hook = self._hooks.tools[action.tool.name].authorize is not None
@@ -504,7 +506,7 @@ class Driver:
             return self._busy or not (action.may_take_days or action.reason is WaitReason.JOB)
         return isinstance(action, (*_NEW_WORK, Join)) or (isinstance(action, Collect) and action.request.background)
 
-    async def _wind_down(self, stop: Stop, action: Action) -> Release | None:
+    async def _wind_down(self, stop: Stop) -> Release | None:
         """Let what is running end, and then put the task back in the queue."""
         task, request = self._task, self._task.state.request
         if task.observed.requesting and not (request and request.operation_id):
@@ -520,10 +522,7 @@ class Driver:
             await self._join(None)
             return None
         self._stage(steps.Released(code=stop.code, message=brief(stop.message), paused=label(stop.paused)))
-        # A new run tries a paused client or tool at once.
-        is_timed = isinstance(action, Wait) and action.operation is None and action.reason not in SET_ASIDE
-        due_at = action.until if isinstance(action, Wait) and is_timed else None
-        return await self._release(Release(Status.QUEUED, stop.code, due_at or task.state.created_at))
+        return await self._release(Release(Status.QUEUED, stop.code, task.state.created_at))
 
 
 def _masker(resources: Resources, prepared: PreparedAgent, log: Log) -> Masking:

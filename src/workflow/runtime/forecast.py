@@ -129,6 +129,9 @@ def forecast(
     if log.row.code == WaitReason.THREAD:
         return Forecast(state.task_id, status, stopped_at, f"wait for the earlier tasks of thread {state.thread}")
     dry_run = _DryRun(state, agent, store, features)
+    not_before = state.submitted.not_before if state.submitted else None
+    if status is Status.QUEUED and not_before and not_before > dry_run.now.at:
+        return Forecast(state.task_id, status, stopped_at, f"start at {_utc(not_before)}")
     dry_run.observed.careful = careful
     now, watched = dry_run.now, dry_run.read(log.row.operation_id) if log.row.operation_id else None
     if state.status is Status.RUNNING:

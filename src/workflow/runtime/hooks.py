@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from workflow.common.codes import CallError, Failure, Verdict
+from workflow.common.errors import Command
 from workflow.common.text import Json, brief, dumps, label, loads
 from workflow.common.threads import call_hook, trace_of
 from workflow.definition.agent import Agent
@@ -233,7 +234,7 @@ async def validate(agent: Agent, state: State, text: str) -> Write:
             return _rejection(state, text, Rejected("validator", str(error)))
         except Exception as error:
             # A bug in the validator is nothing that the model could repair. A retry checks this answer again.
-            message = f"The validator raised {type(error).__name__}. See why: workflow show {task.id}"
+            message = f"The validator raised {type(error).__name__}. See why: {Command('show', [task.id])}"
             return Write([steps.Failed(code=Failure.INVALID_ANSWER, message=message, trace=trace_of(error))])
     misreports = [
         _misreport(state, call_id, "corrected", text if place < _MISREPORTS_WITH_THE_ANSWER else None)

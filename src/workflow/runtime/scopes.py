@@ -139,7 +139,7 @@ class NamedTasks(Scope):
             needs_polling = False
             for page in self.hanging.pages():
                 progress, now = await self._progress(page), self._store.clock.now()
-                if not all(is_at_rest(its, now) for its in progress):
+                if not all(is_at_rest(its, now, self._run) for its in progress):
                     return True
                 needs_polling = needs_polling or any(its.code == scheduler.poller.reason for its in progress)
             if not needs_polling or run.stopped or (next_at is None and run.held_back):
@@ -156,7 +156,7 @@ class NamedTasks(Scope):
             for page in before.pages():
                 progress, now = await self._progress(page), self._store.clock.now()
                 for task_id, its in zip(page, progress, strict=True):
-                    is_polled_for = its.code == self._scheduler.poller.reason and is_at_rest(its, now)
+                    is_polled_for = its.code == self._scheduler.poller.reason and is_at_rest(its, now, self._run)
                     (self.hanging if is_polled_for else movable).append(task_id)
         return movable
 
@@ -231,6 +231,18 @@ class DueTasks(Scope):
         self._is_idle = self._has_polled_all = False
         run.polls = True
         run.on_stop.add(self._changed.set)
+
+    async def run_until_idle(self) -> None:
+        """For as long as it lasts, the log says that this process takes work, which is what alerts look for."""
+        writer = self._store.writer
+        writer.takers += 1
+        try:
+            await self._scheduler.watcher.check_log()
+            await super().run_until_idle()
+        finally:
+            writer.takers -= 1
+        if not self._run.stopped:  # or it may be closing, with the database away
+            await self._scheduler.watcher.check_log()
 
     async def _start_all(self) -> None:
         run, swept_at = self._run, -math.inf

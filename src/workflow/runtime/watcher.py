@@ -10,6 +10,7 @@ from typing import Any
 
 from workflow.common.codes import Status
 from workflow.database.store import Store
+from workflow.loop.holds import LONGEST_WAIT_IN_A_RUN_SECONDS
 from workflow.runtime.driver import Driver
 from workflow.runtime.runs import Run
 from workflow.store import claims
@@ -24,8 +25,10 @@ _UNCLAIMED_SECONDS = 2.0
 logger = logging.getLogger("workflow")
 
 
-def is_at_rest(progress: Progress, now: float) -> bool:
-    """Whether the task stays as it is until a person, or a run that is not ours, acts."""
+def is_at_rest(progress: Progress, now: float, run: Run) -> bool:
+    """Whether the task stays as it is until a person, or a run that is not this one, acts."""
+    if run.many and progress.status == Status.QUEUED and (progress.due_at or 0.0) > now + LONGEST_WAIT_IN_A_RUN_SECONDS:
+        return True  # its `not_before` is far off
     if progress.worker or progress.due_at is not None or progress.operation_has_news:
         return False
     if progress.wake_at is not None and progress.wake_at <= now:
@@ -41,7 +44,7 @@ class Watcher:
         self.drivers: set[Driver] = set()
         self._may_hold_strays = False
         self._store = store
-        self._waiting: dict[asyncio.Future[bool], str] = {}
+        self._waiting: dict[asyncio.Future[bool], tuple[str, Run]] = {}
         self._has_new_waiter = asyncio.Event()
         self._loop: asyncio.Task[None] | None = None
 
@@ -68,7 +71,7 @@ class Watcher:
                 if not future.done():
                     future.set_result(False)
 
-            self._waiting[future] = task_id
+            self._waiting[future] = task_id, run
             run.on_stop.add(stopped)
             self._has_new_waiter.set()
             try:
@@ -105,7 +108,7 @@ class Watcher:
     def hear_of(self, due: Sequence[str]) -> None:
         """These tasks have just become due, so whoever waits for them here need not wait for the next poll."""
         woken = set(due)
-        for future, task_id in self._waiting.items():
+        for future, (task_id, _) in self._waiting.items():
             if task_id in woken and not future.done():
                 future.set_result(True)
 
@@ -137,14 +140,17 @@ class Watcher:
     async def _check_waiting(self) -> None:
         waiting = dict(self._waiting)
         await self.sweep()
-        ids = list(set(waiting.values()))
+        ids = list({task_id for task_id, _ in waiting.values()})
         found = await self._store.read_async(lambda connection: claims.progress_of(connection, ids))
         clock = self._store.clock
-        for future, task_id in waiting.items():
+        for future, (task_id, run) in waiting.items():
             progress = found[task_id]
-            due = progress.due_at is not None and clock.seconds_until(progress.due_at) == 0
-            if not future.done() and (due or is_at_rest(progress, clock.now())):
-                future.set_result(due)
+            if future.done():
+                continue
+            if is_at_rest(progress, clock.now(), run):
+                future.set_result(False)
+            elif progress.due_at is not None and clock.seconds_until(progress.due_at) == 0:
+                future.set_result(True)
 
     async def _check_held(self) -> None:
         store = self._store

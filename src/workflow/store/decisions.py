@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Decision, Status
-from workflow.common.errors import DecisionRefused
+from workflow.common.errors import Command, DecisionRefused
 from workflow.common.text import Json
 from workflow.database import queue
 from workflow.ledger.operation import Abandon, Operation, must, transition
@@ -88,7 +88,7 @@ class Decisions:
         """Raises NotFound or DecisionRefused if the decision cannot be made now. Changes nothing."""
         row, author = read_row(connection, decision.task_id, lock=lock), decision.author
         if decision.at_seq not in (None, row.last_seq):
-            raise DecisionRefused(f"Task {row.id} has moved on. See: workflow show {row.id}")
+            raise DecisionRefused(f"Task {row.id} has moved on. See:", Command("show", [row.id]))
         log = read_logs(connection, [row])[0]
         state = log.state()
         step = judge(state, Status(row.status), decision.action, decision.call_id, decision.without)

@@ -12,7 +12,7 @@ from typing import Any, cast
 from pydantic_core import to_jsonable_python
 
 from workflow.common.codes import Role, Status
-from workflow.common.errors import InputError, TaskConflict
+from workflow.common.errors import Command, InputError, TaskConflict
 from workflow.common.text import MAX_DEPTH, MAX_NAME_CHARS, Json, dumps, is_name, loads, too_deep
 from workflow.definition.agent import Agent
 from workflow.definition.options import MAX_SECONDS
@@ -78,7 +78,8 @@ class NewTask:
         if not stored.has_fingerprint(self.fingerprint):
             raise TaskConflict(
                 f"The id {self.id} already belongs to a task with another agent, input, tenant or context. "
-                f"Choose a new id, or look at that task with: workflow show {self.id}"
+                "Choose a new id, or look at that task with:",
+                Command("show", [self.id]),
             )
 
 

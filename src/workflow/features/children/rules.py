@@ -51,6 +51,8 @@ class CollectChild(FeatureAction):
 
     call: Call
 
+    follows_a_commit = False  # it reads only the child, and a task may collect a thousand
+
     def describe(self) -> str:
         return f"take in the outcome of the child task of {self.call.tool}"
 

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, select
 
 from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, CallError, Decision, Role, Status
-from workflow.common.errors import DecisionRefused, InputError, command_line
+from workflow.common.errors import Command, DecisionRefused, InputError
 from workflow.database.tables import tasks
 from workflow.features.undo.news import news_of_undos
 from workflow.ledger import envelope
@@ -26,7 +26,9 @@ def follow_up(connection: Connection, new: NewTask, parent: Log, now: Moment) ->
     """The new task, with all that it inherits from its parent."""
     state = parent.state()
     envelopes = left_open(connection, state, now)
-    new = replace(new.with_step(left_open=envelopes or None), history=parent.all_steps())
+    new = replace(
+        new.with_step(left_open=envelopes or None, cancelled=cancelled_note(state)), history=parent.all_steps()
+    )
     # The keys and digests of the operations that it may ask for again can be compared only under their salt.
     if parent.row.salt and left_unknown(state, envelopes):
         new = replace(new, salt=parent.row.salt)
@@ -37,8 +39,8 @@ def check_parent(log: Log, tenant: str | None) -> None:
     """Raises InputError unless this tenant's task can follow that one up."""
     row = log.row
     if row.status not in FINISHED:
-        cancel = command_line("cancel", [], [row.id])
-        raise InputError(f"Task {row.id} is {row.status}. Finish it before following it up, or end it with: {cancel}")
+        unfinished = f"Task {row.id} is {row.status}. Finish it before following it up, or end it with:"
+        raise InputError(unfinished, Command("cancel", [row.id]))
     if row.erased_at is not None or any(stored[0].content is None for _, stored in log.ancestors):
         raise InputError(f"The history of task {row.id} was erased. Start a new task instead.")
     if row.role not in (None, Role.CHILD):
@@ -54,8 +56,14 @@ def refuse_retry_after_follow_up(connection: Connection, judged: Judged) -> None
     if later := connection.scalar(select(tasks.c.id).where(tasks.c.parent_id == row.id).limit(1)):
         raise DecisionRefused(
             f"Task {row.id} was followed up by task {later}, which was told that its last calls never ran and "
-            f"may have made them itself. Go on from there: workflow show {later}"
+            "may have made them itself. Go on from there:",
+            Command("show", [later]),
         )
+
+
+def cancelled_note(parent: State) -> str | None:
+    """What the model is told of a cancelled parent, whose input would otherwise pass for a live request."""
+    return wording.CANCELLED if parent.status is Status.CANCELLED else None
 
 
 def left_open(connection: Connection, parent: State, now: Moment) -> dict[str, str]:

@@ -34,6 +34,13 @@ _IS_WAITING = func.coalesce(tasks.c.code, "") == WaitReason.THREAD.value
 _WAS_LET_IN = (
     select(steps.c.seq).where(steps.c.task_id == tasks.c.id, steps.c.seq <= 3, steps.c.kind == Kind.CONTINUED.value)
 ).exists()
+# A request that could run a hosted write may have had an effect, with no response to show for it.
+_MODEL_HAS_ACTED = (
+    select(steps.c.seq).where(
+        steps.c.task_id == tasks.c.id, (steps.c.kind == Kind.RESPONSE.value) | steps.c.operation_id.is_not(None)
+    )
+).exists()
+_IS_IN_HISTORY = _WAS_LET_IN & ((tasks.c.status != Status.CANCELLED.value) | _MODEL_HAS_ACTED)
 
 
 class ThreadKey(NamedTuple):
@@ -153,8 +160,8 @@ def steps_to_mask_by(connection: Connection, thread: ThreadKey) -> list[Step]:
 
 
 def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Continued:
-    """It passes over tasks that were cancelled while they waited, and those that were erased."""
-    latest = thread.rows(tasks.c.erased_at.is_(None), _WAS_LET_IN).order_by(tasks.c.created_at.desc())
+    """The step that lets a task in. It passes over erased tasks, and those cancelled before the model answered."""
+    latest = thread.rows(tasks.c.erased_at.is_(None), _IS_IN_HISTORY).order_by(tasks.c.created_at.desc())
     parent = _first(connection, latest.with_for_update(of=tasks))
     if parent is None:
         return Continued()
@@ -169,6 +176,7 @@ def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Conti
         parent=(parent.id, parent.last_seq),
         not_run=wording.NOT_RUN,
         left_open=left_open or None,
+        cancelled=follow_ups.cancelled_note(state),
         undone=news_of_undos(connection, read_logs(connection, [parent])[0]) if may_have_undo else None,
     )
 

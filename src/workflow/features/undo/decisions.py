@@ -7,7 +7,7 @@ from typing import Self
 from sqlalchemy import Connection
 
 from workflow.common.codes import FINISHED, Decision, Role, Status
-from workflow.common.errors import DecisionRefused
+from workflow.common.errors import Command, DecisionRefused
 from workflow.database import queue
 from workflow.database.tables import events
 from workflow.features.masking.remasking import masker_of
@@ -27,7 +27,9 @@ def check_undo(connection: Connection, task_id: str, *, lock: bool = False, is_c
     if row.role in (Role.UNDO, Role.NOTICE):
         raise DecisionRefused(f"Task {task_id} is the {row.role} of another, and cannot be undone itself.")
     if row.status not in FINISHED and not is_cancelled:
-        raise DecisionRefused(f"Task {task_id} is {row.status}. To stop it too, run: workflow cancel {task_id} --undo")
+        raise DecisionRefused(
+            f"Task {task_id} is {row.status}. To stop it too, run:", Command("cancel", [task_id], ["--undo"])
+        )
     if row.erased_at is not None:
         raise DecisionRefused(f"Task {task_id} was erased, so the arguments that its undos need are gone.")
     if row.status == Status.COMPLETED:
@@ -44,7 +46,8 @@ def _check_no_caller_goes_on(connection: Connection, child: TaskRow, *, lock: bo
         if row.status not in FINISHED:
             raise DecisionRefused(
                 f"Task {row.id} is {row.status}, and counts on what its child {child.id} did. "
-                f"To stop it and undo both, run: workflow cancel {row.id} --undo"
+                "To stop it and undo both, run:",
+                Command("cancel", [row.id], ["--undo"]),
             )
 
 

@@ -12,7 +12,7 @@ from workflow.common.text import Json, loads
 from workflow.definition.context import Undoing
 from workflow.features.inherited.operations import was_made_before
 from workflow.ledger.identity import NO_LIKENESS, generation_id, undo_id
-from workflow.ledger.operation import NO_TASK, PENDING, SUCCEEDED, Operation
+from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation
 from workflow.loop import outcomes, pending
 from workflow.loop.actions import (
     Attempt,
@@ -102,6 +102,16 @@ def look_at_target(state: State, call: Call, now: Moment, observed: Observed) ->
     if call.plan and call.plan.undoes and call.plan.undoes not in observed.operations:
         return Look(call.plan.undoes)
     return None
+
+
+def deny_as_undone(state: State, call: Call, now: Moment, observed: Observed) -> Write | None:
+    """The output of a call that a person took for an operation which has been undone since."""
+    other = observed.operations.get(call.same_as) if call.same_as else None
+    undo = observed.operations.get(other.undo_id) if other and other.undo_id else None
+    if undo is None or undo.status is FAILED:
+        return None
+    since = ", and has been undone since" if undo.status is SUCCEEDED else ", and is being undone"
+    return outcomes.denial(state, call, other, since)
 
 
 def undoing_of(call: Call, observed: Observed) -> Json:

@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import CallError, Failure, Role, Status
+from workflow.common.errors import Command
 from workflow.common.text import Json, dumps, loads
 from workflow.definition.agent import Agent
 from workflow.definition.tool import Tool
@@ -242,7 +243,7 @@ async def _why_only_its_maker(task: ClaimedTask, replayed: Call, undo: UndoTool,
     with suppress(ValueError):
         if ours == theirs or (tool and tool.parse(ours) == tool.parse(theirs)):
             return None
-    return f"Task {maker} made operation {id} with other arguments. To undo it, run: workflow undo {maker}"
+    return f"Task {maker} made operation {id} with other arguments. To undo it, run: {Command('undo', [maker])}"
 
 
 def _undo_call(state: State, tool: str, target: str | None, arguments: Json) -> Write:
