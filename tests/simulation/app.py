@@ -1,0 +1,123 @@
+"""The app that the stories deploy: a travel desk whose tools act on the world, which they have as `ctx.deps`."""
+
+from dataclasses import dataclass
+
+from workflow import Agent, Applied, EndTask, NotApplied, Pending, Task, ToolContext, tool
+
+NEEDS_APPROVAL_ABOVE_CENTS = 100
+_YEAR = 365 * 86400
+
+# What one deploy can change. A release is the set of those that have been deployed.
+CHANGES = ("add_refund", "change_seat_key", "client_as_function")
+
+
+@dataclass(frozen=True)
+class App:
+    desk: Agent
+    helper: Agent
+    ledger_tools: list
+    undos: dict[str, str]  # the name of each tool that has an undo, and that of the undo
+
+
+def build_app(release, client, lifespan):
+    seats = _seat_tools(("trip", "cabin") if "change_seat_key" in release else "trip")
+    charge = _charge_tool(with_refund="add_refund" in release)
+    keyed = [*seats, *_room_tools(), charge]
+    options = {"client": (lambda task: client) if "client_as_function" in release else client, "lifespan": lifespan}
+    helper = Agent("helper", tools=[*keyed, send_mail, give_up], **options)
+    delegate = helper.as_tool(description="Hand over part of the work.")
+    desk = Agent("desk", tools=[*keyed, send_mail, give_up, delegate], on_finished=tell_finished, **options)
+    undos = {"hold_seat": "free_seat", "book_room": "cancel_room"}
+    return App(desk, helper, keyed, undos | ({"charge": "refund"} if "add_refund" in release else {}))
+
+
+def _reconcile(ctx, tool_name, subject):
+    effect = ctx.deps.look_up(ctx.operation_id, (tool_name, ctx.tenant, subject))
+    if effect is None:
+        return NotApplied()
+    return Pending() if effect.state == "requested" else Applied(effect.result)
+
+
+def _seat_tools(key):
+    @tool(key=key)
+    def hold_seat(ctx: ToolContext, trip: str, cabin: str) -> dict:
+        """Hold a seat."""
+        return ctx.deps.carry_out(ctx, "hold_seat", trip).result
+
+    @tool(undoes=hold_seat)
+    def free_seat(ctx: ToolContext, trip: str, cabin: str) -> dict:
+        """Give a seat back."""
+        return ctx.deps.carry_out(ctx, "free_seat", trip).result
+
+    @hold_seat.reconciler
+    def find_seat(ctx, trip, cabin):
+        return _reconcile(ctx, "hold_seat", trip)
+
+    @free_seat.reconciler
+    def find_freed_seat(ctx, trip, cabin):
+        return _reconcile(ctx, "free_seat", trip)
+
+    return hold_seat, free_seat
+
+
+def _room_tools():
+    @tool(key="trip")
+    def book_room(ctx: ToolContext, trip: str) -> Pending:
+        """Ask the hotel for a room. It answers by webhook."""
+        ctx.deps.carry_out(ctx, "book_room", trip, state="requested")
+        return Pending()
+
+    @tool(undoes=book_room)
+    def cancel_room(ctx: ToolContext, trip: str) -> dict:
+        """Give a room back."""
+        return ctx.deps.carry_out(ctx, "cancel_room", trip).result
+
+    @book_room.reconciler
+    def find_room(ctx, trip):
+        return _reconcile(ctx, "book_room", trip)
+
+    return book_room, cancel_room
+
+
+def _charge_tool(*, with_refund):
+    @tool(key="trip", approval=lambda ctx, trip, cents: cents > NEEDS_APPROVAL_ABOVE_CENTS)
+    def charge(ctx: ToolContext, trip: str, cents: int) -> dict:
+        """Charge the customer's card."""
+        return ctx.deps.carry_out(ctx, "charge", trip, cents).result
+
+    if with_refund:
+
+        @tool(undoes=charge, effect="idempotent", idempotency_window=_YEAR)
+        def refund(ctx: ToolContext, trip: str, cents: int) -> dict:
+            """Pay a charge back."""
+            known = (each for each in ctx.deps.effects if each.idempotency_key == ctx.idempotency_key)
+            return (next(known, None) or ctx.deps.carry_out(ctx, "refund", trip, cents)).result
+
+    return charge
+
+
+@tool(scope="task")
+def send_mail(ctx: ToolContext, text: str) -> dict:
+    """Mail the customer."""
+    return ctx.deps.carry_out(ctx, "send_mail", text).result
+
+
+@tool(effect="read")
+def give_up(text: str) -> None:
+    """End the task, and have its effects undone."""
+    raise EndTask("GAVE_UP", text)
+
+
+@tool
+def tell_finished(ctx: ToolContext, task: Task) -> dict:
+    return ctx.deps.carry_out(ctx, "tell_finished", _ending_of(task)).result
+
+
+@tell_finished.reconciler
+def find_notice(ctx, task):
+    return _reconcile(ctx, "tell_finished", _ending_of(task))
+
+
+def _ending_of(task):
+    """A task that is retried ends again. Each of its failures has a message of its own."""
+    return f"{task.id} {task.status}" + (f" at {task.error.message}" if task.error else "")

@@ -1,0 +1,202 @@
+"""The invariants that must hold after every move. Each yields the kind and the detail of whatever breaks it."""
+
+from tests.simulation.app import NEEDS_APPROVAL_ABOVE_CENTS
+from tests.simulation.world import receipts_in
+
+CHECKS = []
+
+_UNDOS = ("free_seat", "cancel_room", "refund")
+# With these codes, the model is told that its call did nothing.
+_DID_NOTHING = ("TOOL_EXECUTION_FAILED", "APPROVAL_DENIED", "INVALID_ARGUMENTS", "NOTHING_TO_UNDO", "NO_ROOM")
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+@check
+def repeated_effect(sim):
+    """No operation acts twice, and nothing is made again while it stands."""
+    for place, effect in enumerate(sim.world.effects):
+        earlier = [each for each in sim.world.effects[:place] if each.state != "refused" or _overlaps(each, effect)]
+        if not sim.log_is_whole:  # it may give the id of an effect that was reversed to a new one
+            earlier = [each for each in earlier if _overlaps(each, effect)]
+        repeats = [each for each in earlier if each.operation_ids & effect.operation_ids]
+        alike = [each for each in earlier if each.purpose == effect.purpose and _overlaps(each, effect)]
+        # Accepting a new key is the operator's word that a seat may be held once under each.
+        allowed = effect.tool == "hold_seat" and "change_seat_key" in sim.deployed_at
+        if repeats or (effect.tool not in _UNDOS and len(alike) > allowed):
+            yield effect.tool, f"{effect} repeats {(repeats or alike)[0]}"
+
+
+def _overlaps(earlier, later):
+    return earlier.ended_at is None or earlier.ended_at > later.made_at
+
+
+@check
+def wrong_undo(sim):
+    """An undo reverses an effect that stands, with that effect's own arguments."""
+    for effect in sim.world.effects:
+        target = effect.reverses
+        if effect.tool in _UNDOS and target is None:
+            yield f"{effect.tool} of nothing that stood", str(effect)
+        elif target and (target.tenant, target.subject, target.cents) != (effect.tenant, effect.subject, effect.cents):
+            yield f"{effect.tool} with other arguments", f"{effect} of {effect.cents}, for {target} of {target.cents}"
+
+
+@check
+def unapproved_effect(sim):
+    """A charge that needs approval, or was edited, is for the amount that was approved."""
+    for effect in sim.world.effects:
+        if effect.tool == "charge" and effect.made_at > sim.move_began_at:
+            approved = sim.approvals.get((effect.task_id, effect.call_id))
+            if effect.cents != approved and (approved or effect.cents > NEEDS_APPROVAL_ABOVE_CENTS):
+                yield "charge", f"{effect} is for {effect.cents}, and the approval for {approved}"
+
+
+@check
+def untrue_result(sim):
+    """A success is of an effect that stood at some time since the call was made. A failure is of none."""
+    for call, result in sim.direct_calls:
+        if not _is_true(sim, call, result):
+            yield f"a caller was told that {call.tool} succeeded", f"{call.arguments} gave {result}"
+    for request in _new_requests(sim):
+        for call, envelope in request.outputs:
+            code = envelope["error"]["code"]
+            if code is None and call.tool != "helper" and not _is_true(sim, call, envelope["data"]):
+                yield f"the model was told that {call.tool} succeeded", f"{call.label}: {envelope}"
+            made = [each for each in sim.world.effects if each.call_id == call.id and each.state != "refused"]
+            if code in _DID_NOTHING and made and sim.log_is_whole:
+                yield f"the model was told that {call.tool} did nothing", f"{call.label}: {code}, after {made[0]}"
+
+
+def _is_true(sim, call, result):
+    """A result that was erased has no receipt, so any effect with the call's purpose bears it out."""
+    effects = [sim.world.by_receipt(each) for each in receipts_in(result)] or sim.world.effects
+    since = call.made_at if sim.log_is_whole else 0
+    return any(each.purpose == call.purpose and each.stood_since(since) for each in effects)
+
+
+def _new_requests(sim):
+    return [request for request in sim.model.requests if request.at > sim.move_began_at]
+
+
+@check
+def untrue_view(sim):
+    """The operations view has every effect, and what it gives as settled is so."""
+    rows = {row["operation_id"]: row for row in sim.view("operations")}
+    for id, row in rows.items():
+        effect = sim.world.latest(id)
+        if row["tool"] in ("helper", None):
+            continue
+        if row["status"] == "succeeded" and not (effect and effect.state == "done"):
+            yield f"{row['tool']} succeeded with no effect", id
+        if not (effect and sim.log_is_whole):
+            continue
+        if row["status"] == "failed" and effect.state != "refused":
+            yield f"{row['tool']} failed with an effect", str(effect)
+        if row["status"] == "succeeded" and receipts_in(row["result"]) not in ([], [effect.receipt]):
+            yield f"{row['tool']} has another effect's result", f"{effect} has {row['result']}"
+        if row["undone_by"] and effect.stands:
+            yield f"{row['tool']} is undone, and stands", str(effect)
+        undo = effect.reversed_by and rows.get(min(effect.reversed_by.operation_ids))
+        if undo and undo["status"] == "succeeded" and not row["undone_by"]:
+            yield f"{row['tool']} is not undone, and is gone", str(effect)
+    for effect in sim.world.effects:
+        if not (effect.after_the_backup or effect.operation_ids & rows.keys()):
+            yield f"{effect.tool} is missing", str(effect)
+
+
+@check
+def incomplete_undo(sim):
+    """An undo that completed names what it left standing, and leaves nothing that the latest release can undo."""
+    for id, row in sim.tasks.items():
+        was_completed = sim.tasks_before.get(id, {}).get("status") == "completed"
+        if row["role"] != "undo" or row["status"] != "completed" or was_completed or row["erased_at"]:
+            continue
+        if sim.tasks[row["caller_id"]]["role"] == "undo":  # a child's undo, for which its caller answers
+            continue
+        answer, family = sim.operator.get(id).answer, sim.with_children(row["caller_id"])
+        standing = {each["operation_id"] for each in answer.get("still_standing", ())}
+        for effect in sim.world.effects:
+            if effect.after_the_backup and not sim.log_is_whole:
+                continue
+            if kind := _misreport(sim, id, effect, answer, standing, is_own=effect.task_id in family):
+                yield kind, f"{sim.name_of(id)} answered {answer}, about {effect}"
+
+
+def _misreport(sim, id, effect, answer, standing, *, is_own):
+    ids = effect.operation_ids
+    if effect.stands and ids & set(answer["undone"]) and sim.log_is_whole:
+        return f"{effect.tool} is listed as undone, and stands"
+    if ids & standing and effect is sim.world.latest(min(ids)) and (effect.ended_at or 1e99) < sim.move_began_at:
+        return f"{effect.tool} is listed as standing, and is gone" if sim.log_is_whole else None
+    if not (is_own and effect.stands) or effect.tool in _UNDOS or ids & set(answer["still_in_use"]):
+        return None
+    undo = sim.current.app.undos.get(effect.tool)
+    has_undo = undo and sim.deployed_at.get(f"add_{undo}", 0) < sim.seen_at[id]
+    if effect.task_id != sim.tasks[id]["caller_id"] and _is_in_use(sim, effect):
+        return None if ids & standing else "a child's effect that is still in use is not named"
+    if has_undo:
+        return f"{effect.tool} has an undo, and was left"
+    return None if ids & standing else "an effect with no undo is not named"
+
+
+def _is_in_use(sim, effect):
+    """Whether the undo of a child left it for another task's sake."""
+    undos = [id for id, row in sim.tasks.items() if row["role"] == "undo" and row["status"] == "completed"]
+    answers = [task.answer for task in sim.operator.get_many(undos) if not task.erased]
+    return any(effect.operation_ids & set(answer["still_in_use"]) for answer in answers)
+
+
+@check
+def untold_undo(sim):
+    """The model is not left to count on an effect that an undo task has reversed."""
+    for request in _new_requests(sim):
+        for call, envelope in request.outputs:
+            is_own = call.label == request.label
+            # A thread hears of an undo with the next message that is sent after it.
+            due_at = request.at if is_own else sim.submitted_at.get(request.label, 0)
+            for effect in map(sim.world.by_receipt, receipts_in(envelope)):
+                undoer = effect.reversed_by and sim.tasks.get(effect.reversed_by.task_id)
+                is_news = undoer and undoer["role"] == "undo" and effect.ended_at < due_at
+                if is_news and call.id not in request.notes and sim.log_is_whole:
+                    whose = "its child's" if call.tool == "helper" else "its"
+                    kind = f"{'a task' if is_own else 'a thread'} goes on after {whose} effect was undone"
+                    yield kind, f"{request.label} still sees {effect}"
+
+
+@check
+def withdrawn_message(sim):
+    """The model is shown no message that was cancelled before it ran, and none that was erased."""
+    earlier = {label for request in _new_requests(sim) for label in request.earlier_labels} & sim.tasks.keys()
+    ran = {row["task_id"] for row in sim.view("responses")} if earlier else ()
+    for id in sorted(earlier):
+        if sim.tasks[id]["erased_at"]:
+            yield "an erased message was shown", id
+        elif sim.tasks[id]["status"] == "cancelled" and id not in ran:
+            yield "a cancelled message that never ran was shown", id
+
+
+@check
+def cancelled_task_acted(sim):
+    """A task that was cancelled before this move makes no effect in it."""
+    for effect in sim.world.effects:
+        if effect.made_at > sim.move_began_at and sim.tasks_before.get(effect.task_id, {}).get("status") == "cancelled":
+            yield effect.tool, f"{sim.name_of(effect.task_id)} made {effect}"
+
+
+@check
+def verify(sim):
+    for breach in sim.operator.verify():
+        yield breach.code, f"{sim.name_of(breach.task_id)}: {breach.message}"
+
+
+@check
+def bad_request(sim):
+    """The model's server, which is as strict as the API, takes every request."""
+    server = sim.environment.server
+    for record in (server.errors, server.rejections):
+        while record:
+            yield "the server refused a request", str(record.pop())

@@ -1,0 +1,253 @@
+"""The everyday moves: what callers, workers, operators and the outside systems do."""
+
+from tests.simulation.app import CHANGES
+from tests.simulation.decisions import decide, note_approval, resolve_truthfully, send_webhook
+from tests.simulation.drawing import (
+    IN_A_PROCESS,
+    a_filter,
+    a_keyed_step,
+    a_new_id,
+    a_plan,
+    a_task,
+    a_tenant,
+    a_thread,
+    move,
+    one_of,
+    sometimes,
+)
+from tests.simulation.finishing import finish_all
+from tests.simulation.model import Call, call_for, message
+from tests.simulation.selections import check_cancelled, check_erased
+from tests.simulation.simulation import FINISHED
+from workflow import Blocked, InputError, ToolError
+
+_UNFINISHED = ("queued", "running", "waiting", "blocked")
+_A_SUBMISSION = {"id": a_new_id, "plan": a_plan, "tenant": a_tenant, "thread": a_thread}
+_BY_COMMAND = sometimes(0.3)
+
+
+@move(4, **_A_SUBMISSION, **IN_A_PROCESS)
+def submit(sim, id, plan, tenant="acme", thread=None, **how):
+    return _send(sim, "submit", id, {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}, how)
+
+
+@move(5, **_A_SUBMISSION, **IN_A_PROCESS)
+def run(sim, id, plan, tenant="acme", thread=None, **how):
+    return _send(sim, "run", id, {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}, how)
+
+
+@move(2, id=lambda draw: draw.pick(draw.sim.submissions), **IN_A_PROCESS)
+def run_again(sim, id, **how):
+    """Run a task that was submitted before, as a scheduler does when it delivers a message again."""
+    return _send(sim, "run", id, sim.submissions[id], how) if id in sim.submissions else "no such task"
+
+
+def _send(sim, method, id, submission, how):
+    def action(process):
+        if id not in sim.tasks:
+            sim.submissions[id], sim.submitted_at[id] = submission, sim.world.tick()
+        try:
+            task = getattr(process.engine, method)("desk", id=id, **submission)
+        except InputError as error:
+            return f"refused: {error}"
+        if method == "run":
+            _check_carried_on(sim, process, "run", [task])
+        return str(task.status)
+
+    return sim.in_process(action, **how)
+
+
+@move(6, **IN_A_PROCESS)
+def work(sim, **how):
+    def action(process):
+        process.engine.work(until_idle=True, concurrency=1)
+        _check_carried_on(sim, process, "work", sim.operator.list(status=["queued", "running"]))
+        return "idle"
+
+    return sim.in_process(action, **how)
+
+
+@move(2, task=a_task(*_UNFINISHED), **IN_A_PROCESS)
+def resume(sim, task, **how):
+    def action(process):
+        tasks = process.engine.resume([sim.id_of(task)], concurrency=1)
+        _check_carried_on(sim, process, "resume", [each for each in tasks if each.id == sim.id_of(task)])
+        return ", ".join(str(each.status) for each in tasks)
+
+    return sim.in_process(action, **how) if sim.id_of(task) in sim.tasks else "no such task"
+
+
+def _check_carried_on(sim, process, method, tasks):
+    """An old worker may leave a task to a new one."""
+    for task in tasks:
+        if task.status in ("queued", "running") and process is sim.current and not process.has_crashed:
+            sim.fail("no_progress", f"{method} left a task {task.status}", f"{task.id}: {task.error}")
+
+
+@move(
+    2,
+    name=lambda draw: f"b{len(draw.story) + 1}",
+    plans=lambda draw: [a_plan(draw) for _ in range(draw.randint(1, 2))],
+    tenant=a_tenant,
+    submit_only=sometimes(0.3),
+    **IN_A_PROCESS,
+)
+def batch(sim, name, plans, tenant="acme", submit_only=False, **how):
+    ids = [f"{name}-{number}" for number in range(1, len(plans) + 1)]
+    sim.batches[name] = [
+        {"id": id, "input": message(id, tenant, plan), "tenant": tenant} for id, plan in zip(ids, plans, strict=True)
+    ]
+    return _run_batch(sim, name, {"submit_only": submit_only}, how)
+
+
+@move(3, row=lambda draw: draw.pick(row["id"] for rows in draw.sim.batches.values() for row in rows), **IN_A_PROCESS)
+def redo(sim, row, **how):
+    name = row.partition("-")[0]
+    return _run_batch(sim, name, {"redo": [row]}, how) if name in sim.batches else "no such batch"
+
+
+def _run_batch(sim, name, options, how):
+    def action(process):
+        try:
+            summary = process.engine.batch("desk", sim.batches[name], name=name, concurrency=1, **options)
+        except InputError as error:
+            return f"refused: {error}"
+        return ", ".join(f"{count} {status}" for status, count in summary.counts.items() if count)
+
+    return sim.in_process(action, **how)
+
+
+@move(5, step=a_keyed_step, tenant=a_tenant, **IN_A_PROCESS)
+def call(sim, step, tenant="acme", **how):
+    """Call a tool through a `Ledger`."""
+    name, arguments = call_for(step)
+    made = Call(None, "a direct call", name, tenant, arguments, sim.world.tick())
+
+    def action(process):
+        try:
+            result = process.ledger.call(name, arguments, tenant=tenant)
+        except Blocked as blocked:
+            return f"blocked: {blocked.reason}"
+        except ToolError as error:
+            return error.code
+        sim.direct_calls.append((made, result))
+        return str(result)
+
+    return sim.in_process(action, **how)
+
+
+@move(1, what=one_of("request", "reply"))
+def lose_next(sim, what):
+    """The next side effect raises, before or after it has acted."""
+    sim.world.loses_next = what
+    return "armed"
+
+
+@move(2, change=lambda draw: draw.pick(each for each in CHANGES if each not in draw.sim.current.release))
+def deploy(sim, change):
+    """Start a new release, and leave a worker of the last one running."""
+    if change in sim.current.release:
+        return "deployed already"
+    if sim.old:
+        sim.old.close()
+    sim.current.prepare()
+    sim.old, sim.current = sim.current, sim.start_process(sim.current.release | {change})
+    if change == "change_seat_key":
+        sim.current.accept_changed_keys()
+    sim.current.prepare()
+    sim.deployed_at[change] = sim.world.tick()
+    return "deployed"
+
+
+@move(4, task=a_task("blocked", reason="approval"), cents=one_of(None, 70, 300), cli=_BY_COMMAND)
+def approve(sim, task, cents=None, cli=False):
+    id = sim.id_of(task)
+    record = note_approval(sim, id, cents)
+    outcome = decide(sim, "approve", id, arguments=cents and {"cents": cents}, cli=cli, **_confirmed(cli))
+    if outcome == "done":
+        record()
+    return outcome
+
+
+@move(2, task=a_task("blocked", reason="approval"), cli=_BY_COMMAND)
+def deny(sim, task, cli=False):
+    return decide(sim, "deny", sim.id_of(task), cli=cli, **_confirmed(cli))
+
+
+def _confirmed(cli):
+    return {"yes": True} if cli else {}
+
+
+@move(
+    5,
+    request=lambda draw: draw.pick(range(1, len(_room_requests(draw.sim)) + 1)[-2:]),
+    refuse=sometimes(0.25),
+    cli=_BY_COMMAND,
+)
+def deliver(sim, request, refuse=False, cli=False):
+    """The hotel answers its nth request, or its last if it has had fewer."""
+    requests = _room_requests(sim)[:request]
+    return send_webhook(sim, requests[-1], confirm=not refuse, cli=cli) if requests else "no such request"
+
+
+def _room_requests(sim):
+    return [effect for effect in sim.world.effects if effect.tool == "book_room"]
+
+
+@move(3, task=a_task("blocked", reason="outcome_unknown"), try_again=sometimes(0.5))
+def resolve(sim, task, try_again=False):
+    id = sim.id_of(task)
+    hold = sim.operator.get(id).blocked if id in sim.tasks else None
+    if not (hold and hold.reason == "outcome_unknown"):
+        return "nothing is unknown"
+    return resolve_truthfully(sim, id, hold.operation_id, hold.attempt, try_again=try_again)
+
+
+@move(3, task=a_task("failed"), cli=_BY_COMMAND)
+def retry(sim, task, cli=False):
+    return decide(sim, "retry", sim.id_of(task), cli=cli)
+
+
+@move(4, task=a_task(*FINISHED), cli=_BY_COMMAND)
+def undo(sim, task, cli=False):
+    return decide(sim, "undo", sim.id_of(task), cli=cli)
+
+
+@move(3, task=a_task(*_UNFINISHED), undo=sometimes(0.5), cli=_BY_COMMAND)
+def cancel(sim, task, undo=False, cli=False):
+    return decide(sim, "cancel", sim.id_of(task), undo=undo, cli=cli)
+
+
+@move(2, matching=a_filter("tenant", "batch", "thread", "agent"), undo=sometimes(0.4))
+def cancel_matching(sim, matching, undo=False):
+    outcome = decide(sim, "cancel", undo=undo, cli=True, **matching)
+    check_cancelled(sim, matching, outcome)
+    return outcome
+
+
+@move(1, task=a_task(*FINISHED))
+def erase(sim, task):
+    outcome = decide(sim, "erase", sim.id_of(task))
+    check_erased(sim, "erase", {"task_id": sim.id_of(task)})
+    return outcome
+
+
+@move(1, matching=a_filter("tenant", "batch"))
+def erase_matching(sim, matching):
+    outcome = decide(sim, "erase", **matching)
+    check_erased(sim, "erase", matching)
+    return outcome
+
+
+@move(1, matching=a_filter("tenant", "batch"))
+def prune(sim, matching):
+    sim.clock.advance(2)
+    outcome = decide(sim, "prune", older_than=1, **matching)
+    check_erased(sim, "prune", matching)
+    return outcome
+
+
+@move(1, deny=sometimes(0.5))
+def finish(sim, deny=False):
+    """Follow the printed commands until every task has ended. Each story also ends with this."""
+    return finish_all(sim, deny=deny)

@@ -1,0 +1,104 @@
+"""The systems outside the log: seats, charges, rooms, mail and notices.
+
+Each does whatever it is asked, however often, and keeps a record of it. `checks` judges that record.
+"""
+
+import itertools
+import re
+from dataclasses import dataclass
+
+_RECEIPT = re.compile(r"receipt-\d+")
+
+
+def receipts_in(value):
+    return _RECEIPT.findall(str(value))
+
+
+@dataclass(eq=False)
+class Effect:
+    """One request that an outside system carried out. Its times are ticks of the world."""
+
+    tool: str
+    tenant: str | None
+    subject: str  # the trip, or the text of a mail or a notice
+    cents: int | None
+    operation_ids: set[str]  # more than one only if a restored log has found it again under another id
+    task_id: str
+    call_id: str
+    attempt: int
+    idempotency_key: str
+    made_at: int
+    state: str  # "done", or for a room "requested" and then "done" or "refused"
+    ended_at: int | None = None  # when it was reversed or refused
+    reverses: "Effect | None" = None
+    reversed_by: "Effect | None" = None
+    after_the_backup: bool = False  # whether a restore has taken it out of the log
+
+    def __str__(self):
+        return f"{self.tool}({self.subject}) {self.receipt}"
+
+    @property
+    def receipt(self):
+        return f"receipt-{self.made_at}"
+
+    @property
+    def result(self):
+        return {"receipt": self.receipt, "cents": self.cents}
+
+    @property
+    def purpose(self):
+        """Equal for effects that a customer would call the same."""
+        return self.tool, self.tenant, self.subject
+
+    @property
+    def stands(self):
+        return self.state == "done" and self.ended_at is None
+
+    def stood_since(self, tick):
+        """Whether it stood at some moment after `tick`."""
+        return self.state == "done" and (self.ended_at is None or self.ended_at > tick)
+
+
+class World:
+    def __init__(self):
+        self.effects = []
+        self.loses_next = None  # "request" or "reply"
+        self._ticks = itertools.count(1)
+
+    def tick(self):
+        return next(self._ticks)
+
+    def carry_out(self, ctx, tool, subject, cents=None, state="done"):
+        """Make an effect and return it. That of an undo reverses the one that `ctx.undoing` names, if that stands."""
+        lost, self.loses_next = self.loses_next, None
+        if lost == "request":
+            raise ConnectionError("The request was lost.")
+        ids = {ctx.operation_id}, ctx.task_id, ctx.call_id, ctx.attempt, ctx.idempotency_key
+        effect = Effect(tool, ctx.tenant, subject, cents, *ids, made_at=self.tick(), state=state)
+        if ctx.undoing and (target := self.latest(ctx.undoing.operation_id)) and target.stands:
+            effect.reverses, target.reversed_by, target.ended_at = target, effect, effect.made_at
+        self.effects.append(effect)
+        if lost == "reply":
+            raise ConnectionError("The reply was lost.")
+        return effect
+
+    def answer_request(self, effect, *, confirm):
+        if effect.state == "requested":
+            effect.state, effect.ended_at = ("done", None) if confirm else ("refused", self.tick())
+
+    def latest(self, operation_id):
+        return next((each for each in reversed(self.effects) if operation_id in each.operation_ids), None)
+
+    def by_receipt(self, receipt):
+        return next(each for each in self.effects if each.receipt == receipt)
+
+    def look_up(self, operation_id, purpose):
+        """What an honest reconciler or operator finds for an operation, or None."""
+        if (effect := self.latest(operation_id)) and effect.ended_at is None:
+            return effect
+        for effect in self.effects:
+            # An earlier undo with this purpose says nothing of whether the present effect has been reversed.
+            if effect.after_the_backup and effect.purpose == purpose and not (effect.ended_at or effect.reverses):
+                effect.operation_ids.add(operation_id)
+                return effect
+        return None
