@@ -5,15 +5,19 @@ A drawer is a function from a `Draw` to one argument. It gives None to leave the
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 MOVES = {}
 
-_STEPS = ("hold_seat", "free_seat", "book_room", "cancel_room", "charge", "send_mail", "give_up", "refuse", "child")
-_KEYED = _STEPS[:5]
-_UNDONE = {"free_seat": "hold_seat", "cancel_room": "book_room"}
-# A run of one task with two calls passes about this many points.
-_LATEST_CRASH = 24
+_UNDOS = {"hold_seat": "free_seat", "book_room": "cancel_room"}
+_MAKERS = ("hold_seat", "book_room", "charge")
+_KEYED = (*_MAKERS, *_UNDOS.values())
+_STEPS = (*_MAKERS, "send_mail", "give_up", "refuse")
+# A move that has nothing to act on is drawn again, so the share of moves that start work is above this.
+_NEW_WORK_RATE = 0.18
+# About how many points are passed by a direct call, and by a task with two calls.
+_CRASH_RANGES = (6, 20)
 
 
 @dataclass(frozen=True)
@@ -21,17 +25,21 @@ class Move:
     play: Callable
     weight: float
     group: str | None
+    starts_work: bool
+    needs: Callable | None
     drawers: dict
 
 
-def move(weight, group=None, **drawers):
+def move(weight, group=None, *, starts_work=False, needs=None, **drawers):
     """Registers `function(sim, **arguments)` as a move, with a drawer for each argument.
 
     The function returns a few words on what happened. A move with a `group` is drawn only if that is switched on.
+    One that `starts_work` needs no earlier task, and each story has at least one kind of those.
+    One that `needs` something is drawn only while `needs(sim)` holds.
     """
 
     def register(function):
-        MOVES[function.__name__] = Move(function, weight, group, drawers)
+        MOVES[function.__name__] = Move(function, weight, group, starts_work, needs, drawers)
         return function
 
     return register
@@ -51,36 +59,56 @@ class Draw(random.Random):
     def __init__(self, seed, groups):
         super().__init__(seed)
         self.sim, self.story = None, []
-        self.length = self.randint(6, 22)
-        known = [name for name, each in MOVES.items() if each.group is None or each.group in groups]
-        self._moves = [name for name in known if MOVES[name].group or self.random() < 0.55]
-        self._moves.append(self.choice(["run", "run", "submit", "batch", "call"]))
-        self.steps = self.sample(_STEPS, self.randint(1, 5))
-        self.steps += [_UNDONE[step] for step in self.steps if step in _UNDONE]
+        self._weights = {
+            name: each.weight * self.choice([1, 2] if each.group else [0, 1, 1, 3])
+            for name, each in MOVES.items()
+            if each.group in (None, *groups) and not each.starts_work
+        }
+        starters = [name for name, each in MOVES.items() if each.starts_work and each.group in (None, *groups)]
+        self._starters = self.choices(starters, [MOVES[name].weight for name in starters], k=self.choice([1, 1, 2, 3]))
+        self.steps = [self.choice(_MAKERS), *self.sample(_STEPS, self.randint(0, 3))]
+        self.steps += [_UNDOS[step] for step in self.steps if step in _UNDOS and self.random() < 0.6]
         self.trips = self.choice(["A", "A", "AB", "ABC"])
         self.tenants = self.choice([["acme"], ["acme"], ["acme", "bolt"]])
         self.threads = self.choice([[None], [None], [None, "chat"], ["chat"]])
         self.crash_rate = self.choice([0, 0, 0.2, 0.5])
+        self.child_rate = self.choice([0, 0, 0.3, 0.7])
+        self.halt_rate = self.choice([0, 0.4, 0.8])
 
-    def next_move(self, sim):
-        """The next move, chosen for the state that the story has reached."""
+    def moves(self, sim):
+        """Yields the story's moves, each chosen for the state that those before it have led to."""
         self.sim = sim
-        self.story.append(self._repeated() or self._new())
-        return self.story[-1]
+        for _ in range(self.choice([0, 1, 1, 2])):
+            yield self._remember(self._drawn("deploy"))
+        for _ in range(self.randint(6, 18)):
+            yield self._remember(self._repeated() or self._new())
+        if sim.old and sim.unfinished():
+            yield {"move": "work", "old": True}
+        yield self._drawn("finish")
+
+    def _remember(self, move):
+        self.story.append(move)
+        return move
 
     def _repeated(self):
-        if self.story and self.random() < 0.15:
-            return dict(self.choice([self.story[-1], self.choice(self.story)]))
+        earlier = [move for move in self.story if move["move"] != "deploy"]
+        if earlier and self.random() < 0.12:
+            return dict(self.choice([earlier[-1], self.choice(earlier)]))
         return None
 
     def _new(self):
         while True:
-            [name] = self.choices(self._moves, [MOVES[name].weight for name in self._moves])
-            try:
-                drawn = {key: drawer(self) for key, drawer in MOVES[name].drawers.items()}
-            except NothingFits:
-                continue
-            return {"move": name} | {key: value for key, value in drawn.items() if value is not None}
+            if not self.sim.tasks or self.random() < _NEW_WORK_RATE:
+                return self._drawn(self.choice(self._starters))
+            names = [name for name, weight in self._weights.items() if weight] or self._starters
+            with suppress(NothingFits):
+                return self._drawn(self.choices(names, [self._weights.get(name, 1) for name in names])[0])
+
+    def _drawn(self, name):
+        if MOVES[name].needs and not MOVES[name].needs(self.sim):
+            raise NothingFits
+        drawn = {key: drawer(self) for key, drawer in MOVES[name].drawers.items()}
+        return {"move": name} | {key: value for key, value in drawn.items() if value is not None}
 
     def pick(self, options):
         if not (options := list(options)):
@@ -96,32 +124,26 @@ def sometimes(chance):
     return lambda draw: draw.random() < chance or None
 
 
-def a_task(*statuses, reason=None):
-    """Mostly a task that the move suits. Now and then any task, to try the refusals."""
-
-    def drawer(draw):
-        rows = [draw.sim.tasks[id] for id in draw.sim.names if id in draw.sim.tasks]
-        if draw.random() > 0.1:
-            rows = [row for row in rows if row["status"] in statuses and reason in (None, row["blocked_reason"])]
-            rows = [row for row in rows if row["role"] != "notice"]
-        return draw.sim.name_of(draw.pick(rows)["task_id"])
-
-    return drawer
+def a_task(suits):
+    """The name of a task for whose row `suits(sim, row)` holds. Now and then of any task, to try the refusals."""
+    return lambda draw: draw.sim.name_of(draw.pick(_rows(draw, suits))["task_id"])
 
 
-def a_filter(*fields):
-    """A filter that some task matches, such as {"tenant": "acme"}."""
+def a_filter(suits, *fields):
+    """A filter such as {"tenant": "acme"}, which some task that suits the move matches."""
+    return lambda draw: draw.pick({name: row[name]} for row in _rows(draw, suits) for name in fields if row[name])
 
-    def drawer(draw):
-        rows = [draw.sim.tasks[id] for id in draw.sim.names if id in draw.sim.tasks]
-        return draw.pick({field: row[field]} for row in rows for field in fields if row[field])
 
-    return drawer
+def _rows(draw, suits):
+    rows = [draw.sim.tasks[id] for id in draw.sim.names if id in draw.sim.tasks]
+    if draw.random() < 0.03:
+        return rows
+    return [row for row in rows if suits(draw.sim, row) and (row["role"] != "notice" or draw.random() < 0.3)]
 
 
 def a_new_id(draw):
     """Now and then an id that is spelled like one of those that the engine makes."""
-    if draw.sim.submissions and draw.random() < 0.1:
+    if draw.sim.submissions and draw.random() < 0.15:
         return f"{draw.choice(list(draw.sim.submissions))}.redo-1"
     return f"t{len(draw.story) + 1}"
 
@@ -135,24 +157,36 @@ def a_thread(draw):
 
 
 def a_plan(draw, *, nested=False):
-    steps = [step for step in draw.steps if not (nested and step == "child")] or ["hold_seat"]
-    return [_step(draw, draw.choice(steps)) for _ in range(draw.randint(1, 2 if nested else 3))]
+    """Many plans end in a step that halts the task, since most decisions need a task that is part way."""
+    plan = [
+        a_plan(draw, nested=True)
+        if not nested and draw.random() < draw.child_rate
+        else _step(draw, draw.choice(draw.steps))
+        for _ in range(draw.randint(1, 2))
+    ]
+    if draw.random() < draw.halt_rate / (4 if nested else 1):
+        trip = draw.choice(draw.trips)
+        plan.append(draw.choice([f"charge {trip} 500", f"charge {trip} 500", f"book_room {trip}", "refuse"]))
+    return plan
 
 
 def a_keyed_step(draw):
-    return _step(draw, draw.choice([step for step in draw.steps if step in _KEYED] or _KEYED))
+    """Often one that acts on an effect that has been made: it undoes that, or asks for it again."""
+    made = [effect for effect in draw.sim.world.effects if effect.tool in _UNDOS and effect.state == "done"]
+    if made and draw.random() < 0.6:
+        effect = draw.choice(made)
+        return f"{_UNDOS[effect.tool] if effect.stands else effect.tool} {effect.subject}"
+    return _step(draw, draw.choice([step for step in draw.steps if step in _MAKERS]))
 
 
 def _step(draw, name):
-    if name == "child":
-        return a_plan(draw, nested=True)
     if name == "charge":
-        return f"charge {draw.choice(draw.trips)} {draw.choice([50, 500])}"
+        return f"charge {draw.choice(draw.trips)} {draw.choice([50, 50, 500])}"
     return f"{name} {draw.choice(draw.trips)}" if name in _KEYED else name
 
 
 # For a move that runs in a process of the app: whether in the old one, and where that crashes.
 IN_A_PROCESS = {
     "old": lambda draw: (draw.sim.old is not None and draw.random() < 0.5) or None,
-    "crash": lambda draw: draw.randint(1, _LATEST_CRASH) if draw.random() < draw.crash_rate else None,
+    "crash": lambda draw: draw.randint(1, draw.choice(_CRASH_RANGES)) if draw.random() < draw.crash_rate else None,
 }

@@ -21,22 +21,43 @@ from tests.simulation.selections import check_cancelled, check_erased
 from tests.simulation.simulation import FINISHED
 from workflow import Blocked, InputError, ToolError
 
-_UNFINISHED = ("queued", "running", "waiting", "blocked")
 _A_SUBMISSION = {"id": a_new_id, "plan": a_plan, "tenant": a_tenant, "thread": a_thread}
 _BY_COMMAND = sometimes(0.3)
 
 
-@move(4, **_A_SUBMISSION, **IN_A_PROCESS)
+def _is_unfinished(sim, row):
+    return row["status"] not in FINISHED
+
+
+def _is_due(sim, row):
+    return row["status"] in ("queued", "running")
+
+
+def _is_erasable(sim, row):
+    return row["status"] in FINISHED and not row["erased_at"]
+
+
+def _has_effects_to_undo(sim, row):
+    family = sim.with_children(row["task_id"])
+    has_effects = any(effect.task_id in family and effect.ended_at is None for effect in sim.world.effects)
+    return _is_erasable(sim, row) and row["role"] not in ("undo", "notice") and has_effects
+
+
+def _is_blocked_for(reason):
+    return lambda sim, row: row["blocked_reason"] == reason
+
+
+@move(3, starts_work=True, **_A_SUBMISSION, **IN_A_PROCESS)
 def submit(sim, id, plan, tenant="acme", thread=None, **how):
     return _send(sim, "submit", id, {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}, how)
 
 
-@move(5, **_A_SUBMISSION, **IN_A_PROCESS)
+@move(5, starts_work=True, **_A_SUBMISSION, **IN_A_PROCESS)
 def run(sim, id, plan, tenant="acme", thread=None, **how):
     return _send(sim, "run", id, {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}, how)
 
 
-@move(2, id=lambda draw: draw.pick(draw.sim.submissions), **IN_A_PROCESS)
+@move(3, id=a_task(lambda sim, row: row["task_id"] in sim.submissions and _is_due(sim, row)), **IN_A_PROCESS)
 def run_again(sim, id, **how):
     """Run a task that was submitted before, as a scheduler does when it delivers a message again."""
     return _send(sim, "run", id, sim.submissions[id], how) if id in sim.submissions else "no such task"
@@ -57,7 +78,7 @@ def _send(sim, method, id, submission, how):
     return sim.in_process(action, **how)
 
 
-@move(6, **IN_A_PROCESS)
+@move(4, needs=lambda sim: any(_is_due(sim, row) for row in sim.tasks.values()), **IN_A_PROCESS)
 def work(sim, **how):
     def action(process):
         process.engine.work(until_idle=True, concurrency=1)
@@ -67,7 +88,7 @@ def work(sim, **how):
     return sim.in_process(action, **how)
 
 
-@move(2, task=a_task(*_UNFINISHED), **IN_A_PROCESS)
+@move(2, task=a_task(_is_due), **IN_A_PROCESS)
 def resume(sim, task, **how):
     def action(process):
         tasks = process.engine.resume([sim.id_of(task)], concurrency=1)
@@ -86,6 +107,7 @@ def _check_carried_on(sim, process, method, tasks):
 
 @move(
     2,
+    starts_work=True,
     name=lambda draw: f"b{len(draw.story) + 1}",
     plans=lambda draw: [a_plan(draw) for _ in range(draw.randint(1, 2))],
     tenant=a_tenant,
@@ -100,9 +122,9 @@ def batch(sim, name, plans, tenant="acme", submit_only=False, **how):
     return _run_batch(sim, name, {"submit_only": submit_only}, how)
 
 
-@move(3, row=lambda draw: draw.pick(row["id"] for rows in draw.sim.batches.values() for row in rows), **IN_A_PROCESS)
+@move(2, row=a_task(lambda sim, row: row["batch"] and row["status"] == "completed" and not row["role"]), **IN_A_PROCESS)
 def redo(sim, row, **how):
-    name = row.partition("-")[0]
+    name, row = row.partition("-")[0], row.partition(".redo-")[0]
     return _run_batch(sim, name, {"redo": [row]}, how) if name in sim.batches else "no such batch"
 
 
@@ -117,7 +139,7 @@ def _run_batch(sim, name, options, how):
     return sim.in_process(action, **how)
 
 
-@move(5, step=a_keyed_step, tenant=a_tenant, **IN_A_PROCESS)
+@move(3, starts_work=True, step=a_keyed_step, tenant=a_tenant, **IN_A_PROCESS)
 def call(sim, step, tenant="acme", **how):
     """Call a tool through a `Ledger`."""
     name, arguments = call_for(step)
@@ -136,14 +158,14 @@ def call(sim, step, tenant="acme", **how):
     return sim.in_process(action, **how)
 
 
-@move(1, what=one_of("request", "reply"))
+@move(0.5, what=one_of("request", "reply"))
 def lose_next(sim, what):
     """The next side effect raises, before or after it has acted."""
     sim.world.loses_next = what
     return "armed"
 
 
-@move(2, change=lambda draw: draw.pick(each for each in CHANGES if each not in draw.sim.current.release))
+@move(0.5, change=lambda draw: draw.pick(each for each in CHANGES if each not in draw.sim.current.release))
 def deploy(sim, change):
     """Start a new release, and leave a worker of the last one running."""
     if change in sim.current.release:
@@ -159,7 +181,7 @@ def deploy(sim, change):
     return "deployed"
 
 
-@move(4, task=a_task("blocked", reason="approval"), cents=one_of(None, 70, 300), cli=_BY_COMMAND)
+@move(3, task=a_task(_is_blocked_for("approval")), cents=one_of(None, 70, 300), cli=_BY_COMMAND)
 def approve(sim, task, cents=None, cli=False):
     id = sim.id_of(task)
     record = note_approval(sim, id, cents)
@@ -169,7 +191,7 @@ def approve(sim, task, cents=None, cli=False):
     return outcome
 
 
-@move(2, task=a_task("blocked", reason="approval"), cli=_BY_COMMAND)
+@move(1, task=a_task(_is_blocked_for("approval")), cli=_BY_COMMAND)
 def deny(sim, task, cli=False):
     return decide(sim, "deny", sim.id_of(task), cli=cli, **_confirmed(cli))
 
@@ -178,12 +200,11 @@ def _confirmed(cli):
     return {"yes": True} if cli else {}
 
 
-@move(
-    5,
-    request=lambda draw: draw.pick(range(1, len(_room_requests(draw.sim)) + 1)[-2:]),
-    refuse=sometimes(0.25),
-    cli=_BY_COMMAND,
-)
+def _an_open_request(draw):
+    return draw.pick(number for number, each in enumerate(_room_requests(draw.sim), 1) if each.state == "requested")
+
+
+@move(10, request=_an_open_request, refuse=sometimes(0.25), cli=_BY_COMMAND)
 def deliver(sim, request, refuse=False, cli=False):
     """The hotel answers its nth request, or its last if it has had fewer."""
     requests = _room_requests(sim)[:request]
@@ -194,7 +215,7 @@ def _room_requests(sim):
     return [effect for effect in sim.world.effects if effect.tool == "book_room"]
 
 
-@move(3, task=a_task("blocked", reason="outcome_unknown"), try_again=sometimes(0.5))
+@move(6, task=a_task(_is_blocked_for("outcome_unknown")), try_again=sometimes(0.5))
 def resolve(sim, task, try_again=False):
     id = sim.id_of(task)
     hold = sim.operator.get(id).blocked if id in sim.tasks else None
@@ -203,43 +224,43 @@ def resolve(sim, task, try_again=False):
     return resolve_truthfully(sim, id, hold.operation_id, hold.attempt, try_again=try_again)
 
 
-@move(3, task=a_task("failed"), cli=_BY_COMMAND)
+@move(3, task=a_task(lambda sim, row: row["status"] == "failed"), cli=_BY_COMMAND)
 def retry(sim, task, cli=False):
     return decide(sim, "retry", sim.id_of(task), cli=cli)
 
 
-@move(4, task=a_task(*FINISHED), cli=_BY_COMMAND)
+@move(5, task=a_task(_has_effects_to_undo), cli=_BY_COMMAND)
 def undo(sim, task, cli=False):
     return decide(sim, "undo", sim.id_of(task), cli=cli)
 
 
-@move(3, task=a_task(*_UNFINISHED), undo=sometimes(0.5), cli=_BY_COMMAND)
+@move(2, task=a_task(_is_unfinished), undo=sometimes(0.5), cli=_BY_COMMAND)
 def cancel(sim, task, undo=False, cli=False):
     return decide(sim, "cancel", sim.id_of(task), undo=undo, cli=cli)
 
 
-@move(2, matching=a_filter("tenant", "batch", "thread", "agent"), undo=sometimes(0.4))
+@move(1.2, matching=a_filter(_is_unfinished, "tenant", "batch", "thread", "agent"), undo=sometimes(0.4))
 def cancel_matching(sim, matching, undo=False):
     outcome = decide(sim, "cancel", undo=undo, cli=True, **matching)
     check_cancelled(sim, matching, outcome)
     return outcome
 
 
-@move(1, task=a_task(*FINISHED))
+@move(0.6, task=a_task(_is_erasable))
 def erase(sim, task):
     outcome = decide(sim, "erase", sim.id_of(task))
     check_erased(sim, "erase", {"task_id": sim.id_of(task)})
     return outcome
 
 
-@move(1, matching=a_filter("tenant", "batch"))
+@move(0.6, matching=a_filter(_is_erasable, "tenant", "batch"))
 def erase_matching(sim, matching):
     outcome = decide(sim, "erase", **matching)
     check_erased(sim, "erase", matching)
     return outcome
 
 
-@move(1, matching=a_filter("tenant", "batch"))
+@move(0.6, matching=a_filter(_is_erasable, "tenant", "batch"))
 def prune(sim, matching):
     sim.clock.advance(2)
     outcome = decide(sim, "prune", older_than=1, **matching)
@@ -247,7 +268,7 @@ def prune(sim, matching):
     return outcome
 
 
-@move(1, deny=sometimes(0.5))
+@move(0.3, deny=sometimes(0.5))
 def finish(sim, deny=False):
     """Follow the printed commands until every task has ended. Each story also ends with this."""
     return finish_all(sim, deny=deny)

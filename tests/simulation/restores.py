@@ -23,19 +23,19 @@ class Backup:
     release: frozenset
 
 
-@move(3, "restores")
+@move(6, "restores", needs=lambda sim: sim.backup is None)
 def back_up(sim):
     sim.backup = Backup(sim.environment.logs.back_up(sim.log.url), sim.world.tick(), sim.current.release)
     return "taken"
 
 
 def _a_recovery(draw):
-    if draw.sim.backup is None or draw.story[-1]["move"] == "back_up":
+    if draw.sim.backup is None or any(each["move"] == "back_up" for each in draw.story[-2:]):
         raise NothingFits
     return draw.choices(_RECOVERIES, [4, 2, 1, 1, 1])[0]
 
 
-@move(3, "restores", recovery=_a_recovery)
+@move(2, "restores", recovery=_a_recovery)
 def restore(sim, recovery):
     """Stop every process, restore the backup into a new log, and recover. A "move" takes its backup just before."""
     source, way_on = recovery.split()

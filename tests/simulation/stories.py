@@ -13,7 +13,6 @@ from tests.simulation.drawing import MOVES, Draw
 from tests.simulation.simulation import Simulation
 
 GROUPS = sorted({each.group for each in MOVES.values() if each.group})
-_LAST_MOVE = {"move": "finish"}
 _MAX_OUTCOME_CHARS = 110
 
 
@@ -42,13 +41,7 @@ def play(environment, story):
 
 
 def play_seed(environment, seed, groups=()):
-    def drawn(sim):
-        draw = Draw(seed, groups)
-        for _ in range(draw.length):
-            yield draw.next_move(sim)
-        yield _LAST_MOVE
-
-    return _play(environment, drawn)
+    return _play(environment, Draw(seed, groups).moves)
 
 
 def _play(environment, moves_for):
@@ -57,7 +50,7 @@ def _play(environment, moves_for):
     for move in moves_for(sim):
         playback.story.append(move)
         outcome = _bounded(sim, move["move"], partial(_play_move, sim, move))
-        playback.outcomes.append(" ".join((outcome or "did not return").split()))
+        playback.outcomes.append(" ".join((outcome or "ended the story").split()))
         _collect_failures(sim, playback)
         if outcome is None:
             break
@@ -97,7 +90,7 @@ def _bounded(sim, name, action):
         sim.failures = failures  # what a stopped process leaves undone is no fault
         sim.fail("hang", name, f"It had not returned after {sim.environment.patience} s.")
     elif error := result.exception():
-        sim.fail("error", f"{name} raised {type(error).__name__}", "".join(traceback.format_exception(error, -4)))
+        sim.fail("error", f"{name} raised {type(error).__name__}", "".join(traceback.format_exception(error, limit=-4)))
     else:
         return result.result()
     return None
