@@ -111,43 +111,57 @@ def untrue_view(sim):
 @check
 def incomplete_undo(sim):
     """An undo that completed names what it left standing, and leaves nothing that the latest release can undo."""
-    for id, row in sim.tasks.items():
-        was_completed = sim.tasks_before.get(id, {}).get("status") == "completed"
-        if row["role"] != "undo" or row["status"] != "completed" or was_completed or row["erased_at"]:
-            continue
-        if sim.tasks[row["caller_id"]]["role"] == "undo":  # a child's undo, for which its caller answers
-            continue
-        answer, family = sim.operator.get(id).answer, sim.with_children(row["caller_id"])
-        standing = {each["operation_id"] for each in answer.get("still_standing", ())}
+    for id, answer in _new_undos(sim):
+        family = sim.with_children(sim.tasks[id]["caller_id"])
+        named = {*answer["still_in_use"], *_still_standing(answer)}
         for effect in sim.world.effects:
-            if effect.after_the_backup and not sim.log_is_whole:
+            if effect.task_id not in family or not effect.stands or effect.tool in _UNDOS:
                 continue
-            if kind := _misreport(sim, id, effect, answer, standing, is_own=effect.task_id in family):
-                yield kind, f"{sim.name_of(id)} answered {answer}, about {effect}"
+            detail = f"{sim.name_of(id)} answered {answer}, and left {effect}"
+            undo = sim.current.app.undos.get(effect.tool)
+            has_undo = undo and sim.deployed_at.get(f"add_{undo}", 0) < sim.seen_at[id]
+            is_shared = any(sim.replayed_to[each] - {effect.task_id} for each in effect.operation_ids)
+            if has_undo and not is_shared:
+                yield f"{effect.tool} has an undo, and was left", detail
+            elif not effect.operation_ids & named:
+                yield f"an effect {'that is shared' if has_undo else 'with no undo'} is not named", detail
 
 
-def _misreport(sim, id, effect, answer, standing, *, is_own):
-    ids = effect.operation_ids
-    if effect.stands and ids & set(answer["undone"]) and sim.log_is_whole:
-        return f"{effect.tool} is listed as undone, and stands"
-    if ids & standing and effect is sim.world.latest(min(ids)) and (effect.ended_at or 1e99) < sim.move_began_at:
-        return f"{effect.tool} is listed as standing, and is gone" if sim.log_is_whole else None
-    if not (is_own and effect.stands) or effect.tool in _UNDOS or ids & set(answer["still_in_use"]):
-        return None
-    undo = sim.current.app.undos.get(effect.tool)
-    has_undo = undo and sim.deployed_at.get(f"add_{undo}", 0) < sim.seen_at[id]
-    if effect.task_id != sim.tasks[id]["caller_id"] and _is_in_use(sim, effect):
-        return None if ids & standing else "a child's effect that is still in use is not named"
-    if has_undo:
-        return f"{effect.tool} has an undo, and was left"
-    return None if ids & standing else "an effect with no undo is not named"
+@check
+def untrue_undo(sim):
+    """What the answer of an undo says of each effect is so."""
+    for id, answer in _new_undos(sim):
+        claims = {"undone": answer["undone"], "standing": _still_standing(answer), "in use": answer["still_in_use"]}
+        for claim, operation_ids in claims.items():
+            for effect in filter(None, map(sim.world.latest, operation_ids)):
+                if claim == "undone":
+                    is_true = not effect.stands
+                elif claim == "standing":
+                    is_true = effect.stood_since(sim.move_began_at)
+                else:
+                    is_true = effect.stood_since(sim.move_began_at) and _is_used(sim, effect, id)
+                if not is_true:
+                    yield f"{effect.tool} is not {claim}", f"{sim.name_of(id)} answered {answer}, about {effect}"
 
 
-def _is_in_use(sim, effect):
-    """Whether the undo of a child left it for another task's sake."""
-    undos = [id for id, row in sim.tasks.items() if row["role"] == "undo" and row["status"] == "completed"]
-    answers = [task.answer for task in sim.operator.get_many(undos) if not task.erased]
-    return any(effect.operation_ids & set(answer["still_in_use"]) for answer in answers)
+def _new_undos(sim):
+    """The id and answer of each undo that completed in this move. Its caller answers for the undo of a child."""
+    for id, row in sim.tasks.items():
+        is_new = row["status"] == "completed" and sim.tasks_before.get(id, {}).get("status") != "completed"
+        is_outermost = row["role"] == "undo" and sim.tasks[row["caller_id"]]["role"] != "undo"
+        if is_new and is_outermost and not row["erased_at"] and sim.log_is_whole:
+            yield id, sim.operator.get(id).answer
+
+
+def _still_standing(answer):
+    return [each["operation_id"] for each in answer.get("still_standing", ())]
+
+
+def _is_used(sim, effect, undo_id):
+    """Whether a task made it or was given it, other than those that this undo or an earlier one has undone."""
+    users = {effect.task_id}.union(*(sim.replayed_to[each] for each in effect.operation_ids))
+    undos = [row for row in sim.tasks_before.values() if row["role"] == "undo" and row["status"] == "completed"]
+    return bool(users.difference(*(sim.with_children(row["caller_id"]) for row in [*undos, sim.tasks[undo_id]])))
 
 
 @check

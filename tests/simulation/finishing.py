@@ -11,10 +11,12 @@ _MAX_ROUNDS = 100
 
 
 def finish_all(sim, *, deny=False):
+    _printed_by(sim, "list")
     for _ in range(_MAX_ROUNDS):
         sim.current.engine.work(until_idle=True, concurrency=1)
         sim.read_tasks()
-        needy = list(dict.fromkeys([*sim.unfinished(), *sorted(sim.operator.unknown_operations(), key=sim.name_of)]))
+        unfinished, unknown = sim.unfinished(), sim.operator.unknown_operations()
+        needy = [id for id in sim.names if id in unfinished or (id in unknown and id in sim.tasks)]
         if not needy:
             return "every task has ended"
         outcomes = [_follow_commands(sim, id, deny) for id in needy]
@@ -30,7 +32,7 @@ def finish_all(sim, *, deny=False):
 def _follow_commands(sim, id, deny):
     """Run the printed command that is true of the world, with its placeholders filled in."""
     printed = {}
-    for line in _COMMAND.findall(sim.log.workflow("show", id).output):
+    for line in _COMMAND.findall(_printed_by(sim, "show", id)):
         words = shlex.split(line)
         printed.setdefault(words[0], []).append(words)
 
@@ -52,6 +54,13 @@ def _follow_commands(sim, id, deny):
                 record()
             return f"refused: {result.stderr.strip()}" if result.exit_code else "done"
     return "no command helps"
+
+
+def _printed_by(sim, *words):
+    result = sim.log.workflow(*words)
+    if result.exit_code:
+        sim.fail("dead_end", f"{words[0]} exits with {result.exit_code}", result.stderr.strip())
+    return result.stdout
 
 
 def _operation_in(words):

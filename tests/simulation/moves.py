@@ -139,15 +139,17 @@ def _run_batch(sim, name, options, how):
     return sim.in_process(action, **how)
 
 
-@move(3, starts_work=True, step=a_keyed_step, tenant=a_tenant, **IN_A_PROCESS)
-def call(sim, step, tenant="acme", **how):
-    """Call a tool through a `Ledger`."""
-    name, arguments = call_for(step)
-    made = Call(None, "a direct call", name, tenant, arguments, sim.world.tick())
+@move(
+    3, starts_work=True, name=lambda draw: f"c{len(draw.story) + 1}", step=a_keyed_step, tenant=a_tenant, **IN_A_PROCESS
+)
+def call(sim, name, step, tenant="acme", **how):
+    """Call a tool through a `Ledger`. The `name` is only for later moves to refer to."""
+    sim.latest_call, (tool, arguments) = name, call_for(step)
+    made = Call(None, name, tool, tenant, arguments, sim.world.tick())
 
     def action(process):
         try:
-            result = process.ledger.call(name, arguments, tenant=tenant)
+            result = process.ledger.call(tool, arguments, tenant=tenant)
         except Blocked as blocked:
             return f"blocked: {blocked.reason}"
         except ToolError as error:

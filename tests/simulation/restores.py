@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from tests.simulation.decisions import decide
-from tests.simulation.drawing import NothingFits, move
+from tests.simulation.drawing import move, one_of
 
 # Where the lost effects are taken from, and how work goes on.
 _RECOVERIES = (
@@ -21,21 +21,21 @@ class Backup:
     data: object
     taken_at: int
     release: frozenset
+    statuses: dict  # of each task
 
 
-@move(6, "restores", needs=lambda sim: sim.backup is None)
+@move(6, "restores", needs=lambda sim: sim.backup is None and sim.unfinished())
 def back_up(sim):
-    sim.backup = Backup(sim.environment.logs.back_up(sim.log.url), sim.world.tick(), sim.current.release)
+    data, statuses = sim.environment.logs.back_up(sim.log.url), {id: row["status"] for id, row in sim.tasks.items()}
+    sim.backup = Backup(data, sim.world.tick(), sim.current.release, statuses)
     return "taken"
 
 
-def _a_recovery(draw):
-    if draw.sim.backup is None or any(each["move"] == "back_up" for each in draw.story[-2:]):
-        raise NothingFits
-    return draw.choices(_RECOVERIES, [4, 2, 1, 1, 1])[0]
+def _has_something_to_lose(sim):
+    return sim.backup and any(sim.backup.statuses.get(id) != row["status"] for id, row in sim.tasks.items())
 
 
-@move(2, "restores", recovery=_a_recovery)
+@move(4, "restores", needs=_has_something_to_lose, recovery=one_of(*_RECOVERIES, *_RECOVERIES[:2], _RECOVERIES[0]))
 def restore(sim, recovery):
     """Stop every process, restore the backup into a new log, and recover. A "move" takes its backup just before."""
     source, way_on = recovery.split()
@@ -63,9 +63,21 @@ def restore(sim, recovery):
     outcome = decide(sim, "recover", **options)
     if outcome != "done":
         sim.fail("dead_end", f"recover {source} was refused", outcome)
+        sim.log_is_whole = False
+        sim.operator.recover(carefully=True)  # so that the story can go on
     if "change_seat_key" in release - backup.release:
         sim.current.accept_changed_keys()
     return outcome
+
+
+@move(3, "restores", needs=lambda sim: sim.submissions.keys() - sim.tasks.keys())
+def submit_lost_tasks(sim):
+    """Whatever submits tasks sends again those that the restore took out of the log."""
+    lost = [id for id in sim.submissions if id not in sim.tasks]
+    for id in lost:
+        sim.current.engine.submit("desk", id=id, **sim.submissions[id])
+        sim.submitted_at[id] = sim.world.tick()
+    return f"{len(lost)} submitted"
 
 
 def _write_found(sim, effects):

@@ -1,6 +1,6 @@
 """The state of one story: the world, the log, the processes, and what the story has asked for and been told."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from sqlalchemy import create_engine
@@ -40,6 +40,7 @@ class Simulation:
         self.submitted_at = {}
         self.batches = {}  # the rows of each batch, by its name
         self.direct_calls = []  # each call through a ledger that returned, and its result
+        self.latest_call = None  # the story's name for the latest direct call
         self.approvals = {}  # the cents that were approved, by task and call
         self.deployed_at = {}  # by change
         self.backup = None
@@ -49,6 +50,7 @@ class Simulation:
         self.tasks_before = {}  # and before it
         self.seen_at = {}  # when each task was first in that view
         self.names = {}  # the story's name for each task, by id
+        self.replayed_to = defaultdict(set)  # by operation, the tasks that were given its result, even if since pruned
         self.move_began_at = 0
         self._started = Counter()
 
@@ -117,13 +119,16 @@ class Simulation:
         self.tasks = {row["task_id"]: row for row in self.view("tasks")}
         for id in sorted(self.tasks, key=lambda id: self.tasks[id]["created_at"]):
             self.name_of(id)
+        for row in self.view("calls"):
+            if row["replayed"]:
+                self.replayed_to[row["operation_id"]].add(row["task_id"])
 
     def name_of(self, id):
         """A name such as "t1/child1/undo1", which unlike a generated id stays the same when a story is shrunk."""
         if id not in self.names and id in self.tasks:
             name, caller, role = id, self.tasks[id]["caller_id"], self.tasks[id]["role"]
             if role:
-                stem = f"{self.name_of(caller)}/{role}" if caller else role
+                stem = f"{self.name_of(caller)}/{role}" if caller else f"{self.latest_call}/task"
                 self._started[stem] += 1
                 name = f"{stem}{self._started[stem]}"
             self.names[id], self.seen_at[id] = name, self.world.tick()
