@@ -115,15 +115,14 @@ def incomplete_undo(sim):
         family = sim.with_children(sim.tasks[id]["caller_id"])
         named = {*answer["still_in_use"], *_still_standing(answer)}
         for effect in sim.world.effects:
-            if effect.task_id not in family or not effect.stands or effect.tool in _UNDOS:
+            if not (effect.stands and _users_of(sim, effect) & family) or effect.tool in _UNDOS:
                 continue
             detail = f"{sim.name_of(id)} answered {answer}, and left {effect}"
             undo = sim.current.app.undos.get(effect.tool)
             has_undo = undo and sim.deployed_at.get(f"add_{undo}", 0) < sim.seen_at[id]
-            is_shared = any(sim.replayed_to[each] - {effect.task_id} for each in effect.operation_ids)
-            if has_undo and not is_shared:
+            if has_undo and not _is_used(sim, effect, id):
                 yield f"{effect.tool} has an undo, and was left", detail
-            elif not effect.operation_ids & named:
+            elif effect.task_id in family and not effect.operation_ids & named:
                 yield f"an effect {'that is shared' if has_undo else 'with no undo'} is not named", detail
 
 
@@ -157,11 +156,16 @@ def _still_standing(answer):
     return [each["operation_id"] for each in answer.get("still_standing", ())]
 
 
+def _users_of(sim, effect):
+    """The task that made it, and those that were given its result."""
+    return {effect.task_id}.union(*(sim.replayed_to[each] for each in effect.operation_ids))
+
+
 def _is_used(sim, effect, undo_id):
-    """Whether a task made it or was given it, other than those that this undo or an earlier one has undone."""
-    users = {effect.task_id}.union(*(sim.replayed_to[each] for each in effect.operation_ids))
+    """Whether it has a user that neither this undo nor an earlier one has undone."""
     undos = [row for row in sim.tasks_before.values() if row["role"] == "undo" and row["status"] == "completed"]
-    return bool(users.difference(*(sim.with_children(row["caller_id"]) for row in [*undos, sim.tasks[undo_id]])))
+    undone = (sim.with_children(row["caller_id"]) for row in [*undos, sim.tasks[undo_id]])
+    return bool(_users_of(sim, effect).difference(*undone))
 
 
 @check

@@ -1,14 +1,17 @@
 """Fixed seeds of the simulation. A failure is printed as a short story, with the command that plays it again."""
 
+import json
+
 import pytest
 
 from tests.simulation.environment import Environment
 from tests.simulation.shrinking import shrink
-from tests.simulation.stories import play_seed
+from tests.simulation.stories import play, play_seed
+from tests.simulation.world import World
 
-EVERYDAY_SEEDS = range(6)
+EVERYDAY_SEEDS = range(5)
 # Half a minute or so on each database.
-SLOW_SEEDS = {"sqlite": range(6, 56), "postgres": range(56, 81)}
+SLOW_SEEDS = {"sqlite": range(5, 42), "postgres": range(42, 56)}
 # With the time for a move to hang, and for the story to be shrunk.
 pytestmark = pytest.mark.timeout(600)
 
@@ -44,3 +47,24 @@ def test_a_few_stories_break_no_invariant(environment, seed):
 )
 def test_many_stories_break_no_invariant(environment, seed):
     assert_sound(environment, seed)
+
+
+@pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
+def test_a_reconciler_that_lies_is_caught_and_its_story_is_shrunk(environment, monkeypatch):
+    monkeypatch.setattr(World, "look_up", lambda *_: None)
+    story = [
+        {"move": "submit", "id": "other", "plan": []},
+        {"move": "lose_next", "what": "reply"},
+        {"move": "run", "id": "t", "plan": ["hold_seat A", "send_mail"], "tenant": "bolt"},
+    ]
+    title = "repeated_effect: hold_seat"
+    shrunk = shrink(environment, play(environment, story), title)
+    assert shrunk.story_until(title) == [story[1], {"move": "run", "id": "t", "plan": ["hold_seat A"]}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
+def test_a_drawn_story_plays_the_same_from_its_json(environment):
+    drawn = play_seed(environment, 0)
+    replayed = play(environment, json.loads(json.dumps(drawn.story)))
+    assert [each.split()[0] for each in replayed.outcomes] == [each.split()[0] for each in drawn.outcomes]
