@@ -181,7 +181,8 @@ def untold_undo(sim):
                 is_news = undoer and undoer["role"] == "undo" and effect.ended_at < due_at
                 if is_news and call.id not in request.notes and sim.log_is_whole:
                     whose = "its child's" if call.tool == "helper" else "its"
-                    kind = f"{'a task' if is_own else 'a thread'} goes on after {whose} effect was undone"
+                    who = "a thread" if not is_own else "a replay" if envelope.get("replayed") else "a task"
+                    kind = f"{who} goes on after {whose} effect was undone"
                     yield kind, f"{request.label} still sees {effect}"
 
 

@@ -124,6 +124,7 @@ def batch(sim, name, plans, tenant="acme", submit_only=False, **how):
 
 @move(2, row=a_task(lambda sim, row: row["batch"] and row["status"] == "completed" and not row["role"]), **IN_A_PROCESS)
 def redo(sim, row, **how):
+    """`row` names the row's first task, or any of its redos."""
     name, row = row.partition("-")[0], row.partition(".redo-")[0]
     return _run_batch(sim, name, {"redo": [row]}, how) if name in sim.batches else "no such batch"
 
