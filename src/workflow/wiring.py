@@ -87,6 +87,7 @@ FEATURES = Features(
     binders=BINDERS,
     answers={
         undo_rules.IsShared: undo_storage.answer_is_shared,
+        undo_rules.IsGivenUp: undo_storage.answer_is_given_up,
         undo_rules.LatestGeneration: undo_storage.answer_latest_generation,
     },
     composers={

@@ -4,7 +4,7 @@ from tests.simulation.simulation import FINISHED
 
 
 def check_cancelled(sim, matching, outcome):
-    """A filter cancels each unfinished task that it selects, with its children, and none of the engine's own."""
+    """A filter cancels each unfinished task that it selects, with its children, and no notice or undo."""
     sim.read_tasks()
     if outcome != "done":
         sim.fail("selection", "cancel by a filter was refused", outcome)
@@ -12,7 +12,7 @@ def check_cancelled(sim, matching, outcome):
     cancelled = {id for id in were_open if sim.tasks[id]["status"] == "cancelled"}
     for id, row in were_open.items():
         if row["caller_id"]:
-            is_meant = row["role"] == "child" and row["caller_id"] in cancelled
+            is_meant = row["role"] == "child" and (row["caller_id"] in cancelled or _matches(row, matching))
         else:
             is_meant = _matches(row, matching)
         if is_meant != (id in cancelled):

@@ -1,6 +1,7 @@
 """Fixed seeds of the simulation. A failure is printed as a short story, with the command that plays it again."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.simulation.world import World
 EVERYDAY_SEEDS = range(5)
 # Half a minute or so on each database.
 SLOW_SEEDS = {"sqlite": range(5, 42), "postgres": range(42, 56)}
+FOUND = sorted(Path(__file__).with_name("found").glob("*.json"))
 # With the time for a move to hang, and for the story to be shrunk.
 pytestmark = pytest.mark.timeout(600)
 
@@ -47,6 +49,14 @@ def test_a_few_stories_break_no_invariant(environment, seed):
 )
 def test_many_stories_break_no_invariant(environment, seed):
     assert_sound(environment, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
+@pytest.mark.parametrize("environment", ["sqlite", "postgres"], indirect=True)
+def test_a_story_that_once_failed_breaks_no_invariant(environment, path):
+    playback = play(environment, json.loads(path.read_text(encoding="utf-8"))["story"])
+    assert not playback.failures, playback.describe(next(iter(playback.failures)))
 
 
 @pytest.mark.parametrize("environment", ["sqlite"], indirect=True)

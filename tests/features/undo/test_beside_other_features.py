@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.rig import turns
+from tests.support.rig import codes, turns
 from workflow import DecisionRefused, tool
 from workflow.testing import call
 
@@ -139,3 +139,15 @@ def test_a_call_that_is_denied_as_a_lookalike_is_told_of_the_undo(rig):
     engine.wait(engine.undo("first").id)
     engine.deny("second")
     assert "has been undone since" in engine.wait("second").tool_errors[0].message
+
+
+@pytest.mark.parametrize("undone", ["the row", "its child", "nothing"])
+def test_a_redo_is_not_given_the_answer_of_a_child_that_was_undone(rig, undone):
+    airline = Airline()
+    engine, rows = with_child(rig, airline.hold()), [{"id": "row", "input": turns(ask_kid(HOLD))}]
+    engine.batch("clerk", rows)
+    if undone != "nothing":
+        engine.wait(engine.undo("row" if undone == "the row" else engine.ids(agent="kid")[0]).id)
+    engine.batch("clerk", rows, redo=["row"])
+    assert codes(engine.get("row.redo-1")) == ["replayed" if undone == "nothing" else "SIDE_EFFECTS_CLOSED"]
+    assert airline.effects.count("hold a") == 1

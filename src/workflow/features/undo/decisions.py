@@ -11,7 +11,7 @@ from workflow.common.errors import Command, DecisionRefused
 from workflow.database import queue
 from workflow.database.tables import events
 from workflow.features.masking.remasking import masker_of
-from workflow.features.undo.news import undone_within
+from workflow.features.undo.storage import undone_within
 from workflow.features.undo.tasks import undo_of
 from workflow.ledger.identity import started_id
 from workflow.store.commit import Append, Commit, CommitPart, Stage, append_all

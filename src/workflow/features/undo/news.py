@@ -6,10 +6,11 @@ from sqlalchemy import Connection
 
 from workflow.common.codes import FINISHED, Role, Status
 from workflow.features.children.rules import task_id_for
+from workflow.features.undo.storage import undone_within
 from workflow.log import steps
 from workflow.loop.fold import fold
 from workflow.loop.state import State
-from workflow.store.tasks import Log, called_by, descendants, read_logs
+from workflow.store.tasks import Log, called_by, read_logs
 
 _UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
 _BEING_UNDONE = "An earlier task is being undone, so do not count on the effects of these calls: {calls}."
@@ -29,16 +30,6 @@ def news_of_undos(connection: Connection, parent: Log) -> str | None:
             told = " ".join(_note_in(later) for _, later in line[place + 1 :])
             notes += [note for note in _notes(fold(task_id, stored), undos, children_undone) if note not in told]
     return " ".join(notes) or None
-
-
-def undone_within(connection: Connection, task_id: str) -> str | None:
-    """The id of this task or of one that it counts on, if an undo was asked for that.
-
-    A child that failed may have undone itself, but its parent was never told that it had succeeded.
-    """
-    below = descendants(connection, [task_id])
-    believed = {task_id, *(each.id for each in below if each.role == Role.CHILD and each.status == Status.COMPLETED)}
-    return next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), None)
 
 
 def _notes(earlier: State, undos: Sequence[State], children_undone: Collection[str]) -> list[str]:

@@ -10,6 +10,7 @@ from workflow.common.clock import Moment
 from workflow.common.codes import BlockReason, CallError, WaitReason
 from workflow.common.text import Json, loads
 from workflow.definition.context import Undoing
+from workflow.features.children.rules import task_id_for
 from workflow.features.inherited.operations import was_made_before
 from workflow.ledger.identity import NO_LIKENESS, generation_id, undo_id
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation
@@ -38,6 +39,13 @@ class IsShared(Question):
     operation_id: str
     owner: str
     version: int  # so that an answer is not kept past the reading that it goes with
+
+
+@dataclass(frozen=True, slots=True)
+class IsGivenUp(Question):
+    """Whether an undo was asked for a task, for a task above it, or for a child that it counts on."""
+
+    task_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +134,15 @@ def unless_undone(state: State, replay: Replay, now: Moment, observed: Observed)
     if call.plan and call.plan.undoes:
         # The engine's undo wants nothing but that the operation is undone.
         return replace(replay, any_arguments=True) if call.step.undoes else None
+    if call.is_child:  # its operation only stands for the child's, and has no undo of its own
+        if (question := IsGivenUp(task_id_for(call))) not in observed.answers:
+            return question
+        message = "This was carried out before, and an undo has been asked for since. It is not done again."
+        return (
+            outcomes.refusal(state, call, CallError.SIDE_EFFECTS_CLOSED, message)
+            if observed.answers[question]
+            else None
+        )
     if operation.undo_id and operation.undo_id not in observed.operations:
         return Look(operation.undo_id)
     undo = observed.operations[operation.undo_id] if operation.undo_id else None

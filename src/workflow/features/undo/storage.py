@@ -12,17 +12,19 @@ from typing import Any, NamedTuple, Self
 from sqlalchemy import Connection, select, text
 
 from workflow.common.clock import Moment
+from workflow.common.codes import Role, Status
 from workflow.common.text import dumps, loads
 from workflow.database.store import Store
 from workflow.database.tables import operations, undo_tools
 from workflow.definition.agent import Agent
-from workflow.features.undo.rules import IsShared, LatestGeneration, MarkTarget
+from workflow.features.undo.rules import IsGivenUp, IsShared, LatestGeneration, MarkTarget
 from workflow.ledger.identity import generation_id
 from workflow.ledger.operation import SUCCEEDED, Operation, Undo, must, transition
 from workflow.ledger.storage import Stale, latest_generation, read_operation
 from workflow.loop.actions import Write
 from workflow.runtime.claimed import ClaimedTask
 from workflow.store.commit import Append, Commit, CommitPart, Stage, Unchanged
+from workflow.store.tasks import descendants
 
 # The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
 PRUNE_COPY = "prune_copy"
@@ -49,6 +51,7 @@ _STILL_IN_USE = text(f"""
 """)
 
 
+_IS_GIVEN_UP = text(f"SELECT 1 FROM workflow_tasks c WHERE c.id = :id AND {_HAS_GIVEN_UP.format(task='c.id')}")
 _PUT_UNDO = text("""
     INSERT INTO workflow_undo_tools (agent, tool, undo, parameters) VALUES (:agent, :tool, :undo, :parameters)
     ON CONFLICT (agent, tool) DO UPDATE SET undo = excluded.undo, parameters = excluded.parameters
@@ -62,6 +65,12 @@ def is_shared(connection: Connection, operation_id: str, owner: str) -> bool:
 
 def answer_is_shared(connection: Connection, question: IsShared, now: Moment) -> bool:
     return is_shared(connection, question.operation_id, question.owner)
+
+
+def answer_is_given_up(connection: Connection, question: IsGivenUp, now: Moment) -> bool:
+    return bool(
+        connection.scalar(_IS_GIVEN_UP, {"id": question.task_id}) or undone_within(connection, question.task_id)
+    )
 
 
 def answer_latest_generation(connection: Connection, question: LatestGeneration, now: Moment) -> int:
@@ -144,3 +153,13 @@ def present_operation(connection: Connection, first_id: str, now: Moment) -> Ope
     """The operation that a call with this key would meet. None if its next attempt would be a new operation's first."""
     latest = read_operation(connection, generation_id(first_id, latest_generation(connection, first_id)), now)
     return None if latest and is_undone(connection, latest, now) else latest
+
+
+def undone_within(connection: Connection, task_id: str) -> str | None:
+    """The id of this task or of one that it counts on, if an undo was asked for that.
+
+    A child that failed may have undone itself, but its parent was never told that it had succeeded.
+    """
+    below = descendants(connection, [task_id])
+    believed = {task_id, *(each.id for each in below if each.role == Role.CHILD and each.status == Status.COMPLETED)}
+    return next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), None)
