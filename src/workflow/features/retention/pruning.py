@@ -13,13 +13,13 @@ from sqlalchemy import Connection, func, select
 
 from workflow.common.paging import in_pages
 from workflow.database.store import Store
-from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, steps, tasks
+from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, tasks
 from workflow.features.retention import erasing
 from workflow.features.retention.erasing import TASKS_PER_TRANSACTION, Erasure
-from workflow.features.undo.storage import PRUNE_COPY
+from workflow.features.undo.storage import PRUNE_COPY, replays_counted_on
 from workflow.ledger.identity import WITHIN_A_TASK
 from workflow.store.decisions import Author
-from workflow.store.tasks import TaskRow, read_rows
+from workflow.store.tasks import PAGE, TaskRow, read_rows
 
 PRUNE = "prune"
 
@@ -70,14 +70,17 @@ def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[E
 
 
 def _note_replays(connection: Connection, going: Sequence[str], author: Author) -> None:
-    """An undo leaves an effect that another task was given. Each note goes with the task that could be undone."""
-    replayed = select(steps.c.operation_id).where(steps.c.task_id.in_(going), steps.c.status == "replayed")
+    """Log a `prune_copy` for each operation of another task that these tasks still count on, so that no undo takes it.
+
+    The event belongs to the operation's own task, which is the one that could still be undone.
+    """
     noted = select(events.c.id).where(events.c.operation_id == operations.c.id, events.c.action == PRUNE_COPY)
     shared = select(operations.c.task_id, operations.c.id).join(tasks, tasks.c.id == operations.c.task_id)
-    shared = shared.where(operations.c.id.in_(replayed), tasks.c.id.not_in(going), tasks.c.erased_at.is_(None))
+    shared = shared.where(tasks.c.id.not_in(going), tasks.c.erased_at.is_(None), ~noted.exists())
     note = author.event(PRUNE_COPY) | {"message": None}
-    if found := connection.execute(shared.where(~noted.exists())).all():
-        connection.execute(events.insert(), [note | {"task_id": owner, "operation_id": id} for owner, id in found])
+    for ids in in_pages(sorted(replays_counted_on(connection, going)), PAGE):
+        if found := connection.execute(shared.where(operations.c.id.in_(ids))).all():
+            connection.execute(events.insert(), [note | {"task_id": owner, "operation_id": id} for owner, id in found])
 
 
 def _samples_for_keys(connection: Connection) -> Mapping[str, str]:

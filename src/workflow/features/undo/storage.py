@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, bindparam, select, text
 
 from workflow.common.clock import Moment
 from workflow.common.text import dumps, loads
@@ -35,14 +35,21 @@ _HAS_GIVEN_UP = """EXISTS (
     )
     SELECT 1 FROM line JOIN workflow_tasks u ON u.caller_id = line.id WHERE u.role = 'undo' AND u.status <> 'cancelled'
 )"""
-_STILL_IN_USE = text(f"""
-    SELECT 1 FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
-    WHERE p.operation_id = :id AND p.kind = 'tool_planned' AND p.task_id <> :owner
+# The operations that were given to a task, `p.task_id`, which still counts on them. It does until it gives them up or,
+# if it is a redo of their maker's row, until it has finished.
+_GIVEN_AND_COUNTED_ON = f"""
+    SELECT p.operation_id FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
+        JOIN workflow_operations given ON given.id = p.operation_id
+    WHERE p.kind = 'tool_planned' AND p.task_id <> given.task_id
         AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
         AND NOT {_HAS_GIVEN_UP.format(task="p.task_id")}
         AND NOT EXISTS (
-            SELECT 1 FROM workflow_tasks t, workflow_tasks maker WHERE t.id = p.task_id AND maker.id = :owner
+            SELECT 1 FROM workflow_tasks t, workflow_tasks maker WHERE t.id = p.task_id AND maker.id = given.task_id
                 AND t.redo_of = COALESCE(maker.redo_of, maker.id) AND t.finished_at IS NOT NULL)
+"""
+_GIVEN_TO_TASKS = text(f"{_GIVEN_AND_COUNTED_ON} AND p.task_id IN :ids").bindparams(bindparam("ids", expanding=True))
+_STILL_IN_USE = text(f"""
+    SELECT 1 FROM ({_GIVEN_AND_COUNTED_ON} AND p.operation_id = :id) replays
     UNION ALL SELECT 1 FROM workflow_events WHERE operation_id = :id AND action = '{PRUNE_COPY}'
     UNION ALL SELECT 1 FROM workflow_tasks o WHERE o.id = :owner AND NOT {_HAS_GIVEN_UP.format(task="o.id")}
     LIMIT 1
@@ -58,6 +65,11 @@ _PUT_UNDO = text("""
 def is_shared(connection: Connection, operation_id: str, owner: str) -> bool:
     """Whether a task that made it or was given it still counts on it. A finished redo of the same row does not."""
     return connection.scalar(_STILL_IN_USE, {"id": operation_id, "owner": owner}) is not None
+
+
+def replays_counted_on(connection: Connection, task_ids: Sequence[str]) -> set[str]:
+    """The ids of other tasks' operations that these tasks were given, and still count on."""
+    return set(connection.scalars(_GIVEN_TO_TASKS, {"ids": task_ids}))
 
 
 def answer_is_shared(connection: Connection, question: IsShared, now: Moment) -> bool:
