@@ -282,7 +282,7 @@ def called_by(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
 
 
 def redos_of(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
-    """The later tasks of the rows that began with these, in their order."""
+    """The redos of the rows that began with these tasks, oldest first. Each has an id that sorts after the last."""
     query = select(tasks).order_by(func.length(tasks.c.id), tasks.c.id)
     found = (connection.execute(query.where(tasks.c.redo_of.in_(page))).all() for page in in_pages(ids, PAGE))
     return [TaskRow(*row) for page in found for row in page]

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, Self, Unpack
 
 from workflow.common.codes import Status
-from workflow.common.errors import InputError
+from workflow.common.errors import InputError, TaskConflict
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
@@ -104,7 +104,7 @@ class Job:
             if appends := [traced(each).queued(me, now, masker_for(each)) for each in new.values()]:
                 # Another process may have taken an id after the survey.
                 for id, task in store.write(partial(stored_files.queue, appends=appends)).result().items():
-                    new[id].check_same(task)
+                    _check_same(new[id], task)
             yield len(page)
 
     def submissions(self, store: Store | None, rows: list[Row]) -> Iterator[NewTask]:
@@ -193,3 +193,10 @@ def _masked(new: NewTask) -> Json:
     step = new.queued("", 0, masker_for(new)).steps[0]
     shown: Json = loads(step.masked or step.content or "")
     return shown
+
+
+def _check_same(new: NewTask, stored: TaskRow) -> None:
+    """Raises TaskConflict unless the task that has the new one's id is that very task, stored by another run."""
+    new.check_same(stored)
+    if stored.redo_of != new.step.redo_of:
+        raise TaskConflict(f"Another task has just taken the id {new.id}. Run the same command again.")

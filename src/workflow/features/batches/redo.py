@@ -3,9 +3,10 @@
 `features/inherited/operations.py` has the rule that keeps it from doing any of that again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count, filterfalse
 
 from workflow.common.codes import Status
 from workflow.common.text import Json, dumps, loads
@@ -41,9 +42,14 @@ class RowTasks:
         """Whether a run can do anything for it without a person."""
         return (task := self.newest) is None or not (task.is_over or task.status == Status.BLOCKED)
 
-    @property
-    def next_id(self) -> str:
-        return redo_id(self.row.id, len(self.tasks))
+    def redo_ids(self) -> Iterator[str]:
+        """The ids that its next redo could have, the lowest first. Each sorts after those of its tasks so far.
+
+        `redos_of` gives redos in that order, which unlike their times does not depend on any clock.
+        """
+        last = self.tasks[-1].id
+        ids = (f"{self.row.id}.redo-{number}" for number in count(len(self.tasks)))
+        return (id for id in ids if (len(id), id) > (len(last), last))
 
 
 def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
@@ -57,6 +63,19 @@ def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
         for redo in store.read(partial(tasks.redos_of, ids=ended)):
             found[redo.redo_of or ""].append(redo)
     return [RowTasks(row, found.get(row.id, []) if row.problem is None else []) for row in rows]
+
+
+def free_redo_ids(store: Store, rows: Sequence[RowTasks], is_in_file: Callable[[str], bool]) -> dict[str, str]:
+    """The id for each row's next redo, by the row's id. It passes over those of other tasks and of other rows.
+
+    An id that has just gone to a redo of the same row counts as free. So two runs of one command make one redo.
+    """
+    free: dict[str, str] = {}
+    choices = {each.row.id: filterfalse(is_in_file, each.redo_ids()) for each in rows}
+    while tried := {row_id: next(ids) for row_id, ids in choices.items() if row_id not in free}:
+        taken = store.read(partial(tasks.read_rows, ids=list(tried.values())))
+        free |= {row_id: id for row_id, id in tried.items() if id not in taken or taken[id].redo_of == row_id}
+    return free
 
 
 def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]) -> NewTask:
@@ -89,8 +108,3 @@ class AgentChanges:
 
 def _as_asked(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name not in _TRANSPORT}
-
-
-def redo_id(row_id: str, number: int) -> str:
-    """The id of a row's task. Number 0 is its first."""
-    return f"{row_id}.redo-{number}" if number else row_id

@@ -1,5 +1,6 @@
 """Sets the rows against the log, refuses what could run twice, and plans what this run submits. It writes nothing."""
 
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,7 @@ from workflow.definition.agent import Agent
 from workflow.features.batches import stored_files
 from workflow.features.batches.reading.cells import BadLine, quoted
 from workflow.features.batches.reading.files import Problems
-from workflow.features.batches.redo import AgentChanges, RowTasks, with_tasks
+from workflow.features.batches.redo import AgentChanges, RowTasks, free_redo_ids, with_tasks
 from workflow.features.batches.repeats import Repeat, Repeats, differences, listed
 from workflow.features.batches.rows import Row, RowReader
 from workflow.features.batches.summary import BatchSummary
@@ -65,8 +66,10 @@ class Survey:
             answered = [task.id for each in found if (task := each.newest) and task.status == Status.COMPLETED]
             outdated = self._changes.among(answered) if self._changes else set()
             edited = self._edited(found)
+            wanted = [each for each in found if self._wants_redo(each, edited, outdated)]
+            redo_ids = free_redo_ids(self._store, wanted, rows.has) if self._store else {}
             for each in found:
-                self._place(plan, each, edited.get(each.row.id), outdated)
+                self._place(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
         self._problems.raise_if_any()
         whole = plan.whole
         rows.refuse_if_all_skipped(whole.skipped)
@@ -82,19 +85,27 @@ class Survey:
                 return id
         raise InputError(f"{self._rows.name} has no row {quoted(given)} to redo. Give an id from the results.")
 
-    def _place(self, plan: RunPlan, found: RowTasks, edited: list[str] | None, outdated: set[str]) -> None:
+    def _wants_redo(self, found: RowTasks, edited: Collection[str], outdated: Collection[str]) -> bool:
+        if (task := found.newest) is None:
+            return False
+        has_changed = task.id in outdated or found.row.id in edited
+        return found.row.id in self._asked or (self._choices.redo_changed and has_changed)
+
+    def _place(
+        self, plan: RunPlan, found: RowTasks, edited: list[str] | None, outdated: set[str], redo_id: str | None
+    ) -> None:
+        """Count one row into the plan, and note which task to submit for it. It has a `redo_id` if a redo is wanted."""
         row, task, whole = found.row, found.newest, plan.whole
         is_outdated = task is not None and task.id in outdated
-        is_wanted = row.id in self._asked or (self._choices.redo_changed and (is_outdated or edited is not None))
-        obstacle = task and self._why_no_redo(found, task)
-        is_redone = task is not None and is_wanted and not obstacle
+        obstacle = task and self._why_no_redo(found, task, redo_id or next(found.redo_ids()))
+        is_redone = redo_id is not None and not obstacle
         problem = row.problem
-        if task and edited is not None and not is_redone:
+        if found.tasks and (other_row := found.tasks[0].redo_of):
+            problem = f"the id {quoted(row.id)} belongs to a redo of the row {quoted(other_row)}. Give it another id."
+            self._refuse(row, problem)
+        elif task and edited is not None and not is_redone:
             problem = self._conflict(task, edited, can_redo=not obstacle)
-            if self._rows.skips_bad_rows:
-                self._rows.skip(row, problem)
-            else:
-                self._problems.add(BadLine(row.line, problem))
+            self._refuse(row, problem)
         elif obstacle and row.id in self._asked and task and task.status in FINISHED:
             raise InputError(f"The row {quoted(row.id)} cannot be redone, so nothing was run. {obstacle}")
         if problem:
@@ -111,7 +122,7 @@ class Survey:
             plan.within.rows += 1
             whole.redone += is_redone
             if task is None or is_redone:
-                self._rows.plan(row, found.next_id)
+                self._rows.plan(row, redo_id or row.id)
                 return
         else:
             whole.beyond_limit += is_due
@@ -120,7 +131,13 @@ class Survey:
             for summary in (whole, plan.within) if is_within else (whole,):
                 summary.count(task)
 
-    def _why_no_redo(self, found: RowTasks, task: TaskRow) -> str | None:
+    def _refuse(self, row: Row, problem: str) -> None:
+        if self._rows.skips_bad_rows:
+            self._rows.skip(row, problem)
+        else:
+            self._problems.add(BadLine(row.line, problem))
+
+    def _why_no_redo(self, found: RowTasks, task: TaskRow, redo_id: str) -> str | None:
         if task.agent != self._agent.name or task.tenant != found.row.tenant:
             return "Its task is another agent's, or another tenant's."
         if any(each.erased_at is not None for each in found.tasks):
@@ -129,7 +146,7 @@ class Survey:
             return f"It failed, and has no answer to replace. Run: workflow retry {task.id}"
         if task.status != Status.COMPLETED:
             return f"It is {task.status}, and has no answer to replace."
-        return None if is_name(found.next_id) else f"The id of a redo would have over {MAX_NAME_CHARS} characters."
+        return None if is_name(redo_id) else f"The id of a redo would have over {MAX_NAME_CHARS} characters."
 
     def _edited(self, page: list[RowTasks]) -> dict[str, list[str]]:
         """The rows that are not what their tasks were given, each with the columns that differ, if they are known."""
