@@ -114,6 +114,8 @@ def _groups(title: str, groups: dict[str, "Group"]) -> Iterator[str]:
 def _remarks(summary: "BatchSummary") -> Iterator[str]:
     if summary.skipped:
         yield f"Bad rows skipped: {summary.skipped:,}. The --output of a run has the cause of each."
+    if summary.undone:
+        yield f"Rows with undone effects: {summary.undone:,}. The --output of a run names them in effects_undone."
     if summary.outdated:
         yield (
             f"Answers from before the agent's instructions, model, tools or options changed: {summary.outdated:,}. "

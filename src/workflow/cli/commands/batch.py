@@ -153,7 +153,7 @@ def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
         if not store.is_open:
             note(f"There is no log in {store.database} yet, so every row counts as new.")
     if as_json:
-        names = ("rows", "new", "already_done", "skipped", "redone", "outdated", "beyond_limit")
+        names = ("rows", "new", "already_done", "skipped", "redone", "undone", "outdated", "beyond_limit")
         inputs = [{"id": id, "input": input} for id, input in summary.first_inputs.items()]
         say_json({name: getattr(summary, name) for name in names} | {"first_inputs": inputs})
         return

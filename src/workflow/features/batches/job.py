@@ -17,9 +17,10 @@ from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.features.batches import stored_files
-from workflow.features.batches.redo import RowTasks, as_redo, with_tasks
+from workflow.features.batches.redo import RowTasks, as_redo, undone_by_row, with_tasks
 from workflow.features.batches.results.output import check_output, write_output
 from workflow.features.batches.results.records import RowResult, columns_for
+from workflow.features.batches.results.undone import Undone
 from workflow.features.batches.rows import Row, RowOptions, Rows, read_file
 from workflow.features.batches.summary import BatchSummary
 from workflow.features.batches.survey import Choices, RunPlan, Survey
@@ -122,9 +123,8 @@ class Job:
 
     def count(self, store: Store, summary: BatchSummary) -> None:
         for page in self.rows.pages(tasks.PAGE):
-            for each in with_tasks(store, page):
-                if task := each.newest:
-                    summary.count(task)
+            found = with_tasks(store, page)
+            _count(summary, found, undone_by_row(store, found))
 
     def results(self, store: Store, summary: BatchSummary | None = None) -> Iterator[RowResult]:
         """One for each row, in the file's order. `summary` counts them from the same reading."""
@@ -133,11 +133,13 @@ class Job:
             newest = [task for each in found if (task := each.newest)]
             shown = self.tasks_shown(store, newest)
             others = self.tasks_shown(store, [task for each in found for task in each.tasks if task is not each.newest])
+            undone = undone_by_row(store, found)
+            if summary:
+                _count(summary, found, undone)
             for each in found:
-                if summary and (task := each.newest):
-                    summary.count(task)
                 result = self.result(each.row, *(next(shown) if each.tasks else (None, None)))
-                yield replace(result, superseded=[next(others)[0] for _ in each.tasks[1:]])
+                superseded = [next(others)[0] for _ in each.tasks[1:]]
+                yield replace(result, superseded=superseded, undone=undone.get(each.row.id, {}))
 
     def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[tuple[Task, Json]]:
         """Each masked task, and its submission less all that any of its steps or today's agent takes for sensitive."""
@@ -200,3 +202,10 @@ def _check_same(new: NewTask, stored: TaskRow) -> None:
     new.check_same(stored)
     if stored.redo_of != new.step.redo_of:
         raise TaskConflict(f"Another task has just taken the id {new.id}. Run the same command again.")
+
+
+def _count(summary: BatchSummary, page: list[RowTasks], undone: dict[str, Undone]) -> None:
+    summary.undone += len(undone)
+    for each in page:
+        if task := each.newest:
+            summary.count(task)

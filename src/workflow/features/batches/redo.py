@@ -13,6 +13,7 @@ from workflow.common.text import Json, dumps, loads
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.features.batches import stored_files
+from workflow.features.batches.results.undone import Undone, read_undone
 from workflow.features.batches.rows import Row
 from workflow.features.inherited.operations import account_of
 from workflow.log.steps import REDO
@@ -63,6 +64,16 @@ def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
         for redo in store.read(partial(tasks.redos_of, ids=ended)):
             found[redo.redo_of or ""].append(redo)
     return [RowTasks(row, found.get(row.id, []) if row.problem is None else []) for row in rows]
+
+
+def undone_by_row(store: Store, rows: Sequence[RowTasks]) -> dict[str, Undone]:
+    """The effects of any of a row's tasks that have been undone, by the id of each row that has some."""
+    row_ids = {task.id: each.row.id for each in rows for task in each.tasks}
+    by_task = store.read(partial(read_undone, task_ids=list(row_ids))) if row_ids else {}
+    by_row: dict[str, Undone] = {}
+    for task_id in row_ids.keys() & by_task.keys():
+        by_row.setdefault(row_ids[task_id], {}).update(by_task[task_id])
+    return by_row
 
 
 def free_redo_ids(store: Store, rows: Sequence[RowTasks], is_in_file: Callable[[str], bool]) -> dict[str, str]:

@@ -90,6 +90,7 @@ class BatchSummary:
     failures: dict[str, Group] = field(default_factory=dict)  # by code
     blocks: dict[str, Group] = field(default_factory=dict)  # by reason
     completed_with_tool_errors: int = 0
+    undone: int = 0  # rows with an effect that has been undone since, or whose undo is not settled
     tokens: int = 0
     name: str | None = None  # of the batch; None for a dry run or a rehearsal
     cost: float | None = None  # of the whole batch so far, where prices are known

@@ -13,7 +13,7 @@ from workflow.definition.agent import Agent
 from workflow.features.batches import stored_files
 from workflow.features.batches.reading.cells import BadLine, quoted
 from workflow.features.batches.reading.files import Problems
-from workflow.features.batches.redo import AgentChanges, RowTasks, free_redo_ids, with_tasks
+from workflow.features.batches.redo import AgentChanges, RowTasks, free_redo_ids, undone_by_row, with_tasks
 from workflow.features.batches.repeats import Repeat, Repeats, differences, listed
 from workflow.features.batches.rows import Row, RowReader
 from workflow.features.batches.summary import BatchSummary
@@ -70,6 +70,7 @@ class Survey:
             redo_ids = free_redo_ids(self._store, wanted, rows.has) if self._store else {}
             for each in found:
                 self._place(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
+            plan.whole.undone += len(undone_by_row(self._store, found)) if self._store else 0
         self._problems.raise_if_any()
         whole = plan.whole
         rows.refuse_if_all_skipped(whole.skipped)

@@ -1,14 +1,16 @@
 """What became of a row: as an object for JSON Lines, and as columns for a spreadsheet."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from workflow.common.codes import Status
 from workflow.common.text import Json, dumps
+from workflow.features.batches.results.undone import Undone
 from workflow.features.batches.summary import RehearsedCall
 from workflow.log.steps import FunctionCallOutput, OutputStatus
 from workflow.loop.outcomes import key_text
+from workflow.loop.state import Call
 from workflow.loop.task import Task
 
 SKIPPED = "skipped"
@@ -38,6 +40,7 @@ COLUMNS: Columns = {
     "effects_made": ("effects_made",),
     "effects_replayed": ("effects_replayed",),
     "redone_as": ("redone_as",),
+    "effects_undone": ("effects_undone",),
 }
 
 
@@ -51,6 +54,7 @@ class RowResult:
     problem: str | None = None
     rehearsed: list[RehearsedCall] | None = None  # if its task is a rehearsal's
     superseded: Sequence[Task] = ()  # the row's other tasks, if it was redone
+    undone: Undone = field(default_factory=dict)  # of the effects of all those tasks
 
     def to_json(self, of_task: Json | None = None) -> Json:
         """`of_task` is the task's object, if the caller has a fuller one."""
@@ -65,26 +69,48 @@ class RowResult:
         answered = [task for task in self.superseded if task.status is Status.COMPLETED]
         if answered and self.task.status is not Status.COMPLETED:  # only an answer replaces an answer
             record = record | {"answer": answered[-1].to_json()["answer"]}
+        if self.undone:
+            record = record | {"effects_undone": self._undone_effects()}
         return record if self.task.id == self.id else record | {"id": self.id, "redone_as": self.task.id}
 
     def for_table(self) -> Json:
         if self.rehearsed is not None:
             would = "; ".join(f"would {call.would}: {call.tool} {dumps(call.arguments)}" for call in self.rehearsed)
             return self.to_json() | {"effects_rehearsed": would or None, "cells": self.cells}
-        own = [self.task] if self.task else []
-        # A refund stands, whichever of the row's tasks made it.
-        made, replayed = _effects([*self.superseded, *own], OutputStatus.OK), _effects(own, OutputStatus.REPLAYED)
-        return self.to_json() | {"effects_made": made, "effects_replayed": replayed, "cells": self.cells}
+        record, own = self.to_json(), [self.task] if self.task else []
+        return record | {
+            # A refund stands, whichever of the row's tasks made it.
+            "effects_made": self._standing_effects([*self.superseded, *own], OutputStatus.OK),
+            "effects_replayed": self._standing_effects(own, OutputStatus.REPLAYED),
+            "effects_undone": "; ".join(record.get("effects_undone", ())) or None,
+            "cells": self.cells,
+        }
+
+    def _standing_effects(self, tasks: Iterable[Task], status: OutputStatus) -> str | None:
+        calls = _calls_with_effects(tasks, status)
+        return "; ".join(_effect_name(call) for call in calls if _effect_id(call) not in self.undone) or None
+
+    def _undone_effects(self) -> list[str]:
+        """Each is named once, although a redo may have been given what the row's first task made."""
+        calls = _calls_with_effects(filter(None, [*self.superseded, self.task]), OutputStatus.OK, OutputStatus.REPLAYED)
+        names = {_effect_id(call): _effect_name(call) for call in calls}
+        return [name + self.undone[id] for id, name in names.items() if id in self.undone]
 
 
-def _effects(tasks: Iterable[Task], status: OutputStatus) -> str | None:
-    named = (
-        call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
-        for task in tasks
-        for call in task.state.calls.values()
-        if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status is status
-    )
-    return "; ".join(named) or None
+def _calls_with_effects(tasks: Iterable[Task], *statuses: OutputStatus) -> Iterator[Call]:
+    for task in tasks:
+        for call in task.state.calls.values():
+            if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status in statuses:
+                yield call
+
+
+def _effect_id(call: Call) -> str:
+    """The key under which `Undone` would have the call's effect."""
+    return call.child_ended.child if call.child_ended else call.operation_id or ""
+
+
+def _effect_name(call: Call) -> str:
+    return call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
 
 
 def columns_for(answer_fields: Iterable[str], input_columns: Iterable[str], *, rehearsal: bool = False) -> Columns:
