@@ -6,7 +6,6 @@ from typing import Any
 from workflow.common.codes import Role
 from workflow.database.store import Store
 from workflow.features.batch_api import job_requests
-from workflow.features.batch_api.delivery import JobDelivery
 from workflow.features.batch_api.poller import BatchJobPoller
 from workflow.features.batches import admission as batches
 from workflow.features.children import rules as child_rules
@@ -27,7 +26,6 @@ from workflow.features.undo import rules as undo_rules
 from workflow.features.undo import storage as undo_storage
 from workflow.features.undo import tasks as undo_tasks
 from workflow.features.watch import live_text
-from workflow.features.watch import storage as watch_storage
 from workflow.loop import consent
 from workflow.loop.actions import Rules
 from workflow.loop.decide import model_program
@@ -107,11 +105,11 @@ FEATURES = Features(
         "plain": DirectDelivery,
         "stream": DirectDelivery,
         "background": BackgroundDelivery,
-        "batch": JobDelivery,
+        "batch": job_requests.JobDelivery,
     },
     context_fields=(undo_rules.undoing_of,),
     on_register=(undo_storage.register_undos,),
-    after_workers_left=(watch_storage.remove_left_behind,),
+    after_workers_left=(live_text.remove_left_behind,),
     masking=Masker.knowing,
     decisions=DECISIONS,
     queue_limits=QueueLimits(batches.limit_lanes, batches.room_in, batches.claim_within_limits),

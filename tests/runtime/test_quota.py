@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support.rig import turns
-from workflow.features.limits.quota import Quota
+from workflow.features.limits.pacing import Quota
 from workflow.testing import Reply, say
 
 

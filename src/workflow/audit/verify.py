@@ -15,7 +15,7 @@ from workflow.common.codes import FINISHED
 from workflow.database.connections import Database
 from workflow.database.guards import broken_guards
 from workflow.database.tables import definitions, events, operations, steps, tasks
-from workflow.features.retention.copies import ERASE_COPY
+from workflow.features.retention.erasing import ERASE_COPY
 from workflow.features.retention.pruning import PRUNE
 from workflow.features.undo.storage import PRUNE_COPY
 from workflow.ledger.policy import CREATE_JOB

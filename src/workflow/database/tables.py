@@ -182,7 +182,7 @@ batch_spending = Table(
     *_required(responses=BigInteger, unpriced=BigInteger, tokens=BigInteger, cost=Double),
 )
 
-# No part of the log: its rows last as long as their request. See `features/watch/storage.py`.
+# No part of the log: its rows last as long as their request. See `features/watch/live_text.py`.
 live_text = Table(
     "workflow_live_text",
     metadata,

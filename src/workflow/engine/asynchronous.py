@@ -18,8 +18,8 @@ from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
 from workflow.engine.submitting import TaskOptions, checked_submission
 from workflow.features.batches import rehearsal, running
+from workflow.features.batches.batch_file import BatchFile
 from workflow.features.batches.control import check_rehearsal, settings_of
-from workflow.features.batches.job import Job
 from workflow.features.batches.rows import RowOptions, Rows
 from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.features.watch.events import Event, Finished
@@ -60,7 +60,7 @@ class AsyncEngine:
         self.store, self.operator, self.app = host.store, host.operator, host.app
         self._records, self._scheduler = host.records, host.scheduler
         self.deploys = self._scheduler.resources.deploys
-        self.run_job = partial(running.run_job, self._scheduler, self._records)
+        self.run_file = partial(running.run_file, self._scheduler, self._records)
         self._watchers = Watchers(self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
@@ -282,7 +282,7 @@ class AsyncEngine:
         known = self.app.agent(agent)
         check_rehearsal(rehearse, dry_run=dry_run, submit_only=submit_only)
         job = await helper_threads.call(
-            Job,
+            BatchFile,
             known,
             path,
             output=output,
@@ -303,7 +303,7 @@ class AsyncEngine:
                         self.store, FEATURES, self._scheduler.resources.rates, job, run, settings
                     )
             await self._host.open()
-            summary = await self.run_job(job, settings, submit_only=submit_only, on_progress=on_progress)
+            summary = await self.run_file(job, settings, submit_only=submit_only, on_progress=on_progress)
         self.last_stop = summary.stop
         return summary
 

@@ -14,7 +14,7 @@ from workflow.database.writer import Probe
 from workflow.definition.agent import Agent
 from workflow.engine.app import App, app_names
 from workflow.engine.operator import operator_over
-from workflow.features.masking.remasking import masker_for
+from workflow.features.masking.masker import masker_for
 from workflow.features.threads import threads
 from workflow.features.tracing.observer import traced
 from workflow.loop.state import State

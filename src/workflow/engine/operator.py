@@ -26,8 +26,8 @@ from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.features.batches.control import Batch, list_batches, set_paused
 from workflow.features.children.tasks import child_of
-from workflow.features.masking.masker import Masker
-from workflow.features.masking.remasking import mask_again, masker_of
+from workflow.features.masking.masker import Masker, masker_of
+from workflow.features.masking.remasking import mask_again
 from workflow.features.restores import recovering
 from workflow.features.restores.evidence import continuity_of
 from workflow.features.restores.forgotten import objection_to_verdict

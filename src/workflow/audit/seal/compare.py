@@ -24,7 +24,7 @@ from workflow.audit.seal.file import SealFile
 from workflow.common.errors import InputError
 from workflow.database.connections import Database
 from workflow.database.tables import events, identity, metadata, operations, steps, tasks
-from workflow.features.retention.copies import ERASE_COPY, is_erased_copy
+from workflow.features.retention.erasing import ERASE_COPY, is_erased_copy
 from workflow.ledger.operation import NO_TASK
 from workflow.store.tasks import TaskRow, read_rows
 

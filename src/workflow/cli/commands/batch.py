@@ -17,7 +17,7 @@ from workflow.common.text import dumps
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.operator import Operator
-    from workflow.features.batches.job import Job
+    from workflow.features.batches.batch_file import BatchFile
     from workflow.features.batches.named_batches import BatchSettings
     from workflow.features.batches.summary import BatchSummary
 
@@ -99,12 +99,12 @@ def batch(
     """
     from workflow.cli.progress import showing_progress
     from workflow.definition.app import pick_agent
+    from workflow.features.batches.batch_file import BatchFile
     from workflow.features.batches.control import check_rehearsal, settings_of
-    from workflow.features.batches.job import Job
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
         with showing_progress() as show:
-            summary = await engine.run_job(job, settings, submit_only=submit_only, on_progress=show)
+            summary = await engine.run_file(job, settings, submit_only=submit_only, on_progress=show)
         if as_json:
             _print_tasks(job, engine.operator)
         lines = batch_reports.of_run(summary, output, submit_only=submit_only, redo_changed=given["redo_changed"])
@@ -115,7 +115,7 @@ def batch(
     settings = settings_of(file, given["prefix"], **{name: given.pop(name) for name in _OF_THE_BATCH})
     chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.
-    with Job(chosen, file, output=output, rehearse=rehearse, **given) as job:
+    with BatchFile(chosen, file, output=output, rehearse=rehearse, **given) as job:
         for remark in job.rows.reading.notes:
             note(one_line(remark))
         if dry_run:
@@ -136,7 +136,7 @@ def _tell(lines: Iterable[str], *, as_json: bool) -> None:
         (note if as_json else report)(one_line(line))
 
 
-def _print_tasks(job: "Job", operator: "Operator") -> None:
+def _print_tasks(job: "BatchFile", operator: "Operator") -> None:
     from workflow.cli.tasks import as_object, unknown_of
 
     for result in job.results(operator.open()):
@@ -144,7 +144,7 @@ def _print_tasks(job: "Job", operator: "Operator") -> None:
         report(dumps(result.to_json(as_object(task, unknown_of(operator, task)) if task else None)))
 
 
-def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
+def _dry_run(job: "BatchFile", db: str | None, *, as_json: bool) -> None:
     from workflow.features.batches.running import preview
     from workflow.wiring import store_at
 
@@ -161,7 +161,7 @@ def _dry_run(job: "Job", db: str | None, *, as_json: bool) -> None:
         say(line)
 
 
-def _rehearse(job: "Job", db: str | None, settings: "BatchSettings", *, as_json: bool) -> int:
+def _rehearse(job: "BatchFile", db: str | None, settings: "BatchSettings", *, as_json: bool) -> int:
     """Returns the exit code."""
     from workflow.features.batches.rehearsal import rehearse
     from workflow.runtime.resources import Rates

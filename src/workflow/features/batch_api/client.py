@@ -33,6 +33,8 @@ _MISSING = NoReply(NoReplyCause.TRANSIENT, "The job ended with no result for thi
 
 
 class RemoteJob(NamedTuple):
+    """A job as the provider reports it."""
+
     id: str
     status: str
     result_files: list[str]
@@ -48,15 +50,20 @@ def request_line(custom_id: str, body: Json) -> bytes:
 
 
 class BatchApi:
+    """Calls to the provider's files and jobs, with one model's client. Each returns a `NoReply` if it fails."""
+
     def __init__(self, model: Model) -> None:
         # The SDK's own retry of a create whose reply was lost would make a second job.
         self._client, self._model = model.client.with_options(max_retries=0), model
 
     async def upload(self, operation_id: str, requests: IO[bytes]) -> str | NoReply:
+        """Upload a job's requests, and return the file's id."""
         file = (f"{operation_id}.jsonl", requests, "application/jsonl")
         return _id_of(await self._try(self._client.files.create(file=file, purpose="batch"), _NO_BATCH_API))
 
     async def create(self, operation_id: str, file_id: str, timeout: float) -> str | NoReply:
+        """Create a job for an uploaded file, marked with its operation, and return the provider's id for it."""
+
         async def in_time() -> object:
             async with asyncio.timeout(timeout):
                 return await self._client.batches.create(
@@ -103,7 +110,7 @@ class BatchApi:
         return _miss_of(await self._try(self._client.batches.cancel(job_id)))
 
     async def download(self, file_id: str, into: IO[bytes]) -> NoReply | None:
-        """A file that is gone holds nothing."""
+        """Add a file's content to `into`. A file that is gone holds nothing."""
 
         async def copy() -> None:
             async with self._client.files.with_streaming_response.content(file_id) as response:
@@ -117,7 +124,7 @@ class BatchApi:
         return _unless_gone(await self._try(self._client.files.delete(file_id)))
 
     async def uploads_of(self, operation_id: str, made_after: float) -> list[str] | NoReply:
-        """For when the reply to an upload may have been lost."""
+        """The ids of the files that were uploaded for a job, for when the reply to an upload may have been lost."""
 
         async def look() -> list[str]:
             found = []
@@ -130,7 +137,7 @@ class BatchApi:
         return await self._try(look())
 
     def results(self, lines: IO[bytes]) -> Iterator[tuple[str, ModelReply | NoReply]]:
-        """By custom id. A line that cannot be read answers no request."""
+        """Each result in a downloaded file, with its custom id. A line that cannot be read answers no request."""
         for line in lines:
             try:
                 result = loads(text := line.decode(errors="replace"))

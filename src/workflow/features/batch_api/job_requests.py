@@ -1,29 +1,77 @@
-"""The requests that go through the provider's Batch API. One has a row from its step until the step that answers it.
+"""A task's side of the Batch API: it leaves its request for a job, and takes the result when the job has brought one.
 
-The row holds no part of the request, which is rebuilt from the log. It holds the result until the task has stored that.
-A cancelled task's row stays while its job runs, since an answer that comes all the same is paid for.
+A request has a row from its step until the step that answers it. The row holds no part of the request, which is rebuilt
+from the log. It holds the result until the task has stored that. A cancelled task's row stays while its job runs, since
+an answer that comes all the same is paid for.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
-from typing import NamedTuple, Self
+from functools import cache, partial
+from typing import NamedTuple, Self, cast
 
 from sqlalchemy import Connection, TextClause, bindparam, select, text
 
-from workflow.common.codes import NoReplyCause, Status, WaitReason
+from workflow.common.codes import Failure, NoReplyCause, Status, WaitReason
 from workflow.common.text import Json, dumps, loads
 from workflow.database import bulk, queue
 from workflow.database.tables import job_requests, tasks
-from workflow.log.steps import RequestEnded, RequestSent, TurnStep
+from workflow.log.steps import RequestEnded, RequestSent, ResponseReceived, TurnStep, changed
+from workflow.loop.actions import Wait, Write
+from workflow.responses import requests
 from workflow.responses.replies import ModelReply, NoReply
+from workflow.runtime.claimed import ClaimedTask
+from workflow.runtime.deliveries import next_request, steps_for
+from workflow.runtime.runs import Stop
+from workflow.runtime.seams import Delivery
 from workflow.store.commit import Append, Commit, CommitPart, Stage
 from workflow.store.decisions import Decisions, Judged
+
+# What a line of a job's file holds beside the body.
+_LINE_BYTES = 128
+_IN_NO_JOB = NoReply(NoReplyCause.LOST, "The request is in no job.")
+_AWAITS_JOB = Wait(WaitReason.JOB, awaits="its response from the Batch API")
 
 _request = job_requests.c
 _FORGET = job_requests.delete().where(_request.id.in_(bindparam("ids", expanding=True)))
 _RESULT = select(_request.job_id, _request.result).where(_request.id == bindparam("id"))
+
+
+class JobDelivery(Delivery):
+    """The `Delivery` that sends a request in a job."""
+
+    def __init__(self, task: ClaimedTask) -> None:
+        self._task = task
+
+    async def open(self) -> AsyncIterator[Write]:
+        task, step = self._task, next_request(self._task)
+        yield Write([changed(step, background=False, job_bytes=_LINE_BYTES + self._body_bytes(step))])
+        yield Write((), parts=[RequestRow(cast(RequestSent, task.state.request))])
+        task.observed.collect_later = _AWAITS_JOB
+
+    def _body_bytes(self, step: RequestSent) -> int:
+        state, fields = self._task.state, self._task.prepared.fields
+        body = requests.body(fields, step, state.history, state.submission.get("instructions"), approval_forced=False)
+        return len(dumps(body).encode()) + sum(len(dumps(item).encode()) + 1 for item in state.history.outbox)
+
+    async def collect(self, request: RequestSent) -> Write | None:
+        task, routes = self._task, self._task.prepared.routes
+        id = id_of(task.state.task_id, request)
+        found = await task.store.read_async(partial(read_result, id=id))
+        if found and found.result is None:
+            task.observed.collect_later = _AWAITS_JOB
+            return None
+        result = decode_result(found.result) if found and found.result else _IN_NO_JOB
+        is_priced = routes and not isinstance(result, NoReply)
+        cost = routes[0].prices.cost(cast(ModelReply, result), request.at, batched=True) if is_priced else None
+        end, following = steps_for(task, result, cost)
+        if isinstance(end, ResponseReceived):
+            task.run.spend(end.tokens)
+        elif isinstance(result, NoReply) and result.cause is NoReplyCause.UNAVAILABLE:
+            task.run.stop(Stop(Failure.MODEL_UNAVAILABLE, task.masker.text(result.message)))
+        job_id = found and found.job_id
+        return Write([changed(end, job=job_id), *following], parts=[RequestRow(end)] if job_id else [])
 
 
 class JobResult(NamedTuple):
@@ -79,6 +127,7 @@ class Withdrawal(CommitPart):
 
 
 def withdraw_request(connection: Connection, judged: Judged, decisions: Decisions) -> Withdrawal | None:
+    """What takes back the request that a task had left for a job, when the task is cancelled."""
     request = judged.state.request
     return Withdrawal(id_of(judged.state.task_id, request)) if request and request.job_bytes else None
 
@@ -89,17 +138,20 @@ def read_result(connection: Connection, id: str) -> JobResult | None:
 
 
 def answer(connection: Connection, job_id: str, results: dict[str, str]) -> None:
-    """By request id. The first result for a request counts."""
+    """Store a job's results, which are given by request id. The first result for a request counts."""
     rows: list[Json] = [{"id": id, "job_id": job_id, "result": result} for id, result in results.items()]
     bulk.run(connection, _statements(connection.dialect.name)[1], rows)
 
 
-def has_news(connection: Connection) -> bool:
+def has_new_results(connection: Connection) -> bool:
     return connection.execute(select(_request.id).where(_request.is_news.is_not(None)).limit(1)).first() is not None
 
 
 def wake_answered(connection: Connection, limit: int) -> list[str]:
-    """A task that is not waiting yet keeps its news for a later call. Returns those that were made due."""
+    """Make due the waiting tasks whose results have come, and return their ids.
+
+    A task that is not waiting yet is woken by a later call.
+    """
     wants_it = (tasks.c.code == WaitReason.JOB.value) | (tasks.c.status == Status.CANCELLED.value)
     is_waiting = wants_it & tasks.c.worker.is_(None) & tasks.c.due_at.is_(None)
     waits = select(is_waiting).where(tasks.c.id == _request.task_id).scalar_subquery()
@@ -115,6 +167,7 @@ def wake_answered(connection: Connection, limit: int) -> list[str]:
 
 @cache
 def _statements(dialect: str) -> tuple[TextClause, TextClause]:
+    """The statements that add requests, and that store their results."""
     rows = bulk.rows(dialect, bulk.types_of(job_requests))
     add = f"""
         INSERT INTO workflow_job_requests (id, task_id, turn, model, size, created_at, agent, batch)
@@ -131,13 +184,13 @@ def _statements(dialect: str) -> tuple[TextClause, TextClause]:
     return text(add), text(give)
 
 
-def packed(result: ModelReply | NoReply) -> str:
+def encode_result(result: ModelReply | NoReply) -> str:
     if isinstance(result, NoReply):
         return dumps({"miss": asdict(result)})
     return dumps({"wire": result.to_store(), "request_id": result.request_id})
 
 
-def unpacked(text: str) -> ModelReply | NoReply:
+def decode_result(text: str) -> ModelReply | NoReply:
     kept = loads(text)
     if miss := kept.get("miss"):
         return NoReply(**miss | {"cause": NoReplyCause(miss["cause"])})

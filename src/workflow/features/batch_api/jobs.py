@@ -31,8 +31,8 @@ FIRST_JOB_UNDER_A_BUDGET = 100
 # The provider takes 2,000 jobs an hour.
 _SPACING_SECONDS = 2.0
 # For this long after a job met the limit on enqueued tokens, its model gets one smaller job at a time.
-_CROWDED_SECONDS = 3600.0
-_CROWDED_SPACING_SECONDS = 30.0
+_SMALLER_JOBS_SECONDS = 3600.0
+_SMALLER_JOBS_SPACING_SECONDS = 30.0
 
 _job, _request = jobs.c, job_requests.c
 _IS_OPEN, _IS_UNSENT = _job.due_at.is_not(None), _request.job_id.is_(None)
@@ -69,13 +69,15 @@ class Unsent(NamedTuple):
 
 
 class Formed(NamedTuple):
+    """What came of trying to form a job: the job, a time to try again, or its batch's reason to send nothing."""
+
     job_id: str | None = None
     again_at: float | None = None  # when it is worth trying again, if no job is in the way
     hold: Ending | None = None
 
 
 def any_for(agents: Collection[str]) -> Any:
-    """Whether these agents have anything on its way to or from the provider."""
+    """A SQL condition: whether these agents have anything on its way to or from the provider."""
     is_open = select(_job.id).where(_IS_OPEN, _job.agent.in_(agents)).exists()
     is_unsent = select(_request.id).where(_IS_UNSENT, _request.agent.in_(agents)).exists()
     return is_open | is_unsent | select(_request.id).where(_request.is_news.is_not(None)).exists()
@@ -92,7 +94,7 @@ def unsent(connection: Connection, agents: Collection[str]) -> list[Unsent]:
 
 
 def due_times(connection: Connection, agents: Collection[str]) -> dict[str, float]:
-    """By job. One whose tasks have all been cancelled is due at once."""
+    """When each open job of these agents is due, by its id. One whose tasks have all been cancelled is due at once."""
     query = select(_job.id, _job.due_at, _job.emptied_at.is_(None) & ~_HAS_REQUESTS)
     rows = connection.execute(query.where(_IS_OPEN, _job.agent.in_(agents)).order_by(_job.created_at)).all()
     return {id: 0.0 if is_emptied else due_at for id, due_at, is_emptied in rows}
@@ -111,14 +113,14 @@ def form(connection: Connection, group: Unsent, now: float) -> Formed:
             left = FIRST_JOB_UNDER_A_BUDGET if batch.requests_left is None else ceil(batch.requests_left)
             most = min(most, left - connection.execute(in_jobs).scalar_one())
 
-    lately = (_job.agent == group.agent, _job.model == group.model, _job.created_at > now - _CROWDED_SECONDS)
+    lately = (_job.agent == group.agent, _job.model == group.model, _job.created_at > now - _SMALLER_JOBS_SECONDS)
     latest, next_size = connection.execute(
         select(func.max(_job.created_at), func.min(_job.next_size)).where(*lately)
     ).one()
     if next_size is not None:
         most_bytes = next_size
         most = 0 if _others_open(connection, group.model, "") else most
-    ready_at = (latest or 0.0) + (_SPACING_SECONDS if next_size is None else _CROWDED_SPACING_SECONDS)
+    ready_at = (latest or 0.0) + (_SPACING_SECONDS if next_size is None else _SMALLER_JOBS_SPACING_SECONDS)
     if most < 1 or now < ready_at:
         return Formed(again_at=max(ready_at, now + _SPACING_SECONDS) if most < 1 else ready_at)
 
@@ -147,7 +149,7 @@ def form(connection: Connection, group: Unsent, now: float) -> Formed:
 
 
 def take(connection: Connection, job_id: str, worker: str, now: Moment) -> JobRow | None:
-    """None if it has ended, or another live worker holds it."""
+    """Hold a job for this worker, and return its row. None if it has ended, or another live worker holds it."""
     row = connection.execute(select(jobs).where(_job.id == job_id, _IS_OPEN).with_for_update(skip_locked=True)).first()
     if row is None or (row.worker not in (None, worker) and row.worker in liveness.live_workers(connection, now)):
         return None
@@ -161,7 +163,10 @@ def take(connection: Connection, job_id: str, worker: str, now: Moment) -> JobRo
 
 
 def change(connection: Connection, job: JobRow, **values: Any) -> JobRow:
-    """Raises Stale if the job has gone to another worker. With no values, it only checks that."""
+    """Update a job that this worker holds, and return its new row.
+
+    Raises Stale if the job has gone to another worker. With no values, it only checks that.
+    """
     held = jobs.update().where(_job.id == job.id, _job.worker == job.worker)
     if not connection.execute(held.values({"worker": job.worker} | values)).rowcount:
         raise Stale
@@ -169,7 +174,10 @@ def change(connection: Connection, job: JobRow, **values: Any) -> JobRow:
 
 
 def unanswered(connection: Connection, job_id: str, after: str, limit: int) -> dict[str, str]:
-    """The ids of tasks, by the ids of their requests, in that order. Large requests come a few at a time."""
+    """A page of the job's requests that are still awaited: task ids by request id, in the order of the latter.
+
+    Large requests come a few at a time.
+    """
     query = select(_request.id, _request.size, _request.task_id).where(_request.job_id == job_id, _request.id > after)
     query = query.where(_request.result.is_(None), _IS_WANTED)
     rows = connection.execute(query.order_by(_request.id).limit(limit)).all()
@@ -177,31 +185,35 @@ def unanswered(connection: Connection, job_id: str, after: str, limit: int) -> d
 
 
 def answer_the_rest(connection: Connection, job: JobRow, result: str) -> None:
+    """Give this result to each of the job's requests that is still awaited."""
     change(connection, job)
     rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None), _IS_WANTED)
     connection.execute(rest.values(result=result, is_news=1))
 
 
 def lacks_results(connection: Connection, job_id: str) -> bool:
-    """Unlike `unanswered`, it counts the requests of cancelled tasks."""
+    """Whether any of the job's requests has no result. Unlike `unanswered`, it counts those of cancelled tasks."""
     return bool(connection.scalar(select(exists().where(_request.job_id == job_id, _request.result.is_(None)))))
 
 
 def forget_the_rest(connection: Connection, job: JobRow) -> None:
-    """The job is over, and did not answer these requests of cancelled tasks."""
+    """Delete the requests of cancelled tasks that a job which is over did not answer."""
     change(connection, job)
     connection.execute(job_requests.delete().where(_request.job_id == job.id, _request.result.is_(None), ~_IS_WANTED))
 
 
 def put_back(connection: Connection, job: JobRow) -> None:
-    """For a job that is known to have run nothing."""
+    """Free a job's unanswered requests for another job. The job must be known to have run nothing."""
     change(connection, job)
     rest = job_requests.update().where(_request.job_id == job.id, _request.result.is_(None), _IS_WANTED)
     connection.execute(rest.values(job_id=None))
 
 
-def make_room(connection: Connection, job: JobRow, result: str) -> None:
-    """The job met the limit on enqueued tokens. `result` is for a request that cannot fit even by itself."""
+def shrink_after_token_limit(connection: Connection, job: JobRow, result: str) -> None:
+    """Put back the requests of a job that met the limit on enqueued tokens, and bound the size of the next.
+
+    A request that cannot fit even by itself is given `result`.
+    """
     was_alone = not _others_open(connection, job.model, job.id)
     if was_alone and job.requests == 1:
         answer_the_rest(connection, job, result)
@@ -211,7 +223,7 @@ def make_room(connection: Connection, job: JobRow, result: str) -> None:
 
 
 def _fitting(requests: Sequence[Any], room_bytes: int, *, at_least: int) -> Sequence[Any]:
-    """As many of the first as there is room for."""
+    """As many of the first requests as there is room for."""
     return requests[: max(at_least, bisect_right([*accumulate(each.size for each in requests)], room_bytes))]
 
 

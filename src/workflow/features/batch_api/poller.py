@@ -95,8 +95,9 @@ class BatchJobPoller:
                 run.stop(Stop(Failure.MODEL_UNAVAILABLE, miss.message))
 
     async def _wake(self) -> bool:
+        """Wake the tasks whose results have come, and return whether there were any."""
         store, any_woken = self._store, False
-        while await store.read_async(job_requests.has_news):
+        while await store.read_async(job_requests.has_new_results):
             if not (woken := await store.write_async(partial(job_requests.wake_answered, limit=5 * PAGE))):
                 break
             any_woken = True

@@ -46,6 +46,7 @@ class KnownBatches:
         self._rereading: dict[str, asyncio.Task[BatchRow | None]] = {}
 
     async def get(self, name: str, *, fresh: bool = False) -> BatchRow | None:
+        """The batch's row, as it was at most a moment ago. With `fresh`, it is read now."""
         read_at, row = self._rows.get(name, (float("-inf"), None))
         if not fresh and time.monotonic() - read_at > _REREAD_SECONDS:
             if name not in self._rereading:  # one read serves every task in flight
@@ -65,7 +66,7 @@ class KnownBatches:
 
 
 class BatchAdmission(Admission):
-    """One task's way past its batch's pause, budgets and rates. It also gives the task its batch's delivery."""
+    """Holds one task to its batch's pause, budgets and rates. It also gives the task its batch's delivery."""
 
     works = (Plan, Attempt, Replay, Reconcile, SendRequest, Collect)
 
@@ -92,6 +93,7 @@ class BatchAdmission(Admission):
         return Stop(*row.hold) if row and row.hold else None
 
     async def _delay_request(self, row: BatchRow) -> Delay | None:
+        """What the next request must wait for: a commit, or its booked time. None if it may go."""
         state, clock = self._task.state, self._task.store.clock
         if self._committed_seq != state.seq:
             self._committed_seq = state.seq
@@ -147,6 +149,8 @@ class Spending(CommitPart):
 
 @dataclass(slots=True)
 class SpendingObserver(Observer):
+    """Charges a task's responses to its batch, in the commit that stores them."""
+
     batch: str
 
     def before_commit(self, staged: list[Step], parts: list[CommitPart]) -> None:
@@ -174,6 +178,7 @@ def limit_lanes(connection: Connection, lanes: list[Lane]) -> list[Lane]:
 
 
 def room_in(connection: Connection, lane: Lane, wanted: int) -> int:
+    """How many of the `wanted` tasks of a lane its batch's concurrency and rate allow to be claimed now."""
     batch: BatchRow | None = lane.limits
     if batch and batch.concurrency:
         locked = named_batches.read_locked(connection, [batch.name])

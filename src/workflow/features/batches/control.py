@@ -1,21 +1,17 @@
-"""Batches as their owners see them: naming one, setting its limits, listing and pausing."""
+"""Batches as their owners see them: checking the settings for one, listing them, and pausing."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from functools import partial
 from math import ceil
 from typing import Any
 
 from workflow.common.codes import BATCH_PAUSED, FINISHED, Status
-from workflow.common.errors import DefinitionError, InputError
+from workflow.common.errors import InputError
 from workflow.common.text import MAX_NAME_CHARS, Json, is_name, label
-from workflow.common.threads import helper_threads
 from workflow.database.store import Store
 from workflow.features.batches import named_batches
-from workflow.features.batches.job import Job
 from workflow.features.batches.named_batches import BatchRow, BatchSettings
-from workflow.runtime.resources import Resources
 from workflow.runtime.runs import check_positive
 from workflow.store.decisions import Author
 from workflow.store.new_tasks import check_priority
@@ -25,6 +21,8 @@ _MOST_AT_ONCE = 2**31 - 1
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """A batch's progress, spending and limits."""
+
     name: str
     status: str  # "active", "paused", "over_budget" or "finished"
     counts: dict[Status, int]  # of its tasks; every status
@@ -44,7 +42,7 @@ class Batch:
 
 
 def settings_of(rows: object, prefix: object, *, name: str | None = None, **limits: Any) -> BatchSettings:
-    """Checked. Without `name`, the batch takes that of its prefix, or else of its file."""
+    """The checked settings of one run. Without `name`, the batch takes that of its prefix, or else of its file."""
     is_named_by_default = name is None
     if name is None:
         file_name = os.path.basename(rows) if isinstance(rows, str | os.PathLike) and rows != "-" else ""
@@ -76,6 +74,7 @@ def list_batches(store: Store) -> list[Batch]:
 
 
 def set_paused(store: Store, name: str, author: Author, *, paused: bool) -> bool:
+    """Pause a batch or lift its pause, and return whether that changed anything."""
     name = (label(name) or "").strip()
     event = author.event("pause" if paused else "unpause") | {"message": f"Batch {name}. {author.reason or ''}".strip()}
     paused_at = author.now.at if paused else None
@@ -100,36 +99,3 @@ def _batch(row: BatchRow, counts: dict[Status, int]) -> Batch:
         max_cost=row.max_cost,
         delivery=row.delivery,
     )
-
-
-async def with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSettings:
-    """Two apps may both have an export.csv. In one batch, each would take on or lift the other's limits."""
-    if not settings.is_named_by_default:
-        return settings
-    if await store.read_async(partial(named_batches.first_agent, name=settings.name)) in (None, agent):
-        return settings
-    suffix = f" ({agent})"[: MAX_NAME_CHARS // 2]
-    return replace(settings, name=(settings.name[: MAX_NAME_CHARS - len(suffix)] + suffix).strip())
-
-
-async def open_batch(resources: Resources, job: Job, settings: BatchSettings) -> BatchRow:
-    store = resources.store
-    if settings.delivery == "batch" and (obstacle := job.agent.batch_api_obstacle()):
-        raise DefinitionError(f"The Batch API cannot be used with {obstacle}. Leave out --delivery batch.")
-    if settings.max_cost is not None:
-        (await resources.prepared(job.agent.name)).require_price("--max-cost", store.clock.now())
-    if settings.max_cost is not None or settings.delivery == "batch":
-        await helper_threads.call(_refuse_strangers, store, job, settings.name)
-    return await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))
-
-
-def _refuse_strangers(store: Store, job: Job, name: str) -> None:
-    """What they cost would not count against this batch."""
-    for page in job.pages(store):
-        if row := next((row for row in page if row.batch != name and not row.is_over), None):
-            whose = f"the batch {row.batch}" if row.batch else "no batch"
-            way_on = f"Give the --name {row.batch}." if row.batch else "Finish it first, with `workflow resume`."
-            raise InputError(
-                f"The unfinished task {row.id} belongs to {whose}, so this one's --max-cost and --delivery would not "
-                f"apply to it. Nothing was run. {way_on}"
-            )

@@ -41,7 +41,10 @@ def rough_fingerprint(cells: list[Any]) -> bytes:
 
 
 def cell_likeness(cell: object) -> object:
-    """A number or a date, however a spreadsheet spells it. Any other cell is left to the ledger's lookalike rule."""
+    """One form for a number or a date, however a spreadsheet spells it.
+
+    Any other cell is left to the ledger's lookalike rule.
+    """
     if isinstance(cell, dict | list):
         return cell
     text = unicodedata.normalize("NFKC", as_text(cell))
@@ -60,6 +63,7 @@ def _plain_number(text: str) -> str | None:
 
 
 def _serial_days(cell: object) -> float | None:
+    """The cell as a spreadsheet's count of days, if it could be a date that has lost its format."""
     number = _plain_number(unicodedata.normalize("NFKC", as_text(cell))) or ""
     return float(number) if re.fullmatch(r"[0-9]{5}(\.[0-9]+)?", number) and int(number[:5]) in _SERIAL_DAYS else None
 
@@ -89,6 +93,7 @@ def _spelling(value: object) -> object:
 
 
 def _pieces(text: str) -> list[str]:
+    """The words and numbers of a text, less the zeros, order and punctuation that a spreadsheet may change."""
     text = unicodedata.normalize("NFKC", text)
     if date := _DATE.fullmatch(text.lower()):
         # Whatever the order of day and month, and with or without the century and the seconds.

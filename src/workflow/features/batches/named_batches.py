@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, bindparam, case, func, literal_column, select, text
 
 from workflow.common.codes import BATCH_PAUSED, Ending, Failure, Status
-from workflow.common.errors import NotFound
+from workflow.common.errors import Command, NotFound
 from workflow.common.text import COST_DIGITS, Json, dollars
 from workflow.database import queue
 from workflow.database.tables import batch_spending, events, named_batches, tasks
@@ -41,6 +41,8 @@ class BatchSettings:
 
 
 class BatchRow(NamedTuple):
+    """A batch's stored limits, with what all processes have spent on it."""
+
     name: str
     created_at: float
     priority: int
@@ -77,13 +79,13 @@ class BatchRow(NamedTuple):
         """Why none of its tasks may go on."""
         batch = f"Batch {self.name}"
         if self.paused_at is not None:
-            return Ending(BATCH_PAUSED, f"{batch} is paused. To go on, use `workflow unpause`.")
+            return Ending(BATCH_PAUSED, f"{batch} is paused. To go on, use `{Command('unpause')}`.")
         if self.max_cost is not None and self.cost >= self.max_cost:
             spent = f"has spent {dollars(self.cost)} of its {dollars(self.max_cost)}"
             return Ending(Failure.COST_LIMIT, f"{batch} {spent}. To go on, run it with a higher --max-cost.")
         if self.max_cost is not None and self.unpriced > self.unpriced_before:
-            way_on = "Give its agent prices=, and run it with --max-cost again."
-            return Ending(Failure.COST_LIMIT, f"{batch} had a response with no known price. {way_on}")
+            advice = "Give its agent prices=, and run it with --max-cost again."
+            return Ending(Failure.COST_LIMIT, f"{batch} had a response with no known price. {advice}")
         if self.token_ceiling is not None and self.tokens >= self.token_ceiling:
             return Ending(Failure.TOKEN_LIMIT, f"{batch} has used up its token budget. To go on, run it again.")
         return None
@@ -97,6 +99,8 @@ class BatchRow(NamedTuple):
 
 
 class Booking(NamedTuple):
+    """A request's application for a time to be sent, within its batch's rates."""
+
     batch: str
     now: float
     tokens: float  # expected of this request
@@ -104,6 +108,8 @@ class Booking(NamedTuple):
 
 
 class Booked(NamedTuple):
+    """The answer to a `Booking`."""
+
     at: float  # when the request may go, or else when to ask again
     is_granted: bool
 
@@ -147,16 +153,17 @@ def read(connection: Connection, names: Collection[str]) -> dict[str, BatchRow]:
 
 
 def read_locked(connection: Connection, names: Collection[str]) -> dict[str, BatchRow]:
-    """Leaves out those that another process has locked."""
+    """Read and lock these batches. It leaves out those that another process has locked."""
     return read(connection, connection.execute(_TRY_LOCK, {"names": [*names]}).scalars().all())
 
 
 def read_all(connection: Connection) -> list[BatchRow]:
-    """The newest first."""
+    """Every batch, the newest first."""
     return [_row(row) for row in connection.execute(_ALL.order_by(_batch.created_at.desc(), _batch.name)).all()]
 
 
 def count_tasks(connection: Connection) -> dict[str, dict[Status, int]]:
+    """How many tasks each batch has in each status."""
     counts: dict[str, dict[Status, int]] = {}
     groups = (tasks.c.batch, tasks.c.status)
     query = select(*groups, func.count()).where(tasks.c.batch.is_not(None)).group_by(*groups)
@@ -172,6 +179,7 @@ def first_agent(connection: Connection, name: str) -> str | None:
 
 
 def declare(connection: Connection, settings: BatchSettings, now: float) -> BatchRow:
+    """Create the batch if it is new, store its settings, and return its row."""
     connection.execute(_CREATE, {"name": settings.name, "now": now})
     row = read(connection, [settings.name])[settings.name]
     plain = ("priority", "concurrency", "requests_per_minute", "tokens_per_minute")
@@ -189,9 +197,9 @@ def declare(connection: Connection, settings: BatchSettings, now: float) -> Batc
 
 
 def set_paused(connection: Connection, name: str, paused_at: float | None, event: Json) -> bool:
-    """False if it already was as asked, and nothing is logged."""
+    """Store a pause or its end, with its event. Returns False, and logs nothing, if it already was as asked."""
     if not read(connection, [name]):
-        raise NotFound(f"There is no batch {name}. See: workflow batches")
+        raise NotFound(f"There is no batch {name}. See:", Command("batches"))
     differs = _batch.paused_at.is_not(None) if paused_at is None else _batch.paused_at.is_(None)
     update = named_batches.update().where(_batch.name == name, differs).values(paused_at=paused_at)
     if not connection.execute(update).rowcount:
@@ -202,7 +210,10 @@ def set_paused(connection: Connection, name: str, paused_at: float | None, event
 
 
 def spend(connection: Connection, responses: Iterable[tuple[str, ResponseReceived]]) -> None:
-    """In the transaction that stores the responses. Each comes with its batch."""
+    """Add responses, each with its batch's name, to their batches' totals.
+
+    Call it in the transaction that stores the responses.
+    """
     totals: dict[tuple[str, str], Json] = {}
     for batch, step in responses:
         empty = {"batch": batch, "worker": step.actor, "responses": 0, "unpriced": 0, "tokens": 0, "cost": 0.0}
@@ -216,7 +227,7 @@ def spend(connection: Connection, responses: Iterable[tuple[str, ResponseReceive
 
 
 def book(connection: Connection, bookings: list[Booking]) -> list[Booked]:
-    """Space requests out, whichever process sends them."""
+    """Give each request a time that keeps its batch to its rates, whichever process sends it."""
     rows, answers = read_locked(connection, {booking.batch for booking in bookings}), []
     for booking in bookings:
         if (row := rows.get(booking.batch)) is None:

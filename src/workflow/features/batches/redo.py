@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, filterfalse
 
+from sqlalchemy import Connection, select
+
 from workflow.common.codes import Status
 from workflow.common.text import Json, dumps, loads
 from workflow.database.store import Store
+from workflow.database.tables import steps
 from workflow.definition.agent import Agent
-from workflow.features.batches import stored_files
-from workflow.features.batches.results.undone import Undone, read_undone
+from workflow.features.batches.results.records import Undone, read_undone
 from workflow.features.batches.rows import Row
 from workflow.features.inherited.operations import account_of
+from workflow.log.codec import Kind
 from workflow.log.steps import REDO
 from workflow.store import tasks
 from workflow.store.new_tasks import NewTask
@@ -34,7 +37,10 @@ class RowTasks:
 
     @property
     def newest(self) -> TaskRow | None:
-        """Cancelling a redo takes it back."""
+        """The task that speaks for the row: its newest that was not cancelled, or else its first.
+
+        So cancelling a redo takes it back.
+        """
         standing = [task for task in self.tasks if task.status != Status.CANCELLED]
         return standing[-1] if standing else self.tasks[0] if self.tasks else None
 
@@ -54,6 +60,7 @@ class RowTasks:
 
 
 def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
+    """Each row with the tasks that the log has for it. With no log, it has none."""
     ids = [row.id for row in rows if row.problem is None]
     firsts = store.read(partial(tasks.read_rows, ids=ids)) if store and ids else {}
     found = {id: [first] for id, first in firsts.items()}
@@ -90,6 +97,7 @@ def free_redo_ids(store: Store, rows: Sequence[RowTasks], is_in_file: Callable[[
 
 
 def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]) -> NewTask:
+    """The new task as a redo of a row's `earlier` tasks, with an account of what they did."""
     logs = store.read(partial(tasks.read_logs, rows=earlier))
     deployed = {tool.operation for tool in agent.tools.values()}
     has_children = any(tool.child for tool in agent.tools.values())
@@ -107,10 +115,11 @@ class AgentChanges:
         self._differs: dict[str, bool] = {}
 
     def among(self, ids: Sequence[str]) -> set[str]:
-        used = self._store.read(partial(stored_files.definitions_used, ids=ids)) if ids else ()
-        return {task_id for task_id, definition in used if self._is_other(definition)}
+        """The ids of those of these tasks that asked the model in another way than the agent would today."""
+        used = self._store.read(partial(_definitions_used, ids=ids)) if ids else ()
+        return {task_id for task_id, definition in used if self._differs_from_today(definition)}
 
-    def _is_other(self, definition: str) -> bool:
+    def _differs_from_today(self, definition: str) -> bool:
         if definition not in self._differs:
             stored = self._store.read(partial(tasks.read_definition, digest=definition))
             self._differs[definition] = _as_asked(stored) != self._today
@@ -119,3 +128,9 @@ class AgentChanges:
 
 def _as_asked(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name not in _TRANSPORT}
+
+
+def _definitions_used(connection: Connection, ids: Sequence[str]) -> set[tuple[str, str]]:
+    """Each task's id, with the hash of each definition that its requests were sent with."""
+    query = select(steps.c.task_id, steps.c.facts).where(steps.c.task_id.in_(ids), steps.c.kind == Kind.REQUEST.value)
+    return {(task_id, loads(facts)["definition"]) for task_id, facts in connection.execute(query).all()}

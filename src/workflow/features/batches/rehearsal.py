@@ -1,4 +1,4 @@
-"""A rehearsal's stand-in for an agent: the real model and read tools, and nothing that could have a side effect."""
+"""A rehearsal: runs rows with the real model and read tools, and with nothing that could have a side effect."""
 
 import copy
 import tempfile
@@ -22,15 +22,13 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
-from workflow.features.batches import stored_files
-from workflow.features.batches.control import open_batch
-from workflow.features.batches.job import Job
+from workflow.features.batches.batch_file import BatchFile, store_new_tasks
 from workflow.features.batches.named_batches import BatchSettings
 from workflow.features.batches.results.records import RowResult
 from workflow.features.batches.rows import Row
-from workflow.features.batches.running import preview
+from workflow.features.batches.running import open_batch, preview
 from workflow.features.batches.summary import BatchSummary, Rehearsal, RehearsedCall
-from workflow.features.masking.remasking import masker_for
+from workflow.features.masking.masker import masker_for
 from workflow.features.undo.storage import present_operation
 from workflow.ledger import lookalikes
 from workflow.ledger.operation import SUCCEEDED, Operation
@@ -48,11 +46,14 @@ from workflow.store import registry, tasks
 from workflow.store.first_calls import read_first_call
 
 # What the model is given in place of a side effect's result.
-STAND_IN_RESULT = {"rehearsal": "Nothing was done. Carry on as if this call had succeeded."}
+_REHEARSED_RESULT = {"rehearsal": "Nothing was done. Carry on as if this call had succeeded."}
 
 
-class StandIn:
-    """Its `agent` runs on a log of its own. The `real` log, if there is one, is only read."""
+class HarmlessAgent:
+    """A copy of an agent whose writing tools only note what a real run would do.
+
+    Its `agent` runs on a log of its own. The `real` log, if there is one, is only read.
+    """
 
     def __init__(self, agent: Agent, real: Store | None) -> None:
         self._real = real
@@ -86,13 +87,14 @@ class StandIn:
         if tool.policy.effect is Effect.READ:
             return tool
         stub = copy.copy(tool)
-        stub.function, stub.takes_context, stub.is_async = partial(self._in_place_of, tool), True, True
+        stub.function, stub.takes_context, stub.is_async = partial(self._rehearse_call, tool), True, True
         stub.policy = tool.policy._replace(effect=Effect.WRITE, window=None, timeout=2 * tool.hook_seconds)
         stub.approval, stub.reconcile = False, None
         stub.child = stub.undo = stub.undoes = None
         return stub
 
-    async def _in_place_of(self, tool: Tool, ctx: ToolContext, /, **arguments: Any) -> Any:
+    async def _rehearse_call(self, tool: Tool, ctx: ToolContext, /, **arguments: Any) -> Any:
+        """Note what a real run would do about the call, and return what the model is to be told."""
         call, own = (ctx.task_id, ctx.call_id), await self._operation(tool, ctx, arguments)
         # In a redo, the call may have been given an earlier task's operation.
         stored = await self._stored(ctx.operation_id or "") or await self._stored(own.id)
@@ -102,17 +104,17 @@ class StandIn:
                 self._would[call] = "refuse"
                 raise ToolError(CallError.OPERATION_CONFLICT, "This was already carried out with other arguments.")
             self._would[call] = "replay"
-            return loads(stored.data) if stored.data else STAND_IN_RESULT
+            return loads(stored.data) if stored.data else _REHEARSED_RESULT
         if stored and stored.unsettled:
             self._would[call] = "wait"
         elif not tool.exact_key and await self._has_lookalike(own):
             self._would[call] = "block_as_lookalike"
         else:
             self._would[call] = "ask_approval" if await _needs_approval(tool, ctx, arguments) else "run"
-        return STAND_IN_RESULT
+        return _REHEARSED_RESULT
 
     async def _operation(self, tool: Tool, ctx: ToolContext, arguments: dict[str, Any]) -> Operation:
-        """As the real log would name it, under its own salt."""
+        """The call's operation as the real log would name it, under its own salt."""
         key = tool.key_function and await call_hook(tool.hook_seconds, tool.key_function, ctx, **arguments)
         salt = None if tool.scope else self._salts.get(tool.operation)
         named = tool.identifier.identify(
@@ -130,6 +132,7 @@ class StandIn:
 
 
 def _writes_unasked(hosted: Json) -> bool:
+    """Whether a hosted tool could write on an MCP server with nobody's approval."""
     return may_run_hosted_write({"tools": [hosted]}, History(), approval_forced=False)
 
 
@@ -143,40 +146,43 @@ async def _needs_approval(tool: Tool, ctx: ToolContext, arguments: dict[str, Any
 
 
 async def rehearse(
-    store: Store, features: Features, rates: Rates, job: Job, run: Run, settings: BatchSettings
+    store: Store, features: Features, rates: Rates, file: BatchFile, run: Run, settings: BatchSettings
 ) -> BatchSummary:
-    """`store` is the real log. It is not written to, and is not created if it is not there."""
-    summary = await helper_threads.call(preview, store, job)
+    """Run the file's next rows on a temporary log, write the output, and return what a real run would do.
+
+    `store` is the real log. It is not written to, and is not created if it is not there.
+    """
+    summary = await helper_threads.call(preview, store, file)
     real = store if store.is_open else None
     with tempfile.TemporaryDirectory(prefix="workflow-rehearsal-") as folder:
         url = f"sqlite:///{Path(folder, 'rehearsal.db')}"
         with closing(Store(url, store.guard, runs_tasks=True, clock=store.clock)) as scratch:
             await helper_threads.call(schema.upgrade, scratch.database)
             await helper_threads.call(scratch.open)
-            stand_in = await helper_threads.call(StandIn, job.agent, real)
-            scheduler = Scheduler(Resources(scratch, features, {job.agent.name: stand_in.agent}, rates))
+            harmless = await helper_threads.call(HarmlessAgent, file.agent, real)
+            scheduler = Scheduler(Resources(scratch, features, {file.agent.name: harmless.agent}, rates))
             try:
                 # Its limits hold as in a real run, but count from nothing.
-                job.batch = run.lane = settings.name
-                await open_batch(scheduler.resources, job, replace(settings, delivery=None))
-                await _run_rows(scheduler, real, job, run, settings.concurrency or DEFAULT_CONCURRENCY)
+                file.batch = run.lane = settings.name
+                await open_batch(scheduler.resources, file, replace(settings, delivery=None))
+                await _run_rows(scheduler, real, file, run, settings.concurrency or DEFAULT_CONCURRENCY)
             finally:
                 await scheduler.close()
             summary.tokens, summary.stop, summary.first_inputs = run.tokens, run.stopped, {}
-            summary.rehearsal = Rehearsal(job.plan.chosen, job.plan.pending)
-            results = _results(real, scratch, job, stand_in, summary.rehearsal)
-            await helper_threads.call(job.write, results)
+            summary.rehearsal = Rehearsal(file.plan.chosen, file.plan.pending)
+            results = _results(real, scratch, file, harmless, summary.rehearsal)
+            await helper_threads.call(file.write, results)
             await helper_threads.call(deque, results, 0)  # with no output, nothing has read them yet
     return summary
 
 
-async def _run_rows(scheduler: Scheduler, real: Store | None, job: Job, run: Run, concurrency: int) -> None:
-    scratch, pages = scheduler.resources.store, _pages(real, job)
+async def _run_rows(scheduler: Scheduler, real: Store | None, file: BatchFile, run: Run, concurrency: int) -> None:
+    scratch, pages = scheduler.resources.store, _pages(real, file)
 
     def submit_page() -> list[str]:
         me, now = scratch.writer.id, scratch.clock.now()
-        appends = [new.queued(me, now, masker_for(new)) for new in job.submissions(real, next(pages, []))]
-        scratch.write(partial(stored_files.queue, appends=appends)).result()
+        appends = [new.queued(me, now, masker_for(new)) for new in file.submissions(real, next(pages, []))]
+        scratch.write(partial(store_new_tasks, appends=appends)).result()
         return [append.task_id for append in appends]
 
     async def ids() -> AsyncIterator[str]:
@@ -184,25 +190,27 @@ async def _run_rows(scheduler: Scheduler, real: Store | None, job: Job, run: Run
             for id in page:
                 yield id
 
-    if job.plan.chosen:
-        await scheduler.resources.prepared(job.agent.name)
+    if file.plan.chosen:
+        await scheduler.resources.prepared(file.agent.name)
     async with scheduler.running(run), aclosing(run_each(scheduler, run, ids(), concurrency)) as results:
         async for _ in results:
             pass
 
 
-def _pages(real: Store | None, job: Job) -> Iterator[list[Row]]:
+def _pages(real: Store | None, file: BatchFile) -> Iterator[list[Row]]:
     """The rows that a real run would work on. One that was begun is rehearsed from its start."""
-    due = (each.row for each in job.within_reach(real) if each.row.planned or each.is_due)
+    due = (each.row for each in file.within_reach(real) if each.row.planned or each.is_due)
     return in_pages(due, tasks.PAGE)
 
 
-def _results(real: Store | None, scratch: Store, job: Job, stand_in: StandIn, found: Rehearsal) -> Iterator[RowResult]:
-    for page in _pages(real, job):
+def _results(
+    real: Store | None, scratch: Store, file: BatchFile, harmless: HarmlessAgent, found: Rehearsal
+) -> Iterator[RowResult]:
+    for page in _pages(real, file):
         rows = {row.planned or row.id: row for row in page}
         stored = scratch.read(partial(tasks.read_rows, ids=list(rows)))
-        for task, shown in job.tasks_shown(scratch, [stored[id] for id in rows if id in stored]):
+        for task, shown in file.tasks_shown(scratch, [stored[id] for id in rows if id in stored]):
             row = rows[task.id]
-            calls = list(stand_in.calls(row.id, task))
+            calls = list(harmless.calls(row.id, task))
             found.count(row.id, task, calls)
-            yield replace(job.result(row, task, shown), rehearsed=calls)
+            yield replace(file.result(row, task, shown), rehearsed=calls)

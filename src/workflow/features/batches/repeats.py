@@ -6,35 +6,46 @@ that the file does hold cannot be what a new row is a copy of: the two stand sid
 
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from workflow.common.text import Json
+from sqlalchemy import Connection, select, text
+
+from workflow.common.text import Json, loads
 from workflow.database.store import Store
-from workflow.features.batches import stored_files
+from workflow.database.tables import batches, steps, tasks
 from workflow.features.batches.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
 from workflow.features.batches.reading.cells import quoted
-from workflow.features.batches.rows import Row, RowReader
+from workflow.features.batches.rows import CheckedRows, Row
 from workflow.ledger.identity import likeness
+from workflow.store.tasks import PAGE
 
 _COLUMNS_SHOWN = 5
 
 
-class Earlier(NamedTuple):
+_ADD_FILE = text(
+    "INSERT INTO workflow_batches (prefix, digest, rough_digest, created_at)"
+    " VALUES (:prefix, :digest, :rough_digest, :now) ON CONFLICT DO NOTHING"
+)
+
+
+class EarlierTask(NamedTuple):
     id: str
     tenant: str | None
     submission: Json  # empty if it was erased
 
 
 class Repeat(NamedTuple):
+    """A new row, and the earlier task that it seems to be a copy of."""
+
     row: Row
-    earlier: Earlier
+    earlier: EarlierTask
 
 
 def differences(row: Row, tenant: str | None, submission: Json, ignored: Iterable[str]) -> list[str]:
     """The columns in which a row is not what a task was submitted with."""
-    stored = _less(submission.get("context") or {}, ignored)
+    stored = _without(submission.get("context") or {}, ignored)
     found: list[list[str]] = [
         [name for name in sorted(stored.keys() | context.keys()) if stored.get(name) != context.get(name)]
         + ["tenant"] * (tenant != row.tenant)
@@ -46,14 +57,18 @@ def differences(row: Row, tenant: str | None, submission: Json, ignored: Iterabl
 
 
 def listed(columns: list[str]) -> str:
+    """The first few columns' names, for a message."""
     more = len(columns) - _COLUMNS_SHOWN
     return ", ".join(map(quoted, columns[:_COLUMNS_SHOWN])) + (f" and {more} more" if more > 0 else "")
 
 
-class Repeats:
-    """The new rows are indexed on disk, and the earlier tasks are read a page at a time. Close it afterwards."""
+class RepeatFinder:
+    """Compares the new rows that it is given with the agent's earlier tasks. Close it afterwards.
 
-    def __init__(self, store: Store, rows: RowReader, agent: str) -> None:
+    The new rows are indexed on disk, and the earlier tasks are read a page at a time.
+    """
+
+    def __init__(self, store: Store, rows: CheckedRows, agent: str) -> None:
         self._store, self._rows, self._agent = store, rows, agent
         self.met_erased = False
         self._index = sqlite3.connect("")
@@ -77,14 +92,14 @@ class Repeats:
     def adopt(self) -> None:
         """Give a row the id of the task that it was stored as while it had columns that are now ignored."""
         for earlier in self._read(self._absent(content_ids_only=True)):
-            context = _less(earlier.submission.get("context") or {}, self._rows.ignored)
+            context = _without(earlier.submission.get("context") or {}, self._rows.ignored)
             key = self._exact_key(earlier.submission["input"], earlier.tenant, context)
             if row := next(self._rows_under(key), None):
-                self._take(row)
+                self._remove(row)
                 self._rows.rename(row, earlier.id)
 
     def find(self, *, earlier_had_ids: bool) -> Iterator[Repeat]:
-        """Each earlier task accounts for one row at most."""
+        """The new rows that look like earlier tasks. Each earlier task accounts for one row at most."""
         if not self._index.execute("SELECT 1 FROM new LIMIT 1").fetchone():
             return
         if self._rows.has_ids:
@@ -95,7 +110,7 @@ class Repeats:
             found = (row for key in self._keys(input, context, earlier.tenant) for row in self._rows_under(key))
             cells = self._cells(input, context)
             if row := next((each for each in found if self._is_alike(each, input, cells)), None):
-                self._take(row)
+                self._remove(row)
                 yield Repeat(row, earlier)
 
     def _respelled_ids(self) -> Iterator[Repeat]:
@@ -106,8 +121,8 @@ class Repeats:
                 row = found[earlier.id]
                 # Some systems' ids differ in case alone, so that says nothing if the inputs differ.
                 by_case, input = row.id.casefold() == earlier.id.casefold(), earlier.submission.get("input", row.input)
-                if not by_case or _alike(row.input, None) == _alike(input, None):
-                    self._take(row)
+                if not by_case or _likeness_key(row.input, None) == _likeness_key(input, None):
+                    self._remove(row)
                     yield Repeat(row, earlier)
 
     def _row_with_an_id_like(self, id: str) -> Row | None:
@@ -118,26 +133,29 @@ class Repeats:
         return row.input == input or not any(map(differ_as_dates, self._cells(row.input, row.context), cells))
 
     def _cells(self, input: Any, context: Json) -> list[Any]:
-        """Those that make the input."""
+        """The cells that make the input."""
         template = self._rows.template
         return [context.get(name, "") for name in sorted(set(template.columns))] if template else [input]
 
     def _keys(self, input: Any, context: Json, tenant: str | None) -> list[tuple[int, int]]:
-        return [_alike(input, tenant), _alike(("cells", *map(cell_likeness, self._cells(input, context))), tenant)]
+        return [
+            _likeness_key(input, tenant),
+            _likeness_key(("cells", *map(cell_likeness, self._cells(input, context))), tenant),
+        ]
 
     def _id_key(self, id: str) -> tuple[int, int]:
-        return _alike(("id", cell_likeness(id[len(self._rows.prefix) :])), None)
+        return _likeness_key(("id", cell_likeness(id[len(self._rows.prefix) :])), None)
 
     @staticmethod
     def _exact_key(input: Any, tenant: str | None, context: Json) -> tuple[Any, int]:
         return fingerprint(input, tenant, context), 0
 
     def _rows_under(self, key: tuple[Any, int]) -> Iterator[Row]:
-        """As in the ledger, having no tenant is like having any."""
+        """The new rows with this key. As in the ledger, having no tenant is like having any."""
         query = f"SELECT number FROM new WHERE key = ? AND tenant {'IN (0, ?)' if key[1] else '>= ?'}"
         return (self._rows.at(number) for (number,) in self._index.execute(query, key))
 
-    def _take(self, row: Row) -> None:
+    def _remove(self, row: Row) -> None:
         self._index.execute("DELETE FROM new WHERE number = ?", (row.number,))
 
     def _absent(self, *, content_ids_only: bool) -> Iterator[list[str]]:
@@ -145,21 +163,50 @@ class Repeats:
         prefix, after = self._rows.prefix, ""
         start = f"{prefix}row-" if content_ids_only else prefix
         wanted = re.compile(re.escape(prefix) + (CONTENT_ID if content_ids_only else ".+"))
-        while page := self._store.read(partial(stored_files.ids_after, agent=self._agent, start=start, after=after)):
+        while page := self._store.read(partial(_ids_after, agent=self._agent, start=start, after=after)):
             after = page[-1]
             yield [id for id in page if wanted.fullmatch(id) and not self._rows.has(id)]
 
-    def _read(self, pages: Iterable[list[str]], *, erased_too: bool = False) -> Iterator[Earlier]:
+    def _read(self, pages: Iterable[list[str]], *, erased_too: bool = False) -> Iterator[EarlierTask]:
         for ids in filter(None, pages):
-            for earlier in map(Earlier._make, self._store.read(partial(stored_files.submissions, ids=ids))):
+            for earlier in map(EarlierTask._make, self._store.read(partial(read_submissions, ids=ids))):
                 self.met_erased |= not earlier.submission
                 if earlier.submission or erased_too:
                     yield earlier
 
 
-def _alike(value: object, tenant: str | None) -> tuple[int, int]:
+def _likeness_key(value: object, tenant: str | None) -> tuple[int, int]:
     return likeness("", None, value, tenant)
 
 
-def _less(context: Json, ignored: Iterable[str]) -> Json:
+def _without(context: Json, ignored: Iterable[str]) -> Json:
     return {name: value for name, value in context.items() if name not in ignored}
+
+
+def record_file(connection: Connection, prefix: str, digest: str, rough_digest: str, now: float) -> None:
+    """Store the digests of a file that is run, so that a rerun can be told from another file with the same rows."""
+    connection.execute(_ADD_FILE, {"prefix": prefix, "digest": digest, "rough_digest": rough_digest, "now": now})
+
+
+def read_files(connection: Connection, prefix: str) -> dict[str, str]:
+    """The rough digest of each file that was run under the prefix, by its digest."""
+    query = select(batches.c.digest, batches.c.rough_digest).where(batches.c.prefix == prefix)
+    return {row.digest: row.rough_digest for row in connection.execute(query).all()}
+
+
+def _ids_after(connection: Connection, agent: str, start: str, after: str) -> list[str]:
+    """A page of an agent's task ids, less redos', that begin with `start`. SQLite ignores the case of `start`."""
+    query = select(tasks.c.id).where(tasks.c.id > after, tasks.c.id.startswith(start, autoescape=True))
+    return list(
+        connection.scalars(
+            query.where(tasks.c.agent == agent, tasks.c.redo_of.is_(None)).order_by(tasks.c.id).limit(PAGE)
+        ).all()
+    )
+
+
+def read_submissions(connection: Connection, ids: Sequence[str]) -> list[tuple[str, str | None, Json]]:
+    """Each task's id and tenant, and what it was submitted with, which is empty once that is erased."""
+    first = tasks.outerjoin(steps, (steps.c.task_id == tasks.c.id) & (steps.c.seq == 1))
+    query = select(tasks.c.id, tasks.c.tenant, steps.c.content).select_from(first).where(tasks.c.id.in_(ids))
+    rows = connection.execute(query.order_by(tasks.c.id)).all()
+    return [(id, tenant, loads(content or "{}")) for id, tenant, content in rows]

@@ -6,7 +6,7 @@ unchanged. Templates and `id_column` name columns by the same rule.
 
 Values. A cell is text: `007` is not 7. It is trimmed, and its line breaks are line feeds; so is a top-level JSON
 string. Other JSON values keep their type. An empty cell, `""` and `null` all count as absent. For numbers and dates
-in a workbook, see `reading/number_formats.py`.
+in a workbook, see `reading/workbook.py`.
 
 Columns. `input` is the task's input: text, or in JSON Lines a list of Responses input items. `id` and `tenant` are
 optional. Every other column that is not empty in the row is a key of the task's context, including those that a
@@ -20,6 +20,7 @@ cell. `repeats.py` finds those. A workbook's numbers count with all their stored
 """
 
 import os
+import re
 import sqlite3
 import threading
 import unicodedata
@@ -31,18 +32,17 @@ from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
 from workflow.features.batches.identity import digest, fingerprint, rough_fingerprint
-from workflow.features.batches.reading.cells import BadLine, Record, as_text, column_name, quoted
+from workflow.features.batches.reading.cells import GARBLED, BadLine, Record, as_text, clean, column_name, quoted
 from workflow.features.batches.reading.files import Problems, records_of
 from workflow.features.batches.reading.objects import read_objects
-from workflow.features.batches.reading.options import Reading, ignored_columns
-from workflow.features.batches.reading.source import source_name
-from workflow.features.batches.reading.template import Template
+from workflow.features.batches.reading.source import Reading, ignored_columns, source_name
+
+_BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
+
 
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000
-
 _NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
-
 RowInput = str | list[dict[str, Any]]
 
 
@@ -57,6 +57,8 @@ Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | _Frame
 
 
 class RowOptions(TypedDict, total=False):
+    """How to read a batch's rows, and how to make a task of each."""
+
     template: str | None
     id_column: str | None
     prefix: str
@@ -89,7 +91,47 @@ class Row:
         return [(self.input, self.context), *([self.unformatted] if self.unformatted else [])]
 
 
-class RowReader:
+class Template:
+    """Text such as `Refund {order_id}`.
+
+    All that stands between the braces is a column's name, under the header rule, so `{Order ID}` works too. There
+    is no attribute access, indexing or format spec. `{{` and `}}` are literal braces. Braces in a cell are just text.
+    `{subject|}` may be empty, and `{subject|none}` is then given as "none".
+    """
+
+    def __init__(self, text: str) -> None:
+        if GARBLED.search(text):
+            raise InputError("The template holds garbled text. Type it again in a terminal that uses UTF-8.")
+        self.columns: list[str] = []
+        self._literals = [""]
+        self._defaults: list[str | None] = []
+        for index, part in enumerate(_BRACES.split(clean(text))):
+            if index % 2 == 0:
+                self._literals[-1] += part
+            elif part in ("{{", "}}"):
+                self._literals[-1] += part[0]
+            elif name := column_name(part[1:-1].partition("|")[0]):
+                self.columns.append(name)
+                self._defaults.append(part[1:-1].partition("|")[2] if "|" in part else None)
+                self._literals.append("")
+            else:
+                raise InputError(
+                    f"The template has a stray {quoted(part)}. Write a column as {{name}}, and a brace as {{{{ or }}}}."
+                )
+        if not self.columns:
+            raise InputError("The template names no column, so every task would be the same. Add one: {order_id}.")
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name, default in zip(self.columns, self._defaults, strict=True) if default is None]
+
+    def render(self, values: Mapping[str, object]) -> str:
+        """The input for a row. `values` must hold each of `required`."""
+        cells = [as_text(values.get(*field)) for field in zip(self.columns, self._defaults, strict=True)]
+        return "".join(literal + cell for literal, cell in zip(self._literals, [*cells, ""], strict=True)).strip()
+
+
+class CheckedRows:
     """A checked file's rows, in a private temporary database that goes away on `close` or when the process dies.
 
     Iterating gives them in the file's order, any number of times and from any thread.
@@ -147,7 +189,10 @@ class RowReader:
         return digest(self._rough_inputs).hex() + (f"-{digest(self._rough_ids).hex()}" if self.has_ids else "")
 
     def is_roughly(self, rough_digest: str) -> bool:
-        """Two files with different ids are different work. If only one has ids, the inputs alone are compared."""
+        """Whether another file, with this rough digest, seems to hold the same rows.
+
+        Two files with different ids are different work. If only one has ids, the inputs alone are compared.
+        """
         return rough_digest.startswith(self.rough_digest) or self.rough_digest.startswith(rough_digest)
 
     def __len__(self) -> int:
@@ -157,12 +202,13 @@ class RowReader:
         return map(self.at, range(self._count))
 
     def at(self, number: int) -> Row:
-        return self._sized(number)[0]
+        return self._row_and_size(number)[0]
 
     def pages(self, size: int, stop: int | None = None) -> Iterator[list[Row]]:
+        """The rows before number `stop`, at most `size` at a time."""
         page: list[Row] = []
         chars = 0
-        for row, length in map(self._sized, range(self._count if stop is None else stop)):
+        for row, length in map(self._row_and_size, range(self._count if stop is None else stop)):
             page.append(row)
             chars += length
             if len(page) == size or chars >= _MAX_PAGE_CHARS:
@@ -178,6 +224,7 @@ class RowReader:
         self._execute("UPDATE rows SET id = ? WHERE number = ?", id, row.number)
 
     def plan(self, row: Row, task_id: str) -> None:
+        """Note the id of the task that this run submits for the row."""
         self._execute("UPDATE rows SET planned = ? WHERE number = ?", task_id, row.number)
 
     def skip(self, row: Row, problem: str) -> None:
@@ -196,6 +243,7 @@ class RowReader:
             self._spool.close()
 
     def fill(self, records: Iterable[Record | BadLine], check: Callable[[Row], object] | None) -> None:
+        """Make a row of each record. Raises InputError, with all the problems, if any may not be skipped."""
         problems, reading = Problems(self.name, self.reading), self.reading
         if needed := reading.ignored.intersection(reading.needed):
             raise InputError(f"The column {quoted(min(needed))} makes the input or the id. It cannot be ignored.")
@@ -213,7 +261,10 @@ class RowReader:
             reading.notes += (f"There is no column {quoted(name)} to ignore." for name in unused)
 
     def refuse_if_all_skipped(self, skipped: int) -> None:
-        """That is a wrong file or a wrong option, and must not pass for a night's work."""
+        """Raise InputError if every row is skipped.
+
+        That is a wrong file or a wrong option, and must not pass for a night's work.
+        """
         if skipped and skipped == self._count:
             first, unit = self.at(0), self.reading.unit
             raise InputError(f"{self.name} has only bad rows. The first is {unit} {first.line}: {first.problem}")
@@ -269,7 +320,10 @@ class RowReader:
         return _input(record, self.template), context
 
     def _skip_all_so_far(self, problem: str) -> None:
-        """In a file with ids, the rows that lack one are the bad ones, even if they come first."""
+        """Mark every row so far as bad.
+
+        In a file with ids, the bad rows are those that lack one, even if they come first.
+        """
         for row in self:
             if row.problem is None:
                 self.skip(row, problem)
@@ -285,7 +339,7 @@ class RowReader:
         self._execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, NULL)", self._count, line, id, task, problem)
         self._count += 1
 
-    def _sized(self, number: int) -> tuple[Row, int]:
+    def _row_and_size(self, number: int) -> tuple[Row, int]:
         _, line, id, task, problem, planned = self._execute("SELECT * FROM rows WHERE number = ?", number)
         input, tenant, context, unformatted = loads(task)
         return Row(line, id or "", input, tenant, context, unformatted, number, problem, planned), len(task)
@@ -295,14 +349,16 @@ class RowReader:
             return self._spool.execute(statement, values).fetchone()
 
 
-def read_file(path: Rows, *, check: Callable[[Row], object] | None = None, **options: Unpack[RowOptions]) -> RowReader:
+def read_file(
+    path: Rows, *, check: Callable[[Row], object] | None = None, **options: Unpack[RowOptions]
+) -> CheckedRows:
     """Check all the rows and copy them aside, so that later changes to their source do no harm. Use it in `with`.
 
     Raises InputError if any row is bad and may not be skipped. Memory does not grow with the number of rows.
     `check` can refuse a row by raising InputError.
     """
     file = Path(path) if isinstance(path, str | os.PathLike) else None
-    rows = RowReader("The input" if file is None else source_name(file), options)
+    rows = CheckedRows("The input" if file is None else source_name(file), options)
     try:
         rows.fill(read_objects(path, rows.reading) if file is None else records_of(file, rows.reading), check)
     except BaseException as error:
@@ -316,6 +372,7 @@ def read_file(path: Rows, *, check: Callable[[Row], object] | None = None, **opt
 
 
 def _name(record: Record, column: str) -> str | None:
+    """The record's id or tenant, as text. Raises BadLine if it cannot serve as a name."""
     value = record.values.get(column)
     if value is None:
         return None

@@ -11,15 +11,17 @@ from functools import partial
 
 from workflow.common.codes import FINISHED, Status
 from workflow.common.defaults import DEFAULT_CONCURRENCY
+from workflow.common.errors import Command, DefinitionError, InputError
+from workflow.common.text import MAX_NAME_CHARS
 from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
 from workflow.features.batches import named_batches
-from workflow.features.batches.control import open_batch, with_own_name
-from workflow.features.batches.job import Job
-from workflow.features.batches.named_batches import BatchSettings
+from workflow.features.batches.batch_file import BatchFile
+from workflow.features.batches.named_batches import BatchRow, BatchSettings
 from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.runtime.records import Records
+from workflow.runtime.resources import Resources
 from workflow.runtime.runs import Run
 from workflow.runtime.scheduler import Scheduler
 from workflow.runtime.scopes import run_each
@@ -32,68 +34,108 @@ _RATE_SAMPLES = 120
 logger = logging.getLogger("workflow")
 
 
-def preview(store: Store, job: Job) -> BatchSummary:
+def preview(store: Store, file: BatchFile) -> BatchSummary:
     """What a run would find. Creates no database."""
     has_log = store.is_open or schema.revision_of(store.database) is not None
     if has_log:
         store.open()
-    summary = job.survey(store if has_log else None)
-    summary.first_inputs = job.first_inputs()
+    summary = file.make_plan(store if has_log else None)
+    summary.first_inputs = file.first_inputs()
     return summary
 
 
-async def run_job(
+async def run_file(
     scheduler: Scheduler,
     records: Records,
-    job: Job,
+    file: BatchFile,
     settings: BatchSettings,
     *,
     submit_only: bool,
     on_progress: Callable[[BatchProgress], object] | None,
 ) -> BatchSummary:
-    before = await helper_threads.call(job.survey, scheduler.store)
-    if job.plan.within.unfinished and not submit_only:
-        await scheduler.resources.prepared(job.agent.name)  # a missing key is found with no task stored
+    """Submit the file's rows and, unless `submit_only`, run them. Then write the output and return the summary."""
+    before = await helper_threads.call(file.make_plan, scheduler.store)
+    if file.plan.within.unfinished and not submit_only:
+        await scheduler.resources.prepared(file.agent.name)  # a missing key is found with no task stored
 
-    settings = await with_own_name(scheduler.store, job.agent.name, settings)
-    job.batch, store = settings.name, scheduler.store
-    at_start = await open_batch(scheduler.resources, job, settings)
+    settings = await _with_own_name(scheduler.store, file.agent.name, settings)
+    file.batch, store = settings.name, scheduler.store
+    at_start = await open_batch(scheduler.resources, file, settings)
 
     # The run keeps the budget too, for rows whose tasks belong to another batch.
     async with scheduler.running(Run(many=True, token_budget=settings.token_budget)) as run:
         run.lane = settings.name
-        run.agents = {job.agent.name}
-        meter = _Meter(job.plan.within, run, on_progress)
-        ticking = asyncio.create_task(meter.tick())
+        run.agents = {file.agent.name}
+        progress = _ProgressReporter(file.plan.within, run, on_progress)
+        ticking = asyncio.create_task(progress.tick())
         try:
             # A stop does not cut this short, so that every row is in the output and can be resumed.
-            pages = job.submit(scheduler.store)
+            pages = file.submit(scheduler.store)
             while size := await helper_threads.call(next, pages, 0):
-                meter.submitted += size
+                progress.submitted += size
             if not submit_only:
-                await _run_rows(scheduler, records, job, run, meter, settings.concurrency or DEFAULT_CONCURRENCY)
+                await _run_rows(scheduler, records, file, run, progress, settings.concurrency or DEFAULT_CONCURRENCY)
         finally:
             ticking.cancel()
-    meter.report()
+    progress.report()
 
     summary = replace(before, counts=Counter(), failures={}, blocks={}, completed_with_tool_errors=0, undone=0)
     at_end = (await store.read_async(partial(named_batches.read, names=[settings.name])))[settings.name]
     summary.tokens, summary.stop = max(run.tokens, at_end.tokens - at_start.tokens), run.stopped
     summary.name, summary.cost = settings.name, at_end.known_cost
-    await helper_threads.call(_conclude, scheduler.store, job, summary)
+    await helper_threads.call(_count_and_write, scheduler.store, file, summary)
     return summary
 
 
+async def _with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSettings:
+    """The settings, with the agent's name added to a default name that another agent's batch has.
+
+    Two apps may both have an export.csv. In one batch, each would take on or lift the other's limits.
+    """
+    if not settings.is_named_by_default:
+        return settings
+    if await store.read_async(partial(named_batches.first_agent, name=settings.name)) in (None, agent):
+        return settings
+    suffix = f" ({agent})"[: MAX_NAME_CHARS // 2]
+    return replace(settings, name=(settings.name[: MAX_NAME_CHARS - len(suffix)] + suffix).strip())
+
+
+async def open_batch(resources: Resources, file: BatchFile, settings: BatchSettings) -> BatchRow:
+    """Check that the settings can hold for the file's tasks, store them, and return the batch's row."""
+    store = resources.store
+    if settings.delivery == "batch" and (obstacle := file.agent.batch_api_obstacle()):
+        raise DefinitionError(f"The Batch API cannot be used with {obstacle}. Leave out --delivery batch.")
+    if settings.max_cost is not None:
+        (await resources.prepared(file.agent.name)).require_price("--max-cost", store.clock.now())
+    if settings.max_cost is not None or settings.delivery == "batch":
+        await helper_threads.call(_refuse_tasks_of_other_batches, store, file, settings.name)
+    return await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))
+
+
+def _refuse_tasks_of_other_batches(store: Store, file: BatchFile, name: str) -> None:
+    """Raise InputError if a row's unfinished task is outside this batch, whose limits would then not bind it."""
+    for page in file.pages(store):
+        if row := next((row for row in page if row.batch != name and not row.is_over), None):
+            whose = f"the batch {row.batch}" if row.batch else "no batch"
+            problem = (
+                f"The unfinished task {row.id} belongs to {whose}, so this one's --max-cost and --delivery would not "
+                "apply to it. Nothing was run."
+            )
+            if row.batch:
+                raise InputError(problem, f"Give the --name {row.batch}.")
+            raise InputError(problem, "Finish it first:", Command("resume"))
+
+
 async def _run_rows(
-    scheduler: Scheduler, records: Records, job: Job, run: Run, meter: "_Meter", concurrency: int
+    scheduler: Scheduler, records: Records, file: BatchFile, run: Run, progress: "_ProgressReporter", concurrency: int
 ) -> None:
-    pages = job.pages(scheduler.resources.store)
+    pages = file.pages(scheduler.resources.store)
     await scheduler.watcher.sweep()
 
     async def unfinished() -> AsyncIterator[str]:
         while page := await helper_threads.call(next, pages, None):
             await scheduler.unblock(page)
-            meter.count_passed(page)
+            progress.count_passed(page)
             for row in page:
                 if not row.is_over:
                     yield row.id
@@ -101,21 +143,21 @@ async def _run_rows(
     async with aclosing(run_each(scheduler, run, unfinished(), concurrency)) as results:
         async for rested in results:
             if rested.state:
-                meter.counts[rested.state.status] += 1
+                progress.counts[rested.state.status] += 1
             elif not run.stopped:
                 (row,) = await helper_threads.call(records.rows, [rested.task_id])
-                meter.counts[Status(row.status)] += 1
+                progress.counts[Status(row.status)] += 1
 
 
-def _conclude(store: Store, job: Job, summary: BatchSummary) -> None:
-    if job.output is None:
-        job.count(store, summary)
+def _count_and_write(store: Store, file: BatchFile, summary: BatchSummary) -> None:
+    if file.output is None:
+        file.count(store, summary)
     else:
-        job.write(job.results(store, summary))
+        file.write(file.results(store, summary))
 
 
-class _Meter:
-    """Counts rows as they come to rest, so that progress costs no query."""
+class _ProgressReporter:
+    """Tells `on_progress` how the run stands. It counts rows as they come to rest, so that this costs no query."""
 
     def __init__(self, before: BatchSummary, run: Run, listener: Callable[[BatchProgress], object] | None) -> None:
         self.submitted = 0
@@ -125,7 +167,7 @@ class _Meter:
         self._samples = deque[tuple[float, int]](maxlen=_RATE_SAMPLES)
 
     def count_passed(self, page: list[TaskRow]) -> None:
-        """Rows that were over before the run reached them: in an earlier run, or under another worker."""
+        """Count the rows that were over before the run reached them: in an earlier run, or under another worker."""
         self._passed.update(Status(row.status) for row in page if row.is_over)
 
     async def tick(self) -> None:

@@ -12,6 +12,8 @@ from workflow.store.tasks import TaskRow
 
 @dataclass(frozen=True, slots=True)
 class BatchProgress:
+    """How a running batch stands, as `on_progress` is told."""
+
     rows: int
     submitted: int  # rows that are in the log; none runs until all are
     completed: int
@@ -42,6 +44,8 @@ class RehearsedCall:
 
 @dataclass(slots=True)
 class Rehearsal:
+    """What a rehearsal found, and its estimates for the whole file."""
+
     rows: int  # that were rehearsed
     pending: int  # rows that a real run of the whole file would work on
     counts: Counter[Status] = field(default_factory=Counter)
@@ -54,7 +58,7 @@ class Rehearsal:
 
     @property
     def estimated_tokens(self) -> int | None:
-        """For all the pending rows."""
+        """The tokens that all the pending rows would use. None if no row was measured."""
         return round(self._measured_tokens * self.pending / self._measured) if self._measured else None
 
     @property
@@ -76,7 +80,10 @@ class Rehearsal:
 
 @dataclass(slots=True)
 class BatchSummary:
-    """The counts cover the whole file, earlier runs included. `tokens` and `stop` are this run's."""
+    """How a file's rows stand, and what one run did about them.
+
+    The counts cover the whole file, earlier runs included. `tokens` and `stop` are this run's.
+    """
 
     rows: int
     new: int = 0  # rows that the log did not have when this run began

@@ -68,7 +68,7 @@ class _Choice(NamedTuple):
 
 
 class ProviderAdmission(Admission):
-    """Sets the task's `route` for each call to the provider that it lets go."""
+    """Lets one task's calls to the provider go when their account allows, and sets the task's `route` for each."""
 
     works = (SendRequest, Collect)
 
@@ -126,7 +126,7 @@ class ProviderAdmission(Admission):
                 is_hopeless = lasted > PROVIDER_OUTAGE_PATIENCE_SECONDS
                 wait = max(miss.retry_after or 0.0, _OUTAGE_RETRY_SECONDS)
                 miss = replace(miss, cause=NoReplyCause.UNAVAILABLE, retry_after=wait)
-        return self._turn_elsewhere(miss, is_hopeless=is_hopeless)
+        return self._fall_back_or_pause(miss, is_hopeless=is_hopeless)
 
     def _choose(self) -> Pause | None:
         """Set the route. If there is none to be had, returns the pause that ends first."""
@@ -140,8 +140,8 @@ class ProviderAdmission(Admission):
         name, until = self._name(soonest.route), self._paused_until(soonest)
         if (outage := task.run.outages.get(soonest.account)) and outage.until == until:
             self._give_up_if_all_down(name, outage.cause)
-            return Pause(name, until, _message(name, outage.cause))
-        return Pause(name, until, _message(name, "Its rate limit was reached."))
+            return Pause(name, until, _pause_message(name, outage.cause))
+        return Pause(name, until, _pause_message(name, "Its rate limit was reached."))
 
     def _throttled(self, retry_after: float | None) -> float:
         """Slow the account down. Returns for how long nothing has succeeded."""
@@ -151,7 +151,7 @@ class ProviderAdmission(Admission):
             account.throttled_until = max(account.throttled_until, self._task.now() + seconds)
         return lasted
 
-    def _turn_elsewhere(self, miss: NoReply, *, is_hopeless: bool) -> NoReply:
+    def _fall_back_or_pause(self, miss: NoReply, *, is_hopeless: bool) -> NoReply:
         """Turn to a fallback or, with none left and no hope, pause the client."""
         task, (route, account), now = self._task, self._chosen, self._task.now()
         others = (each for each in self._choices if each.account is not account)
@@ -177,14 +177,16 @@ class ProviderAdmission(Admission):
             self._give_up(name, cause)
 
     def _give_up(self, name: str, cause: str) -> None:
+        """Tell the run that this task is held up by a client that is down."""
         task = self._task
-        stop = Stop(Failure.MODEL_UNAVAILABLE, _message(name, cause) if task.run.many else cause, name)
+        stop = Stop(Failure.MODEL_UNAVAILABLE, _pause_message(name, cause) if task.run.many else cause, name)
         task.run.held_up(stop, task.now(), task.agent.name if self._is_agents_own else None)
 
     def _paused_until(self, choice: _Choice) -> float:
         return max(choice.account.throttled_until, self._task.run.paused_until(choice.account))
 
     async def _find_choices(self) -> None:
+        """Work out the task's routes. If its client cannot be had, pause that instead."""
         task, model = self._task, self._task.state.submission.get("model")
         routes, self._is_agents_own = task.prepared.routes, bool(task.prepared.routes and not model)
         try:
@@ -196,23 +198,23 @@ class ProviderAdmission(Admission):
         except Exception as error:
             # A vault's own message may quote a key.
             raised = f"The function for the client raised {type(error).__name__}."
-            name, cause = self._whose(), str(error) if isinstance(error, WorkflowError) else raised
+            name, cause = self._client_name(), str(error) if isinstance(error, WorkflowError) else raised
             self._pause(name, name, cause)
             until = task.now() + RETRY_OUTAGE_SECONDS if task.run.standing else math.inf
-            self._no_client = Pause(name, until, _message(name, cause))
+            self._no_client = Pause(name, until, _pause_message(name, cause))
             self._give_up(name, cause)
         else:
             accounts = task.resources.shared(Accounts)
             self._choices = [_Choice(route, accounts.of(route)) for route in routes]
 
     def _name(self, route: Route) -> str:
-        return f"{self._whose()} ({route.model_name} at {route.host})"
+        return f"{self._client_name()} ({route.model_name} at {route.host})"
 
-    def _whose(self) -> str:
+    def _client_name(self) -> str:
         agent = self._task.agent
         tenant = self._task.state.tenant if callable(agent.client) else None
         return f"client of agent {agent.name}" + (f" for tenant {tenant}" if tenant else "")
 
 
-def _message(name: str, cause: str) -> str:
+def _pause_message(name: str, cause: str) -> str:
     return f"The {name} is paused. {cause}"

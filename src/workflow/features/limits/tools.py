@@ -8,6 +8,7 @@ from functools import partial
 from sqlalchemy import Connection, select
 
 from workflow.common.codes import TOOL_PAUSED, AttemptOutcome
+from workflow.common.errors import Command
 from workflow.database.tables import operations
 from workflow.definition.tool import Tool
 from workflow.ledger.operation import BY_DELIVERY, BY_LATE_RESULT, BY_TIMEOUT, BY_TOOL, OperationStatus
@@ -24,10 +25,9 @@ from workflow.runtime.seams import Admission, Delay
 _TASKS_THAT_PAUSE_A_TOOL = 5
 _FIRST_PAUSE_SECONDS, _MAX_TOOL_PAUSE_SECONDS = 2.0, 60.0
 _FAILED_TRIALS_THAT_STOP_A_RUN = 3
-
-
-_ANSWERED = (BY_TOOL, BY_LATE_RESULT, BY_DELIVERY, BY_TIMEOUT)
 _TRIAL_WAIT_IN_SLOT_SECONDS, _SLOW_TRIAL_PAUSE_SECONDS = 1.0, 5.0
+# An operation that was settled in one of these ways was not cut off.
+_ANSWERED = (BY_TOOL, BY_LATE_RESULT, BY_DELIVERY, BY_TIMEOUT)
 
 logger = logging.getLogger("workflow")
 
@@ -40,8 +40,8 @@ class ToolLimits:
         self._store = resources.store
         self._connections = asyncio.Semaphore(resources.attempts.connections.limit)
         self._permits: dict[Tool, list[asyncio.Semaphore]] = {}
-        self.recalled: set[Tool] = set()
-        self._recalling = asyncio.Lock()
+        self.history_checked: set[Tool] = set()
+        self._checking_history = asyncio.Lock()
 
     def permits(self, tool: Tool) -> list[asyncio.Semaphore]:
         """What an attempt must hold, in the order to take it."""
@@ -50,17 +50,19 @@ class ToolLimits:
             self._permits[tool] = [*own, self._connections] if tool.policy.effect is Effect.TRANSACTIONAL else own
         return self._permits[tool]
 
-    async def recall(self, tool: Tool) -> None:
+    async def check_history(self, tool: Tool) -> None:
         """Give a tool that was down when it was last called one trial, so that a rerun adds one unknown at most."""
-        async with self._recalling:
-            if tool not in self.recalled and tool.policy.effect is not Effect.READ:
-                query = partial(latest_were_cut_off, tool=tool.operation, count=_TASKS_THAT_PAUSE_A_TOOL)
+        async with self._checking_history:
+            if tool not in self.history_checked and tool.policy.effect is not Effect.READ:
+                query = partial(_latest_were_cut_off, tool=tool.operation, count=_TASKS_THAT_PAUSE_A_TOOL)
                 if await self._store.read_async(query):
                     self.breakers[tool.name].presume_down()
-            self.recalled.add(tool)
+            self.history_checked.add(tool)
 
 
 class ToolAdmission(Admission):
+    """Lets one task's attempts start when their tool has room, and is not paused."""
+
     works = (Attempt,)
 
     def __init__(self, task: ClaimedTask) -> None:
@@ -75,8 +77,8 @@ class ToolAdmission(Admission):
         held = self._admitted.setdefault(call.call_id, (name, not call.failures, []))[2]
         # A breaker goes by calls' first attempts, so the retries of a few bad rows neither trip it nor wait for it.
         if task.run.many and not call.failures:
-            if tool not in self._limits.recalled:
-                await self._limits.recall(tool)
+            if tool not in self._limits.history_checked:
+                await self._limits.check_history(tool)
             breaker = self._limits.breakers[name]
             if task.now() < (until := max(breaker.paused_until, task.run.paused_until(breaker))):
                 return Pause(
@@ -94,7 +96,10 @@ class ToolAdmission(Admission):
         return None
 
     async def _await_trial(self, breaker: "_Breaker") -> None:
-        """A trial of a tool that hangs takes its whole timeout, and those behind it must not fill the slots."""
+        """Wait briefly for another task's trial of a tool that is down, and pause the tool if that is slow.
+
+        A trial of a tool that hangs takes its whole timeout, and those behind it must not fill the slots.
+        """
         try:
             async with asyncio.timeout(_TRIAL_WAIT_IN_SLOT_SECONDS), breaker.permit:
                 pass
@@ -114,7 +119,7 @@ class ToolAdmission(Admission):
 
     def _give_up_on(self, name: str, breaker: "_Breaker") -> None:
         task = self._task
-        message = f"The tool {name} keeps timing out or raising. See why: workflow show {task.state.task_id}"
+        message = f"The tool {name} keeps timing out or raising. See why: {Command('show', [task.state.task_id])}"
         if task.run.standing:  # the breaker goes on with its trials
             logger.warning("%s", message)
         else:
@@ -158,7 +163,7 @@ class _Breaker:
         return False
 
 
-def latest_were_cut_off(connection: Connection, tool: str, count: int) -> bool:
+def _latest_were_cut_off(connection: Connection, tool: str, count: int) -> bool:
     """Whether the tool's latest operations were all cut off, whatever has since been found out about them."""
     ended = select(operations.c.status, operations.c.settled_by).where(
         operations.c.tool == tool, operations.c.status != OperationStatus.STARTED.value

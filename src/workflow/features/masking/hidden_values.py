@@ -19,7 +19,10 @@ _NOT_A_DIGIT = re.compile(r"\D")
 
 
 class HiddenValues:
-    """It only grows, so a tool's thread may use it while its driver does."""
+    """The sensitive values that are known, with their spellings.
+
+    It only grows, so a tool's thread may use it while its driver does.
+    """
 
     def __init__(self) -> None:
         self.given: list[str] = []
@@ -58,10 +61,11 @@ class HiddenValues:
             self._in_order.append(spelling)
 
     def may_be_in(self, json_text: str) -> bool:
-        """Errs towards yes: an escape such as `\\n` hides where a word begins."""
+        """Whether the JSON may hold a value. It errs towards yes: an escape such as `\\n` hides where a word begins."""
         return any(word in json_text for word in tuple(self._short)) or self.hidden_in(json_text) != json_text
 
     def hidden_in(self, text: str) -> str:
+        """The text with each known value masked."""
         text = self._without_spellings(text)
         if self._numbers:
             text = _GROUPED_DIGITS.sub(self._unless_known_number, text)
@@ -77,7 +81,10 @@ class HiddenValues:
         return run[0]
 
     def _without_spellings(self, text: str) -> str:
-        """One pass however many values there are. The longest match wins, so that none leaves a remnant."""
+        """The text with each known spelling masked, in one pass however many there are.
+
+        The longest match wins, so that none leaves a remnant.
+        """
         if len(self._in_order) <= _FEW_VALUES and not any(value in text for value in self._in_order):
             return text
         kept, done = [], 0
@@ -100,6 +107,7 @@ def hidden_parts(stored_json: str, shown_json: str) -> list[str] | None:
 
 
 def only_masks(stored_json: str, shown_json: str) -> bool:
+    """Whether the shown JSON differs from the stored only by masks."""
     # Most masks stand for part of one string, which can be seen without parsing.
     first, *pieces = shown_json.split(MASK)
     at = len(first) if stored_json.startswith(first) else -1
@@ -110,12 +118,12 @@ def only_masks(stored_json: str, shown_json: str) -> bool:
 
 
 def only_hides(stored: str | None, shown: str | None) -> bool:
-    """For plain text."""
+    """Whether the shown plain text differs from the stored only by masks."""
     return stored == shown or (stored is not None and shown is not None and _fits_text(stored, shown, []))
 
 
 def inner_json(text: str) -> Any:
-    """Arguments and structured answers are JSON inside a string. None for any other text."""
+    """The object or array that a string holds, as arguments and structured answers do. None for any other text."""
     if not text.lstrip().startswith(("{", "[")):
         return None
     try:
@@ -126,6 +134,7 @@ def inner_json(text: str) -> Any:
 
 
 def _fits(stored: Any, shown: Any, parts: list[str]) -> bool:
+    """Whether `shown` is `stored` with masks. What the masks stand for is added to `parts`."""
     if stored == shown:
         return True
     if shown == MASK:

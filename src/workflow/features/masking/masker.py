@@ -13,8 +13,11 @@ from typing import Any
 from workflow.common.text import MASK, Json, dumps, folded_name, loads
 from workflow.features.masking.hidden_values import HiddenValues, hidden_parts, inner_json
 from workflow.ledger import envelope
+from workflow.ledger.operation import Operation
 from workflow.log import steps
 from workflow.log.steps import S, Step, changed
+from workflow.store.new_tasks import NewTask
+from workflow.store.tasks import Log
 
 _STRUCTURE = ("type", "id", "call_id", "name", "role", "status", "phase", "encrypted_content")
 # The fields of a response, beside its items, that can repeat what the model was told.
@@ -24,8 +27,12 @@ _SHORTENED_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_
 
 
 class Masker:
+    """Masks one task's steps, and learns sensitive values as it goes. It is false if it has nothing to hide.
+
+    `sensitive` maps each tool's name to its sensitive fields.
+    """
+
     def __init__(self, sensitive: Mapping[str, Collection[str]], patterns: Iterable[str] = ()) -> None:
-        """`sensitive` maps each tool's name to its sensitive fields."""
         self._by_tool = sensitive
         # A batch respells its columns, so `cardNumber` reaches the context as `cardnumber`.
         self._all = {each for names in sensitive.values() for name in names for each in (name, folded_name(name))}
@@ -36,7 +43,10 @@ class Masker:
     def knowing(
         cls, earlier: Sequence[Step], sensitive: Mapping[str, Collection[str]], patterns: Iterable[str] = ()
     ) -> "Masker":
-        """For what follows the `earlier` steps. It hides what they declared and held, as well as what is given."""
+        """A masker for what follows the `earlier` steps.
+
+        It hides what they declared and held, as well as what is given.
+        """
         submissions = [step for step in earlier if isinstance(step, steps.Submitted)]
         fields: dict[str, set[str]] = {}
         for declared in (sensitive, *(step.sensitive or {} for step in submissions)):
@@ -58,6 +68,7 @@ class Masker:
         return new, count + len(given)
 
     def mask(self, step: S) -> S:
+        """The step with its message and trace masked, and with `masked` set if its content has anything to hide."""
         masked = None
         if step.content is not None:
             # The first pass learns the values, so that the second finds them in text that came before their field.
@@ -70,23 +81,27 @@ class Masker:
         return changed(step, masked=masked, message=message, trace=trace)
 
     def learn(self, step: Step) -> None:
+        """Take in the sensitive values that a stored step holds."""
         if step.content is not None:
             self._content(step)
             if step.masked:
                 self.learn_hidden(step.content, step.masked)
 
     def learn_hidden(self, stored_json: str, shown_json: str) -> None:
-        """A step may hide values that only another task knew to be sensitive, such as a child or a follow-up."""
+        """Take in the values that the masks in `shown_json` stand for.
+
+        A step may hide values that only another task knew to be sensitive, such as a child or a follow-up.
+        """
         for part in hidden_parts(stored_json, shown_json) or ():
             self._values.add(part)
 
     def mask_again(self, step: S) -> S:
-        """Also hides the values that were learnt after the step was masked."""
+        """A masked step, with the values that were learnt since then hidden too."""
         again = self._values_alone().mask(changed(step, content=step.masked or step.content, parsed=None))
         return changed(step, masked=again.masked or step.masked, message=again.message, trace=again.trace)
 
     def data_again(self, shown_json: str) -> str | None:
-        """None if no more is hidden."""
+        """Shown JSON, with the values that were learnt since then hidden too. None if no more is hidden."""
         shown = self._values_alone()._fields(data := loads(shown_json), ())
         return None if shown == data else dumps(shown)
 
@@ -158,7 +173,7 @@ class Masker:
         return self._fields(part, self._all)
 
     def _item(self, item: Json) -> Json:
-        """An item's own keys are the API's, so they are never taken for sensitive names."""
+        """An input or output item, masked. Its own keys are the API's, so they are never taken for sensitive names."""
         shown: Json = {}
         for key, value in item.items():
             if key == "arguments" and isinstance(value, str):
@@ -185,7 +200,7 @@ class Masker:
         return MASK if str(value) in self._values or any(p.fullmatch(str(value)) for p in self._patterns) else value
 
     def _string(self, text: str, names: Collection[str]) -> str:
-        """Arguments and structured answers are JSON inside a string."""
+        """A string, masked. It may hold JSON, as arguments and structured answers do."""
         inner = inner_json(text)
         if inner is None:
             return self._hidden_in(self._spelled_fields(text, names))
@@ -193,7 +208,7 @@ class Masker:
         return dumps(shown) if shown != inner or _repeats_a_key(text, inner, names) else text
 
     def _spelled_fields(self, text: str, names: Collection[str]) -> str:
-        """Finds fields in what cannot be parsed: a cut-off answer, an error that quotes a body, a repr."""
+        """The text with sensitive fields masked where it cannot be parsed: a cut-off answer, a quoted body, a repr."""
 
         def hide(match: re.Match[str]) -> str:
             self._values.add(match["quoted"] or match["number"] or "")
@@ -203,6 +218,7 @@ class Masker:
         return _field_pattern(frozenset(names)).sub(hide, text) if any(name in text for name in names) else text
 
     def _hide(self, value: Any) -> Any:
+        """The mask for a sensitive field's value, all of which is learnt."""
         if isinstance(value, dict | list):
             for child in value.values() if isinstance(value, dict) else value:
                 self._hide(child)
@@ -211,9 +227,23 @@ class Masker:
         return None if value is None else MASK
 
 
+def masker_of(log: Log, operation: Operation | None = None) -> Masker:
+    """A masker that knows every value that the task and those before it have held. It needs no app."""
+    today = {operation.tool: loads(operation.sensitive)} if operation and operation.sensitive else {}
+    return Masker.knowing(log.all_steps(), today)
+
+
+def masker_for(new: NewTask) -> Masker:
+    """A masker for the first step of a task that a caller submits."""
+    return Masker.knowing(new.history, new.step.sensitive or {}, new.step.mask or ())
+
+
 @lru_cache
 def _field_pattern(names: frozenset[str]) -> re.Pattern[str]:
-    """A value that is neither a whole string nor a number has no end that can be trusted, so the rest goes with it."""
+    """A pattern for one of these fields and its value, in text that cannot be parsed.
+
+    A value that is neither a whole string nor a number has no end that can be trusted, so the rest goes with it.
+    """
     name = "|".join(map(re.escape, sorted(names)))
     field = rf"""["'](?:{name})\\*["']\s*+:\s*+|\b(?:{name})=(?=["'\d])"""
     quoted = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)"""
@@ -221,5 +251,8 @@ def _field_pattern(names: frozenset[str]) -> re.Pattern[str]:
 
 
 def _repeats_a_key(text: str, parsed: Any, names: Collection[str]) -> bool:
-    """Parsing keeps the last of two equal keys, so the text may hold a field that the value does not."""
+    """Whether the text has a sensitive field that its parsed value lacks.
+
+    Parsing keeps only the last of two equal keys.
+    """
     return any(text.count(f'"{name}"') > dumps(parsed).count(f'"{name}"') for name in names if name in text)

@@ -15,14 +15,12 @@ from sqlalchemy import Connection, Row, Select, select
 from workflow.common.text import Json, dumps, loads
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.features.masking.masker import Masker
-from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind, StepRow, decode
 from workflow.log.masking import shown_key
 from workflow.log.steps import Reconciled, Step, ToolPlanned
 from workflow.runtime.claimed import ClaimedTask
 from workflow.runtime.seams import Observer
 from workflow.store.commit import Append, Commit, CommitPart, Stage
-from workflow.store.new_tasks import NewTask
 from workflow.store.tasks import Log
 
 Shown = Sequence[str | None]  # masked, message and trace
@@ -30,14 +28,8 @@ Shown = Sequence[str | None]  # masked, message and trace
 _STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.first_shown)
 
 
-def masker_of(log: Log, operation: Operation | None = None) -> Masker:
-    """Knows every value that the task and those before it have held. It needs no app."""
-    today = {operation.tool: loads(operation.sensitive)} if operation and operation.sensitive else {}
-    return Masker.knowing(log.all_steps(), today)
-
-
 def first_shown(stored: str) -> Shown:
-    """A damaged cell gives what nothing was ever shown as."""
+    """What a row first showed, from its `first_shown` cell. A damaged cell gives what nothing was ever shown as."""
     with suppress(ValueError):
         match loads(stored):
             case [str() | None as masked, str() | None as message, str() | None as trace, _]:
@@ -46,12 +38,18 @@ def first_shown(stored: str) -> Shown:
 
 
 def first_shown_cell(first: Shown, now: Shown) -> str:
-    """Its last part ties it to what is shown now, so that neither can be changed alone."""
+    """The `first_shown` cell of a row that once showed `first`.
+
+    Its last part ties it to what is shown now, so that neither can be changed alone.
+    """
     return dumps([*first, hashlib.sha256(dumps([first, now]).encode()).hexdigest()[:16]])
 
 
 def mask_again(connection: Connection, task_ids: Sequence[str], masker: Masker) -> None:
-    """Each task's row is locked, as an erasure would lock it, so that no words come back."""
+    """Hide the masker's values in the steps, events and operations of these tasks and of those that they started.
+
+    Each task's row is locked, as an erasure would lock it, so that no words come back.
+    """
     connection.execute(_row(task_ids[0]).with_for_update()).all()  # see `learn_from_relatives`
     for task_id in _with_those_they_started(connection, task_ids):
         connection.execute(_row(task_id).with_for_update()).all()
@@ -84,9 +82,10 @@ def _row(task_id: str) -> Select[Any]:
 
 
 def _with_those_they_started(connection: Connection, task_ids: Sequence[str]) -> list[str]:
-    """A child, an undo and a notice hold what their caller told them, and a follow-up may quote its parent.
+    """The ids of these tasks, and of their children, undos, notices and follow-ups at any depth.
 
-    A follow-up in mid-commit holds its own row and wants its parent's, so it is passed over, and masks itself.
+    A child, an undo and a notice hold what their caller told them, and a follow-up may quote its parent. A follow-up in
+    mid-commit holds its own row and wants its parent's, so it is passed over, and masks itself.
     """
     found, level = dict.fromkeys(task_ids), task_ids
     while level:
@@ -100,7 +99,7 @@ def _with_those_they_started(connection: Connection, task_ids: Sequence[str]) ->
 
 
 def _mask_steps(connection: Connection, task_id: str, masker: Masker) -> dict[str, str | None]:
-    """Returns the keys of the operations that the task planned, as they are now shown."""
+    """Mask a task's steps again. Returns the keys of the operations that it planned, as they are now shown."""
     keys, of_task = {}, steps.c.task_id == task_id
     for row in connection.execute(_STEPS.where(of_task).order_by(steps.c.seq)).all():
         step = masker.mask_again(decode(StepRow._make(row[:-1])))
@@ -112,7 +111,10 @@ def _mask_steps(connection: Connection, task_id: str, masker: Masker) -> dict[st
 
 
 def _mask_operations(connection: Connection, task_id: str, keys: dict[str, str | None], masker: Masker) -> None:
-    """What is shown of an operation is no part of its state, so its version stays."""
+    """Mask the keys and results of a task's operations again.
+
+    What is shown of an operation is no part of its state, so its version stays.
+    """
     named = select(steps.c.operation_id).where(steps.c.task_id == task_id)
     owned = select(operations).where(operations.c.id.in_(named), operations.c.task_id == task_id)
     for row in connection.execute(owned.order_by(operations.c.id).with_for_update()).all():
@@ -125,18 +127,14 @@ def _mask_operations(connection: Connection, task_id: str, keys: dict[str, str |
 
 
 def _changes(row: Row[*tuple[Any, ...]], before: Shown, now: Shown) -> Json:
+    """The columns to update when what a row shows goes from `before` to `now`. Empty if those are the same."""
     if now == before:
         return {}
     cell = first_shown_cell(first_shown(row.first_shown) if row.first_shown else before, now)
     return dict(zip(("masked", "message", "trace"), now, strict=True)) | {"first_shown": cell}
 
 
-def masker_for(new: NewTask) -> Masker:
-    """For the first step of a task that a caller submits."""
-    return Masker.knowing(new.history, new.step.sensitive or {}, new.step.mask or ())
-
-
-class EarlierSteps(Observer):
+class RemaskingObserver(Observer):
     """Adds a `Remasking` to each commit that may need one."""
 
     def __init__(self, task: ClaimedTask, log: Log | None) -> None:
@@ -175,8 +173,8 @@ class EarlierSteps(Observer):
             parts.append(Remasking(self._masker, self._task_ids, is_due, self._values_seen))
 
 
-def earlier_steps_observer(task: ClaimedTask, log: Log | None) -> EarlierSteps | None:
-    return EarlierSteps(task, log) if task.masker else None
+def earlier_steps_observer(task: ClaimedTask, log: Log | None) -> RemaskingObserver | None:
+    return RemaskingObserver(task, log) if task.masker else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,29 +1,37 @@
-"""A connection to one MCP server, which is made again after it breaks. No call is ever sent twice."""
+"""Calls the tools of one MCP server, over a connection that is made again after it breaks. No call is sent twice."""
 
 import asyncio
+import base64
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 import httpx2
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CallToolResult, RequestParamsMeta
+from mcp.types import CallToolResult, ContentBlock, ImageContent, RequestParamsMeta, TextContent
 from mcp.types import Tool as ListedTool
 
-from workflow.common.errors import DefinitionError
+from workflow.common.errors import DefinitionError, ToolError
+from workflow.definition.context import ToolContext
+from workflow.ledger.attachments import Image
+
+if TYPE_CHECKING:
+    from mcp import StdioServerParameters
 
 # To start a server and list its tools. A package runner may have to install it first.
 CONNECT_SECONDS = 60.0
 
 
 class Unreachable(Exception):
-    """No call was sent."""
+    """The server could not be reached, so no call was sent."""
 
 
 class Server:
+    """An MCP server's address, and a connection to it for each event loop."""
+
     def __init__(self, address: object, headers: Mapping[str, str] | None) -> None:
         if isinstance(address, Sequence) and not isinstance(address, str) and address:
             command, *words = map(str, address)
@@ -54,6 +62,7 @@ class Server:
             yield await stack.enter_async_context(Client(address, cache=None, validate_tool_results=False))
 
     async def list_once(self) -> dict[str, ListedTool]:
+        """The server's tools by name, over a connection that is then closed."""
         try:
             async with asyncio.timeout(CONNECT_SECONDS), self.client() as client:
                 return await _listed(client)
@@ -61,7 +70,10 @@ class Server:
             raise Unreachable(kind_of(error)) from None
 
     async def connection(self, *, fresh_list: bool = False) -> "ServerConnection":
-        """With `fresh_list`, one that has just answered, so that a call does not go to a server that is gone."""
+        """This event loop's connection, which is made if need be. Raises Unreachable.
+
+        With `fresh_list`, it has just answered, so that a call does not go to a server that is gone.
+        """
         loop = asyncio.get_running_loop()
         if (known := self._connections.get(loop)) and fresh_list and known.is_usable and known.has_connected:
             await known.list_again()
@@ -73,6 +85,8 @@ class Server:
 
 
 class ServerConnection:
+    """One session with a server. Once it has failed, it is not used again."""
+
     def __init__(self, server: Server) -> None:
         self.tools: dict[str, ListedTool] = {}
         self._client: Client | None = None
@@ -97,6 +111,7 @@ class ServerConnection:
         return self._client
 
     async def list_again(self) -> None:
+        """Read the server's tools again. If that fails, the connection is retired."""
         try:
             self.tools = await _listed(await self.connected())
         except Exception:
@@ -138,5 +153,65 @@ async def _listed(client: Client) -> dict[str, ListedTool]:
 
 
 def kind_of(error: BaseException) -> str:
-    """Its text may hold the server's URL."""
+    """The name of an error's class, to show in place of its text, which may hold the server's URL."""
     return kind_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else type(error).__name__
+
+
+class RemoteTool:
+    """One tool of a server, as it was listed when the agent was defined."""
+
+    def __init__(self, server: Server, listed: ListedTool, declined: Callable[[str], bool] | None) -> None:
+        self._server, self._listed, self._declined = server, listed, declined
+
+    async def change(self) -> str | None:
+        """How the server's tool now differs from the one that the model was offered."""
+        return self._change_in(await self._server.connection(fresh_list=True))
+
+    def _change_in(self, connection: ServerConnection) -> str | None:
+        today = connection.tools.get(self._listed.name)
+        if today and today.input_schema == self._listed.input_schema:
+            return None
+        how = "has another schema for it" if today else "no longer has it"
+        return f"the MCP server {self._server.name} {how}. Check its declaration, and start this process again."
+
+    async def call(self, ctx: ToolContext, /, **arguments: Any) -> Any:
+        try:
+            connection = await self._server.connection()
+        except Unreachable as error:
+            message = f"The MCP server {self._server.name} cannot be reached ({error}). Nothing was sent."
+            raise ToolError("SERVER_UNAVAILABLE", message, retryable=True) from None
+        if self._change_in(connection):  # on a connection that was made after `change` was asked
+            raise ToolError("SERVER_UNAVAILABLE", "The MCP server has changed. Nothing was sent.", retryable=True)
+        ids = {"workflow/operation_id": ctx.operation_id, "workflow/idempotency_key": ctx.idempotency_key}
+        try:
+            reply = await connection.call(
+                self._listed.name, arguments, cast(RequestParamsMeta, ids) if ctx.operation_id else None
+            )
+        except Exception as error:
+            code = f" {error.code}" if isinstance(error, MCPError) else ""
+            raise RuntimeError(f"The MCP server {self._server.name} gave no result: {kind_of(error)}{code}") from None
+        if not reply.is_error:
+            return _result(reply)
+        text = "\n".join(part.text for part in reply.content if isinstance(part, TextContent))
+        # A server reports any exception this way, even one that came after the effect.
+        if ctx.operation_id is None or (self._declined and self._declined(text) is True):
+            raise ToolError("MCP_ERROR", text)
+        raise RuntimeError(f"The MCP server {self._server.name} reported an error: {text}")
+
+
+def _result(reply: CallToolResult) -> Any:
+    if reply.structured_content is not None:
+        return reply.structured_content
+    parts = [_part(each) for each in reply.content]
+    return parts[0] if len(parts) == 1 else parts or None
+
+
+def _part(block: ContentBlock) -> Any:
+    if isinstance(block, TextContent):
+        return block.text
+    if isinstance(block, ImageContent):
+        try:
+            return Image(base64.b64decode(block.data))
+        except ValueError:
+            return {"unavailable": "This picture cannot be read."}
+    return block.model_dump(mode="json", by_alias=True, exclude_none=True)

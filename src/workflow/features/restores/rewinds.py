@@ -15,8 +15,7 @@ from workflow.database import queue
 from workflow.database.connections import Database
 from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
 from workflow.features.restores.evidence import Continuity, careful_since, read_identity, read_whereabouts
-from workflow.features.retention.copies import ERASE_COPY
-from workflow.features.retention.erasing import ERASE
+from workflow.features.retention.erasing import ERASE, ERASE_COPY
 from workflow.ledger.identity import WITHIN_A_TASK, Keying, undo_id
 from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.policy import CREATE_JOB, Effect

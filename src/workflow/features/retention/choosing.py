@@ -15,7 +15,10 @@ from workflow.store.tasks import Selection, TaskRow, descendants, pages, read_ro
 
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
-    """With no author, changes nothing."""
+    """Erase these tasks, with their redos and all that they started. With no author, it is a dry run.
+
+    Raises DecisionRefused, and erases nothing, if one of them cannot be erased.
+    """
     rows = _newest_first(_with_started(records, [_with_redos(records, records.rows(ids))]))
     planned = list(erasing.erase(records.store, rows, None))
     if author is None:
@@ -26,7 +29,10 @@ def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> 
 
 
 def erase_matching(records: Records, filters: Filters, author: Author | None) -> list[Erasure]:
-    """One person's results are erased wherever they were replayed. An old task's are not: the copies may be recent."""
+    """Erase the tasks that match, as far as they can be. With no author, it is a dry run.
+
+    One person's results are erased wherever they were replayed. An old task's are not: the copies may be recent.
+    """
     chosen: Iterable[list[TaskRow]] = pages(records.store, _selection(records, filters), newest_first=True)
     if filters.get("older_than") is None:  # a redo has an age of its own
         chosen = (_with_redos(records, page) for page in chosen)
@@ -37,19 +43,20 @@ def erase_matching(records: Records, filters: Filters, author: Author | None) ->
 
 
 def prune_matching(records: Records, filters: Filters, author: Author | None) -> list[Pruning]:
+    """Prune the old tasks that match, as far as they can be. With no author, it is a dry run."""
     if filters.get("older_than") is None:
         raise InputError("Say how old a task must be to be pruned, with older_than.")
     selection = _selection(records, filters)
     before = selection.created_before
     found = pages(records.store, replace(selection, finished_before=before), newest_first=True)
-    rows = _with_started(records, (_less_those_of_callers(records, page) for page in found))
+    rows = _with_started(records, (_without_those_of_kept_callers(records, page) for page in found))
     # An undo may be much younger than the task that it undid.
     old = (row for row in rows if row.finished_at is not None and (before is None or row.finished_at < before))
     return list(pruning.prune(records.store, old, author))
 
 
-def _less_those_of_callers(records: Records, page: list[TaskRow]) -> list[TaskRow]:
-    """A started task goes with its caller, whose undo would need it."""
+def _without_those_of_kept_callers(records: Records, page: list[TaskRow]) -> list[TaskRow]:
+    """The page less the tasks whose caller is not pruned. Those go with their caller, whose undo would need them."""
     callers = records.store.read(partial(read_rows, ids=[row.caller_id for row in page if row.caller_id]))
     standing = {id for id, row in callers.items() if row.prune_id is None}
     return [row for row in page if row.caller_id not in standing]
@@ -67,7 +74,10 @@ def _newest_first(rows: Iterable[TaskRow]) -> list[TaskRow]:
 
 
 def _with_redos(records: Records, rows: list[TaskRow]) -> list[TaskRow]:
-    """Each later task of a batch's row holds the arguments of the earlier ones' calls, and mostly their input."""
+    """These tasks and the later redos of their rows, the newest first.
+
+    Each later task of a batch's row holds the arguments of the earlier ones' calls, and mostly their input.
+    """
     earliest: dict[str, float] = {}
     for row in rows:
         first = row.redo_of or row.id
@@ -77,7 +87,7 @@ def _with_redos(records: Records, rows: list[TaskRow]) -> list[TaskRow]:
 
 
 def _with_started(records: Records, found: Iterable[list[TaskRow]]) -> Iterator[TaskRow]:
-    """A task's children, undos and notices hold its words too."""
+    """The tasks of each page, after their children, undos and notices, which hold their words too."""
     seen: set[str] = set()
     for page in found:
         started = records.store.read(partial(descendants, ids=[row.id for row in page]))

@@ -28,13 +28,18 @@ _OF_A_TASK = [table for table in metadata.tables.values() if "task_id" in table.
 
 @dataclass(frozen=True, slots=True)
 class Pruning:
+    """What pruning did, or would do, to one task."""
+
     task_id: str
     outcome: Literal["pruned", "would_prune", "kept"]
     reason: str | None = None  # why it was kept
 
 
 def prune(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Pruning]:
-    """With no author, changes nothing. Give the newest tasks first, so that a follow-up precedes its parent."""
+    """Prune each of these tasks that can be, and yield what became of it. With no author, it is a dry run.
+
+    Give the newest tasks first, so that a follow-up precedes its parent.
+    """
     samples, follow_ups_gone = store.read(_samples_for_keys), set[str]()
     for group in in_pages(rows, TASKS_PER_TRANSACTION):
         began, ids = time.monotonic(), [row.id for row in group if row.id not in samples]
@@ -84,7 +89,10 @@ def _note_replays(connection: Connection, going: Sequence[str], author: Author) 
 
 
 def _samples_for_keys(connection: Connection) -> Mapping[str, str]:
-    """A key's code is judged by what it gives for stored calls. With none left, a change could go unnoticed."""
+    """The tasks that are kept for holding the latest call of a tool whose key has code, each with that reason.
+
+    A key's code is judged by what it gives for stored calls. With none left, a change could go unnoticed.
+    """
     signature = keyed_tools.c.signature
     has_code = signature.startswith("function") | keyed_tools.c.source.is_not(None)
     computed = select(keyed_tools.c.tool).where(has_code, ~signature.endswith(WITHIN_A_TASK))

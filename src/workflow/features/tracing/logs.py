@@ -33,7 +33,7 @@ def add_log_ids(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def logging_ids(task_id: str, call_id: str | None = None, operation_id: str | None = None) -> Iterator[None]:
-    """Tasks and threads that start inside keep the ids."""
+    """Give these ids to the log records made inside, also by tasks and threads that start there."""
     token = _ids.set((task_id, call_id, operation_id))
     try:
         yield

@@ -17,6 +17,8 @@ step_listeners: list[Callable[[Step], None]] = []
 
 
 class StepLogger(Observer):
+    """Logs each stored step of a task, and tells `step_listeners` of it."""
+
     def __init__(self, task: ClaimedTask, log: Log | None) -> None:
         self._task_id = task.state.task_id
 
@@ -34,11 +36,12 @@ class StepLogger(Observer):
 
 
 def span_observer(task: ClaimedTask, log: Log | None) -> Observer | None:
+    """The observer that makes a task's spans, if the program has set OpenTelemetry up."""
     if not _is_tracing():
         return None
-    from workflow.features.tracing.spans import Spans
+    from workflow.features.tracing.spans import SpanObserver
 
-    return Spans(task, log.steps if log else ())
+    return SpanObserver(task, log.steps if log else ())
 
 
 def traced(new: NewTask) -> NewTask:

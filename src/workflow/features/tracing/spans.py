@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, named by the GenAI conventions. They are drawn from committed steps, and hold no content."""
+"""OpenTelemetry spans, named by the GenAI conventions. They are made from committed steps, and hold no content."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -32,8 +32,8 @@ def with_current_span(step: S) -> S:
     return step
 
 
-class Spans(Observer):
-    """One driver's spans. Attempts are keyed by their call_id, and the model's attempt by None."""
+class SpanObserver(Observer):
+    """Makes one driver's spans. Attempts are keyed by their call_id, and the model's attempt by None."""
 
     def __init__(self, claimed: ClaimedTask, earlier: Sequence[Step]) -> None:
         self._claimed, self._now, self._provider = claimed, claimed.now, claimed.prepared.span_provider
@@ -41,7 +41,7 @@ class Spans(Observer):
         self._starts = {row.call_id: row for row in (row_of(step) for step in earlier if isinstance(step, _STARTS))}
         self._open: dict[str | None, Span] = {}
         self._task: Span = trace.INVALID_SPAN
-        self._remembered = False
+        self._has_stored_traceparent = False
 
     @contextmanager
     def driving(self) -> Iterator[None]:
@@ -64,7 +64,7 @@ class Spans(Observer):
         return _current(self._open.get(call_id, self._task), end=False)
 
     def before_commit(self, staged: list[Step], parts: list[CommitPart]) -> None:
-        if staged and not self._remembered:
+        if staged and not self._has_stored_traceparent:
             staged[0] = with_current_span(staged[0])
         for part in parts:
             if isinstance(part, StartTask):
@@ -72,16 +72,16 @@ class Spans(Observer):
 
     def stored(self, stored: Sequence[Step]) -> None:
         for step in stored:
-            self._draw(self._claimed.state.task_id, step)
+            self._record(self._claimed.state.task_id, step)
 
-    def _draw(self, task_id: str, step: Step) -> None:
-        self._remembered = True
+    def _record(self, task_id: str, step: Step) -> None:
+        self._has_stored_traceparent = True
         if isinstance(step, _STARTS):
             row = row_of(step)
             self._open[row.call_id] = self._start(task_id, row)
         elif isinstance(step, _ENDS):
             row = row_of(step)
-            # An attempt that another driver began, such as one that crashed, is drawn from its stored start.
+            # An attempt that another driver began, such as one that crashed, is made from its stored start.
             span = self._open.pop(row.call_id, None) or self._start(task_id, self._starts.get(row.call_id, row))
             self._end(span, step, row)
 
@@ -117,7 +117,7 @@ class Spans(Observer):
         span.end(self._local_ns(row))
 
     def _local_ns(self, step: StepRow) -> int:
-        """Steps are timed by the database's clock, and the spans around ours by this host's."""
+        """A step's time by this host's clock, which times the spans around ours. Steps are timed by the database's."""
         return time.time_ns() - round((self._now() - step.at) * 1e9)
 
 

@@ -10,7 +10,7 @@ from workflow.common.codes import FINISHED, Decision, Role, Status
 from workflow.common.errors import DecisionRefused
 from workflow.database import queue
 from workflow.database.tables import events
-from workflow.features.masking.remasking import masker_of
+from workflow.features.masking.masker import masker_of
 from workflow.features.undo.news import undone_within
 from workflow.features.undo.tasks import undo_of
 from workflow.ledger.identity import started_id

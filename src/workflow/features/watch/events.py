@@ -56,6 +56,7 @@ def stored_event(step: Step) -> StepStored:
 
 
 def discards_text(step: Step) -> bool:
+    """Whether the step means that the text since the last request will not be the answer."""
     if isinstance(step, steps.Validation):
         return step.status != "ok"
     return isinstance(step, steps.RequestFailed) or (isinstance(step, steps.ResponseReceived) and step.unusable)
@@ -79,7 +80,7 @@ class EventSequence:
     """
 
     def __init__(self, passed: Sequence[Step], seq: int) -> None:
-        """For a watcher that has had the steps through `seq`."""
+        """Start after `passed`, the steps through `seq`, which the watcher has had already."""
         self.seq = seq
         self._request_seq = open_request_after(passed)
         self._told: list[str] = []  # pieces of the open request's text
@@ -105,7 +106,7 @@ class EventSequence:
         yield stored_event(step)
 
     def of_live_text(self, pieces: Sequence[str]) -> Iterator[Event]:
-        """All that has come so far for the open request."""
+        """The events for whatever is new in `pieces`, which are all that has come so far for the open request."""
         yield from self._start_again()
         if new := pieces[len(self._told) :]:
             self._told += new

@@ -7,14 +7,18 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
-from workflow.common.errors import InputError, NotFound
-from workflow.common.text import is_name
+from sqlalchemy import Connection, TextClause, text
+
+from workflow.common.errors import Command, InputError, NotFound
+from workflow.common.text import dumps, is_name
 from workflow.common.threads import helper_threads
+from workflow.database import bulk
 from workflow.features.watch.events import Event, EventSequence, Finished, open_request_after
-from workflow.features.watch.storage import OpenRequest, read_news, read_pieces
+from workflow.features.watch.live_text import OpenRequest, read_pieces
+from workflow.log.codec import StepRow, decode
 from workflow.log.steps import Step
 from workflow.loop.task import Task
 from workflow.runtime.records import Records
@@ -25,6 +29,8 @@ _CLOSED = "This engine is closed. Open a new one."
 
 @dataclass(slots=True)
 class _Feed:
+    """What has been read of one watched task."""
+
     steps: list[Step] = field(default_factory=list)
     last_seq: int = 0
     request_seq: int | None = None  # of the request that is open
@@ -39,6 +45,8 @@ class _Feed:
 
 
 class _Update(NamedTuple):
+    """What one reading of the log adds to a feed."""
+
     steps: Sequence[Step]
     last_seq: int
     request_seq: int | None
@@ -47,12 +55,24 @@ class _Update(NamedTuple):
 
 
 class _Place(NamedTuple):
+    """How far a feed has got."""
+
     last_seq: int
     request_seq: int | None
     pieces: int
 
 
+class _Progress(NamedTuple):
+    """Where a task is in the log, and its steps since a feed's place."""
+
+    last_seq: int | None  # None if there is no such task
+    has_ended: bool
+    steps: list[Step]
+
+
 class Watchers:
+    """All the watchers of one engine, and the loop that reads the log for them."""
+
     def __init__(self, records: Records) -> None:
         self._records = records
         self._feeds: dict[str, _Feed] = {}
@@ -62,6 +82,7 @@ class Watchers:
         self._is_closed = False
 
     async def watch(self, task_id: str, after: int) -> AsyncGenerator[Event]:
+        """The task's events after step `after`, until it has ended."""
         if not isinstance(task_id, str):
             raise InputError("A task's id is text. Give task.id, not the task.")
         if type(after) is not int or after < 0:
@@ -135,7 +156,7 @@ class Watchers:
     def _read(self, places: Mapping[str, _Place]) -> dict[str, _Update]:
         store, updates = self._records.open(), dict[str, _Update]()
         known = {OpenRequest(id, place.request_seq): place.pieces for id, place in places.items() if place.request_seq}
-        found = store.read(partial(read_news, known={id: place.last_seq for id, place in places.items()}))
+        found = store.read(partial(_read_progress, known={id: place.last_seq for id, place in places.items()}))
         for task_id, (last_seq, _, steps) in found.items():
             place = places[task_id]
             if last_seq is None or last_seq < place.last_seq:
@@ -151,7 +172,7 @@ class Watchers:
             update = updates.setdefault(piece.task_id, update)
             if piece.number == known[OpenRequest(*piece[:2])] + len(update.pieces):
                 update.pieces.append(piece.text)
-        if ended := [id for id, news in found.items() if news.has_ended and updates[id].end is None]:
+        if ended := [id for id, progress in found.items() if progress.has_ended and updates[id].end is None]:
             # One that has been retried since is watched on.
             rows = [row for row in self._records.rows(ended) if row.last_seq == updates[row.id].last_seq]
             for task in self._records.tasks(rows):
@@ -160,10 +181,38 @@ class Watchers:
 
     def _not_found(self, task_id: str, seq: int = 0) -> NotFound:
         what = f"step {seq} of task {task_id} any more" if seq else f"task {task_id}"
-        return NotFound(f"There is no {what} in {self._records.store.database}. See: workflow list")
+        return NotFound(f"There is no {what} in {self._records.store.database}. See:", Command("list"))
 
 
 def _events(feed: _Feed, sequence: EventSequence) -> Iterator[Event]:
     for step in feed.steps[sequence.seq :]:
         yield from sequence.of_step(step)
     yield from sequence.of_live_text(feed.pieces)
+
+
+def _read_progress(connection: Connection, known: Mapping[str, int]) -> dict[str, _Progress]:
+    """The progress of each task that has ended, or is not at the step that is known of it."""
+    moved, new_steps = _progress_statements(connection.dialect.name)
+    asked = [{"id": task_id, "known": seq} for task_id, seq in known.items()]
+    found = {
+        task_id: _Progress(last_seq, finished_at is not None, [])
+        for task_id, last_seq, finished_at in connection.execute(moved, {"rows": dumps(asked)}).all()
+    }
+    if asked := [{"id": id, "known": known[id], "through": progress.last_seq} for id, progress in found.items()]:
+        for row in sorted(connection.execute(new_steps, {"rows": dumps(asked)}).all(), key=lambda row: row.seq):
+            found[row[0]].steps.append(decode(StepRow._make(row[1:])))
+    return found
+
+
+@cache
+def _progress_statements(dialect: str) -> tuple[TextClause, TextClause]:
+    asked = bulk.rows(dialect, {"id": "TEXT", "known": "INTEGER", "through": "INTEGER"})
+    moved = f"""
+        SELECT r.id, t.last_seq, t.finished_at FROM {asked} LEFT JOIN workflow_tasks t ON t.id = r.id
+        WHERE t.id IS NULL OR t.last_seq <> r.known OR t.finished_at IS NOT NULL
+    """
+    new_steps = f"""
+        SELECT s.task_id, {", ".join(f's."{name}"' for name in StepRow._fields)} FROM {asked}
+        CROSS JOIN workflow_steps s WHERE s.task_id = r.id AND s.seq > r.known AND s.seq <= r.through
+    """
+    return text(moved), text(new_steps)

@@ -14,10 +14,12 @@ _INVISIBLE = "\ufeff\u200b"
 
 
 class BadLine(Exception):
-    """A fault in one line. A reader yields it to carry on with the next line, or raises it if it cannot."""
+    """A fault in one line. A reader yields it to carry on with the next line, or raises it if it cannot.
+
+    `values` are the row's, if it is known which column each belongs to.
+    """
 
     def __init__(self, line: int, cause: str, values: dict[str, Any] | None = None) -> None:
-        """`values` are the row's, if it is known which column each belongs to."""
         super().__init__(f"line {line}: {cause}")
         self.line, self.cause, self.values = line, cause, values or {}
         self.spoils_file = False  # skipping the line would not do

@@ -7,11 +7,9 @@ from pathlib import Path
 
 from workflow.common.errors import InputError
 from workflow.features.batches.reading.cells import BadLine, Record
-from workflow.features.batches.reading.delimited import read_delimited
-from workflow.features.batches.reading.json_rows import read_json
-from workflow.features.batches.reading.objects import read_parquet
-from workflow.features.batches.reading.options import FORMATS, Reading
-from workflow.features.batches.reading.source import Source, opened
+from workflow.features.batches.reading.objects import read_json, read_parquet
+from workflow.features.batches.reading.source import FORMATS, Reading, Source, opened
+from workflow.features.batches.reading.table import read_delimited
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Enough to show the pattern, and still one screen.
@@ -50,11 +48,12 @@ class Problems:
 
 
 def read_records(path: Path, needed: list[str]) -> Iterator[Record | BadLine]:
-    """For a command that has no options about how to read its file."""
+    """The records of a file, for a command that has no options about how to read it."""
     return records_of(path, Reading(needed=needed, has_options=False))
 
 
 def records_of(path: Path, reading: Reading) -> Iterator[Record | BadLine]:
+    """Each record or bad line of a file, in order. Raises InputError if the file cannot be read at all."""
     try:
         with opened(path, reading) as source:
             yield from _records(source)
@@ -89,5 +88,5 @@ def _records(source: Source) -> Iterator[Record | BadLine]:
         advice = "Unpack it first."
     else:
         advice = f"End its name in one of: {', '.join(f'.{name}' for name in FORMATS)}."
-    way_on = reading.way_on("If it has one of the formats under another name, add --format, as in --format csv.")
-    raise InputError(f"Cannot read {source.name} by its extension. {advice}{way_on}")
+    hint = reading.option_hint("If it has one of the formats under another name, add --format, as in --format csv.")
+    raise InputError(f"Cannot read {source.name} by its extension. {advice}{hint}")

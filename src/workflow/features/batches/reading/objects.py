@@ -1,31 +1,211 @@
-"""Rows that have types already: Python mappings, data frames and Parquet. Each is read as its JSON would be."""
+"""Rows whose values have types: JSON, Python mappings, data frames and Parquet. Each is read as its JSON would be.
 
+JSON has an object on each line, or an array of objects. Keys follow the header rule; nested values stay as they are.
+"""
+
+import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, datetime, time
+from itertools import count
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from workflow.common.errors import InputError
-from workflow.features.batches.reading.cells import BadLine, Record, quoted
-from workflow.features.batches.reading.json_rows import JsonRows, unique_keys
-from workflow.features.batches.reading.options import Reading
-from workflow.features.batches.reading.source import Source
+from workflow.features.batches.reading.cells import GARBLED, MAX_ROW_CHARS, BadLine, Record, clean, column_name, quoted
+from workflow.features.batches.reading.source import Reading, Source
+
+# Far deeper than real context, and far from the recursion limit of whatever reads it later.
+MAX_ROW_DEPTH = 64
+_TOO_DEEP = f"it is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it."
+_PIECE_CHARS = 65_536
+_COMMENTS = ("#", "//")
+_BLANK = re.compile(r"\s*")
+_BATCH_API_KEYS = {"custom_id", "body"}
+
 
 _ROWS_AT_ONCE = 256
 _PARQUET_BUFFER_BYTES = 1 << 20
 
 
+class _RecordMaker:
+    """Turns one file's objects into records."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._overridden: set[str] = set()
+
+    def keeps(self, key: str) -> bool:
+        return column_name(key) not in self._reading.ignored or self._reading.keeps(column_name(key))
+
+    def record(self, place: int, parsed: object) -> Record:
+        """The record of one parsed row. Raises ValueError, with the cause and the fix."""
+        if not isinstance(parsed, dict):
+            raise ValueError('it is not a JSON object. Write each row as {"input": "..."}.')
+        if parsed.keys() >= _BATCH_API_KEYS and "input" in self._reading.needed and "input" not in parsed:
+            parsed = self._of_batch_api(parsed)
+        named = ((column_name(key), value) for key, value in parsed.items())
+        values = _unique_keys([(k, clean(v) if isinstance(v, str) else v) for k, v in named if self._reading.keeps(k)])
+        _check_value(values, MAX_ROW_DEPTH)
+        return Record(place, {name: value for name, value in values.items() if value not in (None, "")})
+
+    def _of_batch_api(self, request: dict[str, Any]) -> dict[str, Any]:
+        """A line of a Batch API input file, as a plain row."""
+        body = request["body"]
+        if not isinstance(body, dict) or "input" not in body or not str(request.get("url")).endswith("/responses"):
+            raise ValueError('it is a Batch API request, but not for /v1/responses with an "input" in its body.')
+        for name in sorted(body.keys() - self._overridden - {"input"}):
+            self._overridden.add(name)
+            self._reading.notes.append(f"The file's {quoted('body.' + name)} is not used: the agent's settings apply.")
+        others = {key: value for key, value in request.items() if key not in ("method", "url", "body")}
+        if "custom_id" not in self._reading.needed:
+            others["id"] = others.pop("custom_id")
+        return others | {"input": body["input"]}
+
+
+def read_json(source: Source) -> Iterator[Record | BadLine]:
+    texts = (clean(piece) for _, piece in source.pieces(_PIECE_CHARS))
+    start = next((text for text in texts if text and not text.startswith(_COMMENTS)), "")
+    if not start and (source.reading.format or source.suffix[1:]) == "json":
+        raise BadLine(1, "it is empty. Check that it is the right file. With no rows, it should hold [].")
+    if not (start == "{" or start.startswith("[")):
+        yield from _line_by_line(source)
+        return
+    source.reading.unit = "row"  # a whole array may be on one line
+    try:
+        yield from _spanning_lines(source)
+    except BadLine:
+        source.reading.unit = "line"  # of a fault in the text itself
+        raise
+
+
+def _line_by_line(source: Source) -> Iterator[Record | BadLine]:
+    rows = _RecordMaker(source.reading)
+    for line, text in enumerate(map(clean, source.lines()), 1):
+        if text.startswith(_COMMENTS):
+            yield BadLine(line, "it is a comment, which JSON Lines does not allow. Delete it.")
+        elif text:
+            try:
+                yield rows.record(line, _decoder.decode(text))
+            except json.JSONDecodeError as error:
+                cause = f"it is not JSON ({error.msg}: column {error.colno}). Put one whole object on each line."
+                if line == 1 and not text.startswith("{"):
+                    raise BadLine(line, cause + source.reading.option_hint("For a table, add --format csv.")) from None
+                yield BadLine(line, cause)
+            except RecursionError:
+                yield BadLine(line, _TOO_DEEP)
+            except ValueError as error:
+                yield BadLine(line, str(error))
+
+
+def _spanning_lines(source: Source) -> Iterator[Record | BadLine]:
+    """The records of an array, or of indented objects one after another, as jq prints them."""
+    rows, text = _RecordMaker(source.reading), _JsonText(source)
+    in_array = text.take("[")
+    for number in count(1):
+        if text.take("]") if in_array else not text.next_character():
+            break
+        if in_array and number > 1 and not text.take(","):
+            raise BadLine(text.line, "a comma or the closing ] is missing. The file may have been cut short.")
+        parsed = text.value()
+        try:
+            yield rows.record(number, parsed)
+        except ValueError as error:
+            yield BadLine(number, str(error))
+    if text.next_character():
+        raise BadLine(text.line, "there is more after the array. Keep one array, or put one object on each line.")
+
+
+class _JsonText:
+    """Reads JSON values from a text, and holds about one of them at a time."""
+
+    def __init__(self, source: Source) -> None:
+        self._pieces = source.pieces(_PIECE_CHARS)
+        self._held, self._at, self._first_line = "", 0, 1
+
+    @property
+    def line(self) -> int:
+        return self._first_line + self._held.count("\n", 0, self._at)
+
+    def next_character(self) -> str:
+        while True:
+            self._at = blank.end() if (blank := _BLANK.match(self._held, self._at)) else self._at
+            if self._at < len(self._held) or not self._read_more():
+                return self._held[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.next_character() == character
+        self._at += found
+        return found
+
+    def value(self) -> object:
+        self.next_character()
+        while True:
+            try:
+                value, self._at = _decoder.raw_decode(self._held, self._at)
+                return value
+            except json.JSONDecodeError as error:
+                line = self._first_line + error.lineno - 1
+                is_long = len(self._held) - self._at > MAX_ROW_CHARS
+                if is_long or not self._read_more():
+                    other = f", or its row has over {MAX_ROW_CHARS:,} characters" if is_long else ""
+                    raise BadLine(line, f"it is not JSON ({error.msg}){other}. Correct it.") from None
+            except RecursionError:
+                raise BadLine(self.line, _TOO_DEEP) from None
+            except ValueError as error:
+                raise BadLine(self.line, str(error)) from None
+
+    def _read_more(self) -> bool:
+        """Hold more of the text, and return whether there was any.
+
+        It at least doubles what is held, so that a long value is parsed only a few times.
+        """
+        parts = [self._held[self._at :]]
+        wanted = max(len(parts[0]), _PIECE_CHARS)
+        while wanted > 0 and (piece := next(self._pieces, None)):
+            parts.append(piece[1])
+            wanted -= len(piece[1])
+        if len(parts) > 1:
+            self._first_line, self._held, self._at = self.line, "".join(parts), 0
+        return len(parts) > 1
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {quoted(key)} appears twice. Remove or rename one.")
+        result[key] = value
+    return result
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+def _check_value(value: object, levels_left: int) -> None:
+    """Raise ValueError for a value that is garbled, not finite or nested too deeply."""
+    if isinstance(value, str) and GARBLED.search(value):
+        raise ValueError("it is garbled: it holds NUL or half a character. Export it again.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("it holds NaN or an infinite number. Write null, or put it in quotes.")
+    if isinstance(value, dict | list):
+        if not levels_left:
+            raise ValueError(_TOO_DEEP)
+        for member in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_value(member, levels_left - 1)
+
+
 def read_objects(rows: Any, reading: Reading) -> Iterator[Record | BadLine]:
     reading.unit = "row"
-    json_rows = JsonRows(reading)
+    maker = _RecordMaker(reading)
     for number, row in enumerate(_mappings(rows), 1):
         try:
             if not hasattr(row, "keys"):
                 raise ValueError(f'it is a {type(row).__name__}. Give each row as a mapping: {{"input": "..."}}.')
-            kept = (name for name in row.keys() if json_rows.keeps(str(name)))  # noqa: SIM118 (a sqlite3.Row)
-            yield json_rows.record(number, unique_keys([(str(name), _plain(name, row[name])) for name in kept]))
+            kept = (name for name in row.keys() if maker.keeps(str(name)))  # noqa: SIM118 (a sqlite3.Row)
+            yield maker.record(number, _unique_keys([(str(name), _as_json_value(name, row[name])) for name in kept]))
         except ValueError as error:
             yield BadLine(number, str(error))
 
@@ -68,7 +248,7 @@ def _of_pandas(frame: Any) -> Iterator[dict[str, Any]]:
         yield dict(zip(frame.columns, row, strict=True))
 
 
-def _plain(name: object, value: Any) -> Any:
+def _as_json_value(name: object, value: Any) -> Any:
     if type(value) in (str, int, bool):
         return value
     if type(value).__name__ in ("NAType", "NaTType"):

@@ -1,4 +1,4 @@
-"""A file's bytes and text, which a reader may go through more than once."""
+"""A file that is being read: the user's options, what has been found so far, and its bytes and text."""
 
 import bz2
 import codecs
@@ -10,18 +10,19 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workflow.common.errors import InputError
-from workflow.features.batches.reading.cells import MAX_ROW_CHARS, BadLine
-from workflow.features.batches.reading.options import Reading
+from workflow.features.batches.reading.cells import MAX_ROW_CHARS, BadLine, column_name, quoted
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet")
+
 
 STANDARD_INPUT = "-"
-
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -32,8 +33,68 @@ _MARKS = {
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
+@dataclass(slots=True, kw_only=True)
+class Reading:
+    """What the user has said about how to read one file, and what reading it has found."""
+
+    needed: list[str]  # the columns that a header must name
+    format: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    ignored: frozenset[str] = frozenset()  # names, or places counted from 1
+    hidden_rows: str | None = None
+    quoting: str | None = None
+    has_options: bool = True  # False for a command that has none of the above, so that no message offers one
+    # Found:
+    unit: str = "line"  # what a record's place counts
+    columns: dict[str, None] = field(default_factory=dict)  # in the file's order, less the ignored
+    dropped: set[str] = field(default_factory=set)  # what of `ignored` the file had, with the names of those places
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for option, value, choices in (
+            ("--format", self.format, FORMATS),
+            ("--hidden-rows", self.hidden_rows, ("run", "skip")),
+            ("--quoting", self.quoting, ("csv", "none")),
+        ):
+            if value not in (None, *choices):
+                raise InputError(f"{option} cannot be {value!r}. Use one of: {', '.join(choices)}.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"There is no text encoding {self.encoding!r}. Give --encoding one such as windows-1252 or gbk."
+            ) from None
+
+    def keeps(self, name: str, place: int | None = None) -> bool:
+        """Whether a column is read. `place` is given for a column of a table."""
+        if asked := self.ignored & {name, str(place or name)}:
+            self.dropped |= asked | {name}
+            return False
+        if name:
+            self.columns[name] = None
+        return True
+
+    def option_hint(self, advice: str) -> str:
+        """The advice as the end of a message, or nothing if the command lacks the option that it names."""
+        return f" {advice}" if self.has_options else ""
+
+    def ignore_hint(self, column: str | int) -> str:
+        """The end of a message that says how to leave the column out, or nothing if it is needed."""
+        if column in self.needed or column in ("id", "tenant"):
+            return ""
+        word = column if isinstance(column, int) or column.isidentifier() else quoted(column)
+        return self.option_hint(f"To leave the column out, add --ignore-column {word}.")
+
+
+def ignored_columns(given: Iterable[str | int] | str) -> frozenset[str]:
+    return frozenset(column_name(str(each)) for each in ([given] if isinstance(given, str | int) else given)) - {""}
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A file's bytes and text, which a reader may go through more than once."""
+
     name: str  # for messages
     path: Path
     suffix: str  # without that of a compression
@@ -69,11 +130,14 @@ class Source:
             yield line
 
     def _not_in(self, encoding: str, is_marked: bool) -> str:
+        """The message for text that is not in this encoding."""
         if is_marked:
             return f"the text is not {encoding.removesuffix('-sig').upper()}, as the file's start says. Save it again."
         return (
             f'the text is not {encoding}. Save the original again as UTF-8 (in Excel: Save As, "CSV UTF-8").'
-            + self.reading.way_on("Or name its encoding, as in --encoding windows-1252, gbk, shift_jis or utf-16-le.")
+            + self.reading.option_hint(
+                "Or name its encoding, as in --encoding windows-1252, gbk, shift_jis or utf-16-le."
+            )
         )
 
 
@@ -83,7 +147,7 @@ def source_name(path: Path) -> str:
 
 @contextmanager
 def opened(path: Path, reading: Reading) -> Iterator[Source]:
-    """A pipe can be read only once, so it is copied first."""
+    """The file, or standard input, as a `Source`. A pipe can be read only once, so it is copied first."""
     name, is_input = source_name(path), str(path) == STANDARD_INPUT
     packing = path.suffix.lower() if path.suffix.lower() in _UNPACKERS else ""
     suffix = (path.with_suffix("") if packing else path).suffix.lower()

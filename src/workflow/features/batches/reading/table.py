@@ -1,14 +1,19 @@
-"""From a grid of cells, CSV or xlsx, to records: find the header, and refuse whatever below it is not plain data."""
+"""Tables: from a grid of cells to records, and the grid of a CSV or TSV file. `workbook.py` makes that of a sheet.
 
+It finds the header, and refuses whatever below it is not plain data.
+"""
+
+import csv
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
+from typing import Literal
 
-from workflow.features.batches.reading.cells import GARBLED, BadLine, Record, column_name, quoted
-from workflow.features.batches.reading.options import Reading
+from workflow.features.batches.reading.cells import GARBLED, MAX_ROW_CHARS, BadLine, Record, clean, column_name, quoted
+from workflow.features.batches.reading.source import Reading, Source
 
 # Room for a report's title block, without searching a whole file that has no header.
 MAX_TITLE_ROWS = 20
@@ -22,6 +27,11 @@ _FOOTER = re.compile(
     re.IGNORECASE,
 )
 _WORD = re.compile(r"[^\W\d_]{4}|[\u4e00-\u9fff]{2}")
+
+
+_SEPARATOR_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t ]*\n', re.IGNORECASE)
+# How exports keep Excel from dropping zeros. Excel saves ="007" again as 007, so both must read alike.
+_TEXT_FORMULA = re.compile(r'="([^"]*)"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +60,10 @@ def find_header(grid: Iterable[GridRow], needed: list[str]) -> GridRow | None:
 
 
 def refuse_headless(grid: Iterable[GridRow], needed: list[str]) -> None:
-    """Shows the row that was likeliest meant as the header, rather than a title. An empty grid passes."""
+    """Raise BadLine for a grid in which no header was found, unless it is empty.
+
+    It shows the row that was likeliest meant as the header, rather than a title.
+    """
     if not (top := list(islice(grid, MAX_TITLE_ROWS + 1))):
         return
     meant = next((row for row in top if len(row.filled) > 1), top[0])
@@ -67,6 +80,7 @@ def refuse_headless(grid: Iterable[GridRow], needed: list[str]) -> None:
 def read_table(
     grid: Iterable[GridRow], header: GridRow, reading: Reading, *, delimited: bool
 ) -> Iterator[Record | BadLine]:
+    """A record or a bad line for each row below the header. `delimited` says that the grid is from CSV or TSV."""
     headings = [column_name(cell) for cell in header.cells]
     last_named = max(number for number, name in enumerate(headings, 1) if name)
     names = {place: name for place, name in enumerate(headings, 1) if reading.keeps(name, place)}
@@ -97,9 +111,9 @@ def read_table(
         if row.hidden and reading.hidden_rows is None:
             choice = "To run only the visible rows, add --hidden-rows skip; to run all, --hidden-rows run."
             raise BadLine(
-                row.line, f"the row is hidden or filtered out. Show it, or delete it.{reading.way_on(choice)}"
+                row.line, f"the row is hidden or filtered out. Show it, or delete it.{reading.option_hint(choice)}"
             )
-        if faults := [fault + reading.ignoring(names[at] or at) for at, fault in row.faults.items() if at in names]:
+        if faults := [fault + reading.ignore_hint(names[at] or at) for at, fault in row.faults.items() if at in names]:
             if not row.cells:  # it is about rows that have been read already
                 raise BadLine(row.line, faults[0])
             yield BadLine(row.line, faults[0], values)
@@ -118,8 +132,8 @@ def _check_header(line: int, names: dict[int, str], reading: Reading) -> None:
     for name, count in Counter(filter(None, names.values())).items():
         if count > 1:
             last = max(place for place in names if names[place] == name)
-            way_on = reading.way_on(f"To leave out the last of them, add --ignore-column {last}.")
-            raise BadLine(line, f"{count} columns are named {quoted(name)}. Rename or remove one.{way_on}")
+            advice = reading.option_hint(f"To leave out the last of them, add --ignore-column {last}.")
+            raise BadLine(line, f"{count} columns are named {quoted(name)}. Rename or remove one.{advice}")
     if GARBLED.search("".join(names.values())):
         raise BadLine(line, "the header is garbled. Type it again.")
 
@@ -148,12 +162,15 @@ def _cell_fault(cells: dict[int, str], names: dict[int, str], reading: Reading) 
             )
         else:
             continue
-        return fault + reading.ignoring(name or place)
+        return fault + reading.ignore_hint(name or place)
     return None
 
 
 def _tenant_fault(values: dict[str, str], spellings: dict[str, str]) -> str | None:
-    """Keys count within a tenant, so an order under both `acme` and `Acme` would be refunded twice."""
+    """What is wrong with a tenant that an earlier row spells otherwise, or None.
+
+    Keys count within a tenant, so an order under both `acme` and `Acme` would be refunded twice.
+    """
     tenant = values.get("tenant")
     if not tenant:
         return None
@@ -165,3 +182,75 @@ def _tenant_fault(values: dict[str, str], spellings: dict[str, str]) -> str | No
         f"the tenant {quoted(tenant)} is spelled {quoted(first)} above. "
         "Spell it one way; if they are two tenants, use JSON Lines."
     )
+
+
+def read_delimited(source: Source, separators: str) -> Iterator[Record | BadLine]:
+    """The records of CSV or TSV.
+
+    The separator is the one that a `sep=` line names, or else the one of `separators` that reveals the header.
+    """
+    # The module's limit is process-wide, and its default is less than one long document.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    reading = source.reading
+    if declared := _SEPARATOR_LINE.fullmatch(next(source.lines(), "")):
+        separators = declared[1]
+    headers: dict[str, GridRow] = {}
+    faults: dict[str, BadLine] = {}
+    for separator in separators:
+        try:
+            if header := find_header(_delimited_grid(source, separator), reading.needed):
+                headers[separator] = header
+        except BadLine as fault:
+            faults[separator] = fault
+    if headers:
+        separator = min(headers, key=lambda each: (headers[each].line, -len(headers[each].filled)))
+        yield from read_table(_delimited_grid(source, separator), headers[separator], reading, delimited=True)
+    elif len(faults) == len(separators):
+        raise max(faults.values(), key=lambda fault: fault.line)
+    else:
+        refuse_headless(
+            _delimited_grid(source, next(each for each in separators if each not in faults)), reading.needed
+        )
+        raise BadLine(1, "it is empty, with no header. Check that it is the right file, and that it was saved.")
+
+
+def _delimited_grid(source: Source, separator: str) -> Iterator[GridRow]:
+    reading, lines = source.reading, source.lines()
+    first = next(lines, "")
+    taken: list[str] = []  # the lines of the row at hand
+
+    def taking() -> Iterator[str]:
+        for text in chain(["\n" if _SEPARATOR_LINE.fullmatch(first) else first], lines):
+            taken.append(text)
+            yield text
+
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
+    reader = csv.reader(taking(), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    as_text = reading.option_hint("If the file's quotes are plain text, add --quoting none.")
+    line = 1
+    try:
+        for raw in reader:
+            if len(taken) > 1 and reading.quoting is None and _each_is_a_row(taken, separator, len(raw)):
+                raise BadLine(
+                    line,
+                    f'a quote (") opens here and closes on line {reader.line_num}, yet each of those lines has the '
+                    f"cells of a whole row.{as_text}{reading.option_hint('If they are one row, add --quoting csv.')}",
+                )
+            cells = [clean(guard[1] if (guard := _TEXT_FORMULA.fullmatch(cell)) else cell) for cell in raw]
+            if any(cells):
+                yield GridRow(line, cells)
+            line = reader.line_num + 1
+            taken.clear()
+    except csv.Error:
+        cause = 'a quoted cell is never closed, or has text after its closing quote. Write a quote in a cell as "".'
+        raise BadLine(line, cause + as_text) from None
+
+
+def _each_is_a_row(lines: list[str], separator: str, width: int) -> bool:
+    """Whether the lines of one quoted cell each have the cells of a whole row, so that the quote may be plain text.
+
+    Many programs write tabs and bars with no quoting. With commas quoting is the rule, and prose is full of them.
+    """
+    if separator not in "\t|" or width < 2:
+        return False
+    return all(line.count(separator) == width - 1 for line in lines if line.strip())

@@ -2,27 +2,39 @@
 
 openpyxl reads the workbook's structure. The cells are streamed here, because its own streaming mode keeps
 every string in memory and does not tell of hidden rows, merged cells, or formulas that were never calculated.
+
+A number becomes text, to the decimal places that the sheet shows:
+
+| Format | Text |
+|---|---|
+| General, currency, thousands | the plain number: `1234.5`, and `16.99` for 16.9915 shown as $16.99 |
+| `00000`, `0.00` | padded as shown: `00007`, `12.50` |
+| percent | `15%` |
+| date, time | `2025-03-04`, `2025-03-04 09:30:00`, `09:30:00` |
+| a pattern such as `000-0000` or `"A"000` | refused: the number alone is not what the user sees |
 """
 
 import re
 import sqlite3
+import unicodedata
 import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
+from datetime import datetime, time, timedelta
+from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import BadZipFile
 
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.numbers import BUILTIN_FORMATS
+from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
 from openpyxl.utils.cell import coordinate_to_tuple
-from openpyxl.utils.datetime import from_ISO8601
+from openpyxl.utils.datetime import from_excel, from_ISO8601
 from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 
 from workflow.common.errors import InputError
 from workflow.features.batches.reading.cells import BadLine, Record, clean, quoted
-from workflow.features.batches.reading.number_formats import as_shown, currency_of, moment_text, number_text
 from workflow.features.batches.reading.source import Source
 from workflow.features.batches.reading.table import MAX_TITLE_ROWS, GridRow, find_header, read_table, refuse_headless
 
@@ -35,6 +47,18 @@ _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 # The built-in date formats of the Chinese, Japanese and Korean editions, which openpyxl does not list.
 _FORMATS = {**dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd"), **BUILTIN_FORMATS}
 _DAMAGE = (BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, ValueError, OSError, RuntimeError)
+
+
+# Excel keeps this many significant digits, and turns the rest of a long id into zeros.
+EXACT_DIGITS = 15
+_PADDED = re.compile(r"(0+)(?:\.(0+))?(?:_.| )?")
+_DECORATION = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')
+_PLACES = re.compile(r"[0#?,]*[0#?](?:\.([0#?]*))?")
+# A format that scales its number, or whose sections have conditions, does not simply round.
+_NOT_ROUNDING = re.compile(r"[0#?],(?![0#?])|[Ee][+-]|/|General|@")
+_NAMED_CURRENCY = re.compile(r"\[\$([^\]-]+)")
+_CURRENCY_CODE = re.compile(r'" ?([A-Z]{3}|kr\.?|zł|Kč|Ft|元|円) ?"')
+_ROUNDING = Context(prec=64, rounding=ROUND_HALF_UP)
 
 
 def read_workbook(source: Source) -> Iterator[Record | BadLine]:
@@ -62,7 +86,7 @@ def _records(source: Source, book: "_Workbook") -> Iterator[Record | BadLine]:
     if len(headers) > 1:
         raise InputError(
             f"{source.name} has rows on several sheets: {', '.join(map(quoted, headers))}. "
-            f"Hide or delete all but the one to run.{reading.way_on('Or name it with --sheet.')}"
+            f"Hide or delete all but the one to run.{reading.option_hint('Or name it with --sheet.')}"
         )
     if not headers:
         for name in sorted(sheets, key=lambda each: each != book.active):
@@ -73,10 +97,11 @@ def _records(source: Source, book: "_Workbook") -> Iterator[Record | BadLine]:
         raise InputError(f"{source.name} has no rows and no header. Check that it is the right file.")
     name, header = headers.popitem()
     if book.active != name and book.active in sheets and _has_a_table(book.grid(book.active), header):
+        hint = reading.option_hint(f"To run that other sheet, add --sheet {quoted(name)}.")
         raise InputError(
             f"{source.name} opens on the sheet {quoted(book.active)}, which has no header that names "
             f"{', '.join(map(quoted, reading.needed))}. The sheet {quoted(name)} has one. Correct the header, or save "
-            f"the file on the sheet to run.{reading.way_on(f'To run that other sheet, add --sheet {quoted(name)}.')}"
+            f"the file on the sheet to run.{hint}"
         )
     reading.notes.append(f"Read the sheet {quoted(name)}.")
     book.find_mixed_currencies(name, header.line)
@@ -101,6 +126,8 @@ def _has_a_table(grid: Iterator[GridRow], header: GridRow) -> bool:
 
 
 class _Workbook:
+    """An open xlsx file, whose sheets are read as grids. Its shared strings are kept in the database `strings`."""
+
     def __init__(self, reader: ExcelReader, strings: sqlite3.Connection) -> None:
         with warnings.catch_warnings(action="ignore"):  # They are about features that would be lost on saving.
             reader.read_manifest()
@@ -112,7 +139,7 @@ class _Workbook:
         self._archive = reader.archive
         self._epoch = reader.wb.epoch
         self._formats = self._number_formats() or ["General"]
-        self._currencies = [currency_of(each) for each in self._formats]
+        self._currencies = [_currency_of(each) for each in self._formats]
         self._mixed: set[int] = set()  # the columns whose numbers keep their currency
         self._strings = strings
         strings.execute("CREATE TABLE strings (number INTEGER PRIMARY KEY, text BLOB)")
@@ -121,6 +148,7 @@ class _Workbook:
             strings.executemany("INSERT INTO strings VALUES (?, ?)", enumerate(texts))
 
     def find_mixed_currencies(self, sheet: str, header_line: int) -> None:
+        """Note the columns with amounts in more than one currency, whose cells must then keep theirs."""
         if len(set(self._currencies) - {""}) < 2:
             return
         first: dict[int, str] = {}
@@ -163,10 +191,11 @@ class _Workbook:
         return GridRow(line, cells, faults, unformatted, hidden=row.get("hidden") in ("1", "true"))
 
     def _formatted(self, column: int, cell: Element) -> str | None:
+        """A number's text as the sheet shows it. None if the cell holds no number, or has no format."""
         stored, style = _number_in(cell), int(cell.get("s", 0))
         if not stored or (number_format := self._formats[style]) == "General":
             return None
-        text = number_text(as_shown(stored, number_format), number_format, self._epoch)
+        text = _number_text(_as_shown(stored, number_format), number_format, self._epoch)
         currency = self._currencies[style] if column in self._mixed else ""
         return f"{currency} {text}" if currency[-1:].isalpha() else currency + text
 
@@ -183,11 +212,11 @@ class _Workbook:
                 found = self._strings.execute("SELECT text FROM strings WHERE number = ?", (stored,)).fetchone()
                 return bytes(found[0]).decode()
             case "n":
-                return number_text(stored, self._formats[int(cell.get("s", 0))], self._epoch)
+                return _number_text(stored, self._formats[int(cell.get("s", 0))], self._epoch)
             case "b":
                 return "TRUE" if stored in ("1", "true") else "FALSE"
             case "d":
-                return moment_text(from_ISO8601(stored))
+                return _moment_text(from_ISO8601(stored))
             case "e":
                 raise ValueError(f"holds the spreadsheet error {quoted(stored)}. Correct it.")
         return stored
@@ -231,3 +260,65 @@ def _number_in(cell: Element) -> str | None:
 def _text(item: Element) -> str:
     """A string's plain text or formatted runs, without the reading aids that East Asian editions add."""
     return "".join(holder.findtext(f"{_NS}t", "") for holder in (item, *item.findall(f"{_NS}r")))
+
+
+def _currency_of(number_format: str) -> str:
+    if named := _NAMED_CURRENCY.search(number_format) or _CURRENCY_CODE.search(number_format):
+        return named[1].strip()
+    section = re.sub(r'\[[^\]]*\]|_.|["\\]', "", number_format.split(";")[0])
+    sign = next((each for each in section if unicodedata.category(each) == "Sc"), None)
+    return marked[0] if sign and (marked := re.search(f"[A-Z]*{re.escape(sign)}", section)) else ""
+
+
+def _as_shown(stored: str, number_format: str) -> str:
+    """The stored number, rounded as its format rounds it."""
+    sections = _DECORATION.sub("", number_format).split(";")
+    section = sections[1] if stored.startswith("-") and len(sections) > 1 else sections[0]
+    places = _PLACES.search(section)
+    if not places or _NOT_ROUNDING.search(section) or re.search(r"\[[<>=]", number_format):
+        return stored
+    if is_date_format(number_format):
+        return stored
+    unit = Decimal(1).scaleb(-len(places[1] or "") - 2 * section.count("%"))
+    return str(Decimal(f"{float(stored):.{EXACT_DIGITS}g}").quantize(unit, context=_ROUNDING) + 0)
+
+
+def _number_text(stored: str, number_format: str, epoch: datetime) -> str:
+    """A stored number as text, with nothing rounded.
+
+    Raises ValueError, with the cause and the fix, if no text is sure to be right.
+    """
+    value = float(stored)
+    if not abs(value) < 10**EXACT_DIGITS:
+        raise ValueError(
+            f"has more than {EXACT_DIGITS} digits, so a spreadsheet may have rounded it. "
+            "Format the column as Text and enter the original values again."
+        )
+    number = Decimal(f"{value:.{EXACT_DIGITS}g}")
+    if number_format == "General":
+        return f"{number:f}"
+    if is_date_format(number_format):
+        try:
+            return _moment_text(from_excel(value, epoch, timedelta=is_timedelta_format(number_format)))
+        except (OverflowError, ValueError):
+            raise ValueError("is formatted as a date, but is not one. Correct its format.") from None
+    section = number_format.split(";")[0]
+    if padded := _PADDED.fullmatch(section):
+        whole, _, fraction = f"{abs(number):f}".partition(".")
+        fraction = fraction.ljust(len(padded[2] or ""), "0")
+        return ("-" if number < 0 else "") + whole.zfill(len(padded[1])) + (f".{fraction}" if fraction else "")
+    digits = _DECORATION.sub("", section)
+    if "%" in digits:
+        return f"{number.scaleb(2):f}%"
+    if digits.partition(".")[0].count("0") > 1:
+        raise ValueError(f"holds {number:f} but shows it as {number_format!r}. Enter it as text, as it should be read.")
+    return f"{number:f}"
+
+
+def _moment_text(moment: object) -> str:
+    if isinstance(moment, datetime) and moment.time() == time():
+        return moment.date().isoformat()
+    if isinstance(moment, timedelta):
+        minutes, seconds = divmod(round(abs(moment.total_seconds())), 60)
+        return f"{'-' if moment < timedelta() else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    return str(moment)

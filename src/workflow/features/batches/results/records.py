@@ -1,17 +1,24 @@
-"""What became of a row: as an object for JSON Lines, and as columns for a spreadsheet."""
+"""What became of a row, with which of its effects still stand: as an object for JSON Lines, and as columns."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from workflow.common.codes import Status
+from sqlalchemy import Connection, select
+
+from workflow.common.codes import Role, Status
+from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
-from workflow.features.batches.results.undone import Undone
+from workflow.database.tables import operations, steps
 from workflow.features.batches.summary import RehearsedCall
+from workflow.ledger.operation import FAILED, SUCCEEDED
+from workflow.log.codec import Kind
 from workflow.log.steps import FunctionCallOutput, OutputStatus
 from workflow.loop.outcomes import key_text
 from workflow.loop.state import Call
 from workflow.loop.task import Task
+from workflow.store.tasks import PAGE, descendants
 
 SKIPPED = "skipped"
 NOT_RUN = "not_run"
@@ -19,6 +26,12 @@ REHEARSED = "rehearsed"
 BAD_ROW = "BAD_ROW"
 
 Columns = Mapping[str, tuple[str, ...]]
+
+
+# By the id of an operation or of a child task: what follows the effect's name, which is nothing if it is surely gone.
+Undone = dict[str, str]
+_UNSETTLED = " [undo not settled]"
+_OF_A_CHILD = " [some or all of its effects]"
 
 # Each column, and where its value is in `RowResult.for_table`.
 COLUMNS: Columns = {
@@ -44,9 +57,22 @@ COLUMNS: Columns = {
 }
 
 
+_undos = operations.alias("undos")
+_UNDOS_OF_RESULTS = (
+    select(steps.c.task_id, steps.c.operation_id, _undos.c.status)
+    .join_from(steps, operations, operations.c.id == steps.c.operation_id)
+    .join(_undos, _undos.c.id == operations.c.undo_id)
+    .where(steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value, steps.c.status != OutputStatus.ERROR.value)
+    .where(_undos.c.status != FAILED.value)
+)
+
+
 @dataclass(frozen=True, slots=True)
 class RowResult:
-    """Everything in it is masked. A row with no task was skipped, if it has a `problem`, or else has not been run."""
+    """What became of one row. Everything in it is masked.
+
+    A row with no task was skipped, if it has a `problem`, or else has not been run.
+    """
 
     id: str | None
     cells: Json  # by the input's columns
@@ -57,7 +83,7 @@ class RowResult:
     undone: Undone = field(default_factory=dict)  # of the effects of all those tasks
 
     def to_json(self, of_task: Json | None = None) -> Json:
-        """`of_task` is the task's object, if the caller has a fuller one."""
+        """The row's object in JSON Lines. `of_task` is the task's object, if the caller has a fuller one."""
         if self.task is None:
             error = {"code": BAD_ROW, "message": self.problem} if self.problem else None
             return {"id": self.id, "status": SKIPPED if error else NOT_RUN, "answer": None, "error": error}
@@ -74,6 +100,7 @@ class RowResult:
         return record if self.task.id == self.id else record | {"id": self.id, "redone_as": self.task.id}
 
     def for_table(self) -> Json:
+        """The row's object, with what only a table has: its effects as text, and its cells."""
         if self.rehearsed is not None:
             would = "; ".join(f"would {call.would}: {call.tool} {dumps(call.arguments)}" for call in self.rehearsed)
             return self.to_json() | {"effects_rehearsed": would or None, "cells": self.cells}
@@ -91,10 +118,28 @@ class RowResult:
         return "; ".join(_effect_name(call) for call in calls if _effect_id(call) not in self.undone) or None
 
     def _undone_effects(self) -> list[str]:
-        """Each is named once, although a redo may have been given what the row's first task made."""
+        """The names of the undone effects, each once, although a redo may have been given what the first task made."""
         calls = _calls_with_effects(filter(None, [*self.superseded, self.task]), OutputStatus.OK, OutputStatus.REPLAYED)
         names = {_effect_id(call): _effect_name(call) for call in calls}
         return [name + self.undone[id] for id, name in names.items() if id in self.undone]
+
+
+def read_undone(connection: Connection, task_ids: Sequence[str]) -> dict[str, Undone]:
+    """By task, what it was told had succeeded, and no longer stands or may not. Tasks with none are left out.
+
+    It goes by the operations, and so sees an undo whoever ran it: the engine, another task's model or a direct call.
+    """
+    # A child that failed may have undone itself, but its caller was never told that it had succeeded.
+    started = descendants(connection, task_ids)
+    children = [row for row in started if row.role == Role.CHILD and row.status == Status.COMPLETED]
+    found: defaultdict[str, Undone] = defaultdict(dict)
+    for ids in in_pages([*task_ids, *(child.id for child in children)], PAGE):
+        for task_id, operation_id, status in connection.execute(_UNDOS_OF_RESULTS.where(steps.c.task_id.in_(ids))):
+            found[task_id][operation_id] = "" if status == SUCCEEDED else _UNSETTLED
+    for child in reversed(children):  # the deepest first
+        if child.id in found and child.caller_id:
+            found[child.caller_id][child.id] = _OF_A_CHILD
+    return dict(found)
 
 
 def _calls_with_effects(tasks: Iterable[Task], *statuses: OutputStatus) -> Iterator[Call]:
@@ -114,7 +159,10 @@ def _effect_name(call: Call) -> str:
 
 
 def columns_for(answer_fields: Iterable[str], input_columns: Iterable[str], *, rehearsal: bool = False) -> Columns:
-    """Ours come first and keep their names, so that whatever reads them need not know the agent or the input."""
+    """The columns of a table of results.
+
+    Ours come first and keep their names, so that whatever reads them need not know the agent or the input.
+    """
     columns = {**COLUMNS, **({"effects_rehearsed": ("effects_rehearsed",)} if rehearsal else {})}
     for name in answer_fields:
         columns[f"answer_{name}"] = ("answer", name)

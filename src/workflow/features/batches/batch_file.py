@@ -11,25 +11,27 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self, Unpack
 
+from sqlalchemy import Connection
+
 from workflow.common.codes import Status
 from workflow.common.errors import InputError, TaskConflict
 from workflow.common.text import Json, loads
+from workflow.database.queue import notify
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
-from workflow.features.batches import stored_files
+from workflow.features.batches.planning import RowChoices, RunPlan, RunPlanner
 from workflow.features.batches.redo import RowTasks, as_redo, undone_by_row, with_tasks
+from workflow.features.batches.repeats import record_file
 from workflow.features.batches.results.output import check_output, write_output
-from workflow.features.batches.results.records import RowResult, columns_for
-from workflow.features.batches.results.undone import Undone
+from workflow.features.batches.results.records import RowResult, Undone, columns_for
 from workflow.features.batches.rows import Row, RowOptions, Rows, read_file
 from workflow.features.batches.summary import BatchSummary
-from workflow.features.batches.survey import Choices, RunPlan, Survey
-from workflow.features.masking.masker import Masker
-from workflow.features.masking.remasking import masker_for
+from workflow.features.masking.masker import Masker, masker_for
 from workflow.features.tracing.observer import traced
 from workflow.loop.task import Task
 from workflow.runtime.runs import check_positive
 from workflow.store import tasks
+from workflow.store.commit import Append, Appended, append_all
 from workflow.store.new_tasks import NewTask, submission
 from workflow.store.tasks import TaskRow
 
@@ -39,8 +41,11 @@ _INPUTS_SHOWN = 5
 REHEARSED_ROWS = 20
 
 
-class Job:
-    """Making one checks the whole file and the output's path, and touches no database. Use it in `with`."""
+class BatchFile:
+    """A file of rows and the agent that runs them: it plans and submits their tasks, and reads their results.
+
+    Making one checks the whole file and the output's path, and touches no database. Use it in `with`.
+    """
 
     def __init__(
         self,
@@ -64,7 +69,7 @@ class Job:
         self.batch: str | None = None  # which the tasks that it submits belong to
         limit = REHEARSED_ROWS if rehearse and limit is None else limit
         ids = frozenset([redo] if isinstance(redo, str) else map(str, redo))
-        self._choices = Choices(
+        self._choices = RowChoices(
             continue_=continue_, allow_repeats=allow_repeats, limit=limit, redo=ids, redo_changed=redo_changed
         )
         check = partial(check_output, input_path=path if isinstance(path, str | os.PathLike) else None)
@@ -85,26 +90,30 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self.rows.close()
 
-    def survey(self, store: Store | None) -> BatchSummary:
-        """How the rows stand in the log, if there is one. Raises InputError where running them could do harm."""
-        self.plan = Survey(store, self.agent, self.rows, self._choices).plan()
+    def make_plan(self, store: Store | None) -> BatchSummary:
+        """Set `plan`, and return how the rows stand in the log, if there is one.
+
+        Raises InputError where running them could do harm.
+        """
+        self.plan = RunPlanner(store, self.agent, self.rows, self._choices).plan()
         return self.plan.whole
 
     def first_inputs(self) -> dict[str, Any]:
+        """The masked inputs of the first few good rows, by task id."""
         good = (row for row in self.rows if row.problem is None)
         return {row.id: _masked(self._submission(row))["input"] for row in islice(good, _INPUTS_SHOWN)}
 
     def submit(self, store: Store) -> Iterator[int]:
-        """Store the tasks that the survey planned, one commit to a page. Yields how many rows each page covered."""
+        """Store the tasks that were planned, one commit to a page. Yields how many rows each page covered."""
         prefix, digest, rough, now = self.prefix, self.rows.digest, self.rows.rough_digest, store.clock.now()
         if self.plan.within.rows:
-            store.write(lambda connection: stored_files.record(connection, prefix, digest, rough, now)).result()
+            store.write(lambda connection: record_file(connection, prefix, digest, rough, now)).result()
         for page in self._pages_within_reach():
             new = {each.id: each for each in self.submissions(store, [row for row in page if row.planned])}
             me, now = store.writer.id, store.clock.now()
             if appends := [traced(each).queued(me, now, masker_for(each)) for each in new.values()]:
-                # Another process may have taken an id after the survey.
-                for id, task in store.write(partial(stored_files.queue, appends=appends)).result().items():
+                # Another process may have taken an id since the plan was made.
+                for id, task in store.write(partial(store_new_tasks, appends=appends)).result().items():
                     _check_same(new[id], task)
             yield len(page)
 
@@ -122,12 +131,13 @@ class Job:
             yield [task for each in with_tasks(store, page) if (task := each.newest)]
 
     def count(self, store: Store, summary: BatchSummary) -> None:
+        """Add each row's present state to the summary."""
         for page in self.rows.pages(tasks.PAGE):
             found = with_tasks(store, page)
             _count(summary, found, undone_by_row(store, found))
 
     def results(self, store: Store, summary: BatchSummary | None = None) -> Iterator[RowResult]:
-        """One for each row, in the file's order. `summary` counts them from the same reading."""
+        """The result of each row, in the file's order. `summary` counts them from the same reading."""
         for page in self.rows.pages(tasks.PAGE):
             found = with_tasks(store, page)
             newest = [task for each in found if (task := each.newest)]
@@ -154,7 +164,7 @@ class Job:
             yield task, shown
 
     def result(self, row: Row, task: Task | None, shown: Json | None) -> RowResult:
-        """The row's cells are taken from its task, so that what the log hides or has erased stays so."""
+        """The result of one row. Its cells come from its task, so that what the log hides or has erased stays so."""
         if row.problem is not None:
             place = f"{self.rows.reading.unit} {row.line}"
             hidden = _masked(submission(self.agent, f"{place}: {row.problem}", context=row.context))
@@ -169,6 +179,7 @@ class Job:
         return RowResult(row.id, cells | (shown.get("context") or {}), task)
 
     def write(self, results: Iterable[RowResult]) -> None:
+        """Write the output file, if one was asked for."""
         if self.output is not None:
             format, rows = self.agent.format, self.rows
             is_task_id = rows.id_column == "id" and not self.prefix
@@ -192,6 +203,7 @@ class Job:
 
 
 def _masked(new: NewTask) -> Json:
+    """The submission as the log would show it."""
     step = new.queued("", 0, masker_for(new)).steps[0]
     shown: Json = loads(step.masked or step.content or "")
     return shown
@@ -209,3 +221,10 @@ def _count(summary: BatchSummary, page: list[RowTasks], undone: dict[str, Undone
     for each in page:
         if task := each.newest:
             summary.count(task)
+
+
+def store_new_tasks(connection: Connection, appends: list[Append]) -> dict[str, TaskRow]:
+    """Store new tasks. Returns the rows of those whose id was taken."""
+    outcomes = zip(appends, append_all(connection, appends), strict=True)
+    notify(connection)
+    return tasks.read_rows(connection, [append.task_id for append, outcome in outcomes if outcome is Appended.FENCED])

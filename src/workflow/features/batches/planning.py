@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from workflow.common.codes import FINISHED, Status
-from workflow.common.errors import InputError
+from workflow.common.errors import Command, InputError
 from workflow.common.text import MAX_NAME_CHARS, is_name
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
-from workflow.features.batches import stored_files
 from workflow.features.batches.reading.cells import BadLine, quoted
 from workflow.features.batches.reading.files import Problems
 from workflow.features.batches.redo import AgentChanges, RowTasks, free_redo_ids, undone_by_row, with_tasks
-from workflow.features.batches.repeats import Repeat, Repeats, differences, listed
-from workflow.features.batches.rows import Row, RowReader
+from workflow.features.batches.repeats import Repeat, RepeatFinder, differences, listed, read_files, read_submissions
+from workflow.features.batches.rows import CheckedRows, Row
 from workflow.features.batches.summary import BatchSummary
 from workflow.store import tasks
 from workflow.store.new_tasks import submission
@@ -28,7 +27,7 @@ _NEW_WORK = (
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Choices:
+class RowChoices:
     """Which rows the user wants run."""
 
     continue_: bool = False
@@ -40,7 +39,10 @@ class Choices:
 
 @dataclass(slots=True)
 class RunPlan:
-    """The run covers the file's first `reach` rows, which stand as `within` says. A limit leaves the others."""
+    """Which rows one run covers, and how they stand.
+
+    It covers the file's first `reach` rows, which stand as `within` says. A limit leaves the others.
+    """
 
     whole: BatchSummary
     within: BatchSummary = field(default_factory=lambda: BatchSummary(0))
@@ -49,15 +51,17 @@ class RunPlan:
     pending: int = 0  # such rows in the whole file
 
 
-class Survey:
-    def __init__(self, store: Store | None, agent: Agent, rows: RowReader, choices: Choices) -> None:
+class RunPlanner:
+    """Makes the `RunPlan` for one file, and notes on each row which task to submit for it."""
+
+    def __init__(self, store: Store | None, agent: Agent, rows: CheckedRows, choices: RowChoices) -> None:
         self._store, self._agent, self._rows, self._choices = store, agent, rows, choices
         self._changes = store and AgentChanges(store, agent)
         self._problems = Problems(rows.name, rows.reading)
         self._asked = {self._id_of(each) for each in choices.redo}
 
     def plan(self) -> RunPlan:
-        """Raises InputError where running the rows could do harm."""
+        """Plan the run. Raises InputError where running the rows could do harm."""
         rows, plan = self._rows, RunPlan(BatchSummary(len(self._rows), notes=self._rows.reading.notes))
         if self._store:
             self._check_new_rows(self._store)
@@ -69,7 +73,7 @@ class Survey:
             wanted = [each for each in found if self._wants_redo(each, edited, outdated)]
             redo_ids = free_redo_ids(self._store, wanted, rows.has) if self._store else {}
             for each in found:
-                self._place(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
+                self._plan_row(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
             plan.whole.undone += len(undone_by_row(self._store, found)) if self._store else 0
         self._problems.raise_if_any()
         whole = plan.whole
@@ -81,6 +85,7 @@ class Survey:
         return plan
 
     def _id_of(self, given: str) -> str:
+        """The id of the row that `redo` names, with or without the prefix."""
         for id in (given, self._rows.prefix + given):
             if is_name(id) and self._rows.has(id):
                 return id
@@ -92,7 +97,7 @@ class Survey:
         has_changed = task.id in outdated or found.row.id in edited
         return found.row.id in self._asked or (self._choices.redo_changed and has_changed)
 
-    def _place(
+    def _plan_row(
         self, plan: RunPlan, found: RowTasks, edited: list[str] | None, outdated: set[str], redo_id: str | None
     ) -> None:
         """Count one row into the plan, and note which task to submit for it. It has a `redo_id` if a redo is wanted."""
@@ -108,7 +113,7 @@ class Survey:
             problem = self._conflict(task, edited, can_redo=not obstacle)
             self._refuse(row, problem)
         elif obstacle and row.id in self._asked and task and task.status in FINISHED:
-            raise InputError(f"The row {quoted(row.id)} cannot be redone, so nothing was run. {obstacle}")
+            raise InputError(f"The row {quoted(row.id)} cannot be redone, so nothing was run.", *obstacle)
         if problem:
             whole.skipped += 1
             return
@@ -138,26 +143,27 @@ class Survey:
         else:
             self._problems.add(BadLine(row.line, problem))
 
-    def _why_no_redo(self, found: RowTasks, task: TaskRow, redo_id: str) -> str | None:
+    def _why_no_redo(self, found: RowTasks, task: TaskRow, redo_id: str) -> tuple[str | Command, ...]:
+        """Why the row cannot be redone, as parts of an error. Empty if it can."""
         if task.agent != self._agent.name or task.tenant != found.row.tenant:
-            return "Its task is another agent's, or another tenant's."
+            return ("Its task is another agent's, or another tenant's.",)
         if any(each.erased_at is not None for each in found.tasks):
-            return "Its task was erased, so what it did is no longer known."
+            return ("Its task was erased, so what it did is no longer known.",)
         if task.status == Status.FAILED:
-            return f"It failed, and has no answer to replace. Run: workflow retry {task.id}"
+            return "It failed, and has no answer to replace. Run:", Command("retry", [task.id])
         if task.status != Status.COMPLETED:
-            return f"It is {task.status}, and has no answer to replace."
-        return None if is_name(redo_id) else f"The id of a redo would have over {MAX_NAME_CHARS} characters."
+            return (f"It is {task.status}, and has no answer to replace.",)
+        return () if is_name(redo_id) else (f"The id of a redo would have over {MAX_NAME_CHARS} characters.",)
 
     def _edited(self, page: list[RowTasks]) -> dict[str, list[str]]:
         """The rows that are not what their tasks were given, each with the columns that differ, if they are known."""
         doubtful = {
-            task.id: (each.row, task) for each in page if (task := each.newest) and not self._is(each.row, task)
+            task.id: (each.row, task) for each in page if (task := each.newest) and not self._matches(each.row, task)
         }
         edited: dict[str, list[str]] = {}
         if not (doubtful and self._store):
             return edited
-        for id, tenant, stored in self._store.read(partial(stored_files.submissions, ids=list(doubtful))):
+        for id, tenant, stored in self._store.read(partial(read_submissions, ids=list(doubtful))):
             row, task = doubtful[id]
             columns = differences(row, tenant, stored, self._rows.ignored) if stored else []
             # An erased task cannot show that only ignored columns differ, and does not run again in any case.
@@ -165,37 +171,43 @@ class Survey:
                 edited[row.id] = columns
         return edited
 
-    def _is(self, row: Row, task: TaskRow) -> bool:
+    def _matches(self, row: Row, task: TaskRow) -> bool:
+        """Whether the task was submitted with exactly this row."""
         forms = (submission(self._agent, text, id=row.id, tenant=row.tenant, context=rest) for text, rest in row.forms)
         return any(task.has_fingerprint(form.fingerprint) for form in forms)
 
     def _conflict(self, task: TaskRow, columns: list[str], *, can_redo: bool) -> str:
+        """The problem with a row whose id belongs to a task that was submitted with something else."""
         if task.agent != self._agent.name:
             return f"the id {quoted(task.id)} belongs to a task of the agent {task.agent}. Give this job a --prefix."
         what = listed(columns) if columns else "input, tenant or context"
         said = f"the id {quoted(task.id)} belongs to a task with another {what}. Put the row back as it was."
-        if ignoring := self._ignoring(columns):
+        if ignoring := self._ignore_options(columns):
             said += f" If the change does not matter, add {ignoring}."
         if can_redo:
             said += " To ask the model again, add --redo-changed."
         return f"{said} If it is new work, give it a new id or the job a --prefix."
 
-    def _ignoring(self, columns: list[str]) -> str | None:
+    def _ignore_options(self, columns: list[str]) -> str | None:
         """The options that hide these differences, if any can."""
         if not columns or not {*self._rows.reading.needed, "input", "tenant"}.isdisjoint(columns):
             return None
         return " ".join(f"--ignore-column {name if name.isidentifier() else quoted(name)}" for name in columns[:5])
 
     def _files(self, store: Store) -> dict[str, str]:
-        return store.read(partial(stored_files.files, prefix=self._rows.prefix))
+        return store.read(partial(read_files, prefix=self._rows.prefix))
 
     def _check_new_rows(self, store: Store) -> None:
+        """Raise InputError if rows with new ids seem to be those of an earlier file.
+
+        First, a row that differs from an earlier task only in ignored columns is given that task's id.
+        """
         rows, files = self._rows, self._files(store)
         may_adopt = bool(rows.ignored) and not rows.has_ids
         may_refuse = not self._choices.allow_repeats
         if not (files and (may_adopt or may_refuse)):
             return
-        with closing(Repeats(store, rows, self._agent.name)) as repeats:
+        with closing(RepeatFinder(store, rows, self._agent.name)) as repeats:
             for page in rows.pages(tasks.PAGE):
                 good = [row for row in page if row.problem is None]
                 stored = store.read(partial(tasks.read_rows, ids=[row.id for row in good]))
@@ -224,9 +236,10 @@ class Survey:
         return differences(row, tenant, submitted, self._rows.ignored) if submitted else []
 
     def _repeated(self, first: Repeat, count: int) -> str:
+        """The message for rows that would run a second time."""
         rows, (row, earlier) = self._rows, first
         columns = self._differences(first)
-        if not rows.has_ids and (ignoring := self._ignoring(columns)):
+        if not rows.has_ids and (ignoring := self._ignore_options(columns)):
             advice = f"If they are the same rows, add {ignoring} --continue: only the others become new tasks."
         else:
             advice = (
@@ -240,6 +253,7 @@ class Survey:
         )
 
     def _overlap(self, summary: BatchSummary) -> str:
+        """The message for a file without ids that shares rows with an earlier one."""
         shared = summary.rows - summary.skipped - summary.new
         return (
             f"{self._rows.name} has no ids, and an earlier file had {shared:,} of its {summary.rows:,} "
