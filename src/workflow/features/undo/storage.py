@@ -28,12 +28,14 @@ from workflow.store.commit import Append, Commit, CommitPart, Stage, Unchanged
 PRUNE_COPY = "prune_copy"
 
 # A task gives up what it made or was given once an undo is asked for, of itself or of a task above it.
+# With a join in place of the `IN`, SQLite may read every task.
 _HAS_GIVEN_UP = """EXISTS (
     WITH RECURSIVE line(id) AS (
         SELECT {task}
         UNION ALL SELECT t.caller_id FROM workflow_tasks t JOIN line ON t.id = line.id WHERE t.role = 'child'
     )
-    SELECT 1 FROM line JOIN workflow_tasks u ON u.caller_id = line.id WHERE u.role = 'undo' AND u.status <> 'cancelled'
+    SELECT 1 FROM workflow_tasks u
+    WHERE u.caller_id IN (SELECT id FROM line) AND u.role = 'undo' AND u.status <> 'cancelled'
 )"""
 # The operations that were given to a task, `p.task_id`, which still counts on them. It does until it gives them up or,
 # if it is a redo of their maker's row, until it has finished.
