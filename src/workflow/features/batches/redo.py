@@ -3,17 +3,22 @@
 `features/inherited/operations.py` has the rule that keeps it from doing any of that again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count, filterfalse
+
+from sqlalchemy import Connection, select
 
 from workflow.common.codes import Status
 from workflow.common.text import Json, dumps, loads
 from workflow.database.store import Store
+from workflow.database.tables import steps
 from workflow.definition.agent import Agent
-from workflow.features.batches import stored_files
+from workflow.features.batches.results.records import Undone, read_undone
 from workflow.features.batches.rows import Row
 from workflow.features.inherited.operations import account_of
+from workflow.log.codec import Kind
 from workflow.log.steps import REDO
 from workflow.store import tasks
 from workflow.store.new_tasks import NewTask
@@ -32,7 +37,10 @@ class RowTasks:
 
     @property
     def newest(self) -> TaskRow | None:
-        """Cancelling a redo takes it back."""
+        """The task that speaks for the row: its newest that was not cancelled, or else its first.
+
+        So cancelling a redo takes it back.
+        """
         standing = [task for task in self.tasks if task.status != Status.CANCELLED]
         return standing[-1] if standing else self.tasks[0] if self.tasks else None
 
@@ -41,12 +49,18 @@ class RowTasks:
         """Whether a run can do anything for it without a person."""
         return (task := self.newest) is None or not (task.is_over or task.status == Status.BLOCKED)
 
-    @property
-    def next_id(self) -> str:
-        return redo_id(self.row.id, len(self.tasks))
+    def redo_ids(self) -> Iterator[str]:
+        """The ids that its next redo could have, the lowest first. Each sorts after those of its tasks so far.
+
+        `redos_of` gives redos in that order, which unlike their times does not depend on any clock.
+        """
+        last = self.tasks[-1].id
+        ids = (f"{self.row.id}.redo-{number}" for number in count(len(self.tasks)))
+        return (id for id in ids if (len(id), id) > (len(last), last))
 
 
 def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
+    """Each row with the tasks that the log has for it. With no log, it has none."""
     ids = [row.id for row in rows if row.problem is None]
     firsts = store.read(partial(tasks.read_rows, ids=ids)) if store and ids else {}
     found = {id: [first] for id, first in firsts.items()}
@@ -59,7 +73,31 @@ def with_tasks(store: Store | None, rows: Sequence[Row]) -> list[RowTasks]:
     return [RowTasks(row, found.get(row.id, []) if row.problem is None else []) for row in rows]
 
 
+def undone_by_row(store: Store, rows: Sequence[RowTasks]) -> dict[str, Undone]:
+    """The effects of any of a row's tasks that have been undone, by the id of each row that has some."""
+    row_ids = {task.id: each.row.id for each in rows for task in each.tasks}
+    by_task = store.read(partial(read_undone, task_ids=list(row_ids))) if row_ids else {}
+    by_row: dict[str, Undone] = {}
+    for task_id in row_ids.keys() & by_task.keys():
+        by_row.setdefault(row_ids[task_id], {}).update(by_task[task_id])
+    return by_row
+
+
+def free_redo_ids(store: Store, rows: Sequence[RowTasks], is_in_file: Callable[[str], bool]) -> dict[str, str]:
+    """The id for each row's next redo, by the row's id. It passes over those of other tasks and of other rows.
+
+    An id that has just gone to a redo of the same row counts as free. So two runs of one command make one redo.
+    """
+    free: dict[str, str] = {}
+    choices = {each.row.id: filterfalse(is_in_file, each.redo_ids()) for each in rows}
+    while tried := {row_id: next(ids) for row_id, ids in choices.items() if row_id not in free}:
+        taken = store.read(partial(tasks.read_rows, ids=list(tried.values())))
+        free |= {row_id: id for row_id, id in tried.items() if id not in taken or taken[id].redo_of == row_id}
+    return free
+
+
 def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]) -> NewTask:
+    """The new task as a redo of a row's `earlier` tasks, with an account of what they did."""
     logs = store.read(partial(tasks.read_logs, rows=earlier))
     deployed = {tool.operation for tool in agent.tools.values()}
     has_children = any(tool.child for tool in agent.tools.values())
@@ -77,10 +115,11 @@ class AgentChanges:
         self._differs: dict[str, bool] = {}
 
     def among(self, ids: Sequence[str]) -> set[str]:
-        used = self._store.read(partial(stored_files.definitions_used, ids=ids)) if ids else ()
-        return {task_id for task_id, definition in used if self._is_other(definition)}
+        """The ids of those of these tasks that asked the model in another way than the agent would today."""
+        used = self._store.read(partial(_definitions_used, ids=ids)) if ids else ()
+        return {task_id for task_id, definition in used if self._differs_from_today(definition)}
 
-    def _is_other(self, definition: str) -> bool:
+    def _differs_from_today(self, definition: str) -> bool:
         if definition not in self._differs:
             stored = self._store.read(partial(tasks.read_definition, digest=definition))
             self._differs[definition] = _as_asked(stored) != self._today
@@ -91,6 +130,7 @@ def _as_asked(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name not in _TRANSPORT}
 
 
-def redo_id(row_id: str, number: int) -> str:
-    """The id of a row's task. Number 0 is its first."""
-    return f"{row_id}.redo-{number}" if number else row_id
+def _definitions_used(connection: Connection, ids: Sequence[str]) -> set[tuple[str, str]]:
+    """Each task's id, with the hash of each definition that its requests were sent with."""
+    query = select(steps.c.task_id, steps.c.facts).where(steps.c.task_id.in_(ids), steps.c.kind == Kind.REQUEST.value)
+    return {(task_id, loads(facts)["definition"]) for task_id, facts in connection.execute(query).all()}

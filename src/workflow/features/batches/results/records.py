@@ -1,15 +1,24 @@
-"""What became of a row: as an object for JSON Lines, and as columns for a spreadsheet."""
+"""What became of a row, with which of its effects still stand: as an object for JSON Lines, and as columns."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from workflow.common.codes import Status
+from sqlalchemy import Connection, select
+
+from workflow.common.codes import Role, Status
+from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
+from workflow.database.tables import operations, steps
 from workflow.features.batches.summary import RehearsedCall
+from workflow.ledger.operation import FAILED, SUCCEEDED
+from workflow.log.codec import Kind
 from workflow.log.steps import FunctionCallOutput, OutputStatus
 from workflow.loop.outcomes import key_text
+from workflow.loop.state import Call
 from workflow.loop.task import Task
+from workflow.store.tasks import PAGE, descendants
 
 SKIPPED = "skipped"
 NOT_RUN = "not_run"
@@ -17,6 +26,12 @@ REHEARSED = "rehearsed"
 BAD_ROW = "BAD_ROW"
 
 Columns = Mapping[str, tuple[str, ...]]
+
+
+# By the id of an operation or of a child task: what follows the effect's name, which is nothing if it is surely gone.
+Undone = dict[str, str]
+_UNSETTLED = " [undo not settled]"
+_OF_A_CHILD = " [some or all of its effects]"
 
 # Each column, and where its value is in `RowResult.for_table`.
 COLUMNS: Columns = {
@@ -38,12 +53,26 @@ COLUMNS: Columns = {
     "effects_made": ("effects_made",),
     "effects_replayed": ("effects_replayed",),
     "redone_as": ("redone_as",),
+    "effects_undone": ("effects_undone",),
 }
+
+
+_undos = operations.alias("undos")
+_UNDOS_OF_RESULTS = (
+    select(steps.c.task_id, steps.c.operation_id, _undos.c.status)
+    .join_from(steps, operations, operations.c.id == steps.c.operation_id)
+    .join(_undos, _undos.c.id == operations.c.undo_id)
+    .where(steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value, steps.c.status != OutputStatus.ERROR.value)
+    .where(_undos.c.status != FAILED.value)
+)
 
 
 @dataclass(frozen=True, slots=True)
 class RowResult:
-    """Everything in it is masked. A row with no task was skipped, if it has a `problem`, or else has not been run."""
+    """What became of one row. Everything in it is masked.
+
+    A row with no task was skipped, if it has a `problem`, or else has not been run.
+    """
 
     id: str | None
     cells: Json  # by the input's columns
@@ -51,9 +80,10 @@ class RowResult:
     problem: str | None = None
     rehearsed: list[RehearsedCall] | None = None  # if its task is a rehearsal's
     superseded: Sequence[Task] = ()  # the row's other tasks, if it was redone
+    undone: Undone = field(default_factory=dict)  # of the effects of all those tasks
 
     def to_json(self, of_task: Json | None = None) -> Json:
-        """`of_task` is the task's object, if the caller has a fuller one."""
+        """The row's object in JSON Lines. `of_task` is the task's object, if the caller has a fuller one."""
         if self.task is None:
             error = {"code": BAD_ROW, "message": self.problem} if self.problem else None
             return {"id": self.id, "status": SKIPPED if error else NOT_RUN, "answer": None, "error": error}
@@ -65,30 +95,74 @@ class RowResult:
         answered = [task for task in self.superseded if task.status is Status.COMPLETED]
         if answered and self.task.status is not Status.COMPLETED:  # only an answer replaces an answer
             record = record | {"answer": answered[-1].to_json()["answer"]}
+        if self.undone:
+            record = record | {"effects_undone": self._undone_effects()}
         return record if self.task.id == self.id else record | {"id": self.id, "redone_as": self.task.id}
 
     def for_table(self) -> Json:
+        """The row's object, with what only a table has: its effects as text, and its cells."""
         if self.rehearsed is not None:
             would = "; ".join(f"would {call.would}: {call.tool} {dumps(call.arguments)}" for call in self.rehearsed)
             return self.to_json() | {"effects_rehearsed": would or None, "cells": self.cells}
-        own = [self.task] if self.task else []
-        # A refund stands, whichever of the row's tasks made it.
-        made, replayed = _effects([*self.superseded, *own], OutputStatus.OK), _effects(own, OutputStatus.REPLAYED)
-        return self.to_json() | {"effects_made": made, "effects_replayed": replayed, "cells": self.cells}
+        record, own = self.to_json(), [self.task] if self.task else []
+        return record | {
+            # A refund stands, whichever of the row's tasks made it.
+            "effects_made": self._standing_effects([*self.superseded, *own], OutputStatus.OK),
+            "effects_replayed": self._standing_effects(own, OutputStatus.REPLAYED),
+            "effects_undone": "; ".join(record.get("effects_undone", ())) or None,
+            "cells": self.cells,
+        }
+
+    def _standing_effects(self, tasks: Iterable[Task], status: OutputStatus) -> str | None:
+        calls = _calls_with_effects(tasks, status)
+        return "; ".join(_effect_name(call) for call in calls if _effect_id(call) not in self.undone) or None
+
+    def _undone_effects(self) -> list[str]:
+        """The names of the undone effects, each once, although a redo may have been given what the first task made."""
+        calls = _calls_with_effects(filter(None, [*self.superseded, self.task]), OutputStatus.OK, OutputStatus.REPLAYED)
+        names = {_effect_id(call): _effect_name(call) for call in calls}
+        return [name + self.undone[id] for id, name in names.items() if id in self.undone]
 
 
-def _effects(tasks: Iterable[Task], status: OutputStatus) -> str | None:
-    named = (
-        call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
-        for task in tasks
-        for call in task.state.calls.values()
-        if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status is status
-    )
-    return "; ".join(named) or None
+def read_undone(connection: Connection, task_ids: Sequence[str]) -> dict[str, Undone]:
+    """By task, what it was told had succeeded, and no longer stands or may not. Tasks with none are left out.
+
+    It goes by the operations, and so sees an undo whoever ran it: the engine, another task's model or a direct call.
+    """
+    # A child that failed may have undone itself, but its caller was never told that it had succeeded.
+    started = descendants(connection, task_ids)
+    children = [row for row in started if row.role == Role.CHILD and row.status == Status.COMPLETED]
+    found: defaultdict[str, Undone] = defaultdict(dict)
+    for ids in in_pages([*task_ids, *(child.id for child in children)], PAGE):
+        for task_id, operation_id, status in connection.execute(_UNDOS_OF_RESULTS.where(steps.c.task_id.in_(ids))):
+            found[task_id][operation_id] = "" if status == SUCCEEDED else _UNSETTLED
+    for child in reversed(children):  # the deepest first
+        if child.id in found and child.caller_id:
+            found[child.caller_id][child.id] = _OF_A_CHILD
+    return dict(found)
+
+
+def _calls_with_effects(tasks: Iterable[Task], *statuses: OutputStatus) -> Iterator[Call]:
+    for task in tasks:
+        for call in task.state.calls.values():
+            if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status in statuses:
+                yield call
+
+
+def _effect_id(call: Call) -> str:
+    """The key under which `Undone` would have the call's effect."""
+    return call.child_ended.child if call.child_ended else call.operation_id or ""
+
+
+def _effect_name(call: Call) -> str:
+    return call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
 
 
 def columns_for(answer_fields: Iterable[str], input_columns: Iterable[str], *, rehearsal: bool = False) -> Columns:
-    """Ours come first and keep their names, so that whatever reads them need not know the agent or the input."""
+    """The columns of a table of results.
+
+    Ours come first and keep their names, so that whatever reads them need not know the agent or the input.
+    """
     columns = {**COLUMNS, **({"effects_rehearsed": ("effects_rehearsed",)} if rehearsal else {})}
     for name in answer_fields:
         columns[f"answer_{name}"] = ("answer", name)
