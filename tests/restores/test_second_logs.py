@@ -1,6 +1,7 @@
 """A blank log is not made by accident beside the real one."""
 
 import runpy
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -22,21 +23,27 @@ agent = Agent("shop", tools=[refund])
 """
 
 
+@pytest.fixture(autouse=True)
+def _lasting_folders(tmp_path, monkeypatch):
+    """Of this test's folders, only those under "temporary" count as temporary."""
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+
+
 @pytest.fixture
 def run_in(sqlite_rig, payments, tmp_path, monkeypatch, new_host):
     new_host()
 
-    def run(folder, name="clerk"):
+    def run(folder, name="clerk", url="sqlite:///workflow.db"):
         (tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / folder)
-        with Engine([sqlite_rig.agent(payments.tool(), name=name)], "sqlite:///workflow.db") as engine:
+        with Engine([sqlite_rig.agent(payments.tool(), name=name)], url) as engine:
             return refund(engine, "1") if name == "clerk" else None
 
     return run
 
 
-def test_a_rerun_from_another_directory_is_refused(run_in, payments, tmp_path, monkeypatch, caplog):
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+def test_a_rerun_from_another_directory_is_refused(run_in, payments, tmp_path, caplog):
     run_in("shop")
     assert caplog.messages == [f"Created a new log in sqlite:///{tmp_path}/shop/workflow.db."]
     with pytest.raises(DatabaseError, match=r"no log in .*/cron/workflow.db, but this app has one in .*/shop/workf"):
@@ -59,25 +66,32 @@ def test_an_app_that_was_deployed_into_a_new_folder_is_refused(tmp_path, monkeyp
             pass
 
     new_host()
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
     start("v1")
     with pytest.raises(DatabaseError, match=r"this app has one in .*/v1/workflow.db"):
         start("v2")
 
 
-def test_a_log_that_was_deleted_is_in_nobodys_way(run_in, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+def test_a_log_that_was_deleted_is_in_nobodys_way(run_in, tmp_path):
     run_in("first")
     (tmp_path / "first" / "workflow.db").unlink()
     assert run_in("second").status == "completed"
 
 
-@pytest.mark.slow
-def test_tests_make_as_many_logs_as_they_like(run_in, monkeypatch):
-    with monkeypatch.context() as outside:
-        outside.delenv("PYTEST_CURRENT_TEST")
-        run_in("development")
-    assert [run_in(folder).status for folder in ("one", "two")] == ["completed"] * 2
+def test_temporary_folders_are_neither_refused_nor_in_the_way(run_in, tmp_path):
+    assert run_in("temporary/one").status == "completed"
+    assert run_in("shop").status == "completed"
+    assert run_in("temporary/two").status == "completed"
+    with pytest.raises(DatabaseError, match=r"this app has one in .*/shop/workflow.db"):
+        run_in("temporary")  # nobody made this one for the purpose
+
+
+@pytest.mark.parametrize("url", ["sqlite:///test.db", "sqlite:///{}/workflow.db"])
+def test_another_name_and_a_full_url_are_neither_refused_nor_in_the_way(run_in, tmp_path, url):
+    assert run_in("one", url=url.format(tmp_path / "one")).status == "completed"
+    assert run_in("shop").status == "completed"
+    assert (
+        run_in("shop/two", url=url.format(tmp_path / "shop/two").replace("test.db", "other.db")).status == "completed"
+    )
 
 
 @pytest.mark.slow

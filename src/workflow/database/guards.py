@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, text
 
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import Command, DatabaseError
 from workflow.database.connections import Database, origin
 from workflow.database.schema import alembic_config
 from workflow.database.tables import events, steps
@@ -34,7 +34,8 @@ def require_intact(database: Database) -> None:
     if broken := database.read(broken_guards):
         raise DatabaseError(
             f"The append-only triggers {', '.join(broken)} of {database} are missing or changed. "
-            "Find out who changed them, and restore them with: workflow db upgrade"
+            "Find out who changed them, and restore them with:",
+            Command("db upgrade"),
         )
 
 

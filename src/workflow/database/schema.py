@@ -1,14 +1,13 @@
 """Checks the database's revision, and runs the migrations."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from sqlalchemy import Connection, text
 
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import Command, DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
 from workflow.database.outages import silence_limited
 from workflow.database.tables import VERSION_TABLE, metadata
@@ -32,6 +31,16 @@ _alembic_is_global = Lock()
 logger = logging.getLogger("workflow")
 
 
+class CreationGuard(Protocol):
+    """Has a say in the making of a log."""
+
+    def before_creating(self, database: Database) -> None:
+        """Raises DatabaseError if no new log should be made there."""
+
+    def migrated(self, database: Database, connection: Connection) -> None:
+        """Called last in the transaction that creates or upgrades the log."""
+
+
 def revision_of(database: Database) -> str | None:
     """None for a database with no log. Creates nothing, and does not wait for a database that is away."""
     with database.plain_errors():
@@ -43,28 +52,29 @@ def revision_of(database: Database) -> str | None:
             return _stored_revision(connection)
 
 
-def ensure_current(database: Database, *, set_up: bool, before_creating: Callable[[], None] = lambda: None) -> None:
+def ensure_current(database: Database, guard: CreationGuard, *, set_up: bool) -> None:
     """Raises DatabaseError unless the database has a log of this revision, or with `set_up`, is given one."""
     found = revision_of(database)
     # A rerun from another directory must not start a blank log and repeat everything.
     if found is None and set_up and not database.is_default:
-        before_creating()
-        if upgrade(database) is None:
+        guard.before_creating(database)
+        if upgrade(database, guard) is None:
             logger.warning("Created a new log in %s.", database)
     elif found is None:
         raise DatabaseError(
             f"There is no log in {database}. If yours is elsewhere, name it with --db or {URL_VARIABLE}. "
-            "To start a new one here, run: workflow db upgrade"
+            "To start a new one here, run:",
+            Command("db upgrade"),
         )
     elif found != REVISION:
         _refuse_newer(database, found)
         raise DatabaseError(
-            f"The database {database} is at revision {found}, but this release needs {REVISION}. "
-            "Run: workflow db upgrade"
+            f"The database {database} is at revision {found}, but this release needs {REVISION}. Run:",
+            Command("db upgrade"),
         )
 
 
-def upgrade(database: Database) -> str | None:
+def upgrade(database: Database, guard: CreationGuard | None = None) -> str | None:
     """Bring the database to this release's revision in one transaction. Returns the revision that it had."""
     from alembic import command
 
@@ -80,6 +90,8 @@ def upgrade(database: Database) -> str | None:
             elif not database.is_sqlite:
                 _refuse_second_schema(connection, database)
             command.upgrade(alembic_config(connection), "head")
+            if guard and found != REVISION:
+                guard.migrated(database, connection)
             return found
 
     try:

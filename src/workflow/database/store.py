@@ -21,11 +21,8 @@ from workflow.database.writer import CommitGuard, Probe, Writer, call_each
 T = TypeVar("T")
 
 
-class LogGuard(Protocol):
+class LogGuard(schema.CreationGuard, Protocol):
     """Makes sure that the log is the one that it was."""
-
-    def before_creating(self, database: Database) -> None:
-        """Raises DatabaseError if no new log should be made there."""
 
     def opened(self, database: Database) -> None: ...
 
@@ -66,11 +63,7 @@ class Store:
             if self.is_open:
                 return
             try:
-                schema.ensure_current(
-                    self.database,
-                    set_up=self._set_up,
-                    before_creating=partial(self.guard.before_creating, self.database),
-                )
+                schema.ensure_current(self.database, self.guard, set_up=self._set_up)
                 self.guard.opened(self.database)
                 if file := self.database.file:
                     self.read(lambda _: file.hold())

@@ -19,10 +19,11 @@ def upgrade(db: str | None, as_json: bool) -> None:
     """Create the log, or bring it to this release's revision."""
     from workflow.database import guards, schema
     from workflow.database.connections import Database
+    from workflow.features.restores.detector import RestoreGuard
 
     database = Database(db)
     try:
-        before = schema.upgrade(database)
+        before = schema.upgrade(database, RestoreGuard())
         if before == schema.REVISION and (restored := guards.restore_if_broken(database)):
             note(f"Restored the append-only triggers {', '.join(restored)}, and logged that. Run: workflow verify")
     finally:
@@ -57,7 +58,7 @@ def status(db: str | None, as_json: bool) -> None:
         if as_json:
             revisions = {"database": str(database), "revision": found, "needed": needed, "current": found == needed}
             say_json({"rewound": rewound, "careful": careful} | revisions)
-        schema.ensure_current(database, set_up=False)
+        schema.ensure_current(database, store.guard, set_up=False)
         guards.require_intact(database)
     if not as_json:
         say_if_rewound(rewound, careful=careful)

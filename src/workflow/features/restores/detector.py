@@ -6,14 +6,17 @@ therefore seen by the very transaction that would have started the next side eff
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from workflow.common.clock import Moment
-from workflow.common.errors import LogRewound
+from workflow.common.errors import Command, DatabaseError, LogRewound
 from workflow.database.connections import Database
+from workflow.database.outages import silence_limited
 from workflow.database.tables import identity
 from workflow.features.restores import evidence, witness
 from workflow.features.restores.evidence import NO_TIMELINE, TIMELINE, LogIdentity, read_timeline
@@ -26,12 +29,15 @@ _READING = """
     || ' ' || COALESCE(
         (SELECT {} || ' ' || (i.evidence IS NULL) || (i.careful_since IS NULL) FROM workflow_identity i), '')"""
 _SQLITE_READING, _POSTGRES_READING = _READING.format("i.epoch"), _READING.format("i.tableoid || ' ' || i.epoch")
+# A database that is away must not hold up a writer that is closing.
+_CLOSING_SECONDS = 1.0
 
 
 def rewound(database: Database, why: str) -> LogRewound:
     return LogRewound(
         f"The log in {database} has been rewound, and may have forgotten side effects, so it starts none "
-        f"(LOG_REWOUND). {why} Run: workflow recover"
+        f"(LOG_REWOUND). {why} Run:",
+        Command("recover"),
     )
 
 
@@ -44,6 +50,7 @@ class RestoreDetector:
         self.careful: tuple[int, Moment] | None = None  # the epoch, and since when
         self._database, self._writer_id, self._runs_tasks = database, writer_id, runs_tasks
         self._witness: Witness | None = None
+        self._log_id = ""
         self._own: Mark | None = None  # the latest commit that is known to have been stored
         self._seen: Mark | None = None
         self._epoch = self._timeline = 0
@@ -87,20 +94,44 @@ class RestoreDetector:
 
     def close(self) -> None:
         if self._witness:
+            self._note_if_harmless(self._witness)
             self._witness.close()
+
+    def _note_if_harmless(self, witness: Witness) -> None:
+        """Let a blank log take this one's place, as a test's fixture does, if it has held nothing that matters.
+
+        Only a writer that ends in good order says so. After a crash, the witness takes every commit to matter.
+        """
+        if not (self._sound and (seen := witness.read())):
+            return
+        with (
+            suppress(DBAPIError, DatabaseError),
+            silence_limited(_CLOSING_SECONDS),
+            self._database.readers.connect() as connection,
+        ):
+            if evidence.is_harmless_to_lose(connection):
+                # Read second, so that a restore between the two readings is seen.
+                log = evidence.read_identity(connection)
+                if log.id == self._log_id and log.evidence is None and not evidence.is_lost(connection, log, seen):
+                    witness.note_harmless(seen)
 
     def _check_fully(self, connection: Connection, own_commits: int | None, now: Moment) -> bool:
         log = evidence.read_identity(connection)
         here = evidence.read_whereabouts(connection, self._database, log)
-        self.close()
-        self._witness = Witness(log.id, here.place)
+        if self._witness:
+            self._witness.close()
+        self._log_id, self._witness = log.id, Witness(log.id, here.place)
         self._witness.open()
         own, seen, why = self._own, self._witness.read(), log.evidence
         if why is None and own and evidence.lacks(log, own, own_commits):
             why = evidence.loss_of(own, f"worker {self._writer_id}")
         why = why or evidence.copy_or_loss(connection, log, here, seen)
         self._epoch, self._timeline, self.is_waiting = log.epoch, here.timeline or 0, False
-        if why is None and (log.home is None or (log.timeline == NO_TIMELINE and here.timeline)):
+        if why is None and seen and self._witness.is_harmless(seen) and evidence.is_lost(connection, log, seen):
+            self._witness.clear()  # or the next writer would miss that commit, in a log that is no longer blank
+        if why is None and (
+            log.is_unwritten or log.home != here.home or (log.timeline == NO_TIMELINE and here.timeline)
+        ):
             connection.execute(identity.update().values(home=here.home, timeline=here.timeline))
         elif why is None and log.timeline != here.timeline:
             why = self._cross_timelines(connection, log, seen, now)
@@ -112,7 +143,7 @@ class RestoreDetector:
         since = evidence.careful_since(log)
         self.careful = (log.epoch, since) if since else None
         self._judge(log, why)
-        return why is None and (log.home, log.timeline) == here[:2]
+        return why is None and log.is_at_home(here) and log.timeline == here.timeline
 
     def _judge(self, log: LogIdentity, why: str | None) -> None:
         if not self._runs_tasks:
@@ -153,6 +184,9 @@ class RestoreGuard:
 
     def before_creating(self, database: Database) -> None:
         witness.refuse_second_file(database, self.apps)
+
+    def migrated(self, database: Database, connection: Connection) -> None:
+        evidence.record_home(connection, database)
 
     def opened(self, database: Database) -> None:
         witness.note_use(database, self.apps)

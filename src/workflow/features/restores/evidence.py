@@ -1,24 +1,29 @@
 """What shows that a log has been rewound: that it may lack commits which it once had.
 
 An operator's recovery begins a new epoch. It answers for whatever was lost in the epochs before.
+
+A log is blank while it has no task and no operation. A blank copy may be a test's fixture, or a backup of a log that
+went on to have effects. The two are alike, so the witness of the place that it was copied from decides.
 """
 
 import os
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 from sqlalchemy import Connection, select, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.common.clock import Moment
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import Command, DatabaseError
 from workflow.common.text import loads
 from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.store import Store
-from workflow.database.tables import identity, workers
+from workflow.database.tables import events, identity, operations, steps, tasks, workers
 from workflow.features.restores.witness import Mark, Witness
+from workflow.log.codec import Kind
 
 # Postgres begins a new timeline whenever a standby is promoted, or a recovery stops at a point in time.
 TIMELINE = "CAST(CAST('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8) AS bit(32)) AS int)"
@@ -27,6 +32,18 @@ NO_TIMELINE = 0
 
 # Not supported, not permitted, no such function, and not at this `wal_level`.
 _REFUSALS = ("0A000", "42501", "42883", "55000")
+
+# A dump is restored into new tables, and a template is copied into a new database.
+_TABLES = text("""
+    SELECT concat_ws('/', oid, CAST(CAST('workflow_identity' AS regclass) AS oid)), pg_is_in_recovery()
+    FROM pg_database WHERE datname = current_database()
+""")
+
+COPIED = "It is a copy: another file, or a dump that was restored."
+UNVOUCHED = "Postgres was promoted or recovered to a point in time, and no earlier worker or witness vouches for it."
+
+# Bounds the search for a decision. A longer log is no test's, and is taken to have one.
+_MAX_HARMLESS_STEPS = 10_000
 
 
 def read_timeline(connection: Connection, *, in_transaction: bool) -> int:
@@ -49,37 +66,45 @@ def _unless_refused(connection: Connection, query: str, in_transaction: bool) ->
         return None
 
 
-# A dump is restored into new tables, and a template is copied into a new database.
-_TABLES = text("""
-    SELECT concat_ws('/', oid, CAST(CAST('workflow_identity' AS regclass) AS oid)), pg_is_in_recovery()
-    FROM pg_database WHERE datname = current_database()
-""")
-
-COPIED = "It is a copy: another file, or a dump that was restored."
-UNVOUCHED = "Postgres was promoted or recovered to a point in time, and no earlier worker or witness vouches for it."
-
-
 class LogIdentity(NamedTuple):
+    """The one row of `workflow_identity`."""
+
     id: str
     epoch: int
     forgotten_through: float  # the rows of writers that were last seen before then may have been deleted
-    home: str | None  # the file or the tables that it was first written in
-    timeline: int | None
+    home: str | None  # where it was made, and from its first write on, where that was. See `Whereabouts`.
+    timeline: int | None  # None until its first write
     vouched_timeline: int | None
     evidence: str | None  # set while it is rewound
     noticed_at: float | None
     careful_since: str | None  # a moment, in JSON
 
+    @property
+    def is_unwritten(self) -> bool:
+        """Whether no writer has taken it up yet."""
+        return self.home is None or self.timeline is None
+
+    @property
+    def home_place(self) -> str | None:
+        """What a witness knows its home by. Format version 2 kept no path, so a file's then matches no witness."""
+        return self.home and unquote(self.home.rpartition(" ")[2], errors="surrogateescape")
+
+    def is_at_home(self, here: "Whereabouts") -> bool:
+        """Whether it is in the same file or tables. The file's path may have changed."""
+        return self.home is not None and self.home.partition(" ")[0] == here.home.partition(" ")[0]
+
 
 class Whereabouts(NamedTuple):
     """Where the log is found to be now."""
 
-    home: str
+    home: str  # the ids of the server, the database and a table; or the file's inode, a space and its quoted path
     timeline: int | None  # None on a standby
     place: str  # what the witness knows it by; a failover does not change it
 
 
 class Continuity(NamedTuple):
+    """Whether a log is rewound, or in careful mode."""
+
     rewound: str | None  # the evidence
     careful_since: Moment | None
     epoch: int
@@ -88,20 +113,23 @@ class Continuity(NamedTuple):
 def read_identity(connection: Connection) -> LogIdentity:
     row = connection.execute(select(*(identity.c[name] for name in LogIdentity._fields))).first()
     if row is None:
-        raise DatabaseError("The log has lost its identity. If it is being restored, wait, then run: workflow recover")
+        raise DatabaseError(
+            "The log has lost its identity. If it is being restored, wait, then run:", Command("recover")
+        )
     return LogIdentity(*row)
 
 
 def read_whereabouts(
     connection: Connection, database: Database, log: LogIdentity, *, in_transaction: bool = True
 ) -> Whereabouts:
-    """What the server does not tell is taken to be as the log has it."""
+    """Where the log is now. What the server does not tell is taken to be as the log has it."""
     if database.path:
         # Not the device's number, which changes from one boot or container to the next.
-        return Whereabouts(str(database.path.stat().st_ino), NO_TIMELINE, os.path.realpath(database.path))
+        inode, place = database.path.stat().st_ino, os.path.realpath(database.path)
+        return Whereabouts(f"{inode} {quote(place, errors='surrogateescape')}", NO_TIMELINE, place)
     tables, is_standby = connection.execute(_TABLES).one()
     system_id = read_system_id(connection, in_transaction=in_transaction)
-    if log.home is not None:
+    if log.home is not None and not log.is_unwritten:
         stored_id = log.home.partition("/")[0]
         system_id = stored_id and (system_id or stored_id)
     timeline = read_timeline(connection, in_transaction=in_transaction) or log.timeline or NO_TIMELINE
@@ -116,7 +144,7 @@ def read_continuity(connection: Connection, database: Database, now: Moment) -> 
     if evidence is None and here.timeline is not None:  # a standby may lag
         seen = Witness(log.id, here.place).read()
         evidence = copy_or_loss(connection, log, here, seen)
-        if evidence is None and log.timeline not in (None, NO_TIMELINE, here.timeline):
+        if evidence is None and log.is_at_home(here) and log.timeline not in (None, NO_TIMELINE, here.timeline):
             awaited = yet_to_vouch(connection, here.timeline, now)
             if awaited and not any(worker.is_live for worker in awaited.values()):
                 evidence = silence_of(min(awaited))
@@ -129,10 +157,53 @@ def careful_since(log: LogIdentity) -> Moment | None:
     return Moment(*loads(log.careful_since)) if log.careful_since else None
 
 
+def record_home(connection: Connection, database: Database) -> None:
+    """Note where a new log was made, so that a copy of it can be traced to the witness of that place."""
+    log = read_identity(connection)
+    if log.home is None and _is_blank(connection):
+        connection.execute(identity.update().values(home=read_whereabouts(connection, database, log).home))
+
+
 def copy_or_loss(connection: Connection, log: LogIdentity, here: Whereabouts, seen: Mark | None) -> str | None:
-    if seen and lacks(log, seen, connection.scalar(select(workers.c.commits).where(workers.c.id == seen.writer))):
-        return loss_of(seen, "this host's witness")
-    return COPIED if log.home not in (None, here.home) else None
+    """The evidence that the log lacks a commit which this host saw, or is a copy. `seen` is the mark for `here`."""
+    if loss := _harmful_loss(connection, log, Witness(log.id, here.place), seen):
+        return loss
+    if log.home_place is None or (log.is_at_home(here) and not log.is_unwritten):
+        return None
+    if not _is_blank(connection):
+        return None if log.is_unwritten else COPIED
+    original = Witness(log.id, log.home_place)
+    if seen_there := original.read():
+        return _harmful_loss(connection, log, original, seen_there)
+    # This host cannot tell what became of the original. If that had a writer, it may well have had effects.
+    return None if log.is_unwritten else COPIED
+
+
+def _harmful_loss(connection: Connection, log: LogIdentity, witness: Witness, seen: Mark | None) -> str | None:
+    if seen is None or not is_lost(connection, log, seen):
+        return None
+    return None if witness.is_harmless(seen) and _is_blank(connection) else loss_of(seen, "this host's witness")
+
+
+def _is_blank(connection: Connection) -> bool:
+    return not connection.scalar(select(select(tasks.c.id).exists() | select(operations.c.id).exists()))
+
+
+def is_harmless_to_lose(connection: Connection) -> bool:
+    """Whether the log holds no operation, no request that let an MCP server write, and no decision.
+
+    A decision counts because a task that was cancelled, and is then forgotten, would run when it is submitted again.
+    """
+    if connection.scalar(select(select(operations.c.id).exists() | select(events.c.id).exists())):
+        return False
+    rows = connection.execute(select(steps.c.kind, steps.c.operation_id).limit(_MAX_HARMLESS_STEPS)).all()
+    matters = (kind == Kind.DECISION or (kind == Kind.REQUEST and operation_id) for kind, operation_id in rows)
+    return len(rows) < _MAX_HARMLESS_STEPS and not any(matters)
+
+
+def is_lost(connection: Connection, log: LogIdentity, mark: Mark) -> bool:
+    """Whether the log lacks the commit of this mark."""
+    return lacks(log, mark, connection.scalar(select(workers.c.commits).where(workers.c.id == mark.writer)))
 
 
 def lacks(log: LogIdentity, mark: Mark, stored_commits: int | None) -> bool:

@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Verdict
-from workflow.common.errors import DecisionRefused, LogRewound
+from workflow.common.errors import Command, DecisionRefused, LogRewound
 from workflow.common.text import Json
 from workflow.database.tables import events
 from workflow.features.restores.careful import RecordDoubt, doubted
@@ -49,7 +49,7 @@ def objection_to_verdict(
 ) -> Refused | None:
     """The `Objector` for an operator's verdict. A rewound log may lack an attempt, so it can rule nothing out."""
     if log.rewound and isinstance(event, RuleOut):
-        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run: workflow recover")
+        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run:", Command("recover"))
     return refusal_after(Rewind(log.epoch, log.careful_since), operation, event, now) if log.careful_since else None
 
 
@@ -107,7 +107,8 @@ class CarefulAdmission(Admission):
     async def ask(self, work: SendRequest) -> Stop | None:
         if may_run_hosted_write(self._task.state, self._task.prepared.fields):
             why = "A request could run a write on an MCP server, and careful mode cannot tell whether it has before."
-            self._task.run.stop(Stop(LogRewound.code, f"{why} Check the server, then run: workflow recover --finish"))
+            finish = Command("recover", options=["--finish"])
+            self._task.run.stop(Stop(LogRewound.code, f"{why} Check the server, then run: {finish}"))
         return self._task.run.stopped
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Decision
-from workflow.common.errors import DecisionRefused
+from workflow.common.errors import Command, DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
 from workflow.database import queue
@@ -65,7 +65,9 @@ class FirstErasure(NamedTuple):
 def changes_anything(way: RecoveryMode, found: Continuity) -> bool:
     """False for a decision that has been made already. Raises DecisionRefused."""
     if way is RecoveryMode.FINISH and found.rewound:
-        raise DecisionRefused(f"The log is rewound, so nothing can be finished. {found.rewound} Run: workflow recover")
+        raise DecisionRefused(
+            f"The log is rewound, so nothing can be finished. {found.rewound} Run:", Command("recover")
+        )
     if way is RecoveryMode.FINISH:
         return found.careful_since is not None
     return found.rewound is not None or (way is RecoveryMode.CAREFULLY and found.careful_since is None)

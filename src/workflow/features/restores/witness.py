@@ -1,5 +1,7 @@
 """What a host remembers of each log, outside the database, so that a restore does not take it back too.
 
+That is each log's latest commit, and the files that each app has used as its log.
+
 Safety against a crash never depends on it. Nothing here is synced, and a folder that cannot be used stops nothing.
 """
 
@@ -7,21 +9,22 @@ import hashlib
 import os
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from platformdirs import user_state_path
 
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import Command, DatabaseError
 from workflow.common.text import dumps, loads
 from workflow.database.connections import Database
-from workflow.features.restores import witness
 
 FOLDER_VARIABLE = "WORKFLOW_STATE_DIR"
 
-_MARK_BYTES = 512
+# A witness's file has a mark, then room for that mark's checksum if it is harmless to lose, then the log's place.
+_HARMLESS_AT = 504
+_PLACE_AT = 512
 
 
 class Mark(NamedTuple):
@@ -32,6 +35,11 @@ class Mark(NamedTuple):
     at: float
     epoch: int
     timeline: int
+
+    def encoded(self) -> bytes:
+        """Its checksum, in 8 bytes, and then its JSON."""
+        body = dumps(self).encode()
+        return b"%08x%b" % (zlib.crc32(body), body)
 
 
 class Witness:
@@ -47,7 +55,7 @@ class Witness:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file = file = open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)  # noqa: SIM115
             if not file.seek(0, os.SEEK_END):
-                file.seek(_MARK_BYTES)
+                file.seek(_PLACE_AT)
                 file.write(os.fsencode(self._place))
                 _forget_deleted_temporary_logs()
 
@@ -65,70 +73,98 @@ class Witness:
         return None
 
     def write(self, mark: Mark) -> None:
-        if self._file:
-            body = dumps(mark).encode()
-            with suppress(OSError):
-                self._file.seek(0)
-                self._file.write((b"%08x%b" % (zlib.crc32(body), body)).ljust(_MARK_BYTES))
+        self._write_at(0, mark.encoded().ljust(_PLACE_AT))
 
+    def clear(self) -> None:
+        self._write_at(0, b"".ljust(_PLACE_AT))
 
-def note_apps(apps: Iterable[str], url: str) -> None:
-    for app in apps:
+    def note_harmless(self, mark: Mark) -> None:
+        """Record that up to this commit, the log held nothing whose loss could cause an effect.
+
+        The note names the mark, so it says nothing of a later one that another process has written meanwhile.
+        """
+        self._write_at(_HARMLESS_AT, mark.encoded()[:8])
+
+    def is_harmless(self, mark: Mark) -> bool:
         with suppress(OSError):
-            if url not in (known := logs_of([app])):
-                state_path("apps").mkdir(mode=0o700, parents=True, exist_ok=True)
-                (state_path("apps") / _name(app)).write_text(dumps([*known, url]), encoding="utf-8")
+            return self._path.read_bytes()[_HARMLESS_AT:_PLACE_AT] == mark.encoded()[:8]
+        return False
+
+    def _write_at(self, offset: int, data: bytes) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.seek(offset)
+                self._file.write(data)
 
 
-def logs_of(apps: Iterable[str]) -> list[str]:
-    """The URLs of the logs that these apps have used from this host, less the files that are gone."""
-    found: list[str] = []
+def refuse_second_file(database: Database, apps: Collection[str]) -> None:
+    """Raises DatabaseError if these apps seem to be run from the wrong directory, where they would start a new log.
+
+    They do if a relative URL has led them to a file of the same name before, and that file is still there.
+    """
+    if not (database.is_relative and database.path and _is_lasting(database.path)):
+        return
+    known = [path for app in apps for path in _files_of(app)]
+    if others := [path for path in known if path.name == database.path.name]:
+        raise DatabaseError(
+            f"There is no log in {database}, but this app has one in sqlite:///{others[-1]}. A blank log would repeat "
+            "its side effects. Name that one by its full URL. To start a second log on purpose, run:",
+            Command("db upgrade", options=["--db", str(database)]),
+        )
+
+
+def note_use(database: Database, apps: Collection[str]) -> None:
+    """Remember that a relative URL led these apps to this log, for `refuse_second_file`."""
+    if not (database.is_relative and database.path and _is_lasting(database.path)):
+        return
     for app in apps:
-        with suppress(OSError, ValueError):
-            found += loads((state_path("apps") / _name(app)).read_text(encoding="utf-8"))
-    paths = {url: url.removeprefix("sqlite:///") for url in found}
-    return [url for url, path in paths.items() if path == url or os.path.exists(path)]
+        if database.path not in (known := _files_of(app)):
+            urls = [f"sqlite:///{path}" for path in (*known, database.path)]
+            with suppress(OSError):
+                state_path("apps").mkdir(mode=0o700, parents=True, exist_ok=True)
+                (state_path("apps") / _name(app)).write_text(dumps(urls), encoding="utf-8")
+
+
+def _files_of(app: str) -> list[Path]:
+    """The logs on record for this app that still exist. Release 0.2.0 recorded every kind of URL."""
+    try:
+        urls = loads((state_path("apps") / _name(app)).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return []
+    paths = [Path(url.removeprefix("sqlite:///")) for url in urls if url.startswith("sqlite:///")]
+    return [path for path in paths if os.path.exists(path) and _is_lasting(path)]
+
+
+def _is_lasting(path: Path) -> bool:
+    """False in a folder made under the system's temporary one. Whoever works there means to start afresh."""
+    return _temporary_folder() not in Path(os.path.realpath(path)).parent.parents
 
 
 def _mark_in(file: BinaryIO) -> Mark | None:
-    """None for a record that is new, or that another process is half way through writing."""
+    """The file's mark. None if there is none yet, or another process is half way through writing it."""
     file.seek(0)
-    record = file.read(_MARK_BYTES).rstrip()
+    record = file.read(_HARMLESS_AT).rstrip()
     return Mark(*loads(record[8:].decode())) if record[:8] == b"%08x" % zlib.crc32(record[8:]) else None
 
 
 def _forget_deleted_temporary_logs() -> None:
     for path in state_path("temporary").glob("*"):
-        if (place := path.read_bytes()[_MARK_BYTES:]) and not os.path.exists(os.path.dirname(place)):
+        if (place := path.read_bytes()[_PLACE_AT:]) and not os.path.exists(os.path.dirname(place)):
             path.unlink()
 
 
 def _is_temporary(place: str) -> bool:
-    return Path(place).is_relative_to(os.path.realpath(tempfile.gettempdir()))
+    return Path(place).is_relative_to(_temporary_folder())
+
+
+def _temporary_folder() -> Path:
+    return Path(os.path.realpath(tempfile.gettempdir()))
 
 
 def state_path(name: str) -> Path:
+    """The path of a file or a folder in this host's state folder."""
     return Path(os.environ.get(FOLDER_VARIABLE) or user_state_path("responses-workflow", appauthor=False)) / name
 
 
 def _name(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
-
-
-def refuse_second_file(database: Database, apps: Collection[str]) -> None:
-    if database.is_relative and not _in_a_test() and (others := witness.logs_of(apps)):
-        raise DatabaseError(
-            f"There is no log in {database}, but this app has one in {others[-1]}. A blank log would repeat its side "
-            "effects. Name that one by its full URL. To start a second log on purpose, "
-            f"run: workflow db upgrade --db {database}"
-        )
-
-
-def note_use(database: Database, apps: Collection[str]) -> None:
-    if not _in_a_test():
-        witness.note_apps(apps, str(database))
-
-
-def _in_a_test() -> bool:
-    """Tests make one log after another for the same app, and mean to."""
-    return "PYTEST_CURRENT_TEST" in os.environ
