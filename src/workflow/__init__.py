@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from workflow.definition.context import Applied as Applied
     from workflow.definition.context import NotApplied as NotApplied
     from workflow.definition.context import ToolContext as ToolContext
-    from workflow.definition.report import ToolReport as ToolReport
+    from workflow.definition.schema import ToolReport as ToolReport
     from workflow.definition.tool import Tool as Tool
     from workflow.definition.tool import tool as tool
     from workflow.engine.asynchronous import AsyncEngine as AsyncEngine
@@ -61,7 +61,7 @@ _NAMES = {
     "definition.app": "load_app",
     "definition.context": "Applied NotApplied ToolContext",
     "features.mcp.tools": "mcp_tools",
-    "definition.report": "ToolReport",
+    "definition.schema": "ToolReport",
     "definition.tool": "Tool tool",
     "engine.asynchronous": "AsyncEngine",
     "engine.blocking": "Engine",

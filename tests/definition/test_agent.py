@@ -4,7 +4,7 @@ import pytest
 
 from workflow.common.errors import DefinitionError
 from workflow.definition.agent import Agent, check_agents
-from workflow.definition.report import ToolReport
+from workflow.definition.schema import ToolReport
 from workflow.definition.tool import tool
 
 

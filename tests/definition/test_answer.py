@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from workflow.definition.answer import AnswerFormat, Rejected
-from workflow.definition.report import ToolReport
+from workflow.definition.schema import ToolReport
 
 BLANK = {"code": None, "message": None, "retryable": False}
 GONE = {"code": "GONE", "message": "No such order", "retryable": False}

@@ -11,6 +11,9 @@ Json = dict[str, Any]
 # Postgres refuses NUL in text, and UTF-8 has no form for a lone surrogate.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Spreadsheets skip leading blanks, and East Asian editions take the full-width signs too.
+_FORMULA = re.compile(r"[\t\n]|[\s\ufeff\u200b]*[=+\-@＝＋－＠]")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 # Long enough for any real id, and short enough for a Postgres index entry at four bytes a character.
 MAX_NAME_CHARS = 256
@@ -19,6 +22,8 @@ MAX_RESPONSE_ID_CHARS = 2000
 # Far above real data, and low enough that every JSON reader of the log copes.
 MAX_DEPTH = 100
 MAX_MESSAGE_CHARS = 2000
+# Costs are rounded to this, so that adding floats leaves no tail of digits.
+COST_DIGITS = 10
 # Stands in place of a sensitive value.
 MASK = "***"
 _NESTS = (dict, list, tuple)
@@ -97,21 +102,12 @@ def brief(message: object) -> str:
     return storable(str(message)[:MAX_MESSAGE_CHARS])
 
 
-# Costs are rounded to this, so that adding floats leaves no tail of digits.
-COST_DIGITS = 10
-
-
 def dollars(amount: float) -> str:
     """Cents, and below a dollar as many places as a single response needs."""
     if amount >= 1 or amount == 0:
         return f"${amount:,.2f}"
     whole, _, fraction = f"{max(amount, 1e-6):.6f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<2}"
-
-
-# Spreadsheets skip leading blanks, and East Asian editions take the full-width signs too.
-_FORMULA = re.compile(r"[\t\n]|[\s\ufeff\u200b]*[=+\-@＝＋－＠]")
-_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def folded_name(name: str) -> str:

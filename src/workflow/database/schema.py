@@ -26,6 +26,13 @@ _OTHER_SCHEMA = text("""
         SELECT 1 FROM pg_settings WHERE name = 'search_path' AND source IN ('client', 'user', 'database user'))
     ORDER BY 1 LIMIT 1
 """)
+# Dropping the tables leaves the views behind on SQLite, and with CASCADE on Postgres, the triggers' functions.
+_SIGNS_OF_A_LOG = {"workflow_audit_steps", "workflow_steps_guard", "workflow_steps"}
+_NAMES_SQLITE = text("SELECT name FROM sqlite_master WHERE name LIKE 'workflow%'")
+_NAMES_POSTGRES = text("""
+    SELECT relname FROM pg_class WHERE starts_with(relname, 'workflow_') AND pg_table_is_visible(oid)
+    UNION SELECT proname FROM pg_proc WHERE proname = 'workflow_steps_guard' AND pg_function_is_visible(oid)
+""")
 _alembic_is_global = Lock()
 
 logger = logging.getLogger("workflow")
@@ -144,15 +151,6 @@ def _refuse_second_schema(connection: Connection, database: Database) -> None:
             f"its side effects. To use it, grant the role that schema and add ?options=-csearch_path%3D{other} to "
             "the URL. To start a second log on purpose, name another schema in that way."
         )
-
-
-# Dropping the tables leaves the views behind on SQLite, and with CASCADE on Postgres, the triggers' functions.
-_SIGNS_OF_A_LOG = {"workflow_audit_steps", "workflow_steps_guard", "workflow_steps"}
-_NAMES_SQLITE = text("SELECT name FROM sqlite_master WHERE name LIKE 'workflow%'")
-_NAMES_POSTGRES = text("""
-    SELECT relname FROM pg_class WHERE starts_with(relname, 'workflow_') AND pg_table_is_visible(oid)
-    UNION SELECT proname FROM pg_proc WHERE proname = 'workflow_steps_guard' AND pg_function_is_visible(oid)
-""")
 
 
 def outside_the_log(name: str | None, type_: str, parent_names: object) -> bool:

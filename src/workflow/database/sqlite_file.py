@@ -95,7 +95,7 @@ class SqliteFile:
             self._end_turn()
 
     def notify_after_turn(self) -> None:
-        """Touch the WAL when this turn ends. Its writes are another kind of event, which `listener` does not hear."""
+        """Touch the WAL when this turn ends. Its writes are another kind of event, which `listening` ignores."""
         self._has_news = True
 
     def forget_in_child(self) -> None:

@@ -16,9 +16,9 @@ from workflow.common.errors import DefinitionError, InputError
 from workflow.common.text import MAX_NAME_CHARS, dumps, is_name
 from workflow.definition import options
 from workflow.definition.answer import AnswerFormat
-from workflow.definition.binding import awaits_instance
 from workflow.definition.hosted import INCLUDES, Hosted, check_hosted, masked, secrets_of
 from workflow.definition.options import check_client, check_fallbacks, mask_patterns
+from workflow.definition.parameters import awaits_instance
 from workflow.definition.tool import Tool
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect

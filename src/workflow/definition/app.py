@@ -15,6 +15,9 @@ from workflow.common.errors import DefinitionError
 from workflow.common.text import printable
 from workflow.definition.agent import Agent, check_agents
 
+# A failure is reported at the user's own line, not inside the library that noticed it.
+_LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
 
 class LedgerAgent(Agent):
     has_model = False
@@ -32,10 +35,6 @@ class HasAgent:
     """What `load_app` knows a ledger by."""
 
     agent: LedgerAgent
-
-
-# A failure is reported at the user's own line, not inside the library that noticed it.
-_LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:

@@ -16,8 +16,7 @@ from referencing.jsonschema import DRAFT202012
 from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
 from workflow.definition import options
-from workflow.definition.binding import open_parameters
-from workflow.definition.parameters import check_size
+from workflow.definition.parameters import check_size, open_parameters
 from workflow.definition.reading import MAX_ARGUMENT_DEPTH, MAX_PROBLEMS, Misfit, decode, walk
 from workflow.definition.schema import Node, children, nullable, strict_form
 

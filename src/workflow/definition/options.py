@@ -13,6 +13,7 @@ from workflow.definition.schema import Schema
 
 # Ten years: beyond any real wait, and a due time that far off still fits every clock and column.
 MAX_SECONDS = 315_360_000
+_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 @contextmanager
@@ -99,9 +100,6 @@ def check_fallbacks(declared: Sequence[str | tuple[Any, str]]) -> tuple[tuple[An
     if not all(isinstance(pair, tuple) and len(pair) == 2 and is_name(pair[1]) for pair in pairs):
         raise DefinitionError(f"one of the fallbacks names no model. {advice}")
     return tuple((client and check_client(client), model) for client, model in pairs)
-
-
-_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 def mask_patterns(given: object) -> tuple[str, ...]:

@@ -4,17 +4,16 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
-from types import FrameType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from types import FrameType, MethodType, SimpleNamespace, UnionType
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
-from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
 from workflow.definition.key_signature import shapes_of, validators_in
 from workflow.definition.options import secret_fields
@@ -24,6 +23,10 @@ from workflow.ledger.identity import model_defaults
 from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.task import Task
 
+T = TypeVar("T")
+
+# Stands for `self` while a class is being defined, so that a method is checked as it will be called.
+NO_INSTANCE = object()
 # More than a model writes in one response.
 MAX_ARGUMENT_BYTES = 1_048_576
 
@@ -230,3 +233,37 @@ def _outward_signature(
     if len(results) < len(members):  # a caller never gets those
         returned = reduce(or_, results) if results else inspect.Signature.empty
     return inspect.Signature(given, return_annotation=returned)
+
+
+def innermost(function: Any) -> Any:
+    """Under every partial and every decorator."""
+    while isinstance(function := inspect.unwrap(function, stop=_is_partial), partial):
+        function = function.func
+    return function
+
+
+def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that no partial has fixed. `inspect` gives a fixed keyword as a default, which a caller may override."""
+    outermost = inspect.unwrap(function, stop=_is_partial)
+    if not isinstance(outermost, partial):
+        return list(inspect.signature(function).parameters.values())
+    return [
+        each for each in open_parameters(outermost.func)[len(outermost.args) :] if each.name not in outermost.keywords
+    ]
+
+
+def bound(function: T, instance: object) -> T:
+    """A function from a class's body that takes `self`, as a method of `instance`. Anything else, as it is."""
+    plain: Any = function.__func__ if isinstance(function, MethodType) and awaits_instance(function) else function
+    if not inspect.isfunction(plain) or plain.__qualname__.rpartition(".")[0].endswith("<locals>"):
+        return function
+    is_method = "." in plain.__qualname__ and next(iter(inspect.signature(plain).parameters), None) == "self"
+    return cast(T, MethodType(plain, instance)) if is_method else function
+
+
+def awaits_instance(function: object) -> bool:
+    return isinstance(function, MethodType) and function.__self__ is NO_INSTANCE
+
+
+def _is_partial(function: object) -> bool:
+    return isinstance(function, partial)

@@ -14,8 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from workflow.common.text import printable
-from workflow.definition.report import is_blank_error
-from workflow.definition.schema import REPORT, Node, Schema, branches
+from workflow.definition.schema import REPORT, Node, Schema, branches, is_blank_error
 
 # Far above real data, and well inside the recursion limits of Python and Pydantic.
 MAX_ARGUMENT_DEPTH = 64

@@ -1,16 +1,19 @@
-"""JSON schemas from Python types, in the subset that the API's strict mode accepts."""
+"""JSON schemas from Python types, in the subset that the API's strict mode accepts, and the `ToolReport` they mark."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, Literal
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, field_validator
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError, core_schema
+from typing_extensions import TypeVar
 
 from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
-from workflow.definition.report import ToolReport
+
+Data = TypeVar("Data", default=None)
+
 
 Node = dict[str, Any]
 
@@ -31,6 +34,34 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multip
 _KEPT = ("type", "description", "enum", "const", "minItems", "maxItems", "minLength", "maxLength", *_BOUNDS)
 _REFUSED = ("allOf", "not", "if", "then", "else", "dependentRequired", "dependentSchemas")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
+
+
+def is_blank_error(error: object) -> bool:
+    """Whether this is the error object of a successful envelope, which models tend to copy."""
+    return isinstance(error, dict) and all(value is None or value is False for value in error.values())
+
+
+class ReportedError(BaseModel):
+    """A failed call's error, copied from its output."""
+
+    code: str
+    message: str
+    retryable: bool
+
+
+# The docstring is sent to the model. `ToolReport[Order]` types `data`, which is otherwise always null.
+class ToolReport(BaseModel, Generic[Data]):
+    """How one tool call went, copied from its output. A failure has null data; a success has a null error."""
+
+    call_id: str
+    status: Literal["ok", "error"]
+    data: Data | None = None
+    error: ReportedError | None = None
+
+    @field_validator("error", mode="before")
+    @classmethod
+    def _drop_blank_error(cls, error: Any) -> Any:
+        return None if is_blank_error(error) else error
 
 
 class _Generator(GenerateJsonSchema):

@@ -13,10 +13,9 @@ from typing_extensions import ParamSpec, TypeVar
 from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
 from workflow.definition import options
-from workflow.definition.binding import NO_INSTANCE, awaits_instance, bound, innermost
 from workflow.definition.identifier import Identifier, check_sameness
 from workflow.definition.key_signature import keying_of
-from workflow.definition.parameters import Parameters, split_docstring
+from workflow.definition.parameters import NO_INSTANCE, Parameters, awaits_instance, bound, innermost, split_docstring
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import Effect, Policy
 from workflow.ledger.waits import Pending, Sleep

@@ -15,8 +15,16 @@ from workflow.loop import wording
 from workflow.loop.retries import MAX_BLANK_REPLIES, MAX_REQUEST_FAILURES, MAX_TIMEOUTS, backoff_seconds
 from workflow.loop.state import State
 from workflow.responses import requests
-from workflow.responses.complaints import Complaint, complaint_of
-from workflow.responses.repairs import MAX_REPAIRS, Change, Output, Repair, is_from_model, next_repair
+from workflow.responses.repairs import (
+    MAX_REPAIRS,
+    Change,
+    Complaint,
+    Output,
+    Repair,
+    complaint_of,
+    is_from_model,
+    next_repair,
+)
 from workflow.responses.replies import (
     TRANSIENT_API_CODES,
     ModelReply,

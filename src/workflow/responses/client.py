@@ -1,16 +1,33 @@
-"""The client of an agent that was given none. No refusal here quotes a setting, since it may hold a password."""
+"""The client of an agent that was given none, and its transport.
+
+That is aiohttp with TCP keep-alive, which the SDK's own aiohttp transport cannot set. No refusal here quotes a setting,
+since it may hold a password.
+"""
 
 import os
+import socket
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
 import httpx2
 import openai
 
 from workflow.common.errors import InputError
-from workflow.responses.transport import DirectClient, KeptAliveTransport
 
 _OPENAI_URL = "https://api.openai.com/v1"
+# A NAT forgets a connection that is silent for two minutes, and a plain request is silent until its reply is whole.
+KEEP_ALIVE_SECONDS = 30
+# The SDK reads the whole of an error's body, before anything else can limit it.
+_MAX_ERROR_BYTES = 1_000_000
+# A body that is handed over whole is copied three times on its way to the socket.
+_PIECE_BYTES = 2**20
+_BROKEN = (aiohttp.ClientError, OSError)
+# macOS has the second name for the first.
+_KEEP_ALIVE_TIMERS = ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
 
 
 def default_client() -> openai.AsyncOpenAI:
@@ -62,3 +79,134 @@ def _http_proxy(given: str) -> str:
     with suppress(InputError):
         return str(web_address(given if "://" in given else f"http://{given}", "The proxy"))
     raise InputError("HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not an HTTP proxy. Give http://HOST:PORT, or unset it.")
+
+
+class KeptAliveTransport(httpx2.AsyncBaseTransport):
+    def __init__(self, proxy: str | None) -> None:
+        self._proxy, self._ssl = proxy, httpx2.create_ssl_context()
+        self._session: aiohttp.ClientSession | None = None
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if self._session is None:
+            limits = openai.DEFAULT_CONNECTION_LIMITS
+            connector = aiohttp.TCPConnector(
+                ssl=self._ssl,
+                limit=limits.max_connections or 0,
+                keepalive_timeout=limits.keepalive_expiry,
+                socket_factory=_kept_alive,
+            )
+            self._session = aiohttp.ClientSession(connector=connector, auto_decompress=False)
+        seconds, headers = request.extensions["timeout"], _decoded(*request.headers.raw)
+        upload = request.stream if _is_upload(request) else None
+        content = b"" if upload else await request.aread()
+        if is_long := len(content) > _PIECE_BYTES:
+            headers = [each for each in headers if each[0] not in ("content-length", "transfer-encoding")]
+            headers.append(("content-length", str(len(content))))
+        try:
+            reply = await self._session.request(
+                request.method,
+                str(request.url),
+                headers=headers,
+                data=upload or (_in_pieces(content) if is_long else content or None),
+                allow_redirects=False,
+                proxy=self._proxy,
+                timeout=_timeout(sock_connect=seconds["connect"], sock_read=seconds["read"], connect=seconds["pool"]),
+            )
+        except _BROKEN as error:
+            raise httpx2.TransportError(type(error).__name__) from error
+        return httpx2.Response(reply.status, headers=reply.raw_headers, stream=_Body(reply))
+
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.close()
+
+
+class DirectClient(openai.DefaultAsyncHttpxClient):
+    """Hands the SDK's requests straight to the transport.
+
+    The client's own merging of headers, cookies and parameters is a tenth of a task's CPU, and has nothing to merge
+    here. aiohttp keeps the cookies.
+    """
+
+    def __init__(self, transport: KeptAliveTransport) -> None:
+        super().__init__(transport=transport)
+        self._direct = transport
+        self._accepted = ("Accept-Encoding", self.headers["Accept-Encoding"])
+
+    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
+        content, headers = given.get("content"), given["headers"]
+        if not (isinstance(content, bytes) and isinstance(headers, list)) or given.get("params"):
+            return super().build_request(method, url, **given)
+        prepared, timeout = _prepared(*headers, self._accepted), httpx2.Timeout(given["timeout"]).as_dict()
+        # With `stream`, Host and Content-Length are left to aiohttp.
+        request = httpx2.Request(
+            method, _parsed(url), headers=prepared, stream=httpx2.ByteStream(content), extensions={"timeout": timeout}
+        )
+        request.headers.encoding = prepared.encoding
+        return request
+
+    async def send(self, request: httpx2.Request, *, stream: bool = False, **given: Any) -> httpx2.Response:
+        if stream and not given:
+            try:
+                response = await self._direct.handle_async_request(request)
+            except httpx2.RequestError as error:
+                error.request = request
+                raise
+            if not response.has_redirect_location:
+                response.request = request
+                return response
+            await response.aclose()  # nothing ran, so the request may go again, this time to be followed
+        return await super().send(request, stream=stream, **given)
+
+
+_parsed = lru_cache(maxsize=16)(httpx2.URL)
+_timeout = lru_cache(maxsize=4)(aiohttp.ClientTimeout)
+
+
+@lru_cache(maxsize=4)
+def _prepared(*headers: tuple[str, str]) -> httpx2.Headers:
+    """One request's are the next one's, and each request takes a copy."""
+    return httpx2.Headers(headers)
+
+
+@lru_cache(maxsize=4)
+def _decoded(*headers: tuple[bytes, bytes]) -> list[tuple[str, str]]:
+    return httpx2.Headers(headers).multi_items()
+
+
+def _is_upload(request: httpx2.Request) -> bool:
+    """Such a body is read from its file as it is sent, since a job's may hold 200 MB."""
+    is_whole = isinstance(request.stream, httpx2.ByteStream)
+    return not is_whole and request.headers.get("Content-Type", "").startswith("multipart/")
+
+
+async def _in_pieces(content: bytes) -> AsyncIterator[memoryview]:
+    for start in range(0, len(content), _PIECE_BYTES):
+        yield memoryview(content)[start : start + _PIECE_BYTES]
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self._reply = reply
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        try:
+            while chunk := await self._reply.content.readany():
+                yield chunk
+                size += len(chunk)
+                if self._reply.status >= 300 and size > _MAX_ERROR_BYTES:
+                    return
+        except _BROKEN as error:
+            raise httpx2.TransportError(type(error).__name__) from error
+
+    async def aclose(self) -> None:
+        self._reply.release()
+
+
+def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for timer in filter(None, (getattr(socket, name, None) for name in _KEEP_ALIVE_TIMERS)):
+        made.setsockopt(socket.IPPROTO_TCP, timer, KEEP_ALIVE_SECONDS)
+    return made

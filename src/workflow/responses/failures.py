@@ -14,7 +14,7 @@ import openai
 
 from workflow.common.codes import NoReplyCause
 from workflow.common.text import label
-from workflow.responses.complaints import SIZE_WORDS
+from workflow.responses.repairs import SIZE_WORDS
 from workflow.responses.replies import TRANSIENT_API_CODES, NoReply, field_of
 
 # Every task would meet these, and only a person can mend them.

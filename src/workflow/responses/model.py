@@ -15,10 +15,9 @@ from workflow.common.text import MAX_DEPTH, Json, dumps, is_name, loads, respons
 from workflow.responses.client import web_address
 from workflow.responses.credentials import credentials_in, items_without, request_behind, text_without, value_without
 from workflow.responses.failures import classify, stream_error, unprepared
-from workflow.responses.reading import MAX_REPLY_BYTES, EventReader, TooLarge, chunks_of
+from workflow.responses.reading import MAX_REPLY_BYTES, EventReader, Gathering, TooLarge, chunks_of
 from workflow.responses.replies import ModelReply, NoReply, field_of
 from workflow.responses.requests import ENCRYPTED_REASONING
-from workflow.responses.streams import Gathering
 
 SDK_VERSION = openai.__version__
 

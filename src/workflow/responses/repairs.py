@@ -1,19 +1,32 @@
 """The one way to mend a request that the API refused for something that was stored, or that the engine added.
 
-`next_repair` chooses the least harmful repair that would change the request, and `repaired` applies one. The log holds
-each choice, and old requests are rebuilt by applying it again, so what an existing change does must stay as it is.
+`complaint_of` says what the refusal is about, `next_repair` chooses the least harmful repair that would change the
+request, and `repaired` applies one. The log holds each choice, and old requests are rebuilt by applying it again, so
+what an existing change does must stay as it is.
 No repair removes the fact that a side effect succeeded or failed.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from enum import StrEnum
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
+from enum import Enum, StrEnum, auto
 from itertools import groupby
 from typing import NamedTuple
 
 from workflow.common.text import Json, dumps, loads
 from workflow.ledger import envelope
 from workflow.ledger.attachments import split
-from workflow.responses.complaints import Complaint
+from workflow.responses.replies import NoReply
+
+_FILTERED = re.compile(r"filter|policy|flagged|moderation|invalid_prompt|safety")
+_INCLUDE = re.compile(r"reasoning\.encrypted_content|encrypted content is not supported|['\"`]include\b")
+_ITEM = re.compile(r"encrypt|decrypt|signature|container|duplicate|\bitem\b|no tool (output|call) found")
+SIZE_WORDS = re.compile(
+    r"context.(length|window|size)|too.(long|large|big)|too many tokens|max(imum)?.length|token limit|number of tokens"
+)
+_QUOTED_NAME = re.compile(r"['\"`]([a-z_]+)['\"`.\[]")
+# The fields that carry the history.
+_STORED = ("input", "messages", "previous_response_id", "conversation")
+_ABOUT_THE_BODY = (400, 413, 422)
 
 # In one turn. Enough to bring a result of the largest size down to a line.
 MAX_REPAIRS = 12
@@ -32,6 +45,35 @@ _CLOSES = {"function_call_output": "call_id", "mcp_approval_response": "approval
 # Each item is stamped with the step that put it before the server: its first request, or its response.
 Entry = tuple[int, Json]
 INHERITED = 1  # the stamp of items from an earlier task
+
+
+class Complaint(Enum):
+    INCLUDE = auto()
+    ITEM = auto()
+    SIZE = auto()
+    FILTERED = auto()  # only a person can judge it
+    UNCLEAR = auto()
+    OTHER = auto()  # nothing that was stored
+
+
+def complaint_of(miss: NoReply, fields: Container[str]) -> Complaint:
+    """`fields` has the names in the part of the body that is the same on every turn."""
+    words = f"{miss.api_code} {miss.message}".lower()
+    param = re.split(r"[.\[]", miss.param or "")[0]
+    if miss.http_status not in (None, 403, 404, 429, *_ABOUT_THE_BODY) or not miss.from_server:
+        return Complaint.OTHER
+    if param == "include" or _INCLUDE.search(words):
+        return Complaint.INCLUDE
+    if param in fields:
+        return Complaint.OTHER
+    if miss.http_status == 413 or SIZE_WORDS.search(words):
+        return Complaint.SIZE
+    if _FILTERED.search(words):
+        return Complaint.FILTERED
+    if _ITEM.search(words):
+        return Complaint.ITEM
+    names_a_field = param not in _STORED and (param or any(name in fields for name in _QUOTED_NAME.findall(words)))
+    return Complaint.UNCLEAR if miss.http_status in _ABOUT_THE_BODY and not names_a_field else Complaint.OTHER
 
 
 class Change(StrEnum):

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from workflow.common.codes import SET_ASIDE, Status
 from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.threads import helper_threads
-from workflow.database.listener import listening
+from workflow.database.queue import listening
 from workflow.loop.state import State
 from workflow.runtime.runs import RETRY_OUTAGE_SECONDS, Run
 from workflow.runtime.scheduler import Scheduler, Scope

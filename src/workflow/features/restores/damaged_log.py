@@ -24,6 +24,7 @@ from workflow.store.first_calls import read_first_call
 from workflow.store.tasks import PAGE, Selection, TaskRow, descendants, pages, read_logs, read_rows
 
 _UNMATCHED = "It had a side effect after the backup, which a second run would not recognize as the same."
+_ENDED = "It had ended, and was erased, after the backup."
 
 
 class DamagedLog:
@@ -117,9 +118,6 @@ class DamagedLog:
 
 def _as_at_first(author: Author, decision: steps.Step | None) -> Author:
     return replace(author, by=decision.actor, reason=decision.message) if decision else author
-
-
-_ENDED = "It had ended, and was erased, after the backup."
 
 
 def erase_again(
