@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 
 class Moment(NamedTuple):
+    """One instant, as every clock at hand reads it."""
+
     at: float  # Unix seconds by the database's clock
     boot: str = ""  # names the monotonic clock that gave `ticks`; empty if none was read
     ticks: float = 0.0
@@ -24,11 +26,13 @@ class Moment(NamedTuple):
         return Moment(self.at + seconds, self.boot, self.ticks + seconds, host_at)
 
     def least_since(self, earlier: "Moment") -> float:
+        """The fewest seconds that can have passed. Use it where time must have passed."""
         if self.boot and self.boot == earlier.boot:
             return max(0.0, self.ticks - earlier.ticks)
         return max(0.0, min(self.at - earlier.at, self._second_opinion(earlier)))
 
     def most_since(self, earlier: "Moment") -> float:
+        """The most seconds that can have passed. Use it where time must not have passed."""
         # A monotonic clock stands still while its machine is suspended, so the wall clock is heard too.
         return max(self.at - earlier.at, self._second_opinion(earlier))
 
@@ -44,6 +48,8 @@ class Moment(NamedTuple):
 
 
 class Timer(NamedTuple):
+    """A length of time that began at a known moment."""
+
     start: Moment
     seconds: float
 
@@ -71,7 +77,10 @@ class Clock:
         return Moment(self.now(), _boot(), time.monotonic(), host_at)
 
     def read_database(self, its_time: float, asked_ticks: float, answered_ticks: float) -> None:
-        """Move as little as fits the reading, so that a slow round trip does not make the clock jitter."""
+        """Set this clock by a reading of the database's.
+
+        Move as little as fits the reading, so that a slow round trip does not make the clock jitter.
+        """
         offset = self._database_minus_ticks or time.time() - time.monotonic()
         self._database_minus_ticks = min(max(offset, its_time - answered_ticks), its_time - asked_ticks)
 
@@ -82,7 +91,10 @@ class Clock:
 
 @cache
 def _boot() -> str:
-    """Linux gives all processes of one boot the same monotonic clock, unless a container shifts it."""
+    """A name for this process's monotonic clock.
+
+    Linux gives all processes of one boot the same monotonic clock, unless a container shifts it.
+    """
     with suppress(OSError):
         boot, shifts = Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/timens_offsets")
         offsets = "".join(shifts.read_text().split()) if shifts.exists() else ""

@@ -40,6 +40,8 @@ class CallError(StrEnum):
 
 
 class Failure(StrEnum):
+    """Why a task failed."""
+
     MODEL_REFUSED = "MODEL_REFUSED"
     RESPONSE_INCOMPLETE = "RESPONSE_INCOMPLETE"
     RESPONSE_FAILED = "RESPONSE_FAILED"
@@ -63,6 +65,8 @@ class Ending(NamedTuple):
 
 
 class BlockReason(StrEnum):
+    """Why a task needs a person."""
+
     OUTCOME_UNKNOWN = "outcome_unknown"
     APPROVAL = "approval"
     LOOKALIKE = "lookalike"
@@ -72,6 +76,8 @@ class BlockReason(StrEnum):
 
 
 class WaitReason(StrEnum):
+    """What a task is waiting for."""
+
     BACKOFF = "backoff"
     SETTLE = "settle"
     OPERATION = "operation"
@@ -149,6 +155,8 @@ class Role(StrEnum):
 
 
 class Decision(StrEnum):
+    """What an operator can decide about a task."""
+
     APPROVE = "approve"
     DENY = "deny"
     CANCEL = "cancel"

@@ -1,4 +1,4 @@
-"""Python 3.11 has no `itertools.batched`."""
+"""Splits a long sequence into pages, since Python 3.11 has no `itertools.batched`."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -8,6 +8,7 @@ T = TypeVar("T")
 
 
 def in_pages(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """The items in lists of `size`, of which the last may be shorter."""
     remaining = iter(items)
     while page := list(islice(remaining, size)):
         yield page

@@ -99,11 +99,12 @@ def response_label(value: object) -> str | None:
 
 
 def brief(message: object) -> str:
+    """A message, cut to a length and a form that can be stored."""
     return storable(str(message)[:MAX_MESSAGE_CHARS])
 
 
 def dollars(amount: float) -> str:
-    """Cents, and below a dollar as many places as a single response needs."""
+    """An amount for people: to the cent, and below a dollar to as many places as a single response needs."""
     if amount >= 1 or amount == 0:
         return f"${amount:,.2f}"
     whole, _, fraction = f"{max(amount, 1e-6):.6f}".partition(".")
@@ -111,7 +112,7 @@ def dollars(amount: float) -> str:
 
 
 def folded_name(name: str) -> str:
-    """`Order ID`, `order-id` and `ORDER_ID` are all `order_id`."""
+    """A name in the form that is compared: `Order ID`, `order-id` and `ORDER_ID` are all `order_id`."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).lower())
 
 

@@ -14,12 +14,15 @@ _LONG_CHARS = 50_000
 
 
 def run(connection: Connection, statement: TextClause, given: list[Json]) -> set[str]:
-    """The ids that the statement returns."""
+    """Run a statement over these rows, and return the ids that it returns."""
     return set(connection.execute(statement, _parameters(given)).scalars().all()) if given else set()
 
 
 def add(connection: Connection, table: Table, given: list[Json]) -> None:
-    """Rows with a long `content` go singly, since SQLite copies a row of the array once for each of its columns."""
+    """Insert these rows.
+
+    Rows with a long `content` go singly, since SQLite copies a row of the array once for each of its columns.
+    """
     for is_long, rows in groupby(given, lambda row: len(row.get("content") or "") > _LONG_CHARS):
         if is_long:
             for row in rows:
@@ -52,6 +55,7 @@ def types_of(table: Table) -> dict[str, Any]:
 
 
 def insert(dialect: str, table: Table) -> str:
+    """The SQL that inserts the array in the parameter `rows`."""
     names = ", ".join(f'"{column.name}"' for column in table.c)
     # SQLite needs a WHERE here to tell ON CONFLICT from a join's ON.
     return f"INSERT INTO {table.name} ({names}) SELECT {names} FROM {rows(dialect, types_of(table))} WHERE true"

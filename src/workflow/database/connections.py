@@ -25,6 +25,8 @@ READ_CONNECTIONS = 3
 
 
 class Database:
+    """One database, with its pool of readers and its ways to write. Making one opens no connection."""
+
     def __init__(self, url: str | None) -> None:
         given = url if url is not None else os.environ.get(URL_VARIABLE) or None
         self.is_default = given is None
@@ -39,7 +41,7 @@ class Database:
         self._used_by_pid: int | None = None
 
     def __str__(self) -> str:
-        """Holds no password."""
+        """Its URL, with no password."""
         return urls.name_of(self.url)
 
     @property
@@ -52,6 +54,7 @@ class Database:
         return self._used_by_pid not in (None, os.getpid())
 
     def check_process(self) -> None:
+        """Raises if it was opened before a fork, or its file cannot be used in this process."""
         if self.is_inherited:
             raise InputError(
                 "This engine or Operator was opened before the process forked, and its connections are the parent's. "
@@ -67,7 +70,7 @@ class Database:
             self.file.close()
 
     def stop_waiting(self) -> None:
-        """The process has been told to stop, so it no longer waits long for a database that is away."""
+        """Wait only briefly from now on for a database that is away, since the process has been told to stop."""
         self.reads.stop_waiting()
         self.writes.stop_waiting()
 
@@ -86,7 +89,7 @@ class Database:
         return engine
 
     def writing_engine(self, **options: Any) -> Engine:
-        """Connect to it, and run each transaction, inside `write_turn`."""
+        """An engine with one connection, for writes. Connect to it, and run each transaction, inside `write_turn`."""
         engine = self.engine(pool_size=1, **options)
         if self.is_sqlite:
             engine.update_execution_options(sqlite_file=self.file)  # for `queue.notify`
@@ -95,7 +98,7 @@ class Database:
         return engine
 
     def write_turn(self) -> AbstractContextManager[object]:
-        """On SQLite, every write and every checkpoint must be inside one. See `sqlite_file.py`."""
+        """The sole right to write to a SQLite log, which every write and checkpoint needs. See `sqlite_file.py`."""
         return self.file.turn() if self.file else nullcontext()
 
     def read(self, query: Callable[[Connection], T]) -> T:
@@ -106,15 +109,16 @@ class Database:
                 return query(connection)
 
         with self.plain_errors():
-            return self.reads.outlast(once)
+            return self.reads.retry(once)
 
-    def patiently(self, work: Callable[[], T]) -> T:
-        """For a write outside the writer, which may take long. It is run again if the database was away."""
+    def write_with_retries(self, work: Callable[[], T]) -> T:
+        """Run a write outside the writer, and again if the database was away. It may take long."""
         with self.plain_errors():
-            return self.writes.outlast(work, may_be_slow=True)
+            return self.writes.retry(work, may_be_slow=True)
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:
+        """Turns the driver's errors into a DatabaseError that says what to do."""
         self.check_process()
         try:
             yield
@@ -123,7 +127,7 @@ class Database:
 
 
 def origin(database: Database) -> str:
-    """`login@host`, and on Postgres `login@host as role`."""
+    """Where a decision is made from: `login@host`, and on Postgres `login@host as role`."""
     place = storable(f"{_login()}@{socket.gethostname()}")
     if database.is_sqlite:
         return place

@@ -26,7 +26,7 @@ _SQLITE_TRIGGERS = text("SELECT sql FROM sqlite_master WHERE type = 'trigger' AN
 
 
 def broken_guards(connection: Connection) -> list[str]:
-    """The names of those that are missing, switched off or changed."""
+    """The names of the triggers that are missing, switched off or changed."""
     return [name for table in (steps, events) for name in _broken(connection, table)]
 
 
@@ -40,7 +40,10 @@ def require_intact(database: Database) -> None:
 
 
 def restore_if_broken(database: Database) -> list[str]:
-    """Returns the names of those that were. That is logged, since it would otherwise wipe out the evidence."""
+    """Make the triggers anew if any is broken, and return the names of those that were.
+
+    That is logged, since it would otherwise wipe out the evidence.
+    """
     if broken := database.read(broken_guards):
         event = {"at": time.time(), "actor": "db upgrade", "action": RESTORE_GUARDS, "origin": origin(database)}
         engine = database.writing_engine()

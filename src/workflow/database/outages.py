@@ -43,29 +43,30 @@ logger = logging.getLogger("workflow")
 
 
 class DatabaseAway(DatabaseError):
-    """The wait ran out, and the failure may still pass."""
+    """The database stayed away for longer than was waited. The failure may still pass."""
 
 
 class Outages:
-    """The waiting of one kind of work, reads or writes, for one database."""
+    """Retries one kind of work, reads or writes, while one database is away."""
 
     def __init__(self, database: str, *, writes: bool) -> None:
         self._database, self._writes = database, writes
         self._has_written = False
         # These are by the monotonic clock.
         self.away_since: float | None = None
-        self._hurried_at: float | None = None
+        self._told_to_stop_at: float | None = None
         self._next_warning_at = self._gave_up_at = float("-inf")
         self._cause = ""
 
     @property
     def has_stopped_waiting(self) -> bool:
-        return self._hurried_at is not None
+        return self._told_to_stop_at is not None
 
     def stop_waiting(self) -> None:
-        self._hurried_at = self._hurried_at or time.monotonic()
+        self._told_to_stop_at = self._told_to_stop_at or time.monotonic()
 
     def will_pass(self, error: DBAPIError) -> bool:
+        """Whether the error is of a kind that can go away by itself."""
         if isinstance(error.orig, sqlite3.Error | OSError) and not isinstance(error.orig, ConnectionError):
             code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
             return code in _PASSING_SQLITE or (self._has_written and code in _PASSING_LATER_SQLITE)
@@ -73,7 +74,7 @@ class Outages:
             return bool(state.startswith(_PASSING) or (self._has_written and state.startswith(_PASSING_LATER)))
         return isinstance(error, OperationalError | InterfaceError)
 
-    def outlast(
+    def retry(
         self, work: Callable[[], T], *, may_be_slow: bool = False, is_wanted: Callable[[], bool] = lambda: True
     ) -> T:
         """Run `work` until it gets through. Raises DatabaseAway, or an error that will not pass."""
@@ -115,7 +116,10 @@ class Outages:
 
     def _is_out_of_time(self, began: float) -> bool:
         now = time.monotonic()
-        if self._hurried_at and now - max(self._hurried_at, self.away_since or began) >= STOPPING_PATIENCE_SECONDS:
+        if (
+            self._told_to_stop_at
+            and now - max(self._told_to_stop_at, self.away_since or began) >= STOPPING_PATIENCE_SECONDS
+        ):
             return True
         return now - began >= DATABASE_OUTAGE_PATIENCE_SECONDS
 
@@ -125,7 +129,7 @@ class Outages:
 
 @contextmanager
 def silence_limited(seconds: float | None = None) -> Iterator[None]:
-    """For statements that are tried once."""
+    """Drop a Postgres connection that is silent for this long. It is for statements that are tried once."""
     token = is_too_silent.set(lambda silent_seconds: silent_seconds >= (seconds or SILENCE_SECONDS))
     try:
         yield

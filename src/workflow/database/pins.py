@@ -23,7 +23,7 @@ _spares_lock = RLock()  # the collector can release a pin at any moment
 
 @contextmanager
 def pinned(database: Path) -> Iterator[None]:
-    """The caller has a connection open on it, in WAL mode."""
+    """Hold both locks on a database. The caller has a connection open on it, in WAL mode."""
     with ExitStack() as undo:
         for suffix, start, length in _LOCKS if sys.platform == "linux" else ():
             with suppress(OSError):  # a file system without these locks: a lost WAL is still noticed
@@ -39,7 +39,7 @@ def pinned(database: Path) -> Iterator[None]:
 
 
 def close_spares() -> None:
-    """Those of databases that nobody has open any more."""
+    """Close the spare handles of databases that nobody has open any more."""
     with _spares_lock:
         for handle, database in list(_spares.items()):
             if handle in _spares and not (os.fstat(handle).st_nlink and os.path.exists(f"{database}-wal")):
@@ -62,7 +62,7 @@ def _lock(handle: int, kind: int, start: int, length: int) -> None:
 
 
 def _after_fork() -> None:
-    """The spares are shared with the parent, which may use them again."""
+    """Close the child's spare handles. They are shared with the parent, which may use them again."""
     global _spares_lock
     _spares_lock = RLock()
     while _spares:

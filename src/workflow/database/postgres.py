@@ -16,7 +16,9 @@ class _Silence(psycopg.OperationalError):
     pass
 
 
-class WatchfulConnection(psycopg.Connection[Any]):
+class SilenceLimitedConnection(psycopg.Connection[Any]):
+    """A connection that closes itself when `is_too_silent` says so."""
+
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         limit = is_too_silent.get()
         try:
@@ -27,7 +29,10 @@ class WatchfulConnection(psycopg.Connection[Any]):
 
 
 def _watched(exchange: PQGen[T], limit: Callable[[float], bool]) -> PQGen[T]:
-    """psycopg resumes an exchange ten times a second, whether or not its socket is ready."""
+    """The exchange, failing once the server has been silent for too long.
+
+    psycopg resumes an exchange ten times a second, whether or not its socket is ready.
+    """
     try:
         wanted, heard_at = next(exchange), time.monotonic()
         while True:
@@ -41,6 +46,6 @@ def _watched(exchange: PQGen[T], limit: Callable[[float], bool]) -> PQGen[T]:
         return result
 
 
-def connect(dialect: object, record: object, arguments: Any, options: Any) -> WatchfulConnection:
-    """For SQLAlchemy's `do_connect` event."""
-    return WatchfulConnection.connect(*arguments, **options)
+def connect(dialect: object, record: object, arguments: Any, options: Any) -> SilenceLimitedConnection:
+    """Open a connection, for SQLAlchemy's `do_connect` event."""
+    return SilenceLimitedConnection.connect(*arguments, **options)

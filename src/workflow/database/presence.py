@@ -25,6 +25,8 @@ _BEAT_BYTES = 128
 
 
 class Presence:
+    """This worker's lock file, and the thread that keeps the time in it."""
+
     def __init__(self, clock: Clock) -> None:
         self.host = socket.gethostname()
         self._clock, self._left = clock, Event()
@@ -35,7 +37,10 @@ class Presence:
         self._thread = start_thread("workflow-presence", self._keep_beating)
 
     def leave(self, *, as_dead: bool) -> None:
-        """`as_dead` keeps the file, so that a lease that could not be given up is not waited for."""
+        """Release the lock, and delete the file.
+
+        `as_dead` keeps the file, so that a lease that could not be given up is not waited for.
+        """
         self._left.set()
         self._thread.join()
         self._beat()

@@ -40,13 +40,14 @@ def handing_over(picked: Select[Any]) -> Update:
 
 
 def requeue(connection: Connection, picked: Select[Any]) -> list[str]:
+    """Take these tasks from their workers and make them due. Returns the ids of those that were not locked."""
     # Due since it was made, so that work already begun goes ahead of the rest of the queue.
     values = {"worker": None, "due_at": tasks.c.created_at, "status": _unless_cancelled(Status.QUEUED)}
     return [row.id for row in connection.execute(_moving(picked, values)).all()]
 
 
 def notify(connection: Connection) -> None:
-    """A hint for idle workers, who also poll. They get it once the transaction has committed."""
+    """Tell idle workers that there is new work. They hear it once the transaction has committed."""
     if file := connection.get_execution_options().get("sqlite_file"):
         file.notify_after_turn()
     else:
@@ -71,12 +72,19 @@ def _moving(picked: Select[Any], values: dict[str, Any]) -> Update:
 
 
 def listening(database: Database, on_hint: Callable[[], object]) -> AbstractContextManager[None]:
-    """Call it on an event loop. `on_hint` may be called from another thread."""
-    return _hearing_touches(database.file.wal_path, on_hint) if database.file else _hearing_postgres(database, on_hint)
+    """Calls `on_hint` for each `notify`, until the block ends.
+
+    Call it on an event loop. `on_hint` may be called from another thread.
+    """
+    return (
+        _listening_to_file(database.file.wal_path, on_hint)
+        if database.file
+        else _listening_to_postgres(database, on_hint)
+    )
 
 
 @contextmanager
-def _hearing_touches(path: Path, on_hint: Callable[[], object]) -> Iterator[None]:
+def _listening_to_file(path: Path, on_hint: Callable[[], object]) -> Iterator[None]:
     def hear(events: int) -> None:
         os.read(events, 4096)
         on_hint()
@@ -94,7 +102,7 @@ def _hearing_touches(path: Path, on_hint: Callable[[], object]) -> Iterator[None
 
 
 @contextmanager
-def _hearing_postgres(database: Database, on_hint: Callable[[], object]) -> Iterator[None]:
+def _listening_to_postgres(database: Database, on_hint: Callable[[], object]) -> Iterator[None]:
     stopped = Event()
     with suppress(WorkflowError):  # polling finds the work too
         start_thread("workflow-listener", partial(_listen, database, on_hint, stopped))

@@ -49,7 +49,10 @@ class CreationGuard(Protocol):
 
 
 def revision_of(database: Database) -> str | None:
-    """None for a database with no log. Creates nothing, and does not wait for a database that is away."""
+    """The revision of the database's log.
+
+    It is None for a database with no log. Creates nothing, and does not wait for a database that is away.
+    """
     with database.plain_errors():
         if database.path and not database.path.exists():
             return None
@@ -103,7 +106,7 @@ def upgrade(database: Database, guard: CreationGuard | None = None) -> str | Non
 
     try:
         revision_of(database)
-        return database.patiently(migrate)
+        return database.write_with_retries(migrate)
     finally:
         engine.dispose()
 
@@ -154,17 +157,23 @@ def _refuse_second_schema(connection: Connection, database: Database) -> None:
 
 
 def outside_the_log(name: str | None, type_: str, parent_names: object) -> bool:
-    """For Alembic's `include_name`. Without it, an app's `--autogenerate` writes a migration that drops the log."""
+    """False for the log's tables.
+
+    Give it as Alembic's `include_name`, or an app's `--autogenerate` writes a migration that drops the log.
+    """
     return type_ != "table" or not (name == VERSION_TABLE or name in metadata.tables)
 
 
 def names_in(connection: Connection) -> set[str]:
-    """In one statement, so that a log that is being created is seen whole or not at all."""
+    """The names of the database's objects that may belong to a log.
+
+    They are read in one statement, so that a log that is being created is seen whole or not at all.
+    """
     return set(connection.scalars(_NAMES_SQLITE if connection.dialect.name == "sqlite" else _NAMES_POSTGRES).all())
 
 
 def check_nothing_dropped(names: set[str], *, has_revision: bool) -> None:
-    """A new log in the place of a dropped one would repeat every side effect."""
+    """Raises DatabaseError if a log's tables were dropped. A new log in its place would repeat every side effect."""
     missing = sorted({VERSION_TABLE, *metadata.tables} - names)
     if missing and (has_revision or names & _SIGNS_OF_A_LOG):
         raise DatabaseError(

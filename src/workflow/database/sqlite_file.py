@@ -37,10 +37,11 @@ _inherited: set[Path] = set()
 
 
 class FileDisplaced(DatabaseError):
-    """What this process commits is not what the next one would read."""
+    """The log's file or its WAL was moved or deleted, so the next process would not read what this one commits."""
 
 
 def configure(raw: sqlite3.Connection, _: object = None) -> None:
+    """Set a new connection up for durable commits and thorough erasure."""
     raw.isolation_level = None
     # For a new file. A turn's rows leave much of a 4 kB page unused.
     raw.execute("PRAGMA page_size=8192")
@@ -52,6 +53,8 @@ def configure(raw: sqlite3.Connection, _: object = None) -> None:
 
 
 class SqliteFile:
+    """A log's file: keeps its WAL from being deleted, and has its writers take turns."""
+
     def __init__(self, path: Path) -> None:
         self._path = Path(os.path.realpath(path))
         self.wal_path = self._path.with_name(f"{self._path.name}-wal")
@@ -75,7 +78,7 @@ class SqliteFile:
             )
 
     def hold(self) -> None:
-        """From now until `close`, nobody who closes the log deletes its WAL."""
+        """Keep the WAL from being deleted by anyone who closes the log, from now until `close`."""
         with self._threads, _as_database_errors():
             self._hold()
 
@@ -86,7 +89,10 @@ class SqliteFile:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Around a whole write transaction. Raises FileDisplaced after one that nothing may rely on."""
+        """Hold the sole right to write, around a whole transaction.
+
+        Raises FileDisplaced after one that nothing may rely on.
+        """
         self._take_turn()
         try:
             yield
@@ -99,7 +105,10 @@ class SqliteFile:
         self._has_news = True
 
     def forget_in_child(self) -> None:
-        """A child that kept the WAL open would keep its parent's turn after the parent's death."""
+        """Let go of the file in a forked child.
+
+        A child that kept the WAL open would keep its parent's turn after the parent's death.
+        """
         _inherited.add(self._path)
         self._resources.pop_all()
         os.close(self._wal)
@@ -163,7 +172,10 @@ class SqliteFile:
         _held.add(self)
 
     def _wait_for_other_processes(self) -> None:
-        """The lock is on the WAL, the one file on which SQLite has no locks that closing it would drop."""
+        """Take the lock that writers share, or fail as a busy database does.
+
+        The lock is on the WAL, the one file on which SQLite has no locks that closing it would drop.
+        """
         give_up_at = time.monotonic() + BUSY_SECONDS
         while sys.platform != "win32" and self._anchor:
             with suppress(BlockingIOError):
@@ -175,6 +187,7 @@ class SqliteFile:
             time.sleep(_TURN_POLL_SECONDS)
 
     def _check_in_place(self, *, committed: bool) -> None:
+        """Raises FileDisplaced if the file or its WAL is no longer the one that was opened."""
         if self._anchor is None:
             return
         (our_file, our_wal), file, wal = self._identity, self._find(self._path.name), self._find(self.wal_path.name)
@@ -206,6 +219,7 @@ class SqliteFile:
 
 
 def _refuse_second_names(path: Path) -> None:
+    """Refuses a file that can be reached without its WAL: by a mount of its own, or by a hard link."""
     if path in _mount_points():
         raise DatabaseError(
             f"{path} is mounted by itself. Its latest commits would be in {path.name}-wal, outside the mount, and "
@@ -219,7 +233,7 @@ def _refuse_second_names(path: Path) -> None:
 
 
 def _mount_points() -> set[Path]:
-    """`os.path.ismount` misses a bind mount from the same file system."""
+    """Every mount point, on Linux. `os.path.ismount` misses a bind mount from the same file system."""
     try:
         lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
     except OSError:

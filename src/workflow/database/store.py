@@ -56,6 +56,7 @@ class Store:
         self._reading = Threads("workflow-reader", READ_CONNECTIONS)
 
     def open(self) -> None:
+        """Check the log's revision, and create the log if that is allowed. Later calls do nothing."""
         self.database.check_process()
         with self._lock:
             if self._closed:
@@ -103,7 +104,7 @@ class Store:
         return self._reading.call(self.database.read, query)
 
     def write(self, work: Callable[[Connection], T]) -> "Future[T]":
-        """`work` runs in the writer's transaction, and may be run again after a rollback."""
+        """Run `work` in the writer's transaction. It may be run again after a rollback."""
         return self.writer.submit(call_each, work)
 
     def write_async(self, work: Callable[[Connection], T]) -> "asyncio.Future[T]":

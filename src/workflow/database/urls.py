@@ -16,6 +16,7 @@ _HOST_LIST = re.compile(r"(postgres[\w+]*://(?:[^@]*@)?)([^/?@]*,[^/?@]*)((?:/[^
 
 
 def parse(given: str) -> URL:
+    """The URL with its driver, its defaults and an absolute path. Raises InputError if it cannot hold a log."""
     try:
         url = _with_host_list(*found.groups()) if (found := _HOST_LIST.fullmatch(given)) else make_url(given)
     except (ArgumentError, ValueError, TypeError):
@@ -36,7 +37,7 @@ def parse(given: str) -> URL:
 
 
 def name_of(url: URL) -> str:
-    """For messages."""
+    """The URL for messages, with no password and no options."""
     if url.drivername == "sqlite":
         return f"sqlite:///{url.database}"
     if "," in _hosts(url):
@@ -45,7 +46,10 @@ def name_of(url: URL) -> str:
 
 
 def for_commands(url: URL) -> str:
-    """Leads to the same log from any folder. The query stays, since it can choose the host or the schema."""
+    """The URL for a command line, with no secrets.
+
+    It leads to the same log from any folder. The query stays, since it can choose the host or the schema.
+    """
     if url.drivername == "sqlite":
         return name_of(url)
     query = {
@@ -65,6 +69,6 @@ def _with_host_list(before: str, hosts: str, after: str) -> URL:
 
 
 def _hosts(url: URL) -> str:
-    """Those in the query, each with its port."""
+    """The hosts in the query, each with its port."""
     hosts, ports = (",".join(url.normalized_query.get(name, ())).split(",") for name in ("host", "port"))
     return ",".join(map(":".join, zip(hosts, ports, strict=True)) if len(hosts) == len(ports) > 1 else hosts)

@@ -264,7 +264,7 @@ class Writer:
                 raise
 
         with self._database.plain_errors():
-            self._database.writes.outlast(attempt, is_wanted=lambda: bool(group) or not self._closed)
+            self._database.writes.retry(attempt, is_wanted=lambda: bool(group) or not self._closed)
         self.guard.committed(self._commits, has_jobs=bool(group))
         self.has_written, self._has_row = self.has_written or bool(group), True
 

@@ -34,7 +34,7 @@ Declared = TypeVar("Declared", default=str)
 _TEXT: Any = None
 
 DEFAULT_MODEL = "gpt-6-astra"
-# Room for a long errand, and an end to a model that goes in circles.
+# Room for a long task, and an end to a model that goes in circles.
 DEFAULT_MAX_TURNS = 16
 # A model that has been told twice what is wrong rarely does better the third time.
 DEFAULT_MAX_REPAIRS = 2
@@ -57,7 +57,40 @@ _NOT_OPTIONS = {
 
 
 class Agent(Generic[Answer]):
-    """`token_budget`, `cost_budget` and `deadline` (seconds) are for each task. The default `answer` is text."""
+    """A model with its instructions and tools. An engine runs tasks of it.
+
+        support = Agent("support", instructions="Refund damaged orders.", tools=[refund])
+        with Engine([support], "sqlite:///workflow.db") as engine:
+            print(engine.run(support, "Order 42 arrived broken.").answer)
+
+    Args:
+        name: The name that its tasks are stored under.
+        model: The model's name. By default `OPENAI_RESPONSES_MODEL`, or else `DEFAULT_MODEL`.
+        instructions: What the model is told in every request.
+        tools: Functions with `@tool`, other agents' `as_tool()`, and dicts for the tools that the API hosts.
+        answer: The type of the final answer, such as a Pydantic model. By default, text.
+        validator: `(answer, task)`, which raises `InvalidAnswer` to send an answer back to the model.
+        first_tool_choice: For the first turn: "auto", "required", "none", a tool, its name, or the API's dict.
+        max_turns: The most model turns in a task, repairs included.
+        max_repairs: How often a rejected answer goes back to the model.
+        token_budget: The tokens that each task may use.
+        cost_budget: The US dollars that each task may spend.
+        prices: Dollars for a million "input", "output" and "cached_input" tokens, in place of the published prices.
+        deadline: The seconds that each task may take, from its first request.
+        request_options: More fields for every request, such as `reasoning`.
+        client: An `AsyncOpenAI`, or a function of the task that returns one. By default, one is made from
+            `OPENAI_API_KEY` and `OPENAI_BASE_URL`.
+        fallbacks: Models to turn to while this one is unavailable, each a name or `(client, name)`.
+        lifespan: A function that returns a context manager, plain or async. What that yields is `ctx.deps`.
+        on_blocked: A tool that takes the `Task`, called once each time that a task blocks.
+        on_finished: The same, for each time that a task ends.
+        history: Who keeps the conversation: the log ("local"), or the server too ("chain" or "conversation").
+        delivery: How a response arrives: "plain", "stream", "background", or "batch" for the provider's Batch API.
+        mask: Regular expressions for sensitive values that no tool's field holds.
+
+    Raises:
+        DefinitionError: An option cannot work. The message names it.
+    """
 
     has_model = True
 
@@ -110,7 +143,7 @@ class Agent(Generic[Answer]):
             self.cost_budget = None if cost_budget is None else options.dollars("cost_budget", cost_budget)
             self.prices = None if prices is None else _prices(prices)
             self.deadline = None if deadline is None else options.seconds("deadline", deadline)
-            self.tools, self.hosted_tools = _sort_tools(tools)
+            self.tools, self.hosted_tools = _split_tools(tools)
             self.on_blocked, self.on_finished = _hook("on_blocked", on_blocked), _hook("on_finished", on_finished)
             self.depth: int = max((child.depth + 1 for child in self.children), default=0)
             if self.depth > MAX_CHILD_DEPTH:
@@ -130,6 +163,7 @@ class Agent(Generic[Answer]):
 
     @property
     def hides_values(self) -> bool:
+        """Whether it or any of its children has a mask or a sensitive field."""
         return bool(self.masks) or any(tool.sensitive for agent in self.tree for tool in agent.runnable.values())
 
     @property
@@ -145,7 +179,7 @@ class Agent(Generic[Answer]):
 
     @property
     def masks(self) -> list[str]:
-        """With its children's, whose answers it holds."""
+        """The patterns to hide: its own, and those of its children, whose answers it holds."""
         return list(dict.fromkeys(pattern for agent in self.tree for pattern in agent.mask))
 
     @property
@@ -168,10 +202,11 @@ class Agent(Generic[Answer]):
 
     @property
     def starts_tasks(self) -> bool:
+        """Whether a task of this agent can lead to another: a child, an undo or a notice."""
         return bool(self.on_blocked or self.on_finished or any(tool.child or tool.undo for tool in self.tools.values()))
 
     def typed(self, task: Task) -> Task:
-        """With its answer as this agent's type. If that type has changed since, the JSON is all that can be given."""
+        """The task, with its answer as this agent's type. If that type has changed since, the answer stays JSON."""
         if task.answer is None or self.format is None or not task.state.turn:
             return task
         try:
@@ -225,7 +260,10 @@ class Agent(Generic[Answer]):
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
     def uses_batch_api(self, batch_delivery: str | None) -> bool:
-        """`batch_delivery` is that of the task's batch, which overrides the agent's."""
+        """Whether a task's requests go through the provider's Batch API.
+
+        `batch_delivery` is that of the task's batch, which overrides the agent's.
+        """
         if batch_delivery == "batch":
             return self.delivery == "batch" or self.batch_api_obstacle() is None
         return batch_delivery is None and self.delivery == "batch"
@@ -249,6 +287,7 @@ class Agent(Generic[Answer]):
             check_client(self.client)
 
     def _tool_choice(self, choice: str | Tool | Mapping[str, Any] | None) -> str | dict[str, Any] | None:
+        """`first_tool_choice` as the API takes it."""
         if choice is None:
             return None
         hosted_types = [hosted["type"] for hosted in self.hosted_tools]
@@ -319,7 +358,8 @@ def _hook(option: str, tool: object) -> Tool | None:
     return tool
 
 
-def _sort_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[str, Tool], tuple[Hosted, ...]]:
+def _split_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[str, Tool], tuple[Hosted, ...]]:
+    """The function tools by name, and the hosted tools."""
     if isinstance(declared, str | Mapping) or not isinstance(declared, Iterable):
         raise DefinitionError("tools is not a list. Write tools=[...].")
     tools: dict[str, Tool] = {}

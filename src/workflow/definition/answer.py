@@ -18,6 +18,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class AnsweredCall(Protocol):
+    """A call that has its output, as the checks on an answer need it."""
+
     @property
     def call_id(self) -> str: ...
     @property
@@ -45,7 +47,10 @@ class Rejected(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Checked:
-    """`rewritten` lists the calls whose error message the model had retold in other words."""
+    """An answer that has passed, as an object and as the JSON to store.
+
+    `rewritten` lists the calls whose error message the model had retold in other words.
+    """
 
     value: Any
     json: str
@@ -53,6 +58,8 @@ class Checked:
 
 
 class AnswerFormat:
+    """An agent's `answer` type: its schema for the API, and the checks on what the model sends."""
+
     def __init__(self, answer_type: Any) -> None:
         self._schema = schema = Schema(answer_type)
         name = re.sub(r"[^a-zA-Z0-9_-]+", "_", getattr(answer_type, "__name__", "")).strip("_")[:64] or "answer"
@@ -68,7 +75,7 @@ class AnswerFormat:
         return self._schema.adapter.validate_json(json_text, by_alias=True, by_name=True)
 
     def check(self, text: str, calls: Sequence[AnsweredCall]) -> Checked:
-        """Raises Rejected, or gives the answer with the stored messages and data in place of the model's."""
+        """The answer in `text`, with the stored messages and data in place of the model's. Raises Rejected."""
         try:
             decoded = decode(text)
         except ValueError as error:
@@ -106,6 +113,7 @@ class AnswerFormat:
             raise Rejected("schema", f"The answer's values could not be checked ({type(error).__name__}).") from error
 
     def _stored(self, value: Any, answer: Any) -> str:
+        """The JSON to store for an answer, which must load back as the same value."""
         # The object's own JSON has defaults filled in and values tidied. But one-way aliases, excluded fields
         # and custom serializers can keep it from loading back, while the JSON it was built from always does.
         with suppress(Exception):
@@ -115,7 +123,8 @@ class AnswerFormat:
         return _readable(answer)
 
     def _require_failures(self, reported: set[str], calls: Sequence[AnsweredCall]) -> None:
-        failures = self._not_made_good(calls)
+        """Rejects an answer that leaves out a failure which still stands."""
+        failures = self._standing_failures(calls)
         missing = [call for call in failures if call.call_id not in reported]
         if missing and (self._has_report_list or len(missing) == len(failures)):
             listed = ", ".join(f"{call.call_id} ({call.tool}: {call.envelope['error']['code']})" for call in missing)
@@ -123,8 +132,8 @@ class AnswerFormat:
             message = f'The answer leaves out failed calls: {listed}. Report {how_many} of them with status "error".'
             raise Rejected("report_missing", message, missing[0].call_id)
 
-    def _not_made_good(self, calls: Sequence[AnsweredCall]) -> list[AnsweredCall]:
-        """A failure stands unless a later call succeeded at the same thing."""
+    def _standing_failures(self, calls: Sequence[AnsweredCall]) -> list[AnsweredCall]:
+        """The calls that failed, less those that a later call succeeded at."""
         failures, succeeded = [], set[tuple[str, ...]]()
         for call in reversed(calls):
             by_tool = ("tool", call.tool)
@@ -163,6 +172,7 @@ def _readable(value: Any) -> str:
 
 
 def _compare(report: RawReport, envelopes: Mapping[str, Mapping[str, Any]]) -> None:
+    """Rejects a report that names no call, or disagrees with the stored outcome."""
     call_id, error = report.field("call_id"), report.field("error")
     if call_id not in envelopes:
         known = f"Use one of: {', '.join(envelopes)}." if envelopes else "No tool has been called."
@@ -186,6 +196,7 @@ def _compare(report: RawReport, envelopes: Mapping[str, Mapping[str, Any]]) -> N
 
 
 def _require_fit(report: RawReport) -> None:
+    """Rejects a report whose type cannot hold what the call really returned."""
     try:
         report.model.model_validate_json(_readable(report), by_alias=True, by_name=True)
     except Exception as error:

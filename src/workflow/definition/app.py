@@ -20,6 +20,8 @@ _LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sys
 
 
 class LedgerAgent(Agent):
+    """The agent that a ledger's calls are stored under. It has tools and no model."""
+
     has_model = False
 
     def check_tools(self) -> None:
@@ -60,6 +62,7 @@ def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
 
 
 def pick_agent(agents: Iterable[Agent], name: str | None = None) -> Agent:
+    """The agent of that name, or with no name the only one that is no other's child. A ledger comes last."""
     by_name = check_agents(agents)
     children = {child for agent in by_name.values() for child in agent.children}
     roots = [agent for agent in by_name.values() if agent not in children]

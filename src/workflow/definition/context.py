@@ -25,7 +25,10 @@ class Undoing:
 
 @dataclass(frozen=True, slots=True)
 class ToolContext(Generic[Deps]):
-    """One attempt's facts. The model never sees or sets them. `deadline` is in Unix seconds."""
+    """What a tool is told of the attempt that it is running.
+
+    One attempt's facts. The model never sees or sets them. `deadline` is in Unix seconds.
+    """
 
     task_id: str
     call_id: str

@@ -25,7 +25,10 @@ _NOT_STRICT = "Pass strict=False, and the arguments are checked here alone."
 
 
 class GivenParameters:
-    """The arguments are plain JSON. Only those that the schema names are taken, so that all can be compared."""
+    """Does for a JSON schema what `Parameters` does for a signature.
+
+    The arguments are plain JSON. Only those that the schema names are taken, so that all can be compared.
+    """
 
     task_parameter = None
 
@@ -72,7 +75,7 @@ class GivenParameters:
         return {name for name, node in self._fields() if node.get("writeOnly") or node.get("format") == "password"}
 
     def may_hold(self, fields: frozenset[str]) -> bool:
-        """An object may have fields that its schema does not name."""
+        """Whether an argument can hold one of these fields. An object may have fields that its schema does not name."""
         return bool(fields) and (not fields.isdisjoint(self.names) or "json" in self.shapes().values())
 
     def _fields(self) -> Iterator[tuple[str, Node]]:
@@ -114,7 +117,7 @@ class GivenParameters:
         return self.defaults() | given if with_defaults else given
 
     def _null_omits(self, name: str) -> bool:
-        """Strict mode has no other way to leave a parameter out."""
+        """Whether a null means that the parameter was left out, which strict mode has no other way to say."""
         if name not in self.optional:
             return False
         return self.is_strict or not self._validator.evolve(schema=self._properties[name]).is_valid(None)
@@ -148,7 +151,7 @@ def _top_properties(node: Any) -> dict[str, Node]:
 
 
 def _check_strict(node: Any) -> None:
-    """What a schema from Pydantic never has. `strict_form` refuses the rest."""
+    """Refuses what strict mode cannot take and a schema from Pydantic never has. `strict_form` refuses the rest."""
     if not isinstance(node, dict) or not isinstance(node.get("items", {}), dict):
         raise DefinitionError("the schema has a part with no definite JSON type.")
     if isinstance(kinds := node.get("type"), list) and {"object", "array"} & set(kinds):
@@ -171,7 +174,7 @@ def _check_depth(arguments: Mapping[str, Any]) -> None:
 
 
 def _problem(error: ValidationError) -> str:
-    """The library's other messages quote the value, which may be sensitive."""
+    """A validation error in words that quote no value, since that may be sensitive."""
     if error.validator == "required":
         return error.message
     return f"must satisfy {dumps({str(error.validator): error.validator_value})}"

@@ -31,6 +31,7 @@ _REQUIRED = {"file_search": "vector_store_ids", "code_interpreter": "container",
 
 
 def check_hosted(declared: Mapping[str, Any]) -> Hosted:
+    """A copy of a hosted tool's definition. Raises DefinitionError if the API could not run it."""
     hosted: Hosted = json_copy("a hosted tool", dict(declared))
     kind = hosted.get("type")
     if not isinstance(kind, str):
@@ -74,6 +75,7 @@ def _credentials(node: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def secrets_of(hosted: Hosted) -> Iterator[str]:
+    """Each text in the definition that may be a credential."""
     for holder, name in _credentials(hosted):
         if isinstance(value := holder[name], str):
             yield value
@@ -99,6 +101,7 @@ def _origin(address: str) -> str:
 
 
 def masked(hosted: Hosted) -> Hosted:
+    """A copy without its credentials, to store."""
     hosted = copy.deepcopy(hosted)
     for holder, name in list(_credentials(hosted)):
         holder[name] = MASK

@@ -25,6 +25,7 @@ _DIGEST_CHARS = 16
 
 
 def check_sameness(key: object, scope: str | None, compare: object, *, is_read: bool) -> None:
+    """Refuses a `key`, `scope` and `compare` that do not say when two calls are one operation."""
     if scope is not None:
         options.one_of("scope", scope, ("task", "call"))
     if is_read:
@@ -43,7 +44,10 @@ def check_sameness(key: object, scope: str | None, compare: object, *, is_read: 
 
 
 class Identifier:
-    """It holds no function of the user's, so the tools of a method's instances share one."""
+    """Names the operation of each call of one tool, and compares the calls' arguments.
+
+    It holds no function of the user's, so the tools of a method's instances share one.
+    """
 
     def __init__(
         self,
@@ -112,7 +116,10 @@ class Identifier:
             raise ValueError("the key contains itself, so it has no stable form") from None
 
     def digest(self, arguments: Mapping[str, Any], salt: str | None) -> str:
-        """It outlasts an erasure, so the sensitive values are left out. `same_arguments` compares those."""
+        """A hash of the arguments that must match when a key comes again.
+
+        It outlasts an erasure, so the sensitive values are left out. `same_arguments` compares those.
+        """
         return _digest(without_sensitive(self._compared_of(arguments), self._sensitive), salt)
 
     def has_digest(
@@ -127,6 +134,7 @@ class Identifier:
         return any(digest in (_digest(without_sensitive(form, left_out), salt), _digest(form, None)) for form in forms)
 
     def same_arguments(self, arguments: Mapping[str, Any], stored_json: str) -> bool:
+        """Whether a stored call agrees on every compared argument, the sensitive ones included."""
         try:
             stored = self._compared_of(self._parameters.parse(stored_json))
             return _digest(stored, None) == _digest(self._compared_of(arguments), None)

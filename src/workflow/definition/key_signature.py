@@ -1,4 +1,4 @@
-"""Short texts that change when a tool's old operations could look new."""
+"""Describes a tool's key in short texts, which change when a deploy could make its old operations look new."""
 
 import inspect
 import sys
@@ -17,7 +17,7 @@ _CACHED = type(cache(len))
 
 
 def shapes_of(schema: Node, slots: Mapping[str, str]) -> dict[str, str]:
-    """By parameter. `slots` gives each one's name in the schema."""
+    """Each parameter's type, as far as it bears on a key. `slots` gives each one's name in the schema."""
     return {name: _shape(schema["properties"][slot], schema.get("$defs", {}), {}) for name, slot in slots.items()}
 
 
@@ -29,6 +29,8 @@ def keying_of(
     key_function: Callable[..., Any] | None,
     validators: Sequence[object],
 ) -> Keying:
+    """What is stored of how a tool names its operations, to compare with the next deploy's."""
+
     def typed(names: Iterable[str]) -> str:
         return ", ".join(f"{name}: {shapes[name]}" for name in dict.fromkeys(names))
 

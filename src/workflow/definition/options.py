@@ -26,6 +26,7 @@ def defining(subject: str) -> Iterator[None]:
 
 
 def seconds(option: str, value: object, *, zero: bool = False) -> float:
+    """The option's value as a number of seconds. Like each check here, it raises DefinitionError for a bad one."""
     if isinstance(value, int | float) and not isinstance(value, bool):  # noqa: SIM102
         if 0 < value <= MAX_SECONDS or (zero and value == 0):
             return float(value)
@@ -58,6 +59,7 @@ def one_of(option: str, value: object, choices: Iterable[str]) -> None:
 
 
 def names(option: str, value: object) -> tuple[str, ...]:
+    """An option that is one name or several, as a tuple."""
     if isinstance(value, str):
         return (value,)
     if isinstance(value, tuple | list | set | frozenset) and all(isinstance(name, str) for name in value):
@@ -67,6 +69,7 @@ def names(option: str, value: object) -> tuple[str, ...]:
 
 
 def check_callable(option: str, function: Any, positional: tuple[str, ...], keywords: tuple[str, ...] = ()) -> None:
+    """Raises DefinitionError unless the function can be called with these arguments."""
     try:
         inspect.signature(function).bind(*positional, **dict.fromkeys(keywords))
     except (TypeError, ValueError) as error:
@@ -76,6 +79,7 @@ def check_callable(option: str, function: Any, positional: tuple[str, ...], keyw
 
 
 def json_copy(option: str, value: object) -> Any:
+    """A deep copy of an option, which must be plain JSON."""
     try:
         return loads(dumps(value))
     except (TypeError, ValueError, RecursionError) as error:
@@ -92,7 +96,7 @@ def check_client(client: Any) -> Any:
 
 
 def check_fallbacks(declared: Sequence[str | tuple[Any, str]]) -> tuple[tuple[Any, str], ...]:
-    """Each as a client, or None for the task's own, and a model."""
+    """Each fallback as a client, or None for the task's own, and a model."""
     advice = 'Give a list of models, each a name or (client, name): fallbacks=["other-model"].'
     if not isinstance(declared, list | tuple):
         raise DefinitionError(f"fallbacks is not a list. {advice}")
@@ -103,7 +107,10 @@ def check_fallbacks(declared: Sequence[str | tuple[Any, str]]) -> tuple[tuple[An
 
 
 def mask_patterns(given: object) -> tuple[str, ...]:
-    """As text with inline flags, since each task stores them, so that a command with no app can mask as well."""
+    """The patterns of `mask`, as text with inline flags.
+
+    Each task stores them, so that a command with no app can mask as well.
+    """
     if isinstance(given, str | re.Pattern):
         given = [given]
     if not isinstance(given, Iterable):

@@ -82,7 +82,7 @@ def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], 
 
 
 def _returned(function: Any, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
-    """Nothing but `wrap` reads it, so one that cannot be resolved is left out."""
+    """The resolved return annotation. Nothing but `wrap` reads it, so one that cannot be resolved is left out."""
     annotation = inspect.signature(function).return_annotation
     try:
         return _annotation(
@@ -110,6 +110,8 @@ def check_size(arguments: str) -> None:
 
 
 class Parameters:
+    """A function's parameters: their schema for the model, and the parser of a call's arguments."""
+
     is_strict = True
 
     def __init__(self, function: Callable[..., Any], descriptions: dict[str, str]) -> None:
@@ -166,6 +168,7 @@ class Parameters:
         return shapes_of(self.schema.generate(by_alias=False), self.slots)
 
     def validators(self, names: tuple[str, ...]) -> list[object]:
+        """The code of the user's validators on these parameters."""
         return list(validators_in(self._part(names).__pydantic_core_schema__)) if names else []
 
     def secret_fields(self) -> set[str]:
@@ -204,6 +207,7 @@ class Parameters:
         return {name: by_slot[slot] for name, slot in self.slots.items() if slot in by_slot}
 
     def parse(self, text: str) -> dict[str, Any]:
+        """Validated values by parameter name. A ValueError's message is meant for the model."""
         check_size(text)
         # Some servers send no text at all for a tool that takes nothing.
         given = decode(text) if self.names or text.strip() else {}
@@ -226,7 +230,7 @@ class Parameters:
 def _outward_signature(
     parameters: list[inspect.Parameter], annotations: Mapping[str, Any], returned: Any
 ) -> inspect.Signature:
-    """`annotations` are resolved, and name the parameters that a caller gives."""
+    """The signature as a caller sees it. `annotations` are resolved, and name the parameters that a caller gives."""
     given = [each.replace(annotation=annotations[each.name]) for each in parameters if each.name in annotations]
     members = get_args(returned) if get_origin(returned) in (Union, UnionType) else (returned,)
     results = [member for member in members if member not in (Pending, Sleep)]
@@ -236,14 +240,17 @@ def _outward_signature(
 
 
 def innermost(function: Any) -> Any:
-    """Under every partial and every decorator."""
+    """The function under every partial and every decorator."""
     while isinstance(function := inspect.unwrap(function, stop=_is_partial), partial):
         function = function.func
     return function
 
 
 def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those that no partial has fixed. `inspect` gives a fixed keyword as a default, which a caller may override."""
+    """The parameters that no partial has fixed.
+
+    `inspect` alone gives a fixed keyword as a default, which a caller may override.
+    """
     outermost = inspect.unwrap(function, stop=_is_partial)
     if not isinstance(outermost, partial):
         return list(inspect.signature(function).parameters.values())
@@ -262,6 +269,7 @@ def bound(function: T, instance: object) -> T:
 
 
 def awaits_instance(function: object) -> bool:
+    """Whether it is a method that has yet to be bound to a real instance."""
     return isinstance(function, MethodType) and function.__self__ is NO_INSTANCE
 
 

@@ -46,6 +46,7 @@ class RawReport(dict[str, Any]):
     has_typed_data: bool
 
     def spelling(self, field: str) -> str:
+        """The key that a field of the report has in JSON, which may be an alias."""
         alias = self.model.model_fields[field].validation_alias
         return alias if isinstance(alias, str) else field
 

@@ -98,6 +98,7 @@ class Schema:
         self.wire = strict_form(self.root, self.definitions)
 
     def generate(self, *, by_alias: bool) -> Node:
+        """Pydantic's schema for the type, with each report's node marked."""
         reports = self.reports
 
         class Marking(_Generator):
@@ -127,10 +128,12 @@ class Schema:
 
 
 def reference(node: Node) -> str:
+    """The name of the definition that a `$ref` node points to."""
     return str(node["$ref"]).rpartition("/")[2]
 
 
 def branches(node: Node) -> list[Node]:
+    """The alternatives of a union, or none for any other node."""
     return node.get("anyOf") or node.get("oneOf") or []
 
 
@@ -140,6 +143,7 @@ def children(node: Node) -> list[Node]:
 
 
 def nullable(node: Node) -> Node:
+    """The node, allowing null as well."""
     rest = {key: value for key, value in node.items() if key != "description"}
     options = branches(rest) or [rest]
     if any(option.get("type") == "null" for option in options):
@@ -148,15 +152,19 @@ def nullable(node: Node) -> Node:
 
 
 def strict_form(root: Node, definitions: dict[str, Node]) -> Node:
-    return _Strict(root, definitions).build()
+    """The schema as strict mode takes it. Raises DefinitionError if it has no such form."""
+    return _StrictConversion(root, definitions).build()
 
 
 def _refusal(path: str, problem: str) -> DefinitionError:
     return DefinitionError(f"{f'field {path!r}' if path else 'the type'} {problem}")
 
 
-class _Strict:
-    """One conversion. What it drops (other formats, uniqueness, lookarounds) is still enforced here."""
+class _StrictConversion:
+    """One conversion to strict form.
+
+    What it drops (other formats, uniqueness, lookarounds) is still enforced locally.
+    """
 
     def __init__(self, root: Node, given: dict[str, Node]) -> None:
         self.root, self.given = root, given

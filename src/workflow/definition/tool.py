@@ -47,6 +47,8 @@ T = TypeVar("T")
 
 
 class SchemaToolOptions(TypedDict, total=False):
+    """The options of `Tool.from_schema`. `tool` describes each."""
+
     effect: Effect | Literal["read", "transactional", "idempotent", "write"]
     key: str | Sequence[str] | Hook | None
     exact_key: bool
@@ -67,6 +69,8 @@ class SchemaToolOptions(TypedDict, total=False):
 
 
 class ToolOptions(SchemaToolOptions, total=False):
+    """The options of `tool`, which describes each."""
+
     name: str | None
     description: str | None
 
@@ -147,7 +151,10 @@ class Tool(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
 
     def _implied(self, declared: ToolOptions) -> ToolOptions:
-        """An undo is keyed like the tool that it undoes, and each notice is an operation of its own."""
+        """The options, with those that follow from the kind of tool.
+
+        An undo is keyed like the tool that it undoes, and each notice is an operation of its own.
+        """
         implied: ToolOptions = {}
         if (target := self.undoes) is not None:
             if not isinstance(target, Tool) or target.undoes or target.child or target.policy.effect is Effect.READ:
@@ -219,7 +226,10 @@ class Tool(Generic[P, R]):
 
     @functools.cached_property
     def keying(self) -> Keying | None:
-        """Worked out late, since a key's helpers may be defined below its tool."""
+        """How it names its operations, for noticing a deploy that changes that. None if no change could matter.
+
+        It is worked out late, since a key's helpers may be defined below its tool.
+        """
         # An undo's operations are named after the ones that they undo, so no change to it can make one look new.
         if self.policy.effect is Effect.READ or self.scope == "call" or self.undoes:
             return None
@@ -244,7 +254,7 @@ class Tool(Generic[P, R]):
     @overload
     def __get__(self, instance: object, owner: type, /) -> Self: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any:
-        """A method is a tool of each instance, and so are those of its hooks that take `self`."""
+        """The instance's own copy of a tool that is a method, with its hooks that take `self` bound too."""
         if instance is None or not awaits_instance(self.function):
             return self
         if (own := self._of_instance.get(id(instance))) is None:
@@ -261,6 +271,7 @@ class Tool(Generic[P, R]):
 
     @property
     def terms(self) -> ToolTerms:
+        """What `decide` needs to know of it."""
         return ToolTerms(
             self.name,
             self.policy,
@@ -314,7 +325,10 @@ def _is_async(function: Hook) -> bool:
 
 
 def _check_wait(function: Hook, effect: Effect) -> None:
-    """Found only once the tool had returned, this slip could leave an outcome unknown."""
+    """Refuses a tool that is annotated to return a wait which its effect does not allow.
+
+    If it were found only once the tool had returned, this slip could leave an outcome unknown.
+    """
     returns = getattr(innermost(function), "__annotations__", {}).get("return")
     if returns in (Sleep, "Sleep") and effect is not Effect.READ:
         raise DefinitionError('only a read may return Sleep. Set effect="read", and act in another tool.')
@@ -348,7 +362,16 @@ def tool(**declared: Unpack[ToolOptions]) -> Callable[[Callable[Rest, T]], Tool[
 def tool(function: Hook | None = None, /, **declared: Unpack[ToolOptions]) -> Tool | Callable[[Hook], Tool]:
     """Declare a tool. The docstring is its description, and the signature its schema. Times are seconds.
 
+        @tool(key="order_id")
+        def refund(ctx: ToolContext, order_id: str, cents: int) -> str:
+            "Refund an order."
+            return payments.refund(order_id, cents, reference=ctx.operation_id)
+
+    Any tool but a read must have a `key` or a `scope`.
+
     Args:
+        name: What the model calls it. By default, the function's name.
+        description: What the model is told of it, in place of the docstring.
         effect: "read", "transactional", "idempotent" or "write" (the default).
         key: A parameter's name, several, or a function. Calls with the same key are one operation.
         exact_key: Whether keys that differ only in case, spacing or leading zeros run without a person's word.
@@ -361,6 +384,8 @@ def tool(function: Hook | None = None, /, **declared: Unpack[ToolOptions]) -> To
         idempotency_window: How long the other side remembers `ctx.idempotency_key`.
         authorize: `(ctx, **arguments) -> bool`, asked before every attempt and replay.
         approval: True, or a function of that shape, if a person must approve the call.
+        approval_timeout: How long a person has to approve. The call is then denied.
+        undoes: The tool whose effect this one reverses. It takes that tool's key and scope.
         sensitive: Names of fields to mask, at any depth, in arguments and results.
         detached: Whether the model goes on while the tool runs.
         concurrency: The most calls that one process runs at once.

@@ -35,6 +35,8 @@ _WORKER_PATIENCE_SECONDS = 90.0
 
 @dataclass(frozen=True)
 class Demo:
+    """One run of the demo: its log, its order, and the stand-ins for the payment service and the model."""
+
     url: str
     number: int
     order: Order
@@ -99,7 +101,10 @@ class Demo:
 
 @contextmanager
 def staged(url: str) -> Iterator[Demo]:
-    """Nothing is ever deleted: each run adds two tasks to the log, and has a new order and payment service."""
+    """Set up one run of the demo.
+
+    Nothing is ever deleted: each run adds two tasks to the log, and has a new order and payment service.
+    """
     database = Database(url)
     number = _begin_run(database)
     schema.upgrade(database)

@@ -41,7 +41,10 @@ class Declined(Exception):
 
 
 class Payments:
-    """`reply_delay` is the seconds between paying a refund and saying so: the worst time for its caller to die."""
+    """The payment provider's client.
+
+    `reply_delay` is the seconds between paying a refund and saying so: the worst time for its caller to die.
+    """
 
     def __init__(self, path: str | Path, *, reply_delay: float = 0) -> None:
         self.path, self._reply_delay = Path(path).absolute(), reply_delay

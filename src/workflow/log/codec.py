@@ -18,6 +18,8 @@ PAYLOAD_VERSION = 1
 
 
 class Kind(StrEnum):
+    """The values of the column `kind`."""
+
     SUBMITTED = "submitted"
     CONTINUED = "continued"
     RESUMED = "resumed"
@@ -120,6 +122,8 @@ class StepRow(NamedTuple):
 
 
 class _Layout(NamedTuple):
+    """Where each field of one class of step is stored."""
+
     columns: dict[str, str]  # by field
     facts: dict[str, tuple[str, Any]]  # each field's key and its default
     readers: dict[str, Callable[[Any], Any]]  # for the fields whose type JSON lacks
@@ -129,7 +133,7 @@ class _Layout(NamedTuple):
 
 
 def encode(task_id: str, step: Step) -> Json:
-    """The row's values. A null may be left out."""
+    """The values of a step's row, by column. A null may be left out."""
     layout, facts = _LAYOUTS[type(step)], {}
     row, columns = {**layout.blank, "task_id": task_id}, layout.columns
     for name, value in vars(step).items():
@@ -153,7 +157,10 @@ def row_of(step: Step) -> StepRow:
 
 
 def decode(row: StepRow) -> Step:
-    """A row that this release cannot read gives an `Unreadable`, so that it holds up its own task and no other."""
+    """The step that a row holds.
+
+    A row that this release cannot read gives an `Unreadable`, so that it holds up its own task and no other.
+    """
     if row.version > PAYLOAD_VERSION:
         problem = f"has version {row.version}, from a newer release"
     elif row.kind not in _CLASSES:
@@ -207,7 +214,10 @@ _LAYOUTS = {kind_class: _layout(kind_class) for kind_class in _KINDS}
 
 
 def _with_wording_of_version_1(step: Step) -> Step:
-    """Format version 1 did not store these sentences, which it sent to the model. They must never be reworded."""
+    """The step, with the sentences that format version 1 sent to the model but did not store.
+
+    They must never be reworded.
+    """
     match step:
         case steps.Validation(status="rejected") if (said := step.value()) and "repair" not in said:
             repair = f"Your answer was rejected: {said['problem']}\nAnswer again, corrected. Start no new side effect."

@@ -45,6 +45,8 @@ class Limits(NamedTuple):
 
 
 class OutputStatus(StrEnum):
+    """Whether a call's output is a new result, an earlier operation's result, or an error."""
+
     OK = "ok"
     REPLAYED = "replayed"
     ERROR = "error"
@@ -52,7 +54,10 @@ class OutputStatus(StrEnum):
 
 @_step
 class Step:
-    """Erasing clears `content`, `masked`, `message` and `trace`, so no other field may hold anyone's words."""
+    """One row of a task's log.
+
+    Erasing clears `content`, `masked`, `message` and `trace`, so no other field may hold anyone's words.
+    """
 
     seq: int = 0
     at: float = 0.0
@@ -65,7 +70,7 @@ class Step:
     parsed: Any = None  # `content`, when its writer has it at hand; not stored
 
     def __init__(self, **given: Any) -> None:
-        """A step holds only the fields that it is given. Its class has the defaults."""
+        """Keep only the fields that are given. The class has the defaults."""
         object.__setattr__(self, "__dict__", given)
 
     def value(self) -> Any:
@@ -82,12 +87,17 @@ S = TypeVar("S", bound=Step)
 
 
 def changed(step: S, **fields: Any) -> S:
-    """Like `dataclasses.replace`, at a fraction of its cost: every step that is written passes through here."""
+    """A copy of the step with these fields replaced.
+
+    It is much cheaper than `dataclasses.replace`, and every step that is written passes through here.
+    """
     return type(step)(**vars(step) | fields)
 
 
 @_step
 class Submitted(Step):
+    """The first step of every task: who runs it, and under what limits. Its content is what it was given."""
+
     agent: str
     limits: Limits
     tenant: str | None = None
@@ -114,7 +124,10 @@ class Submitted(Step):
 
 @_step
 class Continued(Step):
-    """Lets a task into its thread. Its fields are those that a follow-up knows when it is submitted."""
+    """Records that a task's turn in its thread has come.
+
+    Its fields are those that a follow-up knows when it is submitted.
+    """
 
     parent: tuple[str, int] | None = None
     not_run: str | None = None
@@ -129,21 +142,27 @@ def link_of(stored: Sequence[Step]) -> Submitted | Continued | None:
 
 @_step
 class Resumed(Step):
+    """Records that a worker took the task up again, after a crash or a wait."""
+
     cause: ResumeCause
 
 
 @_step
 class Isolated(Step):
-    """The task runs its next action alone in its process, so that a crash can be blamed on it."""
+    """Records that the task runs its next action alone in its process, so that a crash can be blamed on it."""
 
 
 @_step
 class ConversationOpened(Step):
+    """Records the conversation in which the server is to keep the task's history."""
+
     id: str | None = None  # None if the server did not make one
 
 
 @_step
 class TurnStep(Step):
+    """The base of the steps about one attempt at a model request."""
+
     turn: int
     attempt: int
     operation_id: str | None = None  # of a request that lets an MCP server write
@@ -151,6 +170,8 @@ class TurnStep(Step):
 
 @_step
 class RequestSent(TurnStep):
+    """Records a model request before it is sent, with all that is needed to build its body again."""
+
     definition: str  # the hash of the part of the body that is the same on every turn
     steps: tuple[int, int]  # the first and last step whose items it holds
     model: str | None = None
@@ -169,12 +190,16 @@ class RequestSent(TurnStep):
 
 @_step
 class ResponseStarted(TurnStep):
+    """Records a response's id as soon as it is known, before the response has ended."""
+
     response_id: str | None = None
     request_id: str | None = None
 
 
 @_step
 class RequestEnded(TurnStep):
+    """The base of the two ways in which a request ends: with a response, or without."""
+
     response_id: str | None = None
     request_id: str | None = None
     code: str | None = None  # set if the task fails for it
@@ -186,6 +211,8 @@ class RequestEnded(TurnStep):
 
 @_step
 class ResponseReceived(RequestEnded):
+    """Records a response and what it cost, even if it cannot be used. Its content is the response."""
+
     status: str | None = None
     model: str | None = None
     input_tokens: int | None = None
@@ -206,6 +233,8 @@ class ResponseReceived(RequestEnded):
 
 @_step
 class RequestFailed(RequestEnded):
+    """Records that a request brought no response, and why."""
+
     cause: NoReplyCause
     http_status: int | None = None
     rebuild: bool = False  # the next request holds the whole history
@@ -214,7 +243,10 @@ class RequestFailed(RequestEnded):
 
 @_step
 class Repaired(Step):
-    """A change to the requests that follow. It is dropped again if its turn fails. See `responses/repairs.py`."""
+    """Records a change to the requests that follow, made after the API refused one.
+
+    It is dropped again if its turn fails. See `responses/repairs.py`.
+    """
 
     turn: int
     change: str
@@ -226,6 +258,8 @@ class Repaired(Step):
 
 @_step
 class CallStep(Step):
+    """The base of the steps about one call of a tool."""
+
     call_id: str
     tool: str
     operation_id: str | None = None
@@ -233,7 +267,7 @@ class CallStep(Step):
 
 @_step
 class CallMade(CallStep):
-    """Its content is the arguments."""
+    """The base of the steps that open a call. Its content is the arguments."""
 
     turn: int
     response_id: str | None = None
@@ -247,22 +281,25 @@ class CallMade(CallStep):
 
 @_step
 class FunctionCall(CallMade):
-    pass
+    """Records a call of one of the app's tools, by the model or by the engine."""
 
 
 @_step
 class McpApprovalRequest(CallMade):
-    pass
+    """Records that the API asks for approval before it calls a tool on an MCP server."""
 
 
 @_step
 class CallEdited(CallStep):
-    """Its content is the arguments that a person put in place of the model's."""
+    """Records that a person changed a call's arguments. Its content is the new ones."""
 
 
 @_step
 class ToolPlanned(CallStep):
-    """Its content is the key. A call that has not started is planned again if a deploy changes its effect or key."""
+    """Records which operation a call is, if any, and the policy that it runs under. Its content is the key.
+
+    A call that has not started is planned again if a deploy changes its effect or key.
+    """
 
     effect: Effect
     timeout: float
@@ -283,17 +320,21 @@ class ToolPlanned(CallStep):
 
 @_step
 class ToolDenied(CallStep):
-    """`authorize` refused a rerun. The earlier attempt is still unknown."""
+    """Records that `authorize` refused a rerun. The earlier attempt is still unknown."""
 
 
 @_step
 class ToolStarted(CallStep):
+    """Records an attempt before its tool is entered. After a crash, it is the sign that the tool may have acted."""
+
     attempt: int
     deadline: float
 
 
 @_step
 class ToolFinished(CallStep):
+    """Records how an attempt ended."""
+
     attempt: int
     outcome: AttemptOutcome
     code: str | None = None
@@ -302,7 +343,10 @@ class ToolFinished(CallStep):
 
 @_step
 class Reconciled(Step):
-    """With no call, it is about a request that could run a hosted write, and its content is the result found."""
+    """Records a verdict on an attempt whose outcome was open, such as a reconciler's or an operator's.
+
+    With no call, it is about a request that could run a hosted write, and its content is the result found.
+    """
 
     verdict: Verdict
     attempt: int
@@ -316,7 +360,7 @@ class Reconciled(Step):
 
 @_step
 class ChildEnded(CallStep):
-    """What a child task and its own children used. Its content is a list of their tool errors."""
+    """Records how a child task ended, and what it and its own children used. Its content lists their tool errors."""
 
     child: str
     status: str
@@ -327,11 +371,13 @@ class ChildEnded(CallStep):
 
 @_step
 class CallAnswered(CallStep):
-    """Its content is what the model is sent."""
+    """The base of the steps that close a call. Its content is what the model is sent."""
 
 
 @_step
 class FunctionCallOutput(CallAnswered):
+    """Records the result or the error that answers a function call."""
+
     status: OutputStatus
     code: str | None = None
     ends_task: bool = False
@@ -339,12 +385,17 @@ class FunctionCallOutput(CallAnswered):
 
 @_step
 class McpApprovalResponse(CallAnswered):
+    """Records whether a call on an MCP server was approved."""
+
     status: str  # "approved" or "denied"
 
 
 @_step
 class Validation(Step):
-    """A rejection's content has the `answer`, the `problem`, and the `repair` that the model is sent."""
+    """Records whether an answer passed its checks.
+
+    A rejection's content has the `answer`, the `problem`, and the `repair` that the model is sent.
+    """
 
     turn: int
     status: str  # "ok" or "rejected"
@@ -353,6 +404,8 @@ class Validation(Step):
 
 @_step
 class Misreport(Step):
+    """Records that an answer said something else of a call than the log does. Its content may hold that answer."""
+
     turn: int
     finding: str
     call_id: str | None = None
@@ -360,7 +413,7 @@ class Misreport(Step):
 
 @_step
 class Decided(Step):
-    """An operator's decision. Its message is their reason, and its content what the model is `told`."""
+    """Records an operator's decision. Its message is their reason, and its content what the model is `told`."""
 
     action: Decision
     call_id: str | None = None
@@ -377,6 +430,8 @@ class Decided(Step):
 
 @_step
 class Held(Step):
+    """The base of the steps that say why a task cannot go on yet, and which call holds it up."""
+
     call_id: str | None = None
     tool: str | None = None
     operation_id: str | None = None
@@ -384,6 +439,8 @@ class Held(Step):
 
 @_step
 class Waiting(Held):
+    """Records that the task waits for something that needs no operator, such as a timer or a child."""
+
     reason: WaitReason
     paused: str | None = None  # the client or the tool that it waits for
     until: float | None = None
@@ -391,6 +448,8 @@ class Waiting(Held):
 
 @_step
 class Blocked(Held):
+    """Records that the task cannot go on without a person."""
+
     reason: BlockReason
     attempt: int | None = None  # the one whose outcome is unknown
     lookalike: str | None = None
@@ -399,17 +458,21 @@ class Blocked(Held):
 
 @_step
 class Released(Step):
+    """Records that a worker put the unfinished task back in the queue."""
+
     code: str | None = None  # why its run was stopped
     paused: str | None = None  # the client or the tool that it needs
 
 
 @_step
 class Completed(Step):
-    pass
+    """Records that the task ended well. Its content holds the answer."""
 
 
 @_step
 class Failed(Step):
+    """Records that the task ended in failure, and why."""
+
     code: str
 
 

@@ -31,7 +31,10 @@ _KEEP_ALIVE_TIMERS = ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
 
 
 def default_client() -> openai.AsyncOpenAI:
-    """aiohttp halves the CPU of a request, and its cost does not grow with open connections."""
+    """A client that is set up from the environment.
+
+    aiohttp halves the CPU of a request, and its cost does not grow with open connections.
+    """
     key = _header("OPENAI_API_KEY")
     if not key:
         raise InputError("OPENAI_API_KEY is not set. Set it (to any text for a local server), or give Agent(client=).")
@@ -47,6 +50,7 @@ def default_client() -> openai.AsyncOpenAI:
 
 
 def web_address(given: str | httpx2.URL, setting: str) -> httpx2.URL:
+    """The URL, if it is one for HTTP. Otherwise raises an InputError that names the setting."""
     with suppress(httpx2.InvalidURL, UnicodeError):
         url = httpx2.URL(given)
         if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
@@ -75,13 +79,15 @@ def _transport(url: httpx2.URL) -> httpx2.AsyncClient:
 
 
 def _http_proxy(given: str) -> str:
-    """aiohttp would speak HTTP to a SOCKS proxy."""
+    """The proxy's URL. Any but an HTTP proxy is refused, since aiohttp would speak HTTP to a SOCKS one."""
     with suppress(InputError):
         return str(web_address(given if "://" in given else f"http://{given}", "The proxy"))
     raise InputError("HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not an HTTP proxy. Give http://HOST:PORT, or unset it.")
 
 
 class KeptAliveTransport(httpx2.AsyncBaseTransport):
+    """Sends the SDK's requests through aiohttp, on sockets with TCP keep-alive."""
+
     def __init__(self, proxy: str | None) -> None:
         self._proxy, self._ssl = proxy, httpx2.create_ssl_context()
         self._session: aiohttp.ClientSession | None = None
@@ -165,7 +171,7 @@ _timeout = lru_cache(maxsize=4)(aiohttp.ClientTimeout)
 
 @lru_cache(maxsize=4)
 def _prepared(*headers: tuple[str, str]) -> httpx2.Headers:
-    """One request's are the next one's, and each request takes a copy."""
+    """The headers, parsed. They are cached because one request's are the next one's, and each request takes a copy."""
     return httpx2.Headers(headers)
 
 
@@ -175,7 +181,7 @@ def _decoded(*headers: tuple[bytes, bytes]) -> list[tuple[str, str]]:
 
 
 def _is_upload(request: httpx2.Request) -> bool:
-    """Such a body is read from its file as it is sent, since a job's may hold 200 MB."""
+    """Whether the body is a file. That is read as it is sent, since a job's may hold 200 MB."""
     is_whole = isinstance(request.stream, httpx2.ByteStream)
     return not is_whole and request.headers.get("Content-Type", "").startswith("multipart/")
 

@@ -22,7 +22,10 @@ _HARMLESS = ("accept", "content-", "user-agent", "host", "connection", "x-stainl
 
 
 def credentials_in(request: httpx2.Request) -> list[str]:
-    """A token from a provider is known to its request alone."""
+    """Whatever may be a credential in a request, the longest first.
+
+    A token from a provider is known to its request alone.
+    """
     pairs = [*request.headers.multi_items(), *request.url.params.multi_items(), ("", request.url.password)]
     values = [value.strip() for name, value in pairs if not name.startswith(_HARMLESS)]
     tokens = {value.rpartition(" ")[2] for value in values}  # less a scheme, such as Bearer
@@ -30,7 +33,10 @@ def credentials_in(request: httpx2.Request) -> list[str]:
 
 
 def request_behind(error: Exception) -> httpx2.Request | None:
-    """The SDK strips credentials from the request in its own errors. The HTTP library's, behind them, has it whole."""
+    """The request that an error came from, with its credentials.
+
+    The SDK strips credentials from the request in its own errors. The HTTP library's, behind them, has it whole.
+    """
     for each in (error.__context__, error):
         with suppress(AttributeError, RuntimeError):  # it has none, or none yet
             request: httpx2.Request = each.request  # type: ignore[union-attr]
@@ -55,6 +61,7 @@ def value_without(value: Any, secrets: Sequence[str]) -> Any:
 
 
 def items_without(items: list[Json], secrets: Sequence[str]) -> list[Json]:
+    """A response's output items, with the secrets masked wherever that is safe."""
     if not secrets:
         return items
     tokens = [secret for secret in secrets if len(secret) >= _MIN_TOKEN_CHARS]

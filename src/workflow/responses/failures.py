@@ -59,6 +59,7 @@ MAX_RETRY_AFTER_SECONDS = 600.0
 
 
 def classify(error: Exception) -> NoReply:
+    """The failure that an exception from a request stands for."""
     if isinstance(error, openai.APIStatusError):
         return _refused(error)
     cause = error.__cause__ if isinstance(error, openai.APIConnectionError) else error
@@ -77,13 +78,16 @@ def classify(error: Exception) -> NoReply:
 
 
 def unprepared(error: Exception) -> NoReply:
-    """The client raised before it sent anything, as when its token provider fails. Its text may hold a secret."""
+    """The failure of a request that was never made.
+
+    The client raised before it sent anything, as when its token provider fails. Its text may hold a secret.
+    """
     message = f"The client could not make a request: {type(error).__name__}. Check its key or token provider."
     return NoReply(NoReplyCause.UNAVAILABLE, message, may_have_run=False)
 
 
 def stream_error(body: Mapping[str, Any]) -> NoReply:
-    """An error that came after the HTTP 200."""
+    """The failure for an error that came after the HTTP 200."""
     code, message = _code(body), str(body.get("message") or "The server reported an error.")
     if code in _ACCOUNT_CODES or _ACCOUNT_WORDS.match(message):
         cause = NoReplyCause.UNAVAILABLE
@@ -112,6 +116,7 @@ def _code(body: object) -> str | None:
 
 
 def _refused(error: openai.APIStatusError) -> NoReply:
+    """The failure for an HTTP error."""
     status, code = error.status_code, _code(error.body)
     # Some compatible servers give the error as a bare string. A proxy's web page is no message.
     bare = isinstance(error.body, str) and "json" in error.response.headers.get("content-type", "")

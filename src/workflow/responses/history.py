@@ -25,6 +25,8 @@ def replayable(item: Json) -> Json:
 
 @dataclass(slots=True)
 class History:
+    """A task's conversation: the items that were sent or received, and those that the next request adds."""
+
     items: list[Entry] = field(default_factory=list)
     # What the next request adds, with the step that sets its place.
     outbox: list[Entry] = field(default_factory=list)
@@ -47,11 +49,13 @@ class History:
         self.outbox.append((place, item))
 
     def send(self, seq: int) -> None:
+        """Move the outbox into the items, as part of the request at step `seq`."""
         self.outbox.sort(key=lambda entry: entry[0])
         self.items += [(seq, item) for _, item in self.outbox]
         self.outbox.clear()
 
     def receive(self, seq: int, output: list[Json], *, calls_open: bool) -> None:
+        """Add a usable response's output, and keep the repairs that its request was sent with."""
         self.answered_seq = seq
         if self.on_trial:
             self.items, self.start = self.repaired()
@@ -82,20 +86,23 @@ class History:
         return items, start
 
     def has(self, change: Change) -> bool:
+        """Whether the next request has a repair of this kind."""
         return change in self.changes or any(repair.change is change for repair in self.on_trial)
 
     def lacks_reasoning(self, model: str | None) -> bool:
         return model in self.without_reasoning or Repair(Change.INCLUDE, model=model) in self.on_trial
 
     def after(self, seq: int) -> list[Json]:
+        """The items to send that came after step `seq`."""
         items, start = self.repaired()
         return [item for stamp, item in items[start:] if stamp > seq]
 
     def outputs(self) -> dict[str, Output]:
-        """By call. Of calls with one id in a chain of follow-ups, this has the latest."""
+        """The tools' outputs, by call. Of calls with one id in a chain of follow-ups, this has the latest."""
         return {item.call_id: item for _, item in self.items + self.outbox if isinstance(item, Output)}
 
     def withhold(self, call_id: str, note: str) -> None:
+        """Put the note in place of a call's result, in every later request."""
         self.forget_server()
         if output := self.outputs().get(call_id):
             output["output"] = output.envelope = output.cut(0, note)["output"]
@@ -119,6 +126,7 @@ class History:
         ]
 
     def forget_server(self) -> None:
+        """Rely no more on what the server holds, so that the next request has the whole history."""
         self.previous_response_id = self.conversation = None
         self.conversation_is_empty, self.conversation_in_doubt = True, False
 

@@ -15,7 +15,7 @@ from workflow.common.text import MAX_DEPTH, Json, dumps, is_name, loads, respons
 from workflow.responses.client import web_address
 from workflow.responses.credentials import credentials_in, items_without, request_behind, text_without, value_without
 from workflow.responses.failures import classify, stream_error, unprepared
-from workflow.responses.reading import MAX_REPLY_BYTES, EventReader, Gathering, TooLarge, chunks_of
+from workflow.responses.reading import MAX_REPLY_BYTES, EventReader, StreamedResponse, TooLarge, chunks_of
 from workflow.responses.replies import ModelReply, NoReply, field_of
 from workflow.responses.requests import ENCRYPTED_REASONING
 
@@ -29,13 +29,15 @@ _OWN_FIELDS = ("id", "status", "model", "output", "usage", "previous_response_id
 
 
 class _Read(NamedTuple):
+    """A reply's body, parsed and as text, with the HTTP response that it came in."""
+
     value: Any
     text: str
     response: httpx2.Response
 
 
 class _WatchedBody:
-    """Tells whether sending began, which an error from the client's own code does not."""
+    """A request body that notes whether sending began, which an error from the client's own code does not tell."""
 
     def __init__(self, content: bytes) -> None:
         self._content, self.was_read = content, False
@@ -46,7 +48,10 @@ class _WatchedBody:
 
 
 class Model:
-    """Posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it."""
+    """The Responses API of one client.
+
+    It posts and reads raw JSON, so that the log holds what was on the wire and not the SDK's reading of it.
+    """
 
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
         self.client = client
@@ -72,19 +77,22 @@ class Model:
     async def create(
         self, body: Json, content: bytes, on_id: Callable[[str], None], on_text: Callable[[str], None]
     ) -> ModelReply | NoReply:
-        """`content` is `body`, encoded."""
-        gathering = Gathering(on_id, on_text) if body.get("stream") else None
+        """Send one request. `content` is `body`, encoded."""
+        stream = StreamedResponse(on_id, on_text) if body.get("stream") else None
         has_mcp = any(tool.get("type") == "mcp" for tool in body.get("tools", ()))
-        return self._reply(await self._call(self._responses_url, content, gathering, is_watched=has_mcp))
+        return self._reply(await self._call(self._responses_url, content, stream, is_watched=has_mcp))
 
     async def fetch(self, response_id: str, include: Sequence[str] = ()) -> ModelReply | NoReply:
-        """`include` is the request's. What hosted tools found is left out unless it is asked for again."""
+        """Read a stored response.
+
+        `include` is the request's. What hosted tools found is left out unless it is asked for again.
+        """
         wanted = [name for name in include if name != ENCRYPTED_REASONING]
         options: RequestOptions = {**self._options, "params": {"include": wanted} if wanted else {}}
         return self._reply(await self._call(f"/responses/{quote(response_id, safe='')}", options=options))
 
     async def cancel(self, response_id: str, include: Sequence[str] = ()) -> ModelReply | NoReply:
-        """The response as it really ended: completion may have won the race."""
+        """Cancel a background response, and return it as it really ended: completion may have won the race."""
         reply = self._reply(await self._call(f"/responses/{quote(response_id, safe='')}/cancel", b"{}"))
         is_settled = isinstance(reply, ModelReply) and reply.wire["status"] != "completed"
         return reply if is_settled else await self.fetch(response_id, include)
@@ -99,7 +107,10 @@ class Model:
         )
 
     async def conversation_ends_with(self, conversation: str, item_id: object) -> bool:
-        """An `item_id` of None asks whether it is empty. False too if the items cannot be read."""
+        """Whether that item is the conversation's last.
+
+        An `item_id` of None asks whether it is empty. False too if the items cannot be read.
+        """
         found = await self._call(f"/conversations/{quote(conversation, safe='')}/items?order=desc&limit=1")
         items = None if isinstance(found, NoReply) else field_of(found.value, "data")
         expected = [] if item_id is None else [item_id]
@@ -109,12 +120,12 @@ class Model:
         self,
         path: str,
         content: bytes | None = None,
-        gathering: Gathering | None = None,
+        stream: StreamedResponse | None = None,
         options: RequestOptions | None = None,
         *,
         is_watched: bool = False,
     ) -> _Read | NoReply:
-        """`content` makes it a POST."""
+        """Make one HTTP request, and read its reply. `content` makes it a POST."""
         response = watched = None
         patience, options = asyncio.timeout(self._patience_seconds), options or self._options
         if content and is_watched:
@@ -126,13 +137,13 @@ class Model:
                     self.on_headers(response.headers)
                 try:
                     # A gateway answers a request for a stream with its error as plain JSON.
-                    if gathering is None or "json" in response.headers.get("content-type", ""):
+                    if stream is None or "json" in response.headers.get("content-type", ""):
                         text = b"".join([chunk async for chunk in chunks_of(response)]).decode(errors="replace")
                         return _Read(loads(text), text, response)
-                    await self._gather(response, gathering, patience)
+                    await self._read_stream(response, stream, patience)
                 finally:
                     await response.aclose()
-            miss = NoReply(NoReplyCause.TRANSIENT, "The stream ended before the response did.")
+            failure = NoReply(NoReplyCause.TRANSIENT, "The stream ended before the response did.")
         except TooLarge:
             return replace(_TOO_LARGE, request_id=response.headers.get("x-request-id") if response else None)
         except Exception as error:
@@ -142,8 +153,8 @@ class Model:
             is_ours = request is not None and request.url.host == self.client.base_url.host
             is_answer = isinstance(error, openai.APIError) and not isinstance(error, openai.OAuthError)
             began = is_ours or is_answer or patience.expired() or (watched is not None and watched.was_read)
-            miss = self.scrubbed(classify(error) if response or began else unprepared(error), request)
-        return miss if response is None or gathering is None else self._gathered(gathering, response, miss)
+            failure = self.scrubbed(classify(error) if response or began else unprepared(error), request)
+        return failure if response is None or stream is None else self._outcome_of_stream(stream, response, failure)
 
     async def _open(self, path: str, content: bytes | _WatchedBody | None, options: RequestOptions) -> httpx2.Response:
         """The reply, with its body still to be read."""
@@ -153,29 +164,36 @@ class Model:
         )
         return response
 
-    async def _gather(self, response: httpx2.Response, gathering: Gathering, patience: asyncio.Timeout) -> None:
+    async def _read_stream(
+        self, response: httpx2.Response, stream: StreamedResponse, patience: asyncio.Timeout
+    ) -> None:
         reader, loop = EventReader(), asyncio.get_running_loop()
         async for chunk in chunks_of(response):
             moved = False
             for data in reader.feed(chunk):
                 if data == "[DONE]":
                     return
-                gathering.take(event := loads(data))
+                stream.take(event := loads(data))
                 moved = moved or str(field_of(event, "type")).startswith("response.")
             if moved and self._patience_seconds and not patience.expired():
                 patience.reschedule(loop.time() + self._patience_seconds)
 
-    def _gathered(self, gathering: Gathering, response: httpx2.Response, miss: NoReply) -> _Read | NoReply:
-        """`miss` is why the stream ended, for when it has no response and no error of its own."""
-        if (outcome := gathering.outcome()) is not None:
+    def _outcome_of_stream(
+        self, stream: StreamedResponse, response: httpx2.Response, failure: NoReply
+    ) -> _Read | NoReply:
+        """What a stream came to.
+
+        `failure` is why the stream ended, for when it has no response and no error of its own.
+        """
+        if (outcome := stream.outcome()) is not None:
             text = _as_json(outcome)
             return _Read(outcome if text else None, text, response)
-        if gathering.error:
-            miss = self.scrubbed(stream_error(gathering.error), response.request)
-        partial = gathering.partial()
+        if stream.error:
+            failure = self.scrubbed(stream_error(stream.error), response.request)
+        partial = stream.partial()
         text = _as_json(partial)
         kept = items_without(partial, self._secrets) if text and not too_deep(partial, text) else None
-        return replace(miss, request_id=response.headers.get("x-request-id"), partial=kept)
+        return replace(failure, request_id=response.headers.get("x-request-id"), partial=kept)
 
     def _reply(self, found: _Read | NoReply) -> ModelReply | NoReply:
         if isinstance(found, NoReply):
@@ -185,14 +203,14 @@ class Model:
     def checked(
         self, wire: Any, text: str, request: httpx2.Request | None, request_id: str | None
     ) -> ModelReply | NoReply:
-        """`wire` ought to be a response, and was read from `text`."""
+        """The reply without credentials, if `wire` is a well-formed response. It was read from `text`."""
         output, error = field_of(wire, "output") or [], field_of(wire, "error")
         has_id = bool(kept := response_label(field_of(wire, "id"))) and kept == wire["id"]
         is_response = has_id and isinstance(wire.get("status"), str) and isinstance(output, list)
         if not is_response or not all(isinstance(item, dict) for item in output):
-            miss = NoReply(NoReplyCause.TRANSIENT, "The reply is not a response with an id, a status and output.")
-            miss = stream_error(error) if isinstance(error, dict) else miss  # gateways send these under HTTP 200
-            return self.scrubbed(replace(miss, request_id=request_id), request)
+            failure = NoReply(NoReplyCause.TRANSIENT, "The reply is not a response with an id, a status and output.")
+            failure = stream_error(error) if isinstance(error, dict) else failure  # gateways send these under HTTP 200
+            return self.scrubbed(replace(failure, request_id=request_id), request)
         if too_deep(wire, text):
             return replace(_TOO_DEEP, request_id=request_id)
         if self._secrets:
@@ -201,22 +219,23 @@ class Model:
         if error:
             wire["error"] = value_without(error, self._credentials(request))
         if isinstance(error, dict):
-            miss = stream_error(wire["error"])
-            if miss.cause in (NoReplyCause.UNAVAILABLE, NoReplyCause.THROTTLED):
+            failure = stream_error(wire["error"])
+            if failure.cause in (NoReplyCause.UNAVAILABLE, NoReplyCause.THROTTLED):
                 # The account's trouble must not fail one task after another.
-                return replace(miss, request_id=request_id, partial=wire["output"], response_ended=True)
+                return replace(failure, request_id=request_id, partial=wire["output"], response_ended=True)
         return ModelReply(wire, request_id)
 
-    def scrubbed(self, miss: NoReply, request: httpx2.Request | None) -> NoReply:
-        return replace(miss, message=text_without(miss.message, self._credentials(request)))
+    def scrubbed(self, failure: NoReply, request: httpx2.Request | None) -> NoReply:
+        """The failure, with no credential in its message."""
+        return replace(failure, message=text_without(failure.message, self._credentials(request)))
 
     def _credentials(self, request: httpx2.Request | None) -> list[str]:
-        """Read each time, since a client can renew its key."""
+        """Every credential that a reply could quote. They are read each time, since a client can renew its key."""
         return [*self._secrets, *(credentials_in(request) if request else ()), self.client.api_key]
 
 
 def _as_json(value: object) -> str:
-    """Empty if it is nested too deeply to be written."""
+    """The value as JSON, or empty if it is nested too deeply to be written."""
     try:
         return dumps(value)
     except RecursionError:

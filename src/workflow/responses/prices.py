@@ -19,7 +19,7 @@ _Rate = tuple[tuple[int, float], ...]
 
 
 class _PriceList(NamedTuple):
-    """For a million tokens, or a thousand searches. The names are those of `genai-prices`."""
+    """A model's prices for a million tokens, or a thousand searches. The names are those of `genai-prices`."""
 
     input_mtok: _Rate
     output_mtok: _Rate
@@ -30,6 +30,8 @@ class _PriceList(NamedTuple):
 
 
 class Prices:
+    """Prices the responses of one provider, by an agent's own `prices` or else the published ones."""
+
     def __init__(self, base_url: str, own: Mapping[str, float] | None) -> None:
         """`own` is an agent's `prices`."""
         self._base_url = base_url
@@ -42,7 +44,10 @@ class Prices:
         return self._rates(model, now, None) is not None
 
     def cost(self, reply: ModelReply, now: float, *, batched: bool = False) -> float | None:
-        """By the model that answered, which on a local server or a gateway need not be the one that was asked for."""
+        """What a response cost, or None if that is not known.
+
+        It goes by the model that answered, which on a local server or a gateway need not be the one that was asked for.
+        """
         sent, received = reply.tokens("input_tokens"), reply.tokens("output_tokens")
         model, tier = label(reply.wire.get("model")) or "", label(reply.wire.get("service_tier"))
         if sent is None or received is None or not (rates := self._rates(model, now, None if batched else tier)):
@@ -73,7 +78,10 @@ def _at(rate: _Rate, input_tokens: int) -> float:
 
 
 def load_published() -> "DataSnapshot":
-    """The prices are one large module. Where no bytecode is cached, compiling it takes 90 MB for a moment."""
+    """The published prices.
+
+    The prices are one large module. Where no bytecode is cached, compiling it takes 90 MB for a moment.
+    """
     # Imported late: most commands never price anything.
     from genai_prices.data_snapshot import get_snapshot
 

@@ -14,11 +14,11 @@ _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 
 
 class TooLarge(Exception):
-    pass
+    """A reply is longer than `MAX_REPLY_BYTES`."""
 
 
 async def chunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
-    """Counted after decompression."""
+    """The body in pieces. Raises TooLarge, counting the bytes after decompression."""
     declared, size = response.headers.get("content-length", ""), 0
     if declared.isdecimal() and int(declared) > MAX_REPLY_BYTES:
         raise TooLarge
@@ -30,7 +30,7 @@ async def chunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
 
 
 class EventReader:
-    """Server-sent events. Only their data is read, since each names its own type there."""
+    """Splits a stream into server-sent events. Only their data is read, since each names its own type there."""
 
     def __init__(self) -> None:
         self._line = bytearray()
@@ -53,7 +53,9 @@ class EventReader:
         return [data for data in events if data]
 
 
-class Gathering:
+class StreamedResponse:
+    """A response that is built from its events. Only a terminal event makes it whole, however whole its items look."""
+
     def __init__(self, on_id: Callable[[str], None], on_text: Callable[[str], None]) -> None:
         self.response: Any = None
         self.error: Json | None = None
@@ -63,6 +65,7 @@ class Gathering:
         self._open: dict[object, tuple[Json, list[str]]] = {}
 
     def take(self, event: Any) -> None:
+        """Add the next event."""
         kind, item = field_of(event, "type"), field_of(event, "item")
         response_id = field_of(field_of(event, "response"), "id")
         if isinstance(response_id, str) and not self._has_id:

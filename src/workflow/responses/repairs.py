@@ -48,6 +48,8 @@ INHERITED = 1  # the stamp of items from an earlier task
 
 
 class Complaint(Enum):
+    """What a refusal is about."""
+
     INCLUDE = auto()
     ITEM = auto()
     SIZE = auto()
@@ -56,27 +58,32 @@ class Complaint(Enum):
     OTHER = auto()  # nothing that was stored
 
 
-def complaint_of(miss: NoReply, fields: Container[str]) -> Complaint:
-    """`fields` has the names in the part of the body that is the same on every turn."""
-    words = f"{miss.api_code} {miss.message}".lower()
-    param = re.split(r"[.\[]", miss.param or "")[0]
-    if miss.http_status not in (None, 403, 404, 429, *_ABOUT_THE_BODY) or not miss.from_server:
+def complaint_of(failure: NoReply, fields: Container[str]) -> Complaint:
+    """What a refusal is about. Servers share no codes, so this reads their words, and only to skip hopeless repairs.
+
+    `fields` has the names in the part of the body that is the same on every turn.
+    """
+    words = f"{failure.api_code} {failure.message}".lower()
+    param = re.split(r"[.\[]", failure.param or "")[0]
+    if failure.http_status not in (None, 403, 404, 429, *_ABOUT_THE_BODY) or not failure.from_server:
         return Complaint.OTHER
     if param == "include" or _INCLUDE.search(words):
         return Complaint.INCLUDE
     if param in fields:
         return Complaint.OTHER
-    if miss.http_status == 413 or SIZE_WORDS.search(words):
+    if failure.http_status == 413 or SIZE_WORDS.search(words):
         return Complaint.SIZE
     if _FILTERED.search(words):
         return Complaint.FILTERED
     if _ITEM.search(words):
         return Complaint.ITEM
     names_a_field = param not in _STORED and (param or any(name in fields for name in _QUOTED_NAME.findall(words)))
-    return Complaint.UNCLEAR if miss.http_status in _ABOUT_THE_BODY and not names_a_field else Complaint.OTHER
+    return Complaint.UNCLEAR if failure.http_status in _ABOUT_THE_BODY and not names_a_field else Complaint.OTHER
 
 
 class Change(StrEnum):
+    """A kind of repair."""
+
     INCLUDE = "include"  # stop asking for encrypted reasoning
     UNCHAIN = "unchain"  # send the whole history from now on
     IDS = "ids"  # drop duplicates, and ids that the server may no longer know
@@ -86,6 +93,8 @@ class Change(StrEnum):
 
 
 class Repair(NamedTuple):
+    """One change to a history, with all that is needed to apply it again."""
+
     change: Change
     kept: Sequence[Sequence[int]] = ()  # the place of each result to shorten, and how many characters of it stay
     before: int = 0  # the place of the first item that is not among the oldest
@@ -104,7 +113,7 @@ class Output(Json):
         self.call_id, self.envelope, self.effect = call_id, envelope, effect
 
     def cut(self, chars: int, note: str) -> "Output":
-        """Still says whether the call succeeded."""
+        """A copy with only the first `chars` of its result, and the note. It still says whether the call succeeded."""
         if not self.envelope:
             return self  # it was erased
         told = loads(split(self.envelope)[0])  # the start of an image would be so much base64
@@ -123,7 +132,7 @@ class _Digest(Json):
     """Lists the side effects of turns that were left out, and so is never left out itself."""
 
 
-_LADDERS = {
+_CHANGES_TO_TRY = {
     Complaint.ITEM: (Change.IDS, Change.REASONING),
     Complaint.SIZE: (Change.RESULTS, Change.OLDEST),
     Complaint.UNCLEAR: (Change.IDS, Change.REASONING, Change.RESULTS, Change.OLDEST),
@@ -133,15 +142,18 @@ _LADDERS = {
 def next_repair(
     complaint: Complaint, entries: list[Entry], start: int, answered_seq: int, notes: Mapping[Change, str]
 ) -> Repair | None:
-    """`entries` are as the refused request had them, from `start` on."""
-    for change in _LADDERS.get(complaint, ()):
+    """The least harmful repair that would change the request, if there is one.
+
+    `entries` are as the refused request had them, from `start` on.
+    """
+    for change in _CHANGES_TO_TRY.get(complaint, ()):
         repair = Repair(change, note=notes.get(change, ""))
         if change is Change.RESULTS:
             repair = repair._replace(kept=_results_to_cut(entries, start, repair.note))
         elif change is Change.OLDEST:
             repair = repair._replace(before=_end_of_oldest(entries, start, answered_seq))
         after, new_start = repaired(entries, start, repair)
-        if change in _LADDERS[Complaint.SIZE]:
+        if change in _CHANGES_TO_TRY[Complaint.SIZE]:
             helps = _size(after[new_start:]) <= (1 - _LEAST_SAVING) * _size(entries[start:])
         else:
             helps = after[new_start:] != entries[start:]
@@ -183,7 +195,10 @@ def is_from_model(item: Json) -> bool:
 
 
 def _without_stale_ids(entries: list[Entry]) -> Iterator[Entry]:
-    """The API ties the items of one response to its reasoning, so they keep their ids or lose them together."""
+    """The entries without duplicates, and without ids that the server may no longer know.
+
+    The API ties the items of one response to its reasoning, so they keep their ids or lose them together.
+    """
     seen: dict[str, Json] = {}
     for from_model, group in groupby(entries, lambda entry: is_from_model(entry[1])):
         reply, is_stale = [], False
@@ -201,6 +216,7 @@ def _without_stale_ids(entries: list[Entry]) -> Iterator[Entry]:
 
 
 def _untied(item: Json, hosted: Sequence[str] = (*_HOSTED_READS, *_EXPIRING)) -> Json:
+    """The item in a form that refers to nothing which the server keeps."""
     kind = item.get("type")
     if kind in hosted:
         # The API takes these only with their id, so what they found goes as text. An image's bytes are no text.
@@ -218,7 +234,10 @@ def _without(item: Json, *names: str) -> Json:
 
 
 def _results_to_cut(entries: list[Entry], start: int, note: str) -> list[list[int]]:
-    """Results share half of the request's size. The newest chooses first, and none takes over half of what is left."""
+    """The place of each result to shorten, and how many characters of it stay.
+
+    Results share half of the request's size. The newest chooses first, and none takes over half of what is left.
+    """
     left, kept = _size(entries[start:]) // 2, []
     for place in reversed(range(start, len(entries))):
         if isinstance(item := entries[place][1], Output):
@@ -230,6 +249,7 @@ def _results_to_cut(entries: list[Entry], start: int, note: str) -> list[list[in
 
 
 def _stays(entry: Entry) -> bool:
+    """Whether an entry is kept when the oldest turns are left out."""
     stamp, item = entry
     is_own_input = item.get("role") == "user" and stamp != INHERITED
     is_standing = item.get("role") in ("system", "developer") or item.get("type") == "compaction"
@@ -258,6 +278,7 @@ def _end_of_oldest(entries: list[Entry], start: int, answered_seq: int) -> int:
 
 
 def _digested(oldest: list[Entry], note: str) -> list[Entry]:
+    """What takes the place of the oldest turns: the entries that stay, and a list of their side effects."""
     effects = []
     for _, item in oldest:
         if item.get("type") == "mcp_call":

@@ -28,6 +28,7 @@ class ModelReply:
         return self.wire.get("status") in ("queued", "in_progress")
 
     def to_store(self) -> Json:
+        """The response, less its echo of what the definition holds."""
         stored = {name: value for name, value in self.wire.items() if name not in _ECHOES}
         # The definition has the answer's schema too, which is often longer than the rest of a response.
         if field_of(form := field_of(stored.get("text"), "format"), "schema"):
@@ -35,6 +36,7 @@ class ModelReply:
         return stored
 
     def tokens(self, *path: str) -> int | None:
+        """The count at this path in `usage`, or None if it is missing or absurd."""
         count = self.wire.get("usage")
         for name in path:
             count = field_of(count, name)
@@ -43,6 +45,8 @@ class ModelReply:
 
 @dataclass(frozen=True, slots=True)
 class NoReply:
+    """Why a request brought no response, and what is known of how far it got."""
+
     cause: NoReplyCause
     message: str
     api_code: str | None = None
@@ -71,6 +75,7 @@ def answer_parts(output: list[Json]) -> list[Json]:
 
 
 def answer_text(output: list[Json]) -> str | None:
+    """The text of the answer. It is empty if the answer is only an image, and None if there is none."""
     text = "".join(part["text"] for part in answer_parts(output) if isinstance(part.get("text"), str))
     if text.strip():
         return text

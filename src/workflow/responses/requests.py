@@ -28,6 +28,7 @@ def own_fields(history: History, history_mode: str, tool_choice: object) -> tupl
 def body(
     fixed: Json, request: RequestSent, history: History, instructions: str | None, *, approval_forced: bool
 ) -> Json:
+    """The body of a stored request. `fixed` has the fields that are the same on every turn."""
     whole = {"input": history.after(request.steps[0] - 1), **fixed, **(request.fields or {})}
     if history.lacks_reasoning(request.model):
         include = [name for name in whole.pop("include", ()) if name != ENCRYPTED_REASONING]
@@ -44,6 +45,7 @@ def body(
 
 
 def may_run_hosted_write(fixed: Json, history: History, *, approval_forced: bool) -> bool:
+    """Whether the next request would let an MCP server write."""
     servers = [tool for tool in fixed.get("tools", ()) if tool.get("type") == "mcp"]
     if not servers:
         return False
@@ -62,7 +64,7 @@ def _writes_unasked(tool: Json) -> bool:
 
 
 def encoded(value: object) -> bytes:
-    """For a value that JSON can hold. It is several times faster than `dumps`, but spells some floats otherwise."""
+    """A value as JSON bytes. It is several times faster than `dumps`, but spells some floats otherwise."""
     try:
         return to_json(value)
     except PydanticSerializationError:  # it has no form for a lone surrogate
@@ -70,7 +72,7 @@ def encoded(value: object) -> bytes:
 
 
 class GrowingBody:
-    """A task's requests, one after another. Each item of its history is encoded once, however often it is sent."""
+    """Encodes a task's requests, one after another. Each item is encoded once, however often it is sent."""
 
     def __init__(self) -> None:
         self._items: list[Json] = []
@@ -78,7 +80,7 @@ class GrowingBody:
         self._through_items = memoryview(b"")  # the last body, up to the end of its last item
 
     def encode(self, body: Json, edits: int) -> bytes:
-        """`edits` counts the times that an item has been changed in place."""
+        """The body as JSON. `edits` counts the times that an item has been changed in place."""
         items, known = body["input"], len(self._items)
         pieces: list[bytes | memoryview] = [self._through_items]
         if not known or edits != self._edits or items[:known] != self._items:

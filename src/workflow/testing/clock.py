@@ -4,7 +4,7 @@ from workflow.common.clock import Clock, Moment
 
 
 class SettableClock(Clock):
-    """Give it to `Engine(clock=...)`. It runs like the real clock, plus whatever was skipped.
+    """A clock for `Engine(clock=...)` that runs like the real one, plus whatever was skipped.
 
     With `skip_waits`, a task that would sleep on a timer moves the clock there instead. That suits one task at a time:
     a skip also passes the deadlines of other tasks' attempts.
@@ -19,7 +19,7 @@ class SettableClock(Clock):
         return super().now() + self._skipped
 
     def moment(self) -> Moment:
-        """A jump of this clock is time that has really passed, so no other clock is asked."""
+        """The present by this clock alone, since a jump of it is time that has really passed."""
         return Moment(self.now())
 
     def advance(self, seconds: float) -> None:

@@ -70,12 +70,12 @@ class Crash(Exception):
     """Stands for the death of the process."""
 
 
-class _Fuse:
-    """A probe that lists the points it passes, and blows at one of them."""
+class _CrashProbe:
+    """A probe that lists the points it passes, and raises at one of them and at every later one."""
 
     def __init__(self, at: Point | None) -> None:
         self.passed: list[Point] = []
-        self.blown = False
+        self.has_crashed = False
         self._at = at
         self._counts: Counter[str] = Counter()
         self._lock = Lock()
@@ -84,8 +84,8 @@ class _Fuse:
         with self._lock:
             self._counts[name] += 1
             point = Point(name, self._counts[name])
-            self.blown = self.blown or point == self._at
-            if self.blown:
+            self.has_crashed = self.has_crashed or point == self._at
+            if self.has_crashed:
                 raise Crash(name)
             self.passed.append(point)
 
@@ -132,8 +132,8 @@ def crash_everywhere(
         client = stack.enter_context(ScriptedServer()).client()
         stack.callback(run_blocking, client.close)
         logger = logging.getLogger("workflow")
-        logger.addFilter(_is_from_the_living)
-        stack.callback(logger.removeFilter, _is_from_the_living)
+        logger.addFilter(_is_not_about_a_crash)
+        stack.callback(logger.removeFilter, _is_not_about_a_crash)
         task_options["id"] = task_options.get("id") or "crash-test"
         subject = _Subject(agent, input, task_options, client, clock or SettableClock(skip_waits=True), on_blocked)
 
@@ -143,7 +143,7 @@ def crash_everywhere(
                 if reset:
                     reset()
                 with ScriptedServer(script) as server:
-                    outcome, passed = subject.live_through(points, database(), server, downtime)
+                    outcome, passed = subject.run_with_crashes(points, database(), server, downtime)
                     _require_a_pass(check(outcome))
             except BaseException as error:  # pytest.fail raises no ordinary Exception
                 error.add_note(f"Crashed {', then '.join(map(str, points))}." if points else "Nothing had crashed.")
@@ -161,6 +161,8 @@ def crash_everywhere(
 
 @dataclass(frozen=True, slots=True)
 class _Subject:
+    """The task under test, and all that is needed to run it."""
+
     agent: Agent
     input: Input
     options: TaskOptions
@@ -168,25 +170,27 @@ class _Subject:
     clock: SettableClock
     on_blocked: Callable[[Engine, Outcome], object] | None
 
-    def live_through(
+    def run_with_crashes(
         self, points: tuple[Point, ...], database: str, server: ScriptedServer, downtime: float
     ) -> tuple[Outcome, list[Point]]:
+        """Run the task, crashing at each point in turn. Also returns the points that the last engine passed."""
         from workflow.engine.blocking import Engine
 
         agent = _with_client(self.agent, self.client.with_options(base_url=server.base_url), {})
         crashes: tuple[Point, ...] = ()
         for point in points:
-            fuse = _Fuse(point)
-            with suppress(Crash), Engine([agent], database, clock=self.clock, probe=fuse) as engine:
-                self._carry(engine, crashes, database, server)
+            probe = _CrashProbe(point)
+            with suppress(Crash), Engine([agent], database, clock=self.clock, probe=probe) as engine:
+                self._run_to_end(engine, crashes, database, server)
             # Calls that run side by side can share a commit, so a run may pass fewer points than the one before.
-            crashes += (point,) if fuse.blown else ()
+            crashes += (point,) if probe.has_crashed else ()
             self.clock.advance(downtime)
-        fuse = _Fuse(None)
-        with Engine([agent], database, clock=self.clock, probe=fuse) as engine:
-            return self._carry(engine, crashes, database, server), fuse.passed
+        probe = _CrashProbe(None)
+        with Engine([agent], database, clock=self.clock, probe=probe) as engine:
+            return self._run_to_end(engine, crashes, database, server), probe.passed
 
-    def _carry(self, engine: Engine, crashes: tuple[Point, ...], database: str, server: ScriptedServer) -> Outcome:
+    def _run_to_end(self, engine: Engine, crashes: tuple[Point, ...], database: str, server: ScriptedServer) -> Outcome:
+        """Submit or resume the task, and play the operator until it ends or no decision moves it."""
         stored = []
         with suppress(NotFound):
             stored = engine.resume([self.options["id"] or ""])
@@ -218,7 +222,10 @@ def _with_client(agent: Agent, client: AsyncOpenAI, copies: dict[Agent, Agent]) 
 
 
 def _require_a_pass(returned: object) -> None:
-    """A check written as a predicate or a coroutine would otherwise pass whatever had happened."""
+    """Raises if the check returned False or a coroutine.
+
+    A check written as a predicate or a coroutine would otherwise pass whatever had happened.
+    """
     if inspect.iscoroutine(returned):
         returned.close()
         raise TypeError("The check is async, so it would never run. Write it with def.")
@@ -227,7 +234,7 @@ def _require_a_pass(returned: object) -> None:
 
 
 def _sqlite_files(folder: Path) -> Iterator[str]:
-    """Copying an empty log is many times quicker than migrating one."""
+    """The URLs of blank logs, without end. Copying one is many times quicker than migrating it."""
     from workflow.engine.blocking import Engine
 
     empty = folder / "empty.db"
@@ -241,6 +248,6 @@ def _is_after(point: Point) -> bool:
     return point.name.startswith("after")
 
 
-def _is_from_the_living(record: logging.LogRecord) -> bool:
-    """A crashed engine complains that it cannot store things. A dead process would not."""
+def _is_not_about_a_crash(record: logging.LogRecord) -> bool:
+    """False for a crashed engine's complaint that it cannot store things, which a dead process would not make."""
     return not any(isinstance(argument, Crash) for argument in record.args or ())

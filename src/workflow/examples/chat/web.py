@@ -154,7 +154,10 @@ def sign(secret: str, body: bytes) -> str:
 
 
 def thread_of(visitor: UUID) -> str:
-    """Not the cookie itself, which would let anyone who reads the log into the chat."""
+    """The name of a visitor's thread.
+
+    It is not the cookie itself, which would let anyone who reads the log into the chat.
+    """
     return f"chat-{sign('thread', visitor.bytes)[:24]}"
 
 

@@ -38,7 +38,10 @@ def doubt_first(state: State, attempt: Attempt, now: Moment, observed: Observed)
 
 
 def doubt_further(state: State, usual: Reconcile, now: Moment, observed: Observed) -> Write | Block | None:
-    """A call rule. An attempt that was unsettled in the backup may since have been followed by another."""
+    """A call rule, which doubts an unsettled operation again, and blocks a call whose doubt no reconciler can settle.
+
+    An attempt that was unsettled in the backup may since have been followed by another.
+    """
     call, tool, operation = usual.call, usual.tool, usual.operation
     if rewind := _reason_to_doubt(operation, operation.policy, observed):
         start = Start(operation.task_id, operation.call_id, tool.policy, has_reconciler=tool.has_reconciler)
@@ -57,7 +60,10 @@ def doubt_further(state: State, usual: Reconcile, now: Moment, observed: Observe
 
 
 def doubt_replay(state: State, replay: Replay, now: Moment, observed: Observed) -> Block | None:
-    """A call rule. A success from the backup may have been undone since, and an undo's target made again."""
+    """A call rule, which blocks the replay of an undo, or of an effect that has one.
+
+    A success from the backup may have been undone since, and an undo's target made again.
+    """
     call = replay.call
     if not _may_be_outdated(replay.operation, observed):
         return None
@@ -67,7 +73,10 @@ def doubt_replay(state: State, replay: Replay, now: Moment, observed: Observed) 
 
 
 def doubt_missing_target(state: State, attempt: Attempt, now: Moment, observed: Observed) -> Block | None:
-    """A call rule. An undo that finds nothing to undo may be for an effect that the log has forgotten."""
+    """A call rule, which blocks an undo that finds nothing to undo.
+
+    That undo may be for an effect that the log has forgotten.
+    """
     plan = attempt.call.plan
     if not (observed.careful and plan and plan.undoes and attempt.tool.policy.effect.can_be_unknown):
         return None

@@ -28,7 +28,10 @@ _ENDED = "It had ended, and was erased, after the backup."
 
 
 class DamagedLog:
-    """Each `take_` method returns how many it took, and with no author changes nothing."""
+    """Reads from the damaged log what the restored one has forgotten.
+
+    Each `take_` method returns how many it took, and with no author changes nothing.
+    """
 
     def __init__(self, url: str, restored: Store, decisions: Decisions) -> None:
         self._damaged, self._restored, self._decisions = Store(url, RestoreGuard()), restored, decisions
@@ -54,7 +57,7 @@ class DamagedLog:
         self._damaged.close()
 
     def operations(self) -> Iterator[Operation]:
-        """Those that a later call can meet. The tasks of the others are cancelled by `take_cancellations`."""
+        """The forgotten operations that a later call can meet. `take_cancellations` cancels the tasks of the others."""
         after, now = "", self._restored.clock.moment()
         scoped, undone = self.naming.within_a_task, self._damaged.read(rewinds.undone_tasks)
         while page := self._damaged.read(partial(rewinds.effects_after, operation_id=after, now=now)):
@@ -75,6 +78,7 @@ class DamagedLog:
             after = page[-1].id
 
     def take_cancellations(self, author: Author | None) -> int:
+        """Cancel the tasks that were cancelled after the backup, or whose effects a second run would not recognize."""
         taken = set[str]()
         unmatched = self._damaged.read(partial(read_rows, ids=sorted(self._unmatched))).values()
         cancelled = pages(self._damaged, Selection(statuses=[Status.CANCELLED], with_pruned=True))
@@ -87,14 +91,17 @@ class DamagedLog:
             for log in self._damaged.read(partial(read_logs, rows=lost)):
                 signer = replace(author, reason=_UNMATCHED)
                 if log.row.status == Status.CANCELLED:
-                    signer = _as_at_first(author, log.state().halt)
+                    signer = _original_author(author, log.state().halt)
                 cancel = partial(self._decisions.apply, decision=TaskDecision(log.row.id, Decision.CANCEL, signer))
                 submit = partial(rewinds.submit_as_cancelled, log=log, author=signer, decisions=self._decisions)
                 self._restored.write(cancel if log.row.id in kept else submit).result()
         return len(taken)
 
     def take_denials(self, author: Author | None) -> int:
-        """Of the calls that wait for a person. One that the model has yet to make again will wait in its turn."""
+        """Deny again the calls that wait for a person.
+
+        One that the model has yet to make again will wait in its turn.
+        """
         taken = 0
         for page in pages(self._restored, Selection(statuses=[Status.BLOCKED])):
             asking = [row for row in page if row.code in ASKS_CONSENT]
@@ -107,24 +114,27 @@ class DamagedLog:
                 if denial := next((step for step in decisions if step.action is Decision.DENY), None):
                     taken += 1
                     if author:
-                        deny = TaskDecision(log.row.id, Decision.DENY, _as_at_first(author, denial), call_id)
+                        deny = TaskDecision(log.row.id, Decision.DENY, _original_author(author, denial), call_id)
                         self._restored.write(partial(self._decisions.apply, decision=deny)).result()
         return taken
 
     def take_erasures(self, author: Author | None) -> tuple[int, list[Erasure]]:
-        """Also returns the tasks that cannot be erased yet."""
+        """Erase again what was erased after the backup. Also returns the tasks that cannot be erased yet."""
         return erase_again(self._damaged, self._restored, self._decisions, author)
 
 
-def _as_at_first(author: Author, decision: steps.Step | None) -> Author:
+def _original_author(author: Author, decision: steps.Step | None) -> Author:
     return replace(author, by=decision.actor, reason=decision.message) if decision else author
 
 
 def erase_again(
     damaged: Store, restored: Store, decisions: Decisions, author: Author | None
 ) -> tuple[int, list[Erasure]]:
-    """Returns how many tasks it erased, and those that it could not. With no author, it changes nothing."""
-    rows = _come_back(damaged, restored)
+    """Erase in the restored log what the damaged one has erased.
+
+    Returns how many tasks it erased, and those that it could not. With no author, it changes nothing.
+    """
+    rows = _erased_since_backup(damaged, restored)
     if author is None:
         return len(rows), []
     _cancel_unfinished(restored, decisions, rows, author)
@@ -147,8 +157,8 @@ def erase_again(
     return sum(each.outcome == "erased" for each in done), [each for each in done if each.outcome == "refused"]
 
 
-def _come_back(damaged: Store, restored: Store) -> list[TaskRow]:
-    """The restored log's rows, the newest first."""
+def _erased_since_backup(damaged: Store, restored: Store) -> list[TaskRow]:
+    """The restored log's rows of the tasks that were erased after the backup, the newest first."""
     found: list[TaskRow] = []
     for page in pages(damaged, Selection(with_pruned=True), newest_first=True):
         erased = [row.id for row in page if row.erased_at is not None]
@@ -158,7 +168,7 @@ def _come_back(damaged: Store, restored: Store) -> list[TaskRow]:
 
 
 def _cancel_unfinished(restored: Store, decisions: Decisions, rows: list[TaskRow], author: Author) -> None:
-    """To run one again would send its erased words to the model."""
+    """Cancel those that have not ended. To run one again would send its erased words to the model."""
     for row in rows:
         if row.status not in FINISHED:
             with suppress(DecisionRefused):  # a child is cancelled along with its caller

@@ -71,7 +71,10 @@ class RestoreDetector:
         return TIMELINE if read_timeline(connection, in_transaction=True) else str(NO_TIMELINE), _POSTGRES_READING
 
     def parameters(self) -> dict[str, Any]:
-        """Read before the renewal, whose snapshot then holds whatever the witness has seen."""
+        """The values for the renewal's SQL.
+
+        They are read before the renewal, whose snapshot then holds whatever the witness has seen.
+        """
         self._seen = self._witness.read() if self._witness else None
         return {"seen_writer": self._seen.writer if self._seen else None}
 
@@ -116,8 +119,12 @@ class RestoreDetector:
                     witness.note_harmless(seen)
 
     def _check_fully(self, connection: Connection, own_commits: int | None, now: Moment) -> bool:
+        """Look for every kind of evidence, and put what is found on record.
+
+        True if all is well and nothing is awaited.
+        """
         log = evidence.read_identity(connection)
-        here = evidence.read_whereabouts(connection, self._database, log)
+        here = evidence.read_location(connection, self._database, log)
         if self._witness:
             self._witness.close()
         self._log_id, self._witness = log.id, Witness(log.id, here.place)
@@ -158,7 +165,10 @@ class RestoreDetector:
             )
 
     def _cross_timelines(self, connection: Connection, log: LogIdentity, seen: Mark | None, now: Moment) -> str | None:
-        """One worker's commits say nothing of another's, so no work is done until each has found its own."""
+        """Move the log to Postgres's new timeline, or return the evidence against that.
+
+        One worker's commits say nothing of another's, so no work is done until each has found its own.
+        """
         timeline, own = self._timeline, self._own
         was_there = self._runs_tasks and own is not None and own.timeline == log.timeline
         vouches = was_there or evidence.witness_vouches(connection, log, seen)

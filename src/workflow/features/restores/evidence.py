@@ -52,7 +52,7 @@ def read_timeline(connection: Connection, *, in_transaction: bool) -> int:
 
 
 def read_system_id(connection: Connection, *, in_transaction: bool) -> str:
-    """Empty if the server does not tell."""
+    """The Postgres server's system identifier. Empty if it does not tell."""
     return str(_unless_refused(connection, "SELECT system_identifier FROM pg_control_system()", in_transaction) or "")
 
 
@@ -72,7 +72,7 @@ class LogIdentity(NamedTuple):
     id: str
     epoch: int
     forgotten_through: float  # the rows of writers that were last seen before then may have been deleted
-    home: str | None  # where it was made, and from its first write on, where that was. See `Whereabouts`.
+    home: str | None  # where it was made, and from its first write on, where that was. See `Location`.
     timeline: int | None  # None until its first write
     vouched_timeline: int | None
     evidence: str | None  # set while it is rewound
@@ -89,12 +89,12 @@ class LogIdentity(NamedTuple):
         """What a witness knows its home by. Format version 2 kept no path, so a file's then matches no witness."""
         return self.home and unquote(self.home.rpartition(" ")[2], errors="surrogateescape")
 
-    def is_at_home(self, here: "Whereabouts") -> bool:
+    def is_at_home(self, here: "Location") -> bool:
         """Whether it is in the same file or tables. The file's path may have changed."""
         return self.home is not None and self.home.partition(" ")[0] == here.home.partition(" ")[0]
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     """Where the log is found to be now."""
 
     home: str  # the ids of the server, the database and a table; or the file's inode, a space and its quoted path
@@ -119,14 +119,14 @@ def read_identity(connection: Connection) -> LogIdentity:
     return LogIdentity(*row)
 
 
-def read_whereabouts(
+def read_location(
     connection: Connection, database: Database, log: LogIdentity, *, in_transaction: bool = True
-) -> Whereabouts:
+) -> Location:
     """Where the log is now. What the server does not tell is taken to be as the log has it."""
     if database.path:
         # Not the device's number, which changes from one boot or container to the next.
         inode, place = database.path.stat().st_ino, os.path.realpath(database.path)
-        return Whereabouts(f"{inode} {quote(place, errors='surrogateescape')}", NO_TIMELINE, place)
+        return Location(f"{inode} {quote(place, errors='surrogateescape')}", NO_TIMELINE, place)
     tables, is_standby = connection.execute(_TABLES).one()
     system_id = read_system_id(connection, in_transaction=in_transaction)
     if log.home is not None and not log.is_unwritten:
@@ -134,13 +134,13 @@ def read_whereabouts(
         system_id = stored_id and (system_id or stored_id)
     timeline = read_timeline(connection, in_transaction=in_transaction) or log.timeline or NO_TIMELINE
     home = f"{system_id}/{tables}"
-    return Whereabouts(home, None if is_standby else timeline, home)
+    return Location(home, None if is_standby else timeline, home)
 
 
 def read_continuity(connection: Connection, database: Database, now: Moment) -> Continuity:
     """What a writer would find. Changes nothing, and must not be called inside a snapshot."""
     log = read_identity(connection)
-    here, evidence = read_whereabouts(connection, database, log, in_transaction=False), log.evidence
+    here, evidence = read_location(connection, database, log, in_transaction=False), log.evidence
     if evidence is None and here.timeline is not None:  # a standby may lag
         seen = Witness(log.id, here.place).read()
         evidence = copy_or_loss(connection, log, here, seen)
@@ -161,10 +161,10 @@ def record_home(connection: Connection, database: Database) -> None:
     """Note where a new log was made, so that a copy of it can be traced to the witness of that place."""
     log = read_identity(connection)
     if log.home is None and _is_blank(connection):
-        connection.execute(identity.update().values(home=read_whereabouts(connection, database, log).home))
+        connection.execute(identity.update().values(home=read_location(connection, database, log).home))
 
 
-def copy_or_loss(connection: Connection, log: LogIdentity, here: Whereabouts, seen: Mark | None) -> str | None:
+def copy_or_loss(connection: Connection, log: LogIdentity, here: Location, seen: Mark | None) -> str | None:
     """The evidence that the log lacks a commit which this host saw, or is a copy. `seen` is the mark for `here`."""
     if loss := _harmful_loss(connection, log, Witness(log.id, here.place), seen):
         return loss
@@ -207,6 +207,7 @@ def is_lost(connection: Connection, log: LogIdentity, mark: Mark) -> bool:
 
 
 def lacks(log: LogIdentity, mark: Mark, stored_commits: int | None) -> bool:
+    """Whether the log lacks the commit of this mark, given the number that it has for the mark's writer."""
     if mark.epoch != log.epoch:
         return mark.epoch > log.epoch
     return mark.at > log.forgotten_through if stored_commits is None else stored_commits < mark.commits
@@ -228,7 +229,10 @@ def yet_to_vouch(connection: Connection, timeline: int, now: Moment) -> dict[str
 
 
 def witness_vouches(connection: Connection, log: LogIdentity, seen: Mark | None) -> bool:
-    """Only for a log whose last work was done from this host. Of other hosts' commits it knows nothing."""
+    """Whether this host's witness shows that a new timeline lost nothing.
+
+    It can only if the last work was done from this host. Of other hosts' commits it knows nothing.
+    """
     if seen is None or (seen.epoch, seen.timeline) != (log.epoch, log.timeline):
         return False
     hosts = select(workers.c.id).where(workers.c.timeline == log.timeline, workers.c.host.is_not(None))

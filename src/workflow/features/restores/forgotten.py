@@ -54,7 +54,10 @@ def objection_to_verdict(
 
 
 def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Moment) -> Refused | None:
-    """An attempt that is unsettled in the backup may have been followed by another, which can still land."""
+    """Why a verdict cannot be taken yet in careful mode, if it cannot.
+
+    An attempt that is unsettled in the backup may have been followed by another, which can still land.
+    """
     if not operation.unsettled:
         return None
     attempt = Start(operation.task_id, operation.call_id, operation.policy)
@@ -63,7 +66,10 @@ def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Momen
 
 
 def put_back(connection: Connection, operations: Sequence[Operation], by: str, signed: Json, now: Moment) -> None:
-    """`signed` has the fields of an event that say who decided, and why."""
+    """Store each of these operations that says more than the log does.
+
+    `signed` has the fields of an event that say who decided, and why.
+    """
     for found in sorted(operations, key=lambda each: each.id):
         stored = lock_operation(connection, found.id, now)
         if not is_news(found, stored):
@@ -84,7 +90,7 @@ def put_back(connection: Connection, operations: Sequence[Operation], by: str, s
 
 
 def mark_undone(connection: Connection, operation_ids: Sequence[str], now: Moment) -> None:
-    """Does for each what the start of its forgotten undo had done."""
+    """Mark each operation as the start of its forgotten undo had."""
     for operation_id in sorted(operation_ids):
         if (target := lock_operation(connection, operation_id, now)) and target.undo_id is None:
             store_operation(connection, must(transition(target, Undo(undo_id(operation_id)), now)))

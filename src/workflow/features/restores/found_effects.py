@@ -30,7 +30,7 @@ _TRANSACTIONAL = "is transactional, so its writes went back with the log, and it
 
 
 def read_effects(path: Path, records: Records, naming: Naming) -> list[Operation]:
-    """Raises InputError, which names every bad line."""
+    """The operations that the file lists. Raises InputError, which names every bad line."""
     found: dict[str, tuple[int, Operation]] = {}
     problems, from_cells = [], path.suffix.lower() not in JSON_SUFFIXES
     for record in read_records(path, ["result"]):
@@ -53,6 +53,8 @@ def read_effects(path: Path, records: Records, naming: Naming) -> list[Operation
 
 
 class _Row:
+    """One row of the file. With `from_cells` it is a spreadsheet's, and JSON is given as text."""
+
     def __init__(self, values: Json, from_cells: bool) -> None:
         self._values, self.from_cells = values, from_cells
 
@@ -135,7 +137,10 @@ def _tool_named(name: str, records: Records) -> Tool:
 
 
 def _salt(tool: Tool, row: _Row, records: Records, naming: Naming) -> str | None:
-    """The one that a worker would use. A tool that the backup never saw is added to `naming`, as a worker would."""
+    """The salt that a worker would use for this tool's operations.
+
+    A tool that the backup never saw is added to `naming`, as a worker would.
+    """
     agents = [agent for agent in records.agents.values() if tool in agent.tools.values()]
     hides_values = any(agent.hides_values for agent in agents)
     if tool.keying and tool.operation not in naming.tools:

@@ -63,16 +63,16 @@ def report(records: Records) -> Recovery:
 
 
 def chosen_mode(chosen: Mapping[RecoveryMode, bool]) -> RecoveryMode | None:
-    ways = [way for way, is_chosen in chosen.items() if is_chosen]
-    if len(ways) > 1:
+    modes = [mode for mode, is_chosen in chosen.items() if is_chosen]
+    if len(modes) > 1:
         raise InputError("Choose one of: nothing lost, carefully, finish.")
-    return ways[0] if ways else None
+    return modes[0] if modes else None
 
 
 def recover(
     records: Records,
     decisions: Decisions,
-    way: RecoveryMode | None,
+    mode: RecoveryMode | None,
     from_log: str | None,
     from_file: str | os.PathLike[str] | None,
     author: Author,
@@ -87,7 +87,7 @@ def recover(
         store = stack.enter_context(closing(Store(url, RestoreGuard(), clock=clock)))
         store.open()
         before = continuity_of(store)
-        changes = way is not None and rewinds.changes_anything(way, before)
+        changes = mode is not None and rewinds.changes_anything(mode, before)
         damaged = None if from_log is None else stack.enter_context(closing(DamagedLog(from_log, store, decisions)))
         naming = damaged.naming if damaged else store.read(rewinds.read_naming)
         listed = [] if from_file is None else read_effects(Path(from_file), records, naming)
@@ -107,12 +107,12 @@ def recover(
             sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
             for source in sources:
                 store.write(partial(rewinds.log_use, what=source, author=author)).result()
-            if way:
-                store.write(lambda db: rewinds.go_on(db, store.database, way, author, clock.moment())).result()
+            if mode:
+                store.write(lambda db: rewinds.store_mode(db, store.database, mode, author, clock.moment())).result()
         after = before if dry_run else continuity_of(store)
     rewound, careful = after.rewound, after.careful_since is not None
     if dry_run and changes:
-        rewound, careful = None, careful if way is RecoveryMode.NOTHING_LOST else way is RecoveryMode.CAREFULLY
+        rewound, careful = None, careful if mode is RecoveryMode.NOTHING_LOST else mode is RecoveryMode.CAREFULLY
     return Recovery(rewound, careful, None, [], len(effects), len(unsettled - effects), *decided, *erased)
 
 

@@ -14,7 +14,7 @@ from workflow.common.text import Json, dumps
 from workflow.database import queue
 from workflow.database.connections import Database
 from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
-from workflow.features.restores.evidence import Continuity, careful_since, read_identity, read_whereabouts
+from workflow.features.restores.evidence import Continuity, careful_since, read_identity, read_location
 from workflow.features.retention.copies import ERASE_COPY
 from workflow.features.retention.erasing import ERASE
 from workflow.ledger.identity import WITHIN_A_TASK, Keying, undo_id
@@ -32,6 +32,8 @@ RECOVER = "recover"
 
 
 class RecoveryMode(StrEnum):
+    """How an operator says to go on."""
+
     NOTHING_LOST = "nothing_lost"
     CAREFULLY = "carefully"
     FINISH = "finish"
@@ -58,32 +60,37 @@ class Naming(NamedTuple):
 
 
 class FirstErasure(NamedTuple):
+    """Who erased a task in the damaged log, and why."""
+
     by: str
     reason: str | None
 
 
-def changes_anything(way: RecoveryMode, found: Continuity) -> bool:
-    """False for a decision that has been made already. Raises DecisionRefused."""
-    if way is RecoveryMode.FINISH and found.rewound:
+def changes_anything(mode: RecoveryMode, found: Continuity) -> bool:
+    """Whether going on in this mode would change the log. False if that was done already. Raises DecisionRefused."""
+    if mode is RecoveryMode.FINISH and found.rewound:
         raise DecisionRefused(
             f"The log is rewound, so nothing can be finished. {found.rewound} Run:", Command("recover")
         )
-    if way is RecoveryMode.FINISH:
+    if mode is RecoveryMode.FINISH:
         return found.careful_since is not None
-    return found.rewound is not None or (way is RecoveryMode.CAREFULLY and found.careful_since is None)
+    return found.rewound is not None or (mode is RecoveryMode.CAREFULLY and found.careful_since is None)
 
 
-def go_on(connection: Connection, database: Database, way: RecoveryMode, author: Author, now: Moment) -> None:
-    """Whatever evidence there is has been put on record by this transaction's start."""
+def store_mode(connection: Connection, database: Database, mode: RecoveryMode, author: Author, now: Moment) -> None:
+    """Store an operator's decision on how to go on.
+
+    Whatever evidence there is has been put on record by this transaction's start.
+    """
     connection.execute(select(identity.c.id).with_for_update()).all()
     log = read_identity(connection)
-    if not changes_anything(way, Continuity(log.evidence, careful_since(log), log.epoch)):
+    if not changes_anything(mode, Continuity(log.evidence, careful_since(log), log.epoch)):
         return
-    log_use(connection, f"{way}: {log.evidence}" if log.evidence else way, author)
-    if way is RecoveryMode.FINISH:
+    log_use(connection, f"{mode}: {log.evidence}" if log.evidence else mode, author)
+    if mode is RecoveryMode.FINISH:
         connection.execute(identity.update().values(careful_since=None))
         return
-    here = read_whereabouts(connection, database, log)
+    here = read_location(connection, database, log)
     connection.execute(
         identity.update().values(
             # From the clock, so that it is later than an epoch which the restore took away.
@@ -94,7 +101,7 @@ def go_on(connection: Connection, database: Database, way: RecoveryMode, author:
             evidence=None,
             noticed_at=None,
             # A log that is moved in careful mode stays in it.
-            careful_since=dumps(now) if way is RecoveryMode.CAREFULLY else log.careful_since,
+            careful_since=dumps(now) if mode is RecoveryMode.CAREFULLY else log.careful_since,
         )
     )
     # No worker of an earlier epoch will work again, though it may live on and renew its lease.
@@ -106,7 +113,7 @@ def log_use(connection: Connection, what: str, author: Author) -> None:
 
 
 def last_commit_at(connection: Connection) -> float | None:
-    """Of a step or a decision, from before the rewind was noticed."""
+    """The time of the last step or decision from before the rewind was noticed."""
     noticed_at = read_identity(connection).noticed_at or float("inf")
     latest = (select(func.max(table.c.at)).where(table.c.at < noticed_at) for table in (steps, events))
     return max(filter(None, map(connection.scalar, latest)), default=None)
@@ -117,7 +124,7 @@ def read_naming(connection: Connection) -> Naming:
 
 
 def adopt_naming(connection: Connection, later: Naming) -> None:
-    """Of the tools that were first deployed after the backup, so that their operations keep their ids."""
+    """Copy the naming of tools that were first deployed after the backup, so that their operations keep their ids."""
     own = read_naming(connection)
     new = later.tools - own.tools
     if rows := [row for row in later.keyed_tools if row["tool"] in new]:

@@ -91,7 +91,7 @@ class Exchange:
 
 
 class Api:
-    """Each endpoint returns the JSON to send, or None if it has answered by itself."""
+    """The server's endpoints. Each returns the JSON to send, or None if it has answered by itself."""
 
     def __init__(
         self, script: Script, api_key: str | None, context_limit: int | None, quirks: Collection[Quirk]

@@ -18,11 +18,13 @@ _MAX_METADATA_PAIRS = 16
 
 
 class BatchEndpoints:
-    """`server.batch_api`. A job runs when it is asked after, and its results come in reverse order.
+    """The Batch API's endpoints, which a test sets up through `server.batch_api`.
+
+    A job runs when it is asked after, and its results come in reverse order.
 
     Set `polls` to how many times each job is reported as in progress first. `expire_after` lists, for the next jobs,
-    how many requests each answers before it expires. `enqueued_token_limit` fails a job that would pass it. `files`
-    has the content of the files that exist, `jobs` has every job, and `lines` has each job's requests, by its id.
+    how many requests each answers before it expires. `enqueued_token_limit` fails a job that would pass it. `files` has
+    the content of the files that exist, `jobs` has every job, and `lines` has each job's requests, by its id.
     """
 
     def __init__(self, answer: Answer) -> None:

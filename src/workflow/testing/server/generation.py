@@ -11,7 +11,10 @@ from workflow.testing.server.wire import Connection
 
 
 class Generation:
-    """The outcome is known from the start; a delay or a hold only keeps it from being seen."""
+    """One response while it is being made.
+
+    The outcome is known from the start; a delay or a hold only keeps it from being seen.
+    """
 
     def __init__(self, final: Json, *, streamed: bool, pace: float, on_end: Callable[[bool], None]) -> None:
         self.final = final
