@@ -53,7 +53,7 @@ def empty(request, tmp_path):
         yield Original(stack.enter_context(Rig(url)), tmp_path, copy)
 
 
-@pytest.fixture(params=["by the command", "by an engine"])
+@pytest.fixture(params=["by the command", pytest.param("by an engine", marks=pytest.mark.slow)])
 def blank(request, empty):
     if request.param == "by the command":
         empty.rig.output("db", "upgrade")
@@ -81,6 +81,7 @@ def test_a_copy_is_a_backup_once_the_original_has_had_an_effect(blank):
     assert (blank.refund(url), len(blank.payments.refunds)) == ("completed", 1)
 
 
+@pytest.mark.slow
 def test_it_may_replace_a_log_that_had_no_effect(blank):
     backup = Backup(blank.url, blank.folder)
     for _ in range(2):
@@ -110,6 +111,7 @@ def test_it_may_not_replace_a_log_that_held_a_cancellation(empty):
     assert empty.payments.refunds == []
 
 
+@pytest.mark.slow
 def test_a_host_that_never_knew_the_original_takes_a_copy_that_had_a_writer_for_a_backup(empty, monkeypatch):
     empty.rig.output("db", "upgrade")
     unwritten = empty.copy("unwritten")
