@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, text
 
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import Command, DatabaseError
 from workflow.database.connections import Database, origin
 from workflow.database.schema import alembic_config
 from workflow.database.tables import events, steps
@@ -26,7 +26,7 @@ _SQLITE_TRIGGERS = text("SELECT sql FROM sqlite_master WHERE type = 'trigger' AN
 
 
 def broken_guards(connection: Connection) -> list[str]:
-    """The names of those that are missing, switched off or changed."""
+    """The names of the triggers that are missing, switched off or changed."""
     return [name for table in (steps, events) for name in _broken(connection, table)]
 
 
@@ -34,12 +34,16 @@ def require_intact(database: Database) -> None:
     if broken := database.read(broken_guards):
         raise DatabaseError(
             f"The append-only triggers {', '.join(broken)} of {database} are missing or changed. "
-            "Find out who changed them, and restore them with: workflow db upgrade"
+            "Find out who changed them, and restore them with:",
+            Command("db upgrade"),
         )
 
 
 def restore_if_broken(database: Database) -> list[str]:
-    """Returns the names of those that were. That is logged, since it would otherwise wipe out the evidence."""
+    """Make the triggers anew if any is broken, and return the names of those that were.
+
+    That is logged, since it would otherwise wipe out the evidence.
+    """
     if broken := database.read(broken_guards):
         event = {"at": time.time(), "actor": "db upgrade", "action": RESTORE_GUARDS, "origin": origin(database)}
         engine = database.writing_engine()

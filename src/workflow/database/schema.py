@@ -1,14 +1,13 @@
 """Checks the database's revision, and runs the migrations."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from sqlalchemy import Connection, text
 
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import Command, DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
 from workflow.database.outages import silence_limited
 from workflow.database.tables import VERSION_TABLE, metadata
@@ -27,13 +26,33 @@ _OTHER_SCHEMA = text("""
         SELECT 1 FROM pg_settings WHERE name = 'search_path' AND source IN ('client', 'user', 'database user'))
     ORDER BY 1 LIMIT 1
 """)
+# Dropping the tables leaves the views behind on SQLite, and with CASCADE on Postgres, the triggers' functions.
+_SIGNS_OF_A_LOG = {"workflow_audit_steps", "workflow_steps_guard", "workflow_steps"}
+_NAMES_SQLITE = text("SELECT name FROM sqlite_master WHERE name LIKE 'workflow%'")
+_NAMES_POSTGRES = text("""
+    SELECT relname FROM pg_class WHERE starts_with(relname, 'workflow_') AND pg_table_is_visible(oid)
+    UNION SELECT proname FROM pg_proc WHERE proname = 'workflow_steps_guard' AND pg_function_is_visible(oid)
+""")
 _alembic_is_global = Lock()
 
 logger = logging.getLogger("workflow")
 
 
+class CreationGuard(Protocol):
+    """Has a say in the making of a log."""
+
+    def before_creating(self, database: Database) -> None:
+        """Raises DatabaseError if no new log should be made there."""
+
+    def migrated(self, database: Database, connection: Connection) -> None:
+        """Called last in the transaction that creates or upgrades the log."""
+
+
 def revision_of(database: Database) -> str | None:
-    """None for a database with no log. Creates nothing, and does not wait for a database that is away."""
+    """The revision of the database's log.
+
+    It is None for a database with no log. Creates nothing, and does not wait for a database that is away.
+    """
     with database.plain_errors():
         if database.path and not database.path.exists():
             return None
@@ -43,28 +62,29 @@ def revision_of(database: Database) -> str | None:
             return _stored_revision(connection)
 
 
-def ensure_current(database: Database, *, set_up: bool, before_creating: Callable[[], None] = lambda: None) -> None:
+def ensure_current(database: Database, guard: CreationGuard, *, set_up: bool) -> None:
     """Raises DatabaseError unless the database has a log of this revision, or with `set_up`, is given one."""
     found = revision_of(database)
     # A rerun from another directory must not start a blank log and repeat everything.
     if found is None and set_up and not database.is_default:
-        before_creating()
-        if upgrade(database) is None:
+        guard.before_creating(database)
+        if upgrade(database, guard) is None:
             logger.warning("Created a new log in %s.", database)
     elif found is None:
         raise DatabaseError(
             f"There is no log in {database}. If yours is elsewhere, name it with --db or {URL_VARIABLE}. "
-            "To start a new one here, run: workflow db upgrade"
+            "To start a new one here, run:",
+            Command("db upgrade"),
         )
     elif found != REVISION:
         _refuse_newer(database, found)
         raise DatabaseError(
-            f"The database {database} is at revision {found}, but this release needs {REVISION}. "
-            "Run: workflow db upgrade"
+            f"The database {database} is at revision {found}, but this release needs {REVISION}. Run:",
+            Command("db upgrade"),
         )
 
 
-def upgrade(database: Database) -> str | None:
+def upgrade(database: Database, guard: CreationGuard | None = None) -> str | None:
     """Bring the database to this release's revision in one transaction. Returns the revision that it had."""
     from alembic import command
 
@@ -80,11 +100,13 @@ def upgrade(database: Database) -> str | None:
             elif not database.is_sqlite:
                 _refuse_second_schema(connection, database)
             command.upgrade(alembic_config(connection), "head")
+            if guard and found != REVISION:
+                guard.migrated(database, connection)
             return found
 
     try:
         revision_of(database)
-        return database.patiently(migrate)
+        return database.write_with_retries(migrate)
     finally:
         engine.dispose()
 
@@ -134,27 +156,24 @@ def _refuse_second_schema(connection: Connection, database: Database) -> None:
         )
 
 
-# Dropping the tables leaves the views behind on SQLite, and with CASCADE on Postgres, the triggers' functions.
-_SIGNS_OF_A_LOG = {"workflow_audit_steps", "workflow_steps_guard", "workflow_steps"}
-_NAMES_SQLITE = text("SELECT name FROM sqlite_master WHERE name LIKE 'workflow%'")
-_NAMES_POSTGRES = text("""
-    SELECT relname FROM pg_class WHERE starts_with(relname, 'workflow_') AND pg_table_is_visible(oid)
-    UNION SELECT proname FROM pg_proc WHERE proname = 'workflow_steps_guard' AND pg_function_is_visible(oid)
-""")
-
-
 def outside_the_log(name: str | None, type_: str, parent_names: object) -> bool:
-    """For Alembic's `include_name`. Without it, an app's `--autogenerate` writes a migration that drops the log."""
+    """False for the log's tables.
+
+    Give it as Alembic's `include_name`, or an app's `--autogenerate` writes a migration that drops the log.
+    """
     return type_ != "table" or not (name == VERSION_TABLE or name in metadata.tables)
 
 
 def names_in(connection: Connection) -> set[str]:
-    """In one statement, so that a log that is being created is seen whole or not at all."""
+    """The names of the database's objects that may belong to a log.
+
+    They are read in one statement, so that a log that is being created is seen whole or not at all.
+    """
     return set(connection.scalars(_NAMES_SQLITE if connection.dialect.name == "sqlite" else _NAMES_POSTGRES).all())
 
 
 def check_nothing_dropped(names: set[str], *, has_revision: bool) -> None:
-    """A new log in the place of a dropped one would repeat every side effect."""
+    """Raises DatabaseError if a log's tables were dropped. A new log in its place would repeat every side effect."""
     missing = sorted({VERSION_TABLE, *metadata.tables} - names)
     if missing and (has_revision or names & _SIGNS_OF_A_LOG):
         raise DatabaseError(

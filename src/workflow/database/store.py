@@ -21,11 +21,8 @@ from workflow.database.writer import CommitGuard, Probe, Writer, call_each
 T = TypeVar("T")
 
 
-class LogGuard(Protocol):
+class LogGuard(schema.CreationGuard, Protocol):
     """Makes sure that the log is the one that it was."""
-
-    def before_creating(self, database: Database) -> None:
-        """Raises DatabaseError if no new log should be made there."""
 
     def opened(self, database: Database) -> None: ...
 
@@ -59,6 +56,7 @@ class Store:
         self._reading = Threads("workflow-reader", READ_CONNECTIONS)
 
     def open(self) -> None:
+        """Check the log's revision, and create the log if that is allowed. Later calls do nothing."""
         self.database.check_process()
         with self._lock:
             if self._closed:
@@ -66,11 +64,7 @@ class Store:
             if self.is_open:
                 return
             try:
-                schema.ensure_current(
-                    self.database,
-                    set_up=self._set_up,
-                    before_creating=partial(self.guard.before_creating, self.database),
-                )
+                schema.ensure_current(self.database, self.guard, set_up=self._set_up)
                 self.guard.opened(self.database)
                 if file := self.database.file:
                     self.read(lambda _: file.hold())
@@ -110,7 +104,7 @@ class Store:
         return self._reading.call(self.database.read, query)
 
     def write(self, work: Callable[[Connection], T]) -> "Future[T]":
-        """`work` runs in the writer's transaction, and may be run again after a rollback."""
+        """Run `work` in the writer's transaction. It may be run again after a rollback."""
         return self.writer.submit(call_each, work)
 
     def write_async(self, work: Callable[[Connection], T]) -> "asyncio.Future[T]":

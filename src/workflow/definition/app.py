@@ -15,8 +15,13 @@ from workflow.common.errors import DefinitionError
 from workflow.common.text import printable
 from workflow.definition.agent import Agent, check_agents
 
+# A failure is reported at the user's own line, not inside the library that noticed it.
+_LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
 
 class LedgerAgent(Agent):
+    """The agent that a ledger's calls are stored under. It has tools and no model."""
+
     has_model = False
 
     def check_tools(self) -> None:
@@ -32,10 +37,6 @@ class HasAgent:
     """What `load_app` knows a ledger by."""
 
     agent: LedgerAgent
-
-
-# A failure is reported at the user's own line, not inside the library that noticed it.
-_LIBRARIES = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
@@ -61,6 +62,7 @@ def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
 
 
 def pick_agent(agents: Iterable[Agent], name: str | None = None) -> Agent:
+    """The agent of that name, or with no name the only one that is no other's child. A ledger comes last."""
     by_name = check_agents(agents)
     children = {child for agent in by_name.values() for child in agent.children}
     roots = [agent for agent in by_name.values() if agent not in children]

@@ -4,17 +4,16 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
-from types import FrameType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from types import FrameType, MethodType, SimpleNamespace, UnionType
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
-from workflow.definition.binding import innermost, open_parameters
 from workflow.definition.context import ToolContext
 from workflow.definition.key_signature import shapes_of, validators_in
 from workflow.definition.options import secret_fields
@@ -24,6 +23,10 @@ from workflow.ledger.identity import model_defaults
 from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.task import Task
 
+T = TypeVar("T")
+
+# Stands for `self` while a class is being defined, so that a method is checked as it will be called.
+NO_INSTANCE = object()
 # More than a model writes in one response.
 MAX_ARGUMENT_BYTES = 1_048_576
 
@@ -79,7 +82,7 @@ def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], 
 
 
 def _returned(function: Any, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
-    """Nothing but `wrap` reads it, so one that cannot be resolved is left out."""
+    """The resolved return annotation. Nothing but `wrap` reads it, so one that cannot be resolved is left out."""
     annotation = inspect.signature(function).return_annotation
     try:
         return _annotation(
@@ -107,6 +110,8 @@ def check_size(arguments: str) -> None:
 
 
 class Parameters:
+    """A function's parameters: their schema for the model, and the parser of a call's arguments."""
+
     is_strict = True
 
     def __init__(self, function: Callable[..., Any], descriptions: dict[str, str]) -> None:
@@ -163,6 +168,7 @@ class Parameters:
         return shapes_of(self.schema.generate(by_alias=False), self.slots)
 
     def validators(self, names: tuple[str, ...]) -> list[object]:
+        """The code of the user's validators on these parameters."""
         return list(validators_in(self._part(names).__pydantic_core_schema__)) if names else []
 
     def secret_fields(self) -> set[str]:
@@ -201,6 +207,7 @@ class Parameters:
         return {name: by_slot[slot] for name, slot in self.slots.items() if slot in by_slot}
 
     def parse(self, text: str) -> dict[str, Any]:
+        """Validated values by parameter name. A ValueError's message is meant for the model."""
         check_size(text)
         # Some servers send no text at all for a tool that takes nothing.
         given = decode(text) if self.names or text.strip() else {}
@@ -223,10 +230,48 @@ class Parameters:
 def _outward_signature(
     parameters: list[inspect.Parameter], annotations: Mapping[str, Any], returned: Any
 ) -> inspect.Signature:
-    """`annotations` are resolved, and name the parameters that a caller gives."""
+    """The signature as a caller sees it. `annotations` are resolved, and name the parameters that a caller gives."""
     given = [each.replace(annotation=annotations[each.name]) for each in parameters if each.name in annotations]
     members = get_args(returned) if get_origin(returned) in (Union, UnionType) else (returned,)
     results = [member for member in members if member not in (Pending, Sleep)]
     if len(results) < len(members):  # a caller never gets those
         returned = reduce(or_, results) if results else inspect.Signature.empty
     return inspect.Signature(given, return_annotation=returned)
+
+
+def innermost(function: Any) -> Any:
+    """The function under every partial and every decorator."""
+    while isinstance(function := inspect.unwrap(function, stop=_is_partial), partial):
+        function = function.func
+    return function
+
+
+def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters that no partial has fixed.
+
+    `inspect` alone gives a fixed keyword as a default, which a caller may override.
+    """
+    outermost = inspect.unwrap(function, stop=_is_partial)
+    if not isinstance(outermost, partial):
+        return list(inspect.signature(function).parameters.values())
+    return [
+        each for each in open_parameters(outermost.func)[len(outermost.args) :] if each.name not in outermost.keywords
+    ]
+
+
+def bound(function: T, instance: object) -> T:
+    """A function from a class's body that takes `self`, as a method of `instance`. Anything else, as it is."""
+    plain: Any = function.__func__ if isinstance(function, MethodType) and awaits_instance(function) else function
+    if not inspect.isfunction(plain) or plain.__qualname__.rpartition(".")[0].endswith("<locals>"):
+        return function
+    is_method = "." in plain.__qualname__ and next(iter(inspect.signature(plain).parameters), None) == "self"
+    return cast(T, MethodType(plain, instance)) if is_method else function
+
+
+def awaits_instance(function: object) -> bool:
+    """Whether it is a method that has yet to be bound to a real instance."""
+    return isinstance(function, MethodType) and function.__self__ is NO_INSTANCE
+
+
+def _is_partial(function: object) -> bool:
+    return isinstance(function, partial)

@@ -14,8 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from workflow.common.text import printable
-from workflow.definition.report import is_blank_error
-from workflow.definition.schema import REPORT, Node, Schema, branches
+from workflow.definition.schema import REPORT, Node, Schema, branches, is_blank_error
 
 # Far above real data, and well inside the recursion limits of Python and Pydantic.
 MAX_ARGUMENT_DEPTH = 64
@@ -47,6 +46,7 @@ class RawReport(dict[str, Any]):
     has_typed_data: bool
 
     def spelling(self, field: str) -> str:
+        """The key that a field of the report has in JSON, which may be an alias."""
         alias = self.model.model_fields[field].validation_alias
         return alias if isinstance(alias, str) else field
 

@@ -1,16 +1,19 @@
-"""JSON schemas from Python types, in the subset that the API's strict mode accepts."""
+"""JSON schemas from Python types, in the subset that the API's strict mode accepts, and the `ToolReport` they mark."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, Literal
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, field_validator
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError, core_schema
+from typing_extensions import TypeVar
 
 from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
-from workflow.definition.report import ToolReport
+
+Data = TypeVar("Data", default=None)
+
 
 Node = dict[str, Any]
 
@@ -31,6 +34,34 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multip
 _KEPT = ("type", "description", "enum", "const", "minItems", "maxItems", "minLength", "maxLength", *_BOUNDS)
 _REFUSED = ("allOf", "not", "if", "then", "else", "dependentRequired", "dependentSchemas")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
+
+
+def is_blank_error(error: object) -> bool:
+    """Whether this is the error object of a successful envelope, which models tend to copy."""
+    return isinstance(error, dict) and all(value is None or value is False for value in error.values())
+
+
+class ReportedError(BaseModel):
+    """A failed call's error, copied from its output."""
+
+    code: str
+    message: str
+    retryable: bool
+
+
+# The docstring is sent to the model. `ToolReport[Order]` types `data`, which is otherwise always null.
+class ToolReport(BaseModel, Generic[Data]):
+    """How one tool call went, copied from its output. A failure has null data; a success has a null error."""
+
+    call_id: str
+    status: Literal["ok", "error"]
+    data: Data | None = None
+    error: ReportedError | None = None
+
+    @field_validator("error", mode="before")
+    @classmethod
+    def _drop_blank_error(cls, error: Any) -> Any:
+        return None if is_blank_error(error) else error
 
 
 class _Generator(GenerateJsonSchema):
@@ -67,6 +98,7 @@ class Schema:
         self.wire = strict_form(self.root, self.definitions)
 
     def generate(self, *, by_alias: bool) -> Node:
+        """Pydantic's schema for the type, with each report's node marked."""
         reports = self.reports
 
         class Marking(_Generator):
@@ -96,10 +128,12 @@ class Schema:
 
 
 def reference(node: Node) -> str:
+    """The name of the definition that a `$ref` node points to."""
     return str(node["$ref"]).rpartition("/")[2]
 
 
 def branches(node: Node) -> list[Node]:
+    """The alternatives of a union, or none for any other node."""
     return node.get("anyOf") or node.get("oneOf") or []
 
 
@@ -109,6 +143,7 @@ def children(node: Node) -> list[Node]:
 
 
 def nullable(node: Node) -> Node:
+    """The node, allowing null as well."""
     rest = {key: value for key, value in node.items() if key != "description"}
     options = branches(rest) or [rest]
     if any(option.get("type") == "null" for option in options):
@@ -117,15 +152,19 @@ def nullable(node: Node) -> Node:
 
 
 def strict_form(root: Node, definitions: dict[str, Node]) -> Node:
-    return _Strict(root, definitions).build()
+    """The schema as strict mode takes it. Raises DefinitionError if it has no such form."""
+    return _StrictConversion(root, definitions).build()
 
 
 def _refusal(path: str, problem: str) -> DefinitionError:
     return DefinitionError(f"{f'field {path!r}' if path else 'the type'} {problem}")
 
 
-class _Strict:
-    """One conversion. What it drops (other formats, uniqueness, lookarounds) is still enforced here."""
+class _StrictConversion:
+    """One conversion to strict form.
+
+    What it drops (other formats, uniqueness, lookarounds) is still enforced locally.
+    """
 
     def __init__(self, root: Node, given: dict[str, Node]) -> None:
         self.root, self.given = root, given

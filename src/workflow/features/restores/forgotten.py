@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Verdict
-from workflow.common.errors import DecisionRefused, LogRewound
+from workflow.common.errors import Command, DecisionRefused, LogRewound
 from workflow.common.text import Json
 from workflow.database.tables import events
 from workflow.features.restores.careful import RecordDoubt, doubted
@@ -49,12 +49,15 @@ def objection_to_verdict(
 ) -> Refused | None:
     """The `Objector` for an operator's verdict. A rewound log may lack an attempt, so it can rule nothing out."""
     if log.rewound and isinstance(event, RuleOut):
-        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run: workflow recover")
+        raise DecisionRefused("The log is rewound, and may lack a later attempt. First run:", Command("recover"))
     return refusal_after(Rewind(log.epoch, log.careful_since), operation, event, now) if log.careful_since else None
 
 
 def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Moment) -> Refused | None:
-    """An attempt that is unsettled in the backup may have been followed by another, which can still land."""
+    """Why a verdict cannot be taken yet in careful mode, if it cannot.
+
+    An attempt that is unsettled in the backup may have been followed by another, which can still land.
+    """
     if not operation.unsettled:
         return None
     attempt = Start(operation.task_id, operation.call_id, operation.policy)
@@ -63,7 +66,10 @@ def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Momen
 
 
 def put_back(connection: Connection, operations: Sequence[Operation], by: str, signed: Json, now: Moment) -> None:
-    """`signed` has the fields of an event that say who decided, and why."""
+    """Store each of these operations that says more than the log does.
+
+    `signed` has the fields of an event that say who decided, and why.
+    """
     for found in sorted(operations, key=lambda each: each.id):
         stored = lock_operation(connection, found.id, now)
         if not is_news(found, stored):
@@ -84,7 +90,7 @@ def put_back(connection: Connection, operations: Sequence[Operation], by: str, s
 
 
 def mark_undone(connection: Connection, operation_ids: Sequence[str], now: Moment) -> None:
-    """Does for each what the start of its forgotten undo had done."""
+    """Mark each operation as the start of its forgotten undo had."""
     for operation_id in sorted(operation_ids):
         if (target := lock_operation(connection, operation_id, now)) and target.undo_id is None:
             store_operation(connection, must(transition(target, Undo(undo_id(operation_id)), now)))
@@ -107,7 +113,8 @@ class CarefulAdmission(Admission):
     async def ask(self, work: SendRequest) -> Stop | None:
         if may_run_hosted_write(self._task.state, self._task.prepared.fields):
             why = "A request could run a write on an MCP server, and careful mode cannot tell whether it has before."
-            self._task.run.stop(Stop(LogRewound.code, f"{why} Check the server, then run: workflow recover --finish"))
+            finish = Command("recover", options=["--finish"])
+            self._task.run.stop(Stop(LogRewound.code, f"{why} Check the server, then run: {finish}"))
         return self._task.run.stopped
 
 
