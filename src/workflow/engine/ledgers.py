@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from workflow.common.clock import Clock
-from workflow.common.codes import Role, WaitReason
+from workflow.common.codes import Role, Status, WaitReason
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
@@ -113,11 +113,19 @@ class AsyncLedger(HasAgent):
         await self.prepare()
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
         joins = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
-        turn = self._open_calls.turn(new.fingerprint) if joins else nullcontext()
-        async with self._scheduler.running(Run(many=False)) as run, turn:
-            row = await self._open_calls.find(new.fingerprint) if joins else None
+        lock = self._open_calls.lock(new.fingerprint) if joins else nullcontext()
+        async with self._scheduler.running(Run(many=False)) as run, lock:
+            row = await self._task_to_continue(run, new.fingerprint) if joins else None
             task = await (self._resume(run, row) if row else self._host.run(run, new))
             return result_of(await self._past_other_tasks(run, task))
+
+    async def _task_to_continue(self, run: Run, fingerprint: str) -> TaskRow | None:
+        """The unfinished task that a call continues, if any. Outdated ones are finished, as there may be no worker."""
+        found = await self._open_calls.find(fingerprint)
+        for row in found.outdated:
+            if row.status != Status.BLOCKED:
+                await self._resume(run, row)  # its operation has succeeded, so it starts nothing
+        return found.current[0] if found.current else None
 
     async def _past_other_tasks(self, run: Run, task: Task) -> Task:
         """A call with other arguments may have left the operation in doubt, and there may be no worker to settle it."""
