@@ -23,7 +23,6 @@ from workflow.features.batches.job import Job
 from workflow.features.batches.rows import RowOptions, Rows
 from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.features.watch.events import Event, Finished
-from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
@@ -61,30 +60,19 @@ class AsyncEngine:
         self._records, self._scheduler = host.records, host.scheduler
         self.deploys = self._scheduler.resources.deploys
         self.run_job = partial(running.run_job, self._scheduler, self._records)
-        self._watchers = Watchers(self._records)
         self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
 
     async def __aenter__(self) -> Self:
-        await self._host.open()
+        await self._host.enter(self._host.open())
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
-            self.stop()
-        await self.close()
+        await self._host.close(error)
 
     async def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
-        if self.store.database.is_inherited:
-            return
-        try:
-            self._scheduler.stop()
-            await self._watchers.close()
-            await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
-            await self._scheduler.close()
-        finally:
-            await helper_threads.call(self.operator.close)
+        await self._host.close()
 
     async def prepare(self) -> None:
         """Check the database, the API key and the tools' keys, and enter the lifespans. The first use does this too."""
@@ -92,8 +80,7 @@ class AsyncEngine:
 
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
-        self.store.database.stop_waiting()
-        self._scheduler.stop()
+        self._host.stop()
 
     get = _threaded(Operator.get)
     get_many = _threaded(Operator.get_many)
@@ -149,7 +136,7 @@ class AsyncEngine:
     async def watch(self, id: str, *, after: int = 0) -> AsyncGenerator[Event]:
         """Yield a task's events after the step `after`, wherever it runs, until it has ended. Runs nothing."""
         await self._host.open()
-        async with aclosing(self._watchers.watch(id, after)) as events:
+        async with aclosing(self._host.watchers.watch(id, after)) as events:
             async for event in events:
                 yield event
 
@@ -175,7 +162,7 @@ class AsyncEngine:
             return await self._host.wait(row)
         # Stopping at each timeout would abandon, and pay again for, every response that is slower than the polling.
         if id not in self._outlasting:
-            self._outlasting[id] = asyncio.create_task(self._host.wait(row))
+            self._outlasting[id] = self._scheduler.spawn(self._host.wait(row))
             self._outlasting[id].add_done_callback(lambda _: self._outlasting.pop(id))
         done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
         return done.pop().result() if done else await self.get(id)

@@ -1,17 +1,14 @@
 """`Engine`: the blocking face of `AsyncEngine`."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache, partial, wraps
-from threading import RLock, Thread, current_thread
+from functools import partial, wraps
 from types import AsyncGeneratorType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
-from workflow.common.errors import InputError
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine
+from workflow.engine.event_loops import own_loop, run_blocking
 from workflow.engine.host import EngineOptions
 from workflow.engine.operator import Operator
 from workflow.runtime.forecast import Forecast
@@ -20,42 +17,6 @@ from workflow.runtime.runs import Stop
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_LOOP_THREAD = "workflow-loop"
-_starting = RLock()  # a signal handler may call `stop` while its thread is in here
-
-
-@cache
-def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """One event loop for the life of the process, since an agent's client binds to the loop that first uses it.
-
-    Nothing that runs when it is collected may wait for this loop: at exit its thread is already frozen.
-    """
-    loop = asyncio.new_event_loop()
-    Thread(target=_serve, args=(loop,), name=_LOOP_THREAD, daemon=True).start()
-    return loop
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        # Raised in a user's callback, these reach the caller through its future. They must not end the loop too.
-        with suppress(SystemExit, KeyboardInterrupt):
-            loop.run_forever()
-
-
-def _loop() -> asyncio.AbstractEventLoop:
-    with _starting:
-        return _loop_of(os.getpid())
-
-
-def run_blocking(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    if current_thread().name == _LOOP_THREAD:
-        raise InputError("Engine would block its own event loop here. Call it from a plain `def`, or use AsyncEngine.")
-    future = asyncio.run_coroutine_threadsafe(start(), _loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after Ctrl-C; running tools still finish and are recorded
 
 
 def _blocking(
@@ -73,7 +34,7 @@ def _iterating(
 ) -> Callable[Concatenate["Engine", P], Iterator[T]]:
     @wraps(method)
     def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        items, loop = method(engine._engine, *args, **kwargs), _loop()
+        items, loop = method(engine._engine, *args, **kwargs), own_loop()
 
         async def following() -> T | None:
             return await anext(items, None)
@@ -111,9 +72,7 @@ class Engine:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            self.stop()
-        self.close()
+        run_blocking(partial(self._engine.__aexit__, kind, error, traceback))
 
     def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
@@ -121,7 +80,7 @@ class Engine:
 
     def stop(self) -> None:
         """Start nothing new from now on. Safe from any thread."""
-        _loop().call_soon_threadsafe(self._engine.stop)
+        own_loop().call_soon_threadsafe(self._engine.stop)
 
     @property
     def last_stop(self) -> Stop | None:

@@ -1,22 +1,26 @@
 """What an engine and a ledger both stand on: a log, a scheduler, and the one event loop that may use them."""
 
 import asyncio
-from collections.abc import Mapping
+import logging
+import time
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import TypedDict
 
 from workflow.common.clock import Clock
 from workflow.common.codes import FINISHED, WaitReason
 from workflow.common.defaults import DEFAULT_LEASE_SECONDS
-from workflow.common.errors import InputError
+from workflow.common.errors import InputError, WorkflowError
 from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.agent import Agent
 from workflow.engine.app import App, app_names
+from workflow.engine.event_loops import LoopMonitor, is_on_own_loop, wait_shielded
 from workflow.engine.operator import operator_over
 from workflow.features.masking.remasking import masker_for
 from workflow.features.threads import threads
 from workflow.features.tracing.observer import traced
+from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
 from workflow.loop.task import Task
 from workflow.runtime.records import Records
@@ -24,10 +28,16 @@ from workflow.runtime.resources import Rates, Resources
 from workflow.runtime.runs import Run, check_positive
 from workflow.runtime.scheduler import Scheduler
 from workflow.runtime.scopes import run_one
+from workflow.store import claims
 from workflow.store.commit import Appended, append_all
 from workflow.store.new_tasks import NewTask
 from workflow.store.tasks import TaskRow
 from workflow.wiring import FEATURES, store_at
+
+# How often to look whether a tool that has outlived its event loop has ended.
+_TOOL_POLL_SECONDS = 0.05
+
+logger = logging.getLogger("workflow")
 
 
 class EngineOptions(TypedDict, total=False):
@@ -41,6 +51,8 @@ class EngineOptions(TypedDict, total=False):
 
 
 class Host:
+    """Opens and closes the log and the scheduler of one engine or ledger, and runs single tasks for it."""
+
     def __init__(self, agents: Mapping[str, Agent], database: str | None, options: EngineOptions, *, face: str) -> None:
         """`face` is the blocking class that a caller on the wrong event loop is pointed to."""
         lease = options.get("lease", DEFAULT_LEASE_SECONDS)
@@ -59,9 +71,15 @@ class Host:
         self.records = Records(self.store, agents, masked=options.get("masked", False))
         self.operator, self.app = operator_over(self.records), App(self.records)
         self.scheduler = Scheduler(Resources(self.store, FEATURES, agents, rates))
+        self.watchers = Watchers(self.records)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_monitor: LoopMonitor | None = None
+        self._closing: asyncio.Task[None] | None = None
+
+    # Opening and closing
 
     async def open(self) -> None:
+        """Open the log, and bind this host to the running event loop. Raises InputError on any other loop."""
         self.store.database.check_process()
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
@@ -71,13 +89,97 @@ class Host:
             )
         if not self.store.is_open:
             await helper_threads.call(self.store.open)
+        if not (self._loop_monitor or is_on_own_loop()):  # our own loop never closes
+            self._loop_monitor = LoopMonitor(self._loop, self._clean_up_after_loop)
 
     async def prepare(self) -> None:
+        """Open the log, check each agent against it, and enter the lifespans."""
         await self.open()
         for name in self.agents:
             await self.scheduler.resources.prepared(name)
 
+    async def enter(self, opening: Awaitable[None]) -> None:
+        """Begin an `async with`. If `opening` fails there will be no exit, so this closes."""
+        try:
+            await opening
+        except BaseException as error:
+            await self.close(error)
+            raise
+
+    def stop(self) -> None:
+        """Start nothing new, and no longer wait long for a database that is away."""
+        self.store.database.stop_waiting()
+        self.scheduler.stop()
+
+    async def close(self, error: BaseException | None = None) -> None:
+        """Stop, let running tools finish and be recorded, and give up the lease. It goes on if the caller is cancelled.
+
+        `error` is what ended the caller's `with` block.
+        """
+        if self.store.database.is_inherited:
+            return
+        if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
+            self.store.database.stop_waiting()
+        closing = self._closing
+        if closing is None or closing.done() or closing.get_loop() is not asyncio.get_running_loop():
+            closing = self._closing = asyncio.create_task(self._close())
+        await wait_shielded(closing)
+
+    async def _close(self) -> None:
+        try:
+            if not (self._loop and self._loop.is_closed()):
+                self.scheduler.stop()
+                await self.watchers.close()
+                await self.scheduler.close()
+        except Exception:
+            # Not `finally`. If this is cancelled the loop is ending, and tools may still need the log.
+            await helper_threads.call(self._close_log)
+            raise
+        await helper_threads.call(self._close_log)
+
+    def _close_log(self) -> None:
+        if self._loop_monitor:
+            self._loop_monitor.stop()
+        self.operator.close()
+
+    def _clean_up_after_loop(self) -> None:
+        """Give up the tasks and the lease, since the event loop has closed before this host was closed.
+
+        A `def` tool may still be running. It keeps the lease, and so counts as running, until its end is stored.
+        """
+        store, attempts = self.store, self.scheduler.resources.attempts
+        if self._closing is None:  # the operator needs no loop, so it may still be used
+            self.records.store = store_at(store.database.url.render_as_string(hide_password=False), clock=store.clock)
+        try:
+            attempts.leave_all()
+            if store.has_written:
+                self._give_tasks_back()
+        except WorkflowError as error:
+            logger.warning("Could not give back the tasks of an event loop that has closed: %s", error)
+        finally:
+            attempts.wait_for_stragglers()
+            attempts.connections.close()
+            store.close()
+
+    def _give_tasks_back(self) -> None:
+        """Queue each task that this worker holds, once its tool has ended or timed out.
+
+        Any sooner, its next worker would block it as `outcome_unknown` while the result was on its way.
+        """
+        store, attempts = self.store, self.scheduler.resources.attempts
+        store.write(lambda _: None).result()  # a claim may still be on its way to the log
+        held = store.read(partial(claims.held_tokens, worker=store.writer.id))
+        while held:
+            free = held.keys() - attempts.tasks_with_stragglers()
+            for written in [store.write(partial(claims.give_back, task_id=id, token=held.pop(id))) for id in free]:
+                written.result()
+            if held:
+                time.sleep(_TOOL_POLL_SECONDS)
+
+    # Running one task
+
     def enqueue(self, new: NewTask) -> "asyncio.Future[Appended]":
+        """Store a task as queued, or behind the others of its thread."""
         writer, now = self.store.writer, self.store.clock.moment()
         queued = traced(new).queued(writer.id, now.at, masker_for(new))
         if new.step.thread is None:

@@ -1,6 +1,5 @@
 """`AsyncLedger` and `Ledger`: tools that another program calls directly. Each call is a task with no model."""
 
-import asyncio
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
@@ -14,7 +13,7 @@ from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.app import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool
-from workflow.engine.blocking import run_blocking
+from workflow.engine.event_loops import run_blocking
 from workflow.engine.host import EngineOptions, Host
 from workflow.features.direct.open_calls import OpenCalls
 from workflow.features.direct.outcome import blocked_by, result_of
@@ -55,26 +54,15 @@ class AsyncLedger(HasAgent):
         self.agent.check_tools()
         # The options that are not the agent's are those of an engine.
         self._host = host = Host({self.agent.name: self.agent}, database, cast(EngineOptions, options), face="Ledger")
-        self._store, self._records, self._scheduler, self.operator = (
-            host.store,
-            host.records,
-            host.scheduler,
-            host.operator,
-        )
-        self._open_calls = OpenCalls(self._store)
+        self.operator, self._records, self._scheduler = host.operator, host.records, host.scheduler
+        self._open_calls = OpenCalls(host.store)
 
     async def __aenter__(self) -> Self:
-        try:
-            await self.prepare()
-        except BaseException:
-            await self.close()
-            raise
+        await self._host.enter(self.prepare())
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
-            self._store.database.stop_waiting()
-        await self.close()
+        await self._host.close(error)
 
     async def prepare(self) -> None:
         """Check the database and the tools' keys, and enter the lifespan. The first call does this too."""
@@ -82,12 +70,7 @@ class AsyncLedger(HasAgent):
 
     async def close(self) -> None:
         """Let running tools finish and be recorded, and give up the lease."""
-        if self._store.database.is_inherited:
-            return
-        try:
-            await self._scheduler.close()
-        finally:
-            await helper_threads.call(self.operator.close)
+        await self._host.close()
 
     async def call(self, tool: Tool | str, arguments: Mapping[str, Any], **options: Unpack[CallOptions]) -> Any:
         """Returns the result as JSON, raises the tool's ToolError, or raises Blocked. It is safe to call again."""

@@ -42,13 +42,26 @@ class Attempts:
 
     def __init__(self, store: Store) -> None:
         self.store, self.connections = store, ToolConnections(store.database)
+        self.awaited: set[RunningAttempt] = set()  # launched side effects whose driver is to record their end
         # Side effects that still run although whoever started them has moved on.
         # Each comes with an event that is set once its late end is recorded.
         self.stragglers: dict[RunningAttempt, Event] = {}
         self.closing = Event()
 
+    def leave_all(self) -> None:
+        """Have each side effect record its own end, since the event loop has closed and no driver will."""
+        for attempt in [*self.awaited, *self.stragglers]:
+            attempt.outlive_loop()
+
+    def tasks_with_stragglers(self) -> set[str]:
+        """The ids of the tasks that have a straggler which is still within its timeout."""
+        return {each.operation.task_id for each in [*self.stragglers] if each.operation and each.seconds_left() > 0}
+
     def wait_for_stragglers(self) -> None:
-        """For a while, since a success would otherwise die with the process. For one that has ended, until stored."""
+        """Wait for each straggler while its request could land, and for one that has ended, until that is stored.
+
+        A success would otherwise die with the process.
+        """
         self.closing.set()
         for attempt, done in list(self.stragglers.items()):
             left = attempt.operation.landing.left(self.store.clock.moment()) if attempt.operation else 0.0
@@ -87,7 +100,9 @@ class RunningAttempt:
         return self._end is not None
 
     def launch(self) -> None:
-        self._timer = self._loop.call_later(self._seconds_left(), self._time_out)
+        self._timer = self._loop.call_later(self.seconds_left(), self._time_out)
+        if self.operation is not None:
+            self._attempts.awaited.add(self)
         if self._work.is_async:
             self._task = self._loop.create_task(self._run_async())
         else:
@@ -110,23 +125,36 @@ class RunningAttempt:
         self.leave(recorded=False)
 
     def leave(self, *, recorded: bool) -> None:
-        """Whoever started it is done with it. `recorded` says whether they committed `reported`."""
+        """Note that its driver is done with it. `recorded` says whether the driver committed `reported`.
+
+        Unless that was the tool's own end, it becomes a straggler, and records a late end.
+        """
+        self._attempts.awaited.discard(self)
         if self.operation is None or self.is_transactional or (recorded and self.reported is self._end):
             return
-        self._store.retain()
-        self._attempts.stragglers[self] = Event()
         with self._lock:
+            if self._owes_late_record:  # after `outlive_loop`, its driver leaves it again on being collected
+                return
+            self._store.retain()
+            self._attempts.stragglers[self] = Event()
             self._owes_late_record, end = True, self._end
         if end is not None:
             self._record_late(end)
 
-    def _seconds_left(self) -> float:
+    def outlive_loop(self) -> None:
+        """Go on without the event loop, which has closed. A `def` tool runs on, and an `async def` one is cut off."""
+        if self._work.is_async:
+            self._ended(_raised(RuntimeError("The event loop closed while the tool was running")))
+        self.leave(recorded=False)
+
+    def seconds_left(self) -> float:
+        """How long it has until its timeout."""
         return self._deadline.left(self._store.clock.moment())
 
     def _run_blocking(self) -> None:
         try:
             if self._transaction:
-                end = self._transaction.run(self._seconds_left(), self._transact)
+                end = self._transaction.run(self.seconds_left(), self._transact)
                 self._probe("after the tool's commit")
             else:
                 end = self._call(None)
@@ -190,6 +218,8 @@ class RunningAttempt:
 
     def _ended(self, end: AttemptEnd) -> None:
         with self._lock:
+            if self.has_ended:  # a coroutine that was cut off ends again on being collected
+                return
             self._end, late = end, self._owes_late_record
         if late:
             self._record_late(end)

@@ -122,7 +122,7 @@ def crash_everywhere(
         clock: For fakes that need the engine's time. It should skip waits.
         task_options: As for `Engine.run`, such as `tenant` and `context`.
     """
-    from workflow.engine.blocking import run_blocking
+    from workflow.engine.event_loops import run_blocking
 
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
