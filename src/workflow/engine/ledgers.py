@@ -18,7 +18,14 @@ from workflow.engine.host import EngineOptions, Host
 from workflow.features.direct.open_calls import OpenCalls
 from workflow.features.direct.outcome import blocked_by, result_of
 from workflow.features.direct.program import input_of
-from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping, arguments_json, check_options
+from workflow.features.direct.wrapping import (
+    CallOptions,
+    WrapOptions,
+    Wrapping,
+    arguments_json,
+    check_fits,
+    check_options,
+)
 from workflow.ledger.policy import Effect
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
@@ -92,6 +99,7 @@ class AsyncLedger(HasAgent):
         return known
 
     async def call_with_json(self, tool: Tool, arguments: str, options: CallOptions) -> Any:
+        check_fits(arguments)
         new = submission(self.agent, input_of(tool.name, arguments), role=Role.CALL, **options)
         await self.prepare()
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.

@@ -11,8 +11,10 @@ from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr, TypeA
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from workflow.common.errors import InputError, check_keywords
+from workflow.common.codes import CallError
+from workflow.common.errors import InputError, ToolError, check_keywords
 from workflow.common.text import dumps
+from workflow.definition.parameters import check_size
 from workflow.definition.schema import TYPE_ERRORS
 from workflow.definition.tool import Tool
 
@@ -30,6 +32,14 @@ def arguments_json(tool: Tool, arguments: Mapping[str, Any]) -> str:
         raise InputError(
             f"The arguments of {tool.name} have no JSON form. Give text, finite numbers, dates, models or lists."
         ) from None
+
+
+def check_fits(arguments: str) -> None:
+    """Refuse arguments that are too large to store, with the ToolError that a model would be given."""
+    try:
+        check_size(arguments)
+    except ValueError as error:
+        raise ToolError(CallError.INVALID_ARGUMENTS, str(error)) from None
 
 
 def check_validates_once(tool: Tool, text: str) -> None:
