@@ -107,7 +107,10 @@ def look_at_target(state: State, call: Call, now: Moment, observed: Observed) ->
 def undoing_of(call: Call, observed: Observed) -> Json:
     """The field `undoing` of the call's `ToolContext`."""
     target = observed.operations.get(call.plan.undoes) if call.plan and call.plan.undoes else None
-    return {"undoing": Undoing(target.id, loads(target.data or "null"))} if target else {}
+    if target is None:
+        return {}
+    is_erased = target.status is SUCCEEDED and target.data is None
+    return {"undoing": Undoing(target.id, loads(target.data or "null"), is_erased)}
 
 
 def unless_undone(state: State, replay: Replay, now: Moment, observed: Observed) -> CallAction | None:
