@@ -167,7 +167,7 @@ class Rules:
         said, operation = RESULT if succeeded else _REFUSAL, reading.operation
         report = deliveries.Report(OPERATION, succeeded, said, attempt)
         try:
-            after = deliveries.judged(operation, report, self._canon.now(0))
+            after = deliveries.after_report(operation, report, self._canon.now(0))
         except DecisionRefused:
             return None
         kept = {**operation.deliveries, operation.attempt: Delivery(succeeded, said)}

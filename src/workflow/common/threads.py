@@ -1,6 +1,7 @@
-"""Pools of daemon threads, since a hung tool must not keep its process from exiting.
+"""Runs blocking work and users' hooks off the event loop, in pools of threads.
 
-The event loop's own pool is never used: users' tools can fill it.
+They are daemon threads, since a hung tool must not keep its process from exiting. The event loop's own pool is never
+used, since users' tools can fill it.
 """
 
 import asyncio
@@ -22,9 +23,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30.0
+_MAX_TRACE_CHARS = 20_000
 
 
 def start_thread(name: str, target: Callable[[], object]) -> Thread:
+    """Start a daemon thread. Raises WorkflowError if the process can have no more."""
     thread = Thread(target=target, name=name, daemon=True)
     try:
         thread.start()
@@ -34,11 +37,14 @@ def start_thread(name: str, target: Callable[[], object]) -> Thread:
 
 
 class Threads:
+    """A pool that starts threads as they are needed, up to `limit`, and ends those that stay idle."""
+
     def __init__(self, name: str, limit: float = float("inf")) -> None:
         self._name, self._limit = name, limit
         self.reset()
 
     def reset(self) -> None:
+        """Forget every thread and all queued work, as a forked child must."""
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._lock = Lock()
         self._alive = 0
@@ -57,6 +63,7 @@ class Threads:
             return True
 
     def give_back(self) -> None:
+        """Count a thread as free again: its work is done, or its reservation will not be used."""
         with self._lock:
             self._free += 1
 
@@ -64,7 +71,7 @@ class Threads:
         self._work.put(partial(contextvars.copy_context().run, work))
 
     def submit(self, work: Callable[[], T]) -> "Future[T]":
-        """If no more threads can be started, the work waits for one that is there."""
+        """Run the work in a thread. If no more can be started, it waits for one that is there."""
         future: Future[T] = Future()
         with self._lock:
             try:
@@ -73,10 +80,11 @@ class Threads:
                 if not self._alive:
                     raise
             self._free -= 1
-        self.run_reserved(partial(_fulfil, future, work))
+        self.run_reserved(partial(_run_into, future, work))
         return future
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "asyncio.Future[T]":
+        """Like `submit`, with a future for the running event loop."""
         return asyncio.wrap_future(self.submit(partial(function, *args, **kwargs)))
 
     def close(self) -> None:
@@ -108,7 +116,7 @@ class Threads:
             self.give_back()
 
 
-def _fulfil(future: "Future[T]", work: Callable[[], T]) -> None:
+def _run_into(future: "Future[T]", work: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
@@ -122,9 +130,6 @@ helper_threads = Threads("workflow-helper")
 if hasattr(os, "register_at_fork"):
     for _pool in (tool_threads, helper_threads):
         os.register_at_fork(after_in_child=_pool.reset)
-
-
-_MAX_TRACE_CHARS = 20_000
 
 
 async def call_hook(timeout: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -153,4 +158,5 @@ async def call_hook(timeout: float, function: Callable[..., Any], /, *args: Any,
 
 
 def trace_of(error: BaseException) -> str:
+    """The end of an error's traceback, as text that can be stored."""
     return storable("".join(traceback.format_exception(error))[-_MAX_TRACE_CHARS:])

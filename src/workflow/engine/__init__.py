@@ -1,1 +1,1 @@
-"""The public faces."""
+"""The public classes: `Operator`, the engines and the ledgers."""

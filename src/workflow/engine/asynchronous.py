@@ -39,9 +39,11 @@ T = TypeVar("T")
 logger = logging.getLogger("workflow")
 
 
-def _threaded(
+def _in_thread(
     method: Callable[Concatenate[Operator, P], T],
 ) -> Callable[Concatenate["AsyncEngine", P], Coroutine[Any, Any, T]]:
+    """A method of `Operator` as a coroutine of `AsyncEngine`, which runs it in a helper thread."""
+
     @wraps(method)
     async def call(engine: "AsyncEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await helper_threads.call(method, engine.operator, *args, **kwargs)
@@ -50,17 +52,23 @@ def _threaded(
 
 
 class AsyncEngine:
-    """`database` is a URL; without one, WORKFLOW_DATABASE_URL, or an existing ./workflow.db."""
+    """Runs the tasks of some agents on the caller's event loop, and has the methods of `Operator`.
+
+        async with AsyncEngine([agent], "sqlite:///workflow.db") as engine:
+            task = await engine.run(agent, "Refund order 42.")
+
+    `database` is a URL. Without one, it is WORKFLOW_DATABASE_URL, or else an existing ./workflow.db.
+    """
 
     def __init__(self, agents: Iterable[Agent], database: str | None = None, **options: Unpack[EngineOptions]) -> None:
         check_keywords(options, EngineOptions)
         self.agents = check_agents(agents)
-        self._host = host = Host(self.agents, database, options, face="Engine")
+        self._host = host = Host(self.agents, database, options, blocking_class="Engine")
         self.store, self.operator, self.app = host.store, host.operator, host.app
         self._records, self._scheduler = host.records, host.scheduler
         self.deploys = self._scheduler.resources.deploys
         self.run_job = partial(running.run_job, self._scheduler, self._records)
-        self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
+        self._timed_waits: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
 
     async def __aenter__(self) -> Self:
@@ -82,29 +90,29 @@ class AsyncEngine:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
         self._host.stop()
 
-    get = _threaded(Operator.get)
-    get_many = _threaded(Operator.get_many)
-    ids = _threaded(Operator.ids)
-    counts = _threaded(Operator.counts)
-    stats = _threaded(Operator.stats)
-    batches = _threaded(Operator.batches)
-    pause = _threaded(Operator.pause)
-    unpause = _threaded(Operator.unpause)
-    unknown_operations = _threaded(Operator.unknown_operations)
-    approve = _threaded(Operator.approve)
-    deny = _threaded(Operator.deny)
-    retry = _threaded(Operator.retry)
-    resolve = _threaded(Operator.resolve)
-    deliver = _threaded(Operator.deliver)
-    undo = _threaded(Operator.undo)
-    recover = _threaded(Operator.recover)
-    audit = _threaded(Operator.audit)
-    verify = _threaded(Operator.verify)
-    seal = _threaded(Operator.seal)
-    timeline = _threaded(Operator.timeline)
-    request_body = _threaded(Operator.request_body)
-    erase = _threaded(Operator.erase)
-    prune = _threaded(Operator.prune)
+    get = _in_thread(Operator.get)
+    get_many = _in_thread(Operator.get_many)
+    ids = _in_thread(Operator.ids)
+    counts = _in_thread(Operator.counts)
+    stats = _in_thread(Operator.stats)
+    batches = _in_thread(Operator.batches)
+    pause = _in_thread(Operator.pause)
+    unpause = _in_thread(Operator.unpause)
+    unknown_operations = _in_thread(Operator.unknown_operations)
+    approve = _in_thread(Operator.approve)
+    deny = _in_thread(Operator.deny)
+    retry = _in_thread(Operator.retry)
+    resolve = _in_thread(Operator.resolve)
+    deliver = _in_thread(Operator.deliver)
+    undo = _in_thread(Operator.undo)
+    recover = _in_thread(Operator.recover)
+    audit = _in_thread(Operator.audit)
+    verify = _in_thread(Operator.verify)
+    seal = _in_thread(Operator.seal)
+    timeline = _in_thread(Operator.timeline)
+    request_body = _in_thread(Operator.request_body)
+    erase = _in_thread(Operator.erase)
+    prune = _in_thread(Operator.prune)
 
     async def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
         """Let an agent run although its keyed tools were renamed, dropped or keyed anew. Returns the changes."""
@@ -161,10 +169,10 @@ class AsyncEngine:
         if timeout is None:
             return await self._host.wait(row)
         # Stopping at each timeout would abandon, and pay again for, every response that is slower than the polling.
-        if id not in self._outlasting:
-            self._outlasting[id] = self._scheduler.spawn(self._host.wait(row))
-            self._outlasting[id].add_done_callback(lambda _: self._outlasting.pop(id))
-        done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
+        if id not in self._timed_waits:
+            self._timed_waits[id] = self._scheduler.spawn(self._host.wait(row))
+            self._timed_waits[id].add_done_callback(lambda _: self._timed_waits.pop(id))
+        done, _ = await asyncio.wait([self._timed_waits[id]], timeout=timeout)
         return done.pop().result() if done else await self.get(id)
 
     async def cancel(
@@ -323,4 +331,4 @@ class AsyncEngine:
             ).run_until_idle()
         self.last_stop = run.stopped
 
-    list = _threaded(Operator.list)
+    list = _in_thread(Operator.list)

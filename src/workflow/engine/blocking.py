@@ -1,4 +1,4 @@
-"""`Engine`: the blocking face of `AsyncEngine`."""
+"""`Engine`: the methods of `AsyncEngine`, as calls that block."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sequence
@@ -22,6 +22,8 @@ T = TypeVar("T")
 def _blocking(
     method: Callable[Concatenate[AsyncEngine, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Engine", P], T]:
+    """A coroutine of `AsyncEngine` as a blocking method of `Engine`."""
+
     @wraps(method)
     def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return run_blocking(partial(method, engine._engine, *args, **kwargs))
@@ -32,6 +34,8 @@ def _blocking(
 def _iterating(
     method: Callable[Concatenate[AsyncEngine, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate["Engine", P], Iterator[T]]:
+    """An asynchronous generator of `AsyncEngine` as a plain one of `Engine`."""
+
     @wraps(method)
     def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         items, loop = method(engine._engine, *args, **kwargs), own_loop()
@@ -53,6 +57,8 @@ def _iterating(
 
 
 def _delegated(method: Callable[Concatenate[Operator, P], T]) -> Callable[Concatenate["Engine", P], T]:
+    """A method of `Operator` as one of `Engine`. It runs in the caller's thread."""
+
     @wraps(method)
     def call(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(engine._engine.operator, *args, **kwargs)
@@ -61,7 +67,14 @@ def _delegated(method: Callable[Concatenate[Operator, P], T]) -> Callable[Concat
 
 
 class Engine:
-    """Runs tasks on an event loop of its own, so it works in scripts, in threads and in a notebook."""
+    """Runs the tasks of some agents, and has the methods of `Operator`.
+
+        with Engine([agent], "sqlite:///workflow.db") as engine:
+            task = engine.run(agent, "Refund order 42.")
+
+    It has an event loop of its own, so it works in scripts, in threads and in a notebook. `database` is a URL.
+    Without one, it is WORKFLOW_DATABASE_URL, or else an existing ./workflow.db.
+    """
 
     def __init__(self, agents: Iterable[Agent], database: str | None = None, **options: Unpack[EngineOptions]) -> None:
         self._engine = AsyncEngine(agents, database, **options)
@@ -84,6 +97,7 @@ class Engine:
 
     @property
     def last_stop(self) -> Stop | None:
+        """Why the latest `resume`, `batch` or `work` ended early, if it did."""
         return self._engine.last_stop
 
     def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> Iterator[Forecast]:

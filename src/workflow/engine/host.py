@@ -1,4 +1,4 @@
-"""What an engine and a ledger both stand on: a log, a scheduler, and the one event loop that may use them."""
+"""What an engine and a ledger share: a log, a scheduler, and the one event loop that may use them."""
 
 import asyncio
 import logging
@@ -41,6 +41,8 @@ logger = logging.getLogger("workflow")
 
 
 class EngineOptions(TypedDict, total=False):
+    """The keyword options of `Engine` and `AsyncEngine`."""
+
     lease: float  # seconds
     requests_per_minute: float | None
     tokens_per_minute: float | None
@@ -53,12 +55,14 @@ class EngineOptions(TypedDict, total=False):
 class Host:
     """Opens and closes the log and the scheduler of one engine or ledger, and runs single tasks for it."""
 
-    def __init__(self, agents: Mapping[str, Agent], database: str | None, options: EngineOptions, *, face: str) -> None:
-        """`face` is the blocking class that a caller on the wrong event loop is pointed to."""
+    def __init__(
+        self, agents: Mapping[str, Agent], database: str | None, options: EngineOptions, *, blocking_class: str
+    ) -> None:
+        """`blocking_class` names the class that a caller on the wrong event loop is told to use."""
         lease = options.get("lease", DEFAULT_LEASE_SECONDS)
         rates = Rates(options.get("requests_per_minute"), options.get("tokens_per_minute"))
         check_positive(lease=lease, **rates._asdict())
-        self.agents, self._face = agents, face
+        self.agents, self._blocking_class = agents, blocking_class
         self.store = store_at(
             database,
             runs_tasks=True,
@@ -84,8 +88,8 @@ class Host:
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise InputError(
-                f"This {self._face.lower()} belongs to another event loop. "
-                f"Open one in each asyncio.run, or use {self._face}."
+                f"This {self._blocking_class.lower()} belongs to another event loop. "
+                f"Open one in each asyncio.run, or use {self._blocking_class}."
             )
         if not self.store.is_open:
             await helper_threads.call(self.store.open)
@@ -200,6 +204,7 @@ class Host:
         return await self.resume(run, row)
 
     async def wait(self, row: TaskRow) -> Task:
+        """Like `resume`, in a run of its own."""
         async with self.scheduler.running(Run(many=False)) as run:
             return await self.resume(run, row)
 

@@ -16,8 +16,7 @@ from workflow.definition.tool import Tool
 from workflow.engine.event_loops import run_blocking
 from workflow.engine.host import EngineOptions, Host
 from workflow.features.direct.open_calls import OpenCalls
-from workflow.features.direct.outcome import blocked_by, result_of
-from workflow.features.direct.program import input_of
+from workflow.features.direct.program import blocked_by, input_of, result_of
 from workflow.features.direct.wrapping import (
     CallOptions,
     WrapOptions,
@@ -36,6 +35,8 @@ DEFAULT_NAME = "ledger"
 
 
 class LedgerOptions(TypedDict, total=False):
+    """The keyword options of `Ledger` and `AsyncLedger`."""
+
     name: str  # the agent that its calls are stored under
     lifespan: Callable[..., Any] | None
     mask: Iterable[str | re.Pattern[str]]
@@ -60,7 +61,9 @@ class AsyncLedger(HasAgent):
         )
         self.agent.check_tools()
         # The options that are not the agent's are those of an engine.
-        self._host = host = Host({self.agent.name: self.agent}, database, cast(EngineOptions, options), face="Ledger")
+        self._host = host = Host(
+            {self.agent.name: self.agent}, database, cast(EngineOptions, options), blocking_class="Ledger"
+        )
         self.operator, self._records, self._scheduler = host.operator, host.records, host.scheduler
         self._open_calls = OpenCalls(host.store)
 
@@ -90,6 +93,7 @@ class AsyncLedger(HasAgent):
         return Wrapping(self.tool(tool), options).awaitable(self.call_with_json)
 
     def tool(self, tool: Tool | str) -> Tool:
+        """This ledger's tool, given as itself or by its name. Raises InputError for any other."""
         name = tool if isinstance(tool, str) else getattr(tool, "name", getattr(tool, "__name__", "That"))
         known = self.agent.tools.get(name)
         if known is None or not (isinstance(tool, str) or tool is known):
@@ -99,16 +103,17 @@ class AsyncLedger(HasAgent):
         return known
 
     async def call_with_json(self, tool: Tool, arguments: str, options: CallOptions) -> Any:
+        """Like `call`, with the arguments already written as JSON and the options checked."""
         check_fits(arguments)
         new = submission(self.agent, input_of(tool.name, arguments), role=Role.CALL, **options)
         await self.prepare()
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
-        joins = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
-        lock = self._open_calls.lock(new.fingerprint) if joins else nullcontext()
+        may_continue = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
+        lock = self._open_calls.lock(new.fingerprint) if may_continue else nullcontext()
         async with self._scheduler.running(Run(many=False)) as run, lock:
-            row = await self._task_to_continue(run, new.fingerprint) if joins else None
+            row = await self._task_to_continue(run, new.fingerprint) if may_continue else None
             task = await (self._resume(run, row) if row else self._host.run(run, new))
-            return result_of(await self._past_other_tasks(run, task))
+            return result_of(await self._settle_awaited_operation(run, task))
 
     async def _task_to_continue(self, run: Run, fingerprint: str) -> TaskRow | None:
         """The unfinished task that a call continues, if any. Outdated ones are finished, as there may be no worker."""
@@ -118,8 +123,11 @@ class AsyncLedger(HasAgent):
                 await self._resume(run, row)  # its operation has succeeded, so it starts nothing
         return found.current[0] if found.current else None
 
-    async def _past_other_tasks(self, run: Run, task: Task) -> Task:
-        """A call with other arguments may have left the operation in doubt, and there may be no worker to settle it."""
+    async def _settle_awaited_operation(self, run: Run, task: Task) -> Task:
+        """Resume whichever task's operation this one waits for, and then this one. Raises Blocked if that is held.
+
+        A call with other arguments may have left the operation in doubt, and there may be no worker to settle it.
+        """
         while task.waiting and task.waiting.reason == WaitReason.OPERATION and not run.stopped:
             waited_for = (await self._host.row(task.id)).operation_id
             before = await helper_threads.call(self._records.operation, waited_for or "")
@@ -132,7 +140,7 @@ class AsyncLedger(HasAgent):
         return task
 
     async def _resume(self, run: Run, row: TaskRow) -> Task:
-        """Another agent's task is not waited for, since it may have no worker."""
+        """Take a task of this ledger to its rest. Another agent's is returned as it is, since it may have no worker."""
         return await (self._host.resume(run, row) if row.agent == self.agent.name else self._host.result(row.id, None))
 
 

@@ -1,4 +1,4 @@
-"""Checks what a caller submits, and gathers what a follow-up or a task of a thread inherits."""
+"""Makes a task of what a caller submits: its options, its files, and the history that it continues."""
 
 import base64
 import os
@@ -19,8 +19,15 @@ from workflow.features.threads.follow_ups import check_parent, follow_up
 from workflow.ledger.attachments import media_type
 from workflow.store.new_tasks import Input, NewTask, start_time, submission
 
+# The API's limit for one request.
+MAX_FILE_BYTES = 50_000_000
+# The API sees other pictures, such as SVG, only as files.
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
 
 class TaskOptions(TypedDict, total=False):
+    """The keyword options of `run`, `stream` and `submit`."""
+
     id: str | None
     tenant: str | None
     context: Mapping[str, Any] | None
@@ -29,12 +36,13 @@ class TaskOptions(TypedDict, total=False):
     follows: str | None  # the id of a finished task whose history this one continues
     thread: str | None  # its tasks run one at a time, in order, each following the one before
     instructions: str | None  # in place of the agent's
+    model: str | None  # likewise
     priority: int  # workers take higher ones first
     not_before: datetime | timedelta | None
-    model: str | None  # likewise
 
 
 async def checked_submission(host: Host, agent: Agent | str, input: Input, options: TaskOptions) -> NewTask:
+    """The task that a caller asks for, not yet stored. Raises InputError."""
     check_keywords(options, TaskOptions)
     known = host.app.agent(agent)
     await host.open()
@@ -66,27 +74,23 @@ async def checked_submission(host: Host, agent: Agent | str, input: Input, optio
     return await host.store.read_async(partial(follow_up, new=new, parent=parent, now=host.store.clock.moment()))
 
 
-# The API's limit for one request.
-MAX_FILE_BYTES = 50_000_000
-# The API sees other pictures, such as SVG, only as files.
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-
-
 def with_files(input: Input, files: Sequence[str | os.PathLike[str]]) -> Input:
+    """The input as a list of items, with the files' content added as the user's."""
     paths = [files] if isinstance(files, str | os.PathLike) else files
     if not isinstance(paths, Iterable) or not isinstance(input, str | list | tuple):
         raise InputError("Give the input as text or a list of items, and the files as a list of paths.")
     parts, room = [], MAX_FILE_BYTES
     for path in paths:
-        content = _read(path, room)
+        content = _read_file(path, room)
         room -= len(content)
-        parts.append(_part(Path(path), content))
+        parts.append(_input_part(Path(path), content))
     if isinstance(input, str):
         return [{"role": "user", "content": [{"type": "input_text", "text": input}, *parts]}]
     return [*input, {"role": "user", "content": parts}]
 
 
-def _read(path: str | os.PathLike[str], room: int) -> bytes:
+def _read_file(path: str | os.PathLike[str], room: int) -> bytes:
+    """A file's content. Raises InputError if it cannot be read, is empty, or has over `room` bytes."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(room + 1)  # a pipe has no size to ask for
@@ -101,7 +105,7 @@ def _read(path: str | os.PathLike[str], room: int) -> bytes:
     return content
 
 
-def _part(path: Path, content: bytes) -> Json:
+def _input_part(path: Path, content: bytes) -> Json:
     kind = media_type(path)
     url = f"data:{kind};base64,{base64.b64encode(content).decode()}"
     if kind in _IMAGES:

@@ -23,7 +23,10 @@ _IMAGES = {"png": rb"\x89PNG\r\n", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8[79]a
 
 
 class Attachment:
-    """Content that cannot be sent is no error here: the tool may already have had its effect."""
+    """An image or a file in a tool's result.
+
+    Content that cannot be sent is no error here, since the tool may already have had its effect.
+    """
 
     def __init__(self, source: Source | None, url: str | None, file_id: str | None) -> None:
         if [source, url, file_id].count(None) != 2:
@@ -33,7 +36,7 @@ class Attachment:
         self._url, self._file_id = url, file_id
 
     def part(self) -> Json | None:
-        """As the API takes it, or None if the API would refuse it."""
+        """The content part that the API takes for it, or None if the API would refuse it."""
         raise NotImplementedError
 
     def _data_url(self, kind: str) -> str:
@@ -92,6 +95,7 @@ class File(Attachment):
 
 
 def media_type(name: str | Path) -> str:
+    """The media type that a file's name suggests."""
     kind, compression = mimetypes.guess_type(name, strict=False)
     # The guess for a.png.gz is of what it would be once unpacked.
     return "application/octet-stream" if kind is None or compression else kind

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from workflow.common.clock import Timer
 from workflow.common.codes import AttemptOutcome
-from workflow.common.errors import DatabaseError, LogRewound, ToolError
+from workflow.common.errors import Command, DatabaseError, LogRewound, ToolError
 from workflow.common.threads import helper_threads, tool_threads, trace_of
 from workflow.database.outages import DatabaseAway
 from workflow.database.store import Store
@@ -31,6 +31,8 @@ _STORE_AGAIN_SECONDS = 2.0
 
 
 class Work(NamedTuple):
+    """A tool's function, bound to the arguments of one attempt."""
+
     name: str
     call: Callable[[Any], Any]  # takes the connection of a transactional attempt, or None
     is_async: bool  # if not, its caller has reserved one of `tool_threads`
@@ -71,6 +73,8 @@ class Attempts:
 
 
 class RunningAttempt:
+    """Runs one attempt in a thread or on the event loop, times it out, and sees that its end is recorded."""
+
     def __init__(
         self,
         attempts: Attempts,
@@ -100,6 +104,7 @@ class RunningAttempt:
         return self._end is not None
 
     def launch(self) -> None:
+        """Enter the tool. Its start must have been stored."""
         self._timer = self._loop.call_later(self.seconds_left(), self._time_out)
         if self.operation is not None:
             self._attempts.awaited.add(self)
@@ -110,17 +115,21 @@ class RunningAttempt:
             tool_threads.run_reserved(self._run_blocking)
 
     def never_launch(self) -> None:
+        """End it as not entered."""
         self.discard()
         self._report(AttemptEnd(AttemptOutcome.NOT_ENTERED))
 
     def discard(self) -> None:
-        """Its start was not stored."""
+        """Give back the thread that was reserved for it, since it will not be launched."""
         if self._holds_thread:
             self._holds_thread = False
             tool_threads.give_back()
 
     def abandon(self) -> None:
-        """Its start may have been stored although the commit failed, and would then say that it is running."""
+        """Record a late end for an attempt that will not be launched.
+
+        Its start may have been stored although the commit failed, and would then say that it is running.
+        """
         self._end = AttemptEnd(AttemptOutcome.NOT_ENTERED)
         self.leave(recorded=False)
 
@@ -165,6 +174,7 @@ class RunningAttempt:
             self._loop.call_soon_threadsafe(self._report, end)
 
     def _transact(self, connection: Any) -> tuple[AttemptEnd, Operation | None]:
+        """Call a transactional tool. Returns its end, and if it succeeded, the operation to commit with its writes."""
         end = self._call(connection)
         if (result := self._result(end)) is None or self.operation is None:
             return end, None
@@ -217,6 +227,7 @@ class RunningAttempt:
             self._store.probe(f"{point} {self._work.name}")
 
     def _ended(self, end: AttemptEnd) -> None:
+        """Note that the tool's code has stopped, and record that if no driver will."""
         with self._lock:
             if self.has_ended:  # a coroutine that was cut off ends again on being collected
                 return
@@ -233,6 +244,7 @@ class RunningAttempt:
             helper_threads.submit(self._transaction.revoke)
 
     def _report(self, end: AttemptEnd) -> None:
+        """Tell the driver how the attempt ended. Only the first report counts."""
         if self.reported is None:
             self.reported = end
             if self._timer:
@@ -266,9 +278,9 @@ class RunningAttempt:
                 break
             stored = write()
         if error and has_result:
-            advice = f"Record that with: workflow resolve {operation_id} --applied RESULT_JSON"
+            advice = f"Record that with: {Command('resolve', [operation_id], ['--applied', 'RESULT_JSON'])}"
             if isinstance(error, LogRewound):
-                advice = "Put it back with: workflow recover --from FILE"
+                advice = f"Put it back with: {Command('recover', options=['--from', 'FILE'])}"
             logger.error("Operation %s succeeded, but the log may not say so. %s\n%s", operation_id, advice, error)
         elif error:
             logger.error("The late end of operation %s could not be stored: %s", operation_id, error)

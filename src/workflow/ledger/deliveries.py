@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Verdict
-from workflow.common.errors import DecisionRefused, NotFound
+from workflow.common.errors import Command, DecisionRefused, NotFound
 from workflow.common.text import Json, loads
 from workflow.database.tables import events
 from workflow.ledger import waiters
@@ -37,6 +37,8 @@ _ADVICE = {
 
 
 class Report(NamedTuple):
+    """What the other side says of an attempt."""
+
     operation_id: str
     succeeded: bool
     json: str  # the result or the error
@@ -45,16 +47,21 @@ class Report(NamedTuple):
 
 
 class Delivered(NamedTuple):
+    """An operation as a delivery left it, and the ids of the tasks that this made due."""
+
     operation: Operation
     woken: list[str]
 
 
 def deliver(connection: Connection, report: Report, author: Json, now: Moment, *, dry_run: bool = False) -> Delivered:
-    """`author` has the columns that say who made it. Raises NotFound or DecisionRefused, with nothing changed."""
+    """Store a report, and wake whoever waits for it. Raises NotFound or DecisionRefused, with nothing changed.
+
+    `author` has the columns that say who made it.
+    """
     operation = (read_operation if dry_run else lock_operation)(connection, report.operation_id, now)
     if operation is None:
         raise NotFound(f"There is no operation {report.operation_id}. Give the ctx.operation_id of the pending tool.")
-    after = judged(operation, report, now)
+    after = after_report(operation, report, now)
     if after is None or dry_run:
         return Delivered(operation, [])
     store_operation(connection, after)
@@ -65,18 +72,18 @@ def deliver(connection: Connection, report: Report, author: Json, now: Moment, *
     return Delivered(after, waiters.wake(connection, after.id) + waiters.wake_owner(connection, after.task_id))
 
 
-def judged(operation: Operation, report: Report, now: Moment) -> Operation | None:
-    """None if the log already says as much."""
-    see = f"Nothing was changed. See: workflow show {operation.id}"
+def after_report(operation: Operation, report: Report, now: Moment) -> Operation | None:
+    """The operation as the report leaves it, or None if the log already says as much. Raises DecisionRefused."""
+    see = "Nothing was changed. See:", Command("show", [operation.id])
     if earlier := operation.deliveries.get(report.attempt or operation.attempt):
         if earlier.succeeded == report.succeeded and (not earlier.json or loads(earlier.json) == loads(report.json)):
             return None
-        raise DecisionRefused(f"Another outcome has already been delivered for operation {operation.id}. {see}")
+        raise DecisionRefused(f"Another outcome has already been delivered for operation {operation.id}.", *see)
     if not operation.unsettled:
         if (operation.status is SUCCEEDED) == report.succeeded:
             return None
         settled = f"has already {operation.status} (settled by {operation.settled_by})"
-        raise DecisionRefused(f"Operation {operation.id} {settled}, which this delivery contradicts. {see}")
+        raise DecisionRefused(f"Operation {operation.id} {settled}, which this delivery contradicts.", *see)
     if report.succeeded:
         after = transition(
             operation, DeliverResult(Result(json=report.json, masked=report.masked), report.attempt), now

@@ -19,16 +19,19 @@ def _head(call_id: str | None) -> str:
 
 
 def success(data_json: str, *, call_id: str | None, replayed: bool = False) -> str:
+    """The envelope of a result. It names its call only if `call_id` is given."""
     flags = '"ok":true,"replayed":true,' if replayed else '"ok":true,'
     return f"{_head(call_id)}{flags}{DATA_KEY}{data_json}{SUCCESS_TAIL}"
 
 
 def failure(code: str, message: str, retryable: bool, *, call_id: str | None) -> str:
+    """The envelope of an error, whose code and message are cut to their limit."""
     error = dumps({"code": code[:MAX_ERROR_CHARS], "message": message[:MAX_ERROR_CHARS], "retryable": retryable})
     return f'{_head(call_id)}"ok":false,{DATA_KEY}null,"error":{error}}}'
 
 
 def data_of(success_envelope: str) -> str:
+    """The JSON of the result in an envelope."""
     return success_envelope[success_envelope.index(DATA_KEY) + len(DATA_KEY) : -len(SUCCESS_TAIL)]
 
 

@@ -46,7 +46,10 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Identity:
-    """`key` is for auditors, with sensitive values masked. `digest` covers the compared arguments."""
+    """The operation that a call stands for.
+
+    `key` is for auditors, with sensitive values masked. `digest` covers the compared arguments.
+    """
 
     operation_id: str
     key: Any
@@ -63,6 +66,7 @@ class Keying(NamedTuple):
 
 
 def fingerprint(value: Any, length: int) -> str:
+    """A hash of a value's canonical form, in `length` hexadecimal digits."""
     return hashlib.sha256(_encode(_canonical(value)).encode(errors="surrogatepass")).hexdigest()[:length]
 
 
@@ -72,8 +76,13 @@ def generation_id(first_id: str, generation: int) -> str:
 
 
 def undo_id(operation_id: str) -> str:
-    """An operation has one undo, whichever tool or task asks for it. It is stored, so it must not change."""
+    """The id of an operation's one undo, whichever tool or task asks for it. It is stored, so it must not change."""
     return f"op_{fingerprint(['undo', operation_id], 32)}"
+
+
+def started_id(role: str, *cause: object) -> str:
+    """The id of a task that another starts. It follows from the cause, and is stored, so it must not change."""
+    return f"{role}_{fingerprint(cause, 32)}"
 
 
 def likeness(tool: str, task_id: str | None, key: Any, tenant: str | None) -> tuple[int, int]:
@@ -90,7 +99,10 @@ def _whole_number(plain: Any) -> int:
 
 
 def _loose(canonical: Any) -> Any:
-    """Less case, surrounding space, Unicode form, leading zeros, and the difference between 7 and "7"."""
+    """A canonical form that ignores spelling.
+
+    That is case, surrounding space, Unicode form, leading zeros, and the difference between 7 and "7".
+    """
     if isinstance(canonical, list):
         # An absurd exponent is not written out.
         if canonical[:1] == ["number"] and isinstance(text := canonical[-1], str) and len(text.partition("e")[2]) < 4:
@@ -124,6 +136,7 @@ def earlier_forms(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
 
 
 def model_defaults(model: type[BaseModel]) -> dict[str, Any]:
+    """The defaults of a model's optional fields, but for those that depend on other fields."""
     optional = {name: field for name, field in model.model_fields.items() if not field.is_required()}
     return {
         name: field.get_default(call_default_factory=True)
@@ -140,6 +153,7 @@ def _defaults(value: Any) -> Mapping[str, Any]:
 
 
 def _number(value: int | float | Decimal) -> str:
+    """A number's canonical text, which is the same for 1, 1.0 and Decimal("1.00")."""
     if isinstance(value, float):
         value = int(value) if value.is_integer() else Decimal(float.__repr__(value))
     # Not Decimal.normalize, which rounds to the context's precision.
@@ -151,6 +165,7 @@ def _number(value: int | float | Decimal) -> str:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The members of a mapping, a model or a dataclass. None for any other value."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, BaseModel):
@@ -161,7 +176,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _canonical(value: Any) -> Any:
-    """Null, a boolean, a string, or a list that starts with its kind."""
+    """A value's canonical form: null, a boolean, a string, or a list that starts with its kind."""
     if isinstance(value, Enum):
         return _canonical(value.value)
     if value is None or isinstance(value, str | bool):
@@ -244,8 +259,3 @@ def _hidden_names(value: Any, sensitive: frozenset[str]) -> set[str]:
     declared = type(value).model_fields.items() if isinstance(value, BaseModel) else ()
     aliased = (name for name, field in declared if field.alias in sensitive or str(field.validation_alias) in sensitive)
     return {*sensitive, *aliased}
-
-
-def started_id(role: str, *cause: object) -> str:
-    """The id of a task that another starts. It follows from the cause, and is stored, so it must not change."""
-    return f"{role}_{fingerprint(cause, 32)}"

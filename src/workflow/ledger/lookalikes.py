@@ -43,7 +43,7 @@ def among_starts(connection: Connection, starts: Sequence[Operation]) -> set[str
 
 @cache
 def _query(dialect: str) -> TextClause:
-    """Written as two look-ups, so that a key that thousands of tenants use costs no more than any other."""
+    """The query for `find`. It has two look-ups, so that a key which thousands of tenants use costs no more."""
     same_key = """
         SELECT o.id FROM workflow_operations o
         WHERE o.tool = r.tool AND o.key_likeness = r.key_likeness AND o.id <> r.id AND o.status <> 'failed'

@@ -87,11 +87,15 @@ class Awaiting(NamedTuple):
 
 
 class Delivery(NamedTuple):
+    """What the other side reported of one attempt."""
+
     succeeded: bool
     json: str | None  # the result or the error; None once erased
 
 
 class Operation(NamedTuple):
+    """One version of an operation, with what was read along with its row."""
+
     id: str
     tenant: str | None
     tool: str  # the name that it is recorded under
@@ -310,7 +314,7 @@ Event = (
 
 
 class Objection(Enum):
-    """Each finishes a sentence that begins with the operation's name."""
+    """Why an event is refused. Each finishes a sentence that begins with the operation's name."""
 
     NOT_NOW = "is {status}"
     ANOTHER_CALLS = "has an unknown attempt of another call"
@@ -326,21 +330,29 @@ class Objection(Enum):
 
 
 class Refused(NamedTuple):
+    """What `transition` gives for an event that cannot happen."""
+
     objection: Objection
     message: str
 
 
 class Guard(NamedTuple):
+    """A condition of a rule. If it does not hold, the event is refused with its objection."""
+
     objection: Objection
     allows: Callable[[Operation, Any, Moment], bool]
 
 
 class Case(NamedTuple):
+    """A condition that chooses between rules. If it does not hold, the next rule is tried."""
+
     label: str
     holds: Callable[[Operation, Any], bool]
 
 
 class Rule(NamedTuple):
+    """One row of `RULES`: in these statuses, this event leads to that status."""
+
     before: tuple[OperationStatus, ...]
     event: type[Event]
     after: OperationStatus | None  # None leaves the status as it is
@@ -427,7 +439,7 @@ def transition(operation: Operation, event: Event, now: Moment) -> Operation | R
 
 
 def must(outcome: Operation | Refused) -> Operation:
-    """For a caller that has made sure that its event is allowed."""
+    """The operation that `transition` gave, for a caller that has made sure that its event is allowed."""
     if isinstance(outcome, Refused):
         raise RuntimeError(outcome.message)
     return outcome
@@ -497,7 +509,10 @@ def _started(operation: Operation, start: Start, now: Moment) -> dict[str, Any]:
 
 
 def _doubted(operation: Operation, doubt: Doubt, now: Moment) -> dict[str, Any]:
-    """The forgotten attempt may have had another idempotency key, so no window makes a rerun safe."""
+    """What a `Doubt` changes.
+
+    The forgotten attempt may have had another idempotency key, so no window makes a rerun safe.
+    """
     start, changes = doubt.attempt, dict[str, Any]()
     if not operation.unsettled or operation.task_id == NO_TASK:
         changes = _started(operation, start, now) | {"is_rerun": False}
@@ -511,22 +526,27 @@ def _doubted(operation: Operation, doubt: Doubt, now: Moment) -> dict[str, Any]:
 
 
 def _ended(operation: Operation, still_open: list[OpenAttempt], now: Moment) -> dict[str, Any]:
-    """Code that ran past its deadline may have sent its request just before it stopped."""
+    """What changes when an attempt's code stops. Past its deadline, it may have sent its request just before."""
     return {"open_attempts": tuple(still_open), "landing": _landing(operation, now, operation.policy.settle)}
 
 
 def _landing(operation: Operation, now: Moment, at_least: float) -> Timer:
-    """Started anew from `now`, so that from here on it is measured by this host's monotonic clock."""
+    """The operation's `landing`, with at least so many seconds left.
+
+    It starts anew from `now`, so that from here on it is measured by this host's monotonic clock.
+    """
     return Timer(now, max(operation.landing.left(now), at_least))
 
 
 def _redeclared(operation: Operation, today: Policy) -> Operation:
+    """The operation under the more cautious of its own policy and today's."""
     policy, landing = operation.policy.cautious(today), operation.landing
     longer = Timer(landing.start, landing.seconds + policy.reach - operation.policy.reach)
     return operation._replace(policy=policy, landing=longer)
 
 
 def _settlement(event: Event, now: Moment) -> dict[str, Any]:
+    """What changes when the event settles the operation."""
     match event:
         case Succeed():
             by, result = BY_TOOL, event.result

@@ -8,6 +8,8 @@ CREATE_JOB = "batch_api:create_job"
 
 
 class Effect(StrEnum):
+    """What kind of effect a tool has."""
+
     READ = "read"
     TRANSACTIONAL = "transactional"
     IDEMPOTENT = "idempotent"
@@ -15,12 +17,12 @@ class Effect(StrEnum):
 
     @property
     def can_be_unknown(self) -> bool:
-        """A read changes nothing, and a transaction that is cut off is rolled back."""
+        """Whether an attempt can be in doubt. A read changes nothing, and a transaction is rolled back."""
         return self in (Effect.IDEMPOTENT, Effect.WRITE)
 
 
 class Policy(NamedTuple):
-    """Times are seconds."""
+    """The options of a tool that say when it may be attempted again. Times are seconds."""
 
     effect: Effect
     timeout: float
@@ -34,7 +36,7 @@ class Policy(NamedTuple):
         return self.timeout + self.settle
 
     def cautious(self, other: "Policy") -> "Policy":
-        """For an attempt in doubt: of two declarations, whichever assumes less in each option."""
+        """The policy for an attempt in doubt: of two declarations, whichever assumes less in each option."""
         return Policy(
             self.effect,
             max(self.timeout, other.timeout),

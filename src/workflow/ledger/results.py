@@ -21,7 +21,7 @@ from workflow.ledger import attachments, envelope
 
 logger = logging.getLogger("workflow")
 
-_NAMED_LOSSES = 10
+_MAX_NAMED_PARTS = 10
 # Python refuses to write out or read back an integer of over 4,300 digits.
 _TOO_LARGE_AN_INTEGER = 10**4300
 _NOT_LOADED = object()
@@ -55,12 +55,12 @@ class _TooDeep(Exception):
 
 
 class _Conversion:
-    """One pass, since a result may hold an iterator."""
+    """Turns one result into JSON, and notes what it leaves out. It makes one pass, as a result may hold an iterator."""
 
     def __init__(self) -> None:
         self.unawaited = False
         self.error: Exception | None = None  # what reading the result itself raised
-        self._losses: list[tuple[Place, str]] = []
+        self._left_out: list[tuple[Place, str]] = []
         self._within: set[int] = set()
         self._set_aside: dict[str, object] = {}  # what Pydantic met inside a model and does not know, by stand-in
 
@@ -70,22 +70,24 @@ class _Conversion:
         if len(text) > envelope.MAX_RESULT_CHARS and isinstance(plain, dict):
             excess = len(text) - envelope.MAX_RESULT_CHARS
             sizes = sorted(((len(dumps(part)), name) for name, part in plain.items()), reverse=True)
-            for size, name in sizes[:_NAMED_LOSSES]:
+            for size, name in sizes[:_MAX_NAMED_PARTS]:
                 if excess > 0:
-                    plain[name] = self._lost((name,), "is too large")
+                    plain[name] = self._leave_out((name,), "is too large")
                     excess -= size - len(dumps(plain[name]))
             text = dumps(plain)
-        return text if len(text) <= envelope.MAX_RESULT_CHARS else dumps(self._lost((), "is too large"))
+        return text if len(text) <= envelope.MAX_RESULT_CHARS else dumps(self._leave_out((), "is too large"))
 
     def report(self) -> str | None:
-        if not self._losses:
+        """A sentence that names the parts which were left out, or None if there are none."""
+        if not self._left_out:
             return None
-        named = "; ".join(f"{_spelled(place)} {why}" for place, why in self._losses[:_NAMED_LOSSES])
-        more = len(self._losses) - _NAMED_LOSSES
+        named = "; ".join(f"{_path_text(place)} {why}" for place, why in self._left_out[:_MAX_NAMED_PARTS])
+        more = len(self._left_out) - _MAX_NAMED_PARTS
         return f"Left out: {named}{f'; and {more:,} more' if more > 0 else ''}."
 
-    def _lost(self, place: Place, why: str) -> Any:
-        self._losses.append((place, why))
+    def _leave_out(self, place: Place, why: str) -> Any:
+        """Note that a part is left out, and return what goes in its place."""
+        self._left_out.append((place, why))
         return {"unavailable": f"This value {why}."} if place else loads(envelope.unavailable(why))
 
     def _plain(self, value: Any, place: Place) -> Any:
@@ -95,22 +97,22 @@ class _Conversion:
         if kind is float:
             return value if math.isfinite(value) else None
         if kind is int:
-            return value if abs(value) < _TOO_LARGE_AN_INTEGER else self._lost(place, "has too many digits")
+            return value if abs(value) < _TOO_LARGE_AN_INTEGER else self._leave_out(place, "has too many digits")
         if value is None or kind is bool:
             return value
         if id(value) in self._within:
-            return self._lost(place, "contains itself")
+            return self._leave_out(place, "contains itself")
         self._within.add(id(value))
         try:
             return self._converted(value, place)
         except (_TooDeep, RecursionError):
             if len(place) > 1 or (place and isinstance(place[0], int)):
                 raise
-            return self._lost(place, "is nested too deeply")
+            return self._leave_out(place, "is nested too deeply")
         except Exception as error:
             self.error = self.error if place else error
             # Neither its repr nor its attributes are used: a client's or a response's can hold a key.
-            return self._lost(place, f"cannot be written as JSON ({kind.__name__})")
+            return self._leave_out(place, f"cannot be written as JSON ({kind.__name__})")
         finally:
             self._within.discard(id(value))
 
@@ -119,10 +121,12 @@ class _Conversion:
             self.unawaited = True
             return value.close() if isinstance(value, CoroutineType) else None
         if value is _NOT_LOADED:
-            return self._lost(place, "was not loaded from the database")
+            return self._leave_out(place, "was not loaded from the database")
         if isinstance(value, attachments.Attachment):
             part = value.part()
-            return {attachments.KEY: part} if part else self._lost(place, "is empty, or not a PNG, JPEG, GIF or WebP")
+            return (
+                {attachments.KEY: part} if part else self._leave_out(place, "is empty, or not a PNG, JPEG, GIF or WebP")
+            )
         if type(value) in (dict, list, tuple) or isinstance(value, Iterator):
             if len(place) >= MAX_DEPTH:
                 raise _TooDeep
@@ -136,7 +140,7 @@ class _Conversion:
             form = to_jsonable_python(value, fallback=lambda part: self._stand_in(part, value))
             if form is not value:
                 return self._plain(form, place)
-        return self._plain(_own_form(value), place)
+        return self._plain(_fallback_form(value), place)
 
     def _stand_in(self, part: object, whole: object) -> str:
         if part is whole:
@@ -155,8 +159,8 @@ class _Conversion:
         return self._name(plain, place) if isinstance(plain, str) else dumps(plain)
 
 
-def _own_form(value: Any) -> Any:
-    """Of something that Pydantic could not convert as a whole. Raises if it has none."""
+def _fallback_form(value: Any) -> Any:
+    """A plainer form of something that Pydantic could not convert as a whole. Raises if it has none."""
     if isinstance(value, float):
         return float(value)
     if serializer := getattr(type(value), "__pydantic_serializer__", None):  # it knows which fields are excluded
@@ -182,8 +186,11 @@ def _columns(state: Any) -> dict[str, Any]:
     return {column.key: known.get(column.key, _NOT_LOADED) for column in state.mapper.column_attrs}
 
 
-def _spelled(place: Place) -> str:
-    """A key that is not a field's name may be someone's data, which a log line must not hold."""
+def _path_text(place: Place) -> str:
+    """A place in a result, such as `result.rows[2]`.
+
+    A key that is not a field's name is left out. It may be someone's data, which a log line must not hold.
+    """
     return "result" + "".join(
         f"[{step}]" if isinstance(step, int) else f".{step}" if step.isidentifier() else "[...]" for step in place
     )

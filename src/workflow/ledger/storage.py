@@ -51,6 +51,7 @@ class Stale(Exception):
 
 
 def read_operation(connection: Connection, operation_id: str, now: Moment) -> Operation | None:
+    """An operation with its result, verdicts and deliveries, and the state of its workers. None if it has no row."""
     row = connection.execute(_WITH_OUTPUT, {"id": operation_id}).mappings().first()
     if row is None:
         return None
@@ -68,17 +69,22 @@ def read_operation(connection: Connection, operation_id: str, now: Moment) -> Op
 
 
 def lock_operation(connection: Connection, operation_id: str, now: Moment) -> Operation | None:
+    """Like `read_operation`, with the row locked until the transaction ends."""
     connection.execute(select(operations.c.id).where(operations.c.id == operation_id).with_for_update()).all()
     return read_operation(connection, operation_id, now)
 
 
 def store_operation(connection: Connection, operation: Operation) -> None:
+    """Store an operation over the version before it. Raises Stale if that is not the stored one."""
     if not swap_operations(connection, [operation]):
         raise Stale
 
 
 def replace_operation(connection: Connection, operation: Operation) -> None:
-    """For a write that no check for a rewind precedes. A row that a restore has taken away is not made anew."""
+    """Like `store_operation`, for a write that no check for a rewind precedes.
+
+    A row that a restore has taken away is not made anew.
+    """
     if not bulk.run(connection, _swap(connection.dialect.name, _STILL_THERE), [to_row(operation)]):
         raise Stale
 
@@ -120,6 +126,7 @@ def _swap(dialect: str, condition: str = "") -> TextClause:
 def _with_their_workers(
     connection: Connection, attempts: tuple[OpenAttempt, ...], now: Moment
 ) -> tuple[OpenAttempt, ...]:
+    """The open attempts, each with whether its worker is gone or silent."""
     found = liveness.read_workers(connection, now, {each.worker for each in attempts}) if attempts else {}
     return tuple(
         each._replace(worker_gone=worker.gone, lapsed_lease=worker.lease if worker.is_silent else None)
@@ -163,6 +170,7 @@ def to_row(operation: Operation) -> Json:
 
 
 def _attempts(operation: Operation) -> Json:
+    """The JSON of the column `attempts`: what is known of those that may yet take effect."""
     return {
         "policy": operation.policy[1:],
         "open": [attempt[:3] for attempt in operation.open_attempts],

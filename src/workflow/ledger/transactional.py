@@ -32,7 +32,7 @@ _POSTGRES_CONNECTIONS = 4
 
 
 class ToolTransaction:
-    """`run` belongs to the tool's thread; `revoke` may come from any other."""
+    """The transaction of one attempt. `run` belongs to the tool's thread, and `revoke` may come from any other."""
 
     def __init__(self, database: Database, engine: Engine) -> None:
         self._database, self._engine = database, engine
@@ -42,7 +42,10 @@ class ToolTransaction:
         self._turn = ExitStack()
 
     def run(self, timeout: float, work: Callable[[Connection], tuple[T, Operation | None]]) -> T:
-        """`work` returns its result, and the operation to commit with its writes, or None to roll them back."""
+        """Run `work` in the transaction.
+
+        It returns its result, and the operation to commit with its writes, or None to roll them back.
+        """
         self._turn.enter_context(self._database.write_turn())
         try:
             with silence_limited():
@@ -94,6 +97,7 @@ class ToolTransaction:
                     connection.invalidate()  # closing rolls back, whatever state the tool left it in
 
     def _guard(self, connection: Connection, timeout: float) -> None:
+        """Keep the tool from ending the transaction itself, and from going on past its timeout."""
         if self._database.is_sqlite:
             raw: Any = connection.connection.driver_connection
             raw.set_authorizer(self._authorize)
@@ -135,6 +139,8 @@ class ToolTransaction:
 
 
 class ToolConnections:
+    """The connections of one process's transactional tools. None is opened until one is needed."""
+
     def __init__(self, database: Database) -> None:
         self.limit = 1 if database.is_sqlite else _POSTGRES_CONNECTIONS
         self._database = database

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Verdict
-from workflow.common.errors import DecisionRefused, NotFound
+from workflow.common.errors import Command, DecisionRefused, NotFound
 from workflow.database.store import Store
 from workflow.database.tables import events
 from workflow.ledger import waiters
@@ -36,7 +36,6 @@ _WATCH_POLL_SECONDS = 0.5
 
 _CHECK_AGAIN = "Check again whether it happened, then repeat this command with --attempt {attempt}."
 _ADVICE = {
-    Objection.TRANSACTIONAL: "Run: workflow resume",
     Objection.OTHER_ATTEMPT: _CHECK_AGAIN,
     Objection.ATTEMPT_UNNAMED: _CHECK_AGAIN,
     Objection.RUNNING: "Wait for it, or stop that worker.",
@@ -66,20 +65,22 @@ def resolve(store: Store, finding: Finding, masked: str | None, objector: Object
     """The operation as the finding leaves it. `masked` is its result as it may be shown. Raises DecisionRefused."""
 
     def read(connection: Connection) -> Operation:
-        return _found(read_operation(connection, finding.operation_id, store.clock.moment()), finding)
+        return _resolvable(read_operation(connection, finding.operation_id, store.clock.moment()), finding)
 
-    def judged(operation: Operation) -> Operation:
+    def after_finding(operation: Operation) -> Operation:
         by, result, now = f"operator:{finding.by}", finding.result, store.clock.moment()
         event: Confirm | RuleOut = RuleOut(by, finding.attempt, now)
         if finding.verdict is Verdict.APPLIED:
             event = Confirm(by, Result(json=result, masked=masked), finding.attempt)
         settled = objector(operation, event, now) or transition(operation, event, now)
         if isinstance(settled, Refused):
-            raise DecisionRefused(_explained(operation, settled))
+            raise _refusal(operation, settled)
         return settled
 
     def write(connection: Connection) -> Operation:
-        settled = judged(_found(lock_operation(connection, finding.operation_id, store.clock.moment()), finding))
+        settled = after_finding(
+            _resolvable(lock_operation(connection, finding.operation_id, store.clock.moment()), finding)
+        )
         store_operation(connection, settled)
         event = verdict_event(settled, finding.verdict, finding.by, finding.reason)
         connection.execute(events.insert().values(event | {"origin": finding.origin}))
@@ -91,7 +92,7 @@ def resolve(store: Store, finding: Finding, masked: str | None, objector: Object
     if_silent_is_dead = [
         each._replace(worker_gone=LONG_AGO) if each.lapsed_lease else each for each in operation.open_attempts
     ]
-    expected = judged(operation._replace(open_attempts=tuple(if_silent_is_dead)))
+    expected = after_finding(operation._replace(open_attempts=tuple(if_silent_is_dead)))
     if dry_run:
         return expected
     if finding.verdict is not Verdict.APPLIED:
@@ -100,7 +101,7 @@ def resolve(store: Store, finding: Finding, masked: str | None, objector: Object
 
 
 def _watch_silent_workers(store: Store, operation: Operation, read: Callable[[Connection], Operation]) -> None:
-    """Returns once each has shown a sign of life, or has been silent for a whole lease."""
+    """Wait until each silent worker of the operation has shown a sign of life, or has been silent for a whole lease."""
     told = False
     while silent := {each.worker: each.lapsed_lease for each in operation.open_attempts if each.lapsed_lease}:
         if not told:
@@ -115,30 +116,39 @@ def _watch_silent_workers(store: Store, operation: Operation, read: Callable[[Co
         operation = store.read(read)
 
 
-def _found(operation: Operation | None, finding: Finding) -> Operation:
+def _resolvable(operation: Operation | None, finding: Finding) -> Operation:
+    """The operation, if it exists and has a task. Raises NotFound or DecisionRefused."""
     if operation is None:
-        raise NotFound(f"There is no operation {finding.operation_id}. See: workflow list --unknown")
+        raise NotFound(f"There is no operation {finding.operation_id}. See:", Command("list", options=["--unknown"]))
     if operation.task_id == NO_TASK:
         raise DecisionRefused(
             f"Operation {operation.id} was put back after a restore, and no task waits for its outcome. "
-            "The next task that asks for it will. If it happened, record that now: workflow recover --from FILE"
+            "The next task that asks for it will. If it happened, record that now:",
+            Command("recover", options=["--from", "FILE"]),
         )
     return operation
 
 
-def _explained(operation: Operation, refused: Refused) -> str:
+def _refusal(operation: Operation, refused: Refused) -> DecisionRefused:
+    """The error for a verdict that the rules refuse, with what to do instead."""
     if operation.status is PENDING:
-        return f"Operation {operation.id} is pending. Settle it with: workflow deliver {operation.id} --result JSON"
+        deliver = Command("deliver", [operation.id], ["--result", "JSON"])
+        return DecisionRefused(f"Operation {operation.id} is pending. Settle it with:", deliver)
     if refused.objection is Objection.NOT_NOW:
         settled = f"has already {operation.status} (settled by {operation.settled_by})"
-        return f"Operation {operation.id} {settled}. See: workflow show {operation.id}"
-    return f"{refused.message} {_ADVICE[refused.objection].format(attempt=operation.attempt)}"
+        return DecisionRefused(f"Operation {operation.id} {settled}. See:", Command("show", [operation.id]))
+    if refused.objection is Objection.TRANSACTIONAL:
+        return DecisionRefused(refused.message, "Run:", Command("resume"))
+    return DecisionRefused(refused.message, _ADVICE[refused.objection].format(attempt=operation.attempt))
 
 
 def record_late_end(
     connection: Connection, started: Operation, result: Result | None, now: Moment, awaiting: Awaiting | None = None
 ) -> None:
-    """The one write that needs no hold on a task. `started` is the operation as the attempt's start left it."""
+    """Store the end of an attempt whose driver has moved on. This is the one write that needs no hold on a task.
+
+    `started` is the operation as the attempt's start left it.
+    """
     attempt, operation = started.open_attempts[-1], lock_operation(connection, started.id, now)
     ended = operation and transition(operation, LateEnd(attempt.token, result, awaiting), now)
     if operation is None or ended is None or isinstance(ended, Refused):

@@ -50,23 +50,32 @@ _WATCH = (
 
 
 def wake(connection: Connection, operation_id: str) -> list[str]:
-    """Call it in the transaction that changes the operation. Returns the tasks that it made due."""
+    """Queue the tasks for which an operation has news, and return their ids.
+
+    Call it in the transaction that changes the operation.
+    """
     waiting = _WAITING.where(tasks.c.operation_id == operation_id)
     woken = requeue(connection, waiting.where(_FOR_ALL)) + requeue(connection, waiting.where(_FOR_ONE).limit(1))
-    return _announced(connection, woken)
+    return _notify_if_any(connection, woken)
 
 
 def wake_if_changed(connection: Connection, task_id: str, operation_id: str, version: int | None) -> list[str]:
-    """For a task that has just begun to wait: the change that it waits for may have been made since it looked."""
+    """Mark an operation as watched by a task that has just begun to wait on it.
+
+    The task is queued if the change that it waits for has been made since it read `version`.
+    """
     if connection.scalar(_WATCH, {"operation_id": operation_id, "seen": version}) == version:
         return []
-    return _announced(connection, requeue(connection, _WAITING.where(tasks.c.id == task_id, _FOR_ALL)))
+    return _notify_if_any(connection, requeue(connection, _WAITING.where(tasks.c.id == task_id, _FOR_ALL)))
 
 
 def wake_owner(connection: Connection, task_id: str) -> list[str]:
-    """A task's row names one operation. With detached calls it may be waiting for any of several."""
+    """Queue a task that sleeps or awaits a delivery, whichever operation its row names.
+
+    A row names only one, and a task with detached calls may be waiting for any of several.
+    """
     waits = tasks.c.code.in_([WaitReason.DELIVERY.value, WaitReason.SLEEP.value])
-    return _announced(connection, requeue(connection, select(tasks.c.id).where(tasks.c.id == task_id, waits)))
+    return _notify_if_any(connection, requeue(connection, select(tasks.c.id).where(tasks.c.id == task_id, waits)))
 
 
 def wake_owner_if_changed(connection: Connection, task_id: str, versions: Mapping[str, int]) -> list[str]:
@@ -77,7 +86,10 @@ def wake_owner_if_changed(connection: Connection, task_id: str, versions: Mappin
 
 
 def wake_all(connection: Connection) -> list[str]:
-    """Catches up on every operation. A task that was woken for its turn may have been cancelled, or have no worker."""
+    """Queue the tasks for which any changed operation has news, and return their ids.
+
+    This makes up for a task that was woken for its turn, and was then cancelled or had no worker.
+    """
     changed = connection.scalars(CHANGED.limit(_OPERATIONS_IN_A_SWEEP).with_for_update(skip_locked=True)).all()
     if not changed:
         return []
@@ -91,10 +103,10 @@ def wake_all(connection: Connection) -> list[str]:
     unfinished = set(connection.scalars(waiting.where(HAS_NEWS).with_only_columns(tasks.c.operation_id).distinct()))
     done = operations.c.id.in_([id for id in changed if id not in unfinished])
     connection.execute(operations.update().where(done).values(watched=WATCHED))
-    return _announced(connection, woken)
+    return _notify_if_any(connection, woken)
 
 
-def _announced(connection: Connection, woken: list[str]) -> list[str]:
+def _notify_if_any(connection: Connection, woken: list[str]) -> list[str]:
     if woken:
         notify(connection)
     return woken

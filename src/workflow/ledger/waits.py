@@ -1,4 +1,4 @@
-"""What a tool returns in place of a result that will take a while."""
+"""How an attempt ends, and what a tool returns in place of a result that will take a while."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -16,10 +16,10 @@ MAX_WAIT_SECONDS = 315_360_000
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """The request has been sent, and its outcome will be delivered. `timeout` is in seconds; None waits for ever.
+    """A side effect's result when its request has been sent, and its outcome will be delivered.
 
-    After the timeout the outcome is unknown. With `otherwise`, it counts as having had no effect, and the model is
-    given that error.
+    `timeout` is in seconds, and None waits for ever. After it the outcome is unknown. With `otherwise`, the request
+    then counts as having had no effect, and the model is given that error.
     """
 
     timeout: float | timedelta | None = None
@@ -52,7 +52,10 @@ class Sleep:
             _seconds("seconds", self.seconds)
 
     def ends_at(self, now: float) -> float:
-        """The time usually comes from the model, so what is wrong with it is raised as a ToolError."""
+        """When the sleep ends, in Unix seconds.
+
+        The time usually comes from the model, so what is wrong with it is raised as a ToolError.
+        """
         if self.until is not None and self.until.utcoffset() is None:
             raise ToolError(CallError.INVALID_ARGUMENTS, "The time has no zone. End it with Z or an offset.")
         left = self.until.timestamp() - now if self.until else _seconds("seconds", self.seconds)
@@ -62,6 +65,7 @@ class Sleep:
 
 
 def error_json(error: ToolError) -> str:
+    """A ToolError as it is stored. `error_from` reads it back."""
     told = {"code": error.code[:MAX_ERROR_CHARS], "message": error.message[:MAX_ERROR_CHARS]}
     return dumps(told | {"retryable": error.retryable} | ({"ends_task": True} if isinstance(error, EndTask) else {}))
 
@@ -81,6 +85,8 @@ def _seconds(name: str, value: object) -> float:
 
 @dataclass(frozen=True, slots=True)
 class AttemptEnd:
+    """How one attempt ended, with its result, its error or the terms of its wait."""
+
     outcome: AttemptOutcome
     data: str | None = None  # the result's JSON
     error: ToolError | None = None
@@ -88,7 +94,7 @@ class AttemptEnd:
     awaiting: Awaiting | None = None  # a side effect's `Pending`, or a read's `Sleep`
 
     def event(self, kept: Result) -> Succeed | Decline | CutOff | Suspend:
-        """`kept` is where the result goes, if there is one."""
+        """What this end is to the attempt's operation. `kept` is where the result goes, if there is one."""
         if self.awaiting:
             return Suspend(self.awaiting)
         if self.outcome in CUT_OFF:

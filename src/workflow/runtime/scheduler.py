@@ -72,11 +72,13 @@ class Scheduler:
             self._runs.discard(run)
 
     def stop(self) -> None:
+        """Stop every run, and each one that is opened from now on."""
         self._is_stopping = True
         for run in list(self._runs):
             run.stop(ASKED_TO_STOP)
 
     async def close(self) -> None:
+        """Stop, wait for the work that was spawned, and release what the drivers shared."""
         self.stop()
         while self._tasks:
             await asyncio.wait(self._tasks)
@@ -129,7 +131,7 @@ class Scheduler:
         self._tasks.discard(task)
         # Taking the exception also silences it: when many drivers meet one fault, their run reports it once.
         if task.cancelled() or task.exception():
-            self.watcher.give_back_strays()
+            self.watcher.give_back_undriven()
 
 
 class Scope(ABC):
@@ -155,6 +157,7 @@ class Scope(ABC):
         """Give `_start` the work for each task, as there is room for it."""
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Spawn some work, and count it as active until it ends."""
         self._active.add(task := self._scheduler.spawn(work))
         task.add_done_callback(self._ended)
         return task

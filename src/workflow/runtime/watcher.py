@@ -35,31 +35,36 @@ def is_at_rest(progress: Progress, now: float) -> bool:
 
 
 class Watcher:
-    def __init__(self, store: Store, tidying: Sequence[Callable[[Any], None]] = ()) -> None:
-        """`tidying` is for `claims.sweep`."""
-        self._tidying = tidying
+    """Tells waiters when their task is due or at rest, and drivers when theirs was cancelled or taken."""
+
+    def __init__(self, store: Store, after_workers_left: Sequence[Callable[[Any], None]] = ()) -> None:
+        """Each of `after_workers_left` removes something that absent workers may have left in the log."""
+        self._after_workers_left = after_workers_left
         self.drivers: set[Driver] = set()
-        self._may_hold_strays = False
+        self._may_hold_undriven = False
         self._store = store
         self._waiting: dict[asyncio.Future[bool], str] = {}
         self._has_new_waiter = asyncio.Event()
-        self._loop: asyncio.Task[None] | None = None
+        self._polling: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        self._loop = self._loop or asyncio.create_task(self._watch())
+        self._polling = self._polling or asyncio.create_task(self._poll())
 
-    def give_back_strays(self) -> None:
-        """After a failure, the log may say that this worker holds tasks that have no driver here."""
-        self._may_hold_strays = True
+    def give_back_undriven(self) -> None:
+        """At the next poll, queue the tasks that this worker holds with no driver, as it may after a failure."""
+        self._may_hold_undriven = True
         self.start()
 
     async def close(self) -> None:
-        if self._loop:
-            self._loop.cancel()
-            await asyncio.wait([self._loop])
+        if self._polling:
+            self._polling.cancel()
+            await asyncio.wait([self._polling])
 
     async def until_due(self, task_id: str, run: Run, due_at: float | None = None, *, claim: bool = True) -> bool:
-        """False if the task comes to rest, or the run stops, first. Without `claim`, only those end the wait."""
+        """Wait until a task is due. Returns False if it comes to rest, or the run stops, first.
+
+        Without `claim`, only those two end the wait.
+        """
         self.start()
         while not run.stopped:
             future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -94,7 +99,9 @@ class Watcher:
             await asyncio.wrap_future(writer.watch(found.silent_workers))
         if found.needs_sweep:
             await store.write_async(
-                lambda db: claims.sweep(db, writer.id, moment(), self._tidying, trusts_leases=writer.trusts_leases())
+                lambda db: claims.sweep(
+                    db, writer.id, moment(), self._after_workers_left, trusts_leases=writer.trusts_leases()
+                )
             )
 
     async def check_log(self, *, only_if_unsure: bool = False) -> None:
@@ -103,13 +110,13 @@ class Watcher:
             await self._store.write_async(lambda _: None)
 
     def hear_of(self, due: Sequence[str]) -> None:
-        """These tasks have just become due, so whoever waits for them here need not wait for the next poll."""
+        """Wake whoever waits here for these tasks, which have just become due, ahead of the next poll."""
         woken = set(due)
         for future, task_id in self._waiting.items():
             if task_id in woken and not future.done():
                 future.set_result(True)
 
-    async def _watch(self) -> None:
+    async def _poll(self) -> None:
         checked_at = time.monotonic()
         while True:
             self._has_new_waiter.clear()
@@ -135,6 +142,7 @@ class Watcher:
                         await self._has_new_waiter.wait()
 
     async def _check_waiting(self) -> None:
+        """End the wait for each task that is due or at rest."""
         waiting = dict(self._waiting)
         await self.sweep()
         ids = list(set(waiting.values()))
@@ -147,15 +155,16 @@ class Watcher:
                 future.set_result(due)
 
     async def _check_held(self) -> None:
+        """Give back the tasks that have no driver, and tell each driver that has lost its task."""
         store = self._store
-        if self._may_hold_strays:
-            self._may_hold_strays = False
+        if self._may_hold_undriven:
+            self._may_hold_undriven = False
             try:
                 held = await store.read_async(lambda connection: claims.held_tokens(connection, store.writer.id))
                 for task_id, token in held.items() - {(driver.task_id, driver.token) for driver in self.drivers}:
                     await store.write_async(partial(claims.give_back, task_id=task_id, token=token))
             except Exception:
-                self._may_hold_strays = True
+                self._may_hold_undriven = True
                 raise
         if tokens := {driver: driver.token for driver in self.drivers if driver.token is not None}:
             stored = await store.read_async(lambda connection: claims.held_tokens(connection, store.writer.id))

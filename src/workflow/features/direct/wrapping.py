@@ -1,4 +1,4 @@
-"""A tool as a plain typed function, which any framework can read and call."""
+"""A direct call's options and arguments, and a tool as a plain typed function that any framework can read and call."""
 
 import dataclasses
 import inspect
@@ -19,8 +19,33 @@ from workflow.definition.schema import TYPE_ERRORS
 from workflow.definition.tool import Tool
 
 
+class CallOptions(TypedDict, total=False):
+    id: str | None
+    tenant: str | None
+    context: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+
+
+class WrapOptions(TypedDict, total=False):
+    """The options of `wrap`. Each is a value, or a function of no arguments that is asked at every call."""
+
+    id: str | Callable[[], str] | None
+    tenant: str | Callable[[], str] | None
+    context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
+    metadata: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
+
+
+def check_options(tool: Tool, options: Mapping[str, object]) -> None:
+    check_keywords(options, CallOptions)
+    if tool.scope and options.get("id") is None:
+        raise InputError(
+            f'{tool.name} has scope="{tool.scope}", so only you can tell a repeat from a new call. Pass id=, the same '
+            "when the call is made again, or give the tool a key and no scope."
+        )
+
+
 def arguments_json(tool: Tool, arguments: Mapping[str, Any]) -> str:
-    """The same text for the same values, in whichever order they were given."""
+    """The arguments as JSON. The same values give the same text, in whichever order they were given."""
     if not isinstance(arguments, Mapping):
         raise InputError(f'The arguments of {tool.name} must be a dict, such as {{"order_id": "42"}}.')
     try:
@@ -43,7 +68,10 @@ def check_fits(arguments: str) -> None:
 
 
 def check_validates_once(tool: Tool, text: str) -> None:
-    """A framework has validated the arguments already. One that multiplies an amount must not do so again."""
+    """Raises InputError if validating the arguments again would change them.
+
+    A framework has validated them already, and a validator that multiplies an amount must not do so twice.
+    """
     try:
         once = arguments_json(tool, tool.parse(text))
         twice = once if once == text else arguments_json(tool, tool.parse(once))
@@ -57,7 +85,7 @@ def check_validates_once(tool: Tool, text: str) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """Not a model's own dump, which hides secrets, drops excluded fields and adds computed ones."""
+    """A value's JSON form. A model's own dump would hide secrets, drop excluded fields and add computed ones."""
     if isinstance(value, Enum):
         return _plain(value.value)
     if value is None or isinstance(value, str | int | float):
@@ -78,38 +106,16 @@ def _plain(value: Any) -> Any:
 
 
 def _fields(value: Any) -> dict[str, Any]:
+    """The fields of a model or a dataclass, under the names by which they are validated."""
     declared: dict[str, FieldInfo] = getattr(type(value), "__pydantic_fields__", {})
     names = declared if isinstance(value, BaseModel) else [each.name for each in dataclasses.fields(value) if each.init]
     aliases = {name: alias for name, field in declared.items() if isinstance(alias := field.validation_alias, str)}
     return {aliases.get(name, name): getattr(value, name) for name in names} | (getattr(value, "model_extra", {}) or {})
 
 
-class CallOptions(TypedDict, total=False):
-    id: str | None
-    tenant: str | None
-    context: Mapping[str, Any] | None
-    metadata: Mapping[str, Any] | None
-
-
-class WrapOptions(TypedDict, total=False):
-    """Each is a value, or a function of no arguments that is asked at every call."""
-
-    id: str | Callable[[], str] | None
-    tenant: str | Callable[[], str] | None
-    context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
-    metadata: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
-
-
-def check_options(tool: Tool, options: Mapping[str, object]) -> None:
-    check_keywords(options, CallOptions)
-    if tool.scope and options.get("id") is None:
-        raise InputError(
-            f'{tool.name} has scope="{tool.scope}", so only you can tell a repeat from a new call. Pass id=, the same '
-            "when the call is made again, or give the tool a key and no scope."
-        )
-
-
 class Wrapping:
+    """Makes the function that `wrap` returns for one tool."""
+
     def __init__(self, tool: Tool, options: WrapOptions) -> None:
         check_options(tool, options)
         self._tool, self._options, self._signature = tool, options, tool.signature()
@@ -123,16 +129,19 @@ class Wrapping:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return self._typed(call(self._tool, self._arguments(args, kwargs), self._options_now()))
 
-        return self._described(wrapped)
+        return self._with_signature(wrapped)
 
     def awaitable(self, call: Callable[[Tool, str, CallOptions], Awaitable[Any]]) -> Callable[..., Any]:
         async def wrapped(*args: Any, **kwargs: Any) -> Any:
             return self._typed(await call(self._tool, self._arguments(args, kwargs), self._options_now()))
 
-        return self._described(wrapped)
+        return self._with_signature(wrapped)
 
-    def _described(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """With no `__wrapped__`: whoever followed that would get the bare function, and its `ctx`."""
+    def _with_signature(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give the function the tool's name, docstring and signature.
+
+        It gets no `__wrapped__`: whoever followed that would reach the bare function, and its `ctx`.
+        """
         wrapped: Any = function
         wrapped.__name__ = wrapped.__qualname__ = self._tool.name
         wrapped.__doc__, wrapped.__signature__ = self._tool.docstring, self._signature
@@ -156,7 +165,10 @@ class Wrapping:
         return cast(CallOptions, now)
 
     def _typed(self, result: Any) -> Any:
-        """The effect has happened, so a result that does not fit, such as an operator's, is given as it is."""
+        """The result as the tool's return type.
+
+        The effect has happened, so a result that does not fit, such as an operator's, is given as it is.
+        """
         try:
             return self._result.validate_json(dumps(result))
         except Exception:
