@@ -23,7 +23,6 @@ from workflow.features.batches.control import check_rehearsal, settings_of
 from workflow.features.batches.rows import RowOptions, Rows
 from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.features.watch.events import Event, Finished
-from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
@@ -40,9 +39,11 @@ T = TypeVar("T")
 logger = logging.getLogger("workflow")
 
 
-def _threaded(
+def _in_thread(
     method: Callable[Concatenate[Operator, P], T],
 ) -> Callable[Concatenate["AsyncEngine", P], Coroutine[Any, Any, T]]:
+    """A method of `Operator` as a coroutine of `AsyncEngine`, which runs it in a helper thread."""
+
     @wraps(method)
     async def call(engine: "AsyncEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await helper_threads.call(method, engine.operator, *args, **kwargs)
@@ -51,40 +52,35 @@ def _threaded(
 
 
 class AsyncEngine:
-    """`database` is a URL; without one, WORKFLOW_DATABASE_URL, or an existing ./workflow.db."""
+    """Runs the tasks of some agents on the caller's event loop, and has the methods of `Operator`.
+
+        async with AsyncEngine([agent], "sqlite:///workflow.db") as engine:
+            task = await engine.run(agent, "Refund order 42.")
+
+    `database` is a URL. Without one, it is WORKFLOW_DATABASE_URL, or else an existing ./workflow.db.
+    """
 
     def __init__(self, agents: Iterable[Agent], database: str | None = None, **options: Unpack[EngineOptions]) -> None:
         check_keywords(options, EngineOptions)
         self.agents = check_agents(agents)
-        self._host = host = Host(self.agents, database, options, face="Engine")
+        self._host = host = Host(self.agents, database, options, blocking_class="Engine")
         self.store, self.operator, self.app = host.store, host.operator, host.app
         self._records, self._scheduler = host.records, host.scheduler
         self.deploys = self._scheduler.resources.deploys
         self.run_file = partial(running.run_file, self._scheduler, self._records)
-        self._watchers = Watchers(self._records)
-        self._outlasting: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
+        self._timed_waits: dict[str, asyncio.Task[Task]] = {}  # waits that may outlast their timeout, by task id
         self.last_stop: Stop | None = None  # why the latest resume, batch or work ended early, if it did
 
     async def __aenter__(self) -> Self:
-        await self._host.open()
+        await self._host.enter(self._host.open())
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
-            self.stop()
-        await self.close()
+        await self._host.close(error)
 
     async def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
-        if self.store.database.is_inherited:
-            return
-        try:
-            self._scheduler.stop()
-            await self._watchers.close()
-            await asyncio.gather(*self._outlasting.values(), return_exceptions=True)
-            await self._scheduler.close()
-        finally:
-            await helper_threads.call(self.operator.close)
+        await self._host.close()
 
     async def prepare(self) -> None:
         """Check the database, the API key and the tools' keys, and enter the lifespans. The first use does this too."""
@@ -92,32 +88,31 @@ class AsyncEngine:
 
     def stop(self) -> None:
         """Start nothing new, in any run, from now on. Each call returns once its running tools are recorded."""
-        self.store.database.stop_waiting()
-        self._scheduler.stop()
+        self._host.stop()
 
-    get = _threaded(Operator.get)
-    get_many = _threaded(Operator.get_many)
-    ids = _threaded(Operator.ids)
-    counts = _threaded(Operator.counts)
-    stats = _threaded(Operator.stats)
-    batches = _threaded(Operator.batches)
-    pause = _threaded(Operator.pause)
-    unpause = _threaded(Operator.unpause)
-    unknown_operations = _threaded(Operator.unknown_operations)
-    approve = _threaded(Operator.approve)
-    deny = _threaded(Operator.deny)
-    retry = _threaded(Operator.retry)
-    resolve = _threaded(Operator.resolve)
-    deliver = _threaded(Operator.deliver)
-    undo = _threaded(Operator.undo)
-    recover = _threaded(Operator.recover)
-    audit = _threaded(Operator.audit)
-    verify = _threaded(Operator.verify)
-    seal = _threaded(Operator.seal)
-    timeline = _threaded(Operator.timeline)
-    request_body = _threaded(Operator.request_body)
-    erase = _threaded(Operator.erase)
-    prune = _threaded(Operator.prune)
+    get = _in_thread(Operator.get)
+    get_many = _in_thread(Operator.get_many)
+    ids = _in_thread(Operator.ids)
+    counts = _in_thread(Operator.counts)
+    stats = _in_thread(Operator.stats)
+    batches = _in_thread(Operator.batches)
+    pause = _in_thread(Operator.pause)
+    unpause = _in_thread(Operator.unpause)
+    unknown_operations = _in_thread(Operator.unknown_operations)
+    approve = _in_thread(Operator.approve)
+    deny = _in_thread(Operator.deny)
+    retry = _in_thread(Operator.retry)
+    resolve = _in_thread(Operator.resolve)
+    deliver = _in_thread(Operator.deliver)
+    undo = _in_thread(Operator.undo)
+    recover = _in_thread(Operator.recover)
+    audit = _in_thread(Operator.audit)
+    verify = _in_thread(Operator.verify)
+    seal = _in_thread(Operator.seal)
+    timeline = _in_thread(Operator.timeline)
+    request_body = _in_thread(Operator.request_body)
+    erase = _in_thread(Operator.erase)
+    prune = _in_thread(Operator.prune)
 
     async def accept(self, agent: Agent | str, *, by: str | None = None, reason: str | None = None) -> list[str]:
         """Let an agent run although its keyed tools were renamed, dropped or keyed anew. Returns the changes."""
@@ -149,7 +144,7 @@ class AsyncEngine:
     async def watch(self, id: str, *, after: int = 0) -> AsyncGenerator[Event]:
         """Yield a task's events after the step `after`, wherever it runs, until it has ended. Runs nothing."""
         await self._host.open()
-        async with aclosing(self._watchers.watch(id, after)) as events:
+        async with aclosing(self._host.watchers.watch(id, after)) as events:
             async for event in events:
                 yield event
 
@@ -174,10 +169,10 @@ class AsyncEngine:
         if timeout is None:
             return await self._host.wait(row)
         # Stopping at each timeout would abandon, and pay again for, every response that is slower than the polling.
-        if id not in self._outlasting:
-            self._outlasting[id] = asyncio.create_task(self._host.wait(row))
-            self._outlasting[id].add_done_callback(lambda _: self._outlasting.pop(id))
-        done, _ = await asyncio.wait([self._outlasting[id]], timeout=timeout)
+        if id not in self._timed_waits:
+            self._timed_waits[id] = self._scheduler.spawn(self._host.wait(row))
+            self._timed_waits[id].add_done_callback(lambda _: self._timed_waits.pop(id))
+        done, _ = await asyncio.wait([self._timed_waits[id]], timeout=timeout)
         return done.pop().result() if done else await self.get(id)
 
     async def cancel(
@@ -336,4 +331,4 @@ class AsyncEngine:
             ).run_until_idle()
         self.last_stop = run.stopped
 
-    list = _threaded(Operator.list)
+    list = _in_thread(Operator.list)

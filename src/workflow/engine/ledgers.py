@@ -1,6 +1,5 @@
 """`AsyncLedger` and `Ledger`: tools that another program calls directly. Each call is a task with no model."""
 
-import asyncio
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
@@ -8,18 +7,24 @@ from functools import partial
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from workflow.common.clock import Clock
-from workflow.common.codes import Role, WaitReason
+from workflow.common.codes import Role, Status, WaitReason
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.app import HasAgent, LedgerAgent
 from workflow.definition.tool import Tool
-from workflow.engine.blocking import run_blocking
+from workflow.engine.event_loops import run_blocking
 from workflow.engine.host import EngineOptions, Host
 from workflow.features.direct.open_calls import OpenCalls
-from workflow.features.direct.outcome import blocked_by, result_of
-from workflow.features.direct.program import input_of
-from workflow.features.direct.wrapping import CallOptions, WrapOptions, Wrapping, arguments_json, check_options
+from workflow.features.direct.program import blocked_by, input_of, result_of
+from workflow.features.direct.wrapping import (
+    CallOptions,
+    WrapOptions,
+    Wrapping,
+    arguments_json,
+    check_fits,
+    check_options,
+)
 from workflow.ledger.policy import Effect
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
@@ -30,6 +35,8 @@ DEFAULT_NAME = "ledger"
 
 
 class LedgerOptions(TypedDict, total=False):
+    """The keyword options of `Ledger` and `AsyncLedger`."""
+
     name: str  # the agent that its calls are stored under
     lifespan: Callable[..., Any] | None
     mask: Iterable[str | re.Pattern[str]]
@@ -54,27 +61,18 @@ class AsyncLedger(HasAgent):
         )
         self.agent.check_tools()
         # The options that are not the agent's are those of an engine.
-        self._host = host = Host({self.agent.name: self.agent}, database, cast(EngineOptions, options), face="Ledger")
-        self._store, self._records, self._scheduler, self.operator = (
-            host.store,
-            host.records,
-            host.scheduler,
-            host.operator,
+        self._host = host = Host(
+            {self.agent.name: self.agent}, database, cast(EngineOptions, options), blocking_class="Ledger"
         )
-        self._open_calls = OpenCalls(self._store)
+        self.operator, self._records, self._scheduler = host.operator, host.records, host.scheduler
+        self._open_calls = OpenCalls(host.store)
 
     async def __aenter__(self) -> Self:
-        try:
-            await self.prepare()
-        except BaseException:
-            await self.close()
-            raise
+        await self._host.enter(self.prepare())
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
-            self._store.database.stop_waiting()
-        await self.close()
+        await self._host.close(error)
 
     async def prepare(self) -> None:
         """Check the database and the tools' keys, and enter the lifespan. The first call does this too."""
@@ -82,12 +80,7 @@ class AsyncLedger(HasAgent):
 
     async def close(self) -> None:
         """Let running tools finish and be recorded, and give up the lease."""
-        if self._store.database.is_inherited:
-            return
-        try:
-            await self._scheduler.close()
-        finally:
-            await helper_threads.call(self.operator.close)
+        await self._host.close()
 
     async def call(self, tool: Tool | str, arguments: Mapping[str, Any], **options: Unpack[CallOptions]) -> Any:
         """Returns the result as JSON, raises the tool's ToolError, or raises Blocked. It is safe to call again."""
@@ -100,6 +93,7 @@ class AsyncLedger(HasAgent):
         return Wrapping(self.tool(tool), options).awaitable(self.call_with_json)
 
     def tool(self, tool: Tool | str) -> Tool:
+        """This ledger's tool, given as itself or by its name. Raises InputError for any other."""
         name = tool if isinstance(tool, str) else getattr(tool, "name", getattr(tool, "__name__", "That"))
         known = self.agent.tools.get(name)
         if known is None or not (isinstance(tool, str) or tool is known):
@@ -109,18 +103,31 @@ class AsyncLedger(HasAgent):
         return known
 
     async def call_with_json(self, tool: Tool, arguments: str, options: CallOptions) -> Any:
+        """Like `call`, with the arguments already written as JSON and the options checked."""
+        check_fits(arguments)
         new = submission(self.agent, input_of(tool.name, arguments), role=Role.CALL, **options)
         await self.prepare()
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
-        joins = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
-        turn = self._open_calls.turn(new.fingerprint) if joins else nullcontext()
-        async with self._scheduler.running(Run(many=False)) as run, turn:
-            row = await self._open_calls.find(new.fingerprint) if joins else None
+        may_continue = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
+        lock = self._open_calls.lock(new.fingerprint) if may_continue else nullcontext()
+        async with self._scheduler.running(Run(many=False)) as run, lock:
+            row = await self._task_to_continue(run, new.fingerprint) if may_continue else None
             task = await (self._resume(run, row) if row else self._host.run(run, new))
-            return result_of(await self._past_other_tasks(run, task))
+            return result_of(await self._settle_awaited_operation(run, task))
 
-    async def _past_other_tasks(self, run: Run, task: Task) -> Task:
-        """A call with other arguments may have left the operation in doubt, and there may be no worker to settle it."""
+    async def _task_to_continue(self, run: Run, fingerprint: str) -> TaskRow | None:
+        """The unfinished task that a call continues, if any. Outdated ones are finished, as there may be no worker."""
+        found = await self._open_calls.find(fingerprint)
+        for row in found.outdated:
+            if row.status != Status.BLOCKED:
+                await self._resume(run, row)  # its operation has succeeded, so it starts nothing
+        return found.current[0] if found.current else None
+
+    async def _settle_awaited_operation(self, run: Run, task: Task) -> Task:
+        """Resume whichever task's operation this one waits for, and then this one. Raises Blocked if that is held.
+
+        A call with other arguments may have left the operation in doubt, and there may be no worker to settle it.
+        """
         while task.waiting and task.waiting.reason == WaitReason.OPERATION and not run.stopped:
             waited_for = (await self._host.row(task.id)).operation_id
             before = await helper_threads.call(self._records.operation, waited_for or "")
@@ -133,7 +140,7 @@ class AsyncLedger(HasAgent):
         return task
 
     async def _resume(self, run: Run, row: TaskRow) -> Task:
-        """Another agent's task is not waited for, since it may have no worker."""
+        """Take a task of this ledger to its rest. Another agent's is returned as it is, since it may have no worker."""
         return await (self._host.resume(run, row) if row.agent == self.agent.name else self._host.result(row.id, None))
 
 

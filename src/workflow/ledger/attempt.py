@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from workflow.common.clock import Timer
 from workflow.common.codes import AttemptOutcome
-from workflow.common.errors import DatabaseError, LogRewound, ToolError
+from workflow.common.errors import Command, DatabaseError, LogRewound, ToolError
 from workflow.common.threads import helper_threads, tool_threads, trace_of
 from workflow.database.outages import DatabaseAway
 from workflow.database.store import Store
@@ -31,6 +31,8 @@ _STORE_AGAIN_SECONDS = 2.0
 
 
 class Work(NamedTuple):
+    """A tool's function, bound to the arguments of one attempt."""
+
     name: str
     call: Callable[[Any], Any]  # takes the connection of a transactional attempt, or None
     is_async: bool  # if not, its caller has reserved one of `tool_threads`
@@ -42,13 +44,26 @@ class Attempts:
 
     def __init__(self, store: Store) -> None:
         self.store, self.connections = store, ToolConnections(store.database)
+        self.awaited: set[RunningAttempt] = set()  # launched side effects whose driver is to record their end
         # Side effects that still run although whoever started them has moved on.
         # Each comes with an event that is set once its late end is recorded.
         self.stragglers: dict[RunningAttempt, Event] = {}
         self.closing = Event()
 
+    def leave_all(self) -> None:
+        """Have each side effect record its own end, since the event loop has closed and no driver will."""
+        for attempt in [*self.awaited, *self.stragglers]:
+            attempt.outlive_loop()
+
+    def tasks_with_stragglers(self) -> set[str]:
+        """The ids of the tasks that have a straggler which is still within its timeout."""
+        return {each.operation.task_id for each in [*self.stragglers] if each.operation and each.seconds_left() > 0}
+
     def wait_for_stragglers(self) -> None:
-        """For a while, since a success would otherwise die with the process. For one that has ended, until stored."""
+        """Wait for each straggler while its request could land, and for one that has ended, until that is stored.
+
+        A success would otherwise die with the process.
+        """
         self.closing.set()
         for attempt, done in list(self.stragglers.items()):
             left = attempt.operation.landing.left(self.store.clock.moment()) if attempt.operation else 0.0
@@ -58,6 +73,8 @@ class Attempts:
 
 
 class RunningAttempt:
+    """Runs one attempt in a thread or on the event loop, times it out, and sees that its end is recorded."""
+
     def __init__(
         self,
         attempts: Attempts,
@@ -87,7 +104,10 @@ class RunningAttempt:
         return self._end is not None
 
     def launch(self) -> None:
-        self._timer = self._loop.call_later(self._seconds_left(), self._time_out)
+        """Enter the tool. Its start must have been stored."""
+        self._timer = self._loop.call_later(self.seconds_left(), self._time_out)
+        if self.operation is not None:
+            self._attempts.awaited.add(self)
         if self._work.is_async:
             self._task = self._loop.create_task(self._run_async())
         else:
@@ -95,38 +115,55 @@ class RunningAttempt:
             tool_threads.run_reserved(self._run_blocking)
 
     def never_launch(self) -> None:
+        """End it as not entered."""
         self.discard()
         self._report(AttemptEnd(AttemptOutcome.NOT_ENTERED))
 
     def discard(self) -> None:
-        """Its start was not stored."""
+        """Give back the thread that was reserved for it, since it will not be launched."""
         if self._holds_thread:
             self._holds_thread = False
             tool_threads.give_back()
 
     def abandon(self) -> None:
-        """Its start may have been stored although the commit failed, and would then say that it is running."""
+        """Record a late end for an attempt that will not be launched.
+
+        Its start may have been stored although the commit failed, and would then say that it is running.
+        """
         self._end = AttemptEnd(AttemptOutcome.NOT_ENTERED)
         self.leave(recorded=False)
 
     def leave(self, *, recorded: bool) -> None:
-        """Whoever started it is done with it. `recorded` says whether they committed `reported`."""
+        """Note that its driver is done with it. `recorded` says whether the driver committed `reported`.
+
+        Unless that was the tool's own end, it becomes a straggler, and records a late end.
+        """
+        self._attempts.awaited.discard(self)
         if self.operation is None or self.is_transactional or (recorded and self.reported is self._end):
             return
-        self._store.retain()
-        self._attempts.stragglers[self] = Event()
         with self._lock:
+            if self._owes_late_record:  # after `outlive_loop`, its driver leaves it again on being collected
+                return
+            self._store.retain()
+            self._attempts.stragglers[self] = Event()
             self._owes_late_record, end = True, self._end
         if end is not None:
             self._record_late(end)
 
-    def _seconds_left(self) -> float:
+    def outlive_loop(self) -> None:
+        """Go on without the event loop, which has closed. A `def` tool runs on, and an `async def` one is cut off."""
+        if self._work.is_async:
+            self._ended(_raised(RuntimeError("The event loop closed while the tool was running")))
+        self.leave(recorded=False)
+
+    def seconds_left(self) -> float:
+        """How long it has until its timeout."""
         return self._deadline.left(self._store.clock.moment())
 
     def _run_blocking(self) -> None:
         try:
             if self._transaction:
-                end = self._transaction.run(self._seconds_left(), self._transact)
+                end = self._transaction.run(self.seconds_left(), self._transact)
                 self._probe("after the tool's commit")
             else:
                 end = self._call(None)
@@ -137,6 +174,7 @@ class RunningAttempt:
             self._loop.call_soon_threadsafe(self._report, end)
 
     def _transact(self, connection: Any) -> tuple[AttemptEnd, Operation | None]:
+        """Call a transactional tool. Returns its end, and if it succeeded, the operation to commit with its writes."""
         end = self._call(connection)
         if (result := self._result(end)) is None or self.operation is None:
             return end, None
@@ -189,7 +227,10 @@ class RunningAttempt:
             self._store.probe(f"{point} {self._work.name}")
 
     def _ended(self, end: AttemptEnd) -> None:
+        """Note that the tool's code has stopped, and record that if no driver will."""
         with self._lock:
+            if self.has_ended:  # a coroutine that was cut off ends again on being collected
+                return
             self._end, late = end, self._owes_late_record
         if late:
             self._record_late(end)
@@ -203,6 +244,7 @@ class RunningAttempt:
             helper_threads.submit(self._transaction.revoke)
 
     def _report(self, end: AttemptEnd) -> None:
+        """Tell the driver how the attempt ended. Only the first report counts."""
         if self.reported is None:
             self.reported = end
             if self._timer:
@@ -236,9 +278,9 @@ class RunningAttempt:
                 break
             stored = write()
         if error and has_result:
-            advice = f"Record that with: workflow resolve {operation_id} --applied RESULT_JSON"
+            advice = f"Record that with: {Command('resolve', [operation_id], ['--applied', 'RESULT_JSON'])}"
             if isinstance(error, LogRewound):
-                advice = "Put it back with: workflow recover --from FILE"
+                advice = f"Put it back with: {Command('recover', options=['--from', 'FILE'])}"
             logger.error("Operation %s succeeded, but the log may not say so. %s\n%s", operation_id, advice, error)
         elif error:
             logger.error("The late end of operation %s could not be stored: %s", operation_id, error)
