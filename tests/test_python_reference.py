@@ -11,13 +11,12 @@ import pytest
 
 import workflow
 from workflow import Agent, AsyncEngine, Engine, Operator, Task, tool
-from workflow.audit.queries import AuditFilters
 from workflow.common.defaults import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.host import EngineOptions
 from workflow.engine.submitting import TaskOptions
 from workflow.loop import task
-from workflow.runtime.records import Filters
+from workflow.store.query import AuditFilters, Filters
 
 PAGE = (Path(__file__).parents[1] / "docs/reference/python.md").read_text(encoding="utf-8")
 ENGINES = "`Engine` and `AsyncEngine`"

@@ -2,28 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from sqlalchemy import ColumnElement, Connection, Integer, Row, case, cast, exists, func, select, tuple_, union
+from sqlalchemy import Connection, Integer, Row, case, cast, exists, func, select, tuple_
 
 from workflow.audit.stats import LAST_STEP
 from workflow.common.codes import FINISHED, AttemptOutcome, BlockReason, Status
 from workflow.database.tables import operations, steps, tasks
-from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
-from workflow.store.tasks import Selection
+from workflow.store.query import IS_CALL, IS_UNKNOWN, SHOWN_CONTENT, TaskQuery
 
 AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
 
 # The most of one text that a page holds, and that a row does. One character more is read, to show that there is more.
 EXCERPT_CHARS = 2000
 PREVIEW_CHARS = 200
-
-_UNKNOWN = operations.c.status == OperationStatus.UNKNOWN.value
-_SHOWN = func.coalesce(steps.c.masked, steps.c.content)
-_IS_CALL = (steps.c.kind == Kind.FUNCTION_CALL.value) | (steps.c.kind == Kind.MCP_APPROVAL_REQUEST.value)
-_HAS_KEY = steps.c.kind == Kind.TOOL_PLANNED.value
-_IS_PLAN = (steps.c.kind == Kind.TOOL_PLANNED.value) | (steps.c.kind == Kind.DECISION.value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +38,6 @@ class NeedCard:
     quiet_at: float | None
     last_seq: int
     trace: str | None  # of the exception that cut the attempt off
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Search:
-    selection: Selection
-    text: str | None = None  # part of a task's id, of a call's arguments or of its key, or the whole of any other id
-    code: str | None = None  # of a task's failure or block, or of an error that one of its calls gave
-    having: Literal["unknown", "tool_errors"] | None = None
 
 
 class TaskPage(NamedTuple):
@@ -80,7 +65,7 @@ def read_needs(
         select(*task, operations.c.id.label("operation_id"), operations.c.call_id, operations.c.tool)
         .add_columns(tasks.c.finished_at)
         .join_from(operations, tasks, tasks.c.id == operations.c.task_id)
-        .where(_UNKNOWN, tasks.c.status.in_([status.value for status in FINISHED]), *mine)
+        .where(IS_UNKNOWN, tasks.c.status.in_([status.value for status in FINISHED]), *mine)
     )
     blocked = select(*task).where(tasks.c.status == Status.BLOCKED.value, *mine)
     if operation_id is not None:
@@ -110,9 +95,9 @@ def _blocked(connection: Connection, task: AnyRow) -> NeedCard:
 def _need(
     connection: Connection, reason: BlockReason, task: AnyRow, about: AnyRow, since: float, message: str | None
 ) -> NeedCard:
-    calls = select(steps.c.seq, steps.c.name, func.substr(_SHOWN, 1, EXCERPT_CHARS + 1).label("arguments"))
+    calls = select(steps.c.seq, steps.c.name, func.substr(SHOWN_CONTENT, 1, EXCERPT_CHARS + 1).label("arguments"))
     call = connection.execute(
-        calls.where(steps.c.task_id == task.id, steps.c.call_id == about.call_id, _IS_CALL)
+        calls.where(steps.c.task_id == task.id, steps.c.call_id == about.call_id, IS_CALL)
     ).first()
     attempted = select(operations.c.attempt, operations.c.quiet_at).where(operations.c.id == about.operation_id)
     attempt, quiet_at = connection.execute(attempted).first() or (None, None)
@@ -144,10 +129,10 @@ def read_trace(connection: Connection, task_id: str, call_id: str | None, attemp
 
 
 def read_task_page(
-    connection: Connection, search: Search, size: int, *, older_than: str | None, newer_than: str | None
+    connection: Connection, search: TaskQuery, size: int, *, older_than: str | None, newer_than: str | None
 ) -> TaskPage:
     """A page begins at a task, not at an offset, so that it holds still while a batch adds more."""
-    conditions, place = _conditions(search), (tasks.c.created_at, tasks.c.id)
+    conditions, place = search.conditions(), (tasks.c.created_at, tasks.c.id)
     total = connection.execute(select(func.count()).select_from(tasks).where(*conditions)).scalar_one()
     edge = connection.execute(select(*place).where(tasks.c.id == (newer_than or older_than or ""))).first()
     backwards = bool(edge and newer_than)
@@ -157,32 +142,11 @@ def read_task_page(
     picked = select(tasks.c.id).where(*conditions).order_by(*(place if backwards else newest_first))
     ids = connection.execute(picked.limit(size + 1)).scalars().all()
     message = func.substr(steps.c.message, 1, PREVIEW_CHARS + 1).label("message")
-    preview = func.substr(_SHOWN, 1, PREVIEW_CHARS + 1).label("preview")
+    preview = func.substr(SHOWN_CONTENT, 1, PREVIEW_CHARS + 1).label("preview")
     query = select(tasks, steps.c.kind, steps.c.name, message, preview).outerjoin(steps, LAST_STEP)
     rows = connection.execute(query.where(tasks.c.id.in_(ids[:size])).order_by(*newest_first)).all()
     more = len(ids) > size
     return TaskPage(rows, total, has_newer=more if backwards else bool(edge), has_older=backwards or more)
-
-
-def _conditions(search: Search) -> list[ColumnElement[bool]]:
-    found = search.selection.conditions()
-    if search.having == "unknown":
-        found.append(tasks.c.id.in_(select(operations.c.task_id).where(_UNKNOWN)))
-    elif search.having == "tool_errors":
-        found.append(tasks.c.tool_errors > 0)
-    if code := search.code:
-        gave_it = exists().where(steps.c.task_id == tasks.c.id, steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value)
-        found.append((tasks.c.code == code) | ((tasks.c.tool_errors > 0) & gave_it.where(steps.c.code == code)))
-    if text := search.text:
-        named = union(
-            select(steps.c.task_id).where(_IS_CALL | _HAS_KEY, _SHOWN.icontains(text, autoescape=True)),
-            select(steps.c.task_id).where(steps.c.operation_id == text, _IS_PLAN),
-            select(steps.c.task_id).where(steps.c.call_id == text, _IS_CALL),
-            select(steps.c.task_id).where(steps.c.response_id == text),
-            select(steps.c.task_id).where(steps.c.request_id == text),
-        )
-        found.append(tasks.c.id.icontains(text, autoescape=True) | tasks.c.id.in_(named))
-    return found
 
 
 def read_finishing_span(connection: Connection) -> tuple[float, float] | None:
@@ -207,6 +171,6 @@ def read_throughput(connection: Connection, start: float, bucket_seconds: float,
 
 def read_step_text(connection: Connection, task_id: str, seq: int) -> str | None:
     """All of one step's masked content, or else its message."""
-    query = select(func.coalesce(_SHOWN, steps.c.message)).where(steps.c.task_id == task_id, steps.c.seq == seq)
+    query = select(func.coalesce(SHOWN_CONTENT, steps.c.message)).where(steps.c.task_id == task_id, steps.c.seq == seq)
     found: str | None = connection.scalar(query)
     return found

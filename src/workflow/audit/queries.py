@@ -1,38 +1,30 @@
 """Filters a query over the views, and streams its rows as plain JSON values, alike from both databases."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from inspect import cleandoc
 from itertools import chain
-from typing import Any, TypedDict
+from typing import Any
 
 from sqlalchemy import Connection, Engine, Select, text
 
-from workflow.common.errors import InputError, check_keywords
-from workflow.common.text import COST_DIGITS, Json, storable
+from workflow.common.errors import InputError
+from workflow.common.text import COST_DIGITS, Json
 from workflow.database.connections import Database
-from workflow.store.where import Where, conditions_of, matches
+from workflow.store.query import AuditFilters, Spell, TaskQuery, name_filter
 
 # A row can hold megabytes, and a round trip for this many costs little.
 ROWS_AT_ONCE = 200
 _BOOLEANS = ("ok", "replayed", "contradicts")
-
-
-class AuditFilters(TypedDict, total=False):
-    since: datetime | timedelta | None  # a time (UTC if naive), or how long ago
-    until: datetime | timedelta | None
-    agent: str | None
-    tenant: str | None
-    batch: str | None
-    tool: str | None
-    where: Where | None
+_OF_THE_TOOL = "v.tool = {}"
+_OF_ITS_CALLERS = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE kind = 'function_call' AND name = {})"
 
 
 @dataclass(frozen=True, slots=True)
-class Query:
+class Report:
     """`sql` names the filtered view `v`, and has `{filters}` after a WHERE condition."""
 
     about: str
@@ -53,28 +45,22 @@ class Query:
 
         return self._filtered(filters, parameter, sqlite), values
 
-    def _filtered(self, filters: AuditFilters, spell: Callable[[str, str], str], sqlite: bool) -> str:
-        called = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE kind = 'function_call' AND name = {})"
-        conditions = {
-            "since": f"v.{self.time} >= {{}}",
-            "until": f"v.{self.time} < {{}}",
-            "agent": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE agent = {})",
-            "tenant": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE tenant = {})",
-            "batch": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE batch = {})",
-            "tool": "v.tool = {}" if self.has_tool else called,
-        }
-        given = [conditions[name].format(spell(name, value)) for name, value in _values(filters).items()]
-        for condition in () if filters.get("where") is None else conditions_of(filters.get("where")):
-            chosen = matches("p.id", condition, spell, sqlite=sqlite)
-            given.append(f"v.task_id IN (SELECT p.id FROM workflow_tasks p WHERE {chosen})")
+    def _filtered(self, filters: AuditFilters, spell: Spell, sqlite: bool) -> str:
+        query, given = TaskQuery.of_audit(filters), []
+        for name, comparison in (("since", ">="), ("until", "<")):
+            if (moment := filters.get(name)) is not None:
+                given.append(f"v.{self.time} {comparison} {spell(name, _moment(name, moment))}")
+        given += query.view_conditions("v.task_id", spell, sqlite=sqlite)
+        if tool := name_filter(filters, "tool"):
+            given.append((_OF_THE_TOOL if self.has_tool else _OF_ITS_CALLERS).format(spell("tool", tool)))
         return cleandoc(self.sql).format(filters="".join(f"\n  AND {condition}" for condition in given))
 
 
 class Rows:
     """A query's rows, as dicts, from one snapshot. They can be read once."""
 
-    def __init__(self, database: Database, query: Query, filters: AuditFilters) -> None:
-        self._stream = _stream(database, *query.bound(filters, sqlite=database.is_sqlite))
+    def __init__(self, database: Database, report: Report, filters: AuditFilters) -> None:
+        self._stream = _stream(database, *report.bound(filters, sqlite=database.is_sqlite))
         self.columns = list(next(self._stream))
 
     def __iter__(self) -> Iterator[Json]:
@@ -134,15 +120,6 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, Decimal | float):
         return round(float(value), COST_DIGITS if name == "cost" else 3)
     return value.isoformat() if isinstance(value, date) else value
-
-
-def _values(filters: AuditFilters) -> dict[str, str]:
-    check_keywords(filters, AuditFilters, "filter")
-    return {
-        name: _moment(name, value) if name in ("since", "until") else storable(str(value))
-        for name, value in filters.items()
-        if value is not None and name != "where"
-    }
 
 
 def _moment(name: str, given: object) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from workflow.audit.queries import Query
+from workflow.audit.queries import Report
 from workflow.common.errors import InputError
 
 REPORTS = {
-    "unsettled": Query(
+    "unsettled": Report(
         "Operations in flight, or whose outcome nobody knows.",
         """
         SELECT v.operation_id, v.tool, v.key, v.tenant, v.status, v.attempts, v.started_at, v.task_id,
@@ -19,7 +19,7 @@ REPORTS = {
         "started_at",
         has_tool=True,
     ),
-    "repeats": Query(
+    "repeats": Report(
         "Repeats that were prevented: replayed results, conflicts, and cut-off attempts found to have worked.",
         """
         SELECT v.at, v.task_id, v.call_id, v.tool, v.operation_id, v.prevented_by
@@ -36,7 +36,7 @@ REPORTS = {
         "at",
         has_tool=True,
     ),
-    "tool-errors": Query(
+    "tool-errors": Report(
         "Errors that the model was given, by tool and code.",
         """
         SELECT v.tool, v.error_code, count(*) AS calls, count(DISTINCT v.task_id) AS tasks,
@@ -48,7 +48,7 @@ REPORTS = {
         "called_at",
         has_tool=True,
     ),
-    "misreports": Query(
+    "misreports": Report(
         "Answers that rewrote or left out a tool's error: the stored envelope beside the model's version.",
         """
         SELECT v.at, v.task_id, v.call_id, v.tool, v.finding, v.envelope, v.answer
@@ -58,7 +58,7 @@ REPORTS = {
         "at",
         has_tool=True,
     ),
-    "validations": Query(
+    "validations": Report(
         "Rejected answers, and whether a repair followed.",
         """
         SELECT v.at, v.task_id, v.turn, v.error_type,
@@ -68,7 +68,7 @@ REPORTS = {
         ORDER BY v.at, v.task_id, v.turn""",
         "at",
     ),
-    "decisions": Query(
+    "decisions": Report(
         "What operators decided, and why.",
         """
         SELECT v.at, v.actor, v.action, v.verdict, v.task_id, v.call_id, v.operation_id, v.reason, v.origin
@@ -77,7 +77,7 @@ REPORTS = {
         ORDER BY v.at, v.task_id""",
         "at",
     ),
-    "tokens": Query(
+    "tokens": Report(
         "Tokens by agent, model and day (UTC).",
         """
         SELECT date(v.requested_at) AS day, t.agent, v.model, count(v.input_tokens) AS responses,
@@ -88,7 +88,7 @@ REPORTS = {
         ORDER BY day, t.agent, v.model""",
         "requested_at",
     ),
-    "costs": Query(
+    "costs": Report(
         "US dollars by day (UTC), tenant and batch. Null where any response has no known price.",
         """
         SELECT date(v.requested_at) AS day, t.tenant, t.batch, count(*) AS responses,
@@ -99,7 +99,7 @@ REPORTS = {
         ORDER BY day, COALESCE(t.tenant, ''), COALESCE(t.batch, '')""",
         "requested_at",
     ),
-    "slow-tools": Query(
+    "slow-tools": Report(
         "Tools by the mean time of an attempt.",
         """
         SELECT v.tool, count(*) AS attempts, avg(v.seconds) AS mean_seconds, max(v.seconds) AS max_seconds,
@@ -111,7 +111,7 @@ REPORTS = {
         "started_at",
         has_tool=True,
     ),
-    "outcomes": Query(
+    "outcomes": Report(
         "How tasks ended, by the model and the SDK version that they used.",
         """
         SELECT v.model, v.sdk_version, t.status, t.error_code, count(DISTINCT v.task_id) AS tasks,
@@ -125,9 +125,9 @@ REPORTS = {
 }
 
 
-def _whole(view: str, order: str, time: str, *, has_tool: bool = False) -> tuple[str, Query]:
+def _whole(view: str, order: str, time: str, *, has_tool: bool = False) -> tuple[str, Report]:
     sql = f"SELECT * FROM workflow_audit_{view} v WHERE true{{filters}} ORDER BY {order}"
-    return view, Query(f"workflow_audit_{view}", sql, time, has_tool)
+    return view, Report(f"workflow_audit_{view}", sql, time, has_tool)
 
 
 EXPORTS = dict(
@@ -146,15 +146,15 @@ EXPORTS = dict(
 )
 
 
-def report(name: str) -> Query:
+def report(name: str) -> Report:
     return _named("report", REPORTS, name)
 
 
-def export(view: str) -> Query:
+def export(view: str) -> Report:
     return _named("view", EXPORTS, view.removeprefix("workflow_audit_"))
 
 
-def _named(kind: str, queries: Mapping[str, Query], name: str) -> Query:
+def _named(kind: str, queries: Mapping[str, Report], name: str) -> Report:
     if name not in queries:
         raise InputError(f"There is no {kind} {name}. Use one of: {', '.join(queries)}.")
     return queries[name]

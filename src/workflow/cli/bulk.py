@@ -14,7 +14,7 @@ from workflow.common.errors import DatabaseError, DecisionRefused, InputError
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
     from workflow.loop.task import Task
-    from workflow.runtime.records import Filters
+    from workflow.store.query import Filters
 
 T = TypeVar("T")
 

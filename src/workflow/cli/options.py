@@ -13,7 +13,7 @@ from workflow.common.errors import InputError
 from workflow.common.text import loads
 
 if TYPE_CHECKING:
-    from workflow.runtime.records import Filters
+    from workflow.store.query import Filters
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

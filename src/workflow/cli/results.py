@@ -16,7 +16,7 @@ from workflow.common.text import dumps
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.loop.task import Task
-    from workflow.runtime.records import Filters
+    from workflow.store.query import Filters
 
 # About when a person starts to wonder.
 QUIET_SECONDS = 5.0

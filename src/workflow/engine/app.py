@@ -15,7 +15,8 @@ from workflow.features.restores.evidence import continuity_of
 from workflow.features.threads import threads
 from workflow.ledger.operation import Rewind
 from workflow.runtime.forecast import Forecast, forecast
-from workflow.runtime.records import Filters, Records
+from workflow.runtime.records import Records
+from workflow.store.query import Filters
 from workflow.store.tasks import PAGE, TaskRow, pages
 from workflow.wiring import FEATURES
 
@@ -51,9 +52,9 @@ class App:
                 if self._agents and row.status not in FINISHED:
                     self.agent(row.agent)
             return in_pages(self._with_ties(rows), PAGE)
-        selection = records.selection(filters)
-        agents = [self.agent(name).name for name in selection.agents] if self._agents else selection.agents
-        return pages(records.open(), replace(selection, agents=agents or list(self._agents), unfinished=True))
+        query = records.query(filters)
+        agents = [self.agent(name).name for name in query.agents] if self._agents else query.agents
+        return pages(records.open(), replace(query, agents=agents or list(self._agents), unfinished=True))
 
     def _with_ties(self, named: list[TaskRow]) -> list[TaskRow]:
         """A task cannot go on before the earlier ones of its thread, and a child is of use only to its caller."""

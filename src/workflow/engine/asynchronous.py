@@ -27,11 +27,11 @@ from workflow.features.watch.watchers import Watchers
 from workflow.loop.state import State
 from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
-from workflow.runtime.records import Filters
 from workflow.runtime.runs import Run, Stop, check_positive
 from workflow.runtime.scopes import DueTasks, run_each
 from workflow.store.commit import Appended
 from workflow.store.new_tasks import Input, NewTask
+from workflow.store.query import Filters
 from workflow.wiring import FEATURES
 
 P = ParamSpec("P")

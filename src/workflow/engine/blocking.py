@@ -15,8 +15,8 @@ from workflow.engine.asynchronous import AsyncEngine
 from workflow.engine.host import EngineOptions
 from workflow.engine.operator import Operator
 from workflow.runtime.forecast import Forecast
-from workflow.runtime.records import Filters
 from workflow.runtime.runs import Stop
+from workflow.store.query import Filters
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from workflow.audit import reports
 from workflow.audit.breach import Breach
-from workflow.audit.queries import AuditFilters, Rows
+from workflow.audit.queries import Rows
 from workflow.audit.seal.compare import Comparison
 from workflow.audit.seal.file import Seal, SealFile, write_seal
 from workflow.audit.stats import Stats, read_stats
@@ -43,10 +43,10 @@ from workflow.ledger.storage import DELIVER
 from workflow.ledger.waits import error_json
 from workflow.loop.consent import MAX_DENIAL_CHARS, Amendment
 from workflow.loop.task import Task
-from workflow.runtime.records import Filters, Records
+from workflow.runtime.records import Records
 from workflow.store.decisions import Author, TaskDecision
+from workflow.store.query import AuditFilters, Filters, Where
 from workflow.store.tasks import count_by_status, unknown_by_task
-from workflow.store.where import Where
 from workflow.wiring import DECISIONS, store_at
 
 if TYPE_CHECKING:
@@ -105,8 +105,8 @@ class Operator:
         return [row.id for page in self._records.pages(filters) for row in page]
 
     def counts(self, **filters: Unpack[Filters]) -> dict[Status, int]:
-        selection = self._records.selection(filters)
-        return self.open().read(lambda connection: count_by_status(connection, selection))
+        query = self._records.query(filters)
+        return self.open().read(lambda connection: count_by_status(connection, query))
 
     def stats(self) -> Stats:
         """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""

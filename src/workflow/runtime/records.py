@@ -1,14 +1,13 @@
 """Reads tasks for the public faces: checks ids and filters, and builds `Task`s."""
 
 import getpass
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 from workflow.common.codes import Status
-from workflow.common.errors import InputError, NotFound, check_keywords
-from workflow.common.text import is_name, label, storable
+from workflow.common.errors import InputError, NotFound
+from workflow.common.text import is_name, storable
 from workflow.database.connections import origin
 from workflow.database.store import Store
 from workflow.ledger.operation import Operation
@@ -16,23 +15,11 @@ from workflow.ledger.storage import read_operation
 from workflow.loop.state import State
 from workflow.loop.task import Task
 from workflow.store.decisions import Author
-from workflow.store.tasks import Log, Selection, TaskRow, pages, read_logs, read_rows
-from workflow.store.where import Where, conditions_of
+from workflow.store.query import Filters, TaskQuery
+from workflow.store.tasks import Log, TaskRow, pages, read_logs, read_rows
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
-
-
-class Filters(TypedDict, total=False):
-    status: str | Iterable[str] | None
-    agent: str | None
-    tenant: str | None
-    batch: str | None
-    thread: str | None
-    code: str | None  # a failure's code, or the reason for a block or a wait
-    older_than: float | timedelta | None  # seconds since the task was submitted
-    newer_than: float | timedelta | None
-    where: Where | None  # such as {"context.user": "u1"}
 
 
 class Records:
@@ -53,7 +40,7 @@ class Records:
         return [found[id] for id in ids]
 
     def pages(self, filters: Filters, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
-        return pages(self.open(), self.selection(filters), newest_first=newest_first)
+        return pages(self.open(), self.query(filters), newest_first=newest_first)
 
     def logs(self, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
         return self.open().read(lambda connection: read_logs(connection, rows, masked=masked))
@@ -76,32 +63,5 @@ class Records:
             raise InputError("A decision is logged with who made it. Give a name with --by, or by= in Python.")
         return Author(by, storable(reason) if reason else None, self.open().clock.moment(), origin(self.store.database))
 
-    def selection(self, filters: Filters) -> Selection:
-        check_keywords(filters, Filters, "filter")
-        for name in ("agent", "tenant", "batch", "thread", "code"):
-            # Dropping such a filter would choose every task.
-            if (value := filters.get(name)) is not None and not (isinstance(value, str) and value.strip()):
-                raise InputError(f"The filter {name} must be text that is not empty. Give a name, or leave it out.")
-        for name in ("older_than", "newer_than"):
-            if not isinstance(age := filters.get(name), int | float | timedelta | None):
-                raise InputError(f"The filter {name} must be a number of seconds or a timedelta, not {age!r}.")
-        status, agent, now = filters.get("status") or (), label(filters.get("agent")), self.open().clock.now()
-        try:
-            statuses = [Status(each) for each in ([status] if isinstance(status, str) else status)]
-        except ValueError:
-            raise InputError(f"There is no status {status}. Use: {', '.join(Status)}.") from None
-
-        def since(age: float | timedelta | None) -> float | None:
-            return None if age is None else now - (age.total_seconds() if isinstance(age, timedelta) else age)
-
-        return Selection(
-            statuses=statuses,
-            agents=[agent] if agent else (),
-            tenant=label(filters.get("tenant")),
-            batch=label(filters.get("batch")),
-            thread=label(filters.get("thread")),
-            code=label(filters.get("code")),
-            created_before=since(filters.get("older_than")),
-            created_after=since(filters.get("newer_than")),
-            where=() if filters.get("where") is None else conditions_of(filters.get("where")),
-        )
+    def query(self, filters: Filters) -> TaskQuery:
+        return TaskQuery.of(filters, self.open().clock.now())

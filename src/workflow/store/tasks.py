@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
+from sqlalchemy import Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.common.codes import Decision, Status
 from workflow.common.errors import NotFound
@@ -17,7 +17,7 @@ from workflow.log.codec import StepRow, decode, row_of
 from workflow.log.steps import Completed, Decided, Failed, Limits, Step, Submitted, changed, link_of
 from workflow.loop.fold import fold
 from workflow.loop.state import State
-from workflow.store.where import Condition, Matches
+from workflow.store.query import TaskQuery
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200
@@ -90,51 +90,6 @@ class Log:
         return fold(self.row.id, self.steps[:through_seq], parent)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Selection:
-    """Tasks that match all that is given."""
-
-    statuses: Collection[Status] = ()
-    agents: Collection[str] = ()
-    tenant: str | None = None
-    code: str | None = None  # of the failure, or the reason for a block or a wait
-    created_before: float | None = None
-    created_after: float | None = None
-    batch: str | None = None
-    thread: str | None = None
-    unfinished: bool = False
-    finished_before: float | None = None
-    where: Sequence[Condition] = ()
-    with_pruned: bool = False
-
-    def conditions(self) -> list[ColumnElement[bool]]:
-        found: list[ColumnElement[bool]] = [*map(Matches, self.where)]
-        if not self.with_pruned:
-            found.append(tasks.c.prune_id.is_(None))
-        if self.finished_before is not None:
-            found.append(tasks.c.finished_at < self.finished_before)
-        if self.statuses:
-            found.append(tasks.c.status.in_([str(status) for status in self.statuses]))
-        if self.agents:
-            found.append(tasks.c.agent.in_(self.agents))
-        if self.tenant is not None:
-            found.append(tasks.c.tenant == self.tenant)
-        if self.batch is not None:
-            found.append(tasks.c.batch == self.batch)
-        if self.thread is not None:
-            found.append(tasks.c.thread == self.thread)
-        if self.code is not None:
-            found.append(tasks.c.code == self.code)
-        if self.created_before is not None:
-            found.append(tasks.c.created_at < self.created_before)
-        if self.created_after is not None:
-            found.append(tasks.c.created_at >= self.created_after)
-        if self.unfinished:
-            # A cancelled task may still have a background response to cancel.
-            found.append(tasks.c.finished_at.is_(None) | tasks.c.due_at.is_not(None) | tasks.c.worker.is_not(None))
-        return found
-
-
 def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
     found = (connection.execute(_ROWS, {"ids": page}).all() for page in in_pages(ids, PAGE))
     return {row.id: TaskRow(*row) for page in found for row in page}
@@ -149,21 +104,21 @@ def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> Tas
 
 
 def select_page(
-    connection: Connection, selection: Selection, after: TaskRow | None, *, newest_first: bool = False
+    connection: Connection, query: TaskQuery, after: TaskRow | None, *, newest_first: bool = False
 ) -> list[TaskRow]:
-    query, place = select(tasks).where(*selection.conditions()).limit(PAGE), (tasks.c.created_at, tasks.c.id)
+    statement, place = select(tasks).where(*query.conditions()).limit(PAGE), (tasks.c.created_at, tasks.c.id)
     if after:
         last = (after.created_at, after.id)
-        query = query.where(tuple_(*place) < last if newest_first else tuple_(*place) > last)
-    query = query.order_by(*(column.desc() if newest_first else column for column in place))
-    return [TaskRow(*row) for row in connection.execute(query).all()]
+        statement = statement.where(tuple_(*place) < last if newest_first else tuple_(*place) > last)
+    statement = statement.order_by(*(column.desc() if newest_first else column for column in place))
+    return [TaskRow(*row) for row in connection.execute(statement).all()]
 
 
-def pages(store: Store, selection: Selection, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
+def pages(store: Store, query: TaskQuery, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
     page: list[TaskRow] = []
     while not page or len(page) == PAGE:
         after = page[-1] if page else None
-        page = store.read(partial(select_page, selection=selection, after=after, newest_first=newest_first))
+        page = store.read(partial(select_page, query=query, after=after, newest_first=newest_first))
         if not page:
             return
         yield page
@@ -175,9 +130,9 @@ def blocked_rows(connection: Connection, agents: Collection[str], reasons: Colle
     return [TaskRow(*row) for row in connection.execute(query).all()]
 
 
-def count_by_status(connection: Connection, selection: Selection) -> dict[Status, int]:
-    query = select(tasks.c.status, func.count()).where(*selection.conditions()).group_by(tasks.c.status)
-    return {Status(status): count for status, count in connection.execute(query).all()}
+def count_by_status(connection: Connection, query: TaskQuery) -> dict[Status, int]:
+    counted = select(tasks.c.status, func.count()).where(*query.conditions()).group_by(tasks.c.status)
+    return {Status(status): count for status, count in connection.execute(counted).all()}
 
 
 def unknown_by_task(connection: Connection) -> dict[str, list[str]]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from threading import BoundedSemaphore
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.applications import Starlette
@@ -29,7 +30,8 @@ from workflow.database.liveness import live_workers
 from workflow.database.outages import silence_limited
 from workflow.database.store import Store
 from workflow.features.restores.evidence import continuity_of
-from workflow.store.tasks import Selection, read_rows
+from workflow.store.query import Filters, Having, TaskQuery
+from workflow.store.tasks import read_rows
 from workflow.ui import chart, formats, parameters, story
 from workflow.ui.commands import Commands, blanks_in
 from workflow.ui.metrics import HttpAnswer, Monitor
@@ -126,20 +128,14 @@ class _Site:
             "window": list(chart.WINDOWS),
         }
         chosen |= {key: parameters.choice(request, key, among) for key, among in choices.items()}
-        selection = Selection(
-            statuses=[Status(status)] if (status := chosen["status"]) else (),
-            agents=[agent] if (agent := chosen["agent"]) else (),
-            tenant=chosen["tenant"],
-            batch=chosen["batch"],
-        )
-        having = cast(Literal["unknown", "tool_errors"] | None, chosen["having"])
-        search = overview.Search(
-            selection=selection, text=(chosen["q"] or "").strip(), code=chosen["code"], having=having
-        )
-        older, newer, now = (
-            parameters.name(request, "older"),
-            parameters.name(request, "newer"),
-            self._store.clock.now(),
+        older, newer = parameters.name(request, "older"), parameters.name(request, "newer")
+        now = self._store.clock.now()
+        filters = cast(Filters, {key: chosen[key] for key in ("status", "agent", "tenant", "batch")})
+        search = replace(
+            TaskQuery.of(filters, now),
+            text=(chosen["q"] or "").strip(),
+            any_code=chosen["code"],
+            having=cast(Having | None, chosen["having"]),
         )
         window = chosen["window"] or chart.fitting_window(overview.read_finishing_span(connection), now)
         bar_seconds = chart.WINDOWS[window] / chart.BARS

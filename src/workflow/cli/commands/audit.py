@@ -20,7 +20,8 @@ from workflow.common.errors import InputError
 from workflow.common.text import csv_cell, dumps, printable
 
 if TYPE_CHECKING:
-    from workflow.audit.queries import AuditFilters, Rows
+    from workflow.audit.queries import Rows
+    from workflow.store.query import AuditFilters
 
 # A table's columns are sized on its first rows, so that a long one still streams.
 _MEASURED_ROWS = 500

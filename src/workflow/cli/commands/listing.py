@@ -14,7 +14,7 @@ from workflow.common.paging import in_pages
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
     from workflow.loop.task import Task
-    from workflow.runtime.records import Filters
+    from workflow.store.query import Filters
 
 # Columns are fitted to this many rows at a time, so that memory stays flat.
 _ROWS_AT_ONCE = 200

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.loop.task import Task
-    from workflow.runtime.records import Filters
+    from workflow.store.query import Filters
 
 
 def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:

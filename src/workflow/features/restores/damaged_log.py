@@ -21,7 +21,8 @@ from workflow.log import steps
 from workflow.loop.decisions import ASKS_CONSENT
 from workflow.store.decisions import Author, Decisions, TaskDecision
 from workflow.store.first_calls import read_first_call
-from workflow.store.tasks import PAGE, Selection, TaskRow, descendants, pages, read_logs, read_rows
+from workflow.store.query import TaskQuery
+from workflow.store.tasks import PAGE, TaskRow, descendants, pages, read_logs, read_rows
 
 _UNMATCHED = "It had a side effect after the backup, which a second run would not recognize as the same."
 
@@ -76,7 +77,7 @@ class DamagedLog:
     def take_cancellations(self, author: Author | None) -> int:
         taken = set[str]()
         unmatched = self._damaged.read(partial(read_rows, ids=sorted(self._unmatched))).values()
-        cancelled = pages(self._damaged, Selection(statuses=[Status.CANCELLED], with_pruned=True))
+        cancelled = pages(self._damaged, TaskQuery(statuses=[Status.CANCELLED], with_pruned=True))
         for page in chain(cancelled, ([row] for row in unmatched)):
             kept = self._restored.read(partial(read_rows, ids=[row.id for row in page]))
             lost = [row for row in page if row.id not in kept or kept[row.id].status not in FINISHED]
@@ -95,7 +96,7 @@ class DamagedLog:
     def take_denials(self, author: Author | None) -> int:
         """Of the calls that wait for a person. One that the model has yet to make again will wait in its turn."""
         taken = 0
-        for page in pages(self._restored, Selection(statuses=[Status.BLOCKED])):
+        for page in pages(self._restored, TaskQuery(statuses=[Status.BLOCKED])):
             asking = [row for row in page if row.code in ASKS_CONSENT]
             later = self._damaged.read(partial(read_rows, ids=[row.id for row in asking]))
             later_logs = {log.row.id: log for log in self._damaged.read(partial(read_logs, rows=list(later.values())))}
@@ -152,7 +153,7 @@ def erase_again(
 def _come_back(damaged: Store, restored: Store) -> list[TaskRow]:
     """The restored log's rows, the newest first."""
     found: list[TaskRow] = []
-    for page in pages(damaged, Selection(with_pruned=True), newest_first=True):
+    for page in pages(damaged, TaskQuery(with_pruned=True), newest_first=True):
         erased = [row.id for row in page if row.erased_at is not None]
         kept = restored.read(partial(read_rows, ids=erased))
         found += [kept[id] for id in erased if id in kept and kept[id].erased_at is None]

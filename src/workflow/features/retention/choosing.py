@@ -9,9 +9,10 @@ from workflow.common.errors import DecisionRefused, InputError
 from workflow.features.retention import erasing, pruning
 from workflow.features.retention.erasing import Erasure
 from workflow.features.retention.pruning import Pruning
-from workflow.runtime.records import Filters, Records
+from workflow.runtime.records import Records
 from workflow.store.decisions import Author
-from workflow.store.tasks import Selection, TaskRow, descendants, pages, read_rows, redos_of
+from workflow.store.query import Filters, TaskQuery
+from workflow.store.tasks import TaskRow, descendants, pages, read_rows, redos_of
 
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
@@ -55,8 +56,8 @@ def _less_those_of_callers(records: Records, page: list[TaskRow]) -> list[TaskRo
     return [row for row in page if row.caller_id not in standing]
 
 
-def _selection(records: Records, filters: Filters) -> Selection:
-    selection, age = records.selection(filters), filters.get("older_than") or 0
+def _selection(records: Records, filters: Filters) -> TaskQuery:
+    selection, age = records.query(filters), filters.get("older_than") or 0
     if not (age.total_seconds() if isinstance(age, timedelta) else age) >= 0:
         raise InputError("The age must be zero or more.")
     return selection
