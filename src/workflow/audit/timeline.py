@@ -15,7 +15,7 @@ from workflow.audit.queries import plain_row
 from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
 from workflow.common.codes import Role, Status
-from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
+from workflow.common.errors import Command, DatabaseError, InputError, NotFound, WorkflowError
 from workflow.common.text import Json, label, loads, response_label
 from workflow.database.tables import events
 from workflow.log.codec import Kind, StepRow
@@ -45,6 +45,7 @@ _FINDERS: list[tuple[IdKind, str]] = [
     ("request", "SELECT task_id FROM workflow_steps WHERE request_id = :id"),
 ]
 _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
+_EXPORT_OPERATIONS = Command("export", ["operations"])
 _STEP_COLUMNS = [name for name in StepRow._fields if name not in ("at", "version", "facts", "content", "masked")]
 
 
@@ -165,10 +166,12 @@ def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
         if found:
             return found[0], kind
     if connection.execute(_OPERATION, {"id": label(any_id)}).first():
-        raise NotFound(f"Operation {any_id} was put back after a restore. See: workflow export operations")
+        raise NotFound(f"Operation {any_id} was put back after a restore. See:", _EXPORT_OPERATIONS)
     raise NotFound(
-        f"No task, operation, call, response or request has the id {any_id}. See: workflow list. "
-        "For a key, such as an order's number, see: workflow export operations"
+        f"No task, operation, call, response or request has the id {any_id}. See:",
+        Command("list"),
+        "or, for a key such as an order's number:",
+        _EXPORT_OPERATIONS,
     )
 
 
@@ -219,7 +222,7 @@ def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
     """A failure to read the log is put down to damage only if there is some. Otherwise it is a bug, and stays loud."""
     rows = read_rows(connection, [task_id])
     if not rows:
-        raise NotFound(f"The log names the task {task_id} but has no row for it. Run: workflow verify")
+        raise NotFound(f"The log names the task {task_id} but has no row for it. Run:", Command("verify"))
     try:
         log = read_logs(connection, [rows[task_id]], masked=True)[0]
         state = log.state()
@@ -231,8 +234,10 @@ def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
     except Exception as error:
         if breaches := list(breaches_of(connection, [rows[task_id]])):
             raise DatabaseError(
-                f"Task {task_id} is damaged ({breaches[0].code}): {breaches[0].message} "
-                "For every breach, run: workflow verify. For the steps as they are stored: workflow export"
+                f"Task {task_id} is damaged ({breaches[0].code}): {breaches[0].message} For every breach, run:",
+                Command("verify"),
+                "and for the steps as they are stored:",
+                Command("export"),
             ) from error
         raise
 

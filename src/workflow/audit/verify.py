@@ -12,6 +12,7 @@ from workflow.audit.checks import StoredRow, TaskCheck
 from workflow.audit.family_checks import family_breaches
 from workflow.audit.queries import snapshot, snapshots, streamed
 from workflow.common.codes import FINISHED
+from workflow.common.errors import Command
 from workflow.database.connections import Database
 from workflow.database.guards import broken_guards
 from workflow.database.tables import definitions, events, operations, steps, tasks
@@ -80,7 +81,7 @@ class Verification:
                     break
             with snapshot(engine) as connection:
                 for name in broken_guards(connection):
-                    advice = "Find out who changed it, and restore it with: workflow db upgrade"
+                    advice = f"Find out who changed it, and restore it with: {Command('db upgrade')}"
                     yield Breach("guard", None, f"The append-only trigger {name} is missing or changed. {advice}")
                 for task_id, operation_id in connection.execute(_UNLIKE_THEIR_RECORD):
                     message = "The operation is not as a recovery or a pruning left it."

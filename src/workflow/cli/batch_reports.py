@@ -99,7 +99,7 @@ def _if_any(count: int, what: str) -> list[str]:
 
 def _stop(summary: "BatchSummary") -> Iterator[str]:
     if (stop := summary.stop) and (summary.unfinished or summary.rehearsal):
-        yield f"Stopped early ({stop.code}): {hints.completed(stop.message)}" if stop.code else stop.message
+        yield f"Stopped early ({stop.code}): {hints.render(stop.message)}" if stop.code else stop.message
 
 
 def _groups(title: str, groups: dict[str, "Group"]) -> Iterator[str]:
@@ -129,7 +129,7 @@ def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
     if summary.completed_with_tool_errors:
         yield f"Some tools reported errors. See: {hints.command('audit', ids=['tool-errors'])}"
     if summary.unfinished and submit_only:
-        yield f"Next: {hints.with_app('worker')}"
+        yield f"Next: {hints.command('worker')}"
     elif summary.beyond_limit and not summary.stop:
         yield f"Next: run it without --limit for the other {summary.beyond_limit:,}. No finished row is repeated."
     elif summary.stop and summary.stop.code in (Failure.COST_LIMIT, BATCH_PAUSED):

@@ -47,7 +47,7 @@ def targets(operator: "Operator", ids: Sequence[str], filters: "Filters", check:
         except DecisionRefused as refusal:
             passed_over, example = passed_over + 1, refusal
     if example:
-        note(hints.completed(f"Passed over {counted(passed_over, 'task')}. For example: {example}"))
+        note(hints.render(f"Passed over {counted(passed_over, 'task')}. For example:", *example.parts))
     return chosen
 
 
@@ -68,14 +68,14 @@ def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, in
             done += 1
         except DecisionRefused as refusal:
             refused += 1
-            note(one_line(hints.completed(f"Error: {refusal}")))
+            note(one_line(hints.render("Error:", *refusal.parts)))
         except DatabaseError as error:
             if not done:
                 raise
-            note(f"Error: {error}")
+            note(hints.render("Error:", *error.parts))
             return done, UNFINISHED
     return done, 0 if not refused else FAILED if done else BAD_INPUT
 
 
 def say_how_to_go_on(ids: Sequence[str] = ()) -> None:
-    note(f"A worker carries on from here. With none running: {hints.with_app('resume', ids=ids)}")
+    note(f"A worker carries on from here. With none running: {hints.command('resume', ids=ids)}")

@@ -1,41 +1,47 @@
 """Commands for the operator to copy. They name the database that was named to us, and never its password."""
 
 import os
-import re
-import shlex
 from collections.abc import Sequence
 
 import click
 
-from workflow.common.errors import InputError, command_line
+from workflow.common.errors import Command, InputError, Message
 
 _DB, _APP = "workflow.db", "workflow.app"
-_IN_A_MESSAGE = re.compile(r"(?:^|(?<=: ))workflow (?:db )?[a-z]+\b(?![^\n]* --db )")
+_RUN_USER_CODE = ("accept", "resume", "worker")
 
 
 def remember(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    """The callback of `--db` and `--app`."""
+    """Keep the value of `--db` or `--app` for the commands that are printed later. It is their callback."""
     ctx.meta[f"workflow.{param.name}"] = value
     return value
 
 
 def command(name: str, *options: str, ids: Sequence[str] = ()) -> str:
-    return command_line(name, [*options, *db_option()], ids)
+    """A command that is ready to copy."""
+    return render(Command(name, ids, options))
 
 
-def with_app(name: str, *options: str, ids: Sequence[str] = ()) -> str:
-    """A command that runs user code."""
+def render(*parts: str | Command) -> str:
+    """The text of a message. Each command in it gains `--db`, and `--app` too if it runs user code."""
+    return " ".join(str(_with_options(part)) if isinstance(part, Command) else part for part in Message(*parts).parts)
+
+
+def _with_options(command: Command) -> Command:
+    options = list(command.options)
+    if command.name in _RUN_USER_CODE and not {"--app", "--dry-run"} & set(options):
+        options = [*_app_option(), *options]
+    if "--db" not in options:
+        options += _db_option()
+    return command._replace(options=options)
+
+
+def _app_option() -> tuple[str, ...]:
     app, in_environment = click.get_current_context().meta.get(_APP), os.environ.get("WORKFLOW_APP")
-    named = () if in_environment and app in (None, in_environment) else ("--app", app or "APP")
-    return command(name, *named, *options, ids=ids)
+    return () if in_environment and app in (None, in_environment) else ("--app", app or "APP")
 
 
-def completed(message: str) -> str:
-    """Add `--db` to the commands in one of the library's messages."""
-    return _IN_A_MESSAGE.sub(lambda found: f"{found[0]} {shlex.join(db_option())}".rstrip(), message)
-
-
-def db_option() -> tuple[str, ...]:
+def _db_option() -> tuple[str, ...]:
     meta = click.get_current_context().meta
     if meta.get(_DB) is None:
         return ()

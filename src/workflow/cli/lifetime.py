@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import click
 
+from workflow.cli import hints
 from workflow.cli.terminal import UNFINISHED, abandon, note, user_code
 from workflow.common.errors import DatabaseError
 
@@ -79,7 +80,7 @@ def with_engine(
     except DatabaseError as error:
         if not engine.store.has_written:
             raise
-        note(f"Error: {error}")
+        note(hints.render("Error:", *error.parts))
         raise click.exceptions.Exit(UNFINISHED) from None
 
 

@@ -82,7 +82,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except WorkflowError as error:
-            note(f"Error: {hints.completed(str(error))}")
+            note(hints.render("Error:", *error.parts))
             ctx.exit(UNFINISHED if isinstance(error, LogRewound) else BAD_INPUT)
         except click.exceptions.Exit as exit:
             ctx.exit(exit.exit_code or (UNFINISHED if has_lost_results() else 0))

@@ -15,7 +15,7 @@ from workflow.common.text import loads
 if TYPE_CHECKING:
     from workflow.store.query import Filters
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -55,8 +55,8 @@ class Dollars(click.ParamType[float]):
         return float(match[1])
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]:
+    def decorate(command: Decorated) -> Decorated:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
@@ -75,7 +75,7 @@ everywhere = together(
 )
 
 
-def app(*, required: bool = True) -> Callable[[Command], Command]:
+def app(*, required: bool = True) -> Callable[[Decorated], Decorated]:
     text = "The file or module whose top-level agents are loaded. [env: WORKFLOW_APP]"
     return together(
         click.option(

@@ -52,7 +52,9 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
                 pending.append(resolution)
             else:
                 settled += 1
-        except (ValueError, DecisionRefused) as error:
+        except (InputError, DecisionRefused) as error:
+            problems.append(one_line(hints.render(f"  line {line}:", *error.parts)))
+        except ValueError as error:
             problems.append(one_line(f"  line {line}: {error}"))
     if problems:
         more = ["  ..."] if len(problems) > MAX_PROBLEMS_SHOWN else []

@@ -73,7 +73,7 @@ class Results:
         if remark := self._brief.remark():
             note(remark)
         if stop := engine.last_stop:
-            note(one_line(f"Stopped early ({stop.code}): {stop.message}" if stop.code else stop.message))
+            note(one_line(f"Stopped early ({stop.code}): {hints.render(stop.message)}" if stop.code else stop.message))
         note(f"{tally(self.counts)}." if self.counts else "No task was run.")
 
 

@@ -12,7 +12,7 @@ from workflow.ledger.operation import Operation, OperationStatus
 from workflow.ledger.storage import read_operation
 from workflow.loop.decisions import operations_of
 from workflow.loop.remedies import Need, Remedy, remedies, ways_to_deliver
-from workflow.loop.task import Task, TaskHold, need_of
+from workflow.loop.task import Task, TaskHold, command_of, need_of
 
 if TYPE_CHECKING:
     from workflow.engine.operator import Operator
@@ -35,9 +35,13 @@ def unknown_of(operator: "Operator", task: Task) -> list[str]:
 
 def as_object(task: Task, unknown: Sequence[str] = ()) -> Json:
     """`unknown` is the task's operations whose outcome nobody knows."""
-    found: Json = task.to_json() | {"unknown_operations": list(unknown)}
-    if (hold := task.blocked or task.waiting) and hold.command:
-        found[task.status]["command"] = hints.completed(hold.command)
+    return with_full_command(task, task.to_json() | {"unknown_operations": list(unknown)})
+
+
+def with_full_command(task: Task, found: Json) -> Json:
+    """`found`, the JSON of a task, with `--db` added to the command of its hold."""
+    if (task.blocked or task.waiting) and (command := command_of(task.state)):
+        found[task.status]["command"] = hints.render(command)
     return found
 
 
@@ -122,7 +126,7 @@ def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
             )
     if is_generating(task):
         pairs.append(("background response", "still to be cancelled upstream"))
-        pairs.append(("to cancel it", hints.with_app("resume", ids=[task.id])))
+        pairs.append(("to cancel it", hints.command("resume", ids=[task.id])))
     width = max((len(label) for label, _ in pairs), default=0) + 1
     return [one_line(f"    {f'{label}:':<{width}} {text}") for label, text in pairs]
 
@@ -153,7 +157,4 @@ def _commands(need: Need) -> list[tuple[str, str]]:
 
 
 def _printed(ways: list[Remedy]) -> list[tuple[str, str]]:
-    return [
-        (each.when, (hints.with_app if each.needs_app else hints.command)(each.command, *each.options, ids=[each.id]))
-        for each in ways
-    ]
+    return [(each.when, hints.render(each.command)) for each in ways]

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 
 class Command(NamedTuple):
@@ -16,18 +16,33 @@ class Command(NamedTuple):
         return command_line(self.name, self.options, self.ids)
 
 
+class Message(str):
+    """Text that remembers which of its parts are commands, so that the command line can add its options to those.
+
+    The parts are joined with spaces. A part that is itself a `Message` keeps its commands. An f-string loses them.
+    """
+
+    parts: tuple[str | Command, ...]
+
+    def __new__(cls, *parts: str | Command) -> Self:
+        message = super().__new__(cls, " ".join(map(str, parts)))
+        message.parts = tuple(each for part in parts for each in (part.parts if isinstance(part, Message) else [part]))
+        return message
+
+
 def command_line(name: str, options: Sequence[str], ids: Sequence[str]) -> str:
+    """The command, as it would be typed in a shell."""
     return " ".join(command_words(name, options, ids))
 
 
 def command_words(name: str, options: Sequence[str], ids: Sequence[str]) -> list[str]:
-    """Each is quoted for a shell."""
+    """The words of a command, each quoted for a shell."""
     words = [*options, "--", *ids] if any(id.startswith("-") for id in ids) else [*ids, *options]
     return ["workflow", name, *map(_quoted, words)]
 
 
 def _quoted(word: str) -> str:
-    """A character that cannot be seen is spelled as its bytes, in the quotes that bash and zsh read that way."""
+    """The word, quoted for a shell. A character that cannot be seen is spelled as its bytes, for bash and zsh."""
     if word.isprintable():
         return shlex.quote(word)
     spelled = (each if each.isprintable() and each not in "'\\!" else _bytes(each) for each in word)
@@ -47,8 +62,9 @@ class WorkflowError(Exception):
     code = "WORKFLOW_ERROR"
 
     def __init__(self, *parts: str | Command) -> None:
-        super().__init__(" ".join(map(str, parts)))
-        self.parts = parts
+        message = Message(*parts)
+        super().__init__(str(message))
+        self.parts = message.parts
 
 
 class DefinitionError(WorkflowError, ValueError):
@@ -129,5 +145,6 @@ class InvalidAnswer(ValueError):
 
 
 def check_keywords(given: Mapping[str, object], declared: type, noun: str = "option") -> None:
+    """Raises InputError if a keyword is not among the fields of the TypedDict `declared`."""
     if unknown := given.keys() - declared.__annotations__.keys():
         raise InputError(f"There is no {noun} {min(unknown)}. Use: {', '.join(declared.__annotations__)}.")

@@ -21,7 +21,7 @@ from workflow.audit.stats import Stats, read_stats
 from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
 from workflow.common.codes import Decision, Status, Verdict
-from workflow.common.errors import DecisionRefused, InputError, ToolError
+from workflow.common.errors import Command, DecisionRefused, InputError, ToolError
 from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.features.batches.control import Batch, list_batches, set_paused
@@ -404,7 +404,7 @@ def resolve_masked(records: Records, finding: verdicts.Finding, *, dry_run: bool
 
 def deliver_masked(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
     if child := records.open().read(partial(child_of, operation_id=report.operation_id)):
-        raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it: workflow cancel {child}")
+        raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it:", Command("cancel", [child]))
 
     def settle(masked: str | None, reason: str | None) -> Operation:
         store, event = records.open(), author.event(DELIVER) | {"message": reason}

@@ -3,18 +3,14 @@
 from typing import NamedTuple
 
 from workflow.common.codes import BlockReason
-from workflow.common.errors import command_line
+from workflow.common.errors import Command, Message
 
 
 class Remedy(NamedTuple):
-    when: str
-    command: str
-    options: tuple[str, ...]
-    id: str  # of the task or the operation
+    """A command that moves a task on, and the case in which to give it."""
 
-    @property
-    def needs_app(self) -> bool:
-        return self.command == "resume"
+    when: str
+    command: Command
 
 
 class Need(NamedTuple):
@@ -30,11 +26,13 @@ class Need(NamedTuple):
 
 
 def remedies(need: Need) -> list[Remedy]:
-    def on_task(when: str, command: str, *options: str) -> Remedy:
-        return Remedy(when, command, options, need.task_id)
+    """Everything that a person may do about the need, the likeliest first."""
+
+    def on_task(when: str, name: str, *options: str) -> Remedy:
+        return Remedy(when, Command(name, [need.task_id], options))
 
     def resolve(when: str, *verdict: str) -> Remedy:
-        return Remedy(when, "resolve", (*verdict, *_attempt(need)), need.operation_id or "")
+        return Remedy(when, _resolve(need, *verdict))
 
     call, give_up = ("--call", need.call_id or ""), on_task("to give up", "cancel")
     applied = resolve("if it happened", "--applied", "{}")
@@ -63,22 +61,22 @@ def remedies(need: Need) -> list[Remedy]:
 
 
 def ways_to_deliver(operation_id: str) -> list[Remedy]:
-    """Nobody need act on a task that waits for a delivery, but anyone may."""
+    """The commands that settle a pending operation. Nobody need give one, but anyone may."""
     return [
-        Remedy("when it has happened", "deliver", ("--result", "{}"), operation_id),
-        Remedy("if it never will", "deliver", ("--error", "CODE"), operation_id),
+        Remedy("when it has happened", Command("deliver", [operation_id], ["--result", "{}"])),
+        Remedy("if it never will", Command("deliver", [operation_id], ["--error", "CODE"])),
     ]
 
 
-def one_command(need: Need) -> str:
-    """For places with room for one line."""
+def one_command(need: Need) -> Message:
+    """The chief remedy, for places with room for one line."""
     if need.reason is BlockReason.OUTCOME_UNKNOWN:
-        resolve = command_line("resolve", _attempt(need), [need.operation_id or ""])
-        return f"{resolve} (--applied JSON | --not-applied | --failed)"
-    first = remedies(need)[0]
+        return Message(_resolve(need), "(--applied JSON | --not-applied | --failed)")
+    first = remedies(need)[0].command
     # A retry makes any worker look at the task again, and needs no app.
-    return command_line("retry" if first.needs_app else first.command, first.options, [first.id])
+    return Message(first._replace(name="retry") if first.name == "resume" else first)
 
 
-def _attempt(need: Need) -> tuple[str, ...]:
-    return ("--attempt", str(need.attempt)) if need.attempt else ()
+def _resolve(need: Need, *verdict: str) -> Command:
+    attempt = ["--attempt", str(need.attempt)] if need.attempt else []
+    return Command("resolve", [need.operation_id or ""], [*verdict, *attempt])

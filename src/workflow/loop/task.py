@@ -9,7 +9,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from workflow.common.codes import FINISHED, BlockReason, Role, Status, WaitReason
-from workflow.common.errors import command_line
+from workflow.common.errors import Message
 from workflow.common.text import COST_DIGITS, Json
 from workflow.log import steps
 from workflow.loop.remedies import Need, one_command, ways_to_deliver
@@ -212,10 +212,7 @@ class Task(Generic[Answer]):
         if not isinstance(step, steps.Blocked | steps.Waiting):
             return None
         call, until = self.state.calls.get(step.call_id or ""), step.until
-        command = one_command(need) if need else None
-        if step.reason is WaitReason.DELIVERY:
-            way = ways_to_deliver(step.operation_id or "")[0]
-            command = command_line(way.command, way.options, [way.id])
+        command = command_of(self.state)
         return TaskHold(
             reason=step.reason.value,
             message=step.message or "",
@@ -223,7 +220,7 @@ class Task(Generic[Answer]):
             call_id=step.call_id,
             tool=call.tool if call else step.tool,
             arguments=call.values if call else None,
-            command=command,
+            command=str(command) if command else None,
             until=datetime.fromtimestamp(until, UTC) if until else None,
             attempt=need.attempt if need else None,
         )
@@ -272,3 +269,12 @@ def need_of(state: State) -> Need | None:
     has_window = call and call.in_doubt and call.plan and call.plan.window
     retry_helps = "to ask again" if call and call.finding else "inside its window" if has_window else None
     return Need(step.reason, state.task_id, step.call_id, step.operation_id, attempt, retry_helps=retry_helps)
+
+
+def command_of(state: State) -> Message | None:
+    """The command by which a person can move a blocked or waiting task on, if there is one."""
+    step = state.halt
+    if isinstance(step, steps.Waiting) and step.reason is WaitReason.DELIVERY:
+        return Message(ways_to_deliver(step.operation_id or "")[0].command)
+    need = need_of(state)
+    return one_command(need) if need else None

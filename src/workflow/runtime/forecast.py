@@ -8,6 +8,7 @@ from math import ceil
 from typing import Any
 
 from workflow.common.codes import BlockReason, Decision, ResumeCause, Status, WaitReason
+from workflow.common.errors import Message
 from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
@@ -140,9 +141,8 @@ def forecast(
         and (log.row.wake_at is None or now.at < log.row.wake_at)
     ):
         if not (agent and is_lifted(log, agent, store, features)):
-            return Forecast(
-                state.task_id, status, stopped_at, f"stay blocked ({need.reason}) until: {one_command(need)}"
-            )
+            stays = Message(f"stay blocked ({need.reason}) until:", one_command(need))
+            return Forecast(state.task_id, status, stopped_at, stays)
         dry_run.pretend(steps.Decided(action=Decision.RETRY))
     action = dry_run.first_real_action(dry_run.next_for_task)
     return Forecast(state.task_id, status, stopped_at, _describe(action, state, now.at, has_app=agent is not None))
@@ -195,5 +195,5 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
         case actions.Wait(operation=Operation() as other):
             return f"wait for another task's operation: {other.id} of task {other.task_id} is {other.status}"
         case actions.Block(reason, message):
-            return f"block ({reason}): {message}"
+            return Message(f"block ({reason}):", message)
     return f"nothing: it ends as {state.status}"

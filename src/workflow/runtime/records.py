@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from workflow.common.codes import Status
-from workflow.common.errors import InputError, NotFound
+from workflow.common.errors import Command, InputError, NotFound
 from workflow.common.text import is_name, storable
 from workflow.database.connections import origin
 from workflow.database.store import Store
@@ -36,7 +36,7 @@ class Records:
             raise InputError("A task's id is text. Give task.id, not the task.")
         found = self.open().read(lambda connection: read_rows(connection, [id for id in ids if is_name(id)]))
         if missing := [id for id in ids if id not in found]:
-            raise NotFound(f"There is no task {missing[0]} in {self.store.database}. See: workflow list")
+            raise NotFound(f"There is no task {missing[0]} in {self.store.database}. See:", Command("list"))
         return [found[id] for id in ids]
 
     def pages(self, filters: Filters, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.common.codes import Decision, Status
-from workflow.common.errors import NotFound
+from workflow.common.errors import Command, NotFound
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
@@ -99,7 +99,7 @@ def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> Tas
     """Raises NotFound."""
     query = select(tasks).where(tasks.c.id == task_id)
     if (row := connection.execute(query.with_for_update() if lock else query).first()) is None:
-        raise NotFound(f"There is no task {task_id}. See: workflow list")
+        raise NotFound(f"There is no task {task_id}. See:", Command("list"))
     return TaskRow(*row)
 
 

@@ -24,7 +24,7 @@ class Word(NamedTuple):
     blank: str | None  # the option of BLANKS that this is the value of
 
 
-class Command(NamedTuple):
+class CommandToCopy(NamedTuple):
     label: str
     words: list[Word]
 
@@ -34,23 +34,26 @@ class Commands:
     db_option: Sequence[str]  # holds no password
     app: str | None = None
 
-    def one(self, label: str, name: str, *options: str, id: str | None = None) -> Command:
+    def one(self, label: str, name: str, *options: str, id: str | None = None) -> CommandToCopy:
         given = [*options, *("--reason", "") * (name in _DECISIONS), *self.db_option]
         given += ("--app", self.app or "APP") * (name == "resume")
         words = command_words(name, given, [] if id is None else [id])
         # A call's id is the model's text, and could be spelled like an option.
         after = [None, *(word if before != "--call" else None for before, word in pairwise(["", *words]))]
         blanks = [option if option in BLANKS and not (option == "--app" and self.app) else None for option in after]
-        return Command(label, list(map(Word, words, blanks)))
+        return CommandToCopy(label, list(map(Word, words, blanks)))
 
-    def choices(self, card: NeedCard) -> list[Command]:
+    def choices(self, card: NeedCard) -> list[CommandToCopy]:
         """What a person may decide."""
         need = Need(
             card.reason, card.task_id, card.call_id, card.operation_id, card.attempt, card.task_status in FINISHED
         )
-        return [self.one(each.when.capitalize(), each.command, *each.options, id=each.id) for each in remedies(need)]
+        return [
+            self.one(when.capitalize(), command.name, *command.options, id=command.ids[0])
+            for when, command in remedies(need)
+        ]
 
 
-def blanks_in(commands: Sequence[Command]) -> dict[str, tuple[str, str]]:
+def blanks_in(commands: Sequence[CommandToCopy]) -> dict[str, tuple[str, str]]:
     present = {word.blank for command in commands for word in command.words}
     return {option: about for option, about in BLANKS.items() if option in present}

@@ -8,13 +8,14 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from workflow.common.errors import Command
 from workflow.features.restores.witness import state_path
 
 _COOKIE = "workflow_ui"
 _COOKIE_SECONDS = 365 * 86400
 # These hold only counts and the names of tools, as a worker's do.
 _OPEN_PATHS = ("/metrics", "/healthz")
-_REFUSAL = "Open the address that `workflow ui` printed. It holds a token, which this browser then remembers."
+_REFUSAL = f"Open the address that `{Command('ui')}` printed. It holds a token, which this browser then remembers."
 
 
 def account_token() -> str:

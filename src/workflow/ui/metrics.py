@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from workflow.audit.queries import snapshots
 from workflow.audit.stats import read_stats
-from workflow.common.errors import DatabaseError, InputError
+from workflow.common.errors import Command, DatabaseError, InputError
 from workflow.common.threads import start_thread
 from workflow.database.outages import silence_limited
 from workflow.database.store import Store
@@ -63,7 +63,9 @@ class Monitor(Collector):
         except DatabaseError:
             return HttpAnswer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log cannot be read.\n")
         if rewound:
-            return HttpAnswer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log was rewound. Run: workflow recover\n")
+            return HttpAnswer(
+                HTTPStatus.SERVICE_UNAVAILABLE, f"The log was rewound. Run: {Command('recover')}\n".encode()
+            )
         if self._store.database.writes.away_since is not None:
             return HttpAnswer(HTTPStatus.SERVICE_UNAVAILABLE, b"The log cannot be written.\n")
         return HttpAnswer(HTTPStatus.OK, b"ok\n")

@@ -14,7 +14,7 @@ from sqlalchemy import Engine, Table, select
 
 from workflow.audit.queries import snapshot, snapshots
 from workflow.audit.seal.digests import CONSTANT, Digests, key_of, todays_columns, views
-from workflow.common.errors import InputError
+from workflow.common.errors import Command, InputError
 from workflow.common.text import Json
 from workflow.database.connections import Database
 from workflow.database.tables import events, identity, operations, steps, tasks
@@ -75,7 +75,7 @@ class SealFile:
         first = last = next(lines, b"")
         header = _object(first)
         if "workflow_seal" not in header:
-            raise InputError(f"{self.path} is not a seal. Give a file that `workflow seal` wrote.")
+            raise InputError(f"{self.path} is not a seal. Give a file that `{Command('seal')}` wrote.")
         if header["workflow_seal"] != FORMAT:
             raise InputError(f"{self.path} was made by a newer release. Upgrade the package.")
         for line in lines:

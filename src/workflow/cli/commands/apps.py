@@ -82,7 +82,7 @@ async def _key_changes(engine: "AsyncEngine") -> dict[str, list[str]]:
 
 
 def _report(agent: "Agent", changes: list[str]) -> dict[str, Any]:
-    advice = f"Undo that, or if it is meant, run: {hints.with_app('accept', '--agent', agent.name)}"
+    advice = f"Undo that, or if it is meant, run: {hints.command('accept', '--agent', agent.name)}"
     return {
         "agent": agent.name,
         "model": agent.request_fields()["model"],

@@ -52,7 +52,7 @@ _filters = options.together(
 )
 
 
-def _formats(*names: str) -> Callable[[options.Command], options.Command]:
+def _formats(*names: str) -> Callable[[options.Decorated], options.Decorated]:
     return options.together(
         click.option("--format", "form", type=click.Choice(names), help=f"[default: {names[0]}]"),
         click.option("--csv", "as_csv", is_flag=True, help="Short for --format csv."),

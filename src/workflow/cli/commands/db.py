@@ -4,8 +4,9 @@ from contextlib import closing
 
 import click
 
-from workflow.cli import options
+from workflow.cli import hints, options
 from workflow.cli.terminal import UNFINISHED, note, say, say_json
+from workflow.common.errors import Command
 
 
 @click.group()
@@ -24,7 +25,8 @@ def upgrade(db: str | None, as_json: bool) -> None:
     try:
         before = schema.upgrade(database)
         if before == schema.REVISION and (restored := guards.restore_if_broken(database)):
-            note(f"Restored the append-only triggers {', '.join(restored)}, and logged that. Run: workflow verify")
+            said = f"Restored the append-only triggers {', '.join(restored)}, and logged that. Run:"
+            note(hints.render(said, Command("verify")))
     finally:
         database.close()
     if as_json:

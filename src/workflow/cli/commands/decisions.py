@@ -246,4 +246,4 @@ def _cancel_upstream(app: str, db: str | None, ids: list[str]) -> None:
     try:
         with_engine(load_agents(app), db, work, set_up=False)
     except WorkflowError as error:
-        note(hints.completed(f"Error: {error}"))
+        note(hints.render("Error:", *error.parts))

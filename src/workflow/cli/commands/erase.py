@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from workflow.cli import options
+from workflow.cli import hints, options
 from workflow.cli.terminal import FAILED, note, say, say_json
 
 
@@ -39,7 +39,9 @@ def erase(
     with Operator(db) as operator:
         erasures = operator.erase(*ids, dry_run=dry_run, by=by, reason=reason, **chosen)
     for each in erasures:
-        line = f"{each.task_id}: {each.outcome.replace('_', ' ')}{f'. {each.reason}' if each.reason else ''}"
+        line = (
+            f"{each.task_id}: {each.outcome.replace('_', ' ')}{f'. {hints.render(each.reason)}' if each.reason else ''}"
+        )
         say_json(asdict(each)) if as_json else say(line)
     counts = Counter(each.outcome.replace("_", " ").capitalize() for each in erasures)
     note(" ".join(f"{outcome}: {count:,}." for outcome, count in counts.items()) or "No task matches.")

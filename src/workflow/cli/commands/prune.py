@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from workflow.cli import options
+from workflow.cli import hints, options
 from workflow.cli.terminal import note, say, say_json
 
 
@@ -34,6 +34,6 @@ def prune(
         if as_json:
             say_json(asdict(each))
         elif each.reason:
-            say(f"{each.task_id}: kept. {each.reason}")
+            say(f"{each.task_id}: kept. {hints.render(each.reason)}")
     counts = Counter(each.outcome.replace("_", " ").capitalize() for each in prunings)
     note(" ".join(f"{outcome}: {count:,}." for outcome, count in counts.items()) or "No task matches.")

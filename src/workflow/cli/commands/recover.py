@@ -93,7 +93,9 @@ def _say_outcome(found: "Recovery", *, takes: bool, is_report: bool, dry_run: bo
         listed = ", ".join(counted(count, noun) for noun, count in taken.items() if count) or "nothing new"
         say(f"{'Would put' if dry_run else 'Put'} back {listed}.")
     for each in found.not_erased:
-        note(one_line(f"Task {each.task_id} could not be erased again. {each.reason}", _REFUSAL_CHARS))
+        note(
+            one_line(hints.render(f"Task {each.task_id} could not be erased again.", each.reason or ""), _REFUSAL_CHARS)
+        )
         note(f"Then run: {hints.command('erase', each.task_id)}")
     say(_in_words(found.rewound, careful=found.careful, verb="would be" if dry_run and not is_report else "is"))
     if is_report and (found.rewound or found.careful):

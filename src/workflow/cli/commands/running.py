@@ -12,7 +12,7 @@ from workflow.cli.lifetime import load_agents, with_engine
 from workflow.cli.monitoring import metrics_options, monitored
 from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
 from workflow.common.codes import FINISHED, Role, Status
-from workflow.common.errors import InputError, NotFound
+from workflow.common.errors import Command, InputError, NotFound
 from workflow.common.text import dumps
 from workflow.common.threads import helper_threads
 
@@ -175,7 +175,7 @@ def resume(
     if ids and filters.keys() - {"agent"}:
         raise InputError("Give task ids or filters, not both.")
     if FINISHED.intersection(filters.get("status") or ()):
-        raise InputError("Only unfinished tasks can be resumed. To continue failed ones, use: workflow retry")
+        raise InputError("Only unfinished tasks can be resumed. To continue failed ones, use:", Command("retry"))
     if app is None and not dry_run:
         raise InputError("Resuming runs the app's tools. Name the app with --app or WORKFLOW_APP, or add --dry-run.")
     agents = [] if app is None else load_agents(app, filters.get("agent"))
@@ -194,7 +194,7 @@ def resume(
         results.conclude(engine)
         left = bool(unreached) if ids else await _say_what_is_left(engine, filters)
         if engine.last_stop and (left or results.counts.keys() - FINISHED):
-            note(f"To go on, run this again, or for every task: {hints.with_app('resume')}")
+            note(f"To go on, run this again, or for every task: {hints.command('resume')}")
         return exit_code(results.counts, stopped_early=left)
 
     rates: dict[str, Any] = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
@@ -261,7 +261,7 @@ def _conclude(
         note(f"To continue from its last good step: {hints.command('retry', ids=[task.id])}")
     if task.status is not Status.CANCELLED:
         lead = "Then" if task.status in (Status.FAILED, Status.BLOCKED) else "To go on"
-        note(f"{lead}: {hints.with_app('resume', ids=[task.id])}")
+        note(f"{lead}: {hints.command('resume', ids=[task.id])}")
 
 
 def _forecast(agents: list["Agent"], ids: Sequence[str], filters: "Filters", db: str | None, as_json: bool) -> None:
@@ -275,7 +275,7 @@ def _forecast(agents: list["Agent"], ids: Sequence[str], filters: "Filters", db:
         app = App(Records(store, {agent.name: agent for agent in agents}, masked=True))
         for forecast in app.forecast(ids or None, filters):
             counts[forecast.status] += 1
-            coming = hints.completed(forecast.next)
+            coming = hints.render(forecast.next)
             if as_json:
                 say_json(forecast.to_json() | {"next": coming})
             else:

@@ -12,7 +12,7 @@ from workflow.cli import hints, options
 from workflow.cli.terminal import say, say_json
 from workflow.common.codes import FINISHED, Status
 from workflow.common.errors import InputError
-from workflow.common.text import Json, dollars, dumps
+from workflow.common.text import dollars, dumps
 
 if TYPE_CHECKING:
     from workflow.audit.mismatch import Mismatch
@@ -34,6 +34,7 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
 
     ID is that of a task, an operation, a call, a response or a request. Sensitive values are masked.
     """
+    from workflow.cli.tasks import with_full_command
     from workflow.engine.operator import Operator
 
     if attempt and not turn:
@@ -43,18 +44,12 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
             body = operator.request_body(id, turn, attempt=attempt)
             say(dumps(body) if as_json else json.dumps(body, ensure_ascii=False, indent=2))
         elif as_json:
-            say_json(_as_object(operator.timeline(id)))
+            timeline = operator.timeline(id)
+            say_json(with_full_command(timeline.task, timeline.to_json()))
         else:
             for line in _lines(operator.timeline(id), full):
                 # Indented, so that a line feed in someone's text cannot pass for a line of ours.
                 say(line.replace("\n", f"\n{_INDENT}| "))
-
-
-def _as_object(timeline: Timeline) -> Json:
-    found = timeline.to_json()
-    if (hold := timeline.task.blocked or timeline.task.waiting) and hold.command:
-        found[timeline.task.status]["command"] = hints.completed(hold.command)
-    return found
 
 
 def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
@@ -158,4 +153,4 @@ def _standing(timeline: Timeline) -> Iterator[str]:
     if timeline.can_be_retried:
         yield f"To continue from its last good step: {hints.command('retry', ids=[task.id])}"
     elif task.status not in (*FINISHED, Status.BLOCKED):
-        yield f"To go on, if no worker does: {hints.with_app('resume', ids=[task.id])}"
+        yield f"To go on, if no worker does: {hints.command('resume', ids=[task.id])}"
