@@ -14,14 +14,16 @@ from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
 from workflow.audit.verify import breaches_of
 from workflow.audit.wording import summary
-from workflow.common.codes import Role, Status
-from workflow.common.errors import Command, DatabaseError, InputError, NotFound, WorkflowError
+from workflow.common.clock import Moment
+from workflow.common.codes import Decision, Status
+from workflow.common.errors import Command, DatabaseError, DecisionRefused, InputError, NotFound, WorkflowError
 from workflow.common.text import Json, label, loads, response_label
 from workflow.database.tables import events
 from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent
 from workflow.loop.task import Task
 from workflow.loop.turns import request_body
+from workflow.store.decisions import Author, Decisions, TaskDecision
 from workflow.store.tasks import Log, TaskRow, descendants, read_definition, read_logs, read_rows
 
 IdKind = Literal["task", "operation", "call", "response", "request"]
@@ -125,15 +127,6 @@ class Timeline:
     retrieval: Retrieval | None  # None if the model ran no search
     started: list[Started]  # each directly after its caller
 
-    @property
-    def can_be_retried(self) -> bool:
-        """Not once it has been undone, or its caller has been told that it failed."""
-        first = self.task.state.submitted
-        is_undone = self.task.role in (None, Role.CHILD) and any(
-            each.role == Role.UNDO for each in self.started if each.depth == 1
-        )
-        return self.task.status is Status.FAILED and not (self.task.erased or is_undone or (first and first.answers))
-
     def moments(self) -> list[Entry | Event]:
         """The steps in their order, with each event placed among them by its time."""
         found: list[Entry | Event] = []
@@ -196,6 +189,17 @@ def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Ti
         retrieval=_retrieval(task),
         started=_started(connection, log.row.id),
     )
+
+
+def can_be_retried(connection: Connection, task: Task, decisions: Decisions, now: Moment) -> bool:
+    """Whether the task has failed, and a retry of it would be accepted."""
+    if task.status is not Status.FAILED:
+        return False
+    try:
+        decisions.check(connection, TaskDecision(task.id, Decision.RETRY, Author("", None, now)))
+    except DecisionRefused:
+        return False
+    return True
 
 
 def read_request(connection: Connection, any_id: str, turn: int, attempt: int | None) -> Json:

@@ -1,4 +1,4 @@
-"""Deciding on many tasks with one command: which of them are meant, and what one refusal does to the rest."""
+"""What the commands that decide share: choosing tasks, asking for a yes, and going on past a refusal."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -8,47 +8,36 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import BAD_INPUT, FAILED, UNFINISHED, counted, note, one_line
-from workflow.common.codes import Status
+from workflow.common.codes import Decision, Status
 from workflow.common.errors import DatabaseError, DecisionRefused, InputError
 
 if TYPE_CHECKING:
-    from workflow.engine.operator import Operator
-    from workflow.loop.task import Task
+    from workflow.engine.bulk import BulkOperator, Choice
+    from workflow.engine.operator import Terms
     from workflow.store.query import Filters
 
 T = TypeVar("T")
 
-dry_run = click.option("--dry-run", is_flag=True, help="Check and list, and change nothing.")
-ids_or_filters = options.together(
-    click.argument("ids", nargs=-1, metavar="[ID]..."), options.agent_filter, options.filters, dry_run
-)
 
-
-def selection(verb: str, ids: Sequence[str], chosen: dict[str, Any], statuses: list[Status]) -> "Filters":
-    filters = options.given(chosen)
+def filters_for(action: Decision, ids: Sequence[str], given: dict[str, Any]) -> "Filters":
+    """The filters among a command's options. Raises InputError unless it has either those or ids."""
+    filters = options.given(given)
     if ids and filters:
         raise InputError("Give task ids or filters, not both.")
     if not (ids or filters):
-        raise InputError(f"Say which tasks to {verb}: ids, or filters such as --status {statuses[0]}. Try --dry-run.")
-    return {"status": statuses, **filters}
+        example = {Decision.CANCEL: Status.QUEUED, Decision.RETRY: Status.FAILED}.get(action, Status.BLOCKED)
+        raise InputError(f"Say which tasks to {action}: ids, or filters such as --status {example}. Try --dry-run.")
+    return filters
 
 
-def targets(operator: "Operator", ids: Sequence[str], filters: "Filters", check: Callable[["Task"], None]) -> list[str]:
-    """One named task that does not qualify refuses the whole command. A filter passes over such tasks."""
-    if ids:
-        for id in ids:
-            check(operator.get(id))
-        return list(dict.fromkeys(ids))
-    chosen, passed_over, example = [], 0, None
-    for task in operator.each(**filters):
-        try:
-            check(task)
-            chosen.append(task.id)
-        except DecisionRefused as refusal:
-            passed_over, example = passed_over + 1, refusal
-    if example:
-        note(hints.render(f"Passed over {counted(passed_over, 'task')}. For example:", *example.parts))
-    return chosen
+def choose(
+    operator: "BulkOperator", action: Decision, ids: Sequence[str], filters: "Filters", terms: "Terms"
+) -> "Choice":
+    """The tasks to decide on, which is also the whole of a dry run. Says how many the filters passed over."""
+    choice = operator.choose(action, ids, filters, **terms)
+    if refusal := choice.last_refusal:
+        note(one_line(hints.render(f"Passed over {counted(choice.passed_over, 'task')}. For example:", *refusal.parts)))
+    return choice
 
 
 def confirm(question: str, other_way: str) -> None:

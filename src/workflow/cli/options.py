@@ -171,6 +171,10 @@ filters = together(
 )
 
 
+dry_run = click.option("--dry-run", is_flag=True, help="Check and list, and change nothing.")
+ids_or_filters = together(click.argument("ids", nargs=-1, metavar="[ID]..."), agent_filter, filters, dry_run)
+
+
 def json_value(option: str, text: str | None, example: str) -> Any:
     try:
         return None if text is None else loads(text)

@@ -13,7 +13,7 @@ from workflow.common.text import is_name, loads
 from workflow.engine.operator import Operator
 from workflow.features.batches.reading.cells import BadLine, column_name
 from workflow.features.batches.reading.files import JSON_SUFFIXES, MAX_PROBLEMS_SHOWN, read_records
-from workflow.ledger.operation import Operation, OperationStatus
+from workflow.ledger.operation import OperationStatus
 from workflow.ledger.results import result_json
 from workflow.loop.task import Task
 
@@ -23,6 +23,8 @@ _OUTCOMES = (Verdict.APPLIED, Verdict.NOT_APPLIED, Verdict.FAILED)
 
 @dataclass(frozen=True, slots=True)
 class Resolution:
+    """A verdict on one operation, from the command's options or from a row of its file."""
+
     operation_id: str
     verdict: Verdict
     result: Any = None
@@ -32,11 +34,19 @@ class Resolution:
     def apply(self, operator: Operator, *, by: str | None, reason: str | None, dry_run: bool = False) -> Task:
         verdict: dict[str, Any] = {self.verdict.value: self.result if self.verdict is Verdict.APPLIED else True}
         signed: dict[str, Any] = {"by": by, "reason": self.reason or reason}
-        return operator.resolve(self.operation_id, **verdict, **signed, attempt=self.attempt, dry_run=dry_run)
+        try:
+            return operator.resolve(self.operation_id, **verdict, **signed, attempt=self.attempt, dry_run=dry_run)
+        except NotFound as error:
+            raise _named_a_task(self.operation_id, operator) or error from None
 
 
-def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], int]:
-    """Those still to be applied, and how many the log already agrees with, so that a file can be given twice."""
+def read_resolutions(
+    path: Path, operator: Operator, *, by: str | None, reason: str | None
+) -> tuple[list[Resolution], int]:
+    """The rows still to be applied, each of which has passed its dry run, and how many the log already agrees with.
+
+    Those are no error, so that a file can be given twice. Raises InputError, which lists the rows with a problem.
+    """
     pending, settled, problems = [], 0, []
     lines: dict[str, int] = {}
     for record in read_records(path, _COLUMNS):
@@ -48,11 +58,12 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
             resolution = _parse(record.values, from_cells=path.suffix.lower() not in JSON_SUFFIXES)
             if (first := lines.setdefault(resolution.operation_id, line)) != line:
                 raise ValueError(f"{resolution.operation_id} is on line {first} too. Keep one of them.")
-            if _is_pending(resolution, operator):
-                pending.append(resolution)
-            else:
+            if _is_settled_so(resolution, operator):
                 settled += 1
-        except (InputError, DecisionRefused) as error:
+            else:
+                resolution.apply(operator, by=by, reason=reason, dry_run=True)
+                pending.append(resolution)
+        except (InputError, NotFound, DecisionRefused) as error:
             problems.append(one_line(hints.render(f"  line {line}:", *error.parts)))
         except ValueError as error:
             problems.append(one_line(f"  line {line}: {error}"))
@@ -65,40 +76,28 @@ def read_resolutions(path: Path, operator: Operator) -> tuple[list[Resolution], 
     return pending, settled
 
 
-def check_one(resolution: Resolution, operator: Operator) -> None:
-    """Raises what `resolve` would refuse."""
-    _operation(resolution, operator)
-    resolution.apply(operator, by="dry run", reason=None, dry_run=True)
-
-
-def _operation(resolution: Resolution, operator: Operator) -> Operation:
-    operation = find_operation(operator, resolution.operation_id) if is_name(resolution.operation_id) else None
-    if operation is None:
-        raise InputError(_not_an_operation(resolution.operation_id, operator))
-    return operation
-
-
-def _not_an_operation(id: str, operator: Operator) -> str:
+def _named_a_task(id: str, operator: Operator) -> InputError | None:
+    """The error for an id that is a task's, where an operation's is needed."""
     try:
         unknown = unknown_of(operator, operator.get(id))
     except NotFound:
-        return f"There is no operation {id}. See: {hints.command('list', '--unknown')}"
+        return None
     advice = f"Give its operation: {', '.join(unknown)}" if unknown else "It has no unknown outcome to resolve."
-    return f"{id} is a task, not an operation. {advice}"
+    return InputError(f"{id} is a task, not an operation. {advice}")
 
 
-def _is_pending(resolution: Resolution, operator: Operator) -> bool:
-    operation = _operation(resolution, operator)
-    if resolution.verdict is Verdict.APPLIED and operation.status is OperationStatus.SUCCEEDED:
+def _is_settled_so(resolution: Resolution, operator: Operator) -> bool:
+    """Whether the log already agrees with the resolution."""
+    operation = find_operation(operator, resolution.operation_id) if is_name(resolution.operation_id) else None
+    if operation is None:
         return False
+    if resolution.verdict is Verdict.APPLIED and operation.status is OperationStatus.SUCCEEDED:
+        return True
     verdict = operation.verdicts.get(operation.attempt)
     if operation.status is OperationStatus.FAILED and verdict is resolution.verdict:
-        return False
+        return True
     # The verdict allowed another attempt, and that has since ended.
-    if not operation.unsettled and verdict is None and resolution.verdict in operation.verdicts.values():
-        return False
-    check_one(resolution, operator)
-    return True
+    return not operation.unsettled and verdict is None and resolution.verdict in operation.verdicts.values()
 
 
 def _parse(fields: dict[str, Any], *, from_cells: bool) -> Resolution:

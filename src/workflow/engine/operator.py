@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from workflow.audit import reports
 from workflow.audit.breach import Breach
@@ -44,15 +44,27 @@ from workflow.ledger.waits import error_json
 from workflow.loop.consent import MAX_DENIAL_CHARS, Amendment
 from workflow.loop.task import Task
 from workflow.runtime.records import Records
-from workflow.store.decisions import Author, TaskDecision
+from workflow.store.decisions import Author, Judged, TaskDecision
 from workflow.store.query import AuditFilters, Filters, Where
-from workflow.store.tasks import count_by_status, unknown_by_task
+from workflow.store.tasks import Log, count_by_status, unknown_by_task
 from workflow.wiring import DECISIONS, store_at
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
 
 _NO_RESULT: Any = object()
+
+
+class Terms(TypedDict, total=False):
+    """The keywords of `approve`, `deny`, `cancel` and `retry`. Each takes some of them."""
+
+    call: str | None
+    arguments: Mapping[str, Any] | None
+    message: str | None
+    without: Sequence[str]
+    undo: bool
+    by: str | None
+    reason: str | None
 
 
 class Operator:
@@ -143,10 +155,7 @@ class Operator:
 
         `arguments` replace those of the same names, and the model is told so.
         """
-        if not isinstance(arguments, Mapping | None):
-            raise InputError('The arguments must be an object, such as {"cents": 500}.')
-        edit = Amendment(arguments=None if arguments is None else loads(_result(arguments)))
-        return self._decide(id, Decision.APPROVE, call, by, reason, dry_run, amendment=edit)
+        return self._decide(id, Decision.APPROVE, dry_run, call=call, arguments=arguments, by=by, reason=reason)
 
     def deny(
         self,
@@ -159,9 +168,7 @@ class Operator:
         dry_run: bool = False,
     ) -> Task:
         """Refuse the call that the task is blocked on. The model is given the `message`, and never the `reason`."""
-        if message is not None and not (isinstance(message, str) and len(message) <= MAX_DENIAL_CHARS):
-            raise InputError(f"The message must be text of at most {MAX_DENIAL_CHARS:,} characters.")
-        return self._decide(id, Decision.DENY, call, by, reason, dry_run, amendment=Amendment(message=message))
+        return self._decide(id, Decision.DENY, dry_run, call=call, message=message, by=by, reason=reason)
 
     def cancel(
         self, id: str, *, undo: bool = False, by: str | None = None, reason: str | None = None, dry_run: bool = False
@@ -170,7 +177,7 @@ class Operator:
 
         Its children are cancelled too. With `undo`, a task is queued that undoes what it did.
         """
-        return self._decide(id, Decision.CANCEL, None, by, reason, dry_run, undo=undo)
+        return self._decide(id, Decision.CANCEL, dry_run, undo=undo, by=by, reason=reason)
 
     def undo(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """Queue a task that undoes what this finished one did, and return that. A dry run returns this one."""
@@ -194,8 +201,7 @@ class Operator:
 
         Of the calls in `without`, the model is from now on told only whether they succeeded.
         """
-        withheld = [without] if isinstance(without, str) else without
-        return self._decide(id, Decision.RETRY, None, by, reason, dry_run, withheld)
+        return self._decide(id, Decision.RETRY, dry_run, without=without, by=by, reason=reason)
 
     def resolve(
         self,
@@ -343,30 +349,39 @@ class Operator:
         filters: Filters = {"tenant": tenant, "batch": batch, "where": where, "older_than": older_than}
         return prune_matching(self._records, filters, None if dry_run else self._records.author(by, reason))
 
-    def _decide(
-        self,
-        id: str,
-        decision: Decision,
-        call: str | None,
-        by: str | None,
-        reason: str | None,
-        dry_run: bool,
-        without: Sequence[str] = (),
-        amendment: Amendment = Amendment(),  # noqa: B008
-        undo: bool = False,
-    ) -> Task:
-        decided = TaskDecision(id, decision, self._records.author(by, reason), call, without, amendment)
-        store = self.open()
-        self._records.rows([id])
+    def _decide(self, id: str, action: Decision, dry_run: bool, **terms: Unpack[Terms]) -> Task:
+        decision, undo = self._decision(id, action, terms), terms.get("undo", False)
+        rows = self._records.rows([id])
         if dry_run:
-            store.read(partial(DECISIONS.check, decision=decided))
-            if undo:
-                store.read(partial(check_undo, task_id=id, is_cancelled=True))
-        else:
-            store.write(
-                partial(DECISIONS.apply, decision=decided, parts=[UndoToo(decided.author)] if undo else [])
-            ).result()
+            self._check(self._records.logs(rows)[0], decision, undo=undo)
+            return self._records.tasks(rows)[0]
+        parts = [UndoToo(decision.author)] if undo else []
+        self.open().write(partial(DECISIONS.apply, decision=decision, parts=parts)).result()
         return self.get(id)
+
+    def _decision(self, id: str, action: Decision, terms: Terms) -> TaskDecision:
+        """The decision that the terms describe. Raises InputError if they could not fit any task."""
+        arguments, message, without = terms.get("arguments"), terms.get("message"), terms.get("without", ())
+        if not isinstance(arguments, Mapping | None):
+            raise InputError('The arguments must be an object, such as {"cents": 500}.')
+        if message is not None and not (isinstance(message, str) and len(message) <= MAX_DENIAL_CHARS):
+            raise InputError(f"The message must be text of at most {MAX_DENIAL_CHARS:,} characters.")
+        return TaskDecision(
+            id,
+            action,
+            self._records.author(terms.get("by"), terms.get("reason")),
+            call_id=terms.get("call"),
+            without=[without] if isinstance(without, str) else without,
+            amendment=Amendment(None if arguments is None else loads(_result(arguments)), message),
+        )
+
+    def _check(self, log: Log, decision: TaskDecision, *, undo: bool) -> Judged:
+        """The dry run of a decision: the checks that storing it would make. Raises DecisionRefused."""
+        store = self.open()
+        judged = store.read(partial(DECISIONS.check_log, log=log, decision=decision))
+        if undo:
+            store.read(partial(check_undo, task_id=log.row.id, is_cancelled=True))
+        return judged
 
 
 def operator_over(records: Records) -> Operator:

@@ -86,11 +86,14 @@ class Decisions:
 
     def check(self, connection: Connection, decision: TaskDecision, *, lock: bool = False) -> Judged:
         """Raises NotFound or DecisionRefused if the decision cannot be made now. Changes nothing."""
-        row, author = read_row(connection, decision.task_id, lock=lock), decision.author
+        row = read_row(connection, decision.task_id, lock=lock)
         if decision.at_seq not in (None, row.last_seq):
             raise DecisionRefused(f"Task {row.id} has moved on. See: workflow show {row.id}")
-        log = read_logs(connection, [row])[0]
-        state = log.state()
+        return self.check_log(connection, read_logs(connection, [row])[0], decision)
+
+    def check_log(self, connection: Connection, log: Log, decision: TaskDecision) -> Judged:
+        """`check`, for a caller that has read the logs of many tasks at once."""
+        row, author, state = log.row, decision.author, log.state()
         step = judge(state, Status(row.status), decision.action, decision.call_id, decision.without)
         step = changed(step, message=author.reason, origin=author.origin)
         judged = Judged(decision, log, state, steps_of(state, step, decision.amendment, author.now.at))

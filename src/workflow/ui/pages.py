@@ -19,7 +19,7 @@ from starlette.staticfiles import StaticFiles
 from workflow.audit import overview
 from workflow.audit.queries import snapshot, snapshots
 from workflow.audit.stats import read_stats
-from workflow.audit.timeline import find_task, read_timeline
+from workflow.audit.timeline import can_be_retried, find_task, read_timeline
 from workflow.audit.touches import read_touches
 from workflow.common.codes import Status
 from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
@@ -35,6 +35,7 @@ from workflow.store.tasks import read_rows
 from workflow.ui import chart, formats, parameters, story
 from workflow.ui.commands import Commands, blanks_in
 from workflow.ui.metrics import HttpAnswer, Monitor
+from workflow.wiring import DECISIONS
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -175,8 +176,13 @@ class _Site:
         if not (row := read_rows(connection, [id]).get(id)):
             raise NotFound(f"There is no task {id}. Search for a part of its id, or for any other id.")
         timeline, live = read_timeline(connection, id), live_workers(connection, self._store.clock.moment())
+        # The check takes the lock of the task's thread, which the rollback gives back before the page is drawn.
+        with connection.begin_nested() as savepoint:
+            may_retry = can_be_retried(connection, timeline.task, DECISIONS, self._store.clock.moment())
+            savepoint.rollback()
         return self._render(
             "task",
+            may_retry=may_retry,
             timeline=timeline,
             task=timeline.task,
             dead_worker=None if row.worker in live else row.worker,

@@ -7,19 +7,19 @@ import click
 
 from workflow.cli import bulk, hints, options
 from workflow.cli.terminal import UNFINISHED, counted, note, one_line, report
-from workflow.common.codes import FINISHED, BlockReason, Decision, Status
-from workflow.common.errors import DecisionRefused, InputError, WorkflowError
+from workflow.common.codes import BlockReason, Decision, Status
+from workflow.common.errors import InputError, WorkflowError
 from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.engine.asynchronous import AsyncEngine
-    from workflow.engine.operator import Operator
+    from workflow.engine.operator import Operator, Terms
     from workflow.loop.task import Task
 
 _approval = options.together(
     click.option("--call", type=options.Name(), metavar="CALL_ID", help="Refuse if another call is the one waiting."),
     click.option("--yes", is_flag=True, help="Decide on whatever calls are waiting by then, without being asked."),
-    bulk.ids_or_filters,
+    options.ids_or_filters,
     options.signed,
     options.everywhere,
 )
@@ -52,7 +52,7 @@ def deny(message: str | None, **given: Any) -> None:
 
 
 @click.command()
-@bulk.ids_or_filters
+@options.ids_or_filters
 @click.option(
     "--app",
     metavar="FILE_OR_MODULE",
@@ -80,37 +80,45 @@ def cancel(
     One that is in flight is unknown until it reports back or is resolved.
     """
     from workflow.cli.tasks import is_generating
-    from workflow.engine.operator import Operator
-    from workflow.loop.decisions import judge
+    from workflow.engine.bulk import BulkOperator
 
-    filters = bulk.selection("cancel", ids, chosen, [status for status in Status if status not in FINISHED])
+    filters = bulk.filters_for(Decision.CANCEL, ids, chosen)
+    terms: Terms = {"undo": undo, "by": by, "reason": reason}
+    cancelled: list[str] = []
     generating: list[str] = []
 
-    def check(task: "Task") -> None:
-        judge(task.state, task.status, Decision.CANCEL)
-
-    def apply(id: str) -> None:
-        task = operator.get(id) if dry_run else operator.cancel(id, undo=undo, by=by, reason=reason)
+    def show(task: "Task") -> None:
+        cancelled.append(task.id)
         if app and is_generating(task):
-            generating.append(id)
+            generating.append(task.id)
         else:
             _print(operator, task, as_json)
 
-    with Operator(db, masked=True) as operator:
-        done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
+    def apply(id: str) -> None:
+        show(operator.cancel(id, undo=undo, by=by, reason=reason))
+        for descendant in operator.each_of(choice.descendants.get(id, ())):
+            if descendant.status is Status.CANCELLED:  # it may have ended by itself meanwhile
+                show(descendant)
+
+    with BulkOperator(db, masked=True) as operator:
+        choice = bulk.choose(operator, Decision.CANCEL, ids, filters, terms)
+        if dry_run:
+            _, code = bulk.decide_each(operator.each_of(choice.all_ids), show)
+        else:
+            _, code = bulk.decide_each(choice.calls, apply)
         if app and generating:
             _cancel_upstream(app, db, generating)
             for id in generating:
                 _print(operator, task := operator.get(id), as_json)
                 code = code or (UNFINISHED if is_generating(task) else 0)
-    note(f"{counted(done, 'task')} {'would be ' if dry_run else ''}cancelled.")
-    if undo and done and not dry_run:
+    note(f"{counted(len(cancelled), 'task')} {'would be ' if dry_run else ''}cancelled.")
+    if undo and cancelled and not dry_run:
         bulk.say_how_to_go_on(ids)
     raise click.exceptions.Exit(code)
 
 
 @click.command()
-@bulk.ids_or_filters
+@options.ids_or_filters
 @click.option(
     "--without",
     type=options.Name(),
@@ -135,22 +143,25 @@ def retry(
     Every result is kept. The task's limits and an open call's max_attempts are renewed.
     Filters choose failed tasks, unless --status or --code names blocked ones.
     """
-    from workflow.engine.operator import Operator
-    from workflow.loop.decisions import judge
+    from workflow.engine.bulk import BulkOperator
 
     if without and len(ids) != 1:
         raise InputError("--without names a call of one task. Give that task's id, and no other.")
-    names_a_block = chosen["code"] in list(BlockReason)
-    filters = bulk.selection("retry", ids, chosen, [Status.BLOCKED if names_a_block else Status.FAILED])
+    filters = bulk.filters_for(Decision.RETRY, ids, chosen)
+    terms: Terms = {"without": without, "by": by, "reason": reason}
 
-    def check(task: "Task") -> None:
-        judge(task.state, task.status, Decision.RETRY, without=without)
+    def show(task: "Task") -> None:
+        _print(operator, task, as_json)
 
     def apply(id: str) -> None:
-        _print(operator, operator.retry(id, without=without, by=by, reason=reason, dry_run=dry_run), as_json)
+        show(operator.retry(id, without=without, by=by, reason=reason))
 
-    with Operator(db, masked=True) as operator:
-        done, code = bulk.decide_each(bulk.targets(operator, ids, filters, check), apply)
+    with BulkOperator(db, masked=True) as operator:
+        choice = bulk.choose(operator, Decision.RETRY, ids, filters, terms)
+        if dry_run:
+            done, code = bulk.decide_each(operator.each_of(choice.calls), show)
+        else:
+            done, code = bulk.decide_each(choice.calls, apply)
     note(f"{counted(done, 'task')} {'would be ' if dry_run else ''}queued again.")
     if done and not dry_run:
         bulk.say_how_to_go_on(ids)
@@ -160,7 +171,7 @@ def retry(
 def _answer_approvals(
     verb: Decision,
     past: str,
-    amendment: dict[str, Any],
+    amendment: "Terms",
     *,
     ids: tuple[str, ...],
     call: str | None,
@@ -172,61 +183,67 @@ def _answer_approvals(
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    from workflow.cli.tasks import as_object, call_text
-    from workflow.engine.operator import Operator
-    from workflow.loop.decisions import judge
-    from workflow.loop.state import Consent
+    from workflow.cli.tasks import as_object
+    from workflow.engine.bulk import BulkOperator
 
     if call and len(ids) != 1:
         raise InputError("--call names a call of one task. Give that task's id, and no other.")
-    filters = bulk.selection(verb, ids, chosen, [Status.BLOCKED])
-    # Noted when a task is chosen, so that a call that it asks for later is not decided unseen.
-    calls: dict[str, tuple[str, str]] = {}
-    unnamed = False  # whether some call could be another than the one that the person has in mind
+    filters = bulk.filters_for(verb, ids, chosen)
+    terms: Terms = {**amendment, "call": call, "by": by, "reason": reason}
     outcome = f"would be {past}" if dry_run else past
-
-    def check(task: "Task") -> None:
-        nonlocal unnamed
-        decided = judge(task.state, task.status, verb, call)
-        if decided.lookalike and not ids and chosen["code"] != BlockReason.LOOKALIKE:
-            raise DecisionRefused(f"Task {task.id} is a lookalike. Decide on it by its id, or with --code lookalike.")
-        lacks_tool = task.blocked and task.blocked.reason == BlockReason.TOOL_CHANGED
-        if lacks_tool and not ids and chosen["code"] != BlockReason.TOOL_CHANGED:
-            raise DecisionRefused(f"Task {task.id} lacks a tool. Deny it by its id, or with --code tool_changed.")
-        waiting = task.state.calls[decided.call_id or ""]
-        why = f"  {task.blocked.message}" if decided.lookalike and task.blocked else ""
-        calls[task.id] = waiting.call_id, call_text(waiting.tool, waiting.values) + why
-        decided_before = any(
-            each.separate or each.consent is not Consent.NOT_ASKED for each in task.state.calls.values()
-        )
-        unnamed = unnamed or not ids or (decided_before and not call)
+    edited = f", changing {', '.join(names)}" if (names := amendment.get("arguments")) else ""
+    described: dict[str, str] = {}
 
     def exact_command(id: str) -> str:
-        return hints.command(verb, "--call", calls[id][0], ids=[id])
+        return hints.command(verb, "--call", choice.calls[id] or "", ids=[id])
+
+    def show(task: "Task") -> None:
+        report(dumps(as_object(task)) if as_json else one_line(f"{task.id}  {outcome}  {described[task.id]}{edited}"))
+        if dry_run and not as_json:
+            report(one_line(f"    to {verb} just this: {exact_command(task.id)}"))
 
     def apply(id: str) -> None:
         decide: Callable[..., Task] = operator.approve if verb is Decision.APPROVE else operator.deny
-        task = decide(id, call=calls[id][0], by=by, reason=reason, dry_run=dry_run, **amendment)
-        edited = f", changing {', '.join(names)}" if (names := amendment.get("arguments")) else ""
-        report(dumps(as_object(task)) if as_json else one_line(f"{id}  {outcome}  {calls[id][1]}{edited}"))
-        if dry_run and not as_json:
-            report(one_line(f"    to {verb} just this: {exact_command(id)}"))
+        # The call that was chosen, so that one that the task has asked for since is not decided unseen.
+        show(decide(id, **terms | {"call": choice.calls[id]}))
 
-    with Operator(db, masked=True) as operator:
-        chosen_ids = bulk.targets(operator, ids, filters, check)
-        if unnamed and not (yes or dry_run):
-            for id in chosen_ids:
-                note(one_line(f"{id}  {calls[id][1]}"))
+    with BulkOperator(db, masked=True) as operator:
+        choice = bulk.choose(operator, verb, ids, filters, terms)
+        is_ambiguous = False  # whether some call could be another than the one that the person has in mind
+        for task in operator.each_of(choice.calls):
+            described[task.id] = _describe_call(task, choice.calls[task.id] or "")
+            is_ambiguous = is_ambiguous or not ids or (not call and _was_decided_on_before(task))
+        if is_ambiguous and not (yes or dry_run):
+            for id, text in described.items():
+                note(one_line(f"{id}  {text}"))
             bulk.confirm(
-                f"{verb.capitalize()} {counted(len(chosen_ids), 'call')}?",
-                f"name each call: {exact_command(chosen_ids[0])}",
+                f"{verb.capitalize()} {counted(len(described), 'call')}?",
+                f"name each call: {exact_command(next(iter(described)))}",
             )
-        done, code = bulk.decide_each(chosen_ids, apply)
+        if dry_run:
+            done, code = bulk.decide_each(operator.each_of(choice.calls), show)
+        else:
+            done, code = bulk.decide_each(choice.calls, apply)
     if len(ids) != 1:
         note(f"{counted(done, 'call')} {outcome}.")
     if done and not dry_run:
         bulk.say_how_to_go_on(ids)
     raise click.exceptions.Exit(code)
+
+
+def _describe_call(task: "Task", call_id: str) -> str:
+    """The call with its arguments and, for a lookalike, what it looks like."""
+    from workflow.cli.tasks import call_text
+
+    call, hold = task.state.calls[call_id], task.blocked
+    why = f"  {hold.message}" if hold and hold.reason == BlockReason.LOOKALIKE and hold.call_id == call_id else ""
+    return call_text(call.tool, call.values) + why
+
+
+def _was_decided_on_before(task: "Task") -> bool:
+    from workflow.loop.state import Consent
+
+    return any(call.separate or call.consent is not Consent.NOT_ASKED for call in task.state.calls.values())
 
 
 def _print(operator: "Operator", task: "Task", as_json: bool) -> None:

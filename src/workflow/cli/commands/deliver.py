@@ -22,7 +22,7 @@ from workflow.common.text import dumps
     metavar="N",
     help="The attempt that the outcome is of. An error needs it once there has been more than one.",
 )
-@bulk.dry_run
+@options.dry_run
 @options.signed
 @options.everywhere
 def deliver(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from workflow.cli import bulk, hints, options
+from workflow.cli import hints, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes
 from workflow.cli.terminal import FAILED, counted, note, one_line, say, say_json, user_code
 from workflow.common.text import dumps
@@ -39,7 +39,7 @@ _WAYS_ON = {
 )
 @click.option("--carefully", is_flag=True, help="Go on, but ask each side effect's reconciler first, or block.")
 @click.option("--finish", is_flag=True, help="End careful mode.")
-@bulk.dry_run
+@options.dry_run
 @options.app(required=False)
 @options.signed
 @options.everywhere

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     help="JSON Lines, .csv or .xlsx, with operation_id, outcome (applied, not_applied or failed), result and reason. "
     "The attempts column, as `audit unsettled` gives it, is each row's --attempt.",
 )
-@bulk.dry_run
+@options.dry_run
 @options.signed
 @options.everywhere
 def resolve(
@@ -55,7 +55,7 @@ def resolve(
 
     Look in the other system first: a wrong --not-applied repeats the effect. --applied false is refused.
     """
-    from workflow.cli.resolutions import Resolution, check_one, read_resolutions
+    from workflow.cli.resolutions import Resolution, read_resolutions
     from workflow.cli.tasks import as_object, unknown_of
     from workflow.engine.operator import Operator
 
@@ -83,11 +83,12 @@ def resolve(
         if file is None:
             result = options.json_value("--applied", applied, '{"id": "re_1"}')
             one = Resolution(operation_id or "", verdicts[0], result, attempt=attempt)
-            check_one(one, operator)
+            if dry_run:
+                one.apply(operator, by=by, reason=reason, dry_run=True)
             apply(one)
             code = 0
         else:
-            pending, settled = read_resolutions(file, operator)
+            pending, settled = read_resolutions(file, operator, by=by, reason=reason)
             done, code = bulk.decide_each(pending, apply)
             note(f"{counted(done, 'operation')} {'would be ' if dry_run else ''}resolved, {settled:,} already settled.")
     if to_go_on:

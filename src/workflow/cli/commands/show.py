@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import click
@@ -34,8 +35,10 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
 
     ID is that of a task, an operation, a call, a response or a request. Sensitive values are masked.
     """
+    from workflow.audit.timeline import can_be_retried
     from workflow.cli.tasks import with_full_command
     from workflow.engine.operator import Operator
+    from workflow.wiring import DECISIONS
 
     if attempt and not turn:
         raise InputError("--attempt picks one of a turn's requests. Name the turn with --request.")
@@ -47,7 +50,10 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
             timeline = operator.timeline(id)
             say_json(with_full_command(timeline.task, timeline.to_json()))
         else:
-            for line in _lines(operator.timeline(id), full):
+            timeline, store = operator.timeline(id), operator.open()
+            now = store.clock.moment()
+            may_retry = store.read(lambda connection: can_be_retried(connection, timeline.task, DECISIONS, now))
+            for line in chain(_lines(timeline, full), _standing(timeline, may_retry=may_retry)):
                 # Indented, so that a line feed in someone's text cannot pass for a line of ours.
                 say(line.replace("\n", f"\n{_INDENT}| "))
 
@@ -86,7 +92,6 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
     yield ""
     if timeline.task.answer is not None:
         yield f"Answer: {brief(dumps(timeline.task.answer))}"
-    yield from _standing(timeline)
 
 
 def _heading(timeline: Timeline) -> Iterator[str]:
@@ -134,7 +139,7 @@ def _mismatch(mismatch: Mismatch) -> Iterator[str]:
     yield f"  {mismatch.finding}"
 
 
-def _standing(timeline: Timeline) -> Iterator[str]:
+def _standing(timeline: Timeline, *, may_retry: bool) -> Iterator[str]:
     from workflow.cli.tasks import details
 
     task = timeline.task
@@ -150,7 +155,7 @@ def _standing(timeline: Timeline) -> Iterator[str]:
             yield f"  until {hold.until:%Y-%m-%d %H:%M:%S} UTC"
     own = (row for row in timeline.operations if row["task_id"] == task.id)
     yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"])
-    if timeline.can_be_retried:
+    if may_retry:
         yield f"To continue from its last good step: {hints.command('retry', ids=[task.id])}"
     elif task.status not in (*FINISHED, Status.BLOCKED):
         yield f"To go on, if no worker does: {hints.command('resume', ids=[task.id])}"

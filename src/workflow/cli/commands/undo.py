@@ -11,7 +11,7 @@ from workflow.common.text import dumps
 
 @click.command()
 @click.argument("id")
-@bulk.dry_run
+@options.dry_run
 @options.signed
 @options.everywhere
 def undo(id: str, db: str | None, as_json: bool, **given: Any) -> None:
