@@ -12,7 +12,7 @@ import pytest
 from tests.support.log import invoke
 from tests.support.refunds import APP, Refunds, records, write_rows
 from tests.support.sql import column
-from workflow.cli import progress
+from workflow.cli import batch_reports
 from workflow.testing import Fault
 
 
@@ -121,16 +121,16 @@ def test_submitting_and_collecting_need_no_key(shop):
 
 
 def test_a_stalled_batch_says_how_to_see_why(shop, monkeypatch):
-    hold, note = shop.server.hold(), progress.note
+    hold, note = shop.server.hold(), batch_reports.note
 
     def answer_once_it_is_said(text):
         note(text)
         if "wait for" in text:
             hold.release()
 
-    monkeypatch.setattr(progress, "STALL_SECONDS", 0)
-    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
-    monkeypatch.setattr(progress, "note", answer_once_it_is_said)
+    monkeypatch.setattr(batch_reports, "STALL_SECONDS", 0)
+    monkeypatch.setattr(batch_reports, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(batch_reports, "note", answer_once_it_is_said)
     assert "To see what the rest wait for: workflow resume --dry-run" in batch(shop, "in.jsonl").stderr
 
 

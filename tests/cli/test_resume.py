@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.desk import RECONCILER, SECOND_AGENT
 from tests.support.log import copied, error_of, invoke
-from workflow.cli import results
+from workflow.cli import progress
 from workflow.testing import Fault
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "resume.py"
@@ -106,14 +106,14 @@ def test_the_script_resumes_through_the_public_api(desk, monkeypatch, capsys):
 
 @pytest.mark.parametrize("command", [*RUNNERS, ["resume", "refund-slow"]], ids=" ".join)
 def test_a_long_silence_is_explained(sqlite_desk, monkeypatch, command):
-    desk, note = sqlite_desk, results.note
+    desk, note = sqlite_desk, progress.note
 
     def release_the_tool(text):
         note(text)
         (desk.folder / "go").touch()
 
-    monkeypatch.setattr(results, "QUIET_SECONDS", 0.01)
-    monkeypatch.setattr(results, "note", release_the_tool)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "note", release_the_tool)
     desk.submit("refund slow")
     stderr = desk(*command).stderr
     assert "Still at work on 1 task: 1 " in stderr

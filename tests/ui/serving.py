@@ -12,9 +12,8 @@ import uvicorn
 from tests.support import require
 from workflow import Operator
 from workflow.testing import SettableClock
-from workflow.ui.login import behind_token
 from workflow.ui.pages import application
-from workflow.ui.server import listen
+from workflow.ui.server import behind_token, listen
 
 # The browser is to talk to the page and to nothing else.
 _OFFLINE = [

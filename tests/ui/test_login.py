@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from tests.ui.serving import chromium, serving
-from workflow.ui.login import account_token
+from workflow.ui.server import account_token
 
 
 def test_without_the_token_only_the_counts_are_served(sqlite_log_url):

@@ -1,1 +1,1 @@
-"""Reads the log."""
+"""Reads the log for people: reports, timelines, figures, `verify` and seals."""

@@ -21,6 +21,8 @@ class Link:
 
 @dataclass(frozen=True, slots=True)
 class Pair:
+    """A call and its output, either of which may be missing."""
+
     call_id: str
     call: str | None  # where the call came from; None if the log has none
     output: str | None  # where its output went
@@ -29,6 +31,8 @@ class Pair:
 
 @dataclass(frozen=True, slots=True)
 class Mismatch:
+    """A request that the server refused for an unpaired call, and the likely cause."""
+
     seq: int  # of the request_failed step
     turn: int | None
     error: str

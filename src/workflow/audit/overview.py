@@ -1,13 +1,19 @@
-"""The whole log at a glance. Tasks and operations may be scanned; steps are read only by key, masked and cut short."""
+"""What the page reads, apart from timelines: the log at a glance, and the history of one operation.
+
+Tasks and operations may be scanned. Steps are read only by key, masked and cut short.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from sqlalchemy import Connection, Integer, Row, case, cast, exists, func, select, tuple_
+from sqlalchemy import Connection, Integer, Row, case, cast, exists, func, select, text, tuple_
 
+from workflow.audit.queries import plain_row
 from workflow.audit.stats import LAST_STEP
 from workflow.common.codes import FINISHED, AttemptOutcome, BlockReason, Status
+from workflow.common.errors import NotFound
+from workflow.common.text import Json
 from workflow.database.tables import operations, steps, tasks
 from workflow.log.codec import Kind
 from workflow.store.query import IS_CALL, IS_UNKNOWN, SHOWN_CONTENT, TaskQuery
@@ -17,6 +23,28 @@ AnyRow: TypeAlias = "Row[*tuple[Any, ...]]"
 # The most of one text that a page holds, and that a row does. One character more is read, to show that there is more.
 EXCERPT_CHARS = 2000
 PREVIEW_CHARS = 200
+_READ_CHARS = EXCERPT_CHARS + 1
+_OPERATION = f"""
+    SELECT tool, substr(key, 1, {_READ_CHARS}) AS key, tenant, effect, status, attempts, settled_by, started_at,
+      settled_at, task_id, substr(result, 1, {_READ_CHARS}) AS result
+    FROM workflow_audit_operations WHERE operation_id = :id"""
+_COUNT = "SELECT count(*) AS calls FROM workflow_audit_calls WHERE operation_id = :id"
+_CALLS = f"""
+    SELECT c.task_id, t.status AS task_status, call_id, tool, called_at, ok, c.error_code, replayed,
+      substr(arguments, 1, {_READ_CHARS}) AS arguments,
+      substr(output, 1, {_READ_CHARS}) AS output
+    FROM workflow_audit_calls c JOIN workflow_audit_tasks t ON t.task_id = c.task_id
+    WHERE operation_id = :id ORDER BY called_at, c.task_id, call_id LIMIT :size OFFSET :skipped"""
+_ATTEMPTS = """
+    SELECT task_id, call_id, attempt, worker, outcome, error_code, started_at, seconds
+    FROM workflow_audit_attempts WHERE operation_id = :id ORDER BY attempt DESC LIMIT :size"""
+_DECISIONS = f"""
+    SELECT at, actor, action, verdict, substr(reason, 1, {_READ_CHARS}) AS reason
+    FROM workflow_audit_decisions WHERE operation_id = :id
+    UNION ALL
+    SELECT at, worker, 'late success', CASE WHEN contradicts THEN 'contradiction' END, NULL
+    FROM workflow_audit_late_results WHERE operation_id = :id
+    ORDER BY at DESC LIMIT :size"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +76,8 @@ class TaskPage(NamedTuple):
 
 
 class Bucket(NamedTuple):
+    """One bar of the chart: the tasks that ended in a span of time."""
+
     start: float
     clean: int
     with_tool_errors: int
@@ -86,7 +116,7 @@ def read_needs(
 
 def _blocked(connection: Connection, task: AnyRow) -> NeedCard:
     columns = (steps.c.code, steps.c.at, steps.c.call_id, steps.c.operation_id, steps.c.name.label("tool"))
-    message = func.substr(steps.c.message, 1, EXCERPT_CHARS + 1).label("message")
+    message = func.substr(steps.c.message, 1, _READ_CHARS).label("message")
     halt = connection.execute(select(*columns, message).where(steps.c.task_id == task.id, steps.c.seq == task.last_seq))
     step = halt.one()
     return _need(connection, BlockReason(step.code), task, step, step.at, step.message)
@@ -95,7 +125,7 @@ def _blocked(connection: Connection, task: AnyRow) -> NeedCard:
 def _need(
     connection: Connection, reason: BlockReason, task: AnyRow, about: AnyRow, since: float, message: str | None
 ) -> NeedCard:
-    calls = select(steps.c.seq, steps.c.name, func.substr(SHOWN_CONTENT, 1, EXCERPT_CHARS + 1).label("arguments"))
+    calls = select(steps.c.seq, steps.c.name, func.substr(SHOWN_CONTENT, 1, _READ_CHARS).label("arguments"))
     call = connection.execute(
         calls.where(steps.c.task_id == task.id, steps.c.call_id == about.call_id, IS_CALL)
     ).first()
@@ -121,7 +151,7 @@ def _need(
 
 
 def read_trace(connection: Connection, task_id: str, call_id: str | None, attempt: int | None) -> str | None:
-    """Masked, as it is stored."""
+    """The traceback of an attempt that raised. It was masked when it was stored."""
     ended = select(steps.c.trace).where(steps.c.task_id == task_id, steps.c.call_id == call_id)
     ended = ended.where(steps.c.kind == Kind.TOOL_FINISHED.value, steps.c.attempt == attempt)
     found: str | None = connection.scalar(ended.where(steps.c.status == AttemptOutcome.EXCEPTION.value))
@@ -131,7 +161,7 @@ def read_trace(connection: Connection, task_id: str, call_id: str | None, attemp
 def read_task_page(
     connection: Connection, search: TaskQuery, size: int, *, older_than: str | None, newer_than: str | None
 ) -> TaskPage:
-    """A page begins at a task, not at an offset, so that it holds still while a batch adds more."""
+    """One page of the matching tasks. It begins at a task, not an offset, so it holds still as more are added."""
     conditions, place = search.conditions(), (tasks.c.created_at, tasks.c.id)
     total = connection.execute(select(func.count()).select_from(tasks).where(*conditions)).scalar_one()
     edge = connection.execute(select(*place).where(tasks.c.id == (newer_than or older_than or ""))).first()
@@ -150,6 +180,7 @@ def read_task_page(
 
 
 def read_finishing_span(connection: Connection) -> tuple[float, float] | None:
+    """When the first task and the last one finished. None if none has."""
     first, last = connection.execute(select(func.min(tasks.c.finished_at), func.max(tasks.c.finished_at))).one()
     return None if first is None else (first, last)
 
@@ -174,3 +205,31 @@ def read_step_text(connection: Connection, task_id: str, seq: int) -> str | None
     query = select(func.coalesce(SHOWN_CONTENT, steps.c.message)).where(steps.c.task_id == task_id, steps.c.seq == seq)
     found: str | None = connection.scalar(query)
     return found
+
+
+@dataclass(frozen=True, slots=True)
+class OperationHistory:
+    """One operation, with every call, attempt and decision that concerned it."""
+
+    operation: Json | None  # None if calls have named it, and none has started it
+    call_count: int
+    calls: list[Json]  # one page
+    attempts: list[Json]  # the latest, as many as a page holds
+    decisions: list[Json]  # likewise, with late results
+
+
+def read_operation_history(connection: Connection, operation_id: str, size: int, skipped: int) -> OperationHistory:
+    """The history, with `size` calls after the first `skipped`. All of it is masked. Raises NotFound."""
+
+    def rows(query: str) -> list[Json]:
+        values = {"id": operation_id, "size": size, "skipped": skipped}
+        return [plain_row(row) for row in connection.execute(text(query), values).mappings().all()]
+
+    operation, count, decisions = next(iter(rows(_OPERATION)), None), rows(_COUNT)[0]["calls"], rows(_DECISIONS)
+    if operation is None and not count and not decisions:
+        raise NotFound(f"There is no operation {operation_id}. Search for it, or for its key.")
+    attempts = [
+        row | {"trace": read_trace(connection, row["task_id"], row["call_id"], row["attempt"])}
+        for row in rows(_ATTEMPTS)
+    ]
+    return OperationHistory(operation, count, rows(_CALLS), attempts[::-1], decisions[::-1])

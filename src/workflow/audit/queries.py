@@ -25,7 +25,7 @@ _OF_ITS_CALLERS = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """`sql` names the filtered view `v`, and has `{filters}` after a WHERE condition."""
+    """A query over the views. `sql` names the filtered view `v`, and has `{filters}` after a WHERE condition."""
 
     about: str
     sql: str
@@ -33,10 +33,11 @@ class Report:
     has_tool: bool = False  # otherwise the tool filter picks the tasks that called it
 
     def printed(self, filters: AuditFilters, *, sqlite: bool) -> str:
-        """With the values written in, to copy and adapt."""
+        """The SQL with the filters' values written in, to copy and adapt."""
         return self._filtered(filters, lambda _, value: "'" + value.replace("'", "''") + "'", sqlite) + ";"
 
     def bound(self, filters: AuditFilters, *, sqlite: bool) -> tuple[str, dict[str, str]]:
+        """The SQL with parameters, and their values."""
         values: dict[str, str] = {}
 
         def parameter(name: str, value: str) -> str:
@@ -80,7 +81,7 @@ def snapshots(database: Database) -> Iterator[Engine]:
 
 @contextmanager
 def snapshot(engine: Engine) -> Iterator[Connection]:
-    """Every read in it sees the log at one moment. It holds no lock that a writer waits for."""
+    """A connection whose reads all see the log at one moment. It holds no lock that a writer waits for."""
     with engine.connect() as connection:
         # Postgres would otherwise plan a cursor for its first rows alone.
         connection.exec_driver_sql("BEGIN" if engine.name == "sqlite" else "SET LOCAL cursor_tuple_fraction = 1")
@@ -88,17 +89,18 @@ def snapshot(engine: Engine) -> Iterator[Connection]:
 
 
 def streamed(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
-    """Its rows as plain tuples, a few at a time."""
+    """A query's rows as plain tuples, fetched a few at a time."""
     result = connection.execute(query, execution_options={"yield_per": ROWS_AT_ONCE})
     return map(tuple, chain.from_iterable(result.partitions()))
 
 
 def plain_row(row: Mapping[Any, Any]) -> Json:
+    """A view's row as JSON values, alike from both databases."""
     return {str(name): _plain(name, value) for name, value in row.items()}
 
 
 def _stream(database: Database, sql: str, values: dict[str, str]) -> Iterator[Json]:
-    """The first row holds only the columns' names."""
+    """Yield a row that holds only the columns' names, and then the query's rows."""
     with (
         snapshots(database) as engine,
         snapshot(engine) as connection,
@@ -123,7 +125,7 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def _moment(name: str, given: object) -> str:
-    """In the form that the views' times have on SQLite, which Postgres reads too."""
+    """A time in the form that the views' times have on SQLite, which Postgres reads too."""
     if not isinstance(given, datetime | timedelta):
         raise InputError(f"{name} must be a datetime, or a timedelta for how long ago.")
     try:

@@ -1,4 +1,4 @@
-"""One task's story, for a terminal or a page. Everything in it is read from the masked log."""
+"""All that happened to one task, for a terminal or a page. Everything in it is read from the masked log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +12,8 @@ from sqlalchemy.exc import DBAPIError
 from workflow.audit.checks import ENDS_REQUEST
 from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
+from workflow.audit.summaries import summary
 from workflow.audit.verify import breaches_of
-from workflow.audit.wording import summary
 from workflow.common.clock import Moment
 from workflow.common.codes import Decision, Status
 from workflow.common.errors import Command, DatabaseError, DecisionRefused, InputError, NotFound, WorkflowError
@@ -49,10 +49,17 @@ _FINDERS: list[tuple[IdKind, str]] = [
 _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
 _EXPORT_OPERATIONS = Command("export", ["operations"])
 _STEP_COLUMNS = [name for name in StepRow._fields if name not in ("at", "version", "facts", "content", "masked")]
+_FINDINGS = {
+    "cited": "retrieved and cited",
+    "retrieved_not_cited": "retrieved but not cited",
+    "nothing_retrieved": "nothing retrieved",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One step of a timeline."""
+
     step: StepRow  # its content is the masked one
     summary: str
     seconds: float | None  # how long the request or the attempt that it ends took
@@ -85,6 +92,8 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Retrieval:
+    """What the model's searches found, and whether its answer cited that."""
+
     finding: Literal["cited", "retrieved_not_cited", "nothing_retrieved"]
     searches: int
     retrieved: int
@@ -93,13 +102,6 @@ class Retrieval:
     def __str__(self) -> str:
         counts = f"searches: {self.searches}, results: {self.retrieved}, citations: {self.citations}"
         return f"{_FINDINGS[self.finding]} ({counts})"
-
-
-_FINDINGS = {
-    "cited": "retrieved and cited",
-    "retrieved_not_cited": "retrieved but not cited",
-    "nothing_retrieved": "nothing retrieved",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +119,8 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
+    """A task with its steps, events and operations, and the tasks that it started."""
+
     task: Task
     found_by: IdKind
     follows: str | None
@@ -151,6 +155,7 @@ class Timeline:
 
 
 def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
+    """The id of the task that an id of any kind belongs to, and that kind. Raises NotFound or InputError."""
     for kind, query in _FINDERS:
         limited = text(f"SELECT DISTINCT * FROM ({query}) AS found LIMIT {_CANDIDATES}")
         found = sorted(connection.execute(limited, {"id": response_label(any_id)}).scalars().all())
@@ -223,7 +228,10 @@ def _request(connection: Connection, log: Log, turn: int, attempt: int | None) -
 
 @contextmanager
 def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
-    """A failure to read the log is put down to damage only if there is some. Otherwise it is a bug, and stays loud."""
+    """Yield the task's masked log. If reading it fails because it is damaged, raise DatabaseError.
+
+    Any other failure is a bug, and stays loud.
+    """
     rows = read_rows(connection, [task_id])
     if not rows:
         raise NotFound(f"The log names the task {task_id} but has no row for it. Run:", Command("verify"))

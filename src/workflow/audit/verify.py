@@ -1,17 +1,19 @@
-"""Reads the whole log for `checks`, a page of tasks to a snapshot, so that workers may go on writing."""
+"""Reads the whole log for `checks`, and checks what lies between tasks.
+
+Each page of tasks has a snapshot of its own, so that workers may go on writing.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 from sqlalchemy import Connection, func, select, text
 
-from workflow.audit.breach import Breach
-from workflow.audit.checks import StoredRow, TaskCheck
-from workflow.audit.family_checks import family_breaches
+from workflow.audit.checks import Breach, StoredRow, TaskCheck
 from workflow.audit.queries import snapshot, snapshots, streamed
-from workflow.common.codes import FINISHED
+from workflow.common.codes import FINISHED, Role
 from workflow.common.errors import Command
 from workflow.database.connections import Database
 from workflow.database.guards import broken_guards
@@ -19,9 +21,11 @@ from workflow.database.tables import definitions, events, operations, steps, tas
 from workflow.features.retention.copies import ERASE_COPY
 from workflow.features.retention.pruning import PRUNE
 from workflow.features.undo.storage import PRUNE_COPY
+from workflow.ledger.identity import generation_id, started_id, undo_id
+from workflow.ledger.operation import PENDING, SUCCEEDED
 from workflow.ledger.policy import CREATE_JOB
 from workflow.log.codec import StepRow, decode
-from workflow.log.steps import RequestSent, Step, Unreadable
+from workflow.log.steps import RequestSent, Step, Submitted, ToolPlanned, ToolStarted, Unreadable
 from workflow.store.tasks import PAGE, TaskRow
 
 _STEPS = select(*(steps.c[name] for name in StepRow._fields), steps.c.first_shown, steps.c.task_id)
@@ -57,7 +61,7 @@ _MISCOUNTED_PRUNINGS = text(f"""
 
 
 class Verification:
-    """Iterate over it for the breaches. The counts say how much has been checked so far."""
+    """A check of the whole log. Iterate over it for the breaches. The counts say how much is checked so far."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -98,6 +102,7 @@ class Verification:
 
 
 def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Breach]:
+    """The breaches in these tasks."""
     yield from _of_pruned(connection, [row for row in rows if row.prune_id is not None])
     unread = {row.id: row for row in rows if row.prune_id is None}
     of_page = steps.c.task_id.in_(list(unread))
@@ -125,7 +130,7 @@ def breaches_of(connection: Connection, rows: Sequence[TaskRow]) -> Iterator[Bre
             yield from (Breach("unreadable", task_id, f"The step {step.problem}.", step.seq) for step in unreadable)
         else:
             yield from TaskCheck(row, stored_steps, log, stored, by_task[task_id], by_operation).breaches(masked_again)
-            yield from family_breaches(connection, task_id, log)
+            yield from _of_undos_and_children(connection, task_id, log)
             requests = (step for step in log if isinstance(step, RequestSent))
             if lost := next((step for step in requests if step.definition not in defined), None):
                 message = "The request's instructions and tools are not stored, so it cannot be rebuilt."
@@ -154,3 +159,35 @@ def _readable(row: StepRow) -> Step:
     except ValueError:
         return Unreadable(seq=row.seq, problem="holds JSON that cannot be read")
     return step
+
+
+def _of_undos_and_children(connection: Connection, task_id: str, log: Sequence[Step]) -> Iterator[Breach]:
+    """Check a task's undos, repeated operations and children against the rows that they name."""
+
+    def operation(id: str) -> Any:
+        return connection.execute(
+            select(operations.c.status, operations.c.undo_id).where(operations.c.id == id)
+        ).first()
+
+    started = {step.call_id for step in log if isinstance(step, ToolStarted)}
+    plans = {step.call_id: step for step in log if isinstance(step, ToolPlanned) and step.call_id in started}
+    role = Role.UNDO if isinstance(log[0], Submitted) and log[0].about else Role.CHILD
+    for plan in plans.values():
+        where = (plan.seq, plan.operation_id)
+        if plan.undoes and tuple(operation(plan.undoes) or ()) != (SUCCEEDED, plan.operation_id):
+            message = f"{plan.tool} was entered to undo {plan.undoes}, which is no success that names it."
+            yield Breach("operation_row", task_id, message, *where)
+        if plan.first_id:
+            before = generation_id(plan.first_id, plan.generation - 1)
+            if not ((undo := operation(undo_id(before))) and undo.status == SUCCEEDED):
+                yield Breach(
+                    "repeated", task_id, f"{plan.tool} was entered again, but {before} was not undone.", *where
+                )
+        if plan.child:
+            child_id, own = started_id(role, plan.operation_id), operation(plan.operation_id or "")
+            child = connection.execute(select(tasks).where(tasks.c.id == child_id)).first()
+            if child is None or child.caller_id != task_id:
+                yield Breach("task_row", task_id, f"Its child {child_id} has no row that names it.", *where)
+            elif own and (own.status == PENDING) != (child.finished_at is None):
+                message = f"Its child {child_id} is {child.status}, but that call's operation is {own.status}."
+                yield Breach("operation_row", task_id, message, *where)

@@ -1,23 +1,37 @@
-"""What `workflow batch` says when a run, a dry run or a rehearsal ends."""
+"""What `workflow batch` shows: its progress, and what it says when a run, a dry run or a rehearsal ends."""
 
+import sys
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
 from workflow.cli import hints
-from workflow.cli.terminal import counted, one_line
+from workflow.cli.terminal import counted, note, one_line
 from workflow.common.codes import BATCH_PAUSED, Failure, Status
 from workflow.common.text import dollars, dumps
+from workflow.features.batches.summary import BatchProgress
 
 if TYPE_CHECKING:
-    from workflow.features.batches.summary import BatchSummary, Group, Rehearsal
+    from workflow.features.batches.summary import BatchSummary, Rehearsal
+    from workflow.features.batches.summary import Group as RowGroup
 
+# Shows that a run is alive without filling a log overnight.
+_LINE_SECONDS = 10.0
+# A timer or another worker's lease can hold the last rows for minutes, which looks like a hang.
+STALL_SECONDS = 15.0
 _MAX_VALUE_CHARS_SHOWN = 200
 # A tool can end tasks with any number of codes of its own.
 _MAX_GROUPS_SHOWN = 10
 # A longer list is better read in a spreadsheet.
 _MAX_CALLS_SHOWN = 200
-
 _WOULD = {
     "run": "Would be done",
     "ask_approval": "Would be done once approved",
@@ -27,6 +41,68 @@ _WOULD = {
     "block_as_lookalike": "Would block as a lookalike",
     "refuse": "Would be refused",
 }
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[BatchProgress], None]]:
+    """Yield a function that shows progress on stderr: a bar on a terminal, and a line now and then elsewhere."""
+    if not sys.stderr.isatty():
+        yield _Lines().show
+        return
+    stall = _Stall()
+    with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
+
+        def show(progress: BatchProgress) -> None:
+            bar = ProgressBar(progress.rows, _at_rest(progress))
+            live.update(Group(bar, Text(), Text(_describe(progress) + stall.remark(progress))), refresh=True)
+
+        yield show
+
+
+class _Stall:
+    """Notices that no row has moved for a while."""
+
+    def __init__(self) -> None:
+        self._seen, self._since = (0, 0), time.monotonic()
+
+    def remark(self, progress: BatchProgress) -> str:
+        now, seen = time.monotonic(), (progress.submitted, _at_rest(progress))
+        if seen != self._seen:
+            self._seen, self._since = seen, now
+        if now - self._since <= STALL_SECONDS:
+            return ""
+        return f". To see what the rest wait for: {hints.command('resume', '--dry-run')}"
+
+
+class _Lines:
+    """Shows progress where there is no terminal."""
+
+    def __init__(self) -> None:
+        self._shown_at = float("-inf")
+        self._ended = False
+        self._stall = _Stall()
+
+    def show(self, progress: BatchProgress) -> None:
+        now, ended = time.monotonic(), _at_rest(progress) == progress.submitted == progress.rows
+        remark = self._stall.remark(progress)
+        if not self._ended and (ended or now - self._shown_at >= _LINE_SECONDS):
+            self._shown_at, self._ended = now, ended
+            note(_describe(progress) + remark)
+
+
+def _at_rest(progress: BatchProgress) -> int:
+    """The number of rows that have ended or blocked."""
+    return progress.completed + progress.failed + progress.blocked
+
+
+def _describe(progress: BatchProgress) -> str:
+    if progress.submitted < progress.rows:
+        return f"Submitting: {progress.submitted:,}/{progress.rows:,} rows"
+    left = "?" if progress.seconds_left is None else timedelta(seconds=round(progress.seconds_left))
+    return (
+        f"{_at_rest(progress):,}/{progress.rows:,} rows ({progress.failed:,} failed, {progress.blocked:,} blocked), "
+        f"{progress.rows_per_second:,.1f} rows/s, {progress.tokens:,} tokens, {left} left"
+    )
 
 
 def of_run(summary: "BatchSummary", output: str | None, *, submit_only: bool, redo_changed: bool) -> Iterator[str]:
@@ -102,7 +178,7 @@ def _stop(summary: "BatchSummary") -> Iterator[str]:
         yield f"Stopped early ({stop.code}): {hints.render(stop.message)}" if stop.code else stop.message
 
 
-def _groups(title: str, groups: dict[str, "Group"]) -> Iterator[str]:
+def _groups(title: str, groups: dict[str, "RowGroup"]) -> Iterator[str]:
     if groups:
         yield f"{title}:"
     for code, group in sorted(groups.items(), key=lambda item: -item[1].count)[:_MAX_GROUPS_SHOWN]:

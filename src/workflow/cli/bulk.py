@@ -41,7 +41,7 @@ def choose(
 
 
 def confirm(question: str, other_way: str) -> None:
-    """Asks a person about what has just been listed. A script must say --yes."""
+    """Ask a person about what has just been listed. Raises InputError without a yes: a script must say --yes."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise InputError(f"Nothing was changed: nobody has said yes to the above. Add --yes, or {other_way}")
     if not click.confirm(question, err=True):
@@ -49,7 +49,10 @@ def confirm(question: str, other_way: str) -> None:
 
 
 def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, int]:
-    """How many were done, and the exit code. One that someone else decided meanwhile does not stop the rest."""
+    """Apply a decision to each item, and return how many were done and the exit code.
+
+    One that someone else decided meanwhile does not stop the rest.
+    """
     done = refused = 0
     for item in items:
         try:
@@ -66,5 +69,5 @@ def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, in
     return done, 0 if not refused else FAILED if done else BAD_INPUT
 
 
-def say_how_to_go_on(ids: Sequence[str] = ()) -> None:
+def say_how_to_resume(ids: Sequence[str] = ()) -> None:
     note(f"A worker carries on from here. With none running: {hints.command('resume', ids=ids)}")

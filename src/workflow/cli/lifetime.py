@@ -1,4 +1,4 @@
-"""An engine for the length of one command, and what the signals do to it."""
+"""What runs for the length of one command: an engine, with what the signals do to it, and the server of metrics."""
 
 import asyncio
 import logging
@@ -13,9 +13,10 @@ import click
 
 from workflow.cli import hints
 from workflow.cli.terminal import UNFINISHED, abandon, note, user_code
-from workflow.common.errors import DatabaseError
+from workflow.common.errors import DatabaseError, InputError
 
 if TYPE_CHECKING:
+    from workflow.database.store import Store
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.engine.host import EngineOptions
@@ -40,7 +41,10 @@ def with_engine(
     work: Callable[["AsyncEngine"], Awaitable[T]],
     **options: Unpack["EngineOptions"],
 ) -> T:
-    """SIGTERM, Ctrl-C or a hangup lets running tools finish and be recorded. A second signal exits at once."""
+    """Run `work` with an engine that is opened for it, and return its result.
+
+    SIGTERM, Ctrl-C or a hangup lets running tools finish and be recorded. A second signal exits at once.
+    """
     from workflow.engine.asynchronous import AsyncEngine
 
     options["masked"] = True
@@ -91,9 +95,28 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def warnings_as_notes() -> Iterator[None]:
-    """A warning can quote a provider or a tool. An app that sets up logging itself keeps its own handlers."""
+    """Print logged warnings through `note`, since one can quote a provider or a tool.
+
+    An app that sets up logging itself keeps its own handlers.
+    """
     before, logging.lastResort = logging.lastResort, _Notes(logging.WARNING)
     try:
         yield
     finally:
         logging.lastResort = before
+
+
+@contextmanager
+def monitored(store: "Store", host: str | None, port: int | None) -> Iterator[None]:
+    """Serve `/metrics` and `/healthz` meanwhile, if a port was given."""
+    if port is None:
+        if host is not None:
+            raise InputError("--metrics-host needs --metrics-port.")
+        yield
+        return
+    from workflow.ui.metrics import Monitor, counting_steps, serving
+
+    monitor = Monitor(store)
+    with counting_steps(monitor.registry), serving(monitor, host or "127.0.0.1", port) as address:
+        note(f"Serving {address}/metrics and /healthz.")
+        yield

@@ -21,7 +21,7 @@ _COMMANDS = {
     "demo": "demo",
     "check": "apps",
     "run": "running",
-    "batch": "batch",
+    "batch": "batches",
     "batches": "batches",
     "pause": "batches",
     "unpause": "batches",
@@ -29,29 +29,31 @@ _COMMANDS = {
     "resume": "running",
     "list": "listing",
     "show": "show",
-    "stats": "stats",
-    "resolve": "resolve",
-    "deliver": "deliver",
+    "stats": "listing",
+    "resolve": "operations",
+    "deliver": "operations",
     "approve": "decisions",
     "deny": "decisions",
     "cancel": "decisions",
-    "undo": "undo",
+    "undo": "decisions",
     "retry": "decisions",
     "accept": "apps",
-    "recover": "recover",
+    "recover": "database",
     "audit": "audit",
-    "seal": "seal",
+    "seal": "audit",
     "verify": "audit",
     "export": "audit",
-    "erase": "erase",
-    "prune": "prune",
+    "erase": "retention",
+    "prune": "retention",
     "ui": "ui",
-    "db": "db",
+    "db": "database",
 }
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Commands(click.Group):
+    """Imports a command's module when it is needed, and turns each expected failure into a line and an exit code."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -113,5 +115,6 @@ def collect_less_often() -> None:
 
 
 def start() -> None:
+    """The entry point of the program."""
     collect_less_often()  # from the start, since it makes imports quicker too
     main()

@@ -21,7 +21,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 class Age(click.ParamType[float]):
-    """Gives seconds."""
+    """An age such as 15m or 30d, converted to seconds."""
 
     name = "age"
 
@@ -35,7 +35,7 @@ class Age(click.ParamType[float]):
 
 
 class Name(click.ParamType[str]):
-    """An unset shell variable must not turn a filter into "every task"."""
+    """Text that is not blank. An unset shell variable must not turn a filter into every task."""
 
     name = "name"
 
@@ -56,6 +56,8 @@ class Dollars(click.ParamType[float]):
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]:
+    """One decorator that applies all of these, in the order of `--help`."""
+
     def decorate(command: Decorated) -> Decorated:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -76,6 +78,7 @@ everywhere = together(
 
 
 def app(*, required: bool = True) -> Callable[[Decorated], Decorated]:
+    """The options `--app` and `--agent`."""
     text = "The file or module whose top-level agents are loaded. [env: WORKFLOW_APP]"
     return together(
         click.option(
@@ -117,6 +120,16 @@ batch_pace = together(
     click.option("--requests-per-minute", "--rpm", type=_positive, metavar="N", help="A limit over all processes."),
     click.option("--tokens-per-minute", "--tpm", type=_positive, metavar="N", help="A limit over all processes."),
     click.option("--token-budget", type=_positive, metavar="N", help="Hold the batch after this many more tokens."),
+)
+
+metrics = together(
+    click.option(
+        "--metrics-port",
+        type=click.IntRange(0, 65535),
+        metavar="N",
+        help="Serve /metrics and /healthz on this port. With 0, any free one.",
+    ),
+    click.option("--metrics-host", metavar="ADDRESS", help="Where to serve them. [default: 127.0.0.1]"),
 )
 
 signed = together(
@@ -176,6 +189,7 @@ ids_or_filters = together(click.argument("ids", nargs=-1, metavar="[ID]..."), ag
 
 
 def json_value(option: str, text: str | None, example: str) -> Any:
+    """The value of an option that holds JSON, or None if it was not given. `example` is for the error."""
     try:
         return None if text is None else loads(text)
     except ValueError as error:

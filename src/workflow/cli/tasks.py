@@ -34,7 +34,7 @@ def unknown_of(operator: "Operator", task: Task) -> list[str]:
 
 
 def as_object(task: Task, unknown: Sequence[str] = ()) -> Json:
-    """`unknown` is the task's operations whose outcome nobody knows."""
+    """The task as `--json` prints it. `unknown` is its operations whose outcome nobody knows."""
     return with_full_command(task, task.to_json() | {"unknown_operations": list(unknown)})
 
 
@@ -50,6 +50,7 @@ def answer_text(answer: Any) -> str:
 
 
 def summary(task: Task) -> str:
+    """The task's hold, error or answer, in one line."""
     if task.erased:
         return "(erased)"
     if hold := task.blocked or task.waiting:
@@ -63,6 +64,7 @@ def summary(task: Task) -> str:
 
 
 def tool_errors(task: Task) -> str:
+    """A suffix with the number and the codes of the task's tool errors. Empty if it has none."""
     codes = ", ".join(dict.fromkeys(failure.code for failure in task.tool_errors))
     return one_line(f" [{counted(len(task.tool_errors), 'tool error')}: {codes}]") if codes else ""
 
@@ -72,8 +74,8 @@ def outcome(task: Task, unknown: Sequence[str] = ()) -> str:
     return "\n".join([f"{task.id}  {task.status}  {summary(task)}".rstrip(), *details(task, unknown)])
 
 
-class Brief:
-    """For many tasks: a line each, and the commands only for the first of each kind."""
+class Listing:
+    """Describes many tasks: a line for each, and the commands only for the first of each kind."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()
@@ -96,6 +98,7 @@ class Brief:
         return self._seen[kind] == 1
 
     def remark(self) -> str | None:
+        """Says how to see the commands that were left out, if any were."""
         more = self._seen.total() - len(self._seen)
         advice = f"For the commands of {'it' if more == 1 else 'each'}: {hints.command('show', ids=['ID'])}"
         if self._seen[BlockReason.OUTCOME_UNKNOWN] > 1:
@@ -109,6 +112,7 @@ def _call_of(task: Task, operation_id: str) -> str:
 
 
 def details(task: Task, unknown: Sequence[str] = ()) -> list[str]:
+    """The indented lines under a task: its call, and the commands that move it on."""
     pairs = _unblocking(task, task.blocked) if task.blocked else []
     if (wait := task.waiting) and wait.reason == WaitReason.DELIVERY:
         pairs = _unblocking(task, wait) + _printed(ways_to_deliver(wait.operation_id or ""))
@@ -137,11 +141,12 @@ def is_generating(task: Task) -> bool:
 
 
 def call_text(tool: str, arguments: Any) -> str:
-    """Never cut short: an approval is for these exact arguments."""
+    """A tool's name and its arguments. It is never cut short, since an approval is for these exact arguments."""
     return one_line(f"{tool} {dumps(arguments)}" if arguments is not None else tool)
 
 
 def tally(counts: Mapping[Status, int]) -> str:
+    """Counts in words, such as "3 tasks: 2 completed, 1 failed"."""
     parts = [f"{counts[status]:,} {status}" for status in Status if counts.get(status)]
     return f"{counted(sum(counts.values()), 'task')}{': ' if parts else ''}{', '.join(parts)}"
 

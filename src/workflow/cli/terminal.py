@@ -19,6 +19,7 @@ _set_aside: list[TextIO] = []
 
 
 def say(text: str = "") -> None:
+    """Print a result."""
     click.echo(printable(text), file=_stdout())
 
 
@@ -27,7 +28,7 @@ def say_json(value: object) -> None:
 
 
 def report(text: str) -> None:
-    """Like `say`, for a command that changes things: a reader that has left must not stop it half way."""
+    """Print a result of a command that changes things. A reader that has left must not stop it half way."""
     error = _write(_stdout(), f"{text}\n")
     if error and not isinstance(error, BrokenPipeError):
         click.get_current_context().meta[_LOST] = True
@@ -35,15 +36,17 @@ def report(text: str) -> None:
 
 
 def has_lost_results() -> bool:
+    """Whether `report` has failed to write, other than to a reader that has left."""
     return _LOST in click.get_current_context().meta
 
 
 def note(text: str = "", *, end: str = "\n") -> None:
+    """Print a message for the person, on stderr."""
     _write(sys.stderr, text + end)
 
 
 def one_line(text: str, limit: int | None = None) -> str:
-    """A line break in someone's text could pass for a row or a command of ours."""
+    """The text with its line breaks spelled out, since one could pass for a row or a command of ours."""
     shown = text if limit is None or len(text) <= limit else f"{text[:limit]}..."
     return shown.replace("\n", "\\n")
 
@@ -54,7 +57,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextmanager
 def user_code() -> Iterator[None]:
-    """What an app or a tool prints goes to stderr, so that stdout holds only results."""
+    """Send what an app or a tool prints to stderr, so that stdout holds only results."""
     _set_aside.append(sys.stdout)
     try:
         with redirect_stdout(sys.stderr):
@@ -64,11 +67,12 @@ def user_code() -> Iterator[None]:
 
 
 def is_one_screen() -> bool:
+    """Whether stdout and stderr are both terminals."""
     return _stdout().isatty() and sys.stderr.isatty()
 
 
 def exit_code(statuses: Iterable[Status], *, stopped_early: bool = False) -> int:
-    """For commands that run tasks."""
+    """The exit code of a command whose tasks ended in these statuses."""
     seen = set(statuses)
     if seen & {Status.FAILED, Status.CANCELLED}:
         return FAILED
@@ -76,7 +80,7 @@ def exit_code(statuses: Iterable[Status], *, stopped_early: bool = False) -> int
 
 
 def abandon(stream: TextIO) -> None:
-    """Later writes succeed and go nowhere: a tool's `print`, and the interpreter's last flush."""
+    """Point a broken stream at nothing, so that later writes succeed: a tool's `print`, and the last flush."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

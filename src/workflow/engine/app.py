@@ -1,4 +1,4 @@
-"""The loaded agents, and which of the log's tasks are theirs to carry on."""
+"""The loaded agents, and which of the log's tasks are theirs to resume."""
 
 import inspect
 import os
@@ -22,7 +22,10 @@ from workflow.wiring import FEATURES
 
 
 def app_names(agents: Iterable[Agent]) -> set[str]:
-    """What a host knows an app by. Its folder is no part of that, since a deploy may give it a new one."""
+    """The names by which a host knows an app, one for each tool.
+
+    The app's folder is no part of them, since a deploy may give it a new one.
+    """
     names = set()
     for agent in agents:
         for tool in agent.tools.values():
@@ -33,10 +36,13 @@ def app_names(agents: Iterable[Agent]) -> set[str]:
 
 
 class App:
+    """Finds an engine's agents by name, and the tasks that a resume would take."""
+
     def __init__(self, records: Records) -> None:
         self._records, self._agents = records, records.agents
 
     def agent(self, agent: Agent | str) -> Agent:
+        """The loaded agent that was given, itself or by name. Raises InputError if it is not loaded."""
         name = agent.name if isinstance(agent, Agent) else agent
         known = self._agents.get(name) if isinstance(name, str) else None
         if known is None or (isinstance(agent, Agent) and agent is not known):
@@ -44,34 +50,38 @@ class App:
         return known
 
     def resumable(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[list[TaskRow]]:
-        """Pages of the named tasks and those that they are tied to, or of the loaded agents' unfinished ones."""
+        """Pages of the named tasks and those related to them, or of the loaded agents' unfinished ones."""
         records = self._records
         if ids is not None:
             rows = list({row.id: row for row in records.rows([ids] if isinstance(ids, str) else list(ids))}.values())
             for row in rows:
                 if self._agents and row.status not in FINISHED:
                     self.agent(row.agent)
-            return in_pages(self._with_ties(rows), PAGE)
+            return in_pages(self._with_related(rows), PAGE)
         query = records.query(filters)
         agents = [self.agent(name).name for name in query.agents] if self._agents else query.agents
         return pages(records.open(), replace(query, agents=agents or list(self._agents), unfinished=True))
 
-    def _with_ties(self, named: list[TaskRow]) -> list[TaskRow]:
-        """A task cannot go on before the earlier ones of its thread, and a child is of use only to its caller."""
+    def _with_related(self, named: list[TaskRow]) -> list[TaskRow]:
+        """The named tasks, with the unfinished ones that are ahead of them in a thread or that called them.
+
+        A task cannot go on before the earlier ones of its thread, and a child is of use only to its caller.
+        """
         found = {row.id: row for row in named}
         unfinished = [row for row in named if row.status not in FINISHED]
         for row in unfinished:  # which grows meanwhile
-            tied = None
+            related = None
             if row.code == WaitReason.THREAD:
-                tied = self._records.open().read(partial(threads.just_before, row=row))
+                related = self._records.open().read(partial(threads.just_before, row=row))
             elif row.caller_id and row.role != Role.NOTICE:
-                (tied,) = self._records.rows([row.caller_id])
-            if tied and tied.status not in FINISHED and tied.id not in found:
-                found[tied.id] = tied
-                unfinished.append(tied)
+                (related,) = self._records.rows([row.caller_id])
+            if related and related.status not in FINISHED and related.id not in found:
+                found[related.id] = related
+                unfinished.append(related)
         return list(found.values())
 
     def forecast(self, ids: Sequence[str] | None, filters: Filters) -> Iterator[Forecast]:
+        """What a resume would do next with each task. Changes nothing."""
         records, store = self._records, self._records.open()
         live = store.read(lambda connection: liveness.live_workers(connection, store.clock.moment()))
         found = continuity_of(store)

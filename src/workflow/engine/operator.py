@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from workflow.audit import reports
-from workflow.audit.breach import Breach
+from workflow.audit.checks import Breach
 from workflow.audit.queries import Rows
 from workflow.audit.seal.compare import Comparison
 from workflow.audit.seal.file import Seal, SealFile, write_seal
@@ -68,9 +68,10 @@ class Terms(TypedDict, total=False):
 
 
 class Operator:
-    """`with Operator(url) as operator:` opens an existing log. Engines have all of these methods too.
+    """Reads an existing log, and decides on its tasks. Use it as `with Operator(url) as operator:`.
 
-    With `masked`, sensitive values are hidden in every task returned, as they are on the command line.
+    Engines have all of these methods too. With `masked`, sensitive values are hidden in every task returned, as they
+    are on the command line. With `dry_run=True`, a decision makes the checks of the real one, and changes nothing.
     """
 
     def __init__(self, database: str | None = None, *, masked: bool = False) -> None:
@@ -95,20 +96,23 @@ class Operator:
         self._records.store.close()
 
     def get(self, id: str) -> Task:
+        """The task with this id. Raises NotFound."""
         return self.get_many([id])[0]
 
     def get_many(self, ids: Sequence[str]) -> builtins.list[Task]:
+        """The tasks with these ids, in the same order. Raises NotFound if any is missing."""
         return self._records.tasks(self._records.rows([ids] if isinstance(ids, str) else ids))
 
     def list(
         self, *, limit: int | None = None, newest_first: bool = False, **filters: Unpack[Filters]
     ) -> builtins.list[Task]:
+        """The tasks that match all of the filters, the oldest first unless `newest_first`."""
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
             raise InputError(f"limit must be a whole number, zero or more, not {limit!r}.")
         return builtins.list(islice(self.each(newest_first=newest_first, **filters), limit))
 
     def each(self, *, newest_first: bool = False, **filters: Unpack[Filters]) -> Iterator[Task]:
-        """Like `list`, in flat memory."""
+        """Yield the tasks that `list` would return, reading a page at a time."""
         for page in self._records.pages(filters, newest_first=newest_first):
             yield from self._records.tasks(page)
 
@@ -117,6 +121,7 @@ class Operator:
         return [row.id for page in self._records.pages(filters) for row in page]
 
     def counts(self, **filters: Unpack[Filters]) -> dict[Status, int]:
+        """The number of matching tasks in each status."""
         query = self._records.query(filters)
         return self.open().read(lambda connection: count_by_status(connection, query))
 
@@ -135,6 +140,7 @@ class Operator:
         return set_paused(self.open(), name, self._records.author(by, reason), paused=True)
 
     def unpause(self, name: str, *, by: str | None = None, reason: str | None = None) -> bool:
+        """Let a paused batch go on. Returns False if it was not paused."""
         return set_paused(self.open(), name, self._records.author(by, reason), paused=False)
 
     def unknown_operations(self) -> dict[str, builtins.list[str]]:
@@ -173,9 +179,9 @@ class Operator:
     def cancel(
         self, id: str, *, undo: bool = False, by: str | None = None, reason: str | None = None, dry_run: bool = False
     ) -> Task:
-        """Start nothing more. A side effect in flight is unknown until it reports back or is resolved.
+        """Stop a task and its children for good. With `undo`, a task is queued that undoes what it did.
 
-        Its children are cancelled too. With `undo`, a task is queued that undoes what it did.
+        A side effect in flight is unknown until it reports back or is resolved.
         """
         return self._decide(id, Decision.CANCEL, dry_run, undo=undo, by=by, reason=reason)
 
@@ -225,7 +231,7 @@ class Operator:
         if len(said) != 1:
             raise InputError("Say what happened with exactly one of: applied, not applied, failed.")
         _check_attempt(attempt)
-        result, author = _result(applied) if chosen[Verdict.APPLIED] else None, self._records.author(by, reason)
+        result, author = _result_json(applied) if chosen[Verdict.APPLIED] else None, self._records.author(by, reason)
         if result == "false":
             raise DecisionRefused(
                 f"Operation {operation_id} would count as done, with false as its result. "
@@ -234,7 +240,7 @@ class Operator:
         finding = verdicts.Finding(
             label(operation_id) or "", said[0], attempt, result, author.by, author.reason, author.origin
         )
-        return self.get(resolve_masked(self._records, finding, dry_run=dry_run).task_id)
+        return self.get(_resolve(self._records, finding, dry_run=dry_run).task_id)
 
     def deliver(
         self,
@@ -256,9 +262,9 @@ class Operator:
         if not isinstance(operation_id, str):
             raise InputError("An operation's id is text. Give the ctx.operation_id of the pending tool.")
         _check_attempt(attempt)
-        outcome, author = error_json(error) if error else _result(result), self._records.author(by, reason)
+        outcome, author = error_json(error) if error else _result_json(result), self._records.author(by, reason)
         report = deliveries.Report(label(operation_id) or "", not error, outcome, attempt)
-        return self.get(deliver_masked(self._records, report, author, dry_run=dry_run).task_id)
+        return self.get(_deliver(self._records, report, author, dry_run=dry_run).task_id)
 
     def recover(
         self,
@@ -305,7 +311,7 @@ class Operator:
         return write_seal(self.open().database, Path(output))
 
     def timeline(self, id: str) -> Timeline:
-        """The story of a task, found by its own id or that of an operation, a call, a response or a request."""
+        """All that happened to a task, found by its id or that of an operation, a call, a response or a request."""
         return self.open().read(lambda connection: read_timeline(connection, id))
 
     def request_body(self, id: str, turn: int, *, attempt: int | None = None) -> Json:
@@ -372,7 +378,7 @@ class Operator:
             self._records.author(terms.get("by"), terms.get("reason")),
             call_id=terms.get("call"),
             without=[without] if isinstance(without, str) else without,
-            amendment=Amendment(None if arguments is None else loads(_result(arguments)), message),
+            amendment=Amendment(None if arguments is None else loads(_result_json(arguments)), message),
         )
 
     def _check(self, log: Log, decision: TaskDecision, *, undo: bool) -> Judged:
@@ -396,7 +402,7 @@ def _check_attempt(attempt: object) -> None:
         raise InputError(f"attempt must be a whole number, from 1, not {attempt!r}.")
 
 
-def _result(applied: object) -> str:
+def _result_json(applied: object) -> str:
     from workflow.ledger.results import result_json
 
     result, problem = result_json(applied)
@@ -409,15 +415,18 @@ def _result(applied: object) -> str:
 _Settle = Callable[[str | None, str | None], Operation]
 
 
-def resolve_masked(records: Records, finding: verdicts.Finding, *, dry_run: bool) -> Operation:
+def _resolve(records: Records, finding: verdicts.Finding, *, dry_run: bool) -> Operation:
+    """Store an operator's verdict, or only check it, and return the operation as it leaves it."""
+
     def settle(masked: str | None, reason: str | None) -> Operation:
         objector = partial(objection_to_verdict, continuity_of(records.open()))
         return verdicts.resolve(records.store, finding._replace(reason=reason), masked, objector, dry_run=dry_run)
 
-    return _masking(records, finding.operation_id, finding.result, finding.reason, settle, dry_run)
+    return _settle_masked(records, finding.operation_id, finding.result, finding.reason, settle, dry_run)
 
 
-def deliver_masked(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
+def _deliver(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
+    """Store a pending operation's outcome, or only check it, and return the operation as it leaves it."""
     if child := records.open().read(partial(child_of, operation_id=report.operation_id)):
         raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it:", Command("cancel", [child]))
 
@@ -426,12 +435,13 @@ def deliver_masked(records: Records, report: deliveries.Report, author: Author, 
         deliver = partial(deliveries.deliver, report=report._replace(masked=masked), author=event, now=author.now)
         return (store.read(partial(deliver, dry_run=True)) if dry_run else store.write(deliver).result()).operation
 
-    return _masking(records, report.operation_id, report.json, author.reason, settle, dry_run)
+    return _settle_masked(records, report.operation_id, report.json, author.reason, settle, dry_run)
 
 
-def _masking(
+def _settle_masked(
     records: Records, operation_id: str, result: str | None, reason: str | None, settle: _Settle, dry_run: bool
 ) -> Operation:
+    """Call `settle` with the result and the reason masked, then hide any new sensitive value in the earlier steps."""
     store, operation = records.open(), records.operation(operation_id)
     log = records.logs(records.rows([operation.task_id]))[0] if operation and operation.task_id != NO_TASK else None
     masker = masker_of(log, operation) if log else Masker({})

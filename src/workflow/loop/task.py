@@ -21,12 +21,16 @@ Answer = TypeVar("Answer", default=Any, covariant=True)
 
 @dataclass(frozen=True, slots=True)
 class TaskError:
+    """Why a task failed, or why its run was stopped."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolFailure:
+    """An error that the model was given for a call, its own or a child's."""
+
     call_id: str
     tool: str
     code: str
@@ -36,6 +40,8 @@ class ToolFailure:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The tokens that a task has used."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
@@ -46,6 +52,8 @@ class Usage:
 # Here and in `Task`, `| Any` stands for a None that the status rules out, so that callers need not check for it too.
 @dataclass(frozen=True, slots=True)
 class CallRecord:
+    """One call of a tool, and what the model was told of it."""
+
     call_id: str  # as the server gave it
     tool: str
     arguments: Any  # as parsed JSON; the raw text if it was not JSON
@@ -71,6 +79,8 @@ class TaskHold:
 
 @dataclass(frozen=True)
 class Task(Generic[Answer]):
+    """A task as it stood when it was read. It does not change: get it again for a later state."""
+
     id: str
     status: Status
     answer: Answer | Any  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
@@ -78,7 +88,7 @@ class Task(Generic[Answer]):
 
     @classmethod
     def of(cls, state: State, status: Status | None = None) -> "Task":
-        """`status` is the task row's, which alone knows whether a worker holds the task or has woken it."""
+        """The task for a state. `status` is its row's, which alone knows whether it is held or has been woken."""
         return cls(state.task_id, status or state.status, _stored_answer(state), state)
 
     @property
@@ -130,7 +140,7 @@ class Task(Generic[Answer]):
 
     @property
     def cost(self) -> float | None:
-        """In US dollars. None before the first response, and if any response has no known price."""
+        """The cost in US dollars. None before the first response, and if any response has no known price."""
         return round(self.state.cost, COST_DIGITS) if self.state.priced and not self.state.unpriced else None
 
     @property
@@ -140,6 +150,7 @@ class Task(Generic[Answer]):
 
     @property
     def role(self) -> Role | None:
+        """Whether it is a child, an undo, a notice or a direct call. None for an ordinary task."""
         return self.state.role
 
     @property
@@ -152,6 +163,7 @@ class Task(Generic[Answer]):
 
     @cached_property
     def calls(self) -> list[CallRecord]:
+        """The calls of its tools, in order. Hosted calls are in `items`."""
         return [
             CallRecord(
                 call.step.wire_id or call.call_id,
@@ -167,6 +179,7 @@ class Task(Generic[Answer]):
 
     @cached_property
     def tool_errors(self) -> list[ToolFailure]:
+        """Every error that a call gave, with those of its children's calls."""
         failures = []
         for call in self.state.calls.values():
             for each in (call.child_ended and call.child_ended.value()) or ():
@@ -201,10 +214,12 @@ class Task(Generic[Answer]):
 
     @property
     def blocked(self) -> TaskHold | None:
+        """What a person must decide. None unless the task is blocked."""
         return self._hold() if self.status is Status.BLOCKED else None
 
     @property
     def waiting(self) -> TaskHold | None:
+        """What the task waits for. None unless it is waiting."""
         return self._hold() if self.status is Status.WAITING else None
 
     def _hold(self) -> TaskHold | None:

@@ -1,4 +1,4 @@
-"""Reads tasks for the public faces: checks ids and filters, and builds `Task`s."""
+"""Reads tasks for the public classes, by id or by filter, and builds `Task`s."""
 
 import getpass
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
 
 class Records:
+    """A log, as an operator or an engine reads it."""
+
     def __init__(self, store: Store, agents: Mapping[str, "Agent"], *, masked: bool) -> None:
-        """`agents` give answers their types."""
+        """The `agents` give answers their types. With `masked`, every `Task` has its sensitive values hidden."""
         self.store, self.agents, self.masked = store, agents, masked
 
     def open(self) -> Store:
@@ -32,6 +34,7 @@ class Records:
         return self.store
 
     def rows(self, ids: Sequence[str]) -> list[TaskRow]:
+        """The row of each id, in the same order. Raises NotFound if any is missing."""
         if not all(isinstance(id, str) for id in ids):
             raise InputError("A task's id is text. Give task.id, not the task.")
         found = self.open().read(lambda connection: read_rows(connection, [id for id in ids if is_name(id)]))
@@ -52,10 +55,12 @@ class Records:
         return [self.task(log.state(), Status(log.row.status)) for log in self.logs(rows, masked=self.masked)]
 
     def task(self, state: State, status: Status | None = None) -> Task:
+        """The `Task` for a state. Its answer is typed if its agent is loaded, unless it is masked."""
         task, agent = Task.of(state, status), self.agents.get(state.agent)
         return task if self.masked or agent is None else agent.typed(task)
 
     def author(self, by: str | None, reason: str | None) -> Author:
+        """The author of a decision that is made now. By default that is the login name."""
         if by is None:
             with suppress(KeyError, OSError):  # a container's user may have no name
                 by = getpass.getuser()

@@ -31,6 +31,8 @@ _ROWS = select(tasks).where(tasks.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class TaskRow(NamedTuple):
+    """A row of `workflow_tasks`."""
+
     id: str
     agent: str
     fingerprint: str
@@ -59,11 +61,12 @@ class TaskRow(NamedTuple):
     redo_of: str | None
 
     def has_fingerprint(self, fingerprint: str) -> bool:
+        """Whether a submission with this hash may be the task's own. Any may be, once the hash is erased."""
         return self.fingerprint in (fingerprint, ERASED_FINGERPRINT)
 
     @property
     def is_over(self) -> bool:
-        """Finished, with no background response left to cancel."""
+        """Whether it has finished, with no background response left to cancel."""
         return self.finished_at is not None and self.due_at is None and self.worker is None
 
 
@@ -84,6 +87,7 @@ class Log:
         return [*(step for _, earlier in self.ancestors for step in earlier), *self.steps]
 
     def state(self, through_seq: int | None = None) -> State:
+        """The task's state after its last step, or after step `through_seq`."""
         parent = None
         for task_id, earlier in self.ancestors:
             parent = fold(task_id, earlier, parent)
@@ -91,12 +95,13 @@ class Log:
 
 
 def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
+    """The rows by id, for those of the ids that exist."""
     found = (connection.execute(_ROWS, {"ids": page}).all() for page in in_pages(ids, PAGE))
     return {row.id: TaskRow(*row) for page in found for row in page}
 
 
 def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> TaskRow:
-    """Raises NotFound."""
+    """One task's row. Raises NotFound."""
     query = select(tasks).where(tasks.c.id == task_id)
     if (row := connection.execute(query.with_for_update() if lock else query).first()) is None:
         raise NotFound(f"There is no task {task_id}. See:", Command("list"))
@@ -106,6 +111,7 @@ def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> Tas
 def select_page(
     connection: Connection, query: TaskQuery, after: TaskRow | None, *, newest_first: bool = False
 ) -> list[TaskRow]:
+    """The next page of matching rows after the row `after`, by when they were submitted."""
     statement, place = select(tasks).where(*query.conditions()).limit(PAGE), (tasks.c.created_at, tasks.c.id)
     if after:
         last = (after.created_at, after.id)
@@ -115,6 +121,7 @@ def select_page(
 
 
 def pages(store: Store, query: TaskQuery, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
+    """All the matching rows, a page at a time. Each page is a read of its own."""
     page: list[TaskRow] = []
     while not page or len(page) == PAGE:
         after = page[-1] if page else None
@@ -136,6 +143,7 @@ def count_by_status(connection: Connection, query: TaskQuery) -> dict[Status, in
 
 
 def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
+    """The ids of the operations whose outcome is unknown, by the task that attempted them."""
     found: dict[str, list[str]] = {}
     unknown = select(operations.c.task_id, operations.c.id).where(operations.c.status == literal_column("'unknown'"))
     for task_id, operation_id in connection.execute(unknown.order_by(operations.c.started_at)).all():
@@ -144,11 +152,11 @@ def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
 
 
 def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
-    """Each log ends where its row says, so the two agree although they are not read in one transaction."""
+    """The log of each row. Each ends where its row says, so the two agree without a transaction."""
     found = _read_steps(connection, [row.id for row in rows], masked)
     logs, earlier = [], dict[str, list[Step]]()
     for row in rows:
-        stored = found[row.id][: row.last_seq] if row.prune_id is None else _outline(row)
+        stored = found[row.id][: row.last_seq] if row.prune_id is None else _steps_of_pruned(row)
         decoded = [decode(each) for each in stored]
         logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked, earlier)))
     return logs
@@ -159,11 +167,12 @@ def read_log(connection: Connection, task_id: str) -> Log:
 
 
 def read_steps(connection: Connection, ids: Sequence[str]) -> dict[str, list[Step]]:
-    """Each task's own, without those of the tasks that it follows up."""
+    """Each task's own steps, without those of the tasks that it follows up."""
     return {id: [decode(each) for each in rows] for id, rows in _read_steps(connection, list(ids), False).items()}
 
 
 def read_context(connection: Connection, task_id: str) -> Json:
+    """The context that the task was submitted with. It is empty once the task is erased."""
     submitted = connection.scalar(select(steps.c.content).where(steps.c.task_id == task_id, steps.c.seq == 1))
     return loads(submitted or "{}").get("context") or {}
 
@@ -173,7 +182,7 @@ def read_definition(connection: Connection, digest: str) -> Json:
     return body
 
 
-def _outline(row: TaskRow) -> list[StepRow]:
+def _steps_of_pruned(row: TaskRow) -> list[StepRow]:
     """A pruned task's first and last step, as far as its row tells them. It then reads as any erased task does."""
     first = Submitted(
         seq=1,
@@ -192,7 +201,10 @@ def _outline(row: TaskRow) -> list[StepRow]:
 def _ancestors(
     connection: Connection, own: list[Step], masked: bool, known: dict[str, list[Step]]
 ) -> list[tuple[str, list[Step]]]:
-    """`known` has the steps that were read for other tasks, since those of one thread share most of theirs."""
+    """The ids and steps of the tasks that a task with the steps `own` follows up, the oldest first.
+
+    `known` has the steps that were read for other tasks, since those of one thread share most of theirs.
+    """
     chain = []
     while (link := link_of(own)) and link.parent:
         parent_id, through_seq = link.parent
@@ -231,6 +243,7 @@ def descendants(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
 
 
 def called_by(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
+    """The tasks that these started directly."""
     level = select(tasks).order_by(tasks.c.created_at, tasks.c.id)
     pages = (level.where(tasks.c.caller_id.in_(page)) for page in in_pages(ids, PAGE))
     return [TaskRow(*row) for page in pages for row in connection.execute(page).all()]

@@ -47,7 +47,7 @@ class Chart:
         return sum(getattr(bucket, series) for bucket in self.buckets)
 
     def segments(self, bucket: Bucket) -> list[Segment]:
-        """Errors lie on the axis, where they compare best."""
+        """The parts of one bar, from the bottom. Errors lie on the axis, where they compare best."""
         found, y, top = [], 100.0, self.top
         for series in ("failed", "with_tool_errors", "clean"):
             if tasks := getattr(bucket, series):
@@ -58,12 +58,12 @@ class Chart:
 
 
 def fitting_window(span: tuple[float, float] | None, now: float) -> str:
-    """The shortest that holds the last hour's work, or else the latest work. `span` is the first and last finish."""
+    """The shortest window that holds the last hour's work, or else the latest. `span` is the first and last finish."""
     reach = max(min(now - span[0], WINDOWS["1h"]), now - span[1]) if span else 0
     return next((name for name, seconds in WINDOWS.items() if seconds >= reach), "30d")
 
 
 def start_of(window: str, now: float) -> float:
-    """On a whole bar, so that the bars keep their heights from one refresh to the next."""
+    """When the window starts. That is on a whole bar, so that bars keep their heights between refreshes."""
     bar = WINDOWS[window] / BARS
     return (now // bar + 1) * bar - WINDOWS[window]

@@ -31,10 +31,13 @@ class CommandToCopy(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Commands:
+    """Makes the page's commands, with the options that every one of them needs."""
+
     db_option: Sequence[str]  # holds no password
     app: str | None = None
 
     def one(self, label: str, name: str, *options: str, id: str | None = None) -> CommandToCopy:
+        """A command under a label. A decision gets a blank for its reason."""
         given = [*options, *("--reason", "") * (name in _DECISIONS), *self.db_option]
         given += ("--app", self.app or "APP") * (name == "resume")
         words = command_words(name, given, [] if id is None else [id])
@@ -44,7 +47,7 @@ class Commands:
         return CommandToCopy(label, list(map(Word, words, blanks)))
 
     def choices(self, card: NeedCard) -> list[CommandToCopy]:
-        """What a person may decide."""
+        """The commands for what a person may decide."""
         need = Need(
             card.reason, card.task_id, card.call_id, card.operation_id, card.attempt, card.task_status in FINISHED
         )
@@ -55,5 +58,6 @@ class Commands:
 
 
 def blanks_in(commands: Sequence[CommandToCopy]) -> dict[str, tuple[str, str]]:
+    """The entries of `BLANKS` that these commands need."""
     present = {word.blank for command in commands for word in command.words}
     return {option: about for option, about in BLANKS.items() if option in present}

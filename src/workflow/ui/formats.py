@@ -28,8 +28,8 @@ _GROUP_MARGIN, _GROUP_RULE = re.compile(r"^ +\| "), re.compile(r" +\+[-+ ]")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
-def harmless(value: object) -> object:
-    """Every value in a template passes through here before it is escaped."""
+def visible(value: object) -> object:
+    """The value with unseen characters spelled out. Every value in a template passes here before it is escaped."""
     if value is None:
         return ""
     if isinstance(value, Markup) or not isinstance(value, str):
@@ -38,13 +38,13 @@ def harmless(value: object) -> object:
 
 
 def spaced(json_text: str) -> str:
-    """Not parsed, so that a number keeps its digits, and text that was cut short can be read too."""
+    """JSON with a space after each separator. It is not parsed, so numbers keep their digits and it may be cut."""
     return _STRING_OR_SEPARATOR.sub(lambda found: found[1] or f"{found[2]} ", json_text)
 
 
 def isolated(text: str) -> Markup:
-    """Each quoted string runs in its own direction, so that Hebrew or Arabic does not reorder the JSON around it."""
-    pieces = _STRING_BODY.split(str(harmless(text)))
+    """JSON in which each string has its own direction, so that Hebrew or Arabic does not reorder what is around it."""
+    pieces = _STRING_BODY.split(str(visible(text)))
     return Markup().join(
         Markup("<bdi>{}</bdi>").format(piece) if place % 4 == 2 and _RIGHT_TO_LEFT.search(piece) else piece
         for place, piece in enumerate(pieces)
@@ -55,7 +55,7 @@ def preview(content: str) -> Markup:
     """The start of a submission or an answer, without its wrapping or its escapes."""
     found = _PREVIEWED.match(content[:PREVIEW_CHARS])
     if found and found["text"] is not None:
-        return Markup.escape(f"{harmless(_unescaped(found['text']))}{'' if found['end'] else '…'}")
+        return Markup.escape(f"{visible(_unescaped(found['text']))}{'' if found['end'] else '…'}")
     return brief(found["value"] if found else content, is_cut=len(content) > PREVIEW_CHARS)
 
 
@@ -63,7 +63,7 @@ def brief(json_text: str, *, is_cut: bool = False) -> Markup:
     """JSON for a glance, on one line."""
     pieces = _STRING_BODY.split(spaced(json_text[:PREVIEW_CHARS]))
     shown = (
-        Markup("<bdi>{}</bdi>").format(harmless(_unescaped(piece))) if place % 4 == 2 else str(harmless(piece))
+        Markup("<bdi>{}</bdi>").format(visible(_unescaped(piece))) if place % 4 == 2 else str(visible(piece))
         for place, piece in enumerate(pieces)
     )
     return Markup().join(shown) + "…" * (is_cut or len(json_text) > PREVIEW_CHARS)
@@ -97,7 +97,7 @@ def duration(seconds: float) -> str:
 
 
 def moment(at: float | str | datetime, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
-    """In UTC, as in the terminal and the views."""
+    """A time as text, in UTC as in the terminal and the views."""
     if isinstance(at, str):
         at = datetime.fromisoformat(at)
     return (at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)).strftime(pattern)

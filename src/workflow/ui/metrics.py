@@ -45,7 +45,10 @@ class HttpAnswer(NamedTuple):
 
 
 class Monitor(Collector):
-    """Reads on a connection of its own, since the store's would wait for a lost database in place of saying so."""
+    """Answers `/metrics` and `/healthz`.
+
+    It has a connection of its own, since the store's would wait for a lost database in place of saying so.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store, self._one_reader = store, Lock()
@@ -112,7 +115,7 @@ class Monitor(Collector):
 
 @contextmanager
 def counting_steps(registry: CollectorRegistry) -> Iterator[None]:
-    """What this process stores."""
+    """Count the attempts, requests, tokens and cost that this process stores meanwhile."""
     attempts = Counter("workflow_tool_attempts", "Attempts that ended.", ["tool", "outcome"], registry=registry)
     requests = Counter("workflow_model_requests", "Requests that ended.", ["outcome"], registry=registry)
     tokens = Counter("workflow_tokens", "Tokens that responses reported.", ["direction"], registry=registry)
@@ -140,7 +143,7 @@ def counting_steps(registry: CollectorRegistry) -> Iterator[None]:
 
 @contextmanager
 def serving(monitor: Monitor, host: str, port: int) -> Iterator[str]:
-    """On threads of its own, so that a tool that blocks the event loop stops no scrape. Yields the address."""
+    """Serve the monitor, and yield its address. On its own threads, no tool that blocks the loop stops a scrape."""
     routes = {"/metrics": monitor.metrics, "/healthz": monitor.health}
 
     class Handler(BaseHTTPRequestHandler):

@@ -1,6 +1,6 @@
 """The routes. Each request reads one snapshot of the masked log, on a connection of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from threading import BoundedSemaphore
@@ -17,13 +17,13 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from workflow.audit import overview
+from workflow.audit.overview import read_operation_history
 from workflow.audit.queries import snapshot, snapshots
 from workflow.audit.stats import read_stats
 from workflow.audit.timeline import can_be_retried, find_task, read_timeline
-from workflow.audit.touches import read_touches
 from workflow.common.codes import Status
 from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
-from workflow.common.text import dollars, dumps
+from workflow.common.text import MAX_NAME_CHARS, dollars, dumps, is_name
 from workflow.database import urls
 from workflow.database.connections import READ_CONNECTIONS
 from workflow.database.liveness import live_workers
@@ -32,7 +32,7 @@ from workflow.database.store import Store
 from workflow.features.restores.evidence import continuity_of
 from workflow.store.query import Filters, Having, TaskQuery
 from workflow.store.tasks import read_rows
-from workflow.ui import chart, formats, parameters, story
+from workflow.ui import chart, formats, task_page
 from workflow.ui.commands import Commands, blanks_in
 from workflow.ui.metrics import HttpAnswer, Monitor
 from workflow.wiring import DECISIONS
@@ -55,10 +55,11 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _HTTP_ADVICE = {404: "There is no such page.", 405: "This page only reads. Decisions are made on the command line."}
+_MAX_DIGITS = 9
 
 
 def application(store: Store, app: str | None = None) -> Starlette:
-    """`app` goes into the commands that need one."""
+    """The page, as an ASGI application. `app` goes into the commands that need one."""
     site = _Site(store, Commands(("--db", urls.for_commands(store.database.url)), app))
     pages = {
         "/": site.overview,
@@ -87,12 +88,14 @@ def _plain(read: Callable[[], HttpAnswer]) -> Callable[[Request], Response]:
 
 
 class _Site:
+    """One method for each page."""
+
     def __init__(self, store: Store, commands: Commands) -> None:
-        self._store, self._turns = store, BoundedSemaphore(READ_CONNECTIONS)
+        self._store, self._readers = store, BoundedSemaphore(READ_CONNECTIONS)
         self._templates = Environment(
             loader=PackageLoader("workflow.ui"),
             autoescape=True,
-            finalize=formats.harmless,
+            finalize=formats.visible,
             undefined=StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
@@ -105,14 +108,17 @@ class _Site:
         self._templates.globals |= known | {"database": str(store.database), "EXCERPT": overview.EXCERPT_CHARS}
 
     def reading(self, page: Callable[[Request, "Connection"], Response]) -> Callable[[Request], Response]:
-        """Not through the store's readers, which would wait minutes for a lost database in place of saying so."""
+        """An endpoint that gives the page a snapshot of the log.
+
+        It avoids the store's readers, which would wait minutes for a lost database in place of saying so.
+        """
 
         def endpoint(request: Request) -> Response:
             database = self._store.database
             if database.path and not database.path.exists():  # connecting would leave an empty file there
                 raise DatabaseError(f"The file {database.path} is gone. Put it back, or start the page with --db.")
             with (
-                self._turns,
+                self._readers,
                 silence_limited(_SILENCE_SECONDS),
                 snapshots(database) as engine,
                 snapshot(engine) as connection,
@@ -122,14 +128,14 @@ class _Site:
         return endpoint
 
     def overview(self, request: Request, connection: "Connection") -> Response:
-        chosen = {key: parameters.name(request, key) for key in ("q", "agent", "tenant", "batch", "code")}
+        chosen = {key: _name_in(request, key) for key in ("q", "agent", "tenant", "batch", "code")}
         choices = {
             "status": [status.value for status in Status],
             "having": list(_HAVING),
             "window": list(chart.WINDOWS),
         }
-        chosen |= {key: parameters.choice(request, key, among) for key, among in choices.items()}
-        older, newer = parameters.name(request, "older"), parameters.name(request, "newer")
+        chosen |= {key: _choice_in(request, key, among) for key, among in choices.items()}
+        older, newer = _name_in(request, "older"), _name_in(request, "newer")
         now = self._store.clock.now()
         filters = cast(Filters, {key: chosen[key] for key in ("status", "agent", "tenant", "batch")})
         search = replace(
@@ -154,7 +160,8 @@ class _Site:
         )
 
     def find(self, request: Request, connection: "Connection") -> Response:
-        typed = parameters.name(request, "q") or ""
+        """Redirect to whatever has the id that was typed, or else to a search for it."""
+        typed = _name_in(request, "q") or ""
         for id in dict.fromkeys([typed, typed.strip()]):
             with suppress(NotFound, InputError):  # no task has this id, or several do: the list shows which
                 return RedirectResponse(self._place_of(connection, id), 303, _HEADERS)
@@ -168,11 +175,11 @@ class _Site:
             return f"/operations/{id}"
         timeline = read_timeline(connection, id)
         seq = next((entry.step.seq for entry in timeline.entries if entry.matches), 1)
-        return f"{formats.task_url(task_id, steps=story.page_of_steps(timeline)[seq])}#step-{seq}"
+        return f"{formats.task_url(task_id, steps=task_page.page_of_steps(timeline)[seq])}#step-{seq}"
 
     def task(self, request: Request, connection: "Connection") -> Response:
-        id = parameters.required(request, "id")
-        pages = {key: parameters.position(request, key) for key in ("calls", "reports", "steps")}
+        id = _required_in(request, "id")
+        pages = {key: _position_in(request, key) for key in ("calls", "reports", "steps")}
         if not (row := read_rows(connection, [id]).get(id)):
             raise NotFound(f"There is no task {id}. Search for a part of its id, or for any other id.")
         timeline, live = read_timeline(connection, id), live_workers(connection, self._store.clock.moment())
@@ -189,35 +196,35 @@ class _Site:
             lacks_worker=not live and row.due_at is not None,
             pages={key: number for key, number in pages.items() if number > 1},
             needs=overview.read_needs(connection, _NEEDS_SHOWN, id),
-            calls=story.Page(story.calls(timeline), story.CALLS_A_PAGE, pages["calls"]),
-            reports=story.Page(story.reports(timeline), story.CALLS_A_PAGE, pages["reports"]),
-            moments=story.Page(timeline.moments(), story.STEPS_A_PAGE, pages["steps"]),
-            page_of=story.page_of_steps(timeline),
+            calls=task_page.Page(task_page.calls(timeline), task_page.CALLS_A_PAGE, pages["calls"]),
+            reports=task_page.Page(task_page.reports(timeline), task_page.CALLS_A_PAGE, pages["reports"]),
+            moments=task_page.Page(timeline.moments(), task_page.STEPS_A_PAGE, pages["steps"]),
+            page_of=task_page.page_of_steps(timeline),
             longest=max((entry.seconds or 0 for entry in timeline.entries), default=0),
         )
 
     def operation(self, request: Request, connection: "Connection") -> Response:
-        id, number = parameters.required(request, "id"), parameters.position(request, "calls")
-        touches = read_touches(connection, id, story.CALLS_A_PAGE, (number - 1) * story.CALLS_A_PAGE)
-        page = story.Page(range(touches.call_count), story.CALLS_A_PAGE, number)
+        id, number = _required_in(request, "id"), _position_in(request, "calls")
+        history = read_operation_history(connection, id, task_page.CALLS_A_PAGE, (number - 1) * task_page.CALLS_A_PAGE)
+        page = task_page.Page(range(history.call_count), task_page.CALLS_A_PAGE, number)
         if page.number != number:
             return RedirectResponse(formats.url(f"/operations/{id}", calls=page.number), 303, _HEADERS)
-        needs = overview.read_needs(connection, story.CALLS_A_PAGE, operation_id=id)
+        needs = overview.read_needs(connection, task_page.CALLS_A_PAGE, operation_id=id)
         return self._render(
             "operation",
             id=id,
-            touches=touches,
-            operation=touches.operation,
+            history=history,
+            operation=history.operation,
             page=page,
-            size=story.CALLS_A_PAGE,
+            size=task_page.CALLS_A_PAGE,
             needs=needs,
         )
 
     def step(self, request: Request, connection: "Connection") -> Response:
-        id, seq = parameters.required(request, "task"), parameters.position(request, "seq")
+        id, seq = _required_in(request, "task"), _position_in(request, "seq")
         if (text := overview.read_step_text(connection, id, seq)) is None:
             raise NotFound(f"Task {id} has no text at step {seq}. It may have been erased.")
-        return PlainTextResponse(formats.harmless(text), headers=_HEADERS)
+        return PlainTextResponse(formats.visible(text), headers=_HEADERS)
 
     def problem(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -233,3 +240,32 @@ class _Site:
     def _render(self, template: str, status: int = 200, /, **values: object) -> Response:
         html = self._templates.get_template(f"{template}.html").render(now=self._store.clock.now(), **values)
         return HTMLResponse(html, status, _HEADERS)
+
+
+def _name_in(request: Request, key: str) -> str | None:
+    """A parameter of the request, if it was given. One that cannot be used is refused by name."""
+    value: str | None = request.path_params.get(key) or request.query_params.get(key) or None
+    if value is not None and not is_name(value):
+        raise InputError(f"The value of {key} is over {MAX_NAME_CHARS} characters or holds a NUL. No id is like that.")
+    return value
+
+
+def _required_in(request: Request, key: str) -> str:
+    if (value := _name_in(request, key)) is None:
+        raise InputError(f"This address needs a value for {key}. Start from the overview.")
+    return value
+
+
+def _choice_in(request: Request, key: str, choices: Collection[str]) -> str | None:
+    value = _name_in(request, key)
+    if value is not None and value not in choices:
+        raise InputError(f"There is no {key} {value}. Use: {', '.join(choices)}.")
+    return value
+
+
+def _position_in(request: Request, key: str) -> int:
+    """A parameter that numbers a page or a step, from 1."""
+    value = _name_in(request, key) or "1"
+    if not (value.isdecimal() and len(value) <= _MAX_DIGITS and int(value)):
+        raise InputError(f"The value of {key} must be a whole number from 1 to {10**_MAX_DIGITS - 1:,}, not {value}.")
+    return int(value)

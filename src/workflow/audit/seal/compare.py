@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
-from workflow.audit.breach import Breach
+from workflow.audit.checks import Breach
 from workflow.audit.queries import snapshot, snapshots
 from workflow.audit.seal.digests import (
     DIGEST_CHARS,
@@ -32,7 +32,10 @@ CHANGED, REMOVED = "changed", "removed"
 
 
 class Comparison:
-    """Iterate over it for the breaches. The counts are of the sealed tasks that were erased or pruned since."""
+    """The changes since a seal. Iterate over it for them, as breaches.
+
+    The counts are of the sealed tasks that were erased or pruned since.
+    """
 
     def __init__(self, database: Database, seal: SealFile) -> None:
         self._database, self.seal = database, seal
@@ -130,6 +133,7 @@ def _operation(
 
 
 def _follows(connection: Connection, then: OperationDigests, now: OperationDigests, task: TaskRow | None) -> bool:
+    """Whether further work, an erasure or a new mask could have made the sealed operation into the present one."""
     if now.name != then.name or then.likeness not in (None, now.likeness) or then.success not in (None, now.success):
         return False
     if now.version < then.version or (now.version == then.version and now.state != then.state):

@@ -175,13 +175,13 @@ def views(connection: Connection) -> tuple[str, dict[str, str]]:
 
 
 def _digest_of(table: Table, names: Sequence[str]) -> Callable[[Any], str]:
-    """For rows that begin with all of the table's columns."""
+    """A function that hashes the named columns of a row, which must begin with all of the table's columns."""
     pick = itemgetter(*map(table.c.keys().index, names))
     return lambda row: _short(ascii(pick(row)))
 
 
 def _words(salt: str | None, content: object, masked: object, message: object, trace: object, cell: str | None) -> str:
-    """As they were first written, since a later value may have been masked in them."""
+    """The salted digest of a row's texts as they were first written, since a later value may be masked in them."""
     if cell is not None:
         masked, message, trace = first_shown(cell)
     elif content is None and masked is None and message is None and trace is None:

@@ -26,7 +26,7 @@ _LONGEST_HEADER = 100_000
 
 @dataclass(frozen=True, slots=True)
 class Seal:
-    """`digest` stands for the whole file. Whoever holds it can tell whether the file is still the one that was made."""
+    """A seal that was written. Whoever holds its `digest` can tell whether the file is still the one that was made."""
 
     digest: str
     sealed_at: str
@@ -36,7 +36,10 @@ class Seal:
 
 
 def write_seal(database: Database, path: Path) -> Seal:
-    """Reads a page to a snapshot, so that workers may go on. It never replaces a file, and leaves none if it fails."""
+    """Write a seal to a new file. It never replaces a file, and leaves none if it fails.
+
+    Each page is read in a snapshot of its own, so that workers may go on.
+    """
     try:
         with path.open("x", encoding="ascii", newline="\n") as file:
             try:
@@ -58,7 +61,7 @@ def write_seal(database: Database, path: Path) -> Seal:
 
 
 class SealFile:
-    """It is checked whole first, so that damage to the seal is never taken for damage to the log."""
+    """A seal to read. It is checked whole first, so that damage to it is never taken for damage to the log."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -86,7 +89,7 @@ class SealFile:
         return header, whole.hexdigest()
 
     def _lines(self) -> Iterator[bytes]:
-        """Mail and editors change line ends, and add a byte-order mark."""
+        """The file's lines, without the line ends and the byte-order mark that mail and editors change or add."""
         try:
             with self.path.open("rb") as file:
                 yield file.readline(_LONGEST_HEADER).removeprefix(b"\xef\xbb\xbf").strip()

@@ -1,4 +1,4 @@
-"""`workflow approve`, `deny`, `cancel` and `retry`. The next resume or worker carries the task on."""
+"""`workflow approve`, `deny`, `cancel`, `retry` and `undo`. The next resume or worker carries the task on."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -113,7 +113,7 @@ def cancel(
                 code = code or (UNFINISHED if is_generating(task) else 0)
     note(f"{counted(len(cancelled), 'task')} {'would be ' if dry_run else ''}cancelled.")
     if undo and cancelled and not dry_run:
-        bulk.say_how_to_go_on(ids)
+        bulk.say_how_to_resume(ids)
     raise click.exceptions.Exit(code)
 
 
@@ -164,8 +164,30 @@ def retry(
             done, code = bulk.decide_each(choice.calls, apply)
     note(f"{counted(done, 'task')} {'would be ' if dry_run else ''}queued again.")
     if done and not dry_run:
-        bulk.say_how_to_go_on(ids)
+        bulk.say_how_to_resume(ids)
     raise click.exceptions.Exit(code)
+
+
+@click.command()
+@click.argument("id")
+@options.dry_run
+@options.signed
+@options.everywhere
+def undo(id: str, db: str | None, as_json: bool, **given: Any) -> None:
+    """Queue a task that undoes what a finished one did.
+
+    It runs each tool's undo, the newest first, and leaves alone whatever another task was given. A failed task can no
+    longer be retried afterwards.
+    """
+    from workflow.cli.tasks import as_object
+    from workflow.engine.operator import Operator
+
+    with Operator(db, masked=True) as operator:
+        task = operator.undo(id, **given)
+    line = f"{id}  would be undone" if given["dry_run"] else f"{task.id}  {task.status}  undoes {id}"
+    report(dumps(as_object(task)) if as_json else one_line(line))
+    if not given["dry_run"]:
+        bulk.say_how_to_resume([task.id])
 
 
 def _answer_approvals(
@@ -183,6 +205,7 @@ def _answer_approvals(
     as_json: bool,
     **chosen: Any,
 ) -> None:
+    """The body of `approve` and `deny`. `past` is the verb's past tense."""
     from workflow.cli.tasks import as_object
     from workflow.engine.bulk import BulkOperator
 
@@ -227,7 +250,7 @@ def _answer_approvals(
     if len(ids) != 1:
         note(f"{counted(done, 'call')} {outcome}.")
     if done and not dry_run:
-        bulk.say_how_to_go_on(ids)
+        bulk.say_how_to_resume(ids)
     raise click.exceptions.Exit(code)
 
 
@@ -254,7 +277,10 @@ def _print(operator: "Operator", task: "Task", as_json: bool) -> None:
 
 
 def _cancel_upstream(app: str, db: str | None, ids: list[str]) -> None:
-    """Comes after the decision, so that an app that is broken cannot keep a task from being cancelled."""
+    """Cancel the tasks' background responses at the provider.
+
+    It comes after the decision, so that an app that is broken cannot keep a task from being cancelled.
+    """
     from workflow.cli.lifetime import load_agents, with_engine
 
     async def work(engine: "AsyncEngine") -> None:

@@ -1,4 +1,4 @@
-"""`workflow demo`. It tells the story; `workflow.examples.demo` makes it happen."""
+"""`workflow demo`. This prints each stage, and `workflow.examples.demo` runs it."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""`workflow list`."""
+"""`workflow list` and `stats`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from workflow.cli import hints, options
+from workflow.cli.commands.database import say_if_rewound
 from workflow.cli.terminal import counted, note, one_line, say, say_json
 from workflow.common.paging import in_pages
 
@@ -33,7 +34,7 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
 
     The newest come first.
     """
-    from workflow.cli.tasks import Brief, as_object, details, summary, tally
+    from workflow.cli.tasks import Listing, as_object, details, summary, tally
     from workflow.common.codes import FINISHED
     from workflow.engine.operator import Operator
 
@@ -41,7 +42,7 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
     with Operator(db, masked=True) as operator:
         unknown = operator.unknown_operations()
         tasks = _among(operator, unknown, filters) if only_unknown else operator.each(newest_first=True, **filters)
-        unlisted, shown, brief, advice = set(unknown), 0, Brief(), []
+        unlisted, shown, listing, advice = set(unknown), 0, Listing(), []
         widths = [0] * (len(_HEADER) - 1)
         for page in in_pages(islice(tasks, limit), _ROWS_AT_ONCE):
             if as_json:
@@ -49,16 +50,16 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
                     say_json(as_object(task, unknown.get(task.id, ())))
             else:
                 _print_rows(
-                    page, [brief.line(task, unknown.get(task.id, ())) for task in page], widths, with_header=not shown
+                    page, [listing.line(task, unknown.get(task.id, ())) for task in page], widths, with_header=not shown
                 )
                 for task in page:
-                    if brief.is_first_of_its_kind(task, own := unknown.get(task.id, ())):
+                    if listing.is_first_of_its_kind(task, own := unknown.get(task.id, ())):
                         advice += ["", f"{task.id}  {summary(task) or task.status}", *details(task, own)]
             unlisted.difference_update(task.id for task in page)
             shown += len(page)
         if advice:
             say("\n".join(advice))
-        if remark := brief.remark():
+        if remark := listing.remark():
             note(remark)
         if not shown:
             note("No task matches." if filters or only_unknown else "There are no tasks yet.")
@@ -70,6 +71,39 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
         if ended := sum(task.status in FINISHED for task in others):
             left = f"Not shown: {counted(ended, 'ended task')} with a side effect whose outcome is unknown."
             note(f"{left} See: {hints.command('list', '--unknown')}")
+
+
+@click.command()
+@options.everywhere
+def stats(db: str | None, as_json: bool) -> None:
+    """Count the queue, the blocks and the live workers.
+
+    With --json, every key is always there, for alerts.
+    """
+    from workflow.cli.tasks import tally
+    from workflow.engine.operator import Operator
+
+    with Operator(db) as operator:
+        found = operator.stats()
+    if as_json:
+        say_json(found.to_json())
+        return
+    oldest = f"{found.oldest_waiting_task}, for {found.oldest_waiting_seconds:,.0f} s"
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in found.blocked.items() if count)
+    paused = "; ".join(f"{count:,} for the {name}" for name, count in found.paused.items())
+    lines = {
+        "Queue depth": f"{found.queue_depth:,}",
+        "Oldest waiting": one_line(oldest) if found.oldest_waiting_task else "none",
+        "Blocked": reasons or "0",
+        "Waiting on a pause": one_line(paused) or "0",
+        "Unknown outcomes": f"{found.unknown_operations:,}",
+        "Live workers": f"{found.live_workers:,}",
+        "Held by dead workers": f"{found.abandoned:,}",
+    }
+    say_if_rewound(found.rewound, careful=found.careful)
+    say(tally(found.tasks))
+    for name, value in lines.items():
+        say(f"{f'{name}:':<22}{value}")
 
 
 def _among(operator: "Operator", ids: Iterable[str], filters: "Filters") -> Iterator["Task"]:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from workflow.cli import hints, options
-from workflow.cli.lifetime import load_agents, with_engine
-from workflow.cli.monitoring import metrics_options, monitored
+from workflow.cli.lifetime import load_agents, monitored, with_engine
 from workflow.cli.terminal import counted, exit_code, is_one_screen, note, one_line, report, say, say_json
 from workflow.common.codes import FINISHED, Role, Status
 from workflow.common.errors import Command, InputError, NotFound
@@ -18,7 +17,7 @@ from workflow.common.threads import helper_threads
 
 if TYPE_CHECKING:
     from workflow.audit.timeline import Started
-    from workflow.cli.live import Live
+    from workflow.cli.progress import LiveOutput
     from workflow.definition.agent import Agent
     from workflow.engine.asynchronous import AsyncEngine
     from workflow.loop.task import Task
@@ -56,7 +55,7 @@ def run(
 
     Exits 0 if it completed, 1 if it failed or was cancelled, and 3 if it is left unfinished.
     """
-    from workflow.cli.live import Live
+    from workflow.cli.progress import LiveOutput
     from workflow.cli.tasks import as_object
     from workflow.definition.app import pick_agent
     from workflow.features.watch.events import Finished
@@ -69,10 +68,10 @@ def run(
         known, parent = await _find(engine, id), await _find(engine, given["follows"])
         if known and known.status is Status.RUNNING:
             note(f"Task {task_id} was started before. If a live worker holds it, this waits for its outcome.")
-        # Live text is not masked.
+        # LiveOutput text is not masked.
         is_sensitive = chosen.hides_values
         earlier = (task.state.submitted for task in (known, parent) if task)
-        live = Live(task_id, shows_text=not (is_sensitive or any(s and (s.sensitive or s.mask) for s in earlier)))
+        live = LiveOutput(task_id, shows_text=not (is_sensitive or any(s and (s.sensitive or s.mask) for s in earlier)))
         try:
             async with aclosing(engine.stream(chosen, input, id=task_id, **given)) as events:
                 async for event in events:
@@ -96,7 +95,7 @@ def run(
 @click.option("--until-idle", is_flag=True, help="End when nothing is queued, running or on a timer.")
 @options.pace
 @options.lease
-@metrics_options
+@options.metrics
 @options.everywhere
 def worker(
     app: str,
@@ -114,7 +113,7 @@ def worker(
 
     Prints each task as it ends or blocks. SIGTERM or Ctrl-C lets running tools finish; a second signal exits at once.
     """
-    from workflow.cli.results import Results, unfinished
+    from workflow.cli.progress import Results, unfinished
     from workflow.runtime.runs import ASKED_TO_STOP
 
     agents = load_agents(app, agent)
@@ -169,7 +168,7 @@ def resume(
     With no ID, that is every unfinished task of the app's agents that no live worker holds. A named task that a live
     worker holds is waited for. The tasks ahead of it in its thread are carried on too, and so is a child's caller.
     """
-    from workflow.cli.results import Results
+    from workflow.cli.progress import Results
 
     filters = options.given(chosen)
     if ids and filters.keys() - {"agent"}:
@@ -214,8 +213,8 @@ async def _unknown(engine: "AsyncEngine", task: "Task") -> list[str]:
 
 
 async def _say_what_is_left(engine: "AsyncEngine", filters: "Filters") -> bool:
-    """Whether a task that this resume was meant for is still unfinished."""
-    from workflow.cli.results import UNFINISHED_STATUSES, unfinished
+    """Name the tasks that a resume left alone, and return whether one that it was meant for is unfinished."""
+    from workflow.cli.progress import UNFINISHED_STATUSES, unfinished
 
     matching: Filters = {"status": UNFINISHED_STATUSES, **filters}
     own = await unfinished(engine, filters)
@@ -235,8 +234,9 @@ def _listing(counts: Counter[Status]) -> str:
 
 
 def _conclude(
-    task: "Task", unknown: Sequence[str], started: Sequence["Started"], live: "Live", *, with_answer: bool
+    task: "Task", unknown: Sequence[str], started: Sequence["Started"], live: "LiveOutput", *, with_answer: bool
 ) -> None:
+    """Print the end of `run`: the answer, or else what went wrong and what to do."""
     from workflow.cli.tasks import answer_text, outcome, tool_errors
 
     # The task's own outcome says nothing of these.

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import click
 
 from workflow.cli import options
-from workflow.cli.monitoring import metrics_options, monitored
+from workflow.cli.lifetime import monitored
 from workflow.cli.terminal import note, say, say_json
 from workflow.common.errors import InputError
 
@@ -25,7 +25,7 @@ _EXTRA = ("jinja2", "starlette", "uvicorn")
     metavar="N",
     help=f"On 127.0.0.1. With 0, any free port. [default: {DEFAULT_PORT}]",
 )
-@metrics_options
+@options.metrics
 @options.everywhere
 def ui(port: int, metrics_host: str | None, metrics_port: int | None, db: str | None, as_json: bool) -> None:
     """Serve a read-only page of the log on this machine.
@@ -35,9 +35,8 @@ def ui(port: int, metrics_host: str | None, metrics_port: int | None, db: str | 
     if not has_extra():
         raise InputError(f"The page needs the ui extra. Install it with pip or uv pip: pip install {_requirement()}")
     from workflow.engine.operator import Operator
-    from workflow.ui.login import account_token, behind_token
     from workflow.ui.pages import application
-    from workflow.ui.server import listen, serve
+    from workflow.ui.server import account_token, behind_token, listen, serve
 
     with Operator(db) as operator, listen(port) as listener, suppress(KeyboardInterrupt):
         store = operator.open()
@@ -54,17 +53,18 @@ def ui(port: int, metrics_host: str | None, metrics_port: int | None, db: str | 
 
 
 def _app_for_commands() -> str | None:
-    """A copied command is pasted into another terminal, which may have another folder and environment."""
+    """The app to name in the page's commands. A path is made absolute, since they are pasted into another terminal."""
     app = os.environ.get("WORKFLOW_APP")
     return os.path.abspath(app) if app and os.path.exists(app) else app
 
 
 def has_extra() -> bool:
+    """Whether the packages of the `ui` extra are installed."""
     return all(map(find_spec, _EXTRA))
 
 
 def _requirement() -> str:
-    """Names the place that this copy was installed from: an index could hold a stranger's package by our name."""
+    """What to give pip for the extra. It names where this copy came from: an index could hold a stranger's package."""
     from importlib.metadata import distribution
     from urllib.parse import urlsplit
     from urllib.request import url2pathname

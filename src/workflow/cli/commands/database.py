@@ -1,6 +1,7 @@
-"""`workflow recover`."""
+"""`workflow db upgrade`, `db status` and `recover`: whether the log can be used, and making it so."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,20 +9,77 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.lifetime import load_agents, warnings_as_notes
-from workflow.cli.terminal import FAILED, counted, note, one_line, say, say_json, user_code
+from workflow.cli.terminal import FAILED, UNFINISHED, counted, note, one_line, say, say_json, user_code
+from workflow.common.errors import Command
 from workflow.common.text import dumps
 
 if TYPE_CHECKING:
     from workflow.features.restores.recovering import Recovery
-
 _INPUT_CHARS = 200
 _REFUSAL_CHARS = 1000
-_WAYS_ON = {
+_RECOVERIES = {
     "If it was moved or copied whole": ("--nothing-lost",),
     "If the damaged log can be read": ("--from-log", "URL"),
     "If you can list the lost effects": ("--from", "FILE"),
     "If you cannot be sure": ("--carefully",),
 }
+
+
+@click.group()
+def db() -> None:
+    """Create, upgrade or inspect the log's schema."""
+
+
+@db.command()
+@options.everywhere
+def upgrade(db: str | None, as_json: bool) -> None:
+    """Create the log, or bring it to this release's revision."""
+    from workflow.database import guards, schema
+    from workflow.database.connections import Database
+
+    database = Database(db)
+    try:
+        before = schema.upgrade(database)
+        if before == schema.REVISION and (restored := guards.restore_if_broken(database)):
+            said = f"Restored the append-only triggers {', '.join(restored)}, and logged that. Run:"
+            note(hints.render(said, Command("verify")))
+    finally:
+        database.close()
+    if as_json:
+        say_json({"database": str(database), "previous_revision": before, "revision": schema.REVISION})
+    elif before is None:
+        say(f"Created the log in {database}, at revision {schema.REVISION}.")
+    elif before == schema.REVISION:
+        say(f"{database} is already at revision {before}.")
+    else:
+        say(f"Upgraded {database} from revision {before} to {schema.REVISION}.")
+
+
+@db.command()
+@options.everywhere
+def status(db: str | None, as_json: bool) -> None:
+    """Say whether this release can use the log.
+
+    Exits 2, naming the next step, if it cannot, and 3 if the log is rewound. Creates nothing.
+    """
+    from workflow.database import guards, schema
+    from workflow.features.restores.evidence import continuity_of
+    from workflow.wiring import store_at
+
+    with closing(store_at(db)) as store:
+        database, needed = store.database, schema.REVISION
+        found = schema.revision_of(database)
+        continuity = continuity_of(store) if found == needed else None
+        rewound, careful = continuity.rewound if continuity else None, bool(continuity and continuity.careful_since)
+        if as_json:
+            revisions = {"database": str(database), "revision": found, "needed": needed, "current": found == needed}
+            say_json({"rewound": rewound, "careful": careful} | revisions)
+        schema.ensure_current(database, set_up=False)
+        guards.require_intact(database)
+    if not as_json:
+        say_if_rewound(rewound, careful=careful)
+        say(f"{database} is up to date, at revision {found}.")
+    raise click.exceptions.Exit(UNFINISHED if rewound else 0)
 
 
 @click.command()
@@ -101,7 +159,7 @@ def _say_outcome(found: "Recovery", *, takes: bool, is_report: bool, dry_run: bo
     if is_report and (found.rewound or found.careful):
         _say_what_survives(found)
     if found.rewound:
-        for when, option in _WAYS_ON.items():
+        for when, option in _RECOVERIES.items():
             note(f"{f'{when}:':<34}{hints.command('recover', *option)}")
     elif found.careful:
         note(f"Once all the lost work has been run again: {hints.command('recover', '--finish')}")

@@ -10,7 +10,7 @@ from workflow.log.steps import Step
 from workflow.responses.replies import parts
 
 # These have steps of their own, or nothing to read.
-_UNTOLD_ITEMS = ("function_call", "mcp_approval_request", "reasoning")
+_OMITTED_ITEMS = ("function_call", "mcp_approval_request", "reasoning")
 _REPAIRS = {
     "include": "no longer asks for encrypted reasoning",
     "unchain": "sends the whole history from now on",
@@ -115,7 +115,7 @@ def _item(item: Json) -> str | None:
     kind = item.get("type")
     if kind == "message":
         return " ".join(dumps(part.get("text") or part.get("refusal")) for part in parts(item))
-    if kind in _UNTOLD_ITEMS:
+    if kind in _OMITTED_ITEMS:
         return None
     told = [item.get(name) for name in ("name", "queries", "status")]
     return f"[{' '.join(str(each) for each in (kind, *told) if each)}]"

@@ -15,12 +15,12 @@ T = TypeVar("T")
 CALLS_A_PAGE = 25
 STEPS_A_PAGE = 200
 # Of one call's attempts and decisions. The timeline has them all.
-_HAPPENINGS = 12
-_NOT_HAPPENINGS = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST, Kind.TOOL_PLANNED, Kind.FUNCTION_CALL_OUTPUT)
+_STEPS_A_CALL = 12
+_SHOWN_APART = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST, Kind.TOOL_PLANNED, Kind.FUNCTION_CALL_OUTPUT)
 
 
 class Page(Generic[T]):
-    """A page past the end is the last one."""
+    """One page of a sequence. A number past the end gives the last page."""
 
     def __init__(self, everything: Sequence[T], size: int, number: int) -> None:
         self.total = len(everything)
@@ -30,14 +30,18 @@ class Page(Generic[T]):
         self.items = everything[self.skipped : self.skipped + size]
 
 
-class CallStory(NamedTuple):
+class CallSummary(NamedTuple):
+    """A call, with its operation and what was done about it."""
+
     call: Call
     operation: Json | None
-    happenings: list[Entry]
-    earlier: int  # happenings that are left to the timeline
+    entries: list[Entry]  # its latest attempts and decisions
+    earlier: int  # how many more are left to the timeline
 
 
 class CallReport(NamedTuple):
+    """What an answer said of a call."""
+
     call_id: str | None
     call: Call | None  # None if the answer named a call that does not exist
     finding: str  # "delivered", or how the answer misreported the call
@@ -45,15 +49,15 @@ class CallReport(NamedTuple):
     text: str | None  # what the answer said of the call
 
 
-def calls(timeline: Timeline) -> list[CallStory]:
+def calls(timeline: Timeline) -> list[CallSummary]:
     operations = {row["operation_id"]: row for row in timeline.operations}
-    happenings = defaultdict(list)
+    by_call = defaultdict(list)
     for entry in timeline.entries:
-        if entry.step.kind not in _NOT_HAPPENINGS:
-            happenings[entry.step.call_id].append(entry)
-    told = ((call, _without_ended_starts(happenings[id])) for id, call in timeline.task.state.calls.items())
+        if entry.step.kind not in _SHOWN_APART:
+            by_call[entry.step.call_id].append(entry)
+    told = ((call, _without_ended_starts(by_call[id])) for id, call in timeline.task.state.calls.items())
     return [
-        CallStory(call, operations.get(call.operation_id), entries[-_HAPPENINGS:], len(entries[:-_HAPPENINGS]))
+        CallSummary(call, operations.get(call.operation_id), entries[-_STEPS_A_CALL:], len(entries[:-_STEPS_A_CALL]))
         for call, entries in told
     ]
 
