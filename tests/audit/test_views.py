@@ -135,6 +135,8 @@ def test_the_manuals_role_reads_the_views_and_nothing_else(own_history):
     try:
         for command in [("export", view) for view in EXPORTS] + [("audit", name) for name in REPORTS]:
             assert auditor.objects(*command) == own_history.objects(*command)
+        for option in ("--agent", "--tenant", "--batch", "--tool"):
+            assert auditor.objects("export", option, "absent") == []
         for statement in (
             "SELECT content FROM workflow_steps",
             "SELECT result FROM workflow_operations",
