@@ -1,39 +1,31 @@
 """Filters a query over the views, and streams its rows as plain JSON values, alike from both databases."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from inspect import cleandoc
 from itertools import chain
-from typing import Any, TypedDict
+from typing import Any
 
 from sqlalchemy import Connection, Engine, Select, text
 
-from workflow.common.errors import InputError, check_keywords
-from workflow.common.text import COST_DIGITS, Json, storable
+from workflow.common.errors import InputError
+from workflow.common.text import COST_DIGITS, Json
 from workflow.database.connections import Database
-from workflow.store.where import Where, conditions_of, matches
+from workflow.store.query import AuditFilters, Spell, TaskQuery, name_filter
 
 # A row can hold megabytes, and a round trip for this many costs little.
 ROWS_AT_ONCE = 200
 _BOOLEANS = ("ok", "replayed", "contradicts")
-
-
-class AuditFilters(TypedDict, total=False):
-    since: datetime | timedelta | None  # a time (UTC if naive), or how long ago
-    until: datetime | timedelta | None
-    agent: str | None
-    tenant: str | None
-    batch: str | None
-    tool: str | None
-    where: Where | None
+_OF_THE_TOOL = "v.tool = {}"
+_OF_ITS_CALLERS = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE kind = 'function_call' AND name = {})"
 
 
 @dataclass(frozen=True, slots=True)
-class Query:
-    """`sql` names the filtered view `v`, and has `{filters}` after a WHERE condition."""
+class Report:
+    """A query over the views. `sql` names the filtered view `v`, and has `{filters}` after a WHERE condition."""
 
     about: str
     sql: str
@@ -41,10 +33,11 @@ class Query:
     has_tool: bool = False  # otherwise the tool filter picks the tasks that called it
 
     def printed(self, filters: AuditFilters, *, sqlite: bool) -> str:
-        """With the values written in, to copy and adapt."""
+        """The SQL with the filters' values written in, to copy and adapt."""
         return self._filtered(filters, lambda _, value: "'" + value.replace("'", "''") + "'", sqlite) + ";"
 
     def bound(self, filters: AuditFilters, *, sqlite: bool) -> tuple[str, dict[str, str]]:
+        """The SQL with parameters, and their values."""
         values: dict[str, str] = {}
 
         def parameter(name: str, value: str) -> str:
@@ -53,28 +46,22 @@ class Query:
 
         return self._filtered(filters, parameter, sqlite), values
 
-    def _filtered(self, filters: AuditFilters, spell: Callable[[str, str], str], sqlite: bool) -> str:
-        called = "v.task_id IN (SELECT task_id FROM workflow_audit_steps WHERE kind = 'function_call' AND name = {})"
-        conditions = {
-            "since": f"v.{self.time} >= {{}}",
-            "until": f"v.{self.time} < {{}}",
-            "agent": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE agent = {})",
-            "tenant": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE tenant = {})",
-            "batch": "v.task_id IN (SELECT task_id FROM workflow_audit_tasks WHERE batch = {})",
-            "tool": "v.tool = {}" if self.has_tool else called,
-        }
-        given = [conditions[name].format(spell(name, value)) for name, value in _values(filters).items()]
-        for condition in () if filters.get("where") is None else conditions_of(filters.get("where")):
-            chosen = matches("p.id", condition, spell, sqlite=sqlite)
-            given.append(f"v.task_id IN (SELECT p.id FROM workflow_tasks p WHERE {chosen})")
+    def _filtered(self, filters: AuditFilters, spell: Spell, sqlite: bool) -> str:
+        query, given = TaskQuery.of_audit(filters), []
+        for name, comparison in (("since", ">="), ("until", "<")):
+            if (moment := filters.get(name)) is not None:
+                given.append(f"v.{self.time} {comparison} {spell(name, _moment(name, moment))}")
+        given += query.view_conditions("v.task_id", spell, sqlite=sqlite)
+        if tool := name_filter(filters, "tool"):
+            given.append((_OF_THE_TOOL if self.has_tool else _OF_ITS_CALLERS).format(spell("tool", tool)))
         return cleandoc(self.sql).format(filters="".join(f"\n  AND {condition}" for condition in given))
 
 
 class Rows:
     """A query's rows, as dicts, from one snapshot. They can be read once."""
 
-    def __init__(self, database: Database, query: Query, filters: AuditFilters) -> None:
-        self._stream = _stream(database, *query.bound(filters, sqlite=database.is_sqlite))
+    def __init__(self, database: Database, report: Report, filters: AuditFilters) -> None:
+        self._stream = _stream(database, *report.bound(filters, sqlite=database.is_sqlite))
         self.columns = list(next(self._stream))
 
     def __iter__(self) -> Iterator[Json]:
@@ -94,7 +81,7 @@ def snapshots(database: Database) -> Iterator[Engine]:
 
 @contextmanager
 def snapshot(engine: Engine) -> Iterator[Connection]:
-    """Every read in it sees the log at one moment. It holds no lock that a writer waits for."""
+    """A connection whose reads all see the log at one moment. It holds no lock that a writer waits for."""
     with engine.connect() as connection:
         # Postgres would otherwise plan a cursor for its first rows alone.
         connection.exec_driver_sql("BEGIN" if engine.name == "sqlite" else "SET LOCAL cursor_tuple_fraction = 1")
@@ -102,17 +89,18 @@ def snapshot(engine: Engine) -> Iterator[Connection]:
 
 
 def streamed(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
-    """Its rows as plain tuples, a few at a time."""
+    """A query's rows as plain tuples, fetched a few at a time."""
     result = connection.execute(query, execution_options={"yield_per": ROWS_AT_ONCE})
     return map(tuple, chain.from_iterable(result.partitions()))
 
 
 def plain_row(row: Mapping[Any, Any]) -> Json:
+    """A view's row as JSON values, alike from both databases."""
     return {str(name): _plain(name, value) for name, value in row.items()}
 
 
 def _stream(database: Database, sql: str, values: dict[str, str]) -> Iterator[Json]:
-    """The first row holds only the columns' names."""
+    """Yield a row that holds only the columns' names, and then the query's rows."""
     with (
         snapshots(database) as engine,
         snapshot(engine) as connection,
@@ -136,17 +124,8 @@ def _plain(name: str, value: Any) -> Any:
     return value.isoformat() if isinstance(value, date) else value
 
 
-def _values(filters: AuditFilters) -> dict[str, str]:
-    check_keywords(filters, AuditFilters, "filter")
-    return {
-        name: _moment(name, value) if name in ("since", "until") else storable(str(value))
-        for name, value in filters.items()
-        if value is not None and name != "where"
-    }
-
-
 def _moment(name: str, given: object) -> str:
-    """In the form that the views' times have on SQLite, which Postgres reads too."""
+    """A time in the form that the views' times have on SQLite, which Postgres reads too."""
     if not isinstance(given, datetime | timedelta):
         raise InputError(f"{name} must be a datetime, or a timedelta for how long ago.")
     try:

@@ -1,4 +1,4 @@
-"""One task's story, for a terminal or a page. Everything in it is read from the masked log."""
+"""All that happened to one task, for a terminal or a page. Everything in it is read from the masked log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +12,18 @@ from sqlalchemy.exc import DBAPIError
 from workflow.audit.checks import ENDS_REQUEST
 from workflow.audit.mismatch import Mismatch, mismatches
 from workflow.audit.queries import plain_row
+from workflow.audit.summaries import summary
 from workflow.audit.verify import breaches_of
-from workflow.audit.wording import summary
-from workflow.common.codes import Role, Status
-from workflow.common.errors import DatabaseError, InputError, NotFound, WorkflowError
+from workflow.common.clock import Moment
+from workflow.common.codes import Decision, Status
+from workflow.common.errors import Command, DatabaseError, DecisionRefused, InputError, NotFound, WorkflowError
 from workflow.common.text import Json, label, loads, response_label
 from workflow.database.tables import events
 from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent
 from workflow.loop.task import Task
 from workflow.loop.turns import request_body
+from workflow.store.decisions import Author, Decisions, TaskDecision
 from workflow.store.tasks import Log, TaskRow, descendants, read_definition, read_logs, read_rows
 
 IdKind = Literal["task", "operation", "call", "response", "request"]
@@ -45,11 +47,19 @@ _FINDERS: list[tuple[IdKind, str]] = [
     ("request", "SELECT task_id FROM workflow_steps WHERE request_id = :id"),
 ]
 _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
+_EXPORT_OPERATIONS = Command("export", ["operations"])
 _STEP_COLUMNS = [name for name in StepRow._fields if name not in ("at", "version", "facts", "content", "masked")]
+_FINDINGS = {
+    "cited": "retrieved and cited",
+    "retrieved_not_cited": "retrieved but not cited",
+    "nothing_retrieved": "nothing retrieved",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One step of a timeline."""
+
     step: StepRow  # its content is the masked one
     summary: str
     seconds: float | None  # how long the request or the attempt that it ends took
@@ -82,6 +92,8 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Retrieval:
+    """What the model's searches found, and whether its answer cited that."""
+
     finding: Literal["cited", "retrieved_not_cited", "nothing_retrieved"]
     searches: int
     retrieved: int
@@ -90,13 +102,6 @@ class Retrieval:
     def __str__(self) -> str:
         counts = f"searches: {self.searches}, results: {self.retrieved}, citations: {self.citations}"
         return f"{_FINDINGS[self.finding]} ({counts})"
-
-
-_FINDINGS = {
-    "cited": "retrieved and cited",
-    "retrieved_not_cited": "retrieved but not cited",
-    "nothing_retrieved": "nothing retrieved",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +119,8 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
+    """A task with its steps, events and operations, and the tasks that it started."""
+
     task: Task
     found_by: IdKind
     follows: str | None
@@ -123,15 +130,6 @@ class Timeline:
     mismatches: list[Mismatch]
     retrieval: Retrieval | None  # None if the model ran no search
     started: list[Started]  # each directly after its caller
-
-    @property
-    def can_be_retried(self) -> bool:
-        """Not once it has been undone, or its caller has been told that it failed."""
-        first = self.task.state.submitted
-        is_undone = self.task.role in (None, Role.CHILD) and any(
-            each.role == Role.UNDO for each in self.started if each.depth == 1
-        )
-        return self.task.status is Status.FAILED and not (self.task.erased or is_undone or (first and first.answers))
 
     def moments(self) -> list[Entry | Event]:
         """The steps in their order, with each event placed among them by its time."""
@@ -157,6 +155,7 @@ class Timeline:
 
 
 def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
+    """The id of the task that an id of any kind belongs to, and that kind. Raises NotFound or InputError."""
     for kind, query in _FINDERS:
         limited = text(f"SELECT DISTINCT * FROM ({query}) AS found LIMIT {_CANDIDATES}")
         found = sorted(connection.execute(limited, {"id": response_label(any_id)}).scalars().all())
@@ -165,10 +164,12 @@ def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
         if found:
             return found[0], kind
     if connection.execute(_OPERATION, {"id": label(any_id)}).first():
-        raise NotFound(f"Operation {any_id} was put back after a restore. See: workflow export operations")
+        raise NotFound(f"Operation {any_id} was put back after a restore. See:", _EXPORT_OPERATIONS)
     raise NotFound(
-        f"No task, operation, call, response or request has the id {any_id}. See: workflow list. "
-        "For a key, such as an order's number, see: workflow export operations"
+        f"No task, operation, call, response or request has the id {any_id}. See:",
+        Command("list"),
+        "or, for a key such as an order's number:",
+        _EXPORT_OPERATIONS,
     )
 
 
@@ -195,6 +196,17 @@ def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Ti
     )
 
 
+def can_be_retried(connection: Connection, task: Task, decisions: Decisions, now: Moment) -> bool:
+    """Whether the task has failed, and a retry of it would be accepted."""
+    if task.status is not Status.FAILED:
+        return False
+    try:
+        decisions.check(connection, TaskDecision(task.id, Decision.RETRY, Author("", None, now)))
+    except DecisionRefused:
+        return False
+    return True
+
+
 def read_request(connection: Connection, any_id: str, turn: int, attempt: int | None) -> Json:
     """The body of a turn's request: of its last attempt, unless one is named."""
     with _masked_log(connection, find_task(connection, any_id)[0]) as log:
@@ -216,10 +228,13 @@ def _request(connection: Connection, log: Log, turn: int, attempt: int | None) -
 
 @contextmanager
 def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
-    """A failure to read the log is put down to damage only if there is some. Otherwise it is a bug, and stays loud."""
+    """Yield the task's masked log. If reading it fails because it is damaged, raise DatabaseError.
+
+    Any other failure is a bug, and stays loud.
+    """
     rows = read_rows(connection, [task_id])
     if not rows:
-        raise NotFound(f"The log names the task {task_id} but has no row for it. Run: workflow verify")
+        raise NotFound(f"The log names the task {task_id} but has no row for it. Run:", Command("verify"))
     try:
         log = read_logs(connection, [rows[task_id]], masked=True)[0]
         state = log.state()
@@ -231,8 +246,10 @@ def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
     except Exception as error:
         if breaches := list(breaches_of(connection, [rows[task_id]])):
             raise DatabaseError(
-                f"Task {task_id} is damaged ({breaches[0].code}): {breaches[0].message} "
-                "For every breach, run: workflow verify. For the steps as they are stored: workflow export"
+                f"Task {task_id} is damaged ({breaches[0].code}): {breaches[0].message} For every breach, run:",
+                Command("verify"),
+                "and for the steps as they are stored:",
+                Command("export"),
             ) from error
         raise
 

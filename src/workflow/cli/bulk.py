@@ -1,4 +1,4 @@
-"""Deciding on many tasks with one command: which of them are meant, and what one refusal does to the rest."""
+"""What the commands that decide share: choosing tasks, asking for a yes, and going on past a refusal."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -8,51 +8,40 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import BAD_INPUT, FAILED, UNFINISHED, counted, note, one_line
-from workflow.common.codes import Status
+from workflow.common.codes import Decision, Status
 from workflow.common.errors import DatabaseError, DecisionRefused, InputError
 
 if TYPE_CHECKING:
-    from workflow.engine.operator import Operator
-    from workflow.loop.task import Task
-    from workflow.runtime.records import Filters
+    from workflow.engine.bulk import BulkOperator, Choice
+    from workflow.engine.operator import Terms
+    from workflow.store.query import Filters
 
 T = TypeVar("T")
 
-dry_run = click.option("--dry-run", is_flag=True, help="Check and list, and change nothing.")
-ids_or_filters = options.together(
-    click.argument("ids", nargs=-1, metavar="[ID]..."), options.agent_filter, options.filters, dry_run
-)
 
-
-def selection(verb: str, ids: Sequence[str], chosen: dict[str, Any], statuses: list[Status]) -> "Filters":
-    filters = options.given(chosen)
+def filters_for(action: Decision, ids: Sequence[str], given: dict[str, Any]) -> "Filters":
+    """The filters among a command's options. Raises InputError unless it has either those or ids."""
+    filters = options.given(given)
     if ids and filters:
         raise InputError("Give task ids or filters, not both.")
     if not (ids or filters):
-        raise InputError(f"Say which tasks to {verb}: ids, or filters such as --status {statuses[0]}. Try --dry-run.")
-    return {"status": statuses, **filters}
+        example = {Decision.CANCEL: Status.QUEUED, Decision.RETRY: Status.FAILED}.get(action, Status.BLOCKED)
+        raise InputError(f"Say which tasks to {action}: ids, or filters such as --status {example}. Try --dry-run.")
+    return filters
 
 
-def targets(operator: "Operator", ids: Sequence[str], filters: "Filters", check: Callable[["Task"], None]) -> list[str]:
-    """One named task that does not qualify refuses the whole command. A filter passes over such tasks."""
-    if ids:
-        for id in ids:
-            check(operator.get(id))
-        return list(dict.fromkeys(ids))
-    chosen, passed_over, example = [], 0, None
-    for task in operator.each(**filters):
-        try:
-            check(task)
-            chosen.append(task.id)
-        except DecisionRefused as refusal:
-            passed_over, example = passed_over + 1, refusal
-    if example:
-        note(hints.completed(f"Passed over {counted(passed_over, 'task')}. For example: {example}"))
-    return chosen
+def choose(
+    operator: "BulkOperator", action: Decision, ids: Sequence[str], filters: "Filters", terms: "Terms"
+) -> "Choice":
+    """The tasks to decide on, which is also the whole of a dry run. Says how many the filters passed over."""
+    choice = operator.choose(action, ids, filters, **terms)
+    if refusal := choice.last_refusal:
+        note(one_line(hints.render(f"Passed over {counted(choice.passed_over, 'task')}. For example:", *refusal.parts)))
+    return choice
 
 
 def confirm(question: str, other_way: str) -> None:
-    """Asks a person about what has just been listed. A script must say --yes."""
+    """Ask a person about what has just been listed. Raises InputError without a yes: a script must say --yes."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise InputError(f"Nothing was changed: nobody has said yes to the above. Add --yes, or {other_way}")
     if not click.confirm(question, err=True):
@@ -60,7 +49,10 @@ def confirm(question: str, other_way: str) -> None:
 
 
 def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, int]:
-    """How many were done, and the exit code. One that someone else decided meanwhile does not stop the rest."""
+    """Apply a decision to each item, and return how many were done and the exit code.
+
+    One that someone else decided meanwhile does not stop the rest.
+    """
     done = refused = 0
     for item in items:
         try:
@@ -68,14 +60,14 @@ def decide_each(items: Iterable[T], apply: Callable[[T], None]) -> tuple[int, in
             done += 1
         except DecisionRefused as refusal:
             refused += 1
-            note(one_line(hints.completed(f"Error: {refusal}")))
+            note(one_line(hints.render("Error:", *refusal.parts)))
         except DatabaseError as error:
             if not done:
                 raise
-            note(f"Error: {error}")
+            note(hints.render("Error:", *error.parts))
             return done, UNFINISHED
     return done, 0 if not refused else FAILED if done else BAD_INPUT
 
 
-def say_how_to_go_on(ids: Sequence[str] = ()) -> None:
-    note(f"A worker carries on from here. With none running: {hints.with_app('resume', ids=ids)}")
+def say_how_to_resume(ids: Sequence[str] = ()) -> None:
+    note(f"A worker carries on from here. With none running: {hints.command('resume', ids=ids)}")

@@ -10,18 +10,18 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from workflow.audit import reports
-from workflow.audit.breach import Breach
-from workflow.audit.queries import AuditFilters, Rows
+from workflow.audit.checks import Breach
+from workflow.audit.queries import Rows
 from workflow.audit.seal.compare import Comparison
 from workflow.audit.seal.file import Seal, SealFile, write_seal
 from workflow.audit.stats import Stats, read_stats
 from workflow.audit.timeline import Timeline, read_request, read_timeline
 from workflow.audit.verify import Verification
 from workflow.common.codes import Decision, Status, Verdict
-from workflow.common.errors import DecisionRefused, InputError, ToolError
+from workflow.common.errors import Command, DecisionRefused, InputError, ToolError
 from workflow.common.text import Json, label, loads
 from workflow.database.store import Store
 from workflow.features.batches.control import Batch, list_batches, set_paused
@@ -43,10 +43,10 @@ from workflow.ledger.storage import DELIVER
 from workflow.ledger.waits import error_json
 from workflow.loop.consent import MAX_DENIAL_CHARS, Amendment
 from workflow.loop.task import Task
-from workflow.runtime.records import Filters, Records
-from workflow.store.decisions import Author, TaskDecision
-from workflow.store.tasks import count_by_status, unknown_by_task
-from workflow.store.where import Where
+from workflow.runtime.records import Records
+from workflow.store.decisions import Author, Judged, TaskDecision
+from workflow.store.query import AuditFilters, Filters, Where
+from workflow.store.tasks import Log, count_by_status, unknown_by_task
 from workflow.wiring import DECISIONS, store_at
 
 if TYPE_CHECKING:
@@ -55,10 +55,23 @@ if TYPE_CHECKING:
 _NO_RESULT: Any = object()
 
 
-class Operator:
-    """`with Operator(url) as operator:` opens an existing log. Engines have all of these methods too.
+class Terms(TypedDict, total=False):
+    """The keywords of `approve`, `deny`, `cancel` and `retry`. Each takes some of them."""
 
-    With `masked`, sensitive values are hidden in every task returned, as they are on the command line.
+    call: str | None
+    arguments: Mapping[str, Any] | None
+    message: str | None
+    without: Sequence[str]
+    undo: bool
+    by: str | None
+    reason: str | None
+
+
+class Operator:
+    """Reads an existing log, and decides on its tasks. Use it as `with Operator(url) as operator:`.
+
+    Engines have all of these methods too. With `masked`, sensitive values are hidden in every task returned, as they
+    are on the command line. With `dry_run=True`, a decision makes the checks of the real one, and changes nothing.
     """
 
     def __init__(self, database: str | None = None, *, masked: bool = False) -> None:
@@ -83,20 +96,23 @@ class Operator:
         self._records.store.close()
 
     def get(self, id: str) -> Task:
+        """The task with this id. Raises NotFound."""
         return self.get_many([id])[0]
 
     def get_many(self, ids: Sequence[str]) -> builtins.list[Task]:
+        """The tasks with these ids, in the same order. Raises NotFound if any is missing."""
         return self._records.tasks(self._records.rows([ids] if isinstance(ids, str) else ids))
 
     def list(
         self, *, limit: int | None = None, newest_first: bool = False, **filters: Unpack[Filters]
     ) -> builtins.list[Task]:
+        """The tasks that match all of the filters, the oldest first unless `newest_first`."""
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
             raise InputError(f"limit must be a whole number, zero or more, not {limit!r}.")
         return builtins.list(islice(self.each(newest_first=newest_first, **filters), limit))
 
     def each(self, *, newest_first: bool = False, **filters: Unpack[Filters]) -> Iterator[Task]:
-        """Like `list`, in flat memory."""
+        """Yield the tasks that `list` would return, reading a page at a time."""
         for page in self._records.pages(filters, newest_first=newest_first):
             yield from self._records.tasks(page)
 
@@ -105,8 +121,9 @@ class Operator:
         return [row.id for page in self._records.pages(filters) for row in page]
 
     def counts(self, **filters: Unpack[Filters]) -> dict[Status, int]:
-        selection = self._records.selection(filters)
-        return self.open().read(lambda connection: count_by_status(connection, selection))
+        """The number of matching tasks in each status."""
+        query = self._records.query(filters)
+        return self.open().read(lambda connection: count_by_status(connection, query))
 
     def stats(self) -> Stats:
         """Queue depth, the oldest waiting task, blocked counts and live workers, for alerts."""
@@ -123,6 +140,7 @@ class Operator:
         return set_paused(self.open(), name, self._records.author(by, reason), paused=True)
 
     def unpause(self, name: str, *, by: str | None = None, reason: str | None = None) -> bool:
+        """Let a paused batch go on. Returns False if it was not paused."""
         return set_paused(self.open(), name, self._records.author(by, reason), paused=False)
 
     def unknown_operations(self) -> dict[str, builtins.list[str]]:
@@ -143,10 +161,7 @@ class Operator:
 
         `arguments` replace those of the same names, and the model is told so.
         """
-        if not isinstance(arguments, Mapping | None):
-            raise InputError('The arguments must be an object, such as {"cents": 500}.')
-        edit = Amendment(arguments=None if arguments is None else loads(_result(arguments)))
-        return self._decide(id, Decision.APPROVE, call, by, reason, dry_run, amendment=edit)
+        return self._decide(id, Decision.APPROVE, dry_run, call=call, arguments=arguments, by=by, reason=reason)
 
     def deny(
         self,
@@ -159,18 +174,16 @@ class Operator:
         dry_run: bool = False,
     ) -> Task:
         """Refuse the call that the task is blocked on. The model is given the `message`, and never the `reason`."""
-        if message is not None and not (isinstance(message, str) and len(message) <= MAX_DENIAL_CHARS):
-            raise InputError(f"The message must be text of at most {MAX_DENIAL_CHARS:,} characters.")
-        return self._decide(id, Decision.DENY, call, by, reason, dry_run, amendment=Amendment(message=message))
+        return self._decide(id, Decision.DENY, dry_run, call=call, message=message, by=by, reason=reason)
 
     def cancel(
         self, id: str, *, undo: bool = False, by: str | None = None, reason: str | None = None, dry_run: bool = False
     ) -> Task:
-        """Start nothing more. A side effect in flight is unknown until it reports back or is resolved.
+        """Stop a task and its children for good. With `undo`, a task is queued that undoes what it did.
 
-        Its children are cancelled too. With `undo`, a task is queued that undoes what it did.
+        A side effect in flight is unknown until it reports back or is resolved.
         """
-        return self._decide(id, Decision.CANCEL, None, by, reason, dry_run, undo=undo)
+        return self._decide(id, Decision.CANCEL, dry_run, undo=undo, by=by, reason=reason)
 
     def undo(self, id: str, *, by: str | None = None, reason: str | None = None, dry_run: bool = False) -> Task:
         """Queue a task that undoes what this finished one did, and return that. A dry run returns this one."""
@@ -194,8 +207,7 @@ class Operator:
 
         Of the calls in `without`, the model is from now on told only whether they succeeded.
         """
-        withheld = [without] if isinstance(without, str) else without
-        return self._decide(id, Decision.RETRY, None, by, reason, dry_run, withheld)
+        return self._decide(id, Decision.RETRY, dry_run, without=without, by=by, reason=reason)
 
     def resolve(
         self,
@@ -219,7 +231,7 @@ class Operator:
         if len(said) != 1:
             raise InputError("Say what happened with exactly one of: applied, not applied, failed.")
         _check_attempt(attempt)
-        result, author = _result(applied) if chosen[Verdict.APPLIED] else None, self._records.author(by, reason)
+        result, author = _result_json(applied) if chosen[Verdict.APPLIED] else None, self._records.author(by, reason)
         if result == "false":
             raise DecisionRefused(
                 f"Operation {operation_id} would count as done, with false as its result. "
@@ -228,7 +240,7 @@ class Operator:
         finding = verdicts.Finding(
             label(operation_id) or "", said[0], attempt, result, author.by, author.reason, author.origin
         )
-        return self.get(resolve_masked(self._records, finding, dry_run=dry_run).task_id)
+        return self.get(_resolve(self._records, finding, dry_run=dry_run).task_id)
 
     def deliver(
         self,
@@ -250,9 +262,9 @@ class Operator:
         if not isinstance(operation_id, str):
             raise InputError("An operation's id is text. Give the ctx.operation_id of the pending tool.")
         _check_attempt(attempt)
-        outcome, author = error_json(error) if error else _result(result), self._records.author(by, reason)
+        outcome, author = error_json(error) if error else _result_json(result), self._records.author(by, reason)
         report = deliveries.Report(label(operation_id) or "", not error, outcome, attempt)
-        return self.get(deliver_masked(self._records, report, author, dry_run=dry_run).task_id)
+        return self.get(_deliver(self._records, report, author, dry_run=dry_run).task_id)
 
     def recover(
         self,
@@ -299,7 +311,7 @@ class Operator:
         return write_seal(self.open().database, Path(output))
 
     def timeline(self, id: str) -> Timeline:
-        """The story of a task, found by its own id or that of an operation, a call, a response or a request."""
+        """All that happened to a task, found by its id or that of an operation, a call, a response or a request."""
         return self.open().read(lambda connection: read_timeline(connection, id))
 
     def request_body(self, id: str, turn: int, *, attempt: int | None = None) -> Json:
@@ -343,30 +355,39 @@ class Operator:
         filters: Filters = {"tenant": tenant, "batch": batch, "where": where, "older_than": older_than}
         return prune_matching(self._records, filters, None if dry_run else self._records.author(by, reason))
 
-    def _decide(
-        self,
-        id: str,
-        decision: Decision,
-        call: str | None,
-        by: str | None,
-        reason: str | None,
-        dry_run: bool,
-        without: Sequence[str] = (),
-        amendment: Amendment = Amendment(),  # noqa: B008
-        undo: bool = False,
-    ) -> Task:
-        decided = TaskDecision(id, decision, self._records.author(by, reason), call, without, amendment)
-        store = self.open()
-        self._records.rows([id])
+    def _decide(self, id: str, action: Decision, dry_run: bool, **terms: Unpack[Terms]) -> Task:
+        decision, undo = self._decision(id, action, terms), terms.get("undo", False)
+        rows = self._records.rows([id])
         if dry_run:
-            store.read(partial(DECISIONS.check, decision=decided))
-            if undo:
-                store.read(partial(check_undo, task_id=id, is_cancelled=True))
-        else:
-            store.write(
-                partial(DECISIONS.apply, decision=decided, parts=[UndoToo(decided.author)] if undo else [])
-            ).result()
+            self._check(self._records.logs(rows)[0], decision, undo=undo)
+            return self._records.tasks(rows)[0]
+        parts = [UndoToo(decision.author)] if undo else []
+        self.open().write(partial(DECISIONS.apply, decision=decision, parts=parts)).result()
         return self.get(id)
+
+    def _decision(self, id: str, action: Decision, terms: Terms) -> TaskDecision:
+        """The decision that the terms describe. Raises InputError if they could not fit any task."""
+        arguments, message, without = terms.get("arguments"), terms.get("message"), terms.get("without", ())
+        if not isinstance(arguments, Mapping | None):
+            raise InputError('The arguments must be an object, such as {"cents": 500}.')
+        if message is not None and not (isinstance(message, str) and len(message) <= MAX_DENIAL_CHARS):
+            raise InputError(f"The message must be text of at most {MAX_DENIAL_CHARS:,} characters.")
+        return TaskDecision(
+            id,
+            action,
+            self._records.author(terms.get("by"), terms.get("reason")),
+            call_id=terms.get("call"),
+            without=[without] if isinstance(without, str) else without,
+            amendment=Amendment(None if arguments is None else loads(_result_json(arguments)), message),
+        )
+
+    def _check(self, log: Log, decision: TaskDecision, *, undo: bool) -> Judged:
+        """The dry run of a decision: the checks that storing it would make. Raises DecisionRefused."""
+        store = self.open()
+        judged = store.read(partial(DECISIONS.check_log, log=log, decision=decision))
+        if undo:
+            store.read(partial(check_undo, task_id=log.row.id, is_cancelled=True))
+        return judged
 
 
 def operator_over(records: Records) -> Operator:
@@ -381,7 +402,7 @@ def _check_attempt(attempt: object) -> None:
         raise InputError(f"attempt must be a whole number, from 1, not {attempt!r}.")
 
 
-def _result(applied: object) -> str:
+def _result_json(applied: object) -> str:
     from workflow.ledger.results import result_json
 
     result, problem = result_json(applied)
@@ -394,29 +415,33 @@ def _result(applied: object) -> str:
 _Settle = Callable[[str | None, str | None], Operation]
 
 
-def resolve_masked(records: Records, finding: verdicts.Finding, *, dry_run: bool) -> Operation:
+def _resolve(records: Records, finding: verdicts.Finding, *, dry_run: bool) -> Operation:
+    """Store an operator's verdict, or only check it, and return the operation as it leaves it."""
+
     def settle(masked: str | None, reason: str | None) -> Operation:
         objector = partial(objection_to_verdict, continuity_of(records.open()))
         return verdicts.resolve(records.store, finding._replace(reason=reason), masked, objector, dry_run=dry_run)
 
-    return _masking(records, finding.operation_id, finding.result, finding.reason, settle, dry_run)
+    return _settle_masked(records, finding.operation_id, finding.result, finding.reason, settle, dry_run)
 
 
-def deliver_masked(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
+def _deliver(records: Records, report: deliveries.Report, author: Author, *, dry_run: bool) -> Operation:
+    """Store a pending operation's outcome, or only check it, and return the operation as it leaves it."""
     if child := records.open().read(partial(child_of, operation_id=report.operation_id)):
-        raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it: workflow cancel {child}")
+        raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it:", Command("cancel", [child]))
 
     def settle(masked: str | None, reason: str | None) -> Operation:
         store, event = records.open(), author.event(DELIVER) | {"message": reason}
         deliver = partial(deliveries.deliver, report=report._replace(masked=masked), author=event, now=author.now)
         return (store.read(partial(deliver, dry_run=True)) if dry_run else store.write(deliver).result()).operation
 
-    return _masking(records, report.operation_id, report.json, author.reason, settle, dry_run)
+    return _settle_masked(records, report.operation_id, report.json, author.reason, settle, dry_run)
 
 
-def _masking(
+def _settle_masked(
     records: Records, operation_id: str, result: str | None, reason: str | None, settle: _Settle, dry_run: bool
 ) -> Operation:
+    """Call `settle` with the result and the reason masked, then hide any new sensitive value in the earlier steps."""
     store, operation = records.open(), records.operation(operation_id)
     log = records.logs(records.rows([operation.task_id]))[0] if operation and operation.task_id != NO_TASK else None
     masker = masker_of(log, operation) if log else Masker({})

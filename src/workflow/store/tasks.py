@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select, tuple_
+from sqlalchemy import Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.common.codes import Decision, Status
-from workflow.common.errors import NotFound
+from workflow.common.errors import Command, NotFound
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
@@ -17,7 +17,7 @@ from workflow.log.codec import StepRow, decode, row_of
 from workflow.log.steps import Completed, Decided, Failed, Limits, Step, Submitted, changed, link_of
 from workflow.loop.fold import fold
 from workflow.loop.state import State
-from workflow.store.where import Condition, Matches
+from workflow.store.query import TaskQuery
 
 # Keeps `IN` lists under every limit, and a page of logs small in memory.
 PAGE = 200
@@ -31,6 +31,8 @@ _ROWS = select(tasks).where(tasks.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class TaskRow(NamedTuple):
+    """A row of `workflow_tasks`."""
+
     id: str
     agent: str
     fingerprint: str
@@ -59,11 +61,12 @@ class TaskRow(NamedTuple):
     redo_of: str | None
 
     def has_fingerprint(self, fingerprint: str) -> bool:
+        """Whether a submission with this hash may be the task's own. Any may be, once the hash is erased."""
         return self.fingerprint in (fingerprint, ERASED_FINGERPRINT)
 
     @property
     def is_over(self) -> bool:
-        """Finished, with no background response left to cancel."""
+        """Whether it has finished, with no background response left to cancel."""
         return self.finished_at is not None and self.due_at is None and self.worker is None
 
 
@@ -84,86 +87,45 @@ class Log:
         return [*(step for _, earlier in self.ancestors for step in earlier), *self.steps]
 
     def state(self, through_seq: int | None = None) -> State:
+        """The task's state after its last step, or after step `through_seq`."""
         parent = None
         for task_id, earlier in self.ancestors:
             parent = fold(task_id, earlier, parent)
         return fold(self.row.id, self.steps[:through_seq], parent)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Selection:
-    """Tasks that match all that is given."""
-
-    statuses: Collection[Status] = ()
-    agents: Collection[str] = ()
-    tenant: str | None = None
-    code: str | None = None  # of the failure, or the reason for a block or a wait
-    created_before: float | None = None
-    created_after: float | None = None
-    batch: str | None = None
-    thread: str | None = None
-    unfinished: bool = False
-    finished_before: float | None = None
-    where: Sequence[Condition] = ()
-    with_pruned: bool = False
-
-    def conditions(self) -> list[ColumnElement[bool]]:
-        found: list[ColumnElement[bool]] = [*map(Matches, self.where)]
-        if not self.with_pruned:
-            found.append(tasks.c.prune_id.is_(None))
-        if self.finished_before is not None:
-            found.append(tasks.c.finished_at < self.finished_before)
-        if self.statuses:
-            found.append(tasks.c.status.in_([str(status) for status in self.statuses]))
-        if self.agents:
-            found.append(tasks.c.agent.in_(self.agents))
-        if self.tenant is not None:
-            found.append(tasks.c.tenant == self.tenant)
-        if self.batch is not None:
-            found.append(tasks.c.batch == self.batch)
-        if self.thread is not None:
-            found.append(tasks.c.thread == self.thread)
-        if self.code is not None:
-            found.append(tasks.c.code == self.code)
-        if self.created_before is not None:
-            found.append(tasks.c.created_at < self.created_before)
-        if self.created_after is not None:
-            found.append(tasks.c.created_at >= self.created_after)
-        if self.unfinished:
-            # A cancelled task may still have a background response to cancel.
-            found.append(tasks.c.finished_at.is_(None) | tasks.c.due_at.is_not(None) | tasks.c.worker.is_not(None))
-        return found
-
-
 def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
+    """The rows by id, for those of the ids that exist."""
     found = (connection.execute(_ROWS, {"ids": page}).all() for page in in_pages(ids, PAGE))
     return {row.id: TaskRow(*row) for page in found for row in page}
 
 
 def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> TaskRow:
-    """Raises NotFound."""
+    """One task's row. Raises NotFound."""
     query = select(tasks).where(tasks.c.id == task_id)
     if (row := connection.execute(query.with_for_update() if lock else query).first()) is None:
-        raise NotFound(f"There is no task {task_id}. See: workflow list")
+        raise NotFound(f"There is no task {task_id}. See:", Command("list"))
     return TaskRow(*row)
 
 
 def select_page(
-    connection: Connection, selection: Selection, after: TaskRow | None, *, newest_first: bool = False
+    connection: Connection, query: TaskQuery, after: TaskRow | None, *, newest_first: bool = False
 ) -> list[TaskRow]:
-    query, place = select(tasks).where(*selection.conditions()).limit(PAGE), (tasks.c.created_at, tasks.c.id)
+    """The next page of matching rows after the row `after`, by when they were submitted."""
+    statement, place = select(tasks).where(*query.conditions()).limit(PAGE), (tasks.c.created_at, tasks.c.id)
     if after:
         last = (after.created_at, after.id)
-        query = query.where(tuple_(*place) < last if newest_first else tuple_(*place) > last)
-    query = query.order_by(*(column.desc() if newest_first else column for column in place))
-    return [TaskRow(*row) for row in connection.execute(query).all()]
+        statement = statement.where(tuple_(*place) < last if newest_first else tuple_(*place) > last)
+    statement = statement.order_by(*(column.desc() if newest_first else column for column in place))
+    return [TaskRow(*row) for row in connection.execute(statement).all()]
 
 
-def pages(store: Store, selection: Selection, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
+def pages(store: Store, query: TaskQuery, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
+    """All the matching rows, a page at a time. Each page is a read of its own."""
     page: list[TaskRow] = []
     while not page or len(page) == PAGE:
         after = page[-1] if page else None
-        page = store.read(partial(select_page, selection=selection, after=after, newest_first=newest_first))
+        page = store.read(partial(select_page, query=query, after=after, newest_first=newest_first))
         if not page:
             return
         yield page
@@ -175,12 +137,13 @@ def blocked_rows(connection: Connection, agents: Collection[str], reasons: Colle
     return [TaskRow(*row) for row in connection.execute(query).all()]
 
 
-def count_by_status(connection: Connection, selection: Selection) -> dict[Status, int]:
-    query = select(tasks.c.status, func.count()).where(*selection.conditions()).group_by(tasks.c.status)
-    return {Status(status): count for status, count in connection.execute(query).all()}
+def count_by_status(connection: Connection, query: TaskQuery) -> dict[Status, int]:
+    counted = select(tasks.c.status, func.count()).where(*query.conditions()).group_by(tasks.c.status)
+    return {Status(status): count for status, count in connection.execute(counted).all()}
 
 
 def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
+    """The ids of the operations whose outcome is unknown, by the task that attempted them."""
     found: dict[str, list[str]] = {}
     unknown = select(operations.c.task_id, operations.c.id).where(operations.c.status == literal_column("'unknown'"))
     for task_id, operation_id in connection.execute(unknown.order_by(operations.c.started_at)).all():
@@ -189,11 +152,11 @@ def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
 
 
 def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
-    """Each log ends where its row says, so the two agree although they are not read in one transaction."""
+    """The log of each row. Each ends where its row says, so the two agree without a transaction."""
     found = _read_steps(connection, [row.id for row in rows], masked)
     logs, earlier = [], dict[str, list[Step]]()
     for row in rows:
-        stored = found[row.id][: row.last_seq] if row.prune_id is None else _outline(row)
+        stored = found[row.id][: row.last_seq] if row.prune_id is None else _steps_of_pruned(row)
         decoded = [decode(each) for each in stored]
         logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked, earlier)))
     return logs
@@ -204,11 +167,12 @@ def read_log(connection: Connection, task_id: str) -> Log:
 
 
 def read_steps(connection: Connection, ids: Sequence[str]) -> dict[str, list[Step]]:
-    """Each task's own, without those of the tasks that it follows up."""
+    """Each task's own steps, without those of the tasks that it follows up."""
     return {id: [decode(each) for each in rows] for id, rows in _read_steps(connection, list(ids), False).items()}
 
 
 def read_context(connection: Connection, task_id: str) -> Json:
+    """The context that the task was submitted with. It is empty once the task is erased."""
     submitted = connection.scalar(select(steps.c.content).where(steps.c.task_id == task_id, steps.c.seq == 1))
     return loads(submitted or "{}").get("context") or {}
 
@@ -218,7 +182,7 @@ def read_definition(connection: Connection, digest: str) -> Json:
     return body
 
 
-def _outline(row: TaskRow) -> list[StepRow]:
+def _steps_of_pruned(row: TaskRow) -> list[StepRow]:
     """A pruned task's first and last step, as far as its row tells them. It then reads as any erased task does."""
     first = Submitted(
         seq=1,
@@ -237,7 +201,10 @@ def _outline(row: TaskRow) -> list[StepRow]:
 def _ancestors(
     connection: Connection, own: list[Step], masked: bool, known: dict[str, list[Step]]
 ) -> list[tuple[str, list[Step]]]:
-    """`known` has the steps that were read for other tasks, since those of one thread share most of theirs."""
+    """The ids and steps of the tasks that a task with the steps `own` follows up, the oldest first.
+
+    `known` has the steps that were read for other tasks, since those of one thread share most of theirs.
+    """
     chain = []
     while (link := link_of(own)) and link.parent:
         parent_id, through_seq = link.parent
@@ -276,6 +243,7 @@ def descendants(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
 
 
 def called_by(connection: Connection, ids: Sequence[str]) -> list[TaskRow]:
+    """The tasks that these started directly."""
     level = select(tasks).order_by(tasks.c.created_at, tasks.c.id)
     pages = (level.where(tasks.c.caller_id.in_(page)) for page in in_pages(ids, PAGE))
     return [TaskRow(*row) for page in pages for row in connection.execute(page).all()]

@@ -1,4 +1,4 @@
-"""`workflow audit`, `verify` and `export`."""
+"""`workflow audit`, `export`, `verify` and `seal`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from workflow.common.errors import InputError
 from workflow.common.text import csv_cell, dumps, printable
 
 if TYPE_CHECKING:
-    from workflow.audit.queries import AuditFilters, Rows
+    from workflow.audit.queries import Rows
+    from workflow.store.query import AuditFilters
 
 # A table's columns are sized on its first rows, so that a long one still streams.
 _MEASURED_ROWS = 500
@@ -51,7 +52,7 @@ _filters = options.together(
 )
 
 
-def _formats(*names: str) -> Callable[[options.Command], options.Command]:
+def _formats(*names: str) -> Callable[[options.Decorated], options.Decorated]:
     return options.together(
         click.option("--format", "form", type=click.Choice(names), help=f"[default: {names[0]}]"),
         click.option("--csv", "as_csv", is_flag=True, help="Short for --format csv."),
@@ -144,6 +145,26 @@ def verify(seal: Path | None, db: str | None, as_json: bool) -> None:
     note(f"Tasks: {verification.tasks:,}. Steps: {verification.steps:,}. Breaches: {count:,}.")
     if count:
         sys.exit(FAILED)
+
+
+@click.command()
+@click.option("--output", type=click.Path(path_type=Path), required=True, metavar="FILE", help="A new file.")
+@options.everywhere
+def seal(output: Path, db: str | None, as_json: bool) -> None:
+    """Write digests of the log, to prove later changes.
+
+    Keep the file where the database's owner cannot write, and check the log against it with `verify --seal`. It holds
+    ids and digests, and no content. Workers may go on running.
+    """
+    from workflow.engine.operator import Operator
+
+    with Operator(db) as operator:
+        made = operator.seal(output)
+    if as_json:
+        say_json(asdict(made))
+    else:
+        say(f"Sealed at {made.sealed_at}. Tasks: {made.tasks:,}. Steps: {made.steps:,}. Digest: {made.digest}")
+        note(f"Keep {output} where the database's owner cannot write.")
 
 
 def _chosen(form: str | None, as_json: bool, as_csv: bool) -> str | None:
