@@ -20,15 +20,21 @@ from tests.support.log import Log
 from tests.support.postgres import Postgres, Server, find_binaries
 from tests.support.refunds import Refunds
 from tests.support.rig import Rig
+from tests.support.services import open_shop, pgbouncer_url, redis_url  # noqa: F401
 from workflow.cli.main import collect_less_often
 from workflow.testing import SettableClock
 
 # To stay short, the everyday run has only these on Postgres too. The slow run has every other Postgres twin.
 _EVERYDAY_ON_POSTGRES = (
     "tests/audit/test_views.py",
+    "tests/database/test_migrations.py",
+    "tests/database/test_writer.py",
     "tests/formats/",
+    "tests/ledger/test_transactional.py",
     "tests/runtime/test_takeover.py",
-    "tests/store/",
+    "tests/store/test_appends.py",
+    "tests/store/test_decisions.py",
+    "tests/store/test_registry.py",
 )
 _THROWAWAY = pytest.StashKey[Postgres]()
 

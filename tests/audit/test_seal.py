@@ -5,13 +5,13 @@ from contextlib import contextmanager
 import pytest
 from sqlalchemy import Integer, Text, func, select, text
 
-from tests.audit.test_erase import erase_everything
-from tests.audit.test_leaks import CARD, mail, note, pay
+from tests.features.masking.test_leaks import CARD, mail, note, pay
+from tests.features.retention.test_erase import erase_everything
+from tests.features.undo.test_undo import GIVE_UP, Seats, failing, give_up, reserve
 from tests.support.history import only_on, shop_at
 from tests.support.log import error_of
 from tests.support.rig import Rig, turns
 from tests.support.sql import connect
-from tests.waits.test_undo import GIVE_UP, Seats, failing, give_up, reserve
 from workflow import Operator, ToolError
 from workflow.audit.seal.digests import DIGEST_CHARS, SEALED
 from workflow.database.guards import restore_guards

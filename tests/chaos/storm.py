@@ -14,7 +14,7 @@ from tenacity import Retrying, stop_after_attempt
 
 from tests.chaos import app
 from tests.chaos.fleet import Fleet
-from tests.restores.backups import Backup
+from tests.support.backups import Backup
 from tests.support.postgres import Postgres
 from tests.support.sql import column, query
 from workflow import AsyncEngine, Operator, Task

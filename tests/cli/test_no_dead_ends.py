@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.core.test_codes_page import tables
+from tests.common.test_codes_page import tables
 from tests.support.log import copied
 from tests.support.rig import StoppedClock
 from tests.support.waiting import eventually

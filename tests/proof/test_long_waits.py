@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
+from tests.support.bookings import SIGN, SIGNED, Signatures
 from tests.support.forking import fork
 from tests.support.rig import PATIENCE, codes, data, turns
 from tests.support.travelling import BOOKED, REQUEST, model
-from tests.waits.support import SIGN, SIGNED, Signatures
 from workflow import Agent, Applied, EndTask, Engine, NotApplied, ToolContext, tool
 from workflow.examples import travel
 from workflow.testing import call, crash_everywhere, say

@@ -1,0 +1,215 @@
+"""Plants a marker in every place where a user's text can enter the log, and looks wherever text leaves it."""
+
+import logging
+import re
+from zipfile import ZipFile
+
+import pytest
+from pydantic import BaseModel
+
+from tests.features.masking.test_masking import everything_shown
+from tests.features.tracing.test_spans import provider, spans  # noqa: F401
+from tests.support.rig import Rig
+from tests.ui.serving import serving
+from workflow import Applied, Pending, ToolContext, ToolError, tool
+from workflow.testing import Fault, call, raw_call, reasoning, refuse, say
+
+PLACES = [
+    "input",
+    "instructions",
+    "context",
+    "metadata",
+    "cell",
+    "reasoning",
+    "commentary",
+    "read_argument",
+    "read_result",
+    "tool_error",
+    "exception",
+    "malformed",
+    "key",
+    "result",
+    "transactional",
+    "reconciled",
+    "api_error",
+    "rejected_answer",
+    "validator",
+    "answer",
+    "refusal",
+    "edit",
+    "told",
+    "approval_reason",
+    "denial_reason",
+    "applied",
+    "resolve_reason",
+    "delivered",
+    "delivered_error",
+    "delivery_reason",
+    "cancel_reason",
+    "retry_reason",
+    "follow_up",
+]
+MARKERS = {place: f"zq{place.replace('_', '')}qz" for place in PLACES}
+MARKER = re.compile("zq[a-z]+qz")
+
+
+class Answer(BaseModel):
+    text: str
+
+
+def make_tools(m):
+    @tool(effect="read", max_attempts=1)
+    def look(text: str) -> str:
+        """Read."""
+        if text == "error":
+            raise ToolError("NO", m["tool_error"])
+        if text == "raise":
+            raise RuntimeError(m["exception"])
+        return m["read_result"]
+
+    @tool(key="text", settle=0)
+    def send(text: str) -> str:
+        """Write."""
+        if text == "lost":
+            raise ConnectionError
+        return m["result"]
+
+    @tool(key="text", effect="transactional")
+    def keep(text: str) -> str:
+        """Write in the log's database."""
+        return m["transactional"]
+
+    @tool(key="text")
+    def ship(text: str) -> None:
+        """Lose the reply."""
+        raise ConnectionError
+
+    @ship.reconciler
+    def shipped(ctx: ToolContext, text: str) -> Applied:
+        return Applied(m["reconciled"])
+
+    @tool(key="text", approval=True)
+    def close(text: str) -> None:
+        """Need a person."""
+
+    @tool(key="text")
+    def sign(text: str) -> Pending:
+        """Wait for a webhook."""
+        return Pending(timeout=10**6)
+
+    return look, send, keep, ship, close, sign
+
+
+@tool(effect="read", sensitive="secrets")
+def declare(secrets: list[str]) -> None:
+    """Holds every marker in a sensitive field, after all else has been stored."""
+
+
+def script(m):
+    return [
+        [reasoning(m["reasoning"]), say(m["commentary"], "commentary"), call("look", text=m["read_argument"])],
+        [call("look", text="error"), call("look", text="raise"), raw_call("look", '{"text": "' + m["malformed"])],
+        [call("send", text=m["key"]), call("keep", text="k"), call("ship", text="s")],
+        call("close", text="edited"),
+        call("close", text="denied"),
+        call("send", text="lost"),
+        call("sign", text="signed"),
+        call("sign", text="declined"),
+        refuse(m["refusal"]),
+        say({"text": m["rejected_answer"]}),
+        say({"text": m["answer"]}),
+        call("declare", secrets=[*m.values()]),
+        call("close", text="never"),
+    ]
+
+
+def plant(rig, folder, **masking):
+    """One task, and its follow-up, that meet every marker."""
+    m = MARKERS
+
+    def validator(answer, task):
+        if answer.text == m["rejected_answer"]:
+            raise ValueError(m["validator"])
+
+    tools = [*make_tools(m), *([] if masking else [declare])]
+    engine = rig.open(rig.agent(*tools, answer=Answer, validator=validator, max_turns=50, **masking))
+    rig.server.inject(Fault.http(500, "server_error", m["api_error"]))
+    given = {"context": {"a": m["context"]}, "metadata": {"b": m["metadata"]}, "instructions": m["instructions"]}
+    engine.run("clerk", m["input"], id="t", **given)
+    engine.approve("t", arguments={"text": m["edit"]}, reason=m["approval_reason"])
+    engine.wait("t")
+    engine.deny("t", message=m["told"], reason=m["denial_reason"])
+    engine.resolve(engine.wait("t").blocked.operation_id, applied=m["applied"], reason=m["resolve_reason"])
+    for outcome in {"result": m["delivered"]}, {"error": ToolError("NO", m["delivered_error"])}:
+        engine.resume()
+        engine.deliver(engine.get("t").calls[-1].operation_id, **outcome, reason=m["delivery_reason"])
+    assert engine.wait("t").status == "failed"
+    engine.retry("t", reason=m["retry_reason"])
+    assert engine.wait("t").status == "completed"
+    assert engine.run("clerk", m["follow_up"], id="next", follows="t").status == "blocked"
+    engine.cancel("next", reason=m["cancel_reason"])
+
+    (rows := folder / "rows.csv").write_text(f"id,text\nrow,{m['cell']}\n")
+    return engine, rows
+
+
+def text_of(path):
+    if path.suffix != ".xlsx":
+        return path.read_text()
+    with ZipFile(path) as book:
+        return "\n".join(book.read(name).decode() for name in book.namelist())
+
+
+def every_page(url):
+    pages, unread = {}, ["/"]
+    with serving(url) as site:
+        while unread:
+            reply = site.ask(path := unread.pop())
+            pages[path] = reply.body
+            unread += {link.partition("#")[0] for link in reply.all(r'href="(/(?:task|operation)[^"]*)"')} - {
+                *pages,
+                *unread,
+            }
+        pages["/metrics"] = site.get("/metrics").body
+    return pages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masking", [{}, {"mask": [MARKER]}], ids=["a sensitive field", "a pattern"])
+def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):  # noqa: F811
+    def model(turn):
+        if turn.input.startswith("Row"):
+            return [*([] if masking else [call("declare", secrets=[MARKERS["cell"]])]), say({"text": turn.input})][
+                turn.number
+            ]
+        return next(replies)
+
+    replies = iter(script(MARKERS))
+    with caplog.at_level(logging.DEBUG, "workflow"), Rig(log_url, model) as rig:
+        engine, rows = plant(rig, tmp_path, **masking)
+        outputs = [tmp_path / f"out.{suffix}" for suffix in ("csv", "jsonl", "xlsx")]
+        for output in outputs:
+            engine.batch("clerk", rows, template="Row {text}", output=output)
+        engine.seal(seal := tmp_path / "seal")
+
+        stored = "\n".join(rig.column("SELECT content FROM workflow_steps WHERE content IS NOT NULL"))
+        sent = repr(rig.requests)
+        for_people = {"exception", "api_error", "refusal", *(place for place in PLACES if place.endswith("_reason"))}
+        assert {place for place in PLACES if MARKERS[place] not in sent + stored} <= for_people
+        shown = {
+            **everything_shown(rig),
+            **every_page(rig.url),
+            **{path.name: text_of(path) for path in (*outputs, seal)},
+            "stats": rig.output("stats"),
+            "spans": "\n".join(span.to_json() for span in spans()),
+            "log lines": caplog.text + repr([vars(record) for record in caplog.records]),
+        }
+        assert all(shown[name] for name in ("spans", "log lines", "out.csv"))
+        assert "Row ***" in shown["out.xlsx"]
+        assert any("***" in text for name, text in shown.items() if str(name).startswith("/task"))
+        assert {name: found for name, text in shown.items() if (found := set(MARKER.findall(text)))} == {}
+        assert engine.verify(seal=seal) == []
+
+        rig.clock.advance(1)
+        engine.erase(older_than=0, reason="Asked")
+        assert MARKER.findall(rig.everything_stored()) == []

@@ -1,0 +1,49 @@
+"""Two follow-ups of one task, of which one learns that a value in their shared history is sensitive."""
+
+import pytest
+
+from tests.features.masking.test_leaks import CARD, look_up, pay
+from workflow import tool
+from workflow.testing import call, say
+
+PAYING = call("pay", order="1", card=CARD), say("Paid.")
+
+
+def after_a_card_was_named(rig, *tools, replies):
+    replies = [say("Noted."), *replies]
+    rig.server.script, engine = lambda turn: replies.pop(0), rig.engine(pay, *tools)
+    engine.run("clerk", f"My card is {CARD}.", id="t")
+    return engine
+
+
+def test_one_that_is_running_hides_what_it_has_stored_and_what_it_stores_later(rig):
+    first, second = rig.latch(), rig.latch()
+    latches = [first, second]
+
+    @tool(effect="read")
+    def slow(text: str) -> None:
+        """Take a while."""
+        latches.pop(0).hold()
+
+    replies = [call("slow", text=CARD), *PAYING, call("slow", text=CARD), say(f"It is {CARD}")]
+    engine = after_a_card_was_named(rig, slow, replies=replies)
+    running = rig.meanwhile(engine.run, "clerk", "Which card?", follows="t")
+    first.wait()
+    engine.run("clerk", "Pay", follows="t")
+    shown = [rig.output("export")]
+    first.open()
+    second.wait()
+    shown.append(rig.output("export"))
+    second.open()
+    assert running.result().answer == f"It is {CARD}"
+    assert [CARD in each for each in [*shown, rig.output("export")]] == [False] * 3
+    assert engine.verify() == []
+
+
+@pytest.mark.slow
+def test_one_that_is_blocked_hides_it_though_it_never_runs_again(rig):
+    guarded = tool(look_up.function, name="guarded", effect="read", approval=True)
+    engine = after_a_card_was_named(rig, guarded, replies=[call("guarded", text=CARD), *PAYING])
+    assert engine.run("clerk", "Which card?", follows="t").status == "blocked"
+    engine.run("clerk", "Pay", follows="t")
+    assert (CARD in rig.output("export"), engine.verify()) == (False, [])
