@@ -17,10 +17,12 @@ from tests.support import missing
 from tests.support.chat import Chat
 from tests.support.history import history, own_history  # noqa: F401
 from tests.support.log import Log
+from tests.support.payments import Payments
 from tests.support.postgres import Postgres, Server, find_binaries
 from tests.support.refunds import Refunds
 from tests.support.rig import Rig
 from tests.support.services import open_shop, pgbouncer_url, redis_url  # noqa: F401
+from tests.support.spans import provider, spans  # noqa: F401
 from workflow.cli.main import collect_less_often
 from workflow.testing import SettableClock
 
@@ -253,6 +255,19 @@ def stored(log_url):
 
 
 @pytest.fixture
+def payments():
+    return Payments()
+
+
+@pytest.fixture
 def shop(sqlite_log_url, tmp_path):
     with Refunds(sqlite_log_url, tmp_path) as shop:
+        yield shop
+
+
+@pytest.fixture
+def new_shop(sqlite_url, tmp_path, monkeypatch):
+    """A `shop` in the current folder, with no log yet."""
+    monkeypatch.chdir(tmp_path)
+    with Refunds(sqlite_url, tmp_path) as shop:
         yield shop

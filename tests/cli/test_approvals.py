@@ -3,17 +3,12 @@
 import pytest
 
 from tests.support.outside import shell
-from tests.support.payments import REFUND, Payments
+from tests.support.payments import REFUND
 from tests.support.rig import turns
 from workflow.testing import call
 
 ONCE = [("42", 500)]
 LARGE = call("refund", order_id="43", cents=9_000_000)
-
-
-@pytest.fixture
-def payments():
-    return Payments()
 
 
 @pytest.fixture

@@ -10,19 +10,16 @@ from pathlib import Path
 import pytest
 
 from tests.support.log import invoke
-from tests.support.refunds import APP, Refunds, records, write_rows
+from tests.support.refunds import APP, records, write_rows
 from tests.support.sql import column
 from workflow.cli import progress
 from workflow.testing import Fault
 
 
 @pytest.fixture
-def shop(tmp_path, sqlite_url, monkeypatch):
-    """With no log yet."""
-    monkeypatch.chdir(tmp_path)
+def shop(new_shop):
     write_rows("in.jsonl", ["a", "b"])
-    with Refunds(sqlite_url, tmp_path) as shop:
-        yield shop
+    return new_shop
 
 
 def batch(shop, *arguments, **env):

@@ -35,18 +35,6 @@ USER = {"role": "user", "content": "first"}
 MCP = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example"}
 
 
-@pytest.fixture
-def server():
-    with ScriptedServer([say("done")]) as server:
-        yield server
-
-
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=server.base_url, api_key="key", max_retries=0) as client:
-        yield client
-
-
 def ask(client, input="first", **options):
     return client.responses.create(model="m", input=input, **options).to_dict(warnings=False)
 

@@ -11,18 +11,6 @@ import pytest
 from workflow.testing import Fault, Hold, Reply, ScriptedServer, mcp_call, say
 
 
-@pytest.fixture
-def server():
-    with ScriptedServer([say("done")]) as server:
-        yield server
-
-
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=server.base_url, api_key="key", max_retries=0) as client:
-        yield client
-
-
 def ask(client, **options):
     return client.responses.create(model="m", input="hi", **options)
 

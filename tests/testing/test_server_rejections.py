@@ -17,12 +17,6 @@ def server():
         yield server
 
 
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=server.base_url, api_key="sk-mine", max_retries=0) as client:
-        yield client
-
-
 def ask(client, **body):
     return client.responses.create(model="m", input="hi", extra_body=body).to_dict()
 

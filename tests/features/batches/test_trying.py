@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.log import invoke
-from tests.support.refunds import Refunds, records, write_rows
+from tests.support.refunds import records, write_rows
 from tests.support.refunds_app import support
 from tests.support.rig import turns
 from workflow import Engine, InputError, ToolContext, tool
@@ -16,12 +16,9 @@ from workflow.testing import call, say
 
 
 @pytest.fixture
-def shop(tmp_path, sqlite_url, monkeypatch):
-    """With no log yet."""
-    monkeypatch.chdir(tmp_path)
+def shop(new_shop):
     write_rows("in.jsonl", "abcde")
-    with Refunds(sqlite_url, tmp_path) as shop:
-        yield shop
+    return new_shop
 
 
 def test_a_limit_runs_the_next_rows_and_leaves_nothing_for_workers(shop):

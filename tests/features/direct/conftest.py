@@ -21,10 +21,9 @@ class LedgerRig(Rig):
         return self._ledgers.enter_context(Ledger(tools, self.url, **{"clock": self.clock, "lease": LEASE} | options))
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def rig(request, tmp_path):
-    url = request.getfixturevalue("sqlite_log_url" if request.param == "sqlite" else "_schema_url")
-    with LedgerRig(url, folder=tmp_path) as rig:
+@pytest.fixture
+def rig(log_url, tmp_path):
+    with LedgerRig(log_url, folder=tmp_path) as rig:
         yield rig
 
 

@@ -8,7 +8,6 @@ import pytest
 from pydantic import BaseModel
 
 from tests.features.masking.test_masking import everything_shown
-from tests.features.tracing.test_spans import provider, spans  # noqa: F401
 from tests.support.rig import Rig
 from tests.ui.serving import serving
 from workflow import Applied, Pending, ToolContext, ToolError, tool
@@ -176,7 +175,7 @@ def every_page(url):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("masking", [{}, {"mask": [MARKER]}], ids=["a sensitive field", "a pattern"])
-def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):  # noqa: F811
+def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):
     def model(turn):
         if turn.input.startswith("Row"):
             return [*([] if masking else [call("declare", secrets=[MARKERS["cell"]])]), say({"text": turn.input})][

@@ -1,12 +1,5 @@
 import pytest
 
-from tests.support.payments import Payments
-
-
-@pytest.fixture
-def payments():
-    return Payments()
-
 
 @pytest.fixture
 def new_host(monkeypatch, tmp_path_factory):
