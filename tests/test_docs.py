@@ -165,8 +165,8 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_rules_of_an_operation_are_those_of_the_code():
-    script = runpy.run_path(str(ROOT / "scripts" / "generate_operation_rules.py"))
-    assert PAGES["docs/guarantees.md"] == script["page"](), "Run scripts/generate_operation_rules.py"
+    script = runpy.run_path(str(ROOT / "tools" / "generate_operation_rules.py"))
+    assert PAGES["docs/guarantees.md"] == script["page"](), "Run tools/generate_operation_rules.py"
 
 
 def test_the_architecture_page_has_the_layers_that_are_enforced():

@@ -31,8 +31,8 @@ def test_list_imports_no_sdk(sqlite_desk):
 
 
 def test_the_reference_page_is_current():
-    script = runpy.run_path(str(ROOT / "scripts" / "generate_cli_reference.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run scripts/generate_cli_reference.py"
+    script = runpy.run_path(str(ROOT / "tools" / "generate_cli_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run tools/generate_cli_reference.py"
 
 
 def test_a_mistyped_command_or_a_misplaced_option_is_put_right():

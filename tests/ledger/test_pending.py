@@ -6,8 +6,8 @@ from threading import Barrier
 
 import pytest
 
-from scripts.benchmark.databases import SqliteFile
-from scripts.benchmark.fill import multiply_rows
+from benchmark.databases import SqliteFile
+from benchmark.fill import multiply_rows
 from tests.support.bookings import DAY, REFUSED, SIGN, SIGNED, Signatures, waiting
 from tests.support.log import copied, error_of
 from tests.support.rig import BRIEF, PATIENCE, codes, data, turns

@@ -1,4 +1,4 @@
-"""Servers and helpers that tests and measuring scripts share."""
+"""Servers and helpers that the tests and the benchmark share."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import shutil
 
 def missing(what):
     """Skip the test, except in CI, where a skip would pass for a check that never ran."""
-    import pytest  # Scripts import this package without pytest.
+    import pytest  # The benchmark imports this package without pytest.
 
     if os.environ.get("CI"):
         pytest.fail(f"{what} is not installed, and CI must run every test. Install it in .ci/run.", pytrace=False)

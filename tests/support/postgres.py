@@ -1,4 +1,4 @@
-"""A throwaway Postgres server, made from the installed binaries. Needs no pytest, so scripts can use it too.
+"""A throwaway Postgres server, made from the installed binaries. Needs no pytest, so the benchmark can use it too.
 
 with Postgres(fsync=True) as server:
     url = server.create_database()

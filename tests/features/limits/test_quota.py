@@ -1,4 +1,4 @@
-"""Pacing from the x-ratelimit headers. `scripts/measure_quota.py` measures it with real workers."""
+"""Pacing from the x-ratelimit headers. `benchmark/measure_quota.py` measures it with real workers."""
 
 import heapq
 import random

@@ -1,9 +1,8 @@
 """Worker processes that share one provider's quota, with no rate set.
 
-python -m scripts.measure_quota [--workers 4] [--limit 600] [--window 60] [--seconds 120] [--tokens] [--no-headers]
+python -m benchmark.measure_quota [--workers 4] [--limit 600] [--window 60] [--seconds 120] [--tokens] [--no-headers]
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -14,6 +13,8 @@ from pathlib import Path
 
 from workflow import Agent, Engine
 from workflow.testing import Fault, Reply, ScriptedServer, say
+
+from .measuring import parser_for
 
 TOKENS_EACH = 500
 APP = "from workflow import Agent\nagent = Agent('talker')\n"
@@ -78,7 +79,7 @@ def measure(workers, seconds, quota):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     for name, default in {"workers": 4, "limit": 600, "window": 60, "seconds": 120, "latency": 1.0}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--tokens", action="store_true", help="Limit tokens in place of requests.")

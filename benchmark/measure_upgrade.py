@@ -1,12 +1,11 @@
 """Upgrades a large log of release 0.1.0: killed half way, and then again to the end. Exits 1 if anything is amiss.
 
-    python -m scripts.measure_upgrade sqlite|postgres [--steps 1000000]
+    python -m benchmark.measure_upgrade sqlite|postgres [--steps 1000000]
 
 The log is the dump in tests/formats/v1, with copies of two of its tasks. Of every hundred copies, one is blocked on an
 unknown outcome, and the others have made a refund. It needs Linux.
 """
 
-import argparse
 import os
 import signal
 import sys
@@ -16,13 +15,14 @@ from contextlib import ExitStack, chdir, contextmanager
 
 from sqlalchemy import text
 
-from scripts.measuring import throwaway_database
 from tests.formats.restoring import effects, restore
 from tests.formats.upgrading import HALF_WAY, columns_in, contents, kept_by_an_upgrade, upgrade
 from tests.formats.v1 import app
 from tests.support.sql import column, connect, query
 from workflow import Engine
 from workflow.testing import ScriptedServer
+
+from .measuring import parser_with_database, throwaway_database
 
 # Each task that is copied, with its order.
 ORIGINALS = {"row-1": "B1", "unknown": "U1"}
@@ -113,8 +113,7 @@ def measure(url, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("database", choices=["sqlite", "postgres"])
+    parser = parser_with_database(__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
     arguments = parser.parse_args()
     if arguments.steps < 100:

@@ -1,14 +1,15 @@
 """Times each page over HTTP, and `stats`, on a large log, and prints a Markdown table.
 
-python -m scripts.measure_ui sqlite|postgres [--steps 1000000]
+python -m benchmark.measure_ui sqlite|postgres [--steps 1000000]
 """
 
 import statistics
 
-from scripts.measure_audit import large_log, row, timed
 from tests.support.sql import column
 from tests.ui.serving import serving
 from workflow import Operator
+
+from .measure_audit import large_log, row, timed
 
 RUNS = 5
 

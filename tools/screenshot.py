@@ -1,6 +1,6 @@
 """Runs a batch against the scripted server, and photographs the page as docs/images/page.png.
 
-    python -m scripts.screenshot [--all FOLDER]
+    python -m tools.screenshot [--all FOLDER]
 
 With --all, every kind of page goes to FOLDER as well: light, dark and narrow.
 """

@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeVar
 
-from scripts.measuring import peak_mb
 from tests.support.waiting import eventually
 
 from .batches import output_of, time_batch, write_rows
 from .databases import Database
 from .fill import count_steps, fill_log
 from .job import ANSWER, IN_FLIGHT, Job
+from .measuring import peak_mb
 from .rig import (
     WORKFLOW,
     BenchmarkError,

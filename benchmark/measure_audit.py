@@ -1,11 +1,10 @@
 """Times look-ups, reports, verify, seals and export on a large log, and prints a Markdown table.
 
-    python -m scripts.measure_audit sqlite|postgres [--steps 1000000]
+    python -m benchmark.measure_audit sqlite|postgres [--steps 1000000]
 
 The log is the audit tests' history, made by the engine and multiplied in SQL with new ids.
 """
 
-import argparse
 import resource
 import subprocess
 import sys
@@ -17,12 +16,13 @@ from pathlib import Path
 
 from sqlalchemy import text
 
-from scripts.measuring import throwaway_database
 from tests.support.history import fill, shop_at
 from tests.support.sql import column, connect, query
 from workflow import Operator
 from workflow.audit.reports import REPORTS
 from workflow.database import tables
+
+from .measuring import parser_with_database, throwaway_database
 
 LOOK_UPS = {
     "task_id": "tasks steps responses calls attempts validations decisions",
@@ -147,8 +147,7 @@ def tasks_beside_an_export(url):
 @contextmanager
 def large_log(description):
     """Builds the log that the command line asks for, prints the table's heading, and gives the URL."""
-    parser = argparse.ArgumentParser(description=description.splitlines()[0])
-    parser.add_argument("database", choices=["sqlite", "postgres"])
+    parser = parser_with_database(description)
     parser.add_argument("--steps", type=int, default=1_000_000)
     arguments = parser.parse_args()
     with throwaway_database(arguments.database) as url:

@@ -1,6 +1,6 @@
 """Where the bytes of the benchmark's 200-call task go, on both databases. Needs Postgres and a C compiler.
 
-    uv run python -m scripts.measure_storage
+    uv run python -m benchmark.measure_storage
 
 It takes each part out of a throwaway log in turn, and measures what is left as the benchmark does. The last column
 is what the log would take if that part and all those above it could be had for nothing.
@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing
 
 import psycopg
 
-from scripts.benchmark.rig import Rig, new_jobs
-from scripts.benchmark.setting import Entrant
+from .rig import Rig, new_jobs
+from .setting import Entrant
 
 CALLS = 200
 CHANGING = ("id", "created_at", "completed_at", "output", "usage")

@@ -1,12 +1,11 @@
 """How soon live text reaches watchers in another process than the worker's, and how many connections they open.
 
-    uv run python -m scripts.measure_watch [--postgres]
+    uv run python -m benchmark.measure_watch [--postgres]
 
 The delay runs from when the scripted server sends a word until a watcher has it. Half of the watchers share the tasks
 that are being answered. Each of the others has a task of its own, which waits.
 """
 
-import argparse
 import asyncio
 import json
 import os
@@ -22,10 +21,11 @@ from unittest.mock import patch
 from sqlalchemy import event
 from sqlalchemy.pool import Pool
 
-from scripts.measuring import throwaway_database
 from workflow import Agent, AsyncEngine, TextDelta
 from workflow.testing import Reply, ScriptedServer, say
 from workflow.testing.server.wire import Connection
+
+from .measuring import parser_for, throwaway_database
 
 WORDS, SECONDS_A_WORD, ANSWERS_AT_ONCE = 200, 0.03, 10
 APP = 'from workflow import Agent\nagent = Agent("talker", model="scripted", delivery="stream")\n'
@@ -70,7 +70,7 @@ async def measure(url, folder, watchers, sent_at):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--postgres", action="store_true", help="use a throwaway Postgres in place of SQLite")
     is_postgres, sent_at, send_event = parser.parse_args().postgres, {}, Connection.send_event
 

@@ -1,9 +1,8 @@
 """Measure `workflow batch` at full size, against a scripted model. Linux only; Postgres is a throwaway with fsync on.
 
-python -m scripts.measure_batch [kills] [scale] [waiting] [formats] [--database sqlite|postgres]
+python -m benchmark.measure_batch [kills] [scale] [waiting] [formats] [--database sqlite|postgres]
 """
 
-import argparse
 import gzip
 import json
 import os
@@ -17,13 +16,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from scripts.measuring import peak_mb, throwaway_database
 from tests.support.refunds import Refunds, kill_batch_repeatedly, records, write_rows
 from tests.support.sql import column
 
+from .measuring import POLL_SECONDS, parser_for, peak_mb, peak_mb_until_exit, throwaway_database
+
 Shops = Callable[[], AbstractContextManager[Refunds]]
 
-_POLL_SECONDS = 0.1
 _AGAIN = ("--ignore-column", "age", "--continue")
 _FORMATS = [
     ("in.json.gz", "--submit-only", "--output", "out.xlsx"),
@@ -82,7 +81,7 @@ def waiting(shops: Shops, rows: int) -> bool:
             most, peak = max(most, _connections(shop, process.pid)), max(peak, peak_mb(process.pid))
             if hold.arrived.is_set() or time.monotonic() - began > 300:
                 hold.release()
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
     held = len(hold.response_ids)
     print(f"  {held} requests held at once; at most {most} database connections; peak {peak:.0f} MB")
     return process.returncode == 0 and held == tasks and 0 < most <= 10
@@ -99,10 +98,8 @@ def formats(shops: Shops, rows: int) -> bool:
         with shops() as shop:
             for night, (source, *options) in enumerate(_FORMATS):
                 _write(shop.folder / source, [{"input": f"Refund {n}", "age": f"{n + night}"} for n in range(count)])
-                process, peak = shop.start("batch", source, *options), 0.0
-                while process.poll() is None:
-                    peak = max(peak, peak_mb(process.pid))
-                    time.sleep(_POLL_SECONDS)
+                process = shop.start("batch", source, *options)
+                peak = peak_mb_until_exit(process)
                 if process.returncode or shop.value("SELECT count(*) FROM workflow_tasks") != count:
                     sys.exit(f"The batch went wrong:\n{shop.errors.read_text()[-2000:]}")
                 peaks.setdefault(" ".join([source, *options]), []).append(peak)
@@ -125,13 +122,14 @@ def _write(path: Path, rows: list[dict[str, str]]) -> None:
 def _cost(shops: Shops, rows: int) -> Cost:
     with shops() as shop:
         path, server = write_rows(shop.folder / "in.jsonl", range(rows)), shop.server
-        before, peak = os.times(), 0.0
-        process = shop.start("batch", path, "--output", "out.jsonl")
-        while process.poll() is None:
-            peak = max(peak, peak_mb(process.pid))
+
+        def forget_requests() -> None:
             for kept in (server.requests, server.http_requests, server.generations):
                 kept.clear()
-            time.sleep(_POLL_SECONDS)
+
+        before = os.times()
+        process = shop.start("batch", path, "--output", "out.jsonl")
+        peak = peak_mb_until_exit(process, forget_requests)
         after = os.times()
         if process.returncode or shop.refunded() != sorted(map(str, range(rows))):
             sys.exit(f"The batch went wrong:\n{shop.errors.read_text()[-2000:]}")
@@ -149,7 +147,8 @@ def _connections(shop: Refunds, pid: int) -> int:
 
 
 @contextmanager
-def _shop(database: str) -> Iterator[Refunds]:
+def throwaway_shop(database: str) -> Iterator[Refunds]:
+    """The tests' refund app, on an empty database that syncs its commits."""
     with (
         throwaway_database(database, fsync=True) as url,
         tempfile.TemporaryDirectory() as folder,
@@ -160,7 +159,7 @@ def _shop(database: str) -> Iterator[Refunds]:
 
 def main() -> int:
     known = {measure.__name__: measure for measure in (kills, scale, waiting, formats)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("measures", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--database", choices=["sqlite", "postgres"], help="default: both")
     parser.add_argument("--rows", type=int, default=10_000)
@@ -170,7 +169,7 @@ def main() -> int:
     for database in [options.database] if options.database else ["sqlite", "postgres"]:
         for name in options.measures or known:
             print(f"{name}, {database}:", flush=True)
-            met = known[name](partial(_shop, database), options.rows)
+            met = known[name](partial(throwaway_shop, database), options.rows)
             print("  target met" if met else "  TARGET MISSED", flush=True)
             missed |= not met
     return int(missed)

@@ -1,19 +1,18 @@
 """Runs and prunes rounds of tasks, and prints how much the log grows for each task and operation that is kept.
 
-    python -m scripts.measure_pruning sqlite|postgres [--rounds 8] [--tasks 500]
+    python -m benchmark.measure_pruning sqlite|postgres [--rounds 8] [--tasks 500]
 
 Each task has a generated id and makes one refund. The first half of the rounds bring the log to a steady state.
 """
 
-import argparse
-
 import psycopg
 
-from scripts.measuring import throwaway_database
 from tests.support.rig import Rig, turns
 from workflow import tool
 from workflow.database.tables import metadata
 from workflow.testing import call
+
+from .measuring import parser_with_database, throwaway_database
 
 
 @tool(key="order")
@@ -31,8 +30,7 @@ def size_of(rig):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("database", choices=["sqlite", "postgres"])
+    parser = parser_with_database(__doc__)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--tasks", type=int, default=500)
     arguments = parser.parse_args()

@@ -1,7 +1,7 @@
 """Measure this engine beside a bare loop, DBOS, LangGraph and Absurd.
 
-    uv run --group benchmark python -m scripts.benchmark
-    uv run --group benchmark python -m scripts.benchmark throughput --systems ours bare --rounds 1
+    uv run --group benchmark python -m benchmark
+    uv run --group benchmark python -m benchmark throughput --systems ours bare --rounds 1
 
 Needs Linux, a C compiler and the Postgres binaries (15 or later). Each section that is run replaces its own part of
 results.json; report.md and throughput.svg are then drawn again from the whole file.
@@ -22,7 +22,7 @@ from .setting import DATABASES, ENTRANTS, FORMS, NAMES
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "python -m scripts.benchmark", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        "python -m benchmark", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("sections", nargs="*", default=list(SECTIONS), help=f"any of: {', '.join(SECTIONS)} (default: all)")

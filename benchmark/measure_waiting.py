@@ -1,11 +1,10 @@
 """Measures what waiting tasks cost an idle worker, and how soon a delivery starts its task.
 
-    python -m scripts.measure_waiting sqlite|postgres [--tasks 100000] [--seconds 20] [--deliveries 50]
+    python -m benchmark.measure_waiting sqlite|postgres [--tasks 100000] [--seconds 20] [--deliveries 50]
 
 The worker is a real `workflow worker`. The waiting tasks are real ones, multiplied in SQL. Needs Linux.
 """
 
-import argparse
 import os
 import random
 import statistics
@@ -14,13 +13,14 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from scripts.benchmark.databases import PostgresDatabase, SqliteFile
-from scripts.benchmark.fill import multiply_rows
-from scripts.measuring import throwaway_database
 from tests.support.rig import Rig, turns
 from tests.support.waiting import eventually
 from workflow import Agent, Engine, Pending, tool
 from workflow.testing import call
+
+from .databases import PostgresDatabase, SqliteFile
+from .fill import multiply_rows
+from .measuring import parser_with_database, throwaway_database
 
 WARM_UP = 5
 
@@ -64,8 +64,7 @@ def delivery_ms(rig, engine, task):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("database", choices=["sqlite", "postgres"])
+    parser = parser_with_database(__doc__)
     parser.add_argument("--tasks", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--deliveries", type=int, default=50)
@@ -81,7 +80,7 @@ def main():
         engine = stack.enter_context(Engine([clerk], database.url))
         few = given.deliveries + WARM_UP
         tasks = [engine.run(clerk, turns(call("sign", order=str(number)))) for number in range(few)]
-        command = ("worker", "--app", "scripts.measure_waiting", "--db", database.url)
+        command = ("worker", "--app", "benchmark.measure_waiting", "--db", database.url)
         worker = rig.spawn(*command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
         worker.stderr.readline()  # it has started
         print(f"Idle with {few:,} waiting: {idle(worker.pid, database, given.seconds)}")

@@ -1,25 +1,24 @@
 """Measure `--delivery batch` and the queue at full size, against the scripted server. Linux only.
 
-python -m scripts.measure_batch_api [kills] [memory] [urgent] [--rows N] [--database sqlite|postgres]
+python -m benchmark.measure_batch_api [kills] [memory] [urgent] [--rows N] [--database sqlite|postgres]
 """
 
-import argparse
 import random
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 
-from scripts.measuring import peak_mb, throwaway_database
 from tests.support.refunds import Refunds, model, records, write_rows
 from tests.support.refunds_app import support
 from tests.support.waiting import eventually
 from workflow import Engine
 from workflow.testing.server.checks import Rejection
+
+from .measure_batch import throwaway_shop
+from .measuring import parser_for, peak_mb_until_exit
 
 _COMMAND = ("batch", "in.jsonl", "--delivery", "batch", "--output", "out.jsonl")
 
@@ -31,13 +30,10 @@ async def _model(turn):
 
 @contextmanager
 def _shop(database: str, rows: int) -> Iterator[Refunds]:
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        url = stack.enter_context(throwaway_database(database, fsync=True))
-        shop = stack.enter_context(Refunds(url, folder))
+    with throwaway_shop(database) as shop:
         shop.server.script = _model
-        write_rows(folder / "in.jsonl", range(rows))
-        with Engine([], url):
+        write_rows(shop.folder / "in.jsonl", range(rows))
+        with Engine([], shop.url):
             pass  # the tables, so that they can be watched from the start
         yield shop
 
@@ -114,11 +110,8 @@ def _kill_in_call(provider, moment: str, process) -> None:
 
 
 def memory(shop: Refunds, rows: int) -> bool:
-    process, peak = shop.start(*_COMMAND), 0.0
-    while process.poll() is None:
-        peak = max(peak, peak_mb(process.pid))
-        shop.server.generations.clear()
-        time.sleep(0.1)
+    process = shop.start(*_COMMAND)
+    peak = peak_mb_until_exit(process, shop.server.generations.clear)
     sizes = [len(lines) for lines in shop.server.batch_api.lines.values()]
     print(f"  exit {process.returncode}; jobs of {sizes}; peak {peak:.0f} MB")
     return process.returncode == 0 and len(shop.refunded()) == rows and peak < 200
@@ -142,7 +135,7 @@ def urgent(shop: Refunds, rows: int) -> bool:
 
 def main() -> None:
     measures = {each.__name__: each for each in (kills, memory, urgent)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("measures", nargs="*", default=[*measures], metavar="|".join(measures))
     parser.add_argument("--rows", type=int, default=10_000)
     parser.add_argument("--database", choices=["sqlite", "postgres"])
