@@ -63,6 +63,8 @@ def multiply(url, steps):
             SELECT {", ".join(copy_of(name) for name in names)} FROM numbers CROSS JOIN {table.name}
             {"" if url.startswith("sqlite") else "ORDER BY n"}""",
         )
+    # The copies' ids are not those of their keys, which an agent takes for a changed key until that is accepted.
+    query(url, f"UPDATE {tables.keyed_tools.name} SET accepted_at = {time.time()}")
     if not url.startswith("sqlite"):
         query(url, "ANALYZE")  # as autovacuum would have
 

@@ -4,8 +4,9 @@ import json
 import os
 import platform
 import sqlite3
+from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ class Results:
     def replace(self, section: str, rows: list[dict[str, Any]], postgres: str | None) -> None:
         """A section is replaced whole, so that no ratio mixes two runs."""
         versions = {"Python": platform.python_version(), "SQLite": sqlite3.sqlite_version}
-        versions |= ({"Postgres": postgres} if postgres else {}) | {name: version(name) for name in PACKAGES}
+        versions |= {"Postgres": postgres} if postgres else {}
+        for name in PACKAGES:
+            with suppress(PackageNotFoundError):  # a run of ours alone needs no peer
+                versions[name] = version(name)
         self.sections[section] = {
             "at": datetime.now(UTC).isoformat(timespec="seconds"),
             "machine": f"{platform.system()} {platform.machine()}, {len(os.sched_getaffinity(0))} cores",

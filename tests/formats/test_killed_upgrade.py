@@ -9,6 +9,7 @@ from tests.formats.v1 import app
 from tests.support.log import Log
 from tests.support.sql import query
 from workflow import Engine
+from workflow.database.schema import REVISION
 
 
 @pytest.mark.slow
@@ -27,7 +28,7 @@ def test_an_upgrade_that_is_killed_changes_nothing_and_can_be_run_again(database
             query(database, "UPDATE workflow_steps SET actor = 'another'")
     assert "at revision 0002" in Log(database).workflow("db", "status", exits=2).stderr
 
-    assert "from revision 0002 to 0003" in Log(database).output("db", "upgrade")
+    assert f"from revision 0002 to {REVISION}" in Log(database).output("db", "upgrade")
     assert contents(database, kept_by_an_upgrade(columns)) == kept
     with Engine([app.agent], database) as engine:
         engine.resume()

@@ -69,7 +69,7 @@ def contents(url, columns):
 
 
 def kept_by_an_upgrade(columns):
-    """Of version 1's tables. The migration converts what this leaves out."""
-    converted = {"workflow_operations": "threads", "workflow_keyed_tools": "signature"}
+    """Of version 1's tables. The migrations convert or drop what this leaves out."""
+    converted = {"workflow_operations": "threads", "workflow_keyed_tools": "signature", "workflow_batches": "sample"}
     tables = (name for name in columns if not name.startswith(("workflow_audit_", "workflow_alembic_")))
     return {table: [name for name in columns[table] if name != converted.get(table)] for table in tables}
