@@ -1,28 +1,36 @@
 import gc
 import sys
 import time
+from functools import partial
 
 import click
 
+from tests.exhaustive.children import ChildModel
+from tests.exhaustive.inheriting import INHERIT_SCENARIOS, InheritModel
 from tests.exhaustive.moves import Model
 from tests.exhaustive.scenarios import SCENARIOS
 from tests.exhaustive.search import Violation, explore
 from tests.exhaustive.undoing import UNDO_SCENARIOS, UndoModel
 
-NAMES = [*SCENARIOS, *UNDO_SCENARIOS]
+WALKS = {
+    **{name: partial(Model, scenario) for name, scenario in SCENARIOS.items()},
+    **{name: partial(UndoModel, scenario) for name, scenario in UNDO_SCENARIOS.items()},
+    **{name: partial(InheritModel, scenario) for name, scenario in INHERIT_SCENARIOS.items()},
+    "follow-up-of-a-caller": ChildModel,
+}
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(NAMES), metavar="[SCENARIO]...")
+@click.argument("names", nargs=-1, type=click.Choice(list(WALKS)), metavar="[SCENARIO]...")
 def main(names: tuple[str, ...]) -> None:
     """Walk every state of each scenario. Exits 1, with a shortest trace, if a guarantee breaks."""
     gc.set_threshold(100_000)
     failed, total, began = False, 0, time.process_time()
     click.echo(f"{'scenario':28}{'states':>10}{'moves':>12}{'CPU s':>8}")
-    for name in names or NAMES:
+    for name in names or WALKS:
         start = time.process_time()
         try:
-            size = explore(Model(SCENARIOS[name]) if name in SCENARIOS else UndoModel(UNDO_SCENARIOS[name]))
+            size = explore(WALKS[name]())
         except Violation as violation:
             failed = True
             click.echo(f"{name}: {violation}")

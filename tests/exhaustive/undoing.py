@@ -5,14 +5,14 @@ attempt succeeds, declines, or is cut off before or after its effect, and an ope
 part: the other walks cover it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count, takewhile
 from typing import NamedTuple
 
 from tests.exhaustive.search import Move
-from tests.exhaustive.world import CALL, FALSE_SUCCESS, REPEATED, RESULT, put
+from tests.exhaustive.world import CALL, FALSE_SUCCESS, REPEATED, RESULT, as_read, hashable, put
 from workflow import tool
 from workflow.common.clock import Moment
 from workflow.common.codes import AttemptOutcome, Role
@@ -38,7 +38,7 @@ from workflow.loop.actions import Attempt, Block, Look, Observed, Plan, Question
 from workflow.loop.calls import decide_call
 from workflow.loop.fold import fold
 from workflow.loop.state import State
-from workflow.runtime.planning import Planned, Planning, plan_call
+from workflow.runtime.planning import Binder, Planned, Planning, plan_call
 from workflow.wiring import BINDERS, RULES
 
 TAKEN_AWAY = "The engine undid an operation that another task had been given"
@@ -100,13 +100,13 @@ class World(NamedTuple):
 
 
 class UndoModel:
-    def __init__(self, scenario: UndoScenario) -> None:
-        self._scenario, self._steps = scenario, {}
+    def __init__(self, scenario: UndoScenario, binders: Sequence[Binder] = BINDERS) -> None:
+        self._scenario, self._binders, self._steps = scenario, binders, {}
         self._state = cache(self._fold)
         undo = {"role": Role.UNDO, "about": ("A", 1)} if scenario.by_engine else {}
         tasks = [self._submitted("release", FIRST if undo else None, **undo), *[self._submitted("reserve", None)] * 2]
         reserved = Operation(FIRST, None, "reserve", version=2, status=SUCCEEDED, attempt=1, task_id="A")
-        self.start = World(tuple(tasks), frozenset({_hashable(reserved)}), frozenset({FIRST}))
+        self.start = World(tuple(tasks), frozenset({hashable(reserved)}), frozenset({FIRST}))
 
     def broken_promise(self, world: World) -> str | None:
         return world.broken
@@ -129,13 +129,13 @@ class UndoModel:
         if call.is_running:
             yield from self._ends(world, number, state)
             return
-        seen = {id: row and row._replace(verdicts={}, deliveries={}, data=RESULT) for id, row in task.readings}
+        seen = {id: as_read(row) for id, row in task.readings}
         observed = Observed(RULES, _TERMS, operations=seen, misfits={CALL: None}, answers=dict(task.answers))
         afresh = world._replace(tasks=put(world.tasks, number, Task(task.log)))
         action = decide_call(state, call, _LATER, observed)
         if isinstance(action, Plan):
             planning = Planning(state, action, _TOOLS[call.tool], lambda _: None, answers=observed.answers)
-            action = plan_call(planning, BINDERS)
+            action = plan_call(planning, self._binders)
         match action:
             case Look(id):
                 read = task._replace(readings=task.readings | {(id, world.row(id))})
@@ -213,18 +213,12 @@ def _answer(world: World, question: Question) -> object:
     return max(len(rows) - 1 - is_passed_over, 0)
 
 
-def _hashable(operation: Operation) -> Operation:
-    return operation._replace(verdicts=(), deliveries=(), result=Result(), data=None)
-
-
 def _is_stale(world: World, read: Operation) -> bool:
     return (row.version if (row := world.row(read.id)) else 0) != read.version
 
 
 def _stored(world: World, operation: Operation) -> World:
-    return world._replace(
-        rows=frozenset({row for row in world.rows if row.id != operation.id} | {_hashable(operation)})
-    )
+    return world._replace(rows=frozenset({row for row in world.rows if row.id != operation.id} | {hashable(operation)}))
 
 
 UNDO_SCENARIOS = {"undo-by-the-engine": UndoScenario(by_engine=True), "undo-by-a-model": UndoScenario(by_engine=False)}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workflow.common.clock import Moment
 from workflow.common.codes import AttemptOutcome, Status, Verdict
-from workflow.ledger.operation import Operation
+from workflow.ledger.operation import Operation, Result
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.state import Call, State
 
@@ -152,3 +152,13 @@ def is_end(world: World) -> bool:
 
 def put(items: tuple, index: int, item: object) -> tuple:
     return (*items[:index], item, *items[index + 1 :])
+
+
+def hashable(operation: Operation) -> Operation:
+    """The operation without what is only read along with its row, so that a state can hold it."""
+    return operation._replace(verdicts=(), deliveries=(), result=Result(), data=None)
+
+
+def as_read(row: Operation | None) -> Operation | None:
+    """What a worker reads of a row that `hashable` made."""
+    return row and row._replace(verdicts={}, deliveries={}, data=RESULT)

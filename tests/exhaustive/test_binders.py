@@ -1,0 +1,47 @@
+"""The walks that bind a call to an earlier task's operation, and that no binder can be left out."""
+
+from functools import partial
+
+import pytest
+
+from tests.exhaustive.children import ChildModel
+from tests.exhaustive.inheriting import INHERIT_SCENARIOS, InheritModel
+from tests.exhaustive.search import Violation, explore
+from tests.exhaustive.undoing import UNDO_SCENARIOS, UndoModel
+from tests.exhaustive.world import FALSE_FAILURE, FALSE_SUCCESS, REPEATED
+from workflow.wiring import BINDERS
+
+pytestmark = pytest.mark.slow
+
+_BOUND_CALL_IS_NOT_HELD = "A call that is bound to one inherited operation is not compared with the others"
+KNOWN_FAULTS = {
+    **{f"chain-{name}": _BOUND_CALL_IS_NOT_HELD for name in ("task", "task-and-key", "call", "task-id", "call-id")},
+    "twice-task-id": "A resumed call that keeps its operation has lost `Binding.other_keys`",
+}
+# For each binder, a walk that needs it, and what breaks without it.
+NEEDED_BY = {
+    "bind_inherited": (partial(InheritModel, INHERIT_SCENARIOS["redo-task"]), REPEATED),
+    "keep_planned_key": (partial(InheritModel, INHERIT_SCENARIOS["follow-up-at-midnight"]), FALSE_SUCCESS),
+    "bind_undo": (partial(UndoModel, UNDO_SCENARIOS["undo-by-a-model"]), REPEATED),
+    "mark_child": (ChildModel, FALSE_FAILURE),
+}
+
+
+def marks_of(name):
+    return [pytest.mark.xfail(reason=KNOWN_FAULTS[name], raises=Violation, strict=True)] if name in KNOWN_FAULTS else []
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in INHERIT_SCENARIOS])
+def test_a_follow_up_or_a_redo_repeats_nothing_and_is_told_the_truth(name):
+    assert explore(InheritModel(INHERIT_SCENARIOS[name])).states > 100
+
+
+def test_a_follow_up_is_told_the_truth_about_a_child():
+    assert explore(ChildModel()).states > 10
+
+
+@pytest.mark.parametrize("binder", BINDERS, ids=lambda binder: binder.__name__)
+def test_a_walk_fails_without_each_binder(binder):
+    model, problem = NEEDED_BY[binder.__name__]
+    with pytest.raises(Violation, match=problem):
+        explore(model([other for other in BINDERS if other is not binder]))
