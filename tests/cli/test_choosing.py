@@ -6,7 +6,7 @@ from sqlalchemy import Engine, event
 from tests.support.log import error_of
 from tests.support.rig import turns
 from tests.ui.serving import serving
-from tests.waits.support import SIGN, Seats, Signatures, reserve, started
+from tests.support.bookings import SIGN, Seats, Signatures, reserve, started
 from workflow import DecisionRefused, Task, tool
 from workflow.testing import call, refuse
 

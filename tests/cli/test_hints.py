@@ -9,7 +9,7 @@ import pytest
 
 import workflow
 from tests.support.log import copied, error_of
-from tests.waits.support import SIGN, Signatures
+from tests.support.bookings import SIGN, Signatures
 from workflow import Blocked, NotFound
 from workflow.cli.main import main
 from workflow.common.errors import Command, Message

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.rig import codes, turns
-from tests.waits.support import Seats, reserve
+from tests.support.bookings import Seats, reserve
 from workflow import InputError
 
 ROW = {"id": "ticket-7", "tenant": "acme", "input": turns(reserve())}

@@ -4,7 +4,7 @@ import csv
 import json
 
 from tests.support.rig import turns
-from tests.waits.support import Seats, release, reserve
+from tests.support.bookings import Seats, release, reserve
 from workflow import ToolError
 from workflow.cli.batch_reports import of_run
 from workflow.testing import call

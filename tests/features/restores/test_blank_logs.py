@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.restores.backups import Backup, refund, refunding
+from tests.support.backups import Backup, refund, refunding
 from tests.support.payments import Payments
 from tests.support.rig import Rig, turns
 from workflow import Engine, LogRewound, Operator

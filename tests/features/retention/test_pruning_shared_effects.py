@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.rig import codes, turns
-from tests.waits.support import Seats, reserve
+from tests.support.bookings import Seats, reserve
 from workflow.testing import call
 
 
