@@ -3,10 +3,10 @@
 import pytest
 from sqlalchemy import Engine, event
 
+from tests.support.bookings import SIGN, Seats, Signatures, reserve, started
 from tests.support.log import error_of
 from tests.support.rig import turns
 from tests.ui.serving import serving
-from tests.support.bookings import SIGN, Seats, Signatures, reserve, started
 from workflow import DecisionRefused, Task, tool
 from workflow.testing import call, refuse
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import workflow
-from tests.support.log import copied, error_of
 from tests.support.bookings import SIGN, Signatures
+from tests.support.log import copied, error_of
 from workflow import Blocked, NotFound
 from workflow.cli.main import main
 from workflow.common.errors import Command, Message

@@ -179,10 +179,10 @@ class InheritModel:
         while isinstance(planned := plan_call(planning, self._binders), KeyIn):
             context = _Context(task_id=planned.task_id, call_id=planned.call_id, deps=SimpleNamespace(day=world.day))
             planning.answers[planned] = Key(tool.key_function(context, **planning.arguments), context.fields_read)
-        observed.misfits[call_id] = planned.misfit
+        observed.misfits[call_id], observed.other_keys[call_id] = planned.misfit, planned.other_keys
         if binding := planned.binding:
             new = Operation(binding.operation_id, None, tool.operation, binding.likeness)
-            observed.new_operations[new.id], observed.other_keys[call_id] = new, binding.other_keys
+            observed.new_operations[new.id] = new
             observed.operations.pop(new.id, None)
         return planned.write
 

@@ -13,11 +13,6 @@ from workflow.wiring import BINDERS
 
 pytestmark = pytest.mark.slow
 
-_BOUND_CALL_IS_NOT_HELD = "A call that is bound to one inherited operation is not compared with the others"
-KNOWN_FAULTS = {
-    **{f"chain-{name}": _BOUND_CALL_IS_NOT_HELD for name in ("task", "task-and-key", "call", "task-id", "call-id")},
-    "twice-task-id": "A resumed call that keeps its operation has lost `Binding.other_keys`",
-}
 # For each binder, a walk that needs it, and what breaks without it.
 NEEDED_BY = {
     "bind_inherited": (partial(InheritModel, INHERIT_SCENARIOS["redo-task"]), REPEATED),
@@ -27,11 +22,7 @@ NEEDED_BY = {
 }
 
 
-def marks_of(name):
-    return [pytest.mark.xfail(reason=KNOWN_FAULTS[name], raises=Violation, strict=True)] if name in KNOWN_FAULTS else []
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in INHERIT_SCENARIOS])
+@pytest.mark.parametrize("name", INHERIT_SCENARIOS)
 def test_a_follow_up_or_a_redo_repeats_nothing_and_is_told_the_truth(name):
     assert explore(InheritModel(INHERIT_SCENARIOS[name])).states > 100
 

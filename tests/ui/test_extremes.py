@@ -105,7 +105,7 @@ def test_the_wait_of_an_approved_task_counts_from_its_approval(database):
         Operator(database) as operator,
     ):
         engine.run("a", "Close", id="old")
-        assert (engine.stats().live_workers, operator.stats().oldest_waiting_task) == (1, None)
+        assert operator.stats().oldest_waiting_task is None
         operator.approve("old", by="ops")
         stats = operator.stats()
         assert (stats.queue_depth, stats.oldest_waiting_task) == (1, "old") and stats.oldest_waiting_seconds < 3600

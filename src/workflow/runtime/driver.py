@@ -283,12 +283,12 @@ class Driver:
             else:
                 planning.answers[planned] = await self._answer(planned)
         self._journal.stage(planned.write)
-        observed.misfits[call.call_id] = planned.misfit
+        observed.misfits[call.call_id], observed.other_keys[call.call_id] = planned.misfit, planned.other_keys
         if not (planned.misfit or tool.key_function):
             self._hooks.parsed[call.call_id] = planning.arguments
         if binding := planned.binding:
             new = Operation(binding.operation_id, task.state.tenant, tool.operation, binding.likeness)
-            observed.new_operations[new.id], observed.other_keys[call.call_id] = new, binding.other_keys
+            observed.new_operations[new.id] = new
             # What was seen of it before says nothing of its lookalikes, which only its likeness can find.
             observed.operations.pop(new.id, None)
             observed.just_planned.add(call.call_id)

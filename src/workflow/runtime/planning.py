@@ -76,6 +76,7 @@ class Planned(NamedTuple):
     write: Write
     misfit: str | None = None  # why the arguments do not fit the tool
     binding: Binding | None = None  # if its operation was derived anew
+    other_keys: Mapping[str, Any] = MappingProxyType({})  # as in `Binding`, even if it keeps its operation
 
 
 def plan_call(planning: Planning, binders: Sequence[Binder]) -> Planned | Question:
@@ -98,23 +99,28 @@ _NOTHING = Write(())
 
 def _plan_unstarted(planning: Planning, binders: Sequence[Binder]) -> Planned | Question:
     call, tool, binding = planning.plan.call, planning.tool, None
+    other_keys: Mapping[str, Any] = {}
     fields, before = outcomes.of_call(call) | tool.policy._asdict(), call.plan
     if tool.policy.effect is Effect.READ:
         fields["operation_id"] = None
         step = steps.ToolPlanned(**fields)
     elif planning.plan.keeps_operation and before and _is_recorded_as(before, tool):
+        if planning.state.left_unknown:  # the other keys are not stored
+            if isinstance(bound := _bind(planning, binders), Question):
+                return bound
+            other_keys = bound.other_keys
         digest = tool.identifier.digest(planning.arguments, planning.salt_of(tool))
         step = changed(before, **fields, digest=digest, masked=None, traceparent=None)
     else:
         if isinstance(bound := _bind(planning, binders), Question):
             return bound
-        binding = bound
+        binding, other_keys = bound, bound.other_keys
         fields |= {"operation_id": bound.operation_id, "digest": bound.digest, **bound.stored}
         fields["content"] = None if bound.key is None else dumps(bound.key)
         fields["recorded_as"] = None if tool.operation == call.tool else tool.operation
         step = steps.ToolPlanned(**fields)
     is_news = before is None or _essence(before) != _essence(step)
-    return Planned(Write([step]) if is_news else _NOTHING, None, binding)
+    return Planned(Write([step]) if is_news else _NOTHING, None, binding, other_keys)
 
 
 def _bind(planning: Planning, binders: Sequence[Binder]) -> Binding | Question:

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.rig import codes, turns
 from tests.support.bookings import Seats, reserve
+from tests.support.rig import codes, turns
 from workflow import InputError
 
 ROW = {"id": "ticket-7", "tenant": "acme", "input": turns(reserve())}

@@ -3,8 +3,8 @@
 import csv
 import json
 
-from tests.support.rig import turns
 from tests.support.bookings import Seats, release, reserve
+from tests.support.rig import turns
 from workflow import ToolError
 from workflow.cli.batch_reports import of_run
 from workflow.testing import call

@@ -1,4 +1,4 @@
-"""Rewordings that must go to a person. The walks in tests/exhaustive/inheriting.py found both."""
+"""Rewordings that must go to a person."""
 
 import pytest
 
@@ -16,7 +16,6 @@ def follow_up(rig, engine, id, follows, *replies):
     return engine.run("clerk", "Go on", id=id, follows=follows)
 
 
-@pytest.mark.xfail(reason="A call that is bound to one inherited operation is not compared with others", strict=True)
 def test_a_call_for_a_mail_that_was_ruled_out_is_held_while_its_rewording_is_unknown(sqlite_rig):
     rig, sent = sqlite_rig, []
 
@@ -40,7 +39,6 @@ def test_a_call_for_a_mail_that_was_ruled_out_is_held_while_its_rewording_is_unk
     assert (sent, task.status) == (["Ann"], "blocked")
 
 
-@pytest.mark.xfail(reason="A resumed call that keeps its operation has lost `Binding.other_keys`", strict=True)
 def test_a_respelled_key_that_reads_the_tasks_id_is_still_held_after_a_crash(sqlite_rig):
     rig, sent, refusals = sqlite_rig, [], [ToolError("BUSY", "Try again.")]
 
@@ -66,3 +64,27 @@ def test_a_respelled_key_that_reads_the_tasks_id_is_still_held_after_a_crash(sql
         rig.engine(mail, probe=die_once_the_second_call_is_planned).resume(["b"])
     task = rig.successor(mail).wait("b")
     assert (sent, task.status) == (["ann"], "blocked")
+
+
+@pytest.mark.parametrize("exact_key", [False, True])
+def test_a_key_function_that_only_logs_the_calls_id_makes_no_key_of_each_call(sqlite_rig, exact_key):
+    rig, sent, logged = sqlite_rig, [], []
+
+    def key(ctx, to, body):
+        logged.append(ctx.call_id)
+        return ctx.task_id, to
+
+    @tool(key=key, exact_key=exact_key)
+    def mail(to: str, body: str) -> None:
+        """Send a mail. The first one's reply is lost."""
+        sent.append(to)
+        if len(sent) == 1:
+            raise ConnectionError
+
+    engine = rig.engine(mail)
+    first = engine.run("clerk", turns(HELLO), id="a").blocked.operation_id
+    engine.cancel("a")
+    task = follow_up(rig, engine, "b", "a", call("mail", to="ann", body="Hi"), HELLO, HELLO)
+    assert (sent, task.blocked.reason, task.blocked.operation_id) == (["ann"], "outcome_unknown", first)
+    engine.resolve(first, applied="sent")
+    assert (engine.wait("b").status, sent) == ("completed", ["ann"])

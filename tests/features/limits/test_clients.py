@@ -110,6 +110,23 @@ def test_the_calls_behind_a_trial_that_hangs_give_up_their_slots(sqlite_rig):
         working.result()
 
 
+def test_the_turn_to_try_a_tool_is_passed_on_by_calls_that_do_not_start(sqlite_rig):
+    entered = []
+
+    @tool(key="order", authorize=lambda ctx, order: order < 5)
+    def refund(order: int) -> None:
+        entered.append(order)
+        raise ConnectionError
+
+    engine = sqlite_rig.engine(refund)
+    for order in range(5):
+        engine.run("clerk", turns(call("refund", order=order)))
+    later = sqlite_rig.engine(refund)
+    ids = [later.submit("clerk", turns(call("refund", order=order))).id for order in range(5, 25)]
+    later.resume(ids)
+    assert (statuses(later, ids), entered) == ({"completed"}, [0, 1, 2, 3, 4])
+
+
 def test_a_budget_in_dollars_needs_a_price_for_every_model(sqlite_rig):
     with pytest.raises(DefinitionError, match="no price is known for the model homemade"):
         sqlite_rig.open(sqlite_rig.agent(model="gpt-4o", fallbacks=["homemade"], cost_budget=1)).prepare()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.rig import codes, turns
 from tests.support.bookings import Seats, reserve
+from tests.support.rig import codes, turns
 from workflow.testing import call
 
 

@@ -85,6 +85,15 @@ def test_live_text_reaches_another_engine_and_is_gone_once_it_is_stored(rig):
     eventually(lambda: not live_text(rig))
 
 
+def test_a_task_that_is_cancelled_in_mid_answer_leaves_no_live_text(rig):
+    hold, running = stalled(rig)
+    eventually(lambda: live_text(rig) == HALF)
+    rig.open().cancel("t")
+    assert running.result().status == "cancelled"
+    eventually(lambda: not live_text(rig))
+    hold.release()
+
+
 def test_a_watcher_that_reconnects_in_mid_answer_shows_each_word_once(rig):
     hold, _ = stalled(rig)
     web, screen = rig.open(), Screen()

@@ -22,7 +22,7 @@ from workflow.log import steps
 from workflow.log.steps import REDO
 from workflow.loop.actions import Attempt, Block, Look, Observed, Question
 from workflow.loop.state import Call, State
-from workflow.runtime.planning import Binding, KeyIn, Planning
+from workflow.runtime.planning import Binding, Key, KeyIn, Planning
 
 _IDS = frozenset({"task_id", "call_id"})
 
@@ -42,7 +42,7 @@ def inherited_by(state: State) -> list[Inherited]:
 
 def bind_inherited(planning: Planning, binding: Binding) -> Binding | Question | None:
     """A binder, which gives a call the inherited operation that it stands for."""
-    state, tool = planning.state, planning.tool
+    state, tool, call_id = planning.state, planning.tool, planning.plan.call.call_id
     if not (state.left_unknown or REDO in state.submission):
         return None
     candidates = [each for each in inherited_by(state) if each.tool == tool.operation]
@@ -55,14 +55,18 @@ def bind_inherited(planning: Planning, binding: Binding) -> Binding | Question |
             same += [each] if tool.identifier.same_arguments(planning.arguments, each.arguments) else []
         elif is_confined:
             place = KeyIn(each.maker[0], each.maker[1].call_id)
-            key = planning.answers.get(place) if _IDS.intersection(planning.key.fields_read) else planning.key
-            if key is None:
-                return place
+            key, as_another_call = _key_in(planning, place), _key_in(planning, KeyIn(place.task_id, call_id))
+            if isinstance(key, KeyIn):
+                return key
+            if isinstance(as_another_call, KeyIn):
+                return as_another_call
             salts = planning.salt_of(tool), None  # that task had this one's, or none
             there = [planning.identify(tool, place.task_id, place.call_id, key, salt) for salt in salts]
             if key.value != planning.key.value:
                 other_keys[each.operation_id] = loads(dumps(there[0].key))
-            same += [each] if _asks_again(planning, each, each.maker[1], there) else []
+            # By the key's value, since a function may read the call's id only to log it.
+            is_per_call = tool.scope == "call" or key.value != as_another_call.value
+            same += [each] if _asks_again(planning, each, each.maker[1], there, is_per_call=is_per_call) else []
     # In a redo, a mail that is worded anew is still a second mail.
     any_of_a_redo = [each for each in candidates if each.maker is None and is_confined]
     taken = {other.operation_id for other in state.calls.values() if other is not planning.plan.call}
@@ -71,12 +75,19 @@ def bind_inherited(planning: Planning, binding: Binding) -> Binding | Question |
     return binding._replace(operation_id=chosen.operation_id if chosen else binding.operation_id, other_keys=other_keys)
 
 
-def _asks_again(planning: Planning, inherited: Inherited, made: Call, there: Sequence[Identity]) -> bool:
+def _key_in(planning: Planning, place: KeyIn) -> Key | KeyIn:
+    """The key that the call would have in that place, or the question if it is not yet answered."""
+    key: Key | KeyIn = planning.answers.get(place, place)
+    return key if _IDS.intersection(planning.key.fields_read) else planning.key
+
+
+def _asks_again(
+    planning: Planning, inherited: Inherited, made: Call, there: Sequence[Identity], *, is_per_call: bool
+) -> bool:
     """Whether the call asks for what `made` did. `there` is what the call would have named in that one's place."""
     tool, first_id = planning.tool, (made.plan and made.plan.first_id) or made.operation_id
     if tool.has_key and all(each.operation_id != first_id for each in there):
         return False
-    is_per_call = tool.scope == "call" or "call_id" in planning.key.fields_read
     if (is_per_call or not tool.has_key) and not tool.identifier.same_arguments(planning.arguments, made.arguments):
         return False
     # Where each call is meant to be a new operation, only one of them can stand for an inherited one.
@@ -88,11 +99,11 @@ def _asks_again(planning: Planning, inherited: Inherited, made: Call, there: Seq
 def hold_reworded(state: State, attempt: Attempt, now: Moment, observed: Observed) -> Look | Block | None:
     """A call rule, which asks a person about a follow-up's call that may be an inherited one in other words."""
     call = attempt.call
-    if not (state.left_unknown and attempt.unless_lookalike) or call.operation_id in state.left_unknown:
+    if not (state.left_unknown and attempt.unless_lookalike):
         return None
     other_keys = observed.other_keys.get(call.call_id, {})
     for id, (_, made) in state.still_unknown().items():
-        if attempt.tool.has_shared_key and id not in other_keys:
+        if id == call.operation_id or (attempt.tool.has_shared_key and id not in other_keys):
             continue
         if _roughly(made, _key(made)) != _roughly(call, other_keys.get(id, _key(call))):
             continue

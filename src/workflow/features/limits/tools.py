@@ -86,7 +86,7 @@ class ToolAdmission(Admission):
                 )
             if breaker.is_down and breaker.permit not in held:
                 if breaker.permit.locked():
-                    return Delay(partial(self._await_trial, breaker))
+                    return Delay(partial(self._await_trial, breaker, held))
                 await _take(breaker.permit, held)
         for permit in self._limits.permits(tool):
             if permit not in held:
@@ -95,16 +95,21 @@ class ToolAdmission(Admission):
                 await _take(permit, held)
         return None
 
-    async def _await_trial(self, breaker: "_Breaker") -> None:
-        """Wait briefly for another task's trial of a tool that is down, and pause the tool if that is slow.
+    async def _await_trial(self, breaker: "_Breaker", held: list[asyncio.Semaphore]) -> None:
+        """Wait briefly for the turn to try a tool that is down, and pause the tool if the trial before it is slow.
 
         A trial of a tool that hangs takes its whole timeout, and those behind it must not fill the slots.
         """
         try:
-            async with asyncio.timeout(_TRIAL_WAIT_IN_SLOT_SECONDS), breaker.permit:
-                pass
+            async with asyncio.timeout(_TRIAL_WAIT_IN_SLOT_SECONDS):
+                await breaker.permit.acquire()
         except TimeoutError:
             breaker.paused_until = self._task.now() + _SLOW_TRIAL_PAUSE_SECONDS
+            return
+        if breaker.is_down:  # if it gave the permit back, the waiters would pass it round for ever
+            held.append(breaker.permit)
+        else:
+            breaker.permit.release()
 
     def attempt_ended(self, call: Call, end: AttemptEnd | None) -> None:
         if call.call_id not in self._admitted:

@@ -7,8 +7,8 @@ because it works on SQLite and through PgBouncer, and because a watcher that com
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -86,6 +86,13 @@ class LiveTextObserver(Observer):
     def __init__(self, task: ClaimedTask) -> None:
         self._task = task
         self._live: LiveText | None = None
+
+    @contextmanager
+    def driving(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.heard_text(None)  # a request that is given up ends only after its task has gone
 
     def heard_text(self, text: str | None) -> None:
         state = self._task.state
