@@ -1,5 +1,6 @@
 """A blank log is not made by accident beside the real one."""
 
+import os
 import runpy
 import tempfile
 import uuid
@@ -85,13 +86,31 @@ def test_temporary_folders_are_neither_refused_nor_in_the_way(run_in, tmp_path):
         run_in("temporary")  # nobody made this one for the purpose
 
 
-@pytest.mark.parametrize("url", ["sqlite:///test.db", "sqlite:///{}/workflow.db"])
-def test_another_name_and_a_full_url_are_neither_refused_nor_in_the_way(run_in, tmp_path, url):
-    assert run_in("one", url=url.format(tmp_path / "one")).status == "completed"
-    assert run_in("shop").status == "completed"
-    assert (
-        run_in("shop/two", url=url.format(tmp_path / "shop/two").replace("test.db", "other.db")).status == "completed"
-    )
+@pytest.mark.parametrize("url", ["sqlite:///live.db", "sqlite:///{}/live.db"])
+def test_a_log_counts_under_any_name_and_by_a_full_url(run_in, payments, tmp_path, url):
+    run_in("shop", url=url.format(tmp_path / "shop"))
+    for folder in "shop", "cron":
+        with pytest.raises(DatabaseError, match=r"this app has one in .*/shop/live.db"):
+            run_in(folder)
+    assert len(payments.refunds) == 1
+
+
+@pytest.mark.slow
+def test_a_postgres_log_counts_and_its_password_is_not_kept(run_in, payments, postgres_url):
+    url = make_url(postgres_url)
+    url = url.set(password=url.password or "not-for-the-record")
+    run_in("shop", url=url.render_as_string(False))
+    with pytest.raises(DatabaseError, match=f"this app has one in postgresql://.*{url.database}") as refused:
+        run_in("shop")
+    (record,) = Path(os.environ["WORKFLOW_STATE_DIR"], "apps").iterdir()
+    assert f":{url.password}@" not in record.read_text() + str(refused.value)
+    assert len(payments.refunds) == 1
+
+
+def test_a_full_url_starts_a_second_log(run_in, payments, tmp_path):
+    run_in("shop")
+    run_in("staging", url=f"sqlite:///{tmp_path}/staging/workflow.db")
+    assert len(payments.refunds) == 2
 
 
 @pytest.mark.slow

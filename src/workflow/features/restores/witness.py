@@ -1,6 +1,6 @@
 """What a host remembers of each log, outside the database, so that a restore does not take it back too.
 
-That is each log's latest commit, and the files that each app has used as its log.
+That is each log's latest commit, and the logs that each app has used.
 
 Safety against a crash never depends on it. Nothing here is synced, and a folder that cannot be used stops nothing.
 """
@@ -25,6 +25,7 @@ FOLDER_VARIABLE = "WORKFLOW_STATE_DIR"
 # A witness's file has a mark, then room for that mark's checksum if it is harmless to lose, then the log's place.
 _HARMLESS_AT = 504
 _PLACE_AT = 512
+_SQLITE = "sqlite:///"
 
 
 class Mark(NamedTuple):
@@ -100,44 +101,47 @@ class Witness:
 def refuse_second_file(database: Database, apps: Collection[str]) -> None:
     """Raises DatabaseError if these apps seem to be run from the wrong directory, where they would start a new log.
 
-    They do if a relative URL has led them to a file of the same name before, and that file is still there.
+    They do if the URL is relative, and they have used any other lasting log from this host.
     """
-    if not (database.is_relative and database.path and _is_lasting(database.path)):
+    if not (database.is_relative and _is_lasting(str(database))):
         return
-    known = [path for app in apps for path in _files_of(app)]
-    if others := [path for path in known if path.name == database.path.name]:
+    if others := [url for app in apps for url in _logs_of(app)]:
         raise DatabaseError(
-            f"There is no log in {database}, but this app has one in sqlite:///{others[-1]}. A blank log would repeat "
-            "its side effects. Name that one by its full URL. To start a second log on purpose, run:",
+            f"There is no log in {database}, but this app has one in {others[-1]}. A blank log would repeat its side "
+            "effects. Name that one by its full URL. To start a second log on purpose, run:",
             Command("db upgrade", options=["--db", str(database)]),
         )
 
 
 def note_use(database: Database, apps: Collection[str]) -> None:
-    """Remember that a relative URL led these apps to this log, for `refuse_second_file`."""
-    if not (database.is_relative and database.path and _is_lasting(database.path)):
+    """Remember that these apps have used this log, for `refuse_second_file`."""
+    if not _is_lasting(url := str(database)):
         return
     for app in apps:
-        if database.path not in (known := _files_of(app)):
-            urls = [f"sqlite:///{path}" for path in (*known, database.path)]
+        if url not in (known := _logs_of(app)):
             with suppress(OSError):
                 state_path("apps").mkdir(mode=0o700, parents=True, exist_ok=True)
-                (state_path("apps") / _name(app)).write_text(dumps(urls), encoding="utf-8")
+                (state_path("apps") / _name(app)).write_text(dumps([*known, url]), encoding="utf-8")
 
 
-def _files_of(app: str) -> list[Path]:
-    """The logs on record for this app that still exist. Release 0.2.0 recorded every kind of URL."""
+def _logs_of(app: str) -> list[str]:
+    """The URLs of the lasting logs that this app has used from this host, less the files that are gone."""
     try:
         urls = loads((state_path("apps") / _name(app)).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return []
-    paths = [Path(url.removeprefix("sqlite:///")) for url in urls if url.startswith("sqlite:///")]
-    return [path for path in paths if os.path.exists(path) and _is_lasting(path)]
+    # Release 0.2.0 recorded temporary logs too.
+    return [url for url in urls if _is_lasting(url) and ((path := _file_of(url)) is None or os.path.exists(path))]
 
 
-def _is_lasting(path: Path) -> bool:
-    """False in a folder made under the system's temporary one. Whoever works there means to start afresh."""
-    return _temporary_folder() not in Path(os.path.realpath(path)).parent.parents
+def _is_lasting(url: str) -> bool:
+    """False only for a file in a folder made under the system's temporary one, where a fresh start is meant."""
+    path = _file_of(url)
+    return path is None or _temporary_folder() not in Path(os.path.realpath(path)).parent.parents
+
+
+def _file_of(url: str) -> str | None:
+    return url.removeprefix(_SQLITE) if url.startswith(_SQLITE) else None
 
 
 def _mark_in(file: BinaryIO) -> Mark | None:
