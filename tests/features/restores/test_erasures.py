@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.features.restores.test_recover import copying, session  # noqa: F401
+from tests.features.restores.test_recover import session
 from tests.support.backups import refund, refunding
 from tests.support.log import Log
 from tests.support.payments import drop
@@ -11,7 +11,7 @@ from workflow import Engine, Task, tool
 from workflow.testing import say
 
 
-def test_erasures_are_made_again_under_their_first_names(copying, payments):  # noqa: F811
+def test_erasures_are_made_again_under_their_first_names(copying, payments):
     rig, copy = copying
     with session(rig, payments.tool()) as engine:
         refund(engine, "kept")
@@ -38,7 +38,7 @@ def test_erasures_are_made_again_under_their_first_names(copying, payments):  # 
 
 
 @pytest.mark.slow
-def test_copies_follow_ups_and_pruned_tasks_go_as_they_did(copying, payments):  # noqa: F811
+def test_copies_follow_ups_and_pruned_tasks_go_as_they_did(copying, payments):
     rig, copy = copying
     with session(rig, payments.tool()) as engine:
         refund(engine, "old", tenant="old")
@@ -61,7 +61,7 @@ def test_copies_follow_ups_and_pruned_tasks_go_as_they_did(copying, payments):  
 
 
 @pytest.mark.slow
-def test_a_task_that_cannot_be_erased_yet_is_named(copying, payments):  # noqa: F811
+def test_a_task_that_cannot_be_erased_yet_is_named(copying, payments):
     rig, copy = copying
     payments.cues += [drop]
     with session(rig, payments.tool()) as engine:
@@ -77,7 +77,7 @@ def test_a_task_that_cannot_be_erased_yet_is_named(copying, payments):  # noqa: 
 
 
 @pytest.mark.slow
-def test_no_other_system_is_told_that_an_erased_task_was_cancelled(copying):  # noqa: F811
+def test_no_other_system_is_told_that_an_erased_task_was_cancelled(copying):
     (rig, copy), told = copying, []
 
     @tool(scope="call")

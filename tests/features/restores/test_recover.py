@@ -9,7 +9,7 @@ import pytest
 from tests.support.backups import Backup, refund, refunding, sqlite_backup
 from tests.support.log import error_of
 from tests.support.payments import drop, pay_and_drop
-from tests.support.rig import Rig, codes, data
+from tests.support.rig import codes, data
 from tests.ui.serving import serving
 from workflow import Engine, InputError, Operator
 
@@ -150,22 +150,6 @@ def test_a_file_with_a_bad_row_changes_nothing(rewound, tmp_path):
         assert line.startswith(f"  line {number}: ") and problem in line
     assert "needs the app" in rewound.workflow("recover", "--from", "found.jsonl", exits=2).stderr
     assert rewound.everything_stored() == before
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def copying(request, tmp_path):
-    """A rig, and a function that copies its log and gives the copy's URL."""
-    if request.param == "sqlite":
-        url = request.getfixturevalue("sqlite_log_url")
-        copy = f"sqlite:///{tmp_path}/restored.db"
-        with Rig(url) as rig:
-            yield rig, lambda: sqlite_backup(url.removeprefix("sqlite:///"), tmp_path / "restored.db") or copy
-        return
-    server, copies = request.getfixturevalue("postgres"), []
-    with Rig(request.getfixturevalue("postgres_url")) as rig:
-        yield rig, lambda: copies.append(server.create_database(rig.url)) or copies[-1]
-    for url in copies:
-        server.drop_database(url)
 
 
 @pytest.mark.slow

@@ -93,9 +93,8 @@ class DamagedLog:
                 signer = replace(author, reason=_UNMATCHED)
                 if log.row.status == Status.CANCELLED:
                     signer = _original_author(author, log.state().halt)
-                cancel = partial(self._decisions.apply, decision=TaskDecision(log.row.id, Decision.CANCEL, signer))
-                submit = partial(rewinds.submit_as_cancelled, log=log, author=signer, decisions=self._decisions)
-                self._restored.write(cancel if log.row.id in kept else submit).result()
+                cancel = partial(rewinds.cancel_again, log=log, author=signer, decisions=self._decisions)
+                self._restored.write(cancel).result()
         return len(taken)
 
     def take_denials(self, author: Author | None) -> int:

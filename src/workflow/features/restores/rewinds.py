@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from workflow.common.clock import Moment
-from workflow.common.codes import Decision
+from workflow.common.codes import FINISHED, Decision
 from workflow.common.errors import Command, DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
@@ -30,7 +30,7 @@ from workflow.store.commit import append_all
 from workflow.store.decisions import Author, Decisions, TaskDecision
 from workflow.store.new_tasks import NewTask
 from workflow.store.registry import read_salts
-from workflow.store.tasks import PAGE, Log
+from workflow.store.tasks import PAGE, Log, read_rows
 
 RECOVER = "recover"
 
@@ -176,7 +176,19 @@ def read_operations(connection: Connection, ids: Sequence[str], now: Moment) -> 
     return [read_operation(connection, each, now) for each in ids]
 
 
-def submit_as_cancelled(connection: Connection, log: Log, author: Author, decisions: Decisions) -> None:
+def cancel_again(connection: Connection, log: Log, author: Author, decisions: Decisions) -> None:
+    """Cancel the restored log's copy of a task of the damaged log, unless it has ended.
+
+    Its row is read here, since an earlier cancellation may have ended it, as a child, or started it, as a notice.
+    """
+    row = read_rows(connection, [log.row.id]).get(log.row.id)
+    if row is None:
+        _submit_as_cancelled(connection, log, author, decisions)
+    elif row.status not in FINISHED:
+        decisions.apply(connection, TaskDecision(row.id, Decision.CANCEL, author))
+
+
+def _submit_as_cancelled(connection: Connection, log: Log, author: Author, decisions: Decisions) -> None:
     """Keeps a task that was submitted after the backup from being run again under its id."""
     row, submitted = log.row, log.steps[0]
     if not isinstance(submitted, Submitted):
