@@ -1,7 +1,9 @@
 """A task as the operator reads it: how it stands, why, and the commands that move it on."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from workflow.cli import hints
@@ -33,9 +35,21 @@ def unknown_of(operator: "Operator", task: Task) -> list[str]:
     return [each.id for each in found if each and each.task_id == task.id and each.status is OperationStatus.UNKNOWN]
 
 
+def may_retry(operator: "Operator", task: Task) -> bool:
+    """Whether the task has failed, and `retry` would accept it."""
+    from workflow.audit.timeline import can_be_retried
+    from workflow.wiring import DECISIONS
+
+    store = operator.open()
+    return store.read(lambda connection: can_be_retried(connection, task, DECISIONS, store.clock.moment()))
+
+
 def as_object(task: Task, unknown: Sequence[str] = ()) -> Json:
     """The task as `--json` prints it. `unknown` is its operations whose outcome nobody knows."""
-    return with_full_command(task, task.to_json() | {"unknown_operations": list(unknown)})
+    found = task.to_json() | {"unknown_operations": list(unknown)}
+    if start := later_start(task):
+        found["not_before"] = start.isoformat()
+    return with_full_command(task, found)
 
 
 def with_full_command(task: Task, found: Json) -> Json:
@@ -50,17 +64,27 @@ def answer_text(answer: Any) -> str:
 
 
 def summary(task: Task) -> str:
-    """The task's hold, error or answer, in one line."""
+    """The task's hold, later start, error or answer, in one line."""
     if task.erased:
         return "(erased)"
     if hold := task.blocked or task.waiting:
         until = f" until {hold.until:%Y-%m-%d %H:%M:%S} UTC" if hold.until else ""
         return one_line(f"{hold.reason}{until}{': ' if hold.message else ''}{hold.message}", _MESSAGE_CHARS)
+    if start := later_start(task):
+        return f"waits until {start:%Y-%m-%d %H:%M:%S} UTC (not_before)"
     if task.error:
         return one_line(f"{task.error.code}: {task.error.message}", _MESSAGE_CHARS)
     if task.status is Status.COMPLETED:
         return one_line(answer_text(task.answer), _SUMMARY_CHARS) + tool_errors(task)
     return ""
+
+
+def later_start(task: Task) -> datetime | None:
+    """The `not_before` of a queued task, if that is still to come."""
+    not_before = task.state.submitted and task.state.submitted.not_before
+    if task.status is not Status.QUEUED or not not_before or not_before <= time.time():
+        return None
+    return datetime.fromtimestamp(not_before, UTC)
 
 
 def tool_errors(task: Task) -> str:

@@ -56,7 +56,7 @@ def run(
     Exits 0 if it completed, 1 if it failed or was cancelled, and 3 if it is left unfinished.
     """
     from workflow.cli.progress import LiveOutput
-    from workflow.cli.tasks import as_object
+    from workflow.cli.tasks import as_object, may_retry
     from workflow.definition.app import pick_agent
     from workflow.features.watch.events import Finished
     from workflow.store.new_tasks import new_task_id
@@ -84,7 +84,8 @@ def run(
         if as_json:
             report(dumps(as_object(task, unknown)))
         started = (await engine.timeline(task.id)).started if chosen.starts_tasks else []
-        _conclude(task, unknown, started, live, with_answer=not as_json)
+        can_retry = task.status is Status.FAILED and await helper_threads.call(may_retry, engine.operator, task)
+        _conclude(task, unknown, started, live, with_answer=not as_json, may_retry=can_retry)
         return task.status
 
     raise click.exceptions.Exit(exit_code([with_engine([chosen], db, work, lease=lease)]))
@@ -167,6 +168,7 @@ def resume(
 
     With no ID, that is every unfinished task of the app's agents that no live worker holds. A named task that a live
     worker holds is waited for. The tasks ahead of it in its thread are carried on too, and so is a child's caller.
+    A task that waits for a time over a minute away is listed with that time and left, and the exit code is 3.
     """
     from workflow.cli.progress import Results
 
@@ -234,7 +236,13 @@ def _listing(counts: Counter[Status]) -> str:
 
 
 def _conclude(
-    task: "Task", unknown: Sequence[str], started: Sequence["Started"], live: "LiveOutput", *, with_answer: bool
+    task: "Task",
+    unknown: Sequence[str],
+    started: Sequence["Started"],
+    live: "LiveOutput",
+    *,
+    with_answer: bool,
+    may_retry: bool,
 ) -> None:
     """Print the end of `run`: the answer, or else what went wrong and what to do."""
     from workflow.cli.tasks import answer_text, outcome, tool_errors
@@ -257,9 +265,9 @@ def _conclude(
     if undo := next((each for each in started if each.role == Role.UNDO and each.depth == 1), None):
         note(f"For what was undone, see: {hints.command('show', ids=[undo.id])}")
         return
-    if task.status is Status.FAILED:
+    if may_retry:
         note(f"To continue from its last good step: {hints.command('retry', ids=[task.id])}")
-    if task.status is not Status.CANCELLED:
+    if may_retry or task.status not in FINISHED:
         lead = "Then" if task.status in (Status.FAILED, Status.BLOCKED) else "To go on"
         note(f"{lead}: {hints.command('resume', ids=[task.id])}")
 

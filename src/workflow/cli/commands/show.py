@@ -35,10 +35,8 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
 
     ID is that of a task, an operation, a call, a response or a request. Sensitive values are masked.
     """
-    from workflow.audit.timeline import can_be_retried
-    from workflow.cli.tasks import with_full_command
+    from workflow.cli.tasks import may_retry, with_full_command
     from workflow.engine.operator import Operator
-    from workflow.wiring import DECISIONS
 
     if attempt and not turn:
         raise InputError("--attempt picks one of a turn's requests. Name the turn with --request.")
@@ -50,10 +48,9 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
             timeline = operator.timeline(id)
             say_json(with_full_command(timeline.task, timeline.to_json()))
         else:
-            timeline, store = operator.timeline(id), operator.open()
-            now = store.clock.moment()
-            may_retry = store.read(lambda connection: can_be_retried(connection, timeline.task, DECISIONS, now))
-            for line in chain(_lines(timeline, full), _standing(timeline, may_retry=may_retry)):
+            timeline = operator.timeline(id)
+            standing = _standing(timeline, may_retry=may_retry(operator, timeline.task))
+            for line in chain(_lines(timeline, full), standing):
                 # Indented, so that a line feed in someone's text cannot pass for a line of ours.
                 say(line.replace("\n", f"\n{_INDENT}| "))
 
@@ -81,6 +78,8 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
         key = "" if row["key"] is None else f" key {brief(row['key'])}"
         settled = f" by {row['settled_by']}" if row["settled_by"] else ""
         elsewhere = "" if row["task_id"] == timeline.task.id else f", in task {row['task_id']}"
+        if not row["task_id"]:
+            elsewhere = ", put back after a restore"
         state = f"{row['status']}{settled} (attempts: {row['attempts']}{elsewhere})"
         yield f"  {row['operation_id']} {row['tool']}{key}: {state}"
     if timeline.started:
@@ -140,7 +139,7 @@ def _mismatch(mismatch: Mismatch) -> Iterator[str]:
 
 
 def _standing(timeline: Timeline, *, may_retry: bool) -> Iterator[str]:
-    from workflow.cli.tasks import details
+    from workflow.cli.tasks import details, later_start
 
     task = timeline.task
     if timeline.retrieval:
@@ -153,6 +152,8 @@ def _standing(timeline: Timeline, *, may_retry: bool) -> Iterator[str]:
             yield f"  call {hold.call_id}: {hold.tool} {dumps(hold.arguments)}"
         if hold.until:
             yield f"  until {hold.until:%Y-%m-%d %H:%M:%S} UTC"
+    if start := later_start(task):
+        yield f"It waits until {start:%Y-%m-%d %H:%M:%S} UTC (not_before)."
     own = (row for row in timeline.operations if row["task_id"] == task.id)
     yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"])
     if may_retry:
