@@ -13,7 +13,7 @@ REPORTS = {
           t.status AS task_status,
           (SELECT c.arguments FROM workflow_audit_calls c WHERE c.task_id = v.task_id AND c.call_id = v.call_id)
             AS arguments
-        FROM workflow_audit_operations v JOIN workflow_audit_tasks t ON t.task_id = v.task_id
+        FROM workflow_audit_operations v LEFT JOIN workflow_audit_tasks t ON t.task_id = v.task_id
         WHERE v.status IN ('started', 'unknown', 'pending'){filters}
         ORDER BY v.started_at, v.operation_id""",
         "started_at",

@@ -144,7 +144,10 @@ class Operator:
         return set_paused(self.open(), name, self._records.author(by, reason), paused=False)
 
     def unknown_operations(self) -> dict[str, builtins.list[str]]:
-        """The ids of operations whose outcome nobody knows, by the task that attempted them, even if cancelled."""
+        """The ids of operations whose outcome nobody knows, by the task that attempted them, even if cancelled.
+
+        Those that were put back after a restore have no task, and are under "".
+        """
         return self.open().read(unknown_by_task)
 
     def approve(
@@ -429,6 +432,8 @@ def _deliver(records: Records, report: deliveries.Report, author: Author, *, dry
     """Store a pending operation's outcome, or only check it, and return the operation as it leaves it."""
     if child := records.open().read(partial(child_of, operation_id=report.operation_id)):
         raise DecisionRefused(f"Task {child} gives that operation its outcome. To end it:", Command("cancel", [child]))
+    if operation := records.operation(report.operation_id):
+        verdicts.refuse_without_task(operation)
 
     def settle(masked: str | None, reason: str | None) -> Operation:
         store, event = records.open(), author.event(DELIVER) | {"message": reason}

@@ -120,13 +120,24 @@ def _resolvable(operation: Operation | None, finding: Finding) -> Operation:
     """The operation, if it exists and has a task. Raises NotFound or DecisionRefused."""
     if operation is None:
         raise NotFound(f"There is no operation {finding.operation_id}. See:", Command("list", options=["--unknown"]))
-    if operation.task_id == NO_TASK:
-        raise DecisionRefused(
-            f"Operation {operation.id} was put back after a restore, and no task waits for its outcome. "
-            "The next task that asks for it will. If it happened, record that now:",
-            Command("recover", options=["--from", "FILE"]),
-        )
+    refuse_without_task(operation)
     return operation
+
+
+def refuse_without_task(operation: Operation) -> None:
+    """Raises DecisionRefused if the operation was put back after a restore, and so has no task to take an outcome."""
+    if operation.task_id != NO_TASK:
+        return
+    if not operation.unsettled:
+        raise DecisionRefused(
+            f"Operation {operation.id} has already {operation.status}. It was put back after a restore. See:",
+            Command("export", ["operations"]),
+        )
+    raise DecisionRefused(
+        f"Operation {operation.id} was put back after a restore, and no task waits for its outcome. "
+        "The next task that asks for it will. If it happened, record that now:",
+        Command("recover", options=["--from", "FILE"]),
+    )
 
 
 def _refusal(operation: Operation, refused: Refused) -> DecisionRefused:

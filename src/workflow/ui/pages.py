@@ -168,7 +168,12 @@ class _Site:
         return RedirectResponse(f"{formats.url('/', q=typed.strip())}#tasks", 303, _HEADERS)
 
     def _place_of(self, connection: "Connection", id: str) -> str:
-        task_id, kind = find_task(connection, id)
+        try:
+            task_id, kind = find_task(connection, id)
+        except NotFound:
+            # One that was put back after a restore has a page, though it has no task.
+            overview.read_operation_history(connection, id, 1, 0)
+            return f"/operations/{id}"
         if kind == "task":
             return formats.task_url(task_id)
         if kind == "operation":

@@ -37,12 +37,13 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
     from workflow.cli.tasks import Listing, as_object, details, summary, tally
     from workflow.common.codes import FINISHED
     from workflow.engine.operator import Operator
+    from workflow.ledger.operation import NO_TASK
 
     filters = options.given(chosen)
     with Operator(db, masked=True) as operator:
         unknown = operator.unknown_operations()
         tasks = _among(operator, unknown, filters) if only_unknown else operator.each(newest_first=True, **filters)
-        unlisted, shown, listing, advice = set(unknown), 0, Listing(), []
+        unlisted, shown, listing, advice = unknown.keys() - {NO_TASK}, 0, Listing(), []
         widths = [0] * (len(_HEADER) - 1)
         for page in in_pages(islice(tasks, limit), _ROWS_AT_ONCE):
             if as_json:
@@ -71,6 +72,9 @@ def list_tasks(only_unknown: bool, limit: int | None, db: str | None, as_json: b
         if ended := sum(task.status in FINISHED for task in others):
             left = f"Not shown: {counted(ended, 'ended task')} with a side effect whose outcome is unknown."
             note(f"{left} See: {hints.command('list', '--unknown')}")
+        if put_back := len(unknown.get(NO_TASK, ())):
+            left = f"Not shown: {counted(put_back, 'side effect')} of no task, put back after a restore as unknown."
+            note(f"{left} See: {hints.command('audit', 'unsettled')}")
 
 
 @click.command()
