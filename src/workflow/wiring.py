@@ -61,6 +61,7 @@ RULES = Rules(
         careful.doubt_first,
         # Last, since a child is in the log, and so is never in doubt.
         child_rules.start_instead,
+        undo_rules.undo_child_instead,
     ),
     for_unknown_outcome=(careful.doubt_further,),
     side_by_side=(child_rules.runs_side_by_side,),

@@ -91,6 +91,7 @@ class Attempt:
     policy: Policy
     unless_lookalike: bool = False
     ask_approval: bool = False  # first ask the tool whether this call needs a person
+    skips_hooks: bool = False  # what runs `instead` has guards of its own
     along: FeatureAction | None = None  # stored together with the start
     instead: FeatureAction | None = None  # once the call is allowed, this takes the place of the tool
 

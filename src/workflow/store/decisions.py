@@ -62,6 +62,7 @@ class Judged(NamedTuple):
     log: Log
     state: State
     steps: Sequence[Step]
+    is_locked: bool = False  # it is about to be stored, so a check may take locks of its own
 
 
 class Halt(NamedTuple):
@@ -89,14 +90,14 @@ class Decisions:
         row = read_row(connection, decision.task_id, lock=lock)
         if decision.at_seq not in (None, row.last_seq):
             raise DecisionRefused(f"Task {row.id} has moved on. See:", Command("show", [row.id]))
-        return self.check_log(connection, read_logs(connection, [row])[0], decision)
+        return self.check_log(connection, read_logs(connection, [row])[0], decision, is_locked=lock)
 
-    def check_log(self, connection: Connection, log: Log, decision: TaskDecision) -> Judged:
+    def check_log(self, connection: Connection, log: Log, decision: TaskDecision, *, is_locked: bool = False) -> Judged:
         """`check`, for a caller that has read the logs of many tasks at once."""
         row, author, state = log.row, decision.author, log.state()
         step = judge(state, Status(row.status), decision.action, decision.call_id, decision.without)
         step = changed(step, message=author.reason, origin=author.origin)
-        judged = Judged(decision, log, state, steps_of(state, step, decision.amendment, author.now.at))
+        judged = Judged(decision, log, state, steps_of(state, step, decision.amendment, author.now.at), is_locked)
         for check in self.checks:
             check(connection, judged)
         return judged

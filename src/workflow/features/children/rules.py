@@ -68,7 +68,7 @@ def mark_child(planning: Planning, binding: Binding) -> Binding | None:
 
 
 def start_instead(state: State, attempt: Attempt, now: Moment, observed: Observed) -> CallAction | None:
-    if not attempt.tool.is_child:
+    if not attempt.tool.is_child or attempt.call.step.undoes:
         return None
     calls = state.calls.values()
     if len(calls) > MAX_CHILDREN and sum(call.is_child and call.attempt > 0 for call in calls) >= MAX_CHILDREN:

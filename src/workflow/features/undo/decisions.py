@@ -8,13 +8,12 @@ from sqlalchemy import Connection
 
 from workflow.common.codes import FINISHED, Decision, Role, Status
 from workflow.common.errors import Command, DecisionRefused
-from workflow.database import queue
 from workflow.database.tables import events
 from workflow.features.masking.masker import masker_of
-from workflow.features.undo.storage import undone_within
+from workflow.features.undo.storage import lock_operations, queue_undo, undone_replays, undone_within
 from workflow.features.undo.tasks import undo_of
 from workflow.ledger.identity import started_id
-from workflow.store.commit import Append, Commit, CommitPart, Stage, append_all
+from workflow.store.commit import Append, Commit, CommitPart, Stage
 from workflow.store.decisions import Author, Judged
 from workflow.store.tasks import Log, TaskRow, read_logs, read_row, read_rows, started_by
 
@@ -57,11 +56,11 @@ def apply_undo(connection: Connection, task_id: str, author: Author) -> str:
     earlier = [each for each in started_by(connection, task_id) if each.role == Role.UNDO]
     if unfinished := [each.id for each in earlier if each.status not in FINISHED]:
         return unfinished[0]
-    new, masker = undo_of(log.state(), started_id(Role.UNDO, task_id, len(earlier))), masker_of(log)
-    append_all(connection, [new.queued(author.by, author.now.at, masker)])
+    state, masker = log.state(), masker_of(log)
+    new = undo_of(state, started_id(Role.UNDO, task_id, len(earlier)))
+    queue_undo(connection, new.queued(author.by, author.now.at, masker), state)
     reason = author.reason and masker.text(author.reason)
     connection.execute(events.insert().values(author.event(UNDO) | {"task_id": task_id, "message": reason}))
-    queue.notify(connection)
     return new.id
 
 
@@ -80,12 +79,21 @@ class UndoToo(CommitPart):
 
 
 def refuse_retry_after_undo(connection: Connection, judged: Judged) -> None:
+    """Raises DecisionRefused if a failed task would go on believing in an effect that an undo may have reversed."""
     row = judged.log.row
-    is_retry_of_failed = judged.decision.action is Decision.RETRY and row.status == Status.FAILED
-    if (
-        is_retry_of_failed
-        and row.role not in (Role.UNDO, Role.NOTICE)
-        and (undone := undone_within(connection, row.id))
-    ):
+    if judged.decision.action is not Decision.RETRY or row.status != Status.FAILED:
+        return
+    if row.role not in (Role.UNDO, Role.NOTICE) and (undone := undone_within(connection, row.id)):
         what = f"Task {row.id}" if undone == row.id else f"The child {undone} of task {row.id}"
         raise DecisionRefused(f"{what} has been undone, and its model does not know that. Submit a new task.")
+    if not row.redo_of:  # only a redo stops counting on what it was given when it fails
+        return
+    if judged.is_locked:  # so that an undo either comes first, or finds that the redo counts on them again
+        calls = judged.state.calls.values()
+        lock_operations(connection, {call.operation_id for call in calls if call.operation_id and call.is_replayed})
+    if outdated := undone_replays(connection, judged.state):
+        raise DecisionRefused(
+            f"Task {row.id} was given an earlier result of {outdated[0].tool}, and its model does not know that an "
+            "undo has been asked for since. Redo its row again, or submit a new task. See:",
+            Command("show", [row.id]),
+        )

@@ -6,15 +6,15 @@ from sqlalchemy import Connection
 
 from workflow.common.codes import FINISHED, Role, Status
 from workflow.features.children.rules import task_id_for
-from workflow.features.undo.storage import undone_within
+from workflow.features.undo.storage import undone_replays, undone_within
 from workflow.log import steps
 from workflow.loop.fold import fold
-from workflow.loop.state import State
+from workflow.loop.state import Call, State
 from workflow.store.tasks import Log, called_by, read_logs
 
 _UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
 _BEING_UNDONE = "An earlier task is being undone, so do not count on the effects of these calls: {calls}."
-_CHILD_UNDONE = "An undo was asked for what these calls did, or for part of it, so do not count on it: {calls}."
+_UNDO_ASKED = "An undo was asked for what these calls did, or for part of it, so do not count on it: {calls}."
 
 
 def news_of_undos(connection: Connection, parent: Log) -> str | None:
@@ -26,24 +26,36 @@ def news_of_undos(connection: Connection, parent: Log) -> str | None:
         undos = [log.state() for log in read_logs(connection, [row for row in own if row.role == Role.UNDO])]
         children = [row for row in own if row.role == Role.CHILD and row.status == Status.COMPLETED]
         children_undone = {row.id for row in children if undone_within(connection, row.id)}
-        if undos or children_undone:
+        outdated = _outdated_for_a_redo(connection, task_id, stored)
+        if undos or children_undone or outdated:
             told = " ".join(_note_in(later) for _, later in line[place + 1 :])
-            notes += [note for note in _notes(fold(task_id, stored), undos, children_undone) if note not in told]
+            news = _notes(fold(task_id, stored), undos, children_undone | outdated)
+            notes += [note for note in news if note not in told]
     return " ".join(notes) or None
 
 
-def _notes(earlier: State, undos: Sequence[State], children_undone: Collection[str]) -> list[str]:
+def _outdated_for_a_redo(connection: Connection, task_id: str, stored: Sequence[steps.Step]) -> set[str]:
+    """The children and operations that a redo was given, and that may have been undone with its row's first task."""
+    if not (stored and isinstance(stored[0], steps.Submitted) and steps.REDO in (stored[0].value() or {})):
+        return set()
+    return {_target_of(call) for call in undone_replays(connection, fold(task_id, stored))}
+
+
+def _target_of(call: Call) -> str:
+    """The id that an undo of the call names."""
+    return task_id_for(call) if call.is_child else call.operation_id or ""
+
+
+def _notes(earlier: State, undos: Sequence[State], in_doubt: Collection[str]) -> list[str]:
     """The sentences that correct an earlier task's history, which shows effects that have been reversed since."""
     undone = {call.step.undoes for undo in undos for call in undo.calls.values() if call.is_known_done}
     targets = {
-        f"{call.tool} ({call.step.wire_id or call.call_id})": task_id_for(call) if call.is_child else call.operation_id
+        f"{call.tool} ({call.step.wire_id or call.call_id})": _target_of(call)
         for call in earlier.calls.values()
         if call.operation_id
     }
     calls = {_UNDONE: [call for call, target in targets.items() if target in undone]}
-    calls[_CHILD_UNDONE] = [
-        call for call, target in targets.items() if target in children_undone and target not in undone
-    ]
+    calls[_UNDO_ASKED] = [call for call, target in targets.items() if target in in_doubt and target not in undone]
     if any(undo.status not in FINISHED for undo in undos):
         calls[_BEING_UNDONE] = [call for call, target in targets.items() if target not in undone]
     return [note.format(calls=", ".join(named)) for note, named in calls.items() if named]

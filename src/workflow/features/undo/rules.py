@@ -34,7 +34,7 @@ from workflow.runtime.planning import Binding, Planning
 
 @dataclass(frozen=True, slots=True)
 class IsShared(Question):
-    """Whether a task that made an operation, or was given its result, still counts on it."""
+    """Whether a task still counts on an operation that it made, was given, or heard of in a child's answer."""
 
     operation_id: str
     owner: str
@@ -43,9 +43,10 @@ class IsShared(Question):
 
 @dataclass(frozen=True, slots=True)
 class IsGivenUp(Question):
-    """Whether an undo was asked for a task, for a task above it, or for a child that it counts on."""
+    """Whether an undo, asked for or begun, may have made a child's answer untrue."""
 
     task_id: str
+    version: int  # of the operation that it answers, as for `IsShared`
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +139,7 @@ def unless_undone(state: State, replay: Replay, now: Moment, observed: Observed)
         # The engine's undo wants nothing but that the operation is undone.
         return replace(replay, any_arguments=True) if call.step.undoes else None
     if call.is_child:  # its operation only stands for the child's, and has no undo of its own
-        if (question := IsGivenUp(task_id_for(call))) not in observed.answers:
+        if (question := IsGivenUp(task_id_for(call), operation.version)) not in observed.answers:
             return question
         message = "This was carried out before, and an undo has been asked for since. It is not done again."
         return (
@@ -164,8 +165,6 @@ def unless_undone(state: State, replay: Replay, now: Moment, observed: Observed)
 def check_target(state: State, attempt: Attempt, now: Moment, observed: Observed) -> CallAction | None:
     """Lets an undo start only for a success that is its to undo."""
     call = attempt.call
-    if call.step.undoes and attempt.tool.is_child:
-        return UndoChild(attempt)  # each of its undos has guards of its own
     if not (call.plan and call.plan.undoes):
         return None
     target, is_shared = observed.operations[call.plan.undoes], False
@@ -187,6 +186,13 @@ def check_target(state: State, attempt: Attempt, now: Moment, observed: Observed
         message = f"Another task was given the result of operation {target.id}, so it stays."
         return outcomes.refusal(state, call, CallError.STILL_IN_USE, message)
     return replace(attempt, along=MarkTarget(call))
+
+
+def undo_child_instead(state: State, attempt: Attempt, now: Moment, observed: Observed) -> Attempt | None:
+    """Gives the undo of a child to a task. The child's tool is asked nothing, since each undo has guards of its own."""
+    if not (attempt.call.step.undoes and attempt.tool.is_child):
+        return None
+    return replace(attempt, instead=UndoChild(attempt), ask_approval=False, skips_hooks=True)
 
 
 def _until_settled(state: State, call: Call, other: Operation, now: Moment) -> Wait | Block | Write:

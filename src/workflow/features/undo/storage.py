@@ -2,6 +2,9 @@
 
 A replay is stored only if its operation is still at the version that was read, and each start of an undo raises that
 version. So either the undo finds that another task was given the result, or that task finds the undo.
+
+A child's answer stands for all that the child made or was given, so a task that counts on the answer counts on those
+too. The version of the child's own operation is raised as soon as an undo that bears on it is asked for.
 """
 
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
@@ -13,39 +16,47 @@ from sqlalchemy import Connection, bindparam, select, text
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Role, Status
+from workflow.common.paging import in_pages
 from workflow.common.text import dumps, loads
+from workflow.database import queue
 from workflow.database.store import Store
 from workflow.database.tables import operations, undo_tools
 from workflow.definition.agent import Agent
+from workflow.features.children.rules import task_id_for
 from workflow.features.undo.rules import IsGivenUp, IsShared, LatestGeneration, MarkTarget
-from workflow.ledger.identity import generation_id
+from workflow.ledger.identity import generation_id, started_id
 from workflow.ledger.operation import SUCCEEDED, Operation, Undo, must, transition
 from workflow.ledger.storage import Stale, latest_generation, read_operation
 from workflow.loop.actions import Write
+from workflow.loop.state import Call, State
 from workflow.runtime.claimed import ClaimedTask
-from workflow.store.commit import Append, Commit, CommitPart, Stage, Unchanged
-from workflow.store.tasks import descendants
+from workflow.store.commit import Append, Commit, CommitPart, Stage, StartTask, Unchanged, append_all
+from workflow.store.tasks import PAGE, TaskRow, descendants, read_logs, read_rows
 
 # The event, among those of an operation's own task, that stands for a replay whose steps were pruned.
 PRUNE_COPY = "prune_copy"
 
-# A task gives up what it made or was given once an undo is asked for, of itself or of a task above it.
+# The undos that were asked for, of a task or of one above it.
 # With a join in place of the `IN`, SQLite may read every task.
-_HAS_GIVEN_UP = """EXISTS (
+_UNDOS_ASKED = """
     WITH RECURSIVE line(id) AS (
         SELECT {task}
         UNION ALL SELECT t.caller_id FROM workflow_tasks t JOIN line ON t.id = line.id WHERE t.role = 'child'
     )
-    SELECT 1 FROM workflow_tasks u
-    WHERE u.caller_id IN (SELECT id FROM line) AND u.role = 'undo' AND u.status <> 'cancelled'
-)"""
-# The operations that were given to a task, `p.task_id`, which still counts on them. It does until it gives them up or,
-# if it is a redo of their maker's row, until it has finished.
-_GIVEN_AND_COUNTED_ON = f"""
-    SELECT p.operation_id FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
+    SELECT 1 FROM workflow_tasks u WHERE u.caller_id IN (SELECT id FROM line) AND u.role = 'undo'
+"""
+# A task gives up what it made or was given once there is such an undo.
+_HAS_GIVEN_UP = f"EXISTS ({_UNDOS_ASKED} AND u.status <> 'cancelled')"
+# The operations of other tasks that were given to a task.
+_GIVEN = """
+    SELECT p.operation_id, p.task_id
+    FROM workflow_steps p JOIN workflow_steps o ON o.task_id = p.task_id AND o.seq > p.seq
         JOIN workflow_operations given ON given.id = p.operation_id
     WHERE p.kind = 'tool_planned' AND p.task_id <> given.task_id
         AND o.operation_id = p.operation_id AND o.kind = 'function_call_output' AND o.status = 'replayed'
+"""
+# A task counts on those until it gives them up or, if it is a redo of their maker's row, until it has finished.
+_GIVEN_AND_COUNTED_ON = f"""{_GIVEN}
         AND NOT {_HAS_GIVEN_UP.format(task="p.task_id")}
         AND NOT EXISTS (
             SELECT 1 FROM workflow_tasks t, workflow_tasks maker WHERE t.id = p.task_id AND maker.id = given.task_id
@@ -58,9 +69,28 @@ _STILL_IN_USE = text(f"""
     UNION ALL SELECT 1 FROM workflow_tasks o WHERE o.id = :owner AND NOT {_HAS_GIVEN_UP.format(task="o.id")}
     LIMIT 1
 """)
-
-
-_IS_GIVEN_UP = text(f"SELECT 1 FROM workflow_tasks c WHERE c.id = :id AND {_HAS_GIVEN_UP.format(task='c.id')}")
+# Each child whose answer rests on an operation, with each unfinished redo that may have been given that answer. No
+# other task can be, since a child's operation belongs to one call. `CROSS JOIN` keeps SQLite to this order of tables.
+_ANSWERS_AND_REDOS = text(f"""
+    WITH RECURSIVE users(id) AS (
+        SELECT CAST(:owner AS TEXT)
+        UNION SELECT task_id FROM ({_GIVEN} AND p.operation_id = :id) replays
+        UNION SELECT t.caller_id FROM users CROSS JOIN workflow_tasks t
+            WHERE t.id = users.id AND t.role = 'child' AND t.status = 'completed'
+    )
+    SELECT child.id AS child, redo.id AS redo
+    FROM users CROSS JOIN workflow_tasks child CROSS JOIN workflow_tasks maker CROSS JOIN workflow_tasks redo
+    WHERE child.id = users.id AND child.role = 'child' AND maker.id = child.caller_id
+        AND redo.redo_of = COALESCE(maker.redo_of, maker.id) AND redo.finished_at IS NULL
+""")
+_ANY_UNDO_ASKED = text(_UNDOS_ASKED.format(task="CAST(:id AS TEXT)"))
+# Those of a task's effects, made or given, whose undo has started and has not failed. `task_id` is the undo's.
+_UNDONE_EFFECTS = text("""
+    SELECT effect.id, undo.task_id
+    FROM workflow_steps s CROSS JOIN workflow_operations effect CROSS JOIN workflow_operations undo
+    WHERE s.task_id = :id AND s.kind = 'function_call_output' AND s.status IN ('ok', 'replayed')
+        AND effect.id = s.operation_id AND undo.id = effect.undo_id AND undo.status <> 'failed'
+""")
 _PUT_UNDO = text("""
     INSERT INTO workflow_undo_tools (agent, tool, undo, parameters) VALUES (:agent, :tool, :undo, :parameters)
     ON CONFLICT (agent, tool) DO UPDATE SET undo = excluded.undo, parameters = excluded.parameters
@@ -68,8 +98,50 @@ _PUT_UNDO = text("""
 
 
 def is_shared(connection: Connection, operation_id: str, owner: str) -> bool:
-    """Whether a task that made it or was given it still counts on it. A finished redo of the same row does not."""
-    return connection.scalar(_STILL_IN_USE, {"id": operation_id, "owner": owner}) is not None
+    """Whether a task still counts on an operation that it made, was given, or heard of in a child's answer.
+
+    A finished redo of the same row does not.
+    """
+    values = {"id": operation_id, "owner": owner}
+    if connection.scalar(_STILL_IN_USE, values) is not None:
+        return True
+    return any(
+        started_id(Role.CHILD, given) == row.child
+        for row in connection.execute(_ANSWERS_AND_REDOS, values).all()
+        for given in replays_counted_on(connection, [row.redo])
+    )
+
+
+def is_given_up(connection: Connection, child_id: str) -> bool:
+    """Whether a child's answer may no longer be true.
+
+    That is so once an undo was asked for it, above it or within it, even one that was cancelled, which may have done
+    part of its work. It is also so once an outside task has undone one of its effects.
+    """
+    if connection.scalar(_ANY_UNDO_ASKED, {"id": child_id}) or undone_within(connection, child_id):
+        return True
+    below = descendants(connection, [child_id])
+    family = {child_id, *(each.id for each in below)}
+    effects = (connection.execute(_UNDONE_EFFECTS, {"id": id}).all() for id in _believed(child_id, below))
+    return any(row.task_id not in family for rows in effects for row in rows)
+
+
+def undone_replays(connection: Connection, state: State) -> list[Call]:
+    """The calls of a task that were given a result which may no longer stand, unless it undid that itself."""
+    rows = connection.execute(_UNDONE_EFFECTS, {"id": state.task_id}).all()
+    undone = {row.id for row in rows if row.task_id != state.task_id}
+    return [
+        call
+        for call in state.calls.values()
+        if call.is_replayed
+        and (is_given_up(connection, task_id_for(call)) if call.is_child else call.operation_id in undone)
+    ]
+
+
+def lock_operations(connection: Connection, ids: Collection[str]) -> None:
+    for page in in_pages(sorted(ids), PAGE):
+        rows = select(operations.c.id).where(operations.c.id.in_(page)).order_by(operations.c.id)
+        connection.execute(rows.with_for_update()).all()
 
 
 def replays_counted_on(connection: Connection, task_ids: Sequence[str]) -> set[str]:
@@ -82,9 +154,7 @@ def answer_is_shared(connection: Connection, question: IsShared, now: Moment) ->
 
 
 def answer_is_given_up(connection: Connection, question: IsGivenUp, now: Moment) -> bool:
-    return bool(
-        connection.scalar(_IS_GIVEN_UP, {"id": question.task_id}) or undone_within(connection, question.task_id)
-    )
+    return is_given_up(connection, question.task_id)
 
 
 def answer_latest_generation(connection: Connection, question: LatestGeneration, now: Moment) -> int:
@@ -110,6 +180,38 @@ class UndoMark(CommitPart):
             # Only these two, since an erasure or a new mask may have changed what is shown, and not the version.
             row = operations.update().where(operations.c.id == marked.id)
             commit.connection.execute(row.values(version=marked.version, undo_id=marked.undo_id))
+
+
+@dataclass(frozen=True, slots=True)
+class StartUndo(StartTask):
+    """The undo of the task that ends in this commit."""
+
+    subject: State
+
+    @classmethod
+    def store(cls, commit: Commit, parts: Sequence[tuple[Append, Self]]) -> None:
+        for _, part in parts:
+            queue_undo(commit.connection, part.queued, part.subject)
+
+
+def queue_undo(connection: Connection, queued: Append, subject: State) -> None:
+    """Store the undo of a task, and raise the version of each child's answer that it may make untrue.
+
+    Those are the answers of the task's children, its own, and those of the children above it.
+    """
+    answers = {call.operation_id for call in subject.calls.values() if call.is_child and call.operation_id}
+    state = subject
+    while state.submitted and state.submitted.answers:
+        answers.add(state.submitted.answers)
+        if not (callers := read_rows(connection, [state.submitted.caller or ""])):
+            break  # a restored log may have lost it
+        state = read_logs(connection, [*callers.values()])[0].state()
+    lock_operations(connection, answers)
+    for page in in_pages(sorted(answers), PAGE):
+        given = operations.update().where(operations.c.id.in_(page), operations.c.status == SUCCEEDED)
+        connection.execute(given.values(version=operations.c.version + 1))
+    append_all(connection, [queued])
+    queue.notify(connection)
 
 
 async def mark_target(task: ClaimedTask, action: MarkTarget) -> AsyncIterator[Write]:
@@ -170,10 +272,15 @@ def present_operation(connection: Connection, first_id: str, now: Moment) -> Ope
 
 
 def undone_within(connection: Connection, task_id: str) -> str | None:
-    """The id of this task or of one that it counts on, if an undo was asked for that.
+    """The id of this task or of one that it counts on, if an undo was asked for that."""
+    below = descendants(connection, [task_id])
+    believed = _believed(task_id, below)
+    return next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), None)
+
+
+def _believed(task_id: str, below: Sequence[TaskRow]) -> set[str]:
+    """The ids of a task and of those below it that it counts on.
 
     A child that failed may have undone itself, but its parent was never told that it had succeeded.
     """
-    below = descendants(connection, [task_id])
-    believed = {task_id, *(each.id for each in below if each.role == Role.CHILD and each.status == Status.COMPLETED)}
-    return next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), None)
+    return {task_id, *(each.id for each in below if each.role == Role.CHILD and each.status == Status.COMPLETED)}

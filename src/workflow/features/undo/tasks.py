@@ -19,7 +19,7 @@ from workflow.definition.tool import Tool
 from workflow.features.children.rules import task_id_for
 from workflow.features.children.tasks import hand_over
 from workflow.features.undo.rules import UndoChild
-from workflow.features.undo.storage import UndoTool, is_shared, is_undone, read_undos, undos_of
+from workflow.features.undo.storage import StartUndo, UndoTool, is_given_up, is_shared, is_undone, read_undos, undos_of
 from workflow.ledger.identity import started_id
 from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
 from workflow.ledger.storage import read_operation
@@ -28,11 +28,10 @@ from workflow.loop import outcomes
 from workflow.loop.actions import FeatureAction, Observed, Write
 from workflow.loop.state import Call, State
 from workflow.runtime.claimed import ClaimedTask
-from workflow.store.commit import StartTask
 from workflow.store.decisions import Halt
 from workflow.store.first_calls import read_first_call
 from workflow.store.new_tasks import NewTask, task_about
-from workflow.store.tasks import called_by, read_logs
+from workflow.store.tasks import read_logs, read_rows
 
 Undos = Mapping[tuple[str, str], UndoTool]
 # These leave nothing for a retry to do.
@@ -67,7 +66,7 @@ def undo_of(subject: State, task_id: str) -> NewTask:
     )
 
 
-def undo_after_end_task(halt: Halt) -> StartTask | None:
+def undo_after_end_task(halt: Halt) -> StartUndo | None:
     """The undo that follows when a tool has raised `EndTask`."""
     state, agent = halt.state, halt.agent
     if not (state.ended_by_tool and agent and state.status is Status.FAILED and state.role in (None, Role.CHILD)):
@@ -76,7 +75,7 @@ def undo_after_end_task(halt: Halt) -> StartTask | None:
     if not any(_has_effect(call) and _can_undo(agent, _tool_of(agent, call), undos) for call in state.calls.values()):
         return None
     new = undo_of(state, started_id(Role.UNDO, state.task_id, 0))
-    return StartTask(new.queued(halt.actor, halt.now.at, halt.masker))
+    return StartUndo(new.queued(halt.actor, halt.now.at, halt.masker), state)
 
 
 async def undo_child(task: ClaimedTask, action: UndoChild) -> AsyncIterator[Write]:
@@ -133,13 +132,27 @@ async def conclude_undo(task: ClaimedTask, _: ConcludeUndo) -> AsyncIterator[Wri
 async def _conclusion(task: ClaimedTask) -> Write:
     """What stands is read from the operations, so it is named whatever kept it from being undone."""
     state, subject = task.state, _subject(task)
-    outputs = [(state.calls[output.call_id].step.undoes, output.code) for output in state.outputs_since_retry]
-    in_use = [target for target, code in outputs if code == CallError.STILL_IN_USE]
-    answer: Json = {"undone": [target for target, code in outputs if not code], "still_in_use": in_use}
     standing = await task.store.read_async(partial(_still_standing, subject=subject, now=task.moment()))
+    shared = {each["operation_id"] for each in standing if each["reason"] == "in_use"}
+    undone, in_use = list[str | None](), list[str | None]()
+    for output in state.outputs_since_retry:
+        call = state.calls[output.call_id]
+        if output.code == CallError.STILL_IN_USE:
+            in_use.append(call.step.undoes)
+        elif not output.code:
+            is_kept = call.is_child and shared and await _has_any_of(task, call.step.undoes or "", shared)
+            (in_use if is_kept else undone).append(call.step.undoes)
+    answer: Json = {"undone": undone, "still_in_use": in_use}
     if others := [each for each in standing if each["operation_id"] not in in_use]:
         answer["still_standing"] = others
     return outcomes.completed_with(answer)
+
+
+async def _has_any_of(task: ClaimedTask, child_id: str, operation_ids: set[str]) -> bool:
+    """Whether any of these operations is an effect of the child that still stands."""
+    child = await task.read_task(child_id)
+    standing = await task.store.read_async(partial(_still_standing, subject=child, now=task.moment()))
+    return any(each["operation_id"] in operation_ids for each in standing)
 
 
 def _subject(task: ClaimedTask) -> State:
@@ -150,7 +163,7 @@ def _subject(task: ClaimedTask) -> State:
 
 def _has_effect(call: Call) -> bool:
     """Whether the call may have made an effect, or was given one."""
-    return bool(call.operation_id) and (call.attempt > 0 or (call.is_replayed and not call.is_child))
+    return bool(call.operation_id) and (call.attempt > 0 or call.is_replayed)
 
 
 def _tool_of(agent: Agent, call: Call) -> Tool | None:
@@ -184,8 +197,11 @@ def _its_to_undo(connection: Connection, owner: str, calls: Sequence[Call], now:
 
     for call in calls:
         operation = read_operation(connection, call.operation_id or "", now)
-        if call.is_child:  # whatever became of it, it may have done something
-            settled.append(call)
+        if call.is_child:
+            # Its own may have done something, whatever became of it. Another's is left until its maker gives it up.
+            if call.operation_id not in seen and (not call.is_replayed or is_given_up(connection, task_id_for(call))):
+                seen.add(call.operation_id or "")
+                settled.append(call)
         elif operation and operation.status is not FAILED and is_its_own(operation, call):
             seen.add(operation.id)
             if not is_undone(connection, operation, now):
@@ -197,9 +213,9 @@ def _still_standing(connection: Connection, subject: State, now: Moment) -> list
     """Each effect that a task or its children made or were given, and that has not been undone."""
     states, found = [subject], dict[str, Json]()
     for state in states:  # which grows meanwhile
-        if any(call.is_child for call in state.calls.values()):
-            children = [row for row in called_by(connection, [state.task_id]) if row.role == Role.CHILD]
-            states += [log.state() for log in read_logs(connection, children)]
+        if ids := [task_id_for(call) for call in state.calls.values() if call.is_child and _has_effect(call)]:
+            rows = read_rows(connection, ids)
+            states += [log.state() for log in read_logs(connection, [rows[id] for id in ids if id in rows])]
     effects = [each for state in states for each in _effects_of(state)]
     own = {operation_id for operation_id, *_ in effects}
     for operation_id, task_id, was_given, undoes in effects:
