@@ -22,6 +22,7 @@ from workflow.features.restores.detector import RestoreGuard
 from workflow.features.threads import follow_ups, threads
 from workflow.features.tracing.observer import StepLogger, span_observer
 from workflow.features.undo import decisions as undo_decisions
+from workflow.features.undo import news as undo_news
 from workflow.features.undo import rules as undo_rules
 from workflow.features.undo import storage as undo_storage
 from workflow.features.undo import tasks as undo_tasks
@@ -37,7 +38,7 @@ from workflow.store.lanes import QueueLimits
 
 RULES = Rules(
     programs={
-        None: model_program,
+        None: undo_rules.telling_of_undos(model_program),
         Role.CHILD: model_program,
         Role.UNDO: undo_tasks.undo_program,
         Role.NOTICE: notices.notice_program,
@@ -87,6 +88,7 @@ FEATURES = Features(
     answers={
         undo_rules.IsShared: undo_storage.answer_is_shared,
         undo_rules.IsGivenUp: undo_storage.answer_is_given_up,
+        undo_rules.NewsOfUndos: undo_news.answer_news_of_undos,
         undo_rules.LatestGeneration: undo_storage.answer_latest_generation,
     },
     composers={

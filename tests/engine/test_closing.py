@@ -160,3 +160,24 @@ def test_an_async_tool_that_ends_with_its_loop_is_unknown(sqlite_rig, run):
     with pytest.raises(Blocked) as held:
         asyncio.run(again())
     assert (held.value.reason, attempts) == ("outcome_unknown", ["42"])
+
+
+def test_calls_that_wait_behind_an_equal_one_are_told_that_the_ledger_closed(sqlite_rig):
+    async def close_during_equal_calls():
+        entered, closing = asyncio.Event(), asyncio.Event()
+
+        @tool(key="order_id")
+        async def refund(order_id: str, cents: int) -> str:
+            """Refund an order."""
+            entered.set()
+            await closing.wait()
+            return "paid"
+
+        async with AsyncLedger([refund], sqlite_rig.url) as ledger:
+            calls = [asyncio.create_task(ledger.call(refund, ORDER)) for _ in range(8)]
+            await entered.wait()
+            asyncio.get_running_loop().call_soon(closing.set)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    first, *others = asyncio.run(close_during_equal_calls())
+    assert (first, {(type(each), each.reason) for each in others}) == ("paid", {(Blocked, "stopped")})

@@ -95,7 +95,7 @@ def test_the_dump_has_every_table_and_state(log):
 
     added_since = ["workflow_undo_tools"]
     assert [name for name in metadata.tables if not log.value(f"SELECT count(*) FROM {name}")] == added_since
-    assert found("kind", "steps") == set(Kind)
+    assert found("kind", "steps") == set(Kind) - {Kind.NOTE}
     assert found("name", "steps", "kind = 'decision'") == set(Decision)
     assert found("status", "tasks") == set(Status)
     assert found("code", "tasks", "status = 'blocked'") == set(BlockReason)

@@ -38,6 +38,8 @@ def _words(step: Step, before: Step | None) -> list[object]:
             return [f"by {step.actor}"]
         case steps.Continued():
             return [f"after task {step.parent[0]}" if step.parent else "as the first of its thread"]
+        case steps.Noted():
+            return [step.note]
         case steps.Isolated():
             return ["runs alone, to tell whether it is what kills its worker"]
         case steps.ConversationOpened():

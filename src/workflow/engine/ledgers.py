@@ -110,10 +110,11 @@ class AsyncLedger(HasAgent):
         # So that an approval, or an attempt that a crash cut off, is found by the call that it belongs to.
         may_continue = options.get("id") is None and (tool.policy.effect is not Effect.READ or bool(tool.approval))
         lock = self._open_calls.lock(new.fingerprint) if may_continue else nullcontext()
-        async with self._scheduler.running(Run(many=False)) as run, lock:
-            row = await self._task_to_continue(run, new.fingerprint) if may_continue else None
-            task = await (self._resume(run, row) if row else self._host.run(run, new))
-            return result_of(await self._settle_awaited_operation(run, task))
+        with self._scheduler.delaying_close():  # a call that waits behind an equal one has yet to read its outcome
+            async with self._scheduler.running(Run(many=False)) as run, lock:
+                row = await self._task_to_continue(run, new.fingerprint) if may_continue else None
+                task = await (self._resume(run, row) if row else self._host.run(run, new))
+                return result_of(await self._settle_awaited_operation(run, task))
 
     async def _task_to_continue(self, run: Run, fingerprint: str) -> TaskRow | None:
         """The unfinished task that a call continues, if any. Outdated ones are finished, as there may be no worker."""

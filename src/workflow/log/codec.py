@@ -24,6 +24,7 @@ class Kind(StrEnum):
     CONTINUED = "continued"
     RESUMED = "resumed"
     ISOLATED = "isolated"
+    NOTE = "note"
     CONVERSATION = "conversation"
     REQUEST = "request"
     RESPONSE_STARTED = "response_started"
@@ -57,6 +58,7 @@ _CLASSES: dict[str, tuple[type[Step], dict[str, str]]] = {
     Kind.CONTINUED: (steps.Continued, {}),
     Kind.RESUMED: (steps.Resumed, {"cause": "status"}),
     Kind.ISOLATED: (steps.Isolated, {}),
+    Kind.NOTE: (steps.Noted, {}),
     Kind.CONVERSATION: (steps.ConversationOpened, {}),
     Kind.REQUEST: (steps.RequestSent, {"model": "name", "provider": "status"}),
     Kind.RESPONSE_STARTED: (steps.ResponseStarted, {}),

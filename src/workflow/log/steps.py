@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 # Keys in the content of a task's first step, beside what it was given. They hold words, and so are erased with it.
 REDO = "redo"  # what the earlier tasks of its row did
-UNDO_NOTE = "undone"  # what its model is told of the undos of earlier tasks
+UNDO_NOTE = "undone"  # in format version 2, what its model is told of the undos of earlier tasks
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
@@ -134,7 +134,7 @@ class Continued(Step):
     not_run: str | None = None
     left_open: Mapping[str, str] | None = None
     cancelled: str | None = None
-    undone: str | None = None  # what the model is told of the parent's undos
+    undone: str | None = None  # in format version 2, what the model is told of the parent's undos
 
 
 def link_of(stored: Sequence[Step]) -> Submitted | Continued | None:
@@ -147,6 +147,13 @@ class Resumed(Step):
     """Records that a worker took the task up again, after a crash or a wait."""
 
     cause: ResumeCause
+
+
+@_step
+class Noted(Step):
+    """Records what the engine tells the model, with its next request, of something that happened outside the task."""
+
+    note: str
 
 
 @_step

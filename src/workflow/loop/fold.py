@@ -49,6 +49,7 @@ def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> S
     state = State(task_id)
     if parent and (first := steps.link_of(stored)):
         state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
+        state.follows = (*parent.follows, parent.task_id)
         state.left_unknown = left_unknown(parent, first.left_open or {})
         # Without these, a thread could ask a person about the same call at each message.
         state.ruled_on = parent.ruled_on | {call.compared_with for call in parent.calls.values() if call.compared_with}
@@ -130,6 +131,12 @@ def _continued(state: State, step: steps.Continued) -> None:
     state.is_let_in = True
     for note in filter(None, (step.cancelled, step.undone)):
         state.history.add(0, {"role": "developer", "content": note})  # before the task's own input
+
+
+def _noted(state: State, step: steps.Noted) -> None:
+    state.notes = (*state.notes, step.note)
+    # In the first turn, it goes before the task's own input.
+    state.history.add(step.seq if state.turn else 0, {"role": "developer", "content": step.note})
 
 
 def _resumed(state: State, step: steps.Resumed) -> None:
@@ -388,6 +395,7 @@ def _retry(state: State, step: steps.Decided) -> None:
 _HANDLERS: dict[type[Step], Callable[[State, Any], None]] = {
     steps.Submitted: _submitted,
     steps.Continued: _continued,
+    steps.Noted: _noted,
     steps.Resumed: _resumed,
     steps.ConversationOpened: _conversation,
     steps.RequestSent: _request,

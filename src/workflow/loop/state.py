@@ -172,6 +172,8 @@ class State:
 
     crashes: int = 0  # since the last progress
     isolated: bool = False
+    follows: tuple[str, ...] = ()  # the tasks whose history it continues, the oldest first
+    notes: tuple[str, ...] = ()  # those of its own `Noted` steps
     crashes_alone: int = 0
 
     @property

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from workflow.common.codes import FINISHED, Status
@@ -52,7 +52,7 @@ class Scheduler:
         self.resting = 0  # how many scopes are between two polls
         self._is_stopping = False
         self._runs: set[Run] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Future[Any]] = set()  # what `close` waits for
 
     @asynccontextmanager
     async def running(self, run: Run) -> AsyncIterator[Run]:
@@ -70,6 +70,17 @@ class Scheduler:
             raise
         finally:
             self._runs.discard(run)
+
+    @contextmanager
+    def delaying_close(self) -> Iterator[None]:
+        """Make `close` wait for this block, which must end soon after a stop."""
+        left = asyncio.get_running_loop().create_future()
+        self._tasks.add(left)
+        try:
+            yield
+        finally:
+            self._tasks.discard(left)
+            left.set_result(None)
 
     def stop(self) -> None:
         """Stop every run, and each one that is opened from now on."""

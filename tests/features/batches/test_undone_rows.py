@@ -3,6 +3,8 @@
 import csv
 import json
 
+import pytest
+
 from tests.support.bookings import Seats, release, reserve
 from tests.support.rig import turns
 from workflow import ToolError
@@ -55,11 +57,13 @@ def test_an_effect_that_another_tasks_model_undid_is_gone_from_every_row(rig, tm
     assert (effects(engine, tmp_path, rows), seats.held) == ((dict.fromkeys("rs", ("", "", "reserve(a)")), 2), [])
 
 
-def test_a_child_whose_effect_was_undone_is_not_claimed(rig, tmp_path):
+@pytest.mark.parametrize("redo", [[], ["r"]], ids=["first", "redone"])
+def test_a_child_whose_effect_was_undone_is_not_claimed(rig, tmp_path, redo):
     seats = Seats()
     engine = rig.open(rig.agent(rig.agent(seats.reserve, name="helper").as_tool()))
     rows = rows_of(**{id: [call("helper", input=turns(reserve(id)))] for id in "rs"})
     engine.batch("clerk", rows)
+    engine.batch("clerk", rows, redo=redo)
     undo(engine, "r")
 
     expected = {"r": ("", "", "helper [some or all of its effects]"), "s": ("helper", "", "")}

@@ -236,6 +236,28 @@ def test_an_undo_of_an_older_task_is_told_once(rig, threaded):
     assert [times_told("Is it held?"), times_told("Really?"), engine.verify()] == ["1", "1", []]
 
 
+@pytest.mark.parametrize("link", [{"thread": "ann"}, {"follows": "first"}], ids=["thread", "follows"])
+@pytest.mark.parametrize("status", ["queued", "blocked"])
+def test_a_message_is_told_of_an_undo_that_came_while_it_was_held(rig, link, status):
+    def script(turn):
+        if turn.last_message == "Book it.":
+            return say("Held.") if turn.outputs else reserve()
+        if status == "blocked" and not any("refund" in str(each) for each in turn.items):
+            return call("refund", order_id="42")
+        return say(str(sum("no longer stand: reserve" in str(each) for each in turn.items if each.get("role"))))
+
+    rig.server.script = script
+    engine = rig.engine(Seats().reserve, refund)
+    engine.run("clerk", "Book it.", id="first", thread=link.get("thread"))
+    held = (engine.run if status == "blocked" else engine.submit)("clerk", "Is it held?", id="second", **link)
+    assert (held.status, engine.wait(engine.undo("first").id).status) == (status, "completed")
+    if status == "blocked":
+        engine.deny("second")
+    assert engine.wait("second").answer == "1"
+    later = engine.run("clerk", "Really?", **link if "thread" in link else {"follows": "second"})
+    assert (later.answer, engine.verify()) == ("1", [])
+
+
 def test_resuming_a_task_by_id_runs_those_ahead_of_it_and_none_behind(rig):
     engine = rig.engine()
     for message in "abcd":

@@ -8,11 +8,9 @@ from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, CallError, Decision, Role, Status
 from workflow.common.errors import Command, DecisionRefused, InputError
 from workflow.database.tables import tasks
-from workflow.features.undo.news import news_of_undos
 from workflow.ledger import envelope
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.ledger.storage import read_operation
-from workflow.log import steps
 from workflow.loop import wording
 from workflow.loop.decisions import operations_of
 from workflow.loop.fold import left_unknown
@@ -32,7 +30,7 @@ def follow_up(connection: Connection, new: NewTask, parent: Log, now: Moment) ->
     # The keys and digests of the operations that it may ask for again can be compared only under their salt.
     if parent.row.salt and left_unknown(state, envelopes):
         new = replace(new, salt=parent.row.salt)
-    return new.with_content(steps.UNDO_NOTE, note) if (note := news_of_undos(connection, parent)) else new
+    return new
 
 
 def check_parent(log: Log, tenant: str | None) -> None:

@@ -12,20 +12,19 @@ from typing import NamedTuple, Self
 from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from workflow.common.clock import Moment
-from workflow.common.codes import FINISHED, Decision, Role, Status, WaitReason
+from workflow.common.codes import FINISHED, Decision, Status, WaitReason
 from workflow.common.errors import DecisionRefused
 from workflow.common.text import dumps
 from workflow.database import queue
 from workflow.database.tables import steps, tasks
 from workflow.features.threads import follow_ups
-from workflow.features.undo.news import news_of_undos
 from workflow.log.codec import Kind
 from workflow.log.steps import Continued, Step, Submitted, Waiting, changed
 from workflow.loop import wording
 from workflow.loop.fold import fold
 from workflow.store.commit import Append, Appended, Commit, CommitPart, Release, Stage, append_all
 from workflow.store.decisions import Halt, Judged
-from workflow.store.tasks import TaskRow, read_logs, read_steps
+from workflow.store.tasks import TaskRow, read_steps
 
 # A thread is in the order of `created_at`, so each task is made at least this much later than the one before it.
 _APART_SECONDS = 0.001
@@ -86,7 +85,7 @@ def _join(connection: Connection, thread: ThreadKey, queued: Append, now: Moment
 
 @dataclass(frozen=True, slots=True)
 class NextInThread(CommitPart):
-    """Lets the next task of a thread in. It comes last, so that the task is told of an undo that this commit starts."""
+    """Lets the next task of a thread in. It comes last, so that it sees how this commit leaves the operations."""
 
     thread: ThreadKey
     actor: str
@@ -167,17 +166,11 @@ def _continuing(connection: Connection, thread: ThreadKey, now: Moment) -> Conti
         return Continued()
     state = fold(parent.id, read_steps(connection, [parent.id])[parent.id][: parent.last_seq])
     left_open = follow_ups.left_open(connection, state, now)
-    started = tasks.alias()
-    may_be_undone = (
-        select(started.c.id).where(started.c.caller_id == tasks.c.id, started.c.role != Role.NOTICE.value).exists()
-    )
-    may_have_undo = _first(connection, thread.rows(may_be_undone))  # if not, the whole thread need not be read
     return Continued(
         parent=(parent.id, parent.last_seq),
         not_run=wording.NOT_RUN,
         left_open=left_open or None,
         cancelled=follow_ups.cancelled_note(state),
-        undone=news_of_undos(connection, read_logs(connection, [parent])[0]) if may_have_undo else None,
     )
 
 

@@ -4,24 +4,30 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection
 
+from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, Role, Status
 from workflow.features.children.rules import task_id_for
+from workflow.features.undo.rules import NewsOfUndos
 from workflow.features.undo.storage import undone_replays, undone_within
 from workflow.log import steps
 from workflow.loop.fold import fold
 from workflow.loop.state import Call, State
-from workflow.store.tasks import Log, called_by, read_logs
+from workflow.store.tasks import called_by, read_log, read_logs, read_rows
 
 _UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
 _BEING_UNDONE = "An earlier task is being undone, so do not count on the effects of these calls: {calls}."
 _UNDO_ASKED = "An undo was asked for what these calls did, or for part of it, so do not count on it: {calls}."
 
 
-def news_of_undos(connection: Connection, parent: Log) -> str | None:
-    """For a follow-up: what has been undone of its parent and the tasks before that, and the model has not heard."""
-    line, notes = [*parent.ancestors, (parent.row.id, parent.steps)], []
-    started = called_by(connection, parent.task_ids)
-    for place, (task_id, stored) in enumerate(line):
+def answer_news_of_undos(connection: Connection, question: NewsOfUndos, now: Moment) -> str | None:
+    started = [row for row in called_by(connection, question.follows) if row.role != Role.NOTICE]
+    # Only the first of a line can be a redo. With none of these, the whole thread need not be read.
+    first = read_rows(connection, question.follows[:1]).get(question.follows[0])
+    if not (started or (first and first.redo_of)):
+        return None
+    log = read_log(connection, question.task_id)
+    line, notes = [*log.ancestors, (log.row.id, log.steps)], []
+    for place, (task_id, stored) in enumerate(log.ancestors):
         own = [row for row in started if row.caller_id == task_id]
         undos = [log.state() for log in read_logs(connection, [row for row in own if row.role == Role.UNDO])]
         children = [row for row in own if row.role == Role.CHILD and row.status == Status.COMPLETED]
@@ -62,8 +68,7 @@ def _notes(earlier: State, undos: Sequence[State], in_doubt: Collection[str]) ->
 
 
 def _note_in(stored: Sequence[steps.Step]) -> str:
-    """What a follow-up with these steps was told of undos."""
+    """What a follow-up with these steps was told of undos. Format version 2 kept that in the link to its parent."""
     link = steps.link_of(stored)
-    return (
-        link.undone if isinstance(link, steps.Continued) else link and (link.value() or {}).get(steps.UNDO_NOTE)
-    ) or ""
+    first = link.undone if isinstance(link, steps.Continued) else link and (link.value() or {}).get(steps.UNDO_NOTE)
+    return " ".join([first or "", *(step.note for step in stored if isinstance(step, steps.Noted))])

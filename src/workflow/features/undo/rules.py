@@ -14,8 +14,10 @@ from workflow.features.children.rules import task_id_for
 from workflow.features.inherited.operations import was_made_before
 from workflow.ledger.identity import NO_LIKENESS, generation_id, undo_id
 from workflow.ledger.operation import FAILED, NO_TASK, PENDING, SUCCEEDED, Operation
+from workflow.log.steps import Noted
 from workflow.loop import outcomes, pending
 from workflow.loop.actions import (
+    Action,
     Attempt,
     Block,
     CallAction,
@@ -23,8 +25,10 @@ from workflow.loop.actions import (
     Look,
     Observed,
     Plan,
+    Program,
     Question,
     Replay,
+    SendRequest,
     Wait,
     Write,
 )
@@ -58,6 +62,14 @@ class LatestGeneration(Question):
 
 
 @dataclass(frozen=True, slots=True)
+class NewsOfUndos(Question):
+    """What has been undone of the tasks that a follow-up continues, and its model has not heard. None if nothing."""
+
+    task_id: str
+    follows: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class MarkTarget(FeatureAction):
     """Note on an operation that its undo is starting."""
 
@@ -72,6 +84,24 @@ class UndoChild(FeatureAction):
 
     def describe(self) -> str:
         return f"start the undo of task {self.attempt.call.step.undoes}"
+
+
+def telling_of_undos(program: Program) -> Program:
+    """The program, with a follow-up's model first told of what has been undone in its history.
+
+    That is read each time the task is taken up, since an undo may come while it is queued or waits.
+    """
+
+    def next_action(state: State, now: Moment, observed: Observed) -> Action | None:
+        action = program(state, now, observed)
+        if not (state.follows and isinstance(action, SendRequest)):
+            return action
+        if (question := NewsOfUndos(state.task_id, state.follows)) not in observed.answers:
+            return question
+        note = observed.answers[question]
+        return Write([Noted(note=note)]) if note and note not in state.notes else action
+
+    return next_action
 
 
 def bind_undo(planning: Planning, binding: Binding) -> Binding | Question | None:

@@ -12,6 +12,7 @@ from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
 from workflow.database.tables import operations, steps
 from workflow.features.batches.summary import RehearsedCall
+from workflow.features.children.rules import task_id_for
 from workflow.ledger.operation import FAILED, SUCCEEDED
 from workflow.log.codec import Kind
 from workflow.log.steps import FunctionCallOutput, OutputStatus
@@ -151,7 +152,7 @@ def _calls_with_effects(tasks: Iterable[Task], *statuses: OutputStatus) -> Itera
 
 def _effect_id(call: Call) -> str:
     """The key under which `Undone` would have the call's effect."""
-    return call.child_ended.child if call.child_ended else call.operation_id or ""
+    return task_id_for(call) if call.is_child else call.operation_id or ""
 
 
 def _effect_name(call: Call) -> str:
