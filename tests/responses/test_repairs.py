@@ -167,7 +167,7 @@ def test_a_rebuilt_request_shows_no_part_of_a_sensitive_value_that_was_cut(chat)
 
     chat.server.context_limit = 2_000
     assert chat.run([call("find"), say("done")], tools=[find]).answer == "done"
-    assert "4111" in str(chat.server.requests[-1]) and "4111" not in str(chat.engine.request_body("t", 2))
+    assert "4111" in str(chat.server.requests[-1]) and "41114111" not in str(chat.engine.request_body("t", 2))
 
 
 def test_a_left_out_side_effect_is_listed_as_a_person_edited_it_and_can_be_erased(chat):

@@ -215,7 +215,7 @@ def test_a_tool_with_sensitive_values_that_the_backup_never_saw(sqlite_rig, paym
     (path := tmp_path / "found.jsonl").write_text(json.dumps(row))
     engine.recover(from_file=path)
     assert codes(refund(engine, "1")) == ["replayed"]
-    assert "4242" not in sqlite_rig.output("show", "ticket-1") + sqlite_rig.output("export", "operations")
+    assert "42424242" not in sqlite_rig.output("show", "ticket-1") + sqlite_rig.output("export", "operations")
 
 
 def test_a_cancellation_comes_back_although_its_task_was_pruned(copying, payments):

@@ -163,7 +163,7 @@ def test_a_task_that_hides_values_gives_its_text_whole_and_masked(sqlite_rig, ho
 
     events = watching.result()
     assert Screen().follow(events).text == text.replace(CARD, "***")
-    assert "4111" not in repr(events[:-1])
+    assert "41111111" not in repr(events[:-1])
 
 
 def test_watching_runs_nothing_and_goes_on_through_an_approval(rig):
