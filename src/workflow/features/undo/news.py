@@ -6,12 +6,11 @@ from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, Role, Status
-from workflow.features.children.rules import task_id_for
-from workflow.features.undo.rules import NewsOfUndos
+from workflow.features.undo.rules import NewsOfUndos, effect_id
 from workflow.features.undo.storage import undone_replays, undone_within
 from workflow.log import steps
 from workflow.loop.fold import fold
-from workflow.loop.state import Call, State
+from workflow.loop.state import State
 from workflow.store.tasks import called_by, read_log, read_logs, read_rows
 
 _UNDONE = "An earlier task was undone afterwards. The effects of these calls no longer stand: {calls}."
@@ -44,19 +43,14 @@ def _outdated_for_a_redo(connection: Connection, task_id: str, stored: Sequence[
     """The children and operations that a redo was given, and that may have been undone with its row's first task."""
     if not (stored and isinstance(stored[0], steps.Submitted) and steps.REDO in (stored[0].value() or {})):
         return set()
-    return {_target_of(call) for call in undone_replays(connection, fold(task_id, stored))}
-
-
-def _target_of(call: Call) -> str:
-    """The id that an undo of the call names."""
-    return task_id_for(call) if call.is_child else call.operation_id or ""
+    return {effect_id(call) for call in undone_replays(connection, fold(task_id, stored))}
 
 
 def _notes(earlier: State, undos: Sequence[State], in_doubt: Collection[str]) -> list[str]:
     """The sentences that correct an earlier task's history, which shows effects that have been reversed since."""
     undone = {call.step.undoes for undo in undos for call in undo.calls.values() if call.is_known_done}
     targets = {
-        f"{call.tool} ({call.step.wire_id or call.call_id})": _target_of(call)
+        f"{call.tool} ({call.step.wire_id or call.call_id})": effect_id(call)
         for call in earlier.calls.values()
         if call.operation_id
     }

@@ -86,6 +86,11 @@ class UndoChild(FeatureAction):
         return f"start the undo of task {self.attempt.call.step.undoes}"
 
 
+def effect_id(call: Call) -> str:
+    """The id that an undo of the call names: that of its child task, or else of its operation."""
+    return task_id_for(call) if call.is_child else call.operation_id or ""
+
+
 def telling_of_undos(program: Program) -> Program:
     """The program, with a follow-up's model first told of what has been undone in its history.
 

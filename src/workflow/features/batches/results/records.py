@@ -12,7 +12,7 @@ from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
 from workflow.database.tables import operations, steps
 from workflow.features.batches.summary import RehearsedCall
-from workflow.features.children.rules import task_id_for
+from workflow.features.undo.rules import effect_id
 from workflow.ledger.operation import FAILED, SUCCEEDED
 from workflow.log.codec import Kind
 from workflow.log.steps import FunctionCallOutput, OutputStatus
@@ -116,12 +116,12 @@ class RowResult:
 
     def _standing_effects(self, tasks: Iterable[Task], status: OutputStatus) -> str | None:
         calls = _calls_with_effects(tasks, status)
-        return "; ".join(_effect_name(call) for call in calls if _effect_id(call) not in self.undone) or None
+        return "; ".join(_effect_name(call) for call in calls if effect_id(call) not in self.undone) or None
 
     def _undone_effects(self) -> list[str]:
         """The names of the undone effects, each once, although a redo may have been given what the first task made."""
         calls = _calls_with_effects(filter(None, [*self.superseded, self.task]), OutputStatus.OK, OutputStatus.REPLAYED)
-        names = {_effect_id(call): _effect_name(call) for call in calls}
+        names = {effect_id(call): _effect_name(call) for call in calls}
         return [name + self.undone[id] for id, name in names.items() if id in self.undone]
 
 
@@ -148,11 +148,6 @@ def _calls_with_effects(tasks: Iterable[Task], *statuses: OutputStatus) -> Itera
         for call in task.state.calls.values():
             if call.operation_id and isinstance(call.output, FunctionCallOutput) and call.output.status in statuses:
                 yield call
-
-
-def _effect_id(call: Call) -> str:
-    """The key under which `Undone` would have the call's effect."""
-    return task_id_for(call) if call.is_child else call.operation_id or ""
 
 
 def _effect_name(call: Call) -> str:
