@@ -38,7 +38,7 @@ _COMMANDS = {
     "undo": "decisions",
     "retry": "decisions",
     "accept": "apps",
-    "recover": "database",
+    "recover": "recover",
     "audit": "audit",
     "seal": "audit",
     "verify": "audit",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from workflow.cli import hints, options
-from workflow.cli.commands.database import say_if_rewound
+from workflow.cli.commands.recover import say_if_rewound
 from workflow.cli.terminal import counted, note, one_line, say, say_json
 from workflow.common.paging import in_pages
 
