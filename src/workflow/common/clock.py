@@ -12,6 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+# A monotonic clock's name begins with this much of the host's boot id, or with this mark if the host gives none.
+_BOOT_ID_CHARS, _NO_BOOT_ID = 8, "?"
+
 
 class Moment(NamedTuple):
     """One instant, as every clock at hand reads it."""
@@ -43,8 +46,13 @@ class Moment(NamedTuple):
             return self.ticks - earlier.ticks
         if self.host_at is not None and earlier.host_at is not None:
             return self.host_at - earlier.host_at
-        # A SQLite log has one host, so another boot means a restart, and at least the uptime has passed.
-        return self.ticks
+        # From here on it is a SQLite log, which has one host.
+        if self.boot.startswith(_NO_BOOT_ID) or earlier.boot.startswith(_NO_BOOT_ID):
+            # Whether or not the host has restarted, at least this much has passed.
+            return self.ticks - earlier.ticks if self.ticks >= earlier.ticks else self.ticks
+        if self.boot[:_BOOT_ID_CHARS] == earlier.boot[:_BOOT_ID_CHARS]:  # a container has shifted one of the clocks
+            return self.at - earlier.at
+        return self.ticks  # it has restarted, so at least the uptime has passed
 
 
 class Timer(NamedTuple):
@@ -93,10 +101,11 @@ class Clock:
 def _boot() -> str:
     """A name for this process's monotonic clock.
 
-    Linux gives all processes of one boot the same monotonic clock, unless a container shifts it.
+    Linux gives all processes of one boot the same monotonic clock, unless a container shifts it. Elsewhere a process
+    cannot tell which boot it is in, so its name is its own.
     """
     with suppress(OSError):
         boot, shifts = Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/timens_offsets")
         offsets = "".join(shifts.read_text().split()) if shifts.exists() else ""
-        return f"{boot[:8]}{zlib.crc32(offsets.encode()):08x}"
-    return secrets.token_hex(8)
+        return f"{boot[:_BOOT_ID_CHARS]}{zlib.crc32(offsets.encode()):08x}"
+    return _NO_BOOT_ID + secrets.token_hex(8)
