@@ -103,7 +103,7 @@ def _import_file(path: Path) -> ModuleType:
 def _advice(error: BaseException) -> str:
     if isinstance(error, ImportError) and "no known parent package" in str(error):
         return ". Name the app as a module, such as shop.app, from the folder that holds its package."
-    is_encoding = isinstance(error, SyntaxError | ValueError) and re.search("null bytes|'utf-8' codec", str(error))
+    is_encoding = isinstance(error, SyntaxError | ValueError) and re.search("(?i)null bytes|utf-8'? code", str(error))
     return ". Save the file as UTF-8." if is_encoding else ""
 
 

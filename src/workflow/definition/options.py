@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any
@@ -68,10 +69,19 @@ def names(option: str, value: object) -> tuple[str, ...]:
     raise DefinitionError(f"{option} is {value!r}. Give a name or a tuple of names.")
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """A user's function's signature, whose annotations may use names that only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def check_callable(option: str, function: Any, positional: tuple[str, ...], keywords: tuple[str, ...] = ()) -> None:
     """Raises DefinitionError unless the function can be called with these arguments."""
     try:
-        inspect.signature(function).bind(*positional, **dict.fromkeys(keywords))
+        signature_of(function).bind(*positional, **dict.fromkeys(keywords))
     except (TypeError, ValueError) as error:
         shape = ", ".join([*positional, *(f"{name}=..." for name in keywords)])
         cause = error if callable(function) else "it is not a function"

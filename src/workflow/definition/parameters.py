@@ -4,10 +4,11 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial, reduce
 from operator import or_
 from types import FrameType, MethodType, SimpleNamespace, UnionType
-from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ForwardRef, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -16,7 +17,7 @@ from workflow.common.errors import DefinitionError
 from workflow.common.text import dumps
 from workflow.definition.context import ToolContext
 from workflow.definition.key_signature import shapes_of, validators_in
-from workflow.definition.options import secret_fields
+from workflow.definition.options import secret_fields, signature_of
 from workflow.definition.reading import conform, decode, explain
 from workflow.definition.schema import TYPE_ERRORS, Schema, nullable
 from workflow.ledger.identity import model_defaults
@@ -65,17 +66,35 @@ def _namespaces(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return module, local
 
 
+def as_written(annotation: Any) -> Any:
+    """The text of an annotation that could not be evaluated. Any other, as it is."""
+    return annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else annotation
+
+
+def _resolved(annotation: Any, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
+    holder, (module, local) = SimpleNamespace(__annotations__={"hint": annotation}), namespaces
+    # These two are often imported for the type checker only.
+    return get_type_hints(holder, {"ToolContext": ToolContext, "Task": Task} | module, local, include_extras=True)[
+        "hint"
+    ]
+
+
 def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
     if parameter.annotation is parameter.empty:
         if parameter.name == "ctx":
             return ToolContext
         raise DefinitionError(f"parameter {parameter.name!r} has no annotation. Add one: {parameter.name}: str.")
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    module, local = namespaces
     try:
-        # ToolContext is often imported for the type checker only.
-        return get_type_hints(holder, {"ToolContext": ToolContext} | module, local, include_extras=True)["hint"]
+        return _resolved(parameter.annotation, namespaces)
     except Exception as error:
+        # Nothing reads the argument of ToolContext[Deps] or Task[Answer], so it need not be imported.
+        written = as_written(parameter.annotation)
+        with suppress(Exception):
+            generic = (
+                _resolved(written.partition("[")[0], namespaces) if isinstance(written, str) else get_origin(written)
+            )
+            if generic in (ToolContext, Task):
+                return generic
         raise DefinitionError(
             f"the annotation of {parameter.name!r} cannot be resolved ({error}). Define or import it before the tool."
         ) from None
@@ -83,7 +102,7 @@ def _annotation(parameter: inspect.Parameter, namespaces: tuple[dict[str, Any], 
 
 def _returned(function: Any, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> Any:
     """The resolved return annotation. Nothing but `wrap` reads it, so one that cannot be resolved is left out."""
-    annotation = inspect.signature(function).return_annotation
+    annotation = signature_of(function).return_annotation
     try:
         return _annotation(
             inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=annotation), namespaces
@@ -253,7 +272,7 @@ def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """
     outermost = inspect.unwrap(function, stop=_is_partial)
     if not isinstance(outermost, partial):
-        return list(inspect.signature(function).parameters.values())
+        return list(signature_of(function).parameters.values())
     return [
         each for each in open_parameters(outermost.func)[len(outermost.args) :] if each.name not in outermost.keywords
     ]
@@ -264,7 +283,7 @@ def bound(function: T, instance: object) -> T:
     plain: Any = function.__func__ if isinstance(function, MethodType) and awaits_instance(function) else function
     if not inspect.isfunction(plain) or plain.__qualname__.rpartition(".")[0].endswith("<locals>"):
         return function
-    is_method = "." in plain.__qualname__ and next(iter(inspect.signature(plain).parameters), None) == "self"
+    is_method = "." in plain.__qualname__ and next(iter(signature_of(plain).parameters), None) == "self"
     return cast(T, MethodType(plain, instance)) if is_method else function
 
 

@@ -16,7 +16,15 @@ from workflow.definition import options
 from workflow.definition.caps import Cap, declared_caps
 from workflow.definition.identifier import Identifier, check_sameness
 from workflow.definition.key_signature import KeyForm, keying_of
-from workflow.definition.parameters import NO_INSTANCE, Parameters, awaits_instance, bound, innermost, split_docstring
+from workflow.definition.parameters import (
+    NO_INSTANCE,
+    Parameters,
+    as_written,
+    awaits_instance,
+    bound,
+    innermost,
+    split_docstring,
+)
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import ANY_TIME, Effect, Policy
 from workflow.ledger.waits import Pending, Sleep
@@ -457,7 +465,7 @@ def _check_wait(function: Hook, effect: Effect) -> None:
 
     If it were found only once the tool had returned, this slip could leave an outcome unknown.
     """
-    returns = getattr(innermost(function), "__annotations__", {}).get("return")
+    returns = as_written(options.signature_of(function).return_annotation)
     if returns in (Sleep, "Sleep") and effect is not Effect.READ:
         raise DefinitionError('only a read may return Sleep. Set effect="read", and act in another tool.')
     if returns in (Pending, "Pending") and not effect.can_be_unknown:
