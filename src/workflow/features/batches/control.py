@@ -50,10 +50,12 @@ def settings_of(rows: object, prefix: object, *, name: str | None = None, **limi
         name = "".join(each if each.isprintable() else " " for each in default)[:MAX_NAME_CHARS].strip() or "rows"
     if not (is_name(name) and name.strip() and name.isprintable()):
         raise InputError(f"A batch's name must be printable text of 1 to {MAX_NAME_CHARS} characters.")
-    check_priority(limits.get("priority", 0))
+    if limits.get("priority") is not None:
+        check_priority(limits["priority"])
     if (delivery := limits.get("delivery")) not in (None, "batch", "direct"):
         raise InputError(f'A batch\'s delivery must be "batch" or "direct", not {delivery!r}.')
-    numbers = {key: value for key, value in limits.items() if key not in ("priority", "delivery") and value is not None}
+    others = ("priority", "delivery", "lift_limits")
+    numbers = {key: value for key, value in limits.items() if key not in others and value is not None}
     check_positive(**numbers)
     if "concurrency" in numbers:
         limits["concurrency"] = min(numbers["concurrency"], _MOST_AT_ONCE)

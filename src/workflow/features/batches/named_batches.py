@@ -27,11 +27,12 @@ _batch, _spent = named_batches.c, batch_spending.c
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BatchSettings:
-    """What one `batch` command asks for. With None, `max_cost` and `delivery` stay as they were, and the rest lapse."""
+    """What one `batch` command asks for. What is None stays as it was, unless `lift_limits` clears it."""
 
     name: str
     is_named_by_default: bool = False
-    priority: int = 0
+    lift_limits: bool = False
+    priority: int | None = None
     concurrency: int | None = None
     requests_per_minute: float | None = None
     tokens_per_minute: float | None = None
@@ -87,7 +88,8 @@ class BatchRow(NamedTuple):
             advice = "Give its agent prices=, and run it with --max-cost again."
             return Ending(Failure.COST_LIMIT, f"{batch} had a response with no known price. {advice}")
         if self.token_ceiling is not None and self.tokens >= self.token_ceiling:
-            return Ending(Failure.TOKEN_LIMIT, f"{batch} has used up its token budget. To go on, run it again.")
+            advice = "To go on, run it with --token-budget again, or with --lift-limits."
+            return Ending(Failure.TOKEN_LIMIT, f"{batch} has used up its token budget. {advice}")
         return None
 
     @property
@@ -182,15 +184,17 @@ def declare(connection: Connection, settings: BatchSettings, now: float) -> Batc
     """Create the batch if it is new, store its settings, and return its row."""
     connection.execute(_CREATE, {"name": settings.name, "now": now})
     row = read(connection, [settings.name])[settings.name]
-    plain = ("priority", "concurrency", "requests_per_minute", "tokens_per_minute")
-    values: Json = {name: getattr(settings, name) for name in plain}
-    values["token_ceiling"] = settings.token_budget and row.tokens + settings.token_budget
-    if (settings.requests_per_minute, settings.tokens_per_minute) != (row.requests_per_minute, row.tokens_per_minute):
+    lifted = ("concurrency", "requests_per_minute", "tokens_per_minute", "token_ceiling", "max_cost")
+    values: Json = {"priority": row.priority} | dict.fromkeys(lifted if settings.lift_limits else ())
+    plain = ("priority", "concurrency", "requests_per_minute", "tokens_per_minute", "delivery")
+    values |= {name: value for name in plain if (value := getattr(settings, name)) is not None}
+    if settings.token_budget is not None:
+        values["token_ceiling"] = row.tokens + settings.token_budget
+    asked = row._replace(**values)
+    if (asked.requests_per_minute, asked.tokens_per_minute) != (row.requests_per_minute, row.tokens_per_minute):
         values |= {"next_request_at": 0.0, "next_tokens_at": 0.0}
     if settings.max_cost is not None:
         values |= {"max_cost": settings.max_cost, "unpriced_before": row.unpriced}
-    if settings.delivery is not None:
-        values["delivery"] = settings.delivery
     connection.execute(named_batches.update().where(_batch.name == row.name).values(values))
     queue.notify(connection)
     return row._replace(**values)

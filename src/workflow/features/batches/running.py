@@ -34,7 +34,7 @@ _RATE_SAMPLES = 120
 logger = logging.getLogger("workflow")
 
 
-def preview(store: Store, file: BatchFile) -> BatchSummary:
+def preview(store: Store, file: BatchFile, settings: BatchSettings | None = None) -> BatchSummary:
     """What a run would find. Creates no database."""
     has_log = store.is_open or schema.revision_of(store.database) is not None
     if has_log:
@@ -74,7 +74,7 @@ async def run_file(
             while size := await helper_threads.call(next, pages, 0):
                 progress.submitted += size
             if not submit_only:
-                await _run_rows(scheduler, records, file, run, progress, settings.concurrency or DEFAULT_CONCURRENCY)
+                await _run_rows(scheduler, records, file, run, progress, at_start.concurrency or DEFAULT_CONCURRENCY)
         finally:
             ticking.cancel()
     progress.report()
