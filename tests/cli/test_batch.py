@@ -69,7 +69,7 @@ def test_an_exhausted_quota_exits_3_with_its_cause_and_the_same_command_finishes
         (["missing.csv"], "Cannot read missing.csv"),
         (["in.jsonl", "--output", "in.jsonl"], "is the input file"),
         (["in.jsonl", "--output", "nowhere/out.csv"], "Cannot write"),
-        (["in.jsonl", "--template", "Refund {order}"], "line 1: 'order' is empty or missing"),
+        (["in.jsonl", "--template", "Refund {order}"], "no row with 'order'"),
         (["in.jsonl", "--prefix", "a\nb"], "The prefix"),
         (["in.jsonl", "--agent", "billing"], "no agent named 'billing'"),
     ],

@@ -49,7 +49,7 @@ def read_resolutions(
     """
     pending, settled, problems = [], 0, []
     lines: dict[str, int] = {}
-    for record in read_records(path, _COLUMNS):
+    for record in read_records(path, _COLUMNS, used=[*_COLUMNS, "result", "reason", "attempts"]):
         if isinstance(record, BadLine):
             problems.append(one_line(f"  {record}"))
             continue

@@ -122,7 +122,7 @@ def test_a_workbook_that_ran_with_its_numbers_unrounded_is_recognised(submit, tm
     book.active.append(["t1", 16.9915][-len(row) :])
     book.active.cell(2, len(row)).number_format = '"$"#,##0.00'
     book.save(tmp_path / "rows.xlsx")
-    assert submit(tmp_path / "rows.xlsx", template="Refund {amount}").new == 0
+    assert submit(tmp_path / "rows.xlsx", template="Refund {amount}", numbers="shown").new == 0
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.csv", "id,input\n"), ("a.json", "[]"), ("a.jsonl", "")])

@@ -307,6 +307,17 @@ def test_a_sheets_hidden_rows_and_unrounded_numbers_count(paid):
     assert paid.found(path, BY_ID | {"amount": "arguments.cents/100"}) == [("twice", 4)]
 
 
+def test_a_sheets_number_is_refused_if_its_format_adds_to_it(paid):
+    book = Workbook()
+    for row in _rows(paid, 19.9, 1234):
+        book.active.append(row)
+    book.active["B2"].number_format = '0.00" CR"'
+    book.save(path := paid.folder / "statement.xlsx")
+    with pytest.raises(InputError, match=r"B2 holds 19\.9, but shows '19\.90 CR'.*as CSV UTF-8\.$"):
+        paid.check(path, BY_ID | {"amount": "arguments.cents/100"})
+    assert paid.found(path, {"reference": "operation_id"}) == []
+
+
 def _workbook(paid, **sheets):
     book = Workbook()
     book.remove(book.active)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _RATES = ("requests_per_minute", "tokens_per_minute")
 # These options outlast the command. The others say how to read and choose this file's rows.
-_OF_THE_BATCH = ("name", "priority", "concurrency", *_RATES, "token_budget", "max_cost", "delivery")
+_OF_THE_BATCH = ("name", "priority", "concurrency", *_RATES, "token_budget", "max_cost", "delivery", "lift_limits")
 _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS", "COST", "LIMITS")
 
 
@@ -40,6 +40,13 @@ _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS"
 @click.option("--allow-repeats", is_flag=True, help="Run rows that look like tasks of an earlier file as new ones.")
 @options.reading
 @click.option("--hidden-rows", type=click.Choice(["run", "skip"]), help="What to do with a sheet's filtered-out rows.")
+@click.option(
+    "--numbers",
+    type=click.Choice(["stored", "shown"]),
+    help="Which is meant where a sheet stores one number and shows another.",
+)
+@click.option("--header-rows", type=click.IntRange(min=1), metavar="N", help="How many rows a table's header takes.")
+@click.option("--all-rows", is_flag=True, help="Run even the rows that look like totals or notes.")
 @click.option(
     "--ignore-column",
     "ignore_columns",
@@ -60,7 +67,7 @@ _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS"
 @click.option("--submit-only", is_flag=True, help="Store the tasks for workers to run.")
 @click.option("--dry-run", is_flag=True, help="Check the file, and show the counts and the first inputs.")
 @click.option("--name", type=options.Name(), help="The batch's name. [default: the prefix, or else the file's name]")
-@click.option("--priority", type=int, default=0, metavar="N", help="Workers take higher ones first. [default: 0]")
+@click.option("--priority", type=int, metavar="N", help="Workers take higher ones first. A new batch has 0.")
 @click.option(
     "--max-cost", type=options.Dollars(), help="Hold the batch once it has cost this much, over all its runs."
 )
@@ -70,6 +77,7 @@ _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS"
     help="batch uses the provider's Batch API: half the price, and up to a day for each turn. It is remembered.",
 )
 @options.batch_pace
+@click.option("--lift-limits", is_flag=True, help="Drop the budgets, rates and concurrency of earlier commands.")
 @options.app()
 @options.lease
 @options.everywhere

@@ -12,6 +12,7 @@ from workflow.database.store import Store
 from workflow.definition.agent import Agent
 from workflow.features.batches.reading.cells import BadLine, quoted
 from workflow.features.batches.reading.files import Problems
+from workflow.features.batches.reading.source import ignore_option
 from workflow.features.batches.redo import (
     AgentChanges,
     RowTasks,
@@ -223,7 +224,7 @@ class RunPlanner:
         """The options that hide these differences, if any can."""
         if not columns or not {*self._rows.reading.needed, "input", "tenant"}.isdisjoint(columns):
             return None
-        return " ".join(f"--ignore-column {name if name.isidentifier() else quoted(name)}" for name in columns[:5])
+        return " ".join(map(ignore_option, columns[:5]))
 
     def _files(self, store: Store) -> dict[str, str]:
         return store.read(partial(read_files, prefix=self._rows.prefix))

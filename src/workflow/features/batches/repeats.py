@@ -17,7 +17,7 @@ from workflow.database.store import Store
 from workflow.database.tables import batches, steps, tasks
 from workflow.features.batches.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
 from workflow.features.batches.reading.cells import quoted
-from workflow.features.batches.rows import CheckedRows, Row
+from workflow.features.batches.rows import CheckedRows, Row, cells_in
 from workflow.ledger.identity import likeness
 from workflow.store.tasks import PAGE
 
@@ -87,6 +87,10 @@ class RepeatFinder:
         keys.add(self._id_key(row.id) if self._rows.has_ids else self._exact_key(row.input, row.tenant, row.context))
         if row.unformatted and not self._rows.has_ids:
             keys.add(self._exact_key(row.unformatted[0], row.tenant, row.unformatted[1]))
+        if row.other_reading:
+            own_id, input, context = row.other_reading
+            keys.update(self._keys(input, context, row.tenant))
+            keys.update([self._id_key(self._rows.prefix + own_id)] if own_id else ())
         self._index.executemany("INSERT INTO new VALUES (?, ?, ?)", [(*key, row.number) for key in keys])
 
     def adopt(self) -> None:
@@ -135,7 +139,7 @@ class RepeatFinder:
     def _cells(self, input: Any, context: Json) -> list[Any]:
         """The cells that make the input."""
         template = self._rows.template
-        return [context.get(name, "") for name in sorted(set(template.columns))] if template else [input]
+        return cells_in(context, sorted(set(template.columns))) if template else [input]
 
     def _keys(self, input: Any, context: Json, tenant: str | None) -> list[tuple[int, int]]:
         return [

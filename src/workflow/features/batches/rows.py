@@ -6,7 +6,7 @@ unchanged. Templates and `id_column` name columns by the same rule.
 
 Values. A cell is text: `007` is not 7. It is trimmed, and its line breaks are line feeds; so is a top-level JSON
 string. Other JSON values keep their type. An empty cell, `""` and `null` all count as absent. For numbers and dates
-in a workbook, see `reading/workbook.py`.
+in a workbook, see `reading/number_formats.py`.
 
 Columns. `input` is the task's input: text, or in JSON Lines a list of Responses input items. `id` and `tenant` are
 optional. Every other column that is not empty in the row is a key of the task's context, including those that a
@@ -17,6 +17,7 @@ Ids. Either every row has an id or none has. The task id is the prefix and then 
 the file, moving columns, respelling headers and changing format all keep that id. Changing a value or the template,
 or adding a filled column, makes a new task. So does a spreadsheet that saves `007` as `7`, in an id as in any other
 cell. `repeats.py` finds those. A workbook's numbers count with all their stored digits, however they are rounded.
+Text that a format adds counts only if the numbers are read as shown.
 """
 
 import os
@@ -24,7 +25,7 @@ import re
 import sqlite3
 import threading
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
@@ -32,7 +33,18 @@ from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
 from workflow.features.batches.identity import digest, fingerprint, rough_fingerprint
-from workflow.features.batches.reading.cells import GARBLED, BadLine, Record, as_text, clean, column_name, quoted
+from workflow.features.batches.reading.cells import (
+    GARBLED,
+    BadLine,
+    Record,
+    as_text,
+    cell_of,
+    clean,
+    column_name,
+    listed_columns,
+    nearest_hint,
+    quoted,
+)
 from workflow.features.batches.reading.files import Problems, records_of
 from workflow.features.batches.reading.objects import read_objects
 from workflow.features.batches.reading.source import Reading, ignored_columns, source_name
@@ -53,7 +65,7 @@ class _Frame(Protocol):
     def columns(self) -> Any: ...
 
 
-Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | _Frame
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Sequence[Any]] | AsyncIterable[Any] | _Frame
 
 
 class RowOptions(TypedDict, total=False):
@@ -67,6 +79,9 @@ class RowOptions(TypedDict, total=False):
     sheet: str | None
     hidden_rows: Literal["run", "skip"] | None
     quoting: Literal["csv", "none"] | None
+    numbers: Literal["stored", "shown"] | None
+    header_rows: int | None
+    all_rows: bool
     ignore_columns: Iterable[str | int]
     skip_bad_rows: bool
 
@@ -84,6 +99,8 @@ class Row:
     number: int = field(default=0, compare=False)  # among the file's rows, from 0
     problem: str | None = None  # why it is skipped; `context` then has all its cells, and it may have no id
     planned: str | None = None  # the id of the task that this run submits for it
+    # Its own id, input and context under the other choice of `numbers`, where that would be another task.
+    other_reading: tuple[str | None, RowInput, Json] | None = field(default=None, compare=False)
 
     @property
     def forms(self) -> list[tuple[RowInput, Json]]:
@@ -94,9 +111,10 @@ class Row:
 class Template:
     """Text such as `Refund {order_id}`.
 
-    All that stands between the braces is a column's name, under the header rule, so `{Order ID}` works too. There
-    is no attribute access, indexing or format spec. `{{` and `}}` are literal braces. Braces in a cell are just text.
-    `{subject|}` may be empty, and `{subject|none}` is then given as "none".
+    All that stands between the braces is a column's name, under the header rule, so `{Order ID}` works too. In
+    JSON, `{fields.summary}` reaches into an object. There is no attribute access, indexing or format spec. `{{` and
+    `}}` are literal braces. Braces in a cell are just text. `{subject|}` may be empty, and `{subject|none}` is then
+    given as "none".
     """
 
     def __init__(self, text: str) -> None:
@@ -127,7 +145,8 @@ class Template:
 
     def render(self, values: Mapping[str, object]) -> str:
         """The input for a row. `values` must hold each of `required`."""
-        cells = [as_text(values.get(*field)) for field in zip(self.columns, self._defaults, strict=True)]
+        found = zip((cell_of(values, name) for name in self.columns), self._defaults, strict=True)
+        cells = [as_text(default if value in (None, "") else value) for value, default in found]
         return "".join(literal + cell for literal, cell in zip(self._literals, [*cells, ""], strict=True)).strip()
 
 
@@ -157,6 +176,9 @@ class CheckedRows:
             ignored=ignored_columns(options.get("ignore_columns", ())),
             hidden_rows=options.get("hidden_rows"),
             quoting=options.get("quoting"),
+            numbers=options.get("numbers"),
+            header_rows=options.get("header_rows"),
+            all_rows=options.get("all_rows", False),
         )
         self.has_ids = False
         self._first_line: int | None = None
@@ -229,7 +251,7 @@ class CheckedRows:
 
     def skip(self, row: Row, problem: str) -> None:
         cells = row.context | {"tenant": row.tenant} | ({} if self.template else {"input": row.input})
-        task = dumps(["", None, cells, None])
+        task = dumps(["", None, cells, None, None])
         self._execute("UPDATE rows SET problem = ?, task = ? WHERE number = ?", problem, task, row.number)
 
     def __enter__(self) -> Self:
@@ -247,13 +269,24 @@ class CheckedRows:
         problems, reading = Problems(self.name, self.reading), self.reading
         if needed := reading.ignored.intersection(reading.needed):
             raise InputError(f"The column {quoted(min(needed))} makes the input or the id. It cannot be ignored.")
+        unseen, first = list(reading.needed), None
         for record in records:
+            if isinstance(record, Record):
+                first = first or record
+                unseen = [name for name in unseen if not _has_field(record.values, name)]
             problem = record if isinstance(record, BadLine) else self._try_to_add(record, check)
             if problem and self.skips_bad_rows and not problem.spoils_file:
-                task = dumps(["", None, problem.values, None])
+                task = dumps(["", None, problem.values, None, None])
                 self._insert(problem.line, None, task, problem.cause)
             elif problem:
                 problems.add(problem)
+        if first and (lacking := [name for name in unseen if name not in reading.columns]):
+            fields = [*reading.columns, *_inner_fields(first.values)]
+            hint = ' Rows with no "input" need a template, such as --template "Refund {order_id}".'
+            raise InputError(
+                f"{self.name} has no row with {listed_columns(lacking)}, so nothing was run. Its fields are "
+                f"{listed_columns(fields)}.{nearest_hint(lacking[0], fields)}{hint if 'input' in lacking else ''}"
+            )
         problems.raise_if_any()
         self.refuse_if_all_skipped(self._count if self._first_line is None else 0)
         if self._count:
@@ -273,7 +306,8 @@ class CheckedRows:
         try:
             self._add(record, check)
         except BadLine as problem:
-            return BadLine(record.line, problem.cause, record.values)
+            problem.values = record.values
+            return problem
         except InputError as error:
             return BadLine(record.line, str(error), record.values)
         return None
@@ -283,13 +317,13 @@ class CheckedRows:
         record = Record(line, shown.unformatted) if shown.unformatted else shown
         own_id, tenant = _name(record, self.id_column), _name(record, "tenant")
         if self._needs_ids and own_id is None:
-            raise BadLine(line, f"{quoted(self.id_column)} is empty or missing. Give every row an id.")
+            raise self._bad_id(line, f"{quoted(self.id_column)} is empty or missing. Give every row an id.")
         input, context = self._task_of(record)
         if own_id and not self.has_ids and self._first_line is not None and self.skips_bad_rows:
             self._skip_all_so_far(f"it has no id, but {unit} {line} has one. Give every row an id, or none.")
         if self._first_line is not None and self.has_ids != (own_id is not None):
             contrast = "no id, but {} {} has one" if self.has_ids else "an id, but {} {} has none"
-            raise BadLine(line, f"it has {contrast.format(unit, self._first_line)}. Give every row an id, or none.")
+            raise self._bad_id(line, f"it has {contrast.format(unit, self._first_line)}. Give every row an id.")
 
         content = fingerprint(input, tenant, context)
         task_id = self.prefix + (unicodedata.normalize("NFC", own_id) if own_id else self._content_id(content))
@@ -301,18 +335,28 @@ class CheckedRows:
             row = replace(row, input=shown_input, context=shown_context, unformatted=(input, context))
         if check:
             check(row)
+        other = Record(line, shown.other_reading) if shown.other_reading else None
+        alike = other and (_name(other, self.id_column), *self._task_of(other))
         try:
-            self._insert(line, task_id, dumps([row.input, tenant, row.context, row.unformatted]), None)
+            self._insert(line, task_id, dumps([row.input, tenant, row.context, row.unformatted, alike]), None)
         except sqlite3.IntegrityError:
             (first,) = self._execute("SELECT line FROM rows WHERE id = ?", task_id)
-            raise BadLine(line, f"the id {quoted(task_id)} is on {unit} {first} too. Give each row its own.") from None
+            cause = f"the id {quoted(task_id)} is on {unit} {first} too. Give each row its own."
+            raise self._bad_id(line, cause) from None
         if self._first_line is None:
             self._first_line, self.has_ids = line, own_id is not None
         # Sums, because order must not matter and copies must.
         self._sum += int.from_bytes(digest([own_id, content.hex()]))
         sources = sorted(set(self.template.columns)) if self.template else ["input"]
-        self._rough_inputs += int.from_bytes(rough_fingerprint([record.values.get(name, "") for name in sources]))
+        self._rough_inputs += int.from_bytes(rough_fingerprint(cells_in(record.values, sources)))
         self._rough_ids += int.from_bytes(rough_fingerprint([own_id])) if own_id else 0
+
+    def _bad_id(self, line: int, cause: str) -> BadLine:
+        """The fault of a row whose id is missing or repeated. It may be one more line of an order, and so be wanted."""
+        without = "leave out --id-column" if self._needs_ids else "add --ignore-column id"
+        problem = BadLine(line, f"{cause} To make a task of each row with no ids, {without}.")
+        problem.may_be_work = True
+        return problem
 
     def _task_of(self, record: Record) -> tuple[RowInput, Json]:
         taken = ("tenant", None if self.template else "input", "id" if self.id_column == "id" else None)
@@ -341,8 +385,8 @@ class CheckedRows:
 
     def _row_and_size(self, number: int) -> tuple[Row, int]:
         _, line, id, task, problem, planned = self._execute("SELECT * FROM rows WHERE number = ?", number)
-        input, tenant, context, unformatted = loads(task)
-        return Row(line, id or "", input, tenant, context, unformatted, number, problem, planned), len(task)
+        input, tenant, context, unformatted, other = loads(task)
+        return Row(line, id or "", input, tenant, context, unformatted, number, problem, planned, other), len(task)
 
     def _execute(self, statement: str, *values: object) -> Any:
         with self._lock:
@@ -371,9 +415,24 @@ def read_file(
     return rows
 
 
+def cells_in(values: Json, columns: Iterable[str]) -> list[Any]:
+    return ["" if (cell := cell_of(values, name)) is None else cell for name in columns]
+
+
+def _has_field(values: Json, name: str) -> bool:
+    """Whether a row has the field, even if only as a null within an object."""
+    holder, _, last = name.rpartition(".")
+    inner = cell_of(values, holder) if holder else None
+    return name in values or (isinstance(inner, dict) and last in map(column_name, inner))
+
+
+def _inner_fields(values: Json) -> list[str]:
+    return [f"{name}.{column_name(key)}" for name, each in values.items() if isinstance(each, dict) for key in each]
+
+
 def _name(record: Record, column: str) -> str | None:
     """The record's id or tenant, as text. Raises BadLine if it cannot serve as a name."""
-    value = record.values.get(column)
+    value = cell_of(record.values, column)
     if value is None:
         return None
     if isinstance(value, bool | list | dict):
@@ -387,7 +446,7 @@ def _name(record: Record, column: str) -> str | None:
 
 def _input(record: Record, template: Template | None) -> RowInput:
     for column in template.required if template else ["input"]:
-        if column not in record.values:
+        if cell_of(record.values, column) in (None, ""):
             optional = f"The template needs it. If it may be empty, write {{{column}|}} there"
             fix = optional if template else "Fill it in, delete the row, or use --template"
             raise BadLine(record.line, f"{quoted(column)} is empty or missing. {fix}.")

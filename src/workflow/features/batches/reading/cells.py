@@ -1,7 +1,9 @@
 """What every input format shares: the one spelling of a header and of a cell, and how a bad line is told."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from workflow.common.text import dumps, folded_name
@@ -14,6 +16,8 @@ GARBLED = re.compile("[\x00\ud800-\udfff]")
 AN_OPERATION_ID = re.compile(r"op_[0-9a-f]{32}(?![0-9a-f])")
 # A statement keeps such a stored number as a number, since its text could be read as thousands.
 LIKE_THOUSANDS = re.compile(r"-?[0-9]{1,3}\.[0-9]{3}")
+# Enough for the widest export that people know by heart, and still a short message.
+_MAX_COLUMNS_SHOWN = 40
 _INVISIBLE = "\ufeff\u200b"
 
 
@@ -27,6 +31,7 @@ class BadLine(Exception):
         super().__init__(f"line {line}: {cause}")
         self.line, self.cause, self.values = line, cause, values or {}
         self.spoils_file = False  # skipping the line would not do
+        self.may_be_work = False  # skipping it might drop work that is wanted, and so is not advised
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +40,8 @@ class Record:
 
     line: int
     values: dict[str, Any]
-    unformatted: dict[str, Any] | None = None  # a workbook's, with its numbers as they are stored
+    unformatted: dict[str, Any] | None = None  # a workbook's, with every stored digit of its numbers
+    other_reading: dict[str, Any] | None = None  # as the other choice of `numbers` has it, if a format adds text
 
 
 def clean(text: str) -> str:
@@ -57,3 +63,26 @@ def as_text(value: object) -> str:
 def quoted(text: str) -> str:
     """A user's value, short and harmless enough for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def cell_of(values: Mapping[str, Any], column: str) -> Any:
+    """A column's value, or None. In JSON, a name such as metadata.reference reaches into an object."""
+    if column in values or "." not in column:
+        return values.get(column)
+    found: Any = values
+    for name in column.split("."):
+        members = found.items() if isinstance(found, dict) else ()
+        found = next((value for key, value in members if column_name(key) == name), None)
+    return found
+
+
+def listed_columns(names: Collection[str]) -> str:
+    more = len(names) - _MAX_COLUMNS_SHOWN
+    return ", ".join(map(quoted, list(names)[:_MAX_COLUMNS_SHOWN])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def nearest_hint(name: str, names: Collection[str]) -> str:
+    """The end of a message that names the column which was probably meant, if any is close."""
+    by_last_part = {each.rpartition(".")[2]: each for each in names}
+    close = get_close_matches(name.rpartition(".")[2], by_last_part, n=1)
+    return f" The nearest to {quoted(name)} is {quoted(by_last_part[close[0]])}." if close else ""

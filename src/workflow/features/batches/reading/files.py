@@ -2,7 +2,7 @@
 
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from workflow.common.errors import InputError
@@ -35,7 +35,7 @@ class Problems:
 
     def add(self, problem: BadLine) -> None:
         self._count += 1
-        self._can_skip &= not problem.spoils_file
+        self._can_skip &= not (problem.spoils_file or problem.may_be_work)
         if self._count <= MAX_PROBLEMS_SHOWN:
             self._shown.append(f"{self._reading.unit} {problem.line}: {problem.cause}")
 
@@ -48,9 +48,13 @@ class Problems:
             raise InputError(listed + ("\nTo run the other rows, add --skip-bad-rows." if self._can_skip else ""))
 
 
-def read_records(path: Path, needed: list[str]) -> Iterator[Record | BadLine]:
-    """The records of a file, for a command that has no options about how to read it."""
-    return records_of(path, Reading(needed=needed, has_options=False))
+def read_records(path: Path, needed: list[str], used: Collection[str] | None = None) -> Iterator[Record | BadLine]:
+    """The records of a file, for a command that has no options about how to read it.
+
+    Only the columns in `used` are read, if it is given. A cell that a workbook shows otherwise than it stores it is a
+    bad line.
+    """
+    return records_of(path, Reading(needed=needed, used=used, has_options=False))
 
 
 def records_of(path: Path, reading: Reading) -> Iterator[Record | BadLine]:

@@ -3,10 +3,12 @@
 JSON has an object on each line, or an array of objects. Keys follow the header rule; nested values stay as they are.
 """
 
+import asyncio
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from itertools import count
@@ -21,6 +23,7 @@ from workflow.features.batches.reading.cells import (
     MAX_ROW_CHARS,
     BadLine,
     Record,
+    cell_of,
     clean,
     column_name,
     quoted,
@@ -48,7 +51,7 @@ class _RecordMaker:
         self._overridden: set[str] = set()
 
     def keeps(self, key: str) -> bool:
-        may_drop = self._reading.is_statement or column_name(key) in self._reading.ignored
+        may_drop = self._reading.used is not None or column_name(key) in self._reading.ignored
         return not may_drop or self._reading.keeps(column_name(key))
 
     def record(self, place: int, parsed: object) -> Record:
@@ -81,6 +84,9 @@ def read_json(source: Source) -> Iterator[Record | BadLine]:
     start = next((text for text in texts if text and not text.startswith(_COMMENTS)), "")
     if not start and (source.reading.format or source.suffix[1:]) == "json":
         raise BadLine(1, "it is empty. Check that it is the right file. With no rows, it should hold [].")
+    if start.startswith("{") and (rows := _rows_in_lone_object(source)) is not None:
+        yield from read_objects(rows, source.reading)
+        return
     if not (start == "{" or start.startswith("[")):
         yield from _line_by_line(source)
         return
@@ -90,6 +96,63 @@ def read_json(source: Source) -> Iterator[Record | BadLine]:
     except BadLine:
         source.reading.unit = "line"  # of a fault in the text itself
         raise
+
+
+def _rows_in_lone_object(source: Source) -> list[Any] | None:
+    """The rows that a file of one object wraps, as an API's reply does. None for any other file.
+
+    Raises InputError if that object is a table in another shape, or if it is unclear which list has the rows.
+    """
+    text, reading = _JsonText(source), source.reading
+    try:
+        whole = text.value()
+        if text.next_character() or not isinstance(whole, dict) or whole.keys() >= _BATCH_API_KEYS:
+            return None
+    except BadLine:
+        return None  # the reader of its lines says what is wrong
+    as_one = "If it is one row, put it in [ ]."
+    lists = {path: rows for path, rows in _lists_in(whole) if any(_has_any(row, reading.needed) for row in rows)}
+    if len(lists) == 1 and not _has_any(whole, reading.needed):
+        path, rows = lists.popitem()
+        reading.notes.append(f"Read the list {quoted(path)}.")
+        return rows
+    if lists and not all(_has_any(whole, [name]) for name in reading.needed):
+        raise InputError(
+            f"{source.name} is one object, and its rows may be in {', '.join(map(quoted, lists))}. "
+            f"Save just the list of rows, as `jq .NAME` prints it. {as_one}"
+        )
+    if _is_table_by_columns(whole):
+        raise InputError(
+            f"{source.name} is one object, which looks like a whole table. Write a list with an object for each row, "
+            f'as pandas does with to_json(orient="records"). {as_one}'
+        )
+    return None
+
+
+def _lists_in(whole: dict[str, Any], levels_left: int = MAX_ROW_DEPTH) -> Iterator[tuple[str, list[Any]]]:
+    """Each list that is reached through objects alone, with its path."""
+    for key, value in whole.items():
+        if isinstance(value, list):
+            yield key, value
+        elif isinstance(value, dict) and levels_left:
+            yield from ((f"{key}.{path}", found) for path, found in _lists_in(value, levels_left - 1))
+
+
+def _has_any(row: object, names: list[str]) -> bool:
+    values = {column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}
+    return any(name in values or cell_of(values, name) is not None for name in names)
+
+
+def _is_table_by_columns(whole: dict[str, Any]) -> bool:
+    """Whether every member is an object with the same keys, or a list of as many plain values; or it is split so."""
+    members = list(whole.values())
+    if members and all(isinstance(each, dict) for each in members):
+        return all(each.keys() == members[0].keys() for each in members) and (
+            len(members) > 1 or all(key.isdecimal() for key in members[0])
+        )
+    if members and all(isinstance(each, list) and not any(isinstance(v, dict) for v in each) for each in members):
+        return len(set(map(len, members))) == 1 or whole.keys() >= {"columns", "data"}
+    return False
 
 
 def _line_by_line(source: Source) -> Iterator[Record | BadLine]:
@@ -213,12 +276,36 @@ def read_objects(rows: Any, reading: Reading) -> Iterator[Record | BadLine]:
     maker = _RecordMaker(reading)
     for number, row in enumerate(_mappings(rows), 1):
         try:
+            if hasattr(row, "_fields"):  # a named tuple, or a row of SQLAlchemy
+                row = _unique_keys(list(zip(row._fields, row, strict=True)))
             if not hasattr(row, "keys"):
                 raise ValueError(f'it is a {type(row).__name__}. Give each row as a mapping: {{"input": "..."}}.')
             kept = (name for name in row.keys() if maker.keeps(str(name)))  # noqa: SIM118 (a sqlite3.Row)
             yield maker.record(number, _unique_keys([(str(name), _value(name, row[name], reading)) for name in kept]))
         except ValueError as error:
             yield BadLine(number, str(error))
+
+
+def readable_in_a_thread(rows: Any) -> Any:
+    """The rows, made a plain iterable if they are an async one. Call it on their event loop, and read in a thread."""
+    if isinstance(rows, Iterable) or not isinstance(rows, AsyncIterable):
+        return rows
+    loop, source = asyncio.get_running_loop(), aiter(rows)
+
+    async def next_page() -> list[Any]:
+        page: list[Any] = []
+        with suppress(StopAsyncIteration):
+            while len(page) < _ROWS_AT_ONCE:
+                page.append(await anext(source))
+        return page
+
+    def each_row() -> Iterator[Any]:
+        while True:
+            yield from (page := asyncio.run_coroutine_threadsafe(next_page(), loop).result())
+            if len(page) < _ROWS_AT_ONCE:
+                return
+
+    return each_row()
 
 
 def read_parquet(source: Source) -> Iterator[Record | BadLine]:

@@ -30,6 +30,14 @@ _MARKS = {
     **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 }
+# How files that are not text begin. Each has its name, the way on, and the --format that reads it.
+_SIGNATURES = {
+    b"PK\x03\x04": ("an xlsx workbook or a zip archive", "End its name in .xlsx, or unpack it.", "xlsx"),
+    b"\xd0\xcf\x11\xe0": ("an old or locked Excel workbook", "Save it as .xlsx, with no password.", None),
+    b"PAR1\x15": ("a Parquet file", "End its name in .parquet.", "parquet"),
+    b"\x1f\x8b": ("compressed with gzip", "Add .gz to its name, or unpack it.", None),
+    b"%PDF-": ("a PDF", "Export the rows as CSV or xlsx.", None),
+}
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -44,8 +52,12 @@ class Reading:
     ignored: frozenset[str] = frozenset()  # names, or places counted from 1
     hidden_rows: str | None = None
     quoting: str | None = None
+    numbers: str | None = None
+    header_rows: int | None = None
+    all_rows: bool = False  # even those that look like totals or notes
+    used: Collection[str] | None = None  # the only columns that are read, if not all are
     has_options: bool = True  # False for a command that has none of the above, so that no message offers one
-    is_statement: bool = False  # its rows are checked, not run: hidden ones count, and only needed columns are read
+    is_statement: bool = False  # its rows are checked, not run: hidden ones count
     matched: Collection[str] = ()  # those of a statement's needed columns that are compared with the log
     # Found:
     unit: str = "line"  # what a record's place counts
@@ -58,15 +70,22 @@ class Reading:
             ("--format", self.format, FORMATS),
             ("--hidden-rows", self.hidden_rows, ("run", "skip")),
             ("--quoting", self.quoting, ("csv", "none")),
+            ("--numbers", self.numbers, ("stored", "shown")),
         ):
             if value not in (None, *choices):
                 raise InputError(f"{option} cannot be {value!r}. Use one of: {', '.join(choices)}.")
+        if self.header_rows is not None and (type(self.header_rows) is not int or self.header_rows < 1):
+            raise InputError(f"--header-rows cannot be {self.header_rows!r}. Give a whole number, from 1.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except (LookupError, TypeError, ValueError):
             raise InputError(
                 f"There is no text encoding {self.encoding!r}. Give --encoding one such as windows-1252 or gbk."
             ) from None
+
+    @property
+    def is_batch(self) -> bool:
+        return self.has_options and not self.is_statement
 
     def keeps(self, name: str, place: int | None = None) -> bool:
         """Whether a column is read. `place` is given for a column of a table."""
@@ -75,18 +94,25 @@ class Reading:
             return False
         if name:
             self.columns[name] = None
-        return not self.is_statement or any(name in (each, each.partition(".")[0]) for each in self.needed)
+        return self.used is None or any(name in (each, each.partition(".")[0]) for each in self.used)
 
     def option_hint(self, advice: str) -> str:
         """The advice as the end of a message, or nothing if the command lacks the option that it names."""
         return f" {advice}" if self.has_options else ""
 
+    def batch_hint(self, advice: str) -> str:
+        """Like `option_hint`, for an option that only a batch has."""
+        return f" {advice}" if self.is_batch else ""
+
     def ignore_hint(self, column: str | int) -> str:
         """The end of a message that says how to leave the column out, or nothing if it is needed."""
         if column in self.needed or column in ("id", "tenant"):
             return ""
-        word = column if isinstance(column, int) or column.isidentifier() else quoted(column)
-        return self.option_hint(f"To leave the column out, add --ignore-column {word}.")
+        return self.batch_hint(f"To leave the column out, add {ignore_option(column)}.")
+
+
+def ignore_option(column: str | int) -> str:
+    return f"--ignore-column {column if isinstance(column, int) or column.isidentifier() else quoted(column)}"
 
 
 def ignored_columns(given: Iterable[str | int] | str) -> frozenset[str]:
@@ -109,7 +135,11 @@ class Source:
     def pieces(self, size: int) -> Iterator[tuple[int, str]]:
         """The text, a line or `size` characters at a time, with the line's number. Every line end is a line feed."""
         with self.open() as binary:
-            start = binary.peek(4)
+            start = binary.peek(5)
+            for signature, (kind, advice, format) in _SIGNATURES.items():
+                if start.startswith(signature):
+                    hint = self.reading.option_hint(f"Or add --format {format}.") if format else ""
+                    raise InputError(f"{self.name} is {kind}, and not text. {advice}{hint}")
             marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
             encoding, line = marked or self.reading.encoding or "UTF-8", 1
             # Bad bytes are kept as half characters, since a strict decoder cannot say on which line they are.

@@ -6,7 +6,6 @@ It finds the header, and refuses whatever below it is not plain data.
 import csv
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -20,24 +19,19 @@ from workflow.features.batches.reading.cells import (
     Record,
     clean,
     column_name,
+    listed_columns,
+    nearest_hint,
     quoted,
 )
-from workflow.features.batches.reading.source import Reading, Source
+from workflow.features.batches.reading.footers import FooterFinder, is_rule
+from workflow.features.batches.reading.source import Reading, Source, ignore_option
 
 # Room for a report's title block, without searching a whole file that has no header.
 MAX_TITLE_ROWS = 20
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|#{4,})")
 # Excel writes a number this way from twelve digits on, and the rest of them are gone.
-_ROUNDED_NUMBER = re.compile(r"[1-9]([.,][0-9]+)?E\+(1[1-9]|[2-9][0-9])")
-_FOOTER = re.compile(
-    r"((grand |sub-?)?totals?|sum|summe|gesamt|合计|总计|小计|合計|總計|小計)\b[\W\d]*((rows|records)\W*)?"
-    r"|\(\d+ rows?( affected)?\)|page \d+ of \d+|\W*end of (report|file|data)\W*",
-    re.IGNORECASE,
-)
-_WORD = re.compile(r"[^\W\d_]{4}|[\u4e00-\u9fff]{2}")
-
-
+_ROUNDED_NUMBER = re.compile(r"-?[1-9]([.,][0-9]+[Ee]\+?|[Ee]\+)0?(1[1-9]|[2-9][0-9])")
 _SEPARATOR_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t ]*\n', re.IGNORECASE)
 # How exports keep Excel from dropping zeros. Excel saves ="007" again as 007, so both must read alike.
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
@@ -51,7 +45,11 @@ class GridRow:
     cells: list[str]
     faults: dict[int, str] = field(default_factory=dict)  # by the column's place, from 1
     unformatted: dict[int, str | float] = field(default_factory=dict)  # likewise, where a number's text may mislead
+    other_reading: dict[int, str] = field(default_factory=dict)  # likewise; see `Record`
+    doubts: dict[int, str] = field(default_factory=dict)  # likewise, where a number is stored one way and shown another
     hidden: bool = False
+    after_gap: bool = False  # the row above it is empty
+    has_sum: bool = False  # a formula in it adds up the rows above
 
     @property
     def filled(self) -> list[str]:
@@ -82,13 +80,14 @@ def refuse_headless(grid: Iterable[GridRow], needed: list[str]) -> None:
     # A row that lacks none was refused for lying below wider ones, and so is data.
     meant = min(top, key=lambda row: (len(lacking_in(row) or needed), len(row.filled) <= 1))
     lacking = lacking_in(meant)
-    which = f" It lacks {', '.join(map(quoted, lacking))}." if 0 < len(lacking) < len(needed) else ""
+    spare = [name for name in map(column_name, meant.filled) if name not in needed]
+    which = f" It lacks {listed_columns(lacking)}.{nearest_hint(lacking[0], spare)}" if lacking else ""
     lacks_input = "input" in needed and not any("input" in map(column_name, row.cells) for row in top)
     hint = ' A file with no "input" column needs a template, such as --template "Refund {order_id}".'
     raise BadLine(
         meant.line,
         f"expected a header that names {', '.join(map(quoted, needed))}, "
-        f"but found {', '.join(map(quoted, meant.filled[:12]))}. Put the header first and check its names.{which}"
+        f"but found {listed_columns(meant.filled)}. Put the header first and check its names.{which}"
         f"{hint if lacks_input else ''}",
     )
 
@@ -103,14 +102,26 @@ def read_table(
     _check_header(header.line, names, reading)
     matched = [place for place, name in names.items() if name in reading.matched]
     tenants: dict[str, str] = {}
-    left_out = 0
+    left_out = below = 0
+    footers = FooterFinder(len(header.filled))
     for row in grid:
         if row.line <= header.line:
             if reading.is_statement and row.line < header.line and not _is_title(row, matched):
                 yield BadLine(row.line, "it is above the header, but may be a line. Move it below, or delete it.")
             continue
+        if (filled := row.filled) and is_rule(filled):
+            continue
+        below += bool(filled)
+        if filled and below < (reading.header_rows or 1):
+            continue
+        if filled and below == 1 and reading.header_rows is None and reading.is_batch:
+            _refuse_second_header(row, headings)
+        footer = _footer_fault(row, footers, reading)
         if row.hidden and reading.hidden_rows == "skip":
             left_out += 1
+            continue
+        if footer:
+            yield BadLine(row.line, footer, {name: cell for name, cell in _named(row, names) if cell})
             continue
         # Even an empty extra cell is refused: a stray separator may have pushed every value one column on.
         if delimited and not last_named <= len(row.cells) <= len(headings):
@@ -138,15 +149,57 @@ def read_table(
             yield BadLine(row.line, faults[0], values)
         elif not (row.cells if reading.is_statement else cells):
             continue
-        elif fault := (
-            _row_fault(row, headings, reading) or _cell_fault(cells, names, reading) or _tenant_fault(values, tenants)
-        ):
+        elif fault := _row_fault(row, headings) or _cell_fault(cells, names, reading) or _tenant_fault(values, tenants):
             yield BadLine(row.line, fault, values if all(map(names.get, cells)) else None)
+        elif doubted := next((at for at in row.doubts if at in cells), None):
+            yield _in_doubt(row, doubted, names[doubted], reading)
         else:
-            unformatted = {names[place]: text for place, text in row.unformatted.items() if place in cells}
-            yield Record(row.line, values, values | unformatted if unformatted else None)
+            exact, other = (
+                {names[at]: text for at, text in each.items() if names.get(at)}
+                for each in (row.unformatted, row.other_reading)
+            )
+            yield Record(row.line, values, values | exact if exact else None, values | other if other else None)
     if left_out:
         reading.notes.append(f"Hidden rows left out: {left_out:,}")
+
+
+def _named(row: GridRow, names: dict[int, str]) -> Iterator[tuple[str, str]]:
+    return ((names[place], cell) for place, cell in enumerate(row.cells, 1) if names.get(place))
+
+
+def _in_doubt(row: GridRow, place: int, name: str, reading: Reading) -> BadLine:
+    """The fault of a number that is stored one way and shown another.
+
+    A batch's is raised, since one option settles it for the whole file.
+    """
+    if reading.is_batch:
+        choice = "Say which is meant, with --numbers stored or --numbers shown."
+        raise BadLine(row.line, f"{row.doubts[place]} {choice}{reading.ignore_hint(name)}")
+    advice = "For what it holds, give the column the format General. For what it shows, save the sheet as CSV UTF-8."
+    return BadLine(row.line, f"{row.doubts[place]} {advice}")
+
+
+def _refuse_second_header(row: GridRow, headings: list[str]) -> None:
+    """Raise BadLine if the first row under the header has a cell that spells the name of its own column."""
+    for cell, heading in zip(row.cells, headings, strict=False):
+        is_heading = len(heading) > 1 and column_name(cell).replace("_", "") == heading.replace("_", "")
+        if is_heading and not _row_fault(row, headings):
+            raise BadLine(
+                row.line,
+                f"{quoted(cell)} is the name of its column, so the header may take several rows. Say how many, "
+                "as in --header-rows 3. If this row is a task, add --header-rows 1.",
+            )
+
+
+def _footer_fault(row: GridRow, footers: FooterFinder, reading: Reading) -> str | None:
+    if reading.all_rows or not any(row.cells):
+        return None
+    if not (fault := footers.fault(row.cells, after_gap=row.after_gap, has_sum=row.has_sum)):
+        return None
+    # A statement's row that names an effect is a line, whatever else it says.
+    if reading.is_statement and any(AN_OPERATION_ID.search(cell.lower()) for cell in row.cells):
+        return None
+    return f"{fault} Delete the row.{reading.batch_hint('If every row is a task, add --all-rows.')}"
 
 
 def _is_title(row: GridRow, read: Collection[int]) -> bool:
@@ -163,22 +216,22 @@ def _is_title(row: GridRow, read: Collection[int]) -> bool:
 
 
 def _check_header(line: int, names: dict[int, str], reading: Reading) -> None:
-    for name, count in Counter(filter(None, names.values())).items():
-        if count > 1:
-            last = max(place for place in names if names[place] == name)
-            advice = reading.option_hint(f"To leave out the last of them, add --ignore-column {last}.")
-            raise BadLine(line, f"{count} columns are named {quoted(name)}. Rename or remove one.{advice}")
+    places: dict[str, list[int]] = {}
+    for place, name in names.items():
+        places.setdefault(name, []).append(place)
+    if repeated := {name: each for name, each in places.items() if name and len(each) > 1}:
+        which = ", and ".join(f"{len(each)} columns are named {quoted(name)}" for name, each in repeated.items())
+        options = " ".join(ignore_option(place) for each in repeated.values() for place in each[1:])
+        advice = reading.batch_hint(f"To keep only the first of each name, add {options}.")
+        raise BadLine(line, f"{which}. Give each its own name.{advice}")
     if GARBLED.search("".join(names.values())):
         raise BadLine(line, "the header is garbled. Type it again.")
 
 
-def _row_fault(row: GridRow, names: list[str], reading: Reading) -> str | None:
-    first, *rest = row.filled
-    if column_name(first) in names and [*map(column_name, row.filled)] == [*filter(None, names)]:
+def _row_fault(row: GridRow, names: list[str]) -> str | None:
+    filled = row.filled
+    if column_name(filled[0]) in names and [*map(column_name, filled)] == [*filter(None, names)]:
         return "it repeats the header. Delete it."
-    if _FOOTER.fullmatch(first) and not any(map(_WORD.search, rest)):
-        otherwise = "" if reading.is_statement else "; if it is a task, use JSON Lines"
-        return f"{quoted(first)} looks like a total or a footer. Delete the row{otherwise}."
     return None
 
 
@@ -262,7 +315,7 @@ def _delimited_grid(source: Source, separator: str) -> Iterator[GridRow]:
     quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
     reader = csv.reader(taking(), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     as_text = reading.option_hint("If the file's quotes are plain text, add --quoting none.")
-    line = 1
+    line, after_gap = 1, False
     try:
         for raw in reader:
             if len(taken) > 1 and reading.quoting is None and _each_is_a_row(taken, separator, len(raw)):
@@ -273,8 +326,8 @@ def _delimited_grid(source: Source, separator: str) -> Iterator[GridRow]:
                 )
             cells = [clean(guard[1] if (guard := _TEXT_FORMULA.fullmatch(cell)) else cell) for cell in raw]
             if any(cells):
-                yield GridRow(line, cells)
-            line = reader.line_num + 1
+                yield GridRow(line, cells, after_gap=after_gap)
+            line, after_gap = reader.line_num + 1, not any(cells)
             taken.clear()
     except csv.Error:
         cause = 'a quoted cell is never closed, or has text after its closing quote. Write a quote in a cell as "".'

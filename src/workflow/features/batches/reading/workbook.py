@@ -2,40 +2,29 @@
 
 openpyxl reads the workbook's structure. The cells are streamed here, because its own streaming mode keeps
 every string in memory and does not tell of hidden rows, merged cells, or formulas that were never calculated.
-
-A number becomes text, to the decimal places that the sheet shows:
-
-| Format | Text |
-|---|---|
-| General, currency, thousands | the plain number: `1234.5`, and `16.99` for 16.9915 shown as $16.99 |
-| `00000`, `0.00` | padded as shown: `00007`, `12.50` |
-| percent | `15%` |
-| date, time | `2025-03-04`, `2025-03-04 09:30:00`, `09:30:00` |
-| a pattern such as `000-0000` or `"A"000` | refused: the number alone is not what the user sees |
+`number_formats.py` makes text of a number.
 """
 
 import re
 import sqlite3
-import unicodedata
 import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import datetime, time, timedelta
-from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import BadZipFile
 
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.cell import coordinate_to_tuple
-from openpyxl.utils.datetime import from_excel, from_ISO8601
-from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.utils.datetime import from_ISO8601
+from openpyxl.xml.constants import ARC_STYLE, ARC_WORKBOOK, SHARED_STRINGS, SHEET_MAIN_NS
 
 from workflow.common.errors import InputError
 from workflow.features.batches.reading.cells import LIKE_THOUSANDS, BadLine, Record, clean, quoted
-from workflow.features.batches.reading.source import Source
+from workflow.features.batches.reading.number_formats import currency_of, moment_text, read_number
+from workflow.features.batches.reading.source import Reading, Source
 from workflow.features.batches.reading.table import MAX_TITLE_ROWS, GridRow, find_header, read_table, refuse_headless
 
 # Real sheets unpack to 10 or 20 times their size. A file far beyond that was made to exhaust its reader.
@@ -46,19 +35,11 @@ _NS = f"{{{SHEET_MAIN_NS}}}"
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 # The built-in date formats of the Chinese, Japanese and Korean editions, which openpyxl does not list.
 _FORMATS = {**dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd"), **BUILTIN_FORMATS}
+_FORMATS[44] = '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)'  # openpyxl's lacks the semicolons
 _DAMAGE = (BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, ValueError, OSError, RuntimeError)
-
-
-# Excel keeps this many significant digits, and turns the rest of a long id into zeros.
-EXACT_DIGITS = 15
-_PADDED = re.compile(r"(0+)(?:\.(0+))?(?:_.| )?")
-_DECORATION = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')
-_PLACES = re.compile(r"[0#?,]*[0#?](?:\.([0#?]*))?")
-# A format that scales its number, or whose sections have conditions, does not simply round.
-_NOT_ROUNDING = re.compile(r"[0#?],(?![0#?])|[Ee][+-]|/|General|@")
-_NAMED_CURRENCY = re.compile(r"\[\$([^\]-]+)")
-_CURRENCY_CODE = re.compile(r'" ?([A-Z]{3}|kr\.?|zł|Kč|Ft|元|円) ?"')
-_ROUNDING = Context(prec=64, rounding=ROUND_HALF_UP)
+_STRICT_NS = b"http://purl.oclc.org/ooxml/spreadsheetml/main"
+# A sum down one column, as in SUM(B2:B9).
+_SUM = re.compile(r"\b(?:SUM\(|SUBTOTAL\(\d+,)\$?([A-Z]+)\$?\d+:\$?\1\$?(\d+)[,)]|\b(SUBTOTAL)\(\d+,\w*\[")
 
 
 def read_workbook(source: Source) -> Iterator[Record | BadLine]:
@@ -69,13 +50,16 @@ def read_workbook(source: Source) -> Iterator[Record | BadLine]:
             unpacked = sum(member.file_size for member in reader.archive.infolist())
             if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * source.path.stat().st_size):
                 raise InputError(f"{path} unpacks to over {MAX_EXPANSION} times its size. Save the sheet as CSV UTF-8.")
-            yield from _records(source, _Workbook(reader, strings, is_statement=source.reading.is_statement))
+            if ARC_WORKBOOK in reader.valid_files and _STRICT_NS in reader.archive.read(ARC_WORKBOOK):
+                raise InputError(f'{path} is a "Strict Open XML Spreadsheet". Open it and save it as "Excel Workbook".')
+            yield from _records(source, _Workbook(reader, strings, source.reading))
         except InputError:
             raise
         except _DAMAGE:
             raise InputError(
                 f"{path} is damaged, has a password, or is not an xlsx workbook. "
                 'Open it and save it as "Excel Workbook", with no password.'
+                + source.reading.option_hint("If it is text under another name, add --format csv.")
             ) from None
 
 
@@ -136,8 +120,8 @@ def _has_a_table(grid: Iterator[GridRow], header: GridRow) -> bool:
 class _Workbook:
     """An open xlsx file, whose sheets are read as grids. Its shared strings are kept in the database `strings`."""
 
-    def __init__(self, reader: ExcelReader, strings: sqlite3.Connection, *, is_statement: bool) -> None:
-        self._is_statement = is_statement
+    def __init__(self, reader: ExcelReader, strings: sqlite3.Connection, reading: Reading) -> None:
+        self._reading = reading
         with warnings.catch_warnings(action="ignore"):  # They are about features that would be lost on saving.
             reader.read_manifest()
             reader.read_workbook()
@@ -148,7 +132,7 @@ class _Workbook:
         self._archive = reader.archive
         self._epoch = reader.wb.epoch
         self._formats = self._number_formats() or ["General"]
-        self._currencies = [_currency_of(each) for each in self._formats]
+        self._currencies = [currency_of(each) for each in self._formats]
         self._mixed: set[int] = set()  # the columns whose numbers keep their currency
         self._strings = strings
         strings.execute("CREATE TABLE strings (number INTEGER PRIMARY KEY, text BLOB)")
@@ -169,12 +153,13 @@ class _Workbook:
                         self._mixed.add(column)
 
     def grid(self, sheet: str) -> Iterator[GridRow]:
-        line = 0
+        line = last_filled = 0
         for element in self._elements(self.sheets[sheet], "row", "mergeCell"):
             if element.tag == f"{_NS}row":
                 line = int(element.get("r", line + 1))
-                row = self._row(line, element)
+                row = self._row(line, element, after_gap=line > last_filled + 1)
                 if any(row.cells):
+                    last_filled = line
                     yield row
             else:
                 area = element.get("ref", "").split(":")
@@ -183,34 +168,46 @@ class _Workbook:
                     fault = f"the cells {':'.join(area)} are merged. Unmerge them and give each row its own value."
                     yield GridRow(bottom, [], {left: fault})
 
-    def _row(self, line: int, row: Element) -> GridRow:
+    def _row(self, line: int, element: Element, *, after_gap: bool) -> GridRow:
+        found = list(_cells(element))
+        has_sum = any(_sums_rows_above(cell, line) for _, cell in found)
+        row = GridRow(line, [], hidden=element.get("hidden") in ("1", "true"), after_gap=after_gap, has_sum=has_sum)
         texts: dict[int, str] = {}
-        faults: dict[int, str] = {}
-        unformatted: dict[int, str | float] = {}
-        for column, cell in _cells(row):
+        for column, cell in found:
             try:
-                text = clean(_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), self._cell(cell)))
-                shown = self._formatted(column, cell) or text
-                if self._is_statement and _number_in(cell) and LIKE_THOUSANDS.fullmatch(text):
-                    unformatted[column] = float(text)
-                elif shown != text:
-                    unformatted[column] = text
-                text = shown
+                if stored := _number_in(cell):
+                    text = self._number(row, column, cell, stored)
+                else:
+                    text = clean(_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), self._cell(cell)))
             except ValueError as error:
-                text, faults[column] = "?", f"the cell {cell.get('r') or column} {error}"
+                text, row.faults[column] = "?", f"the cell {cell.get('r') or column} {error}"
             if text:
                 texts[column] = text
-        cells = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
-        return GridRow(line, cells, faults, unformatted, hidden=row.get("hidden") in ("1", "true"))
+        row.cells.extend(texts.get(column, "") for column in range(1, max(texts, default=0) + 1))
+        return row
 
-    def _formatted(self, column: int, cell: Element) -> str | None:
-        """A number's text as the sheet shows it. None if the cell holds no number, or has no format."""
-        stored, style = _number_in(cell), int(cell.get("s", 0))
-        if not stored or (number_format := self._formats[style]) == "General":
-            return None
-        text = _number_text(_as_shown(stored, number_format), number_format, self._epoch)
+    def _number(self, row: GridRow, column: int, cell: Element, stored: str) -> str:
+        """The text of a cell that holds a number. Its other texts, and any doubt about it, are noted on the row."""
+        reading, style = self._reading, int(cell.get("s", 0))
+        number = read_number(stored, self._formats[style], self._epoch)
+        # A statement is compared exactly, so a stored number that is not the one meant shows up as a difference.
+        if number.shown != number.stored and not reading.numbers and (number.has_additions or not reading.is_statement):
+            place = cell.get("r") or column
+            row.doubts[column] = f"the cell {place} holds {number.stored}, but shows {quoted(number.shown)}."
+        if reading.is_statement:
+            if LIKE_THOUSANDS.fullmatch(number.stored):
+                row.unformatted[column] = float(number.stored)
+            return number.stored
+        is_shown = reading.numbers == "shown"
+        if number.has_additions:
+            row.other_reading[column] = number.exact if is_shown else number.shown
+            if is_shown:
+                return number.shown
         currency = self._currencies[style] if column in self._mixed else ""
-        return f"{currency} {text}" if currency[-1:].isalpha() else currency + text
+        text = currency + " " * currency[-1:].isalpha() + (number.shown if is_shown else number.stored)
+        if text != number.exact:
+            row.unformatted[column] = number.exact
+        return text
 
     def _cell(self, cell: Element) -> str:
         kind, stored = cell.get("t", "n"), cell.findtext(f"{_NS}v")
@@ -224,12 +221,10 @@ class _Workbook:
             case "s":
                 found = self._strings.execute("SELECT text FROM strings WHERE number = ?", (stored,)).fetchone()
                 return bytes(found[0]).decode()
-            case "n":
-                return _number_text(stored, self._formats[int(cell.get("s", 0))], self._epoch)
             case "b":
                 return "TRUE" if stored in ("1", "true") else "FALSE"
             case "d":
-                return _moment_text(from_ISO8601(stored))
+                return moment_text(from_ISO8601(stored))
             case "e":
                 raise ValueError(f"holds the spreadsheet error {quoted(stored)}. Correct it.")
         return stored
@@ -275,63 +270,8 @@ def _text(item: Element) -> str:
     return "".join(holder.findtext(f"{_NS}t", "") for holder in (item, *item.findall(f"{_NS}r")))
 
 
-def _currency_of(number_format: str) -> str:
-    if named := _NAMED_CURRENCY.search(number_format) or _CURRENCY_CODE.search(number_format):
-        return named[1].strip()
-    section = re.sub(r'\[[^\]]*\]|_.|["\\]', "", number_format.split(";")[0])
-    sign = next((each for each in section if unicodedata.category(each) == "Sc"), None)
-    return marked[0] if sign and (marked := re.search(f"[A-Z]*{re.escape(sign)}", section)) else ""
-
-
-def _as_shown(stored: str, number_format: str) -> str:
-    """The stored number, rounded as its format rounds it."""
-    sections = _DECORATION.sub("", number_format).split(";")
-    section = sections[1] if stored.startswith("-") and len(sections) > 1 else sections[0]
-    places = _PLACES.search(section)
-    if not places or _NOT_ROUNDING.search(section) or re.search(r"\[[<>=]", number_format):
-        return stored
-    if is_date_format(number_format):
-        return stored
-    unit = Decimal(1).scaleb(-len(places[1] or "") - 2 * section.count("%"))
-    return str(Decimal(f"{float(stored):.{EXACT_DIGITS}g}").quantize(unit, context=_ROUNDING) + 0)
-
-
-def _number_text(stored: str, number_format: str, epoch: datetime) -> str:
-    """A stored number as text, with nothing rounded.
-
-    Raises ValueError, with the cause and the fix, if no text is sure to be right.
-    """
-    value = float(stored)
-    if not abs(value) < 10**EXACT_DIGITS:
-        raise ValueError(
-            f"has more than {EXACT_DIGITS} digits, so a spreadsheet may have rounded it. "
-            "Format the column as Text and enter the original values again."
-        )
-    number = Decimal(f"{value:.{EXACT_DIGITS}g}")
-    if number_format == "General":
-        return f"{number:f}"
-    if is_date_format(number_format):
-        try:
-            return _moment_text(from_excel(value, epoch, timedelta=is_timedelta_format(number_format)))
-        except (OverflowError, ValueError):
-            raise ValueError("is formatted as a date, but is not one. Correct its format.") from None
-    section = number_format.split(";")[0]
-    if padded := _PADDED.fullmatch(section):
-        whole, _, fraction = f"{abs(number):f}".partition(".")
-        fraction = fraction.ljust(len(padded[2] or ""), "0")
-        return ("-" if number < 0 else "") + whole.zfill(len(padded[1])) + (f".{fraction}" if fraction else "")
-    digits = _DECORATION.sub("", section)
-    if "%" in digits:
-        return f"{number.scaleb(2):f}%"
-    if digits.partition(".")[0].count("0") > 1:
-        raise ValueError(f"holds {number:f} but shows it as {number_format!r}. Enter it as text, as it should be read.")
-    return f"{number:f}"
-
-
-def _moment_text(moment: object) -> str:
-    if isinstance(moment, datetime) and moment.time() == time():
-        return moment.date().isoformat()
-    if isinstance(moment, timedelta):
-        minutes, seconds = divmod(round(abs(moment.total_seconds())), 60)
-        return f"{'-' if moment < timedelta() else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    return str(moment)
+def _sums_rows_above(cell: Element, line: int) -> bool:
+    """Whether the cell's formula adds up cells above it in its own column. A running balance adds up another."""
+    if not (found := _SUM.search(cell.findtext(f"{_NS}f") or "")):
+        return False
+    return bool(found[3]) or (cell.get("r") == f"{found[1]}{line}" and int(found[2]) < line)

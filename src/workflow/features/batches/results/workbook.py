@@ -10,7 +10,7 @@ from openpyxl.styles import Font
 from openpyxl.utils import get_column_letter
 
 from workflow.common.text import dumps, printable
-from workflow.features.batches.reading.workbook import EXACT_DIGITS
+from workflow.features.batches.reading.number_formats import EXACT_DIGITS
 
 # Excel's limit, in UTF-16 units.
 MAX_CELL_CHARS = 32_767
