@@ -72,6 +72,13 @@ _BEFORE_SENDING = (
 )
 _READ_TIMEOUTS = (httpx2.ReadTimeout, aiohttp.SocketTimeoutError, TimeoutError)
 _TOO_SLOW = 'If the model needs longer, use delivery="background", or raise the timeout of the client.'
+# asyncio gives these errors no class of their own.
+_OTHER_LOOP_WORDS = re.compile("Event loop is closed|(bound|attached) to a different (event )?loop")
+_OTHER_LOOP = NoReply(
+    NoReplyCause.UNAVAILABLE,
+    "The client was used on another event loop, which its connections belong to. "
+    "Make a new client inside each asyncio.run, or use only Engine, which keeps one loop.",
+)
 # A longer wait is an outage in all but name.
 MAX_RETRY_AFTER_SECONDS = 600.0
 
@@ -81,6 +88,8 @@ def classify(error: Exception) -> NoReply:
     if isinstance(error, openai.APIStatusError):
         return _refused(error)
     cause = error.__cause__ if isinstance(error, openai.APIConnectionError) else error
+    if is_of_another_loop(cause):
+        return _OTHER_LOOP
     if cause and isinstance(cause.__cause__, aiohttp.ClientError):
         cause = cause.__cause__  # the SDK's aiohttp transport reports every broken connection as a ConnectTimeout
     # The cause's own text can quote a header, and so a key.
@@ -93,6 +102,11 @@ def classify(error: Exception) -> NoReply:
         return NoReply(NoReplyCause.TRANSIENT, message, may_have_run=False)
     timed_out = isinstance(cause, _READ_TIMEOUTS)
     return NoReply(NoReplyCause.TRANSIENT, f"{message} {_TOO_SLOW}" if timed_out else message, timed_out=timed_out)
+
+
+def is_of_another_loop(error: BaseException | None) -> bool:
+    """Whether a client met a connection of another event loop. It finds that out only after it has sent the request."""
+    return isinstance(error, RuntimeError) and bool(_OTHER_LOOP_WORDS.search(str(error)))
 
 
 def unprepared(error: Exception) -> NoReply:

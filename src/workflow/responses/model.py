@@ -1,20 +1,23 @@
 """Calls to one provider. Each is one HTTP attempt, and its failure is a value."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 import httpx2
 import openai
 from openai import AsyncOpenAI, RequestOptions
 
 from workflow.common.codes import NoReplyCause
+from workflow.common.errors import InputError
 from workflow.common.text import MAX_DEPTH, Json, dumps, is_name, loads, response_label, too_deep
 from workflow.responses.client import web_address
 from workflow.responses.credentials import credentials_in, items_without, request_behind, text_without, value_without
-from workflow.responses.failures import classify, stream_error, unprepared
+from workflow.responses.failures import classify, is_of_another_loop, stream_error, unprepared
 from workflow.responses.reading import MAX_REPLY_BYTES, EventReader, StreamedResponse, TooLarge, chunks_of
 from workflow.responses.replies import Blame, ModelReply, NoReply, field_of
 from workflow.responses.requests import ENCRYPTED_REASONING
@@ -26,6 +29,9 @@ _TOO_LARGE = NoReply(NoReplyCause.REJECTED, f"The reply is over {MAX_REPLY_BYTES
 _TOO_DEEP = NoReply(NoReplyCause.REJECTED, f"The response is nested over {MAX_DEPTH} deep.", from_server=False)
 # What a response says of itself. The rest echoes the request, whose options can hold a key.
 _OWN_FIELDS = ("id", "status", "model", "output", "usage", "previous_response_id")
+
+# By HTTP client, which the copies that `with_options` makes share.
+_used_by_pid = WeakKeyDictionary[httpx2.AsyncClient, int]()
 
 
 class _Read(NamedTuple):
@@ -54,6 +60,12 @@ class Model:
     """
 
     def __init__(self, client: AsyncOpenAI, secrets: Sequence[str]) -> None:
+        # A child would write to its parent's socket, and either could read the other's reply.
+        if _used_by_pid.get(client._client, os.getpid()) != os.getpid():
+            raise InputError(
+                "The agent's client was used before the process forked, and its connections are the parent's. "
+                "Make a new client in each process, after the fork."
+            )
         self.client = client
         self._secrets = secrets
         self.on_headers: Callable[[Mapping[str, str]], None] = lambda _: None  # of each reply to `create`
@@ -73,6 +85,10 @@ class Model:
         self.timeout_seconds = float(timeout or _DEFAULT_TIMEOUT_SECONDS)
         # The client's own timeout is for each read. It covers neither an upload that stalls nor keep-alives.
         self._patience_seconds = timeout and 2 * timeout
+
+    def note_use(self) -> None:
+        """Note that the client is about to make a request, and so will hold connections of this process."""
+        _used_by_pid[self.client._client] = os.getpid()
 
     async def create(
         self,
@@ -158,11 +174,13 @@ class Model:
             is_ours = request is not None and request.url.host == self.client.base_url.host
             is_answer = isinstance(error, openai.APIError) and not isinstance(error, openai.OAuthError)
             began = is_ours or is_answer or patience.expired() or (watched is not None and watched.was_read)
+            began = began or is_of_another_loop(error)
             failure = self.scrubbed(classify(error) if response or began else unprepared(error), request)
         return failure if response is None or stream is None else self._outcome_of_stream(stream, response, failure)
 
     async def _open(self, path: str, content: bytes | _WatchedBody | None, options: RequestOptions) -> httpx2.Response:
         """The reply, with its body still to be read."""
+        self.note_use()
         unread: Any = {"cast_to": httpx2.Response, "options": options, "stream": True}
         response: httpx2.Response = await (
             self.client.get(path, **unread) if content is None else self.client.post(path, content=content, **unread)

@@ -187,6 +187,7 @@ class BatchApi:
         return self._model.scrubbed(replace(miss, request_id=request_id), None)
 
     async def _try(self, call: Call, reply: Awaitable[T]) -> T | Setback:
+        self._model.note_use()
         try:
             return await reply
         except Exception as error:
