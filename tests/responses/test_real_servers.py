@@ -128,7 +128,9 @@ def test_polling_asks_again_for_what_hosted_tools_found(chat):
 
 def test_a_server_that_ignores_the_chain_is_sent_the_history(chat):
     chat.server.quirks = ["ignores_previous_response"]
-    script = in_turn(REFUND, call("refund", order="blind"), call("refund", order="2"), *[lambda t: say(t.input)] * 2)
+    script = in_turn(
+        REFUND, call("refund", order="blind"), call("refund", order="2"), *[lambda t: say(t.first_message)] * 2
+    )
     task = chat.run(script, history="chain")
     assert (task.answer, chat.again("More", follows="t").answer, chat.refunds) == ("Help", "Help", ["1", "2"])
     assert ["previous_response_id" in body for body in chat.server.requests] == [False, True, False, False, False]

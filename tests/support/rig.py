@@ -69,7 +69,7 @@ def turns(*replies):
 
 
 def _follow_the_input(turn):
-    replies = json.loads(turn.input)
+    replies = json.loads(turn.first_message)
     return replies[turn.number] if turn.number < len(replies) else say("done")
 
 

@@ -40,6 +40,8 @@ class Turn:
     items: list[Json]
     """The whole history, chained and conversation items included."""
     input: str
+    """The text of the latest user message that is not the engine's own. In a thread, that is this task's."""
+    first_message: str
     """The text of the first user message."""
     last_message: str
     """The text of the latest user or developer message."""

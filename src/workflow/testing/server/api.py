@@ -281,7 +281,7 @@ class Api:
 
     async def _compact(self, exchange: Exchange) -> Json:
         turn, _ = self._read(exchange.body)
-        ciphertext = seal([turn.number, turn.input, turn.last_message])
+        ciphertext = seal([turn.number, turn.input, turn.first_message, turn.last_message])
         return {
             "id": new_id("resp"),
             "object": "response.compaction",

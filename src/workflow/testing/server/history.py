@@ -11,10 +11,16 @@ import re
 import secrets
 from typing import Any
 
+from workflow.loop import wording
 from workflow.testing.script import Json, Turn
 
 _MARKED_ID = re.compile(r"[a-z]+_t(?P<turn>\d+)x(?P<token>[0-9a-f]{20})(?:r(?P<reasoning>[0-9a-f]{20}))?")
 _CLIENT_TYPES = {"mcp_approval_response", "additional_tools", "configuration_update", "compaction_trigger"}
+# How the engine's words begin, where it says them in the user's role.
+_ENGINES_OWN = tuple(
+    words.partition("{")[0]
+    for words in (wording.REPAIR, wording.EDITED, wording.REFUSED, wording.ALL_REFUSED, wording.LEFT_OUT)
+)
 CHARACTERS_PER_TOKEN = 4
 
 
@@ -62,12 +68,12 @@ def is_from_model(item: Json) -> bool:
 def read_turn(body: Json, items: list[Json]) -> Turn:
     number, in_reply = 0, False
     first_message: str | None = None
-    last_message = ""
+    input = last_message = ""
     for item in items:
         mark = _MARKED_ID.fullmatch(item.get("id") or item.get("call_id") or "")
         from_model = is_from_model(item)
         if item.get("type") == "compaction" and isinstance(kept := unseal(item["encrypted_content"]), list):
-            number, first_message, last_message = kept
+            number, input, first_message, last_message = kept
         elif from_model and mark:
             number = int(mark["turn"]) + 1
         elif from_model and not in_reply:
@@ -76,8 +82,10 @@ def read_turn(body: Json, items: list[Json]) -> Turn:
             last_message = _text_of(item)
             if first_message is None and item["role"] == "user":
                 first_message = last_message
+            if item["role"] == "user" and last_message and not last_message.startswith(_ENGINES_OWN):
+                input = last_message
         in_reply = from_model
-    return Turn(number, body, items, first_message or "", last_message)
+    return Turn(number, body, items, input, first_message or "", last_message)
 
 
 def _text_of(message: Json) -> str:

@@ -178,7 +178,9 @@ def _finish(scripted: Json, turn: Turn, before: list[Json]) -> Json:
         case "reasoning":
             item.setdefault("encrypted_content", seal(item["id"]))
         case "compaction":
-            item.setdefault("encrypted_content", seal([turn.number + 1, turn.input, turn.last_message]))
+            item.setdefault(
+                "encrypted_content", seal([turn.number + 1, turn.input, turn.first_message, turn.last_message])
+            )
     return with_only(turn.body.get("include") or (), item)
 
 
