@@ -142,4 +142,9 @@ def cause_of(error: DBAPIError) -> str:
 
 
 def cannot_use(database: str, cause: str) -> str:
+    if "unsupported startup parameter" in cause:  # PgBouncer gives it no code of its own
+        return (
+            f"Cannot use the database {database}: {cause}. PgBouncer does not pass on ?options=. Take that out of the "
+            "URL, and set it on the role instead, as with: ALTER ROLE name SET search_path = schema"
+        )
     return f"Cannot use the database {database}: {cause}. Nothing stored is lost: fix that, then run the command again."

@@ -1,7 +1,7 @@
 """Moves tasks into and out of the queue, and tells idle workers that there is new work.
 
 Each move raises the task's fencing token. The telling is only a hint, sent through NOTIFY on Postgres and through
-inotify on SQLite. None arrives behind PgBouncer, or for SQLite outside Linux, so workers poll too.
+inotify on SQLite. None is heard behind a pooler, or for SQLite outside Linux, so workers poll too.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ def notify(connection: Connection) -> None:
     """Tell idle workers that there is new work. They hear it once the transaction has committed."""
     if file := connection.get_execution_options().get("sqlite_file"):
         file.notify_after_turn()
-    else:
+    elif connection.dialect.name == "postgresql":  # the app's own connection to SQLite leaves them to poll
         connection.execute(select(func.pg_notify(CHANNEL, literal(""))))
 
 
@@ -120,6 +120,11 @@ def _listen(database: Database, on_hint: Callable[[], object], stopped: Event) -
         with suppress(DBAPIError, psycopg.Error), engine.connect() as connection:
             try:
                 raw: Any = connection.connection.driver_connection
+                with silence_limited():
+                    # A pooler makes up the process id that it tells its clients. Through one, a LISTEN would stay on a
+                    # shared connection, and whoever had that next would gather the notifications without end.
+                    if connection.scalar(select(func.pg_backend_pid())) != raw.info.backend_pid:
+                        break
                 asked_at = float("-inf")
                 while not stopped.is_set():
                     if time.monotonic() - asked_at >= SILENCE_SECONDS:  # again, to learn that the server still hears us

@@ -7,6 +7,7 @@
   SQLite checkpoints inside COMMIT, so writers that take turns until COMMIT returns never run that race.
 """
 
+import errno
 import os
 import re
 import sqlite3
@@ -30,6 +31,8 @@ if sys.platform != "win32":
 MIN_SQLITE = (3, 35)
 BUSY_SECONDS = 5.0
 _TURN_POLL_SECONDS = 0.002
+# The first is how NFS refuses an exclusive lock on a handle that is open only for reading.
+_NO_SUCH_LOCKS = (errno.EBADF, errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS)
 
 _held: "WeakSet[SqliteFile]" = WeakSet()
 # Open in the process that this one was forked from. SQLite believes that it still has their locks.
@@ -178,8 +181,17 @@ class SqliteFile:
         """
         give_up_at = time.monotonic() + BUSY_SECONDS
         while sys.platform != "win32" and self._anchor:
-            with suppress(BlockingIOError):
+            try:
                 return fcntl.flock(self._wal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                if error.errno not in _NO_SUCH_LOCKS:
+                    raise
+                raise DatabaseError(
+                    f"{self._path} is on a file system that lacks the locks which a log needs, as NFS does. "
+                    "Move it to a local disk, or keep the log in Postgres."
+                ) from None
             if time.monotonic() > give_up_at:
                 busy = sqlite3.OperationalError("database is locked")
                 busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
