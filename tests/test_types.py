@@ -11,7 +11,7 @@ from tests.test_docs import PAGES, blocks
 GENERICS = """
 from typing import Any, Literal, assert_type
 from pydantic import BaseModel
-from workflow import Agent, AsyncEngine, Engine, Task, ToolContext, tool
+from workflow import Agent, AsyncEngine, AsyncLedger, Engine, Ledger, Pending, Task, ToolContext, tool
 
 class Verdict(BaseModel):
     cents: int
@@ -33,9 +33,11 @@ assert_type(Shop().price("nails"), int)
 judge, talker = Agent("judge", tools=[refund, Shop().price], answer=Verdict), Agent("talker")
 agents: list[Agent] = [judge, talker]
 engine = Engine(agents)
-assert_type(engine.run(judge, "Hi").answer, Verdict | Any)
-engine.run(judge, "Hi").answer.dollars  # type: ignore[union-attr]
-assert_type(engine.run(talker, "Hi").answer, str | Any)
+assert_type(engine.run(judge, "Hi").answer, Verdict | None)
+engine.run(judge, "Hi").answer.cents  # type: ignore[union-attr]
+assert_type(engine.run(talker, "Hi").answer, str | None)
+assert_type(engine.submit(judge, "Hi"), Task[Verdict])
+Agent("second", tools=judge.tools)
 assert_type(engine.run("judge", "Hi"), Task[Any])
 assert_type(Agent("lister", answer=list[Verdict]), Agent[list[Verdict]])
 assert_type(Agent("either", answer=Verdict | int), Agent[Verdict | int])
@@ -43,6 +45,36 @@ assert_type(Agent("chooser", answer=Literal["yes", "no"]), Agent[Literal["yes", 
 
 async def main(engine: AsyncEngine) -> None:
     assert_type(await engine.run(judge, "Hi"), Task[Verdict])
+
+@tool(key="order_id")
+async def ship(ctx: ToolContext, order_id: str) -> Verdict | Pending:
+    return Pending()
+
+@tool(effect="read")
+async def count(item: str) -> int:
+    return 1
+
+@tool(key="to")
+def mail(ctx: ToolContext, to: str) -> None: ...
+
+@tool(effect="read")
+def today() -> str:
+    return "Monday"
+
+async def wrapped(ledger: Ledger, on_loop: AsyncLedger) -> None:
+    assert_type(ledger.wrap(refund)(order_id="42"), Verdict)
+    ledger.wrap(refund)(42)  # type: ignore[arg-type]
+    assert_type(ledger.wrap(ship)("42"), Verdict)
+    assert_type(ledger.wrap(count)("nails"), int)
+    assert_type(ledger.wrap(Shop().price)("nails"), int)
+    assert_type(ledger.wrap(mail)("Ann"), None)
+    ledger.wrap(mail)(to=1)  # type: ignore[arg-type]
+    assert_type(ledger.wrap(today)(), str)
+    ledger.wrap(today)(1)  # type: ignore[call-arg]
+    assert_type(ledger.wrap("refund")("42"), Any)
+    assert_type(await on_loop.wrap(refund)("42"), Verdict)
+    assert_type(await on_loop.wrap(ship)("42"), Verdict)
+    assert_type(await on_loop.wrap(count)("nails"), int)
 """
 
 

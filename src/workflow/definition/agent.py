@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal
 
 from pydantic import AfterValidator, StringConstraints
@@ -56,6 +55,25 @@ _NOT_OPTIONS = {
 }
 
 
+class Tools(Mapping[str, Tool]):
+    """An agent's function tools by name. Given as another agent's `tools`, it brings the hosted ones along."""
+
+    def __init__(self, by_name: dict[str, Tool], hosted: tuple[Hosted, ...]) -> None:
+        self._by_name, self.hosted = by_name, hosted
+
+    def __getitem__(self, name: str) -> Tool:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __repr__(self) -> str:
+        return repr(self._by_name)
+
+
 class Agent(Generic[Answer]):
     """A model with its instructions and tools. An engine runs tasks of it.
 
@@ -101,7 +119,7 @@ class Agent(Generic[Answer]):
         *,
         model: str | None = None,
         instructions: str | None = None,
-        tools: Iterable[Tool | Mapping[str, Any]] = (),
+        tools: Iterable[Tool | Mapping[str, Any]] | Mapping[str, Tool] = (),
         answer: TypeForm[Declared] = _TEXT,
         validator: Callable[..., Any] | None = None,
         first_tool_choice: str | Tool | Mapping[str, Any] | None = None,
@@ -144,7 +162,9 @@ class Agent(Generic[Answer]):
             self.cost_budget = None if cost_budget is None else options.dollars("cost_budget", cost_budget)
             self.prices = None if prices is None else _given_prices(prices)
             self.deadline = None if deadline is None else options.seconds("deadline", deadline)
-            self.tools, self.hosted_tools = _split_tools(tools)
+            split = _split_tools(tools)
+            self.tools: Mapping[str, Tool] = split
+            self.hosted_tools = split.hosted
             self.on_blocked, self.on_finished = _hook("on_blocked", on_blocked), _hook("on_finished", on_finished)
             self.depth: int = max((child.depth + 1 for child in self.children), default=0)
             if self.depth > MAX_CHILD_DEPTH:
@@ -369,8 +389,11 @@ def _hook(option: str, tool: object) -> Tool | None:
     return tool
 
 
-def _split_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[str, Tool], tuple[Hosted, ...]]:
-    """The function tools by name, and the hosted tools."""
+def _split_tools(declared: Iterable[Tool | Mapping[str, Any]] | Mapping[str, Tool]) -> Tools:
+    if isinstance(declared, Tools):
+        return declared
+    if isinstance(declared, Mapping) and all(isinstance(each, Tool) for each in declared.values()):
+        declared = [*declared.values()]
     if isinstance(declared, str | Mapping) or not isinstance(declared, Iterable):
         raise DefinitionError("tools is not a list. Write tools=[...].")
     tools: dict[str, Tool] = {}
@@ -385,6 +408,11 @@ def _split_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[
                 raise DefinitionError(f"two different tools are named {entry.name!r}. Rename one with @tool(name=...).")
         elif isinstance(entry, Mapping):
             hosted.append(check_hosted(entry))
+        elif isinstance(entry, str):
+            raise DefinitionError(
+                "a str in tools is not a tool. To add to another agent's, write [*other.tools.values(), "
+                "*other.hosted_tools, ...]."
+            )
         else:
             name = getattr(entry, "__name__", f"a {type(entry).__name__}")
             raise DefinitionError(f"{name} in tools is not a tool. Put @tool(...) on a function, or give a dict.")
@@ -402,7 +430,7 @@ def _split_tools(declared: Iterable[Tool | Mapping[str, Any]]) -> tuple[Mapping[
                 f"two tools record operations as {tool.operation!r}, so one would be given the other's results. "
                 "Only two names for one tool, with the same key, description and parameters, may share an operation=."
             )
-    return MappingProxyType(tools), tuple(hosted)
+    return Tools(tools, tuple(hosted))
 
 
 def _is_by_model(prices: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -15,7 +15,9 @@ from workflow.definition.entries_read import EntriesRead
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-Deps = TypeVar("Deps", default=Any, covariant=True)
+# For a plain Any here, mypy would find the overloads of `wrap` ambiguous, and give up on its type.
+AnyDeps: TypeAlias = Any
+Deps = TypeVar("Deps", default=AnyDeps, covariant=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,10 @@
 """`AsyncLedger` and `Ledger`: tools that another program calls directly. Each call is a task with no model."""
 
 import re
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
 
 from workflow.common.clock import Clock
 from workflow.common.codes import Role, Status, WaitReason
@@ -12,6 +12,7 @@ from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.app import HasAgent, LedgerAgent
+from workflow.definition.context import ToolContext
 from workflow.definition.tool import Tool
 from workflow.engine.event_loops import run_blocking
 from workflow.engine.host import EngineOptions, Host
@@ -26,10 +27,16 @@ from workflow.features.direct.wrapping import (
     check_options,
 )
 from workflow.ledger.policy import Effect
+from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
 from workflow.store.new_tasks import submission
 from workflow.store.tasks import TaskRow
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# What a tool returns, where its caller is to get an R.
+Returned: TypeAlias = R | Pending | Sleep
 
 DEFAULT_NAME = "ledger"
 # How long a call waits for a busy service, or for its turn.
@@ -96,6 +103,24 @@ class AsyncLedger(HasAgent):
         check_options(known, options)
         return await self.call_with_json(known, arguments_json(known, arguments), options)
 
+    @overload
+    def wrap(
+        self, tool: Tool[Concatenate[ToolContext, P], Awaitable[Returned[R]]], **options: Unpack[WrapOptions]
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def wrap(
+        self, tool: Tool[Concatenate[ToolContext, P], Returned[R]], **options: Unpack[WrapOptions]
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def wrap(
+        self, tool: Tool[P, Awaitable[Returned[R]]], **options: Unpack[WrapOptions]
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def wrap(
+        self, tool: Tool[P, Returned[R]], **options: Unpack[WrapOptions]
+    ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    @overload
+    def wrap(self, tool: str, **options: Unpack[WrapOptions]) -> Callable[..., Coroutine[Any, Any, Any]]: ...
     def wrap(self, tool: Tool | str, **options: Unpack[WrapOptions]) -> Callable[..., Coroutine[Any, Any, Any]]:
         """An `async def` with the tool's name, docstring and signature, less `ctx`, that goes through `call`."""
         return Wrapping(self.tool(tool), options).awaitable(self.call_with_json)
@@ -189,6 +214,20 @@ class Ledger(HasAgent):
         """Returns the result as JSON, raises the tool's ToolError, or raises Blocked. It is safe to call again."""
         return run_blocking(partial(self._ledger.call, tool, arguments, **options))
 
+    @overload
+    def wrap(
+        self, tool: Tool[Concatenate[ToolContext, P], Awaitable[Returned[R]]], **options: Unpack[WrapOptions]
+    ) -> Callable[P, R]: ...
+    @overload
+    def wrap(
+        self, tool: Tool[Concatenate[ToolContext, P], Returned[R]], **options: Unpack[WrapOptions]
+    ) -> Callable[P, R]: ...
+    @overload
+    def wrap(self, tool: Tool[P, Awaitable[Returned[R]]], **options: Unpack[WrapOptions]) -> Callable[P, R]: ...
+    @overload
+    def wrap(self, tool: Tool[P, Returned[R]], **options: Unpack[WrapOptions]) -> Callable[P, R]: ...
+    @overload
+    def wrap(self, tool: str, **options: Unpack[WrapOptions]) -> Callable[..., Any]: ...
     def wrap(self, tool: Tool | str, **options: Unpack[WrapOptions]) -> Callable[..., Any]:
         """A plain function with the tool's name, docstring and signature, less `ctx`, that goes through `call`."""
         wrapping = Wrapping(self._ledger.tool(tool), options)

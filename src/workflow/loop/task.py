@@ -66,7 +66,6 @@ class Usage:
     reasoning_tokens: int = 0  # of the output tokens
 
 
-# Here and in `Task`, `| Any` stands for a None that the status rules out, so that callers need not check for it too.
 @dataclass(frozen=True, slots=True)
 class CallRecord:
     """One call of a tool, and what the model was told of it."""
@@ -103,7 +102,7 @@ class Task(Generic[Answer]):
 
     id: str
     status: Status
-    answer: Answer | Any  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
+    answer: Answer | None  # the agent's answer type; plain JSON where the agent is not loaded; None until completed
     state: State = field(repr=False, compare=False)
     effects_failed: list[FailedEffect] = field(default_factory=list, hash=False)  # the work that it has left undone
 
@@ -268,14 +267,20 @@ class Task(Generic[Answer]):
         )
 
     def to_json(self) -> Json:
+        """The task as plain JSON. Sensitive values are hidden only if it was read with `masked=True`."""
         error, finished_at = self.error, self.finished_at
         return {
             "id": self.id,
             "agent": self.agent,
             "tenant": self.tenant,
+            "thread": self.thread,
+            "input": self.input,
+            "context": dict(self.context),
+            "metadata": dict(self.metadata),
             "status": self.status.value,
             "answer": _stored_answer(self.state),
             "error": error and asdict(error),
+            "calls": [asdict(call) for call in self.calls],
             "tool_errors": [asdict(failure) for failure in self.tool_errors],
             "effects_failed": [asdict(effect) for effect in self.effects_failed],
             "usage": asdict(self.usage),

@@ -41,6 +41,7 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
 @click.option("--metadata", metavar="JSON", callback=_json_object, help="An object that is stored and not compared.")
 @click.option("--file", "files", multiple=True, metavar="PATH", help="A document or an image. May be repeated.")
 @click.option("--follows", metavar="ID", help="Continue the history of this finished task.")
+@click.option("--thread", metavar="NAME", help="Add it to this conversation, after the tasks that are in it.")
 @click.option("--instructions", metavar="TEXT", help="In place of the agent's.")
 @click.option(
     "--priority", type=int, default=0, metavar="N", help="If it is left to workers, higher goes first. [default: 0]"
@@ -70,7 +71,8 @@ def run(
             note(f"Task {task_id} was started before. If a live worker holds it, this waits for its outcome.")
         # LiveOutput text is not masked.
         is_sensitive = chosen.hides_values
-        earlier = (task.state.submitted for task in (known, parent) if task)
+        thread = given["thread"] and await engine.list(thread=given["thread"])
+        earlier = (task.state.submitted for task in (known, parent, *(thread or ())) if task)
         live = LiveOutput(task_id, shows_text=not (is_sensitive or any(s and (s.sensitive or s.mask) for s in earlier)))
         try:
             async with aclosing(engine.stream(chosen, input, id=task_id, **given)) as events:
