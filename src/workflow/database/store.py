@@ -15,6 +15,7 @@ from workflow.common.defaults import DEFAULT_LEASE_SECONDS
 from workflow.common.errors import InputError
 from workflow.common.threads import Threads
 from workflow.database import schema
+from workflow.database.app_transaction import AppTransactions
 from workflow.database.connections import READ_CONNECTIONS, Database
 from workflow.database.writer import CommitGuard, Probe, Writer, call_each
 
@@ -45,6 +46,7 @@ class Store:
     ) -> None:
         """`set_up` creates the log in an empty database, if its URL was given and the guard agrees."""
         self.database = Database(url)
+        self.app_transactions = AppTransactions(self.database)
         self.is_open = self._closed = False
         self.clock = clock or Clock()
         self.probe = probe
@@ -70,6 +72,7 @@ class Store:
                     self.read(lambda _: file.hold())
                 else:
                     self.read(self._read_clock)
+                    self.app_transactions.note_place()
             except BaseException:
                 self.database.close()
                 raise

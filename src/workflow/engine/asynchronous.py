@@ -12,11 +12,10 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 from workflow.common.defaults import DEFAULT_CONCURRENCY
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
-from workflow.database import queue
 from workflow.definition.agent import Agent, check_agents
 from workflow.engine.host import EngineOptions, Host
 from workflow.engine.operator import Operator
-from workflow.engine.submitting import TaskOptions, checked_submission
+from workflow.engine.submitting import TaskOptions, checked_submission, submit_async
 from workflow.features.batches import rehearsal, running
 from workflow.features.batches.batch_file import BatchFile
 from workflow.features.batches.control import check_rehearsal, settings_of
@@ -28,7 +27,6 @@ from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.runs import Run, Stop, check_positive
 from workflow.runtime.scopes import DueTasks, run_each
-from workflow.store.commit import Appended
 from workflow.store.new_tasks import Input, NewTask
 from workflow.store.query import Filters
 from workflow.wiring import FEATURES
@@ -158,14 +156,14 @@ class AsyncEngine:
             async for event in events:
                 yield event
 
-    async def submit(self, agent: Agent[Answer] | str, input: Input, **options: Unpack[TaskOptions]) -> Task[Answer]:
-        """Store a task for a worker or a resume to run."""
-        new = await checked_submission(self._host, agent, input, options)
-        stored = self._host.enqueue(new)
-        hinted = self.store.write_async(queue.notify)
-        if (await asyncio.gather(stored, hinted))[0] is Appended.FENCED:
-            new.check_same(await self._host.row(new.id))
-        return await self.get(new.id)
+    async def submit(
+        self, agent: Agent[Answer] | str, input: Input, *, connection: object = None, **options: Unpack[TaskOptions]
+    ) -> Task[Answer]:
+        """Store a task for a worker or a resume to run.
+
+        With `connection`, SQLAlchemy's AsyncConnection or AsyncSession, the task is stored by your own commit.
+        """
+        return await submit_async(self._host, agent, input, options, connection)
 
     async def wait(self, id: str, *, timeout: float | None = None) -> Task:
         """Wait until a task finishes or needs a person, running it here if its agent is loaded and nobody holds it.

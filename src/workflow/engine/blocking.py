@@ -8,11 +8,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine
-from workflow.engine.event_loops import own_loop, run_blocking
+from workflow.engine.event_loops import green_threads, own_loop, run_blocking
 from workflow.engine.host import EngineOptions
 from workflow.engine.operator import Operator
+from workflow.engine.submitting import TaskOptions, submit
+from workflow.loop.task import Answer, Task
 from workflow.runtime.forecast import Forecast
 from workflow.runtime.runs import Stop
+from workflow.store.new_tasks import Input
 from workflow.store.query import Filters
 
 P = ParamSpec("P")
@@ -85,11 +88,17 @@ class Engine:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        run_blocking(partial(self._engine.__aexit__, kind, error, traceback))
+        self._close(error)
 
     def close(self) -> None:
         """Stop, let running tools finish and be recorded, and give up the lease."""
-        run_blocking(self._engine.close)
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        if green_threads():  # so it has no event loop, and has run no task
+            self._engine.operator.close()
+        else:
+            run_blocking(partial(self._engine._host.close, error))
 
     def stop(self) -> None:
         """Start nothing new from now on. Safe from any thread."""
@@ -100,6 +109,15 @@ class Engine:
         """Why the latest `resume`, `batch` or `work` ended early, if it did."""
         return self._engine.last_stop
 
+    def submit(
+        self, agent: Agent[Answer] | str, input: Input, *, connection: object = None, **options: Unpack[TaskOptions]
+    ) -> Task[Answer]:
+        """Store a task for a worker or a resume to run.
+
+        With `connection`, of Django, SQLAlchemy, psycopg or sqlite3, the task is stored by your own commit.
+        """
+        return submit(self._engine._host, agent, input, options, connection)
+
     def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> Iterator[Forecast]:
         """For each task that `resume` would look at: where it stopped and what comes next. Changes nothing."""
         return self._engine.app.forecast(ids, filters)
@@ -109,7 +127,6 @@ class Engine:
     run = _blocking(AsyncEngine.run)
     stream = _iterating(AsyncEngine.stream)
     watch = _iterating(AsyncEngine.watch)
-    submit = _blocking(AsyncEngine.submit)
     wait = _blocking(AsyncEngine.wait)
     cancel = _blocking(AsyncEngine.cancel)
     resume = _blocking(AsyncEngine.resume)

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
 from functools import cache
 from threading import Event, RLock, Thread, current_thread
 from typing import Any, TypeVar
 
-from workflow.common.errors import InputError
+from workflow.common.errors import Command, InputError
 from workflow.common.threads import start_thread
 
 T = TypeVar("T")
@@ -26,8 +27,28 @@ def own_loop() -> asyncio.AbstractEventLoop:
 
     Nothing that runs when it is collected may wait for this loop: at exit its thread is already frozen.
     """
+    check_real_threads()
     with _starting:
         return _loop_of(os.getpid())
+
+
+def green_threads() -> str | None:
+    """The library that has replaced this process's threads with greenlets, if one has."""
+    library = threading.get_ident.__module__.partition(".")[0]
+    return library if library in ("gevent", "eventlet") else None
+
+
+def check_real_threads() -> None:
+    """Raises InputError if threads are greenlets.
+
+    All of them would then seem to be on the event loop, and one blocking call would stop the renewal of the lease.
+    """
+    if library := green_threads():
+        raise InputError(
+            f"{library} has patched this process's threads, so it cannot run, wait for or watch tasks. "
+            "Here, use Engine.submit and Operator. Run tasks and ledgers in a process with real threads, such as:",
+            Command("worker", options=["--app", "APP"]),
+        )
 
 
 def is_on_own_loop() -> bool:
@@ -52,7 +73,8 @@ def run_blocking(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run a coroutine on our own loop, and wait for its result."""
     if is_on_own_loop():
         raise InputError("Engine would block its own event loop here. Call it from a plain `def`, or use AsyncEngine.")
-    future = asyncio.run_coroutine_threadsafe(start(), own_loop())
+    loop = own_loop()
+    future = asyncio.run_coroutine_threadsafe(start(), loop)
     try:
         return future.result()
     finally:

@@ -5,17 +5,17 @@ import logging
 import time
 from collections.abc import Awaitable, Mapping
 from functools import partial
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from workflow.common.clock import Clock
 from workflow.common.codes import FINISHED, WaitReason
 from workflow.common.defaults import DEFAULT_LEASE_SECONDS
 from workflow.common.errors import InputError, WorkflowError
 from workflow.common.threads import helper_threads
-from workflow.database.writer import Probe
+from workflow.database.writer import Handler, Probe
 from workflow.definition.agent import Agent
 from workflow.engine.app import App, app_names
-from workflow.engine.event_loops import LoopMonitor, is_on_own_loop, wait_shielded
+from workflow.engine.event_loops import LoopMonitor, check_real_threads, is_on_own_loop, wait_shielded
 from workflow.engine.operator import operator_over
 from workflow.features.aliases import accepting
 from workflow.features.masking.masker import masker_for
@@ -85,6 +85,7 @@ class Host:
 
     async def open(self) -> None:
         """Open the log, and bind this host to the running event loop. Raises InputError on any other loop."""
+        check_real_threads()
         self.store.database.check_process()
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
@@ -192,12 +193,16 @@ class Host:
 
     def enqueue(self, new: NewTask) -> "asyncio.Future[Appended]":
         """Store a task as queued, or behind the others of its thread."""
-        writer, now = self.store.writer, self.store.clock.moment()
-        queued = traced(new).queued(writer.id, now.at, masker_for(new))
+        writer = self.store.writer
+        return writer.submit_async(*self.queueing(new, writer.id))
+
+    def queueing(self, new: NewTask, actor: str) -> tuple[Handler[Any, Appended], object]:
+        """The write that `enqueue` makes: its handler, and the item to give that."""
+        now = self.store.clock.moment()
+        queued = traced(new).queued(actor, now.at, masker_for(new))
         if new.step.thread is None:
-            return writer.submit_async(append_all, queued)
-        thread = threads.ThreadKey(new.step.thread, new.step.tenant)
-        return writer.submit_async(threads.join_all, threads.Arrival(thread, queued, now))
+            return append_all, queued
+        return threads.join_all, threads.Arrival(threads.ThreadKey(new.step.thread, new.step.tenant), queued, now)
 
     async def run(self, run: Run, new: NewTask) -> Task:
         """Store a task unless its id is taken, and take whichever task has that id to its rest."""

@@ -1,23 +1,33 @@
-"""Makes a task of what a caller submits: its options, its files, and the history that it continues."""
+"""Makes a task of what a caller submits, with its files and the history that it continues, and stores it."""
 
+import asyncio
 import base64
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import socket
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
-from workflow.common.errors import InputError, check_keywords
-from workflow.common.text import Json
+from sqlalchemy import Connection
+
+from workflow.common.errors import Command, InputError, NotFound, check_keywords
+from workflow.common.text import Json, is_name
 from workflow.common.threads import helper_threads
+from workflow.database import queue
+from workflow.database.app_transaction import reads_latest
 from workflow.definition.agent import Agent
 from workflow.engine.host import Host
+from workflow.features.restores.detector import rewound
+from workflow.features.restores.evidence import read_identity
 from workflow.features.threads import threads
 from workflow.features.threads.follow_ups import check_parent, follow_up
 from workflow.ledger.attachments import media_type
+from workflow.loop.task import Task
+from workflow.store.commit import Appended
 from workflow.store.new_tasks import Input, NewTask, start_time, submission
+from workflow.store.tasks import Log, read_logs, read_rows, tasks_of
 
 # The API's limit for one request.
 MAX_FILE_BYTES = 50_000_000
@@ -43,18 +53,99 @@ class TaskOptions(TypedDict, total=False):
 
 async def checked_submission(host: Host, agent: Agent | str, input: Input, options: TaskOptions) -> NewTask:
     """The task that a caller asks for, not yet stored. Raises InputError."""
-    check_keywords(options, TaskOptions)
-    known = host.app.agent(agent)
+    known = _checked_agent(host, agent, options)
     await host.open()
-    files, follows = options.get("files"), options.get("follows")
-    if follows is not None and options.get("thread") is not None:
+    if any(options.get(name) is not None for name in ("files", "follows", "thread")):
+        return await helper_threads.call(_from_log, host, known, input, options)
+    return _new_task(host, known, input, options, None)
+
+
+def submit(host: Host, agent: Agent | str, input: Input, options: TaskOptions, connection: object) -> Task:
+    """Store a task, in the transaction of the app's `connection` if there is one. It needs no event loop."""
+    if connection is not None:
+        return host.store.app_transactions.run(connection, _storing(host, agent, input, options))
+    known = _checked_agent(host, agent, options)
+    store = host.records.open()
+    new = _from_log(host, known, input, options)
+    stored, hinted = store.writer.submit(*host.queueing(new, store.writer.id)), store.write(queue.notify)
+    if stored.result() is Appended.FENCED:
+        new.check_same(host.records.rows([new.id])[0])
+    hinted.result()
+    return host.operator.get(new.id)
+
+
+async def submit_async(host: Host, agent: Agent | str, input: Input, options: TaskOptions, connection: object) -> Task:
+    """As `submit`, on an event loop. No thread waits for the commit, so many calls can share one."""
+    if connection is not None:
+        work = await helper_threads.call(_storing, host, agent, input, options)
+        return await host.store.app_transactions.run_async(connection, work)
+    new = await checked_submission(host, agent, input, options)
+    if (await asyncio.gather(host.enqueue(new), host.store.write_async(queue.notify)))[0] is Appended.FENCED:
+        new.check_same(await host.row(new.id))
+    return await helper_threads.call(host.operator.get, new.id)
+
+
+def _storing(host: Host, agent: Agent | str, input: Input, options: TaskOptions) -> Callable[[Connection], Task]:
+    """The work that stores a task through the app's connection. It reads there too, and so sees earlier ones."""
+    known = _checked_agent(host, agent, options)
+    if not host.store.is_open:
+        host.store.app_transactions.require_log()
+    database, given = host.records.open().database, with_files(input, options.get("files"))
+
+    def store(connection: Connection) -> Task:
+        if why := read_identity(connection).evidence:
+            raise rewound(database, why)
+        if options.get("thread") is not None and not reads_latest(connection):
+            raise InputError(
+                "A task can join a thread only in a READ COMMITTED transaction, which sees how the thread stands now. "
+                "Use that isolation level, or leave connection out."
+            )
+        new = _with_history(connection, host, known, given, options)
+        handler, item = host.queueing(new, f"{socket.gethostname()}:{os.getpid()}")
+        if handler(connection, [item])[0] is Appended.FENCED:
+            new.check_same(read_rows(connection, [new.id])[new.id])
+        queue.notify(connection)
+        logs = read_logs(connection, [read_rows(connection, [new.id])[new.id]], masked=host.records.masked)
+        return host.records.typed(tasks_of(connection, logs)[0])
+
+    return store
+
+
+def _checked_agent(host: Host, agent: Agent | str, options: TaskOptions) -> Agent:
+    check_keywords(options, TaskOptions)
+    if options.get("follows") is not None and options.get("thread") is not None:
         raise InputError("A task in a thread follows the one before it. Leave out either follows or thread.")
-    parent = None if follows is None else (await helper_threads.call(host.records.logs, [await host.row(follows)]))[0]
-    if parent:
+    return host.app.agent(agent)
+
+
+def _from_log(host: Host, agent: Agent, input: Input, options: TaskOptions) -> NewTask:
+    given = with_files(input, options.get("files"))
+    if options.get("follows") is None and options.get("thread") is None:
+        return _new_task(host, agent, given, options, None)
+    return host.store.read(lambda connection: _with_history(connection, host, agent, given, options))
+
+
+def _with_history(connection: Connection, host: Host, agent: Agent, input: Input, options: TaskOptions) -> NewTask:
+    """The task, with what it inherits from the one that it follows, or from its thread."""
+    if (follows := options.get("follows")) is not None:
+        if not isinstance(follows, str):
+            raise InputError("A task's id is text. Give task.id, not the task.")
+        if not (is_name(follows) and (found := read_rows(connection, [follows]))):
+            raise NotFound(f"There is no task {follows} in {host.store.database}. See:", Command("list"))
+        parent = read_logs(connection, [found[follows]])[0]
         check_parent(parent, options.get("tenant"))
-    new = submission(
-        known,
-        await helper_threads.call(with_files, input, files) if files else input,
+        return follow_up(connection, _new_task(host, agent, input, options, parent), parent, host.store.clock.moment())
+    new = _new_task(host, agent, input, options, None)
+    if new.step.thread is None:
+        return new
+    thread = threads.ThreadKey(new.step.thread, new.step.tenant)
+    return replace(new, history=threads.steps_to_mask_by(connection, thread))
+
+
+def _new_task(host: Host, agent: Agent, input: Input, options: TaskOptions, parent: Log | None) -> NewTask:
+    return submission(
+        agent,
+        input,
         id=options.get("id"),
         tenant=options.get("tenant"),
         context=options.get("context"),
@@ -66,16 +157,12 @@ async def checked_submission(host: Host, agent: Agent | str, input: Input, optio
         thread=options.get("thread"),
         parent=(parent.row.id, parent.row.last_seq) if parent else None,
     )
-    if new.step.thread is not None:
-        thread = threads.ThreadKey(new.step.thread, new.step.tenant)
-        return replace(new, history=await host.store.read_async(partial(threads.steps_to_mask_by, thread=thread)))
-    if parent is None:
-        return new
-    return await host.store.read_async(partial(follow_up, new=new, parent=parent, now=host.store.clock.moment()))
 
 
-def with_files(input: Input, files: Sequence[str | os.PathLike[str]]) -> Input:
-    """The input as a list of items, with the files' content added as the user's."""
+def with_files(input: Input, files: Sequence[str | os.PathLike[str]] | None) -> Input:
+    """The input, with the content of any files added as the user's."""
+    if not files:
+        return input
     paths = [files] if isinstance(files, str | os.PathLike) else files
     if not isinstance(paths, Iterable) or not isinstance(input, str | list | tuple):
         raise InputError("Give the input as text or a list of items, and the files as a list of paths.")
