@@ -104,6 +104,7 @@ def test_the_dump_has_every_table_and_state(log):
     assert found("status", "tasks") == set(Status)
     assert found("code", "tasks", "status = 'blocked'") == set(BlockReason) - {
         BlockReason.JOB_LOST,
+        BlockReason.ROW_WITHDRAWN,
         BlockReason.REPEAT,
         BlockReason.MODEL_DOWN,
     }

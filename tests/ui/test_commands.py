@@ -34,6 +34,7 @@ def test_stats_gives_every_figure_for_alerts(history):
             "crash_loop": 0,
             "model_down": 0,
             "job_lost": 0,
+            "row_withdrawn": 0,
             "unreadable": 0,
         },
         "unknown_operations": 3,

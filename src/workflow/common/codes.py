@@ -80,6 +80,7 @@ class BlockReason(StrEnum):
     CRASH_LOOP = "crash_loop"
     MODEL_DOWN = "model_down"
     JOB_LOST = "job_lost"
+    ROW_WITHDRAWN = "row_withdrawn"
     UNREADABLE = "unreadable"
 
 

@@ -66,6 +66,7 @@ def remedies(need: Need) -> list[Remedy]:
             on_task("to look for the job again", "resume"),
             give_up,
         ],
+        BlockReason.ROW_WITHDRAWN: [on_task("to drop it", "cancel"), on_task("to run it as it was stored", "retry")],
         BlockReason.CRASH_LOOP: [on_task("once it is fixed", "retry"), give_up],
     }[need.reason]
 
