@@ -7,7 +7,7 @@ from workflow.log.steps import S, Step
 
 
 class Masking(Protocol):
-    """Hides one task's sensitive values. It is false if there are none to hide."""
+    """Hides one task's sensitive values and files. It is false if there are no such values."""
 
     def __bool__(self) -> bool: ...
 

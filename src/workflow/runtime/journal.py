@@ -94,7 +94,7 @@ class Journal:
     def _stamped(self, step: Step) -> Step:
         task = self._task
         step = changed(step, seq=task.state.seq + 1, at=task.now(), actor=task.worker)
-        return task.masker.mask(step) if task.masker else step
+        return task.masker.mask(step)
 
 
 _UNUSABLE = "This journal has a commit that failed or is under way"

@@ -108,10 +108,9 @@ class Decisions:
         judged, author = self.check(connection, decision, lock=True), decision.author
         row, masker = judged.log.row, self.masking(judged.log.all_steps(), {}, ())
         written = [
-            changed(step, seq=seq, at=author.now.at, actor=author.by)
+            masker.mask(changed(step, seq=seq, at=author.now.at, actor=author.by))
             for seq, step in enumerate(judged.steps, row.last_seq + 1)
         ]
-        written = [*map(masker.mask, written)] if masker else written
         append = Append(row.id, row.token, row.last_seq, written, row.tool_errors, parts=parts)
         append.release = Release(Status.QUEUED, due_at=row.created_at)
         if decision.action is Decision.RETRY:

@@ -72,7 +72,8 @@ class NewTask:
         """The write that stores the task for a worker to claim."""
         step = changed(self.step, seq=1, at=now, actor=actor)
         release = Release(Status.QUEUED, due_at=max(now, step.not_before or now))
-        return Append(self.id, 0, 0, [masker.mask(step) if masker else step], release=release, new_task=self.row(now))
+        shown = step if masker is None else masker.mask(step)
+        return Append(self.id, 0, 0, [shown], release=release, new_task=self.row(now))
 
     def check_same(self, stored: TaskRow) -> None:
         """Raises TaskConflict unless the task that has this id was submitted with the same."""

@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 from workflow.common.text import MASK, dumps, loads, storable, too_deep
+from workflow.features.masking.files import with_files_described
 
 # Shorter values turn up inside unrelated text. One of three characters, such as a card's code, counts as a whole word.
 _MIN_VALUE_CHARS = 4
@@ -98,12 +100,13 @@ class HiddenValues:
 
 
 def hidden_parts(stored_json: str, shown_json: str) -> list[str] | None:
-    """The texts that the masks stand for. None if `shown_json` differs in any other way."""
-    parts: list[str] = []
-    try:
-        return parts if _fits(loads(stored_json), loads(shown_json), parts) else None
-    except (ValueError, RecursionError):
-        return None
+    """The texts that the masks stand for. None if `shown_json` differs in any other way, but for its files."""
+    for stored in dict.fromkeys([with_files_described(stored_json), stored_json]):
+        parts: list[str] = []
+        with suppress(ValueError, RecursionError):
+            if _fits(loads(stored), loads(shown_json), parts):
+                return parts
+    return None
 
 
 def only_masks(stored_json: str, shown_json: str) -> bool:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from workflow.common.text import MASK, Json, dumps, folded_name, loads
+from workflow.features.masking.files import with_files_described
 from workflow.features.masking.hidden_values import HiddenValues, hidden_parts, inner_json
 from workflow.ledger import envelope
 from workflow.ledger.operation import Operation
@@ -27,7 +28,7 @@ _SHORTENED_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_
 
 
 class Masker:
-    """Masks one task's steps, and learns sensitive values as it goes. It is false if it has nothing to hide.
+    """Masks one task's steps, and learns sensitive values as it goes. It is false if it hides only files.
 
     `sensitive` maps each tool's name to its sensitive fields.
     """
@@ -69,21 +70,24 @@ class Masker:
 
     def mask(self, step: S) -> S:
         """The step with its message and trace masked, and with `masked` set if its content has anything to hide."""
-        masked = None
-        if step.content is not None:
+        plain = _without_files(step)
+        masked = None if plain is step else plain.content
+        if not self and not self._values.given:
+            return step if masked is None else changed(step, masked=masked)
+        if plain.content is not None:
             # The first pass learns the values, so that the second finds them in text that came before their field.
-            self._content(step)
-            shown = self._content(step)
+            self._content(plain)
+            shown = self._content(plain)
             # A call's content is the model's own text. All other content is written from a parsed value.
-            hides_more = isinstance(step, steps.CallMade) and _repeats_a_key(step.content, step.value(), self._all)
-            masked = self._dumps(step, shown) if shown != step.value() or hides_more else None
+            hides_more = isinstance(step, steps.CallMade) and _repeats_a_key(plain.content, plain.value(), self._all)
+            masked = self._dumps(step, shown) if shown != plain.value() or hides_more else masked
         message, trace = step.message and self.text(step.message), step.trace and self.text(step.trace)
         return changed(step, masked=masked, message=message, trace=trace)
 
     def learn(self, step: Step) -> None:
         """Take in the sensitive values that a stored step holds."""
         if step.content is not None:
-            self._content(step)
+            self._content(_without_files(step))
             if step.masked:
                 self.learn_hidden(step.content, step.masked)
 
@@ -115,12 +119,12 @@ class Masker:
 
     def result(self, tool: str, data_json: str) -> str | None:
         """A tool's result as it may be shown, or None if nothing in it is hidden."""
-        if not self:
-            return None
-        data = loads(data_json)
-        self._fields(data, self._names(tool))
-        shown = self._fields(data, self._names(tool))
-        return None if shown == data else dumps(shown)
+        plain = with_files_described(data_json)
+        if self:
+            self._fields(data := loads(plain), self._names(tool))
+            if (shown := self._fields(data, self._names(tool))) != data:
+                return dumps(shown)
+        return None if plain == data_json else plain
 
     def text(self, text: str) -> str:
         return self._hidden_in(self._spelled_fields(text, self._all))
@@ -235,6 +239,12 @@ def masker_of(log: Log, operation: Operation | None = None) -> Masker:
 def masker_for(new: NewTask) -> Masker:
     """A masker for the first step of a task that a caller submits."""
     return Masker.knowing(new.history, new.step.sensitive or {}, new.step.mask or ())
+
+
+def _without_files(step: S) -> S:
+    """The step with its files described. It is the same object if it has none."""
+    plain = step.content and with_files_described(step.content)
+    return step if plain == step.content else changed(step, content=plain, parsed=None)
 
 
 @lru_cache
