@@ -350,7 +350,7 @@ class Operator:
         """Remove tasks' content for good. Their operations are still never repeated.
 
         Of tasks named by id, none is erased if one is refused. Of those that match the filters, the refused ones are
-        listed and the rest are erased. With `where`, so are the copies of their results that other tasks were given.
+        listed and the rest are erased. So are the copies of their results that other tasks were given.
         """
         filters: Filters = {"tenant": tenant, "batch": batch, "where": where, "older_than": older_than}
         if bool(ids) == any(value is not None for value in filters.values()):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.features.batch_api.test_batch_api import desk, rows, stored_desk  # noqa: F401
-from workflow import Task, tool
+from workflow import DecisionRefused, Task, tool
 from workflow.testing import call, say
 
 
@@ -66,11 +66,21 @@ def test_a_result_that_a_paused_batch_was_keeping_is_recorded(stored_desk):  # n
 
 
 @pytest.mark.slow
-def test_no_result_reaches_a_task_that_was_erased_meanwhile(stored_desk):  # noqa: F811
-    engine = with_two_in_a_job(stored_desk)
+@pytest.mark.parametrize("stopped_at", ["retrieve_job", "delete_file"])
+def test_a_task_is_erased_only_once_the_provider_has_deleted_its_jobs_files(stored_desk, stopped_at):  # noqa: F811
+    engine = stored_desk.engine()
+    engine.run("clerk", "earlier", id="earlier")
+    stored_desk.rig.clock.advance(1)
+    stored_desk.stop_at(stopped_at)
+    engine = stored_desk.submitted(2)
+    engine.resume()
     engine.cancel("t0")
-    engine.erase("t0")
+    assert b'"o0"' in b"".join(stored_desk.provider.files.values())
+    with pytest.raises(DecisionRefused, match=r"Batch API job|yet to be cancelled or recorded"):
+        engine.erase("t0")
+    assert [each.outcome for each in engine.erase("earlier")] == ["erased"]
     engine.work(until_idle=True)
+    engine.erase("t0")
     assert stored_desk.rig.value("SELECT count(content) FROM workflow_steps WHERE task_id = 't0'") == 0
     check_nothing_is_left(stored_desk, engine)
 

@@ -1,6 +1,8 @@
+import sqlite3
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,9 @@ from sqlalchemy import select
 from tests.support.history import CARD, TOKEN, only_on, shop_at
 from tests.support.sql import connect
 from tests.support.waiting import eventually
-from workflow import Operator, WorkflowError
+from workflow import Operator
 from workflow.database.tables import metadata
+from workflow.testing import say
 
 PRIVATE = ("Marguerite", CARD, TOKEN, "receipt-42", "found-by-hand", "eventually", "raises-", "In the ledger", "退款")
 
@@ -49,32 +52,35 @@ def test_erasing_removes_the_words_and_keeps_the_figures(own_history):
     assert "was erased" in own_history.workflow("show", "refund", "--request", "1").stderr
 
 
+def on_disk(log, words):
+    path = Path(log.url.removeprefix("sqlite:///"))
+    # Read by another process: closing a file here would drop this process's SQLite locks on it.
+    data = subprocess.run(["cat", path, f"{path}-wal"], capture_output=True, check=True).stdout
+    return [word for word in words if word.encode() in data]
+
+
 @only_on("sqlite", "own_history")
 def test_erased_bytes_leave_the_file_and_its_wal(own_history):
-    path = Path(own_history.url.removeprefix("sqlite:///"))
-
-    def on_disk():
-        # Read by another process: closing a file here would drop this process's SQLite locks on it.
-        data = subprocess.run(["cat", path, f"{path}-wal"], capture_output=True, check=True).stdout
-        return [word for word in (*PRIVATE, "Overflow") if word.encode() in data]
-
+    words = [*PRIVATE, "Overflow"]
     with shop_at(own_history.url) as shop:
         shop.run("long", "refund " + "Overflow " * 5000, tenant="new")
-        assert on_disk() == [*PRIVATE, "Overflow"]
+        assert on_disk(own_history, words) == words
         erase_everything(shop)
-        assert on_disk() == []
+        assert on_disk(own_history, words) == []
 
 
-@only_on("sqlite", "own_history")
-def test_a_reader_that_keeps_old_bytes_is_reported(own_history, monkeypatch):
-    monkeypatch.setattr("workflow.features.retention.erasing._CHECKPOINT_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr("workflow.features.retention.erasing._PAGES_BEHIND", 0)
-    with Operator(own_history.url) as operator:
-        rows = operator.export("steps")
-        with pytest.raises(WorkflowError, match="Run the same command again"):
-            operator.erase("refund")
-        list(rows)
-        assert [each.outcome for each in operator.erase("refund")] == ["already_erased"]
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [("erase", "t"), ("prune", "--older-than", "0s")])
+def test_a_reader_that_never_lets_go_is_named_and_the_bytes_go_once_it_has(sqlite_rig, command, monkeypatch, caplog):
+    monkeypatch.setattr("workflow.features.retention.scrubbing._PATIENCE_SECONDS", 0)
+    sqlite_rig.run([], say("Marguerite"), id="t")
+    with closing(sqlite3.connect(sqlite_rig.url.removeprefix("sqlite:///"))) as replicator:
+        replicator.executescript("BEGIN; SELECT count(*) FROM workflow_tasks")
+        assert [each["outcome"] for each in sqlite_rig.objects(*command)] in (["erased"], ["pruned"])
+        assert "Litestream" in caplog.text and on_disk(sqlite_rig, ["Marguerite"])
+    caplog.clear()
+    sqlite_rig.output(*command)
+    assert (on_disk(sqlite_rig, ["Marguerite"]), caplog.text) == ([], "")
 
 
 def test_an_erased_refund_is_never_repeated(own_history):

@@ -88,3 +88,56 @@ def test_erasing_a_person_takes_the_copies_of_their_results_and_nothing_else_of_
     )
     assert engine.verify() == []
     assert engine.run("clerk", "Thanks", follows="bobs").status == "completed"
+
+
+def test_a_filter_that_finds_nobody_is_no_deletion(sqlite_rig):
+    sqlite_rig.run([], context={"user": "ann"}, tenant="acme")
+    for slip in ("--where", "context.usr=ann"), ("--where", "context.user=Ann"), ("--tenant", "acm"):
+        assert "nothing was erased" in sqlite_rig.workflow("erase", *slip, exits=1).stderr
+    for harmless in ("--tenant", "acme", "--older-than", "1d"), ("--tenant", "acme"), ("--tenant", "acme"):
+        sqlite_rig.workflow("erase", *harmless, exits=0)
+
+
+def with_a_copy(rig, *more):
+    """An old task, and a recent one that was given its result."""
+
+    @tool(approval=True, scope="call")
+    def close() -> None:
+        """Need a person."""
+
+    engine = rig.engine(refund, close)
+    engine.run("clerk", turns(call("refund", order="1")), id="anns")
+    rig.clock.advance(100)
+    engine.run("clerk", turns(call("refund", order="1"), *more), id="bobs")
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("remove", "outcome"),
+    [
+        (lambda engine, **options: engine.erase("anns", **options), "erased"),
+        (lambda engine, **options: engine.erase(older_than=50, **options), "erased"),
+        (lambda engine, **options: engine.prune(older_than=50, **options), "pruned"),
+    ],
+)
+def test_a_copy_goes_with_its_original_however_that_goes(rig, remove, outcome):
+    engine = with_a_copy(rig)
+    assert [each.outcome for each in remove(engine, dry_run=True)] == [f"would_{outcome[:-1]}", "would_erase_copy"]
+    assert [(each.task_id, each.outcome) for each in remove(engine)] == [("anns", outcome), ("bobs", "erased_copy")]
+    assert "Address of order 1" not in rig.everything_stored()
+    assert (engine.get("bobs").answer, engine.verify()) == ("done", [])
+
+
+def test_pruning_takes_no_result_from_a_task_that_is_still_at_work(sqlite_rig):
+    engine = with_a_copy(sqlite_rig, call("close"))
+    assert [(each.task_id, each.outcome) for each in engine.prune(older_than=50)] == [("anns", "kept")]
+    assert engine.get("bobs").calls[0].envelope["data"] == {"paid_to": "Address of order 1"}
+
+
+def test_a_copy_that_an_earlier_release_left_goes_when_the_pruned_task_is_erased(rig, monkeypatch):
+    engine = with_a_copy(rig)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("workflow.features.retention.erasing.erase_copies", lambda *_: [])
+        engine.prune(older_than=50)
+    assert [each.outcome for each in engine.erase("anns")] == ["already_erased", "erased_copy"]
+    assert ("Address of order 1" in rig.everything_stored(), engine.verify()) == (False, [])

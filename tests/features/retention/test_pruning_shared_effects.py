@@ -10,7 +10,7 @@ from workflow.testing import call
 def prune(engine, rig, name):
     rig.clock.advance(1)
     found = engine.prune(older_than=0, where={"metadata.name": name})
-    assert {each.outcome for each in found} == {"pruned"}
+    assert {each.outcome for each in found} - {"erased_copy"} == {"pruned"}
 
 
 def run(engine, name, *replies):

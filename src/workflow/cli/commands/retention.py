@@ -8,7 +8,13 @@ from typing import Any
 import click
 
 from workflow.cli import hints, options
+from workflow.cli.lifetime import warnings_as_notes
 from workflow.cli.terminal import FAILED, note, say, say_json
+
+_UNMATCHED = (
+    "No task matches, so nothing was erased. Check the spelling of the filters. "
+    "They no longer find a task that was pruned, and --where no longer finds one that was erased."
+)
 
 
 @click.command()
@@ -31,21 +37,21 @@ def erase(
 ) -> None:
     """Remove finished tasks' content for good.
 
-    Ids, times, codes and counts stay, and an erased operation is still never repeated. Exits 1 if a task that
-    matches the filters had to be kept. With --where, the copies of its results in other tasks are erased too.
+    Ids, times, codes and counts stay, and an erased operation is still never repeated. The copies of its results
+    in other tasks are erased too. Exits 1 if a task that matches the filters had to be kept, or if filters with no age
+    match no task.
     """
     from workflow.engine.operator import Operator
 
-    with Operator(db) as operator:
+    with warnings_as_notes(), Operator(db) as operator:
         erasures = operator.erase(*ids, dry_run=dry_run, by=by, reason=reason, **chosen)
+        # It is no slip if nothing is old enough, or if a tenant's tasks are all erased.
+        is_unmatched = not erasures and chosen["older_than"] is None and not operator.ids(**chosen)
     for each in erasures:
-        line = (
-            f"{each.task_id}: {each.outcome.replace('_', ' ')}{f'. {hints.render(each.reason)}' if each.reason else ''}"
-        )
-        say_json(asdict(each)) if as_json else say(line)
+        say_json(asdict(each)) if as_json else say(_line(each.task_id, each.outcome, each.reason))
     counts = Counter(each.outcome.replace("_", " ").capitalize() for each in erasures)
-    note(" ".join(f"{outcome}: {count:,}." for outcome, count in counts.items()) or "No task matches.")
-    if counts["Refused"] and not dry_run:
+    note(_UNMATCHED if is_unmatched else _totals(counts) or "No task is left to erase.")
+    if (counts["Refused"] or is_unmatched) and not dry_run:
         sys.exit(FAILED)
 
 
@@ -62,17 +68,25 @@ def prune(
 ) -> None:
     """Delete old tasks' steps for good, to free space.
 
-    A pruned task's id and operations still never run again. Lists the tasks that had to be kept. Workers may go on
-    running.
+    A pruned task's id and operations still never run again. The copies of its results in other tasks are erased.
+    Lists those tasks, and the ones that had to be kept. Workers may go on running.
     """
     from workflow.engine.operator import Operator
 
-    with Operator(db) as operator:
+    with warnings_as_notes(), Operator(db) as operator:
         prunings = operator.prune(older_than=older_than, dry_run=dry_run, by=by, reason=reason, **chosen)
     for each in prunings:
         if as_json:
             say_json(asdict(each))
-        elif each.reason:
-            say(f"{each.task_id}: kept. {hints.render(each.reason)}")
+        elif each.outcome not in ("pruned", "would_prune"):
+            say(_line(each.task_id, each.outcome, each.reason))
     counts = Counter(each.outcome.replace("_", " ").capitalize() for each in prunings)
-    note(" ".join(f"{outcome}: {count:,}." for outcome, count in counts.items()) or "No task matches.")
+    note(_totals(counts) or "No task matches.")
+
+
+def _line(task_id: str, outcome: str, reason: str | None) -> str:
+    return f"{task_id}: {outcome.replace('_', ' ')}{f'. {hints.render(reason)}' if reason else ''}"
+
+
+def _totals(counts: Counter[str]) -> str:
+    return " ".join(f"{outcome}: {count:,}." for outcome, count in counts.items())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from typing import TypeVar
 
 from workflow.common.errors import DecisionRefused, InputError
 from workflow.features.retention import erasing, pruning
@@ -14,6 +15,8 @@ from workflow.store.decisions import Author
 from workflow.store.query import Filters, TaskQuery
 from workflow.store.tasks import TaskRow, descendants, pages, read_rows, redos_of
 
+T = TypeVar("T", Erasure, Pruning)
+
 
 def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> list[Erasure]:
     """Erase these tasks, with their redos and all that they started. With no author, it is a dry run.
@@ -21,26 +24,21 @@ def erase_named(records: Records, ids: Sequence[str], author: Author | None) -> 
     Raises DecisionRefused, and erases nothing, if one of them cannot be erased.
     """
     rows = _newest_first(_with_started(records, [_with_redos(records, records.rows(ids))]))
-    planned = list(erasing.erase(records.store, rows, None))
+    planned = _each_task_once(erasing.erase(records.store, rows, None))
     if author is None:
         return planned
-    if refused := next((each for each in planned if each.reason), None):
+    if refused := next((each for each in planned if each.outcome == "refused"), None):
         raise DecisionRefused(f"Nothing was erased, because task {refused.task_id} cannot be. {refused.reason}")
-    return list(erasing.erase(records.store, rows, author))
+    return _each_task_once(erasing.erase(records.store, rows, author))
 
 
 def erase_matching(records: Records, filters: Filters, author: Author | None) -> list[Erasure]:
-    """Erase the tasks that match, as far as they can be. With no author, it is a dry run.
-
-    One person's results are erased wherever they were replayed. An old task's are not: the copies may be recent.
-    """
+    """Erase the tasks that match, as far as they can be. With no author, it is a dry run."""
     chosen: Iterable[list[TaskRow]] = pages(records.store, _selection(records, filters), newest_first=True)
     if filters.get("older_than") is None:  # a redo has an age of its own
         chosen = (_with_redos(records, page) for page in chosen)
     rows = (row for row in _with_started(records, chosen) if row.erased_at is None)
-    found = list(erasing.erase(records.store, rows, author, with_copies=filters.get("where") is not None))
-    whole = {each.task_id for each in found if each.outcome in ("erased", "would_erase")}
-    return [each for each in dict.fromkeys(found) if not (each.outcome.endswith("copy") and each.task_id in whole)]
+    return _each_task_once(erasing.erase(records.store, rows, author))
 
 
 def prune_matching(records: Records, filters: Filters, author: Author | None) -> list[Pruning]:
@@ -53,7 +51,16 @@ def prune_matching(records: Records, filters: Filters, author: Author | None) ->
     rows = _with_started(records, (_without_those_of_kept_callers(records, page) for page in found))
     # An undo may be much younger than the task that it undid.
     old = (row for row in rows if row.finished_at is not None and (before is None or row.finished_at < before))
-    return list(pruning.prune(records.store, old, author))
+    return _each_task_once(pruning.prune(records.store, old, author))
+
+
+def _each_task_once(outcomes: Iterable[T]) -> list[T]:
+    """The outcomes, less those about the copies in a task that goes whole."""
+    found = list(dict.fromkeys(outcomes))
+    pruned = {each.task_id for each in found if each.outcome in ("pruned", "would_prune")}
+    erased = pruned | {each.task_id for each in found if each.outcome in ("erased", "would_erase")}
+    outdone = {"erased_copy": erased, "would_erase_copy": erased, "erased": pruned, "would_erase": pruned}
+    return [each for each in found if each.task_id not in outdone.get(each.outcome, ())]
 
 
 def _without_those_of_kept_callers(records: Records, page: list[TaskRow]) -> list[TaskRow]:

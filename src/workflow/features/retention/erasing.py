@@ -5,7 +5,7 @@ and the digest of its arguments, so that a later call is replayed or refused as 
 """
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,13 +14,13 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, literal_column
 
 from workflow.common.clock import Moment
 from workflow.common.codes import FINISHED, Role
-from workflow.common.errors import Command, DatabaseError
+from workflow.common.errors import Command
 from workflow.common.paging import in_pages
 from workflow.common.text import Json
-from workflow.database.connections import Database
 from workflow.database.store import Store
-from workflow.database.tables import events, job_requests, live_text, operations, steps, tasks
+from workflow.database.tables import events, job_requests, jobs, live_text, operations, steps, tasks
 from workflow.features.masking.masker import masker_of
+from workflow.features.retention.scrubbing import scrub
 from workflow.features.undo.references import keep_references
 from workflow.ledger import envelope
 from workflow.ledger.operation import NO_TASK, OperationStatus
@@ -29,17 +29,10 @@ from workflow.store.decisions import Author
 from workflow.store.tasks import ERASED_FINGERPRINT, PAGE, TaskRow, read_logs, read_rows
 
 ERASE = "erase"
-
-
 ERASE_COPY = "erase_copy"
 
 # Holds SQLite's write lock for some tens of milliseconds.
 TASKS_PER_TRANSACTION = 50
-# A reader that began before the erasure keeps the old pages in use. Few reports take this long.
-_CHECKPOINT_PATIENCE_SECONDS = 30.0
-_CHECKPOINT_PAUSE_SECONDS = 0.2
-# More than workers write during one short read.
-_PAGES_BEHIND = 200
 
 _AWAITED = text("""
     SELECT p.operation_id, p.task_id FROM workflow_steps p JOIN workflow_tasks t ON t.id = p.task_id
@@ -58,7 +51,7 @@ class Erasure:
     reason: str | None = None  # why it was refused, or whose result it had a copy of
 
 
-class _Copy(NamedTuple):
+class Copy(NamedTuple):
     """A step in which a replay gave one task another's result."""
 
     task_id: str
@@ -69,38 +62,33 @@ class _Copy(NamedTuple):
 
 
 def erase(
-    store: Store, rows: Iterable[TaskRow], author: Author | None, *, with_copies: bool = False
+    store: Store, rows: Iterable[TaskRow], author: Author | None, *, with_copies: bool = True
 ) -> Iterator[Erasure]:
     """Erase each of these tasks that can be, and yield what became of it. With no author, it is a dry run.
 
-    Give the newest tasks first, so that a follow-up precedes its parent. With `with_copies`, their results are also
-    erased where replays gave them to other tasks.
+    Give the newest tasks first, so that a follow-up precedes its parent. Their results are also erased where replays
+    gave them to other tasks.
     """
     follow_ups_gone = set[str]()
     for group in in_pages(rows, TASKS_PER_TRANSACTION):
-        ids, began = [row.id for row in group], time.monotonic()
+        ids, began, now = [row.id for row in group], time.monotonic(), store.clock.moment()
         if author is None:
-            judged = store.read(partial(judge, ids=ids, gone=follow_ups_gone, now=store.clock.moment(), lock=False))
+            judged = store.read(partial(judge, ids=ids, gone=follow_ups_gone, now=now, lock=False))
             follow_ups_gone |= {
                 row.id for row, each in zip(group, judged, strict=True) if row.parent_id and not each.reason
             }
-            if with_copies:
-                owners = [each.task_id for each in judged if not each.reason]
-                found = store.read(partial(_find_copies, owners=owners))
-                whole = store.read(partial(_direct_calls, found=found, now=store.clock.moment()))
-                judged += [Erasure(id, "would_erase") for id in whole if id not in ids] + _outcomes_of_copies(
-                    found, done=False
-                )
+            owners = [each.task_id for each in judged if not each.reason]
+            judged += store.read(partial(plan_copies, owners=owners, now=now))
         else:
-            judged = store.write(partial(_erase, ids=ids, author=author, with_copies=with_copies)).result()
+            judged = store.write(partial(_erase, ids=ids, author=author)).result()
             if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
                 time.sleep(time.monotonic() - began)  # other processes poll for the lock, and must find it free
         yield from judged
-    if author is not None and store.database.is_sqlite:
-        _scrub_sqlite(store.database)
+    if author is not None:
+        scrub(store.database)
 
 
-def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copies: bool) -> list[Erasure]:
+def _erase(connection: Connection, ids: Sequence[str], author: Author) -> list[Erasure]:
     judged = judge(connection, ids, (), author.now, lock=True)
     if new := [each.task_id for each in judged if each.outcome == "would_erase"]:
         # The triggers let content be cleared only once this is logged.
@@ -108,10 +96,7 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copi
         connection.execute(tasks.update().where(tasks.c.id.in_(new)).values(erased_at=author.now.at))
     # Those erased before are cleared again, since a frozen worker's result may have arrived since.
     cleared = [each.task_id for each in judged if not each.reason]
-    found = _find_copies(connection, cleared) if with_copies else []
-    whole = _direct_calls(connection, found, author.now)
-    of_calls = _erase(connection, whole, author, with_copies=False) if whole else []
-    _erase_copies(connection, found, author)
+    of_copies = erase_copies(connection, cleared, author)
     clear_rows(connection, cleared)
     connection.execute(live_text.delete().where(live_text.c.task_id.in_(cleared)))
     connection.execute(job_requests.delete().where(job_requests.c.task_id.in_(cleared)))  # or an answer could follow
@@ -120,10 +105,26 @@ def _erase(connection: Connection, ids: Sequence[str], author: Author, with_copi
     connection.execute(steps.update().where(steps.c.task_id.in_(cleared), has_words).values(**words, trace=None))
     connection.execute(events.update().where(events.c.task_id.in_(cleared), events.c.action != ERASE).values(words))
     erased = [Erasure(each.task_id, "erased") if each.outcome == "would_erase" else each for each in judged]
-    return erased + of_calls + _outcomes_of_copies(found, done=True)
+    return erased + of_copies
 
 
-def _direct_calls(connection: Connection, found: Sequence[_Copy], now: Moment) -> list[str]:
+def plan_copies(connection: Connection, owners: Sequence[str], now: Moment) -> list[Erasure]:
+    """What `erase_copies` would do."""
+    found = find_copies(connection, owners)
+    whole = [Erasure(id, "would_erase") for id in _direct_calls(connection, found, now)]
+    return whole + _outcomes_of_copies(found, done=False)
+
+
+def erase_copies(connection: Connection, owners: Sequence[str], author: Author) -> list[Erasure]:
+    """Erase these tasks' results from the other tasks that were given them. Call it before the owners are cleared."""
+    found = find_copies(connection, owners)
+    whole = _direct_calls(connection, found, author.now)
+    of_calls = _erase(connection, whole, author) if whole else []
+    _replace_copies(connection, found, author)
+    return of_calls + _outcomes_of_copies(found, done=True)
+
+
+def _direct_calls(connection: Connection, found: Sequence[Copy], now: Moment) -> list[str]:
     """The ids of the direct calls that hold these copies, and can be erased whole.
 
     Such a task's input is that very call, and its answer a second copy of the result.
@@ -147,7 +148,7 @@ def clear_rows(connection: Connection, ids: Sequence[str]) -> None:
     connection.execute(operations.update().where(*_owned_by(ids, NO_TASK)).values(cleared))
 
 
-def _outcomes_of_copies(found: Sequence[_Copy], *, done: bool) -> list[Erasure]:
+def _outcomes_of_copies(found: Sequence[Copy], *, done: bool) -> list[Erasure]:
     said = "It was given a result of task {}. If its own words may quote that, erase it too."
     owners = {copy.task_id: copy.owner for copy in found}
     outcome: Literal["erased_copy", "would_erase_copy"] = "erased_copy" if done else "would_erase_copy"
@@ -177,10 +178,17 @@ def _owned_by(ids: Sequence[str], *other_owners: str) -> list[ColumnElement[bool
     return [operations.c.id.in_(named), operations.c.task_id.in_([*ids, *other_owners])]
 
 
-def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now: Moment, lock: bool) -> list[Erasure]:
+def judge(
+    connection: Connection,
+    ids: Sequence[str],
+    gone: Collection[str],
+    now: Moment,
+    lock: bool,
+    held: Mapping[str, str] | None = None,
+) -> list[Erasure]:
     """Whether each task can be erased now, and if not, why.
 
-    `gone` holds the follow-ups that a dry run has pretended to erase.
+    `gone` holds the follow-ups that a dry run has pretended to erase. `held` has the caller's own reasons, by task.
     """
     columns = operations.c.id, operations.c.task_id, operations.c.status, operations.c.attempts
     owned = select(*columns).where(*_owned_by(ids)).order_by(operations.c.id)
@@ -190,12 +198,12 @@ def judge(connection: Connection, ids: Sequence[str], gone: Collection[str], now
     reasons = _held_by_operations(connection, connection.execute(owned.with_for_update() if lock else owned).all(), now)
     follow_ups = select(tasks.c.id, tasks.c.parent_id).where(tasks.c.parent_id.in_(ids), tasks.c.erased_at.is_(None))
     readers = [row for row in connection.execute(follow_ups).all() if row.id not in gone]
-    reasons |= _held_by_relatives(connection, list(rows.values()))
+    reasons |= _held_by_relatives(connection, list(rows.values())) | _held_by_jobs(connection, ids)
 
     judged: dict[str, Erasure] = {}
     for row in (rows[task_id] for task_id in ids):
         kept = (id for id, parent in readers if parent == row.id and (id not in judged or judged[id].reason))
-        reason = reasons.get(row.id)
+        reason = reasons.get(row.id) or (held or {}).get(row.id)
         if row.status not in FINISHED:
             reason = f"It is {row.status}. Finish it, or run: {Command('cancel', [row.id])}"
         elif row.worker is not None or row.due_at is not None:
@@ -228,6 +236,24 @@ def _held_by_relatives(connection: Connection, rows: Sequence[TaskRow]) -> dict[
     }
 
 
+def _held_by_jobs(connection: Connection, ids: Sequence[str]) -> dict[str, str]:
+    """Why tasks cannot be erased yet because the provider still has a job's files, by their ids."""
+    of_job = select(job_requests.c.id).where(job_requests.c.job_id == jobs.c.id)
+    is_in_it = of_job.where(job_requests.c.task_id == tasks.c.id).exists()
+    was_answered = select(steps.c.seq).where(steps.c.task_id == tasks.c.id, steps.c.facts.contains(jobs.c.id)).exists()
+    # A job forgets the requests that it did not run, just before it deletes its files.
+    may_have_left = ~of_job.where(job_requests.c.result.is_(None)).exists()
+    may_have_left &= jobs.c.created_at.between(tasks.c.created_at, tasks.c.finished_at)
+    query = select(tasks.c.id, jobs.c.id).join(jobs, (jobs.c.agent == tasks.c.agent) & jobs.c.due_at.is_not(None))
+    said = "The provider may hold its words in the files of the Batch API job {}, which are deleted when that ends."
+    return {
+        task_id: f"{said.format(job_id)} Run: {Command('resume')}"
+        for task_id, job_id in connection.execute(
+            query.where(tasks.c.id.in_(ids), is_in_it | was_answered | may_have_left)
+        )
+    }
+
+
 def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, ...]]], now: Moment) -> dict[str, str]:
     """Why tasks cannot be erased yet because of their operations, by their ids."""
     reasons = {}
@@ -246,44 +272,23 @@ def _held_by_operations(connection: Connection, owned: Sequence[Row[*tuple[Any, 
     return reasons
 
 
-def _scrub_sqlite(database: Database) -> None:
-    """Remove the erased bytes from SQLite's files.
-
-    The old pages stay in the file until a checkpoint, and in the write-ahead log until that is cut to nothing.
-    """
-    give_up_at = time.monotonic() + _CHECKPOINT_PATIENCE_SECONDS
-    while database.read(partial(_checkpoint_is_blocked, database)):
-        if time.monotonic() > give_up_at:
-            raise DatabaseError(
-                f"The tasks are erased, but a long query on {database} keeps their old bytes in its files. "
-                "Run the same command again when that query has ended."
-            )
-        time.sleep(_CHECKPOINT_PAUSE_SECONDS)
-
-
-def _checkpoint_is_blocked(database: Database, connection: Connection) -> bool:
-    with database.write_turn():
-        # Truncating holds writers off while it waits for readers, so it is tried only when none is far behind.
-        _, logged, copied = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()
-        if logged - copied > _PAGES_BEHIND:
-            return True
-        return bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0])
-
-
-def _find_copies(connection: Connection, owners: Sequence[str]) -> list[_Copy]:
+def find_copies(connection: Connection, owners: Sequence[str]) -> list[Copy]:
     """The copies of these tasks' results that other tasks hold, and that are not yet erased."""
     plans = steps.alias("plans")
     own = select(plans.c.operation_id).where(plans.c.task_id.in_(owners)).correlate(None)
+    # A pruned task has no steps to name its operations, so they are all searched.
+    pruned = select(tasks.c.id).where(tasks.c.id.in_(owners), tasks.c.prune_id.is_not(None))
+    by_index = [] if connection.execute(pruned).first() else [operations.c.id.in_(own)]
     query = (
         select(steps.c.task_id, steps.c.seq, operations.c.id, operations.c.task_id, steps.c.content)
         .select_from(operations)
         # Plans are indexed by their operation, and outputs are not.
         .join(plans, (plans.c.operation_id == operations.c.id) & (plans.c.kind == literal_column("'tool_planned'")))
         .join(steps, (steps.c.task_id == plans.c.task_id) & (steps.c.call_id == plans.c.call_id))
-        .where(operations.c.id.in_(own), operations.c.task_id.in_(owners), steps.c.task_id.not_in(owners))
+        .where(*by_index, operations.c.task_id.in_(owners), steps.c.task_id.not_in(owners))
         .where(steps.c.status == "replayed", steps.c.operation_id == operations.c.id, steps.c.content.is_not(None))
     )
-    found = {_Copy(*row) for row in connection.execute(query).all()}
+    found = {Copy(*row) for row in connection.execute(query).all()}
     return sorted(copy for copy in found if envelope.data_of(copy.content) not in (envelope.ERASED, envelope.WITHHELD))
 
 
@@ -291,7 +296,7 @@ def is_erased_copy(content: str) -> bool:
     return content.endswith(envelope.DATA_KEY + envelope.ERASED + envelope.SUCCESS_TAIL)
 
 
-def _erase_copies(connection: Connection, copies: Sequence[_Copy], author: Author) -> None:
+def _replace_copies(connection: Connection, copies: Sequence[Copy], author: Author) -> None:
     """Replace each copy with what a replay would be told today.
 
     The tasks that hold them may be other people's, so they keep all else.

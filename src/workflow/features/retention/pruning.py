@@ -4,18 +4,20 @@ That is one narrow row for each. A task may be pruned when it may be erased.
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from sqlalchemy import Connection, func, select
 
+from workflow.common.clock import Moment
 from workflow.common.paging import in_pages
 from workflow.database.store import Store
 from workflow.database.tables import events, jobs, keyed_tools, metadata, operations, tasks
 from workflow.features.retention import erasing
 from workflow.features.retention.erasing import TASKS_PER_TRANSACTION, Erasure
+from workflow.features.retention.scrubbing import scrub
 from workflow.features.undo.storage import PRUNE_COPY, replays_counted_on
 from workflow.ledger.identity import WITHIN_A_TASK
 from workflow.store.decisions import Author
@@ -31,8 +33,9 @@ class Pruning:
     """What pruning did, or would do, to one task."""
 
     task_id: str
-    outcome: Literal["pruned", "would_prune", "kept"]
-    reason: str | None = None  # why it was kept
+    # The last four are as in an `Erasure`, for a task that was given a pruned task's result.
+    outcome: Literal["pruned", "would_prune", "kept", "erased", "would_erase", "erased_copy", "would_erase_copy"]
+    reason: str | None = None  # why it was kept, or whose result it had a copy of
 
 
 def prune(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Pruning]:
@@ -46,19 +49,42 @@ def prune(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Itera
         yield from (Pruning(row.id, "kept", samples[row.id]) for row in group if row.id in samples)
         if author is None:
             now = store.clock.moment()
-            judged = store.read(partial(erasing.judge, ids=ids, gone=follow_ups_gone, now=now, lock=False))
-            follow_ups_gone |= {row.id for row in group if row.parent_id} & {e.task_id for e in judged if not e.reason}
+            kept = store.read(partial(_reasons_to_keep, ids=ids, gone=follow_ups_gone, now=now, lock=False))
+            follow_ups_gone |= {row.id for row in group if row.parent_id and row.id in ids and row.id not in kept}
+            copies = store.read(partial(erasing.plan_copies, owners=[id for id in ids if id not in kept], now=now))
         else:
-            judged = store.write(partial(_prune, ids=ids, author=author)).result()
+            kept, copies = store.write(partial(_prune, ids=ids, author=author)).result()
             if store.database.is_sqlite and len(group) == TASKS_PER_TRANSACTION:
                 time.sleep(time.monotonic() - began)  # other processes poll for the lock, and must find it free
-        for each in judged:
-            yield Pruning(each.task_id, "kept" if each.reason else "pruned" if author else "would_prune", each.reason)
+        for id in ids:
+            yield Pruning(id, "kept" if id in kept else "pruned" if author else "would_prune", kept.get(id))
+        for each in copies:
+            if each.outcome != "refused" and each.outcome != "already_erased":
+                yield Pruning(each.task_id, each.outcome, each.reason)
+    if author is not None:
+        scrub(store.database)
 
 
-def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[Erasure]:
-    judged = erasing.judge(connection, ids, (), author.now, lock=True)
-    allowed = read_rows(connection, [each.task_id for each in judged if not each.reason])
+def _reasons_to_keep(
+    connection: Connection, ids: Sequence[str], gone: Collection[str], now: Moment, lock: bool
+) -> dict[str, str]:
+    """Why tasks cannot be pruned now, by their ids. Unlike an erasure, it takes no result from an unfinished task."""
+    copies = erasing.find_copies(connection, ids)
+    holders = read_rows(connection, sorted({copy.task_id for copy in copies}))
+    in_use = {
+        copy.owner: f"Task {copy.task_id} was given its result, and has not finished."
+        for copy in copies
+        if holders[copy.task_id].finished_at is None
+    }
+    judged = erasing.judge(connection, ids, gone, now, lock, in_use)
+    return {each.task_id: each.reason for each in judged if each.reason}
+
+
+def _prune(connection: Connection, ids: Sequence[str], author: Author) -> tuple[dict[str, str], list[Erasure]]:
+    """Returns the reasons for those that were kept, and what became of the copies of the others' results."""
+    kept = _reasons_to_keep(connection, ids, (), author.now, lock=True)
+    allowed = read_rows(connection, [id for id in ids if id not in kept])
+    copies = erasing.erase_copies(connection, list(allowed), author)
     if going := [row.id for row in allowed.values() if row.prune_id is None]:
         # One event for them all, since one each would outweigh what is kept. The guards look for it.
         event = events.insert().values(author.event(PRUNE) | {"status": f"tasks: {len(going)}"})
@@ -71,7 +97,7 @@ def _prune(connection: Connection, ids: Sequence[str], author: Author) -> list[E
             # A job is listed under its first task, and serves the others until it has ended.
             is_over = [jobs.c.due_at.is_(None)] if table is jobs else []
             connection.execute(table.delete().where(table.c.task_id.in_(going), *is_over))
-    return judged
+    return kept, copies
 
 
 def _note_replays(connection: Connection, going: Sequence[str], author: Author) -> None:
