@@ -57,10 +57,12 @@ def upgrade():
     add_tool_limits()
     add_effects_failed()
     add_caps()
+    change_views()
 
 
 def downgrade():
     """No command runs this."""
+    restore_views()
     drop_effects_failed()
     for table in (*CAP_TABLES, *TOOL_LIMIT_TABLES):
         op.drop_table(table)
@@ -307,6 +309,131 @@ def effects_failed_view(sqlite):
         FROM workflow_steps f
         WHERE f.kind = 'function_call_output' AND f.attempt IS NOT NULL
             AND {asked_again} IS NULL AND {is_done} IS NULL"""
+
+
+def revision_module(number):
+    return op.get_context().script.get_revision(number).module
+
+
+def is_sqlite():
+    return op.get_bind().dialect.name == "sqlite"
+
+
+def change_views():
+    is_edit = sa.text("kind = 'call_edited'")
+    columns = ["task_id", "call_id", "seq"]
+    op.create_index("workflow_steps_edits", "workflow_steps", columns, sqlite_where=is_edit, postgresql_where=is_edit)
+    op.create_index("workflow_job_requests_task", "workflow_job_requests", ["task_id"])
+    for name, query in changed_views(is_sqlite()).items():
+        if is_sqlite():
+            revision_module("0003").recreate_view(name, query)
+        else:  # in place, so that what was granted on it stays
+            revision_module("0002").run(f"CREATE OR REPLACE VIEW workflow_audit_{name} AS {query}")
+
+
+def restore_views():
+    before = revision_module("0003")
+    for name in changed_views(is_sqlite()):
+        before.recreate_view(name, before.changed_views(is_sqlite())[name])
+    op.drop_index("workflow_job_requests_task")
+    op.drop_index("workflow_steps_edits")
+
+
+def changed_views(sqlite):
+    """Postgres can replace a view in place only if its new columns come last."""
+    before, find = revision_module("0003").changed_views(sqlite), "instr" if sqlite else "strpos"
+
+    def adding(view, source, *columns):
+        start, found, rest = before[view].rpartition(f"FROM {source}")
+        return f"{start.rstrip()}, {', '.join(columns)} {found}{rest}"
+
+    def text_at(json_text, key):
+        """The text under a key of a JSON object, for a value that has no escapes."""
+        start = f'"{key}":"'
+        rest = f"substr({json_text}, NULLIF({find}({json_text}, '{start}'), 0) + {len(start)})"
+        return f"""substr({rest}, 1, {find}({rest}, '"') - 1)"""
+
+    root = """CASE WHEN caller_id IS NULL THEN id ELSE (
+        WITH RECURSIVE line(id, caller_id) AS (
+            SELECT workflow_tasks.id, workflow_tasks.caller_id
+            UNION SELECT t.id, t.caller_id FROM line JOIN workflow_tasks t ON t.id = line.caller_id)
+        SELECT id FROM line WHERE caller_id IS NULL) END"""
+    # A row's redos sort by the length of their ids, and then by those.
+    superseded_by = """(
+        SELECT CASE WHEN workflow_tasks.redo_of IS NULL
+            OR (length(r.id), r.id) > (length(workflow_tasks.id), workflow_tasks.id) THEN r.id END
+        FROM workflow_tasks r
+        WHERE r.redo_of = COALESCE(workflow_tasks.redo_of, workflow_tasks.id) AND r.status = 'completed'
+        ORDER BY length(r.id) DESC, r.id DESC LIMIT 1)"""
+    shown, head = "COALESCE(s.masked, s.content)", len('{"answer":')
+    answer = f"""CASE WHEN status = 'completed' THEN (
+        SELECT substr({shown}, {head + 1}, length({shown}) - {head + 1}) FROM workflow_steps s
+        WHERE s.task_id = workflow_tasks.id AND s.kind = 'completed' ORDER BY s.seq DESC LIMIT 1) END"""
+    job = f"""CASE WHEN r.kind IS NOT NULL THEN {text_at("r.facts", "job")} ELSE (
+        SELECT j.job_id FROM workflow_job_requests j WHERE j.task_id = q.task_id AND j.turn = q.turn LIMIT 1) END"""
+    provider_job = f"(SELECT {text_at('o.result', 'job')} FROM workflow_operations o WHERE o.id = {job})"
+    row_id = "CASE WHEN batch IS NOT NULL AND caller_id IS NULL THEN COALESCE(redo_of, id) END"
+    return {
+        "tasks": adding(
+            "tasks",
+            "workflow_tasks",
+            f"{root} AS root_id, {row_id} AS row_id, redo_of, {superseded_by} AS superseded_by, {answer} AS answer",
+        ),
+        "responses": adding("responses", "workflow_steps q", f"{job} AS job_id, {provider_job} AS provider_job_id"),
+        "calls": adding("calls", "workflow_steps c", f"{final_arguments('c')} AS final_arguments"),
+        "operations": adding("operations", "workflow_operations o", f"{final_arguments('o')} AS final_arguments"),
+        "attempts": adding("attempts", "workflow_steps c", f"{final_arguments('c')} AS final_arguments"),
+        "decisions": decisions_view(sqlite),
+    }
+
+
+def final_arguments(row, condition="true"):
+    """The arguments of the call that a row names: its last edit that meets the condition, or else the model's own."""
+
+    def shown(step, which):
+        same_call = f"{step}.task_id = {row}.task_id AND {step}.call_id = {row}.call_id"
+        return (
+            f"SELECT COALESCE({step}.masked, {step}.content) FROM workflow_steps {step} WHERE {same_call} AND {which}"
+        )
+
+    edit = shown("edit", f"edit.kind = 'call_edited' AND {condition} ORDER BY edit.seq DESC LIMIT 1")
+    asked = shown("asked", "(asked.kind = 'function_call' OR asked.kind = 'mcp_approval_request') LIMIT 1")
+    return f"COALESCE(({edit}), ({asked}))"
+
+
+def decisions_view(sqlite):
+    """An approval of edited arguments, or of a repeat, is stored before its operation is known. A later plan names it.
+
+    Those approvals have a SELECT of their own, so that a look-up by operation still uses an index.
+    """
+
+    def utc(seconds):
+        if sqlite:
+            return f"strftime('%Y-%m-%d %H:%M:%f', {seconds}, 'unixepoch')"
+        return f"CAST(to_timestamp({seconds}) AT TIME ZONE 'UTC' AS timestamp(3))"
+
+    def columns(operation_id):
+        return f"""d.task_id, {operation_id}, d.name AS action, d.actor, d.message AS reason, {utc("d.at")} AS at,
+            d.call_id, CAST(NULL AS text) AS verdict, d.origin,
+            {final_arguments("d", "edit.seq < d.seq")} AS arguments"""
+
+    def later(step):
+        return f"{step}.task_id = d.task_id AND {step}.call_id = d.call_id AND {step}.seq > d.seq"
+
+    is_plan = "{0}.kind = 'tool_planned' AND {0}.operation_id IS NOT NULL"
+    plan = f"""(
+        SELECT max(n.seq) FROM workflow_steps n WHERE {later("n")} AND {is_plan.format("n")}
+            AND NOT EXISTS (SELECT 1 FROM workflow_steps e WHERE {later("e")} AND e.kind = 'call_edited'))"""
+    return f"""
+        SELECT {columns("d.operation_id")} FROM workflow_steps d
+        WHERE d.kind = 'decision' AND (d.name <> 'approve' OR d.operation_id IS NOT NULL OR {plan} IS NULL)
+        UNION ALL
+        SELECT {columns("p.operation_id")} FROM workflow_steps d JOIN workflow_steps p ON {later("p")}
+        WHERE d.kind = 'decision' AND d.name = 'approve' AND d.operation_id IS NULL
+            AND {is_plan.format("p")} AND p.seq = {plan}
+        UNION ALL
+        SELECT task_id, operation_id, action, actor, message, {utc("at")}, NULL, status, origin, NULL
+        FROM workflow_events WHERE action <> 'late_success'"""
 
 
 def grant_like(model, table, only=None):

@@ -165,13 +165,13 @@ def test_sqlite_finds_any_id_without_a_scan(history):
     for key, views in look_ups.items():
         for view in views.split():
             plan = history.query(f"EXPLAIN QUERY PLAN SELECT * FROM workflow_audit_{view} WHERE {key} = 'x'")
-            assert not [row for row in plan if re.match("SCAN (?!workflow_audit)", row[-1])], (view, key)
+            assert not [row for row in plan if re.match("SCAN (?!workflow_audit|CONSTANT|line)", row[-1])], (view, key)
 
 
 def test_the_manuals_ten_questions_get_true_answers(history):
     answers = [history.query(sql) for sql in manual_sql("Ten questions")]
     asked, ran, twice, allowed, unknown, truth, by_hand, tokens, request, failed = answers
-    assert sorted((row[0], json.loads(row[1])["order"]) for row in asked) == [("lookup", "42"), ("refund", "42")]
+    assert sorted((row[0], json.loads(row[2])["order"]) for row in asked) == [("lookup", "42"), ("refund", "42")]
     assert [row[:3] for row in ran] == [("acme", "succeeded", 1), ("globex", "succeeded", 1)]
     assert [row[1:] for row in twice] == [("charge", "idempotent", 2), ("refund", "write", 2)]
     assert [row[:4] for row in allowed] == [

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, column, select, table
 
 from workflow.common.text import Json
-from workflow.database.tables import operations, steps
-from workflow.log.codec import Kind
-from workflow.store.query import SHOWN_CONTENT
+from workflow.database.tables import operations
+
+_VIEW = table("workflow_audit_operations", column("operation_id"), column("final_arguments"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,15 +35,8 @@ class EarlierCall:
 
 def read_earlier_calls(connection: Connection, operation_ids: Sequence[str]) -> list[EarlierCall]:
     """The calls of those of the operations that are stored, in the order given."""
-    as_run = (
-        select(SHOWN_CONTENT)
-        .where(steps.c.task_id == operations.c.task_id, steps.c.call_id == operations.c.call_id)
-        .where(steps.c.kind.in_([Kind.FUNCTION_CALL.value, Kind.CALL_EDITED.value]))
-        .order_by(steps.c.seq.desc())
-        .limit(1)
-        .scalar_subquery()
-    )
-    query = select(operations, as_run.label("arguments")).where(operations.c.id.in_(operation_ids))
+    shown = select(_VIEW.c.final_arguments).where(_VIEW.c.operation_id == operations.c.id).scalar_subquery()
+    query = select(operations, shown.label("arguments")).where(operations.c.id.in_(operation_ids))
     rows = {row.id: row for row in connection.execute(query).all()} if operation_ids else {}
     return [
         EarlierCall(

@@ -19,6 +19,7 @@ from workflow.database.tables import operations, steps, tasks
 from workflow.log.codec import Kind
 from workflow.loop.task import FailedEffect, earlier_operations
 from workflow.store.effects_failed import read_effects_failed
+from workflow.store.first_calls import as_run
 from workflow.store.query import IS_CALL, IS_UNKNOWN, SHOWN_CONTENT, TaskQuery
 from workflow.store.tasks import read_log
 
@@ -30,12 +31,14 @@ PREVIEW_CHARS = 200
 _READ_CHARS = EXCERPT_CHARS + 1
 _OPERATION = f"""
     SELECT tool, substr(key, 1, {_READ_CHARS}) AS key, tenant, effect, status, attempts, settled_by, started_at,
-      settled_at, task_id, substr(result, 1, {_READ_CHARS}) AS result
+      settled_at, task_id, substr(result, 1, {_READ_CHARS}) AS result,
+      substr(final_arguments, 1, {_READ_CHARS}) AS arguments
     FROM workflow_audit_operations WHERE operation_id = :id"""
 _COUNT = "SELECT count(*) AS calls FROM workflow_audit_calls WHERE operation_id = :id"
 _CALLS = f"""
     SELECT c.task_id, t.status AS task_status, call_id, tool, called_at, ok, c.error_code, replayed,
-      substr(arguments, 1, {_READ_CHARS}) AS arguments,
+      substr(final_arguments, 1, {_READ_CHARS}) AS arguments,
+      CASE WHEN arguments <> final_arguments THEN substr(arguments, 1, {_READ_CHARS}) END AS asked,
       substr(output, 1, {_READ_CHARS}) AS output
     FROM workflow_audit_calls c JOIN workflow_audit_tasks t ON t.task_id = c.task_id
     WHERE operation_id = :id ORDER BY called_at, c.task_id, call_id LIMIT :size OFFSET :skipped"""
@@ -131,7 +134,8 @@ def _blocked(connection: Connection, task: AnyRow) -> NeedCard:
 def _need(
     connection: Connection, reason: BlockReason, task: AnyRow, about: AnyRow, since: float, message: str | None
 ) -> NeedCard:
-    calls = select(steps.c.seq, steps.c.name, func.substr(SHOWN_CONTENT, 1, _READ_CHARS).label("arguments"))
+    arguments = as_run(lambda step: func.substr(func.coalesce(step.c.masked, step.c.content), 1, _READ_CHARS))
+    calls = select(as_run(lambda step: step.c.seq).label("seq"), steps.c.name, arguments.label("arguments"))
     call = connection.execute(
         calls.where(steps.c.task_id == task.id, steps.c.call_id == about.call_id, IS_CALL)
     ).first()

@@ -90,5 +90,5 @@ def _plain(name: str, value: Any) -> Any:
     if name in _BOOLEANS:
         return bool(value)
     if isinstance(value, Decimal | float):
-        return round(float(value), COST_DIGITS if name == "cost" else 3)
+        return round(float(value), COST_DIGITS if name.endswith("cost") else 3)
     return value.isoformat() if isinstance(value, date) else value

@@ -10,9 +10,7 @@ REPORTS = {
         "Operations in flight, or whose outcome nobody knows.",
         """
         SELECT v.operation_id, v.tool, v.key, v.tenant, v.status, v.attempts, v.started_at, v.task_id,
-          t.status AS task_status,
-          (SELECT c.arguments FROM workflow_audit_calls c WHERE c.task_id = v.task_id AND c.call_id = v.call_id)
-            AS arguments
+          t.status AS task_status, v.final_arguments AS arguments
         FROM workflow_audit_operations v LEFT JOIN workflow_audit_tasks t ON t.task_id = v.task_id
         WHERE v.status IN ('started', 'unknown', 'pending'){filters}
         ORDER BY v.started_at, v.operation_id""",
@@ -81,7 +79,8 @@ REPORTS = {
     "decisions": Report(
         "What operators decided, and why.",
         """
-        SELECT v.at, v.actor, v.action, v.verdict, v.task_id, v.call_id, v.operation_id, v.reason, v.origin
+        SELECT v.at, v.actor, v.action, v.verdict, v.task_id, v.call_id, v.operation_id, v.reason, v.origin,
+          v.arguments
         FROM workflow_audit_decisions v
         WHERE true{filters}
         ORDER BY v.at, v.task_id""",

@@ -48,6 +48,8 @@ _FINDERS: list[tuple[IdKind, str]] = [
     ("request", "SELECT task_id FROM workflow_steps WHERE request_id = :id"),
 ]
 _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = :id")
+# What a task was given of another's call is in its steps, and it may have been given nothing.
+_OF_ANOTHER_TASK = {"result": None, "final_arguments": None}
 _EXPORT_OPERATIONS = Command("export", ["operations"])
 _STEP_COLUMNS = [name for name in StepRow._fields if name not in ("at", "version", "facts", "content", "masked")]
 _FINDINGS = {
@@ -192,8 +194,7 @@ def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Ti
         follows=log.row.parent_id,
         entries=_entries(log, kind, any_id),
         events=_events(connection, log.row.id),
-        # What the task was given of another's result is in its steps, and it may have been given nothing.
-        operations=[plain_row(row) | ({} if row["task_id"] == task.id else {"result": None}) for row in operations],
+        operations=[plain_row(row) | ({} if row["task_id"] == task.id else _OF_ANOTHER_TASK) for row in operations],
         mismatches=[] if task.erased else mismatches(log),
         retrieval=_retrieval(task),
         started=_started(connection, log.row.id),

@@ -79,6 +79,7 @@ steps = Table(
     ),
     _partial_index("workflow_steps_response_id", "response_id"),
     _partial_index("workflow_steps_request_id", "request_id"),
+    _partial_index("workflow_steps_edits", "task_id", "call_id", "seq", where="kind = 'call_edited'"),
     # For the view of failed effects. In an output, `attempt` holds `failed_calls`, and `item_id` holds `retries`.
     _partial_index("workflow_steps_failed", "task_id", where="kind = 'function_call_output' AND attempt IS NOT NULL"),
     _partial_index("workflow_steps_retries", "item_id", where="kind = 'function_call_output' AND item_id IS NOT NULL"),
@@ -334,4 +335,5 @@ job_requests = Table(
     _partial_index("workflow_job_requests_unsent", "agent", "batch", "model", "created_at", where="job_id IS NULL"),
     _partial_index("workflow_job_requests_in_job", "job_id", "id", where="job_id IS NOT NULL"),
     _partial_index("workflow_job_requests_news", "is_news"),
+    Index("workflow_job_requests_task", "task_id"),
 )

@@ -1,8 +1,9 @@
 """A stored call's arguments, context and result, for what compares them with a later call's."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, FromClause, func, literal_column, select
 
 from workflow.common.text import Json, loads
 from workflow.database.tables import steps
@@ -10,17 +11,22 @@ from workflow.ledger import envelope
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind
 
-_edits = steps.alias("edits")
-_LAST_EDIT = (
-    select(_edits.c.content)
-    .where(_edits.c.task_id == steps.c.task_id, _edits.c.seq > steps.c.seq, _edits.c.call_id == steps.c.call_id)
-    .where(_edits.c.kind == Kind.CALL_EDITED.value)
-    .order_by(_edits.c.seq.desc())
-    .limit(1)
-    .correlate(steps)
-)
-# For the row of a `function_call` step: the arguments that it ran with, which a person may have edited.
-AS_RUN: ColumnElement[str] = func.coalesce(_LAST_EDIT.scalar_subquery(), steps.c.content).label("content")
+T = TypeVar("T")
+
+
+def as_run(pick: Callable[[FromClause], ColumnElement[T]]) -> ColumnElement[T]:
+    """For the row of a call's step: a value of the step that holds its final arguments, which may be an edit.
+
+    It is the rule of `Call.arguments`, and of `final_arguments` in the views.
+    """
+    edits = steps.alias("edits")
+    of_call = (edits.c.task_id == steps.c.task_id) & (edits.c.call_id == steps.c.call_id)
+    is_edit = edits.c.kind == literal_column("'call_edited'")  # spelled out, so that the partial index is used
+    last = select(pick(edits)).where(of_call, is_edit).order_by(edits.c.seq.desc()).limit(1).correlate(steps)
+    return func.coalesce(last.scalar_subquery(), pick(steps))
+
+
+AS_RUN: ColumnElement[str] = as_run(lambda step: step.c.content).label("content")
 
 
 class FirstCall(NamedTuple):

@@ -26,7 +26,7 @@ _ODD_ESCAPES = r"'(?<!\\)((\\\\)*)\\u(0000|d[89a-f][0-9a-f]{2})', '\1\\ufffd', '
 IS_UNKNOWN = operations.c.status == OperationStatus.UNKNOWN.value
 IS_CALL = (steps.c.kind == Kind.FUNCTION_CALL.value) | (steps.c.kind == Kind.MCP_APPROVAL_REQUEST.value)
 SHOWN_CONTENT = func.coalesce(steps.c.masked, steps.c.content)
-_HAS_KEY = steps.c.kind == Kind.TOOL_PLANNED.value
+_HAS_KEY_OR_EDIT = steps.c.kind.in_([Kind.TOOL_PLANNED.value, Kind.CALL_EDITED.value])
 _IS_PLAN = (steps.c.kind == Kind.TOOL_PLANNED.value) | (steps.c.kind == Kind.DECISION.value)
 
 Where = Mapping[str, str | int | float | bool]
@@ -241,7 +241,7 @@ def _has_any_code(code: str) -> ColumnElement[bool]:
 
 def _mentions(text: str) -> ColumnElement[bool]:
     named = union(
-        select(steps.c.task_id).where(IS_CALL | _HAS_KEY, SHOWN_CONTENT.icontains(text, autoescape=True)),
+        select(steps.c.task_id).where(IS_CALL | _HAS_KEY_OR_EDIT, SHOWN_CONTENT.icontains(text, autoescape=True)),
         select(steps.c.task_id).where(steps.c.operation_id == text, _IS_PLAN),
         select(steps.c.task_id).where(steps.c.call_id == text, IS_CALL),
         select(steps.c.task_id).where(steps.c.response_id == text),

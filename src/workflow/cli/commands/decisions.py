@@ -206,7 +206,7 @@ def _answer_approvals(
     **chosen: Any,
 ) -> None:
     """The body of `approve` and `deny`. `past` is the verb's past tense."""
-    from workflow.cli.tasks import as_object
+    from workflow.cli.tasks import as_object, call_text
     from workflow.engine.bulk import BulkOperator
 
     if call and len(ids) != 1:
@@ -214,14 +214,18 @@ def _answer_approvals(
     filters = bulk.filters_for(verb, ids, chosen)
     terms: Terms = {**amendment, "call": call, "by": by, "reason": reason}
     outcome = f"would be {past}" if dry_run else past
-    edited = f", changing {', '.join(names)}" if (names := amendment.get("arguments")) else ""
+    changes = amendment.get("arguments") or {}
     described: dict[str, str] = {}
 
     def exact_command(id: str) -> str:
         return hints.command(verb, "--call", choice.calls[id] or "", ids=[id])
 
     def show(task: "Task") -> None:
-        report(dumps(as_object(task)) if as_json else one_line(f"{task.id}  {outcome}  {described[task.id]}{edited}"))
+        text, call = described[task.id], task.state.calls[choice.calls[task.id] or ""]
+        if changes:  # the new values are shown as the log has masked them, so a dry run has none to show
+            text = f"{text}, changing" if dry_run else f"{call_text(call.tool, call.values)}, having changed"
+            text += f" {', '.join(changes)}"
+        report(dumps(as_object(task)) if as_json else one_line(f"{task.id}  {outcome}  {text}"))
         if dry_run and not as_json:
             report(one_line(f"    to {verb} just this: {exact_command(task.id)}"))
 

@@ -82,6 +82,8 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
             elsewhere = ", put back after a restore"
         state = f"{row['status']}{settled} (attempts: {row['attempts']}{elsewhere})"
         yield f"  {row['operation_id']} {row['tool']}{key}: {state}"
+        if row["task_id"] == timeline.task.id and row["final_arguments"]:
+            yield f"    arguments: {brief(row['final_arguments'])}"
     if timeline.started:
         yield from ("", "Tasks that it started")
     for each in timeline.started:

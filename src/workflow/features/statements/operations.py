@@ -5,7 +5,6 @@ It reads the audit views, so an auditor's role will do. Only a value that they m
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select, text
@@ -13,7 +12,7 @@ from sqlalchemy.exc import ProgrammingError
 
 from workflow.common.errors import InputError
 from workflow.common.paging import in_pages
-from workflow.common.text import MASK, Json, dumps, loads
+from workflow.common.text import MASK, Json, loads
 from workflow.database.snapshots import ROWS_AT_ONCE, streamed
 from workflow.database.tables import operations, steps
 from workflow.features.batches.reading.cells import quoted
@@ -21,15 +20,11 @@ from workflow.features.statements.matches import ARGUMENTS, RESULT, Match
 from workflow.ledger import envelope
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
+from workflow.store.first_calls import AS_RUN
 
 _MAX_NAMES_SHOWN = 40
 # Any other outcome may have been stored long after the effect, as an operator's verdict is.
 _TIME = "CASE WHEN o.status = 'succeeded' AND o.settled_by = 'tool' THEN o.settled_at ELSE o.started_at END"
-# A join would make SQLite build the whole view first.
-_ASKED = (
-    "(SELECT c.arguments FROM workflow_audit_calls c WHERE c.task_id = o.task_id AND c.call_id = o.call_id LIMIT 1)"
-)
-_EDITS = text("SELECT task_id, payload FROM workflow_audit_steps WHERE kind = 'call_edited' ORDER BY task_id, seq")
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,27 +110,16 @@ class ToolOperations:
         """The operations in the scope, or else the tool's others."""
         query = self._scope.bound(f"""
             SELECT o.operation_id, o.task_id, o.tenant, o.status, o.attempts, CAST({_TIME} AS text), o.undone_by,
-                o.call_id, {_ASKED if ARGUMENTS in self._sources else "NULL"},
+                {"o.final_arguments" if ARGUMENTS in self._sources else "NULL"},
                 {"o.result" if RESULT in self._sources else "NULL"}
             FROM workflow_audit_operations o
             WHERE o.tool = :tool AND {"" if in_scope else "NOT"} ({self._scope.condition})
         """)
-        edits = self._edits
         for rows in in_pages(streamed(self._connection, query), ROWS_AT_ONCE):
             page = [
-                self._with_values(Logged._make([*row, [], []]), edits.get((row[1], call_id), asked), result)
-                for *row, call_id, asked, result in rows
+                self._with_values(Logged._make([*row, [], []]), arguments, result) for *row, arguments, result in rows
             ]
             yield from self._unmasked(page)
-
-    @cached_property
-    def _edits(self) -> dict[tuple[str, str], str]:
-        """The arguments that ran in place of the model's, by task and call. A person typed each, so they are few."""
-        found = {}
-        for task_id, payload in streamed(self._connection, _EDITS) if ARGUMENTS in self._sources else ():
-            if "content" in (edit := loads(payload)):
-                found[task_id, edit["call_id"]] = dumps(edit["content"])
-        return found
 
     def _with_values(self, operation: Logged, arguments: str | None, result: str | None) -> Logged:
         sources: Json = {"operation_id": operation.id, "tenant": operation.tenant}
@@ -184,15 +168,14 @@ class ToolOperations:
 
 def _exact_content(connection: Connection, ids: set[str]) -> dict[str, tuple[str | None, str | None]]:
     """The arguments that ran and the result, unmasked, by operation."""
-    calls, outputs = steps.alias("calls"), steps.alias("outputs")
-    of_call = (calls.c.task_id == operations.c.task_id) & (calls.c.call_id == operations.c.call_id)
+    outputs = steps.alias("outputs")
+    of_call = (steps.c.task_id == operations.c.task_id) & (steps.c.call_id == operations.c.call_id)
     of_output = (outputs.c.task_id == operations.c.task_id) & (outputs.c.seq == operations.c.output_seq)
     query = (
-        select(operations.c.id, calls.c.content, operations.c.result, outputs.c.content)
-        .outerjoin_from(operations, calls, of_call & calls.c.kind.in_([Kind.FUNCTION_CALL, Kind.CALL_EDITED]))
+        select(operations.c.id, AS_RUN, operations.c.result, outputs.c.content)
+        .outerjoin_from(operations, steps, of_call & (steps.c.kind == Kind.FUNCTION_CALL))
         .outerjoin(outputs, of_output)
         .where(operations.c.id.in_(ids))
-        .order_by(calls.c.seq)  # so that a call's last edit counts
     )
     return {
         id: (arguments, envelope.data_of(output) if output else result)
