@@ -19,6 +19,7 @@ from workflow.engine.submitting import TaskOptions, checked_submission, submit_a
 from workflow.features.batches import rehearsal, running
 from workflow.features.batches.batch_file import BatchFile
 from workflow.features.batches.control import check_rehearsal, settings_of
+from workflow.features.batches.reading.objects import readable_in_a_thread
 from workflow.features.batches.rows import RowOptions, Rows
 from workflow.features.batches.summary import BatchProgress, BatchSummary
 from workflow.features.watch.events import Event, Finished
@@ -254,19 +255,20 @@ class AsyncEngine:
         redo_changed: bool = False,
         redo_failed: bool = False,
         name: str | None = None,
-        priority: int = 0,
+        priority: int | None = None,
         concurrency: int | None = None,
         requests_per_minute: float | None = None,
         tokens_per_minute: float | None = None,
         token_budget: int | None = None,
         max_cost: float | None = None,
         delivery: Literal["batch", "direct"] | None = None,
+        lift_limits: bool = False,
         submit_only: bool = False,
         dry_run: bool = False,
         on_progress: Callable[[BatchProgress], object] | None = None,
         **options: Unpack[RowOptions],
     ) -> BatchSummary:
-        """Run one task for each row of a file, an iterable of mappings or a DataFrame. No row runs twice.
+        """Run one task for each row of a file, an iterable, an async iterable or a DataFrame. No row runs twice.
 
         Whatever goes wrong, call it again. Rows that are bad or ambiguous raise InputError, with nothing changed.
         `on_progress` is called twice a second, on the event loop.
@@ -282,13 +284,14 @@ class AsyncEngine:
             token_budget=token_budget,
             max_cost=max_cost,
             delivery=delivery,
+            lift_limits=lift_limits,
         )
         known = self.app.agent(agent)
         check_rehearsal(rehearse, dry_run=dry_run, submit_only=submit_only)
         job = await helper_threads.call(
             BatchFile,
             known,
-            path,
+            readable_in_a_thread(path),
             output=output,
             continue_=continue_,
             allow_repeats=allow_repeats,
@@ -301,7 +304,7 @@ class AsyncEngine:
         )
         with job:
             if dry_run:
-                return await helper_threads.call(running.preview, self.store, job)
+                return await helper_threads.call(running.preview, self.store, job, settings)
             if rehearse:
                 async with self._scheduler.running(Run(many=True, token_budget=token_budget)) as run:
                     return await rehearsal.rehearse(

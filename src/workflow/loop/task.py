@@ -180,7 +180,9 @@ class Task(Generic[Answer]):
     @property
     def redo_of(self) -> str | None:
         """The id of the batch's row that it answers anew. None unless it is a redo."""
-        return self.state.submitted.redo_of if self.state.submitted else None
+        # A task that replaces one which never started gives its row's first answer.
+        is_replacement = self.state.submission and steps.REDO not in self.state.submission
+        return self.state.submitted.redo_of if self.state.submitted and not is_replacement else None
 
     @property
     def thread(self) -> str | None:
