@@ -6,15 +6,18 @@ COPY pyproject.toml uv.lock README.md LICENSE ./
 COPY migrations migrations
 COPY src src
 RUN UV_PROJECT_ENVIRONMENT=/opt/workflow uv sync --frozen --no-dev --no-editable --compile-bytecode --extra ui
+# Without a pip of its own, `pip install` in a later image would go to the system's Python, where no worker looks.
+RUN /opt/workflow/bin/python -m ensurepip --default-pip
 
 FROM python:3.13-slim
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/workflow workflow
 COPY --from=build /opt/workflow /opt/workflow
 ENV PATH=/opt/workflow/bin:$PATH XDG_STATE_HOME=/var/lib/workflow/state PYTHONUNBUFFERED=1
+# An app's code goes here. In the volume, the first deploy's code would hide that of every later one.
+WORKDIR /app
 USER 10001
 # Mount this folder, never a single file in it: it holds the witness, and a SQLite log with its WAL.
 VOLUME /var/lib/workflow
-WORKDIR /var/lib/workflow
 EXPOSE 9464
 ENTRYPOINT ["workflow"]
 CMD ["worker", "--metrics-host", "0.0.0.0", "--metrics-port", "9464"]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import require
+from tests.test_docs import PAGES, blocks
+from tests.test_packaging import CERTIFICATES
 from workflow.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -82,3 +85,28 @@ def test_compose_accepts_the_file_and_workflow_the_images_command():
     env = os.environ | {"POSTGRES_PASSWORD": "hunter2", "OPENAI_API_KEY": "key"}
     run(require("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", env=env)
     parses(json.loads(re.search("(?m)^CMD (.*)", (DEPLOY / "Dockerfile").read_text())[1]))
+
+
+@pytest.mark.timeout(600)  # a cold cache has every dependency to download
+def test_the_manuals_image_has_the_apps_code_outside_the_volume_and_its_packages_in_sight(tmp_path, sqlite_log_url):
+    """Follows both Dockerfiles with no container, in a folder that stands for the root."""
+    [recipe] = blocks(PAGES["docs/deploying.md"], "dockerfile")
+    base, app = (DEPLOY / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/opt/"), tmp_path / "app"
+    workdir, volume = (re.findall(rf"(?m)^{word} (.*)", base + recipe.text)[-1] for word in ("WORKDIR", "VOLUME"))
+    assert not Path(workdir).is_relative_to(volume)
+
+    app.mkdir()
+    (app / "requirements.txt").write_text("tenacity")
+    (app / "app.py").write_text("import tenacity\nfrom workflow import Agent\nclerk = Agent('clerk')")
+    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    env |= CERTIFICATES | {"UV_PYTHON": sys.executable, "OPENAI_API_KEY": "key"}
+    for line in re.findall(r"(?m)^RUN (.*/opt/workflow.*)", base):
+        run("sh", "-c", line, cwd=DEPLOY.parent, env=env)
+    # With nothing else on it, no `pip` of the system's can be given the package.
+    env["PATH"] = re.search(r"ENV PATH=(.*?):", base)[1]
+    run(shutil.which("sh"), "-c", re.search(r"(?m)^RUN (.*)", recipe.text)[1], cwd=app, env=env)
+    env["WORKFLOW_APP"] = re.search(r"WORKFLOW_APP=(.*)", recipe.text)[1]
+    assert (
+        "Working for clerk"
+        in run("workflow", "worker", "--until-idle", "--db", sqlite_log_url, cwd=app, env=env).stderr
+    )
