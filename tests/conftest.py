@@ -142,8 +142,10 @@ def postgres(pytestconfig):
 
 
 @pytest.fixture
-def own_postgres():
+def own_postgres(monkeypatch, tmp_path_factory):
     """A private server that the test may stop and restart."""
+    # An earlier server may have had its port, and the witness would take this one's log for a replacement.
+    monkeypatch.setenv("WORKFLOW_STATE_DIR", str(tmp_path_factory.mktemp("state")))
     with _throwaway() as server:
         yield server
 

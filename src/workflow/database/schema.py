@@ -1,16 +1,18 @@
 """Checks the database's revision, and runs the migrations."""
 
 import logging
+import secrets
+import uuid
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Protocol
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, inspect, select, text
 
 from workflow.common.errors import Command, DatabaseError
 from workflow.database.connections import URL_VARIABLE, Database
 from workflow.database.outages import silence_limited
-from workflow.database.tables import VERSION_TABLE, metadata
+from workflow.database.tables import VERSION_TABLE, identity, metadata, salts
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -44,8 +46,8 @@ class CreationGuard(Protocol):
     def before_creating(self, database: Database) -> None:
         """Raises DatabaseError if no new log should be made there."""
 
-    def migrated(self, database: Database, connection: Connection) -> None:
-        """Called last in the transaction that creates or upgrades the log."""
+    def migrated(self, database: Database, connection: Connection, previous: str | None) -> None:
+        """Called last in the transaction that creates or upgrades the log, with the revision that it had."""
 
 
 def revision_of(database: Database) -> str | None:
@@ -97,11 +99,13 @@ def upgrade(database: Database, guard: CreationGuard | None = None) -> str | Non
             found = _stored_revision(connection)
             if found is not None:
                 _refuse_newer(database, found)
+            elif _has_tables(names_in(connection)):
+                _add_first_rows(connection)
             elif not database.is_sqlite:
                 _refuse_second_schema(connection, database)
             command.upgrade(alembic_config(connection), "head")
-            if guard and found != REVISION:
-                guard.migrated(database, connection)
+            if guard:
+                guard.migrated(database, connection, found)
             return found
 
     try:
@@ -134,9 +138,39 @@ def _stored_revision(connection: Connection) -> str | None:
     found: str | None = None
     if VERSION_TABLE in names:
         found = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
-    if found in (None, REVISION):
+    if found is None and _has_tables(names):
+        _require_bare_schema(connection, names)
+    elif found in (None, REVISION):
         check_nothing_dropped(names, has_revision=found is not None)
     return found
+
+
+def _has_tables(names: set[str]) -> bool:
+    return {VERSION_TABLE, "workflow_steps"} <= names
+
+
+def _require_bare_schema(connection: Connection, names: set[str]) -> None:
+    """Raises DatabaseError unless tables with no revision are what a schema-only dump of this release's log leaves."""
+    found = inspect(connection)
+    # A restore adds the keys after the rows, so one that is under way has none yet.
+    if not found.get_pk_constraint(VERSION_TABLE)["constrained_columns"] or not all(
+        name in names
+        and {column["name"] for column in found.get_columns(name)} == set(table.c.keys())
+        and not connection.scalar(select(select(table).exists()))
+        for name, table in metadata.tables.items()
+    ):
+        raise DatabaseError(
+            "This database has a log's tables, but no revision. If it is being restored, wait for that to end. If it "
+            "was made from a schema-only dump of another release's log, upgrade that log and dump it again. "
+            "Otherwise restore the log from a backup."
+        )
+
+
+def _add_first_rows(connection: Connection) -> None:
+    """Make a new log of a bare schema, with the rows that the migrations would have added."""
+    connection.execute(text(f"INSERT INTO {VERSION_TABLE} VALUES (:revision)"), {"revision": REVISION})
+    connection.execute(identity.insert().values(id=f"log_{uuid.uuid4().hex}", epoch=0, forgotten_through=0.0))
+    connection.execute(salts.insert().values(tool="*", salt=secrets.token_hex(16)))
 
 
 def _refuse_newer(database: Database, found: str) -> None:

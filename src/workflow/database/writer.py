@@ -145,6 +145,7 @@ class Writer:
         self.id = f"{socket.gethostname().replace(' ', '-')[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
         self._outage_seen_at = self._stalled_at = float("-inf")  # by the monotonic clock
         self._renewed_at = time.monotonic()
+        self._next_search_at = self._renewed_at + lease_seconds / 4
         self._database, self._clock, self._lease_seconds, self._probe = database, clock, lease_seconds, probe
         self._presence = Presence(clock) if runs_tasks else None
         self._watch = liveness.Watch()
@@ -246,8 +247,7 @@ class Writer:
                     connection = transaction.connection
                     if not self._renew_lease(connection):
                         return  # the try before did commit, and the jobs hold its results
-                    if self._watch:
-                        self._watch.look(connection, self._clock.moment())
+                    self._keep_watch(connection)
                     refusal = self.guard.refusal
                     for job in group:
                         job.error = refusal
@@ -268,6 +268,17 @@ class Writer:
             self._database.writes.retry(attempt, is_wanted=lambda: bool(group) or not self._closed)
         self.guard.committed(self._commits, has_jobs=bool(group))
         self.has_written, self._has_row = self.has_written or bool(group), True
+
+    def _keep_watch(self, connection: Connection) -> None:
+        """Look at the silent workers, so that one that has vanished is on record before a promotion awaits it."""
+        if self.guard.is_waiting:
+            return  # its silence since the promotion does not excuse it
+        if self._presence and not self._database.is_sqlite and time.monotonic() >= self._next_search_at:
+            self._next_search_at = time.monotonic() + self._lease_seconds
+            found = liveness.read_workers(connection, self._clock.moment())
+            self._watch.add(id for id, worker in found.items() if worker.is_silent)
+        if self._watch:
+            self._watch.look(connection, self._clock.moment())
 
     def _renew_lease(self, connection: Connection) -> bool:
         if self._renew is None:

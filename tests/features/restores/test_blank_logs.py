@@ -1,14 +1,17 @@
 """A blank log that tests copy raises no alarm. A blank backup of a log that went on to have effects does."""
 
 import shutil
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.support.backups import Backup, refund, refunding
+from tests.support.backups import Backup, postgres_tool, refund, refunding
 from tests.support.payments import Payments
 from tests.support.rig import Rig, turns
-from workflow import Engine, LogRewound, Operator
+from tests.support.sql import column, query
+from workflow import DatabaseError, Engine, LogRewound, Operator
+from workflow.database.tables import metadata
 
 
 class Original:
@@ -117,6 +120,7 @@ def test_a_host_that_never_knew_the_original_takes_a_copy_that_had_a_writer_for_
     unwritten = empty.copy("unwritten")
     empty.prepare()
     monkeypatch.setenv("WORKFLOW_STATE_DIR", str(empty.folder / "another host"))
+    (empty.folder / "workflow.db-witness").unlink(missing_ok=True)
     assert empty.talk(unwritten) == "completed"
     with pytest.raises(LogRewound, match="It is a copy"):
         empty.talk(empty.copy("written"))
@@ -135,3 +139,57 @@ def test_a_fixture_that_is_copied_to_one_path_is_refused_once_it_has_had_an_effe
         with pytest.raises(LogRewound):
             fixture.refund(fresh_copy())
     assert len(fixture.payments.refunds) == 1
+
+
+@pytest.fixture
+def schema_only(empty, request):
+    """Restores the tables of a log that has had an effect, with no rows, into a new database. Gives its URL."""
+
+    def restore(*sections):
+        if empty.url.startswith("sqlite"):
+            with closing(sqlite3.connect(empty.folder / "bare.db")) as bare:
+                bare.executescript(";".join(column(empty.url, "SELECT sql FROM sqlite_master WHERE sql NOT NULL")))
+            return f"sqlite:///{empty.folder}/bare.db"
+        postgres = request.getfixturevalue("postgres")
+        url, dump = postgres.create_database(), empty.folder / "schema"
+        request.addfinalizer(lambda: postgres.drop_database(url))
+        postgres_tool("pg_dump", "--schema-only", "--format=custom", f"--file={dump}", empty.url)
+        postgres_tool("pg_restore", *sections, f"--dbname={url}", dump)
+        return url
+
+    return restore
+
+
+@pytest.mark.slow
+def test_a_schema_only_dump_becomes_a_new_log(empty, schema_only):
+    def rows(url):
+        return {name: column(url, f"SELECT count(*) FROM {name}") for name in metadata.tables}
+
+    empty.rig.output("db", "upgrade")
+    new = rows(empty.url)
+    empty.refund()
+    url = schema_only()
+    assert "Created" in empty.rig.output("db", "upgrade", "--db", url)
+    assert rows(url) == new
+    assert ([empty.refund(url), empty.refund(url)], len(empty.payments.refunds)) == (["completed"] * 2, 2)
+    empty.rig.output("verify", "--db", url)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    ["ALTER TABLE workflow_workers DROP COLUMN is_dead", "INSERT INTO workflow_salts VALUES ('refund', 'salt')"],
+    ids=["of another release", "with rows"],
+)
+def test_other_tables_with_no_revision_are_refused(empty, schema_only, change):
+    empty.refund()
+    query(url := schema_only(), change)
+    with pytest.raises(DatabaseError, match="has a log's tables, but no revision"):
+        empty.refund(url)
+
+
+@pytest.mark.parametrize("empty", ["postgres"], indirect=True)
+def test_a_restore_that_has_made_only_the_tables_so_far_is_left_alone(empty, schema_only):
+    empty.refund()
+    with pytest.raises(DatabaseError, match="If it is being restored, wait"):
+        empty.refund(schema_only("--section=pre-data"))

@@ -47,7 +47,7 @@ def run_in(sqlite_rig, payments, tmp_path, monkeypatch, new_host):
 def test_a_rerun_from_another_directory_is_refused(run_in, payments, tmp_path, caplog):
     run_in("shop")
     assert caplog.messages == [f"Created a new log in sqlite:///{tmp_path}/shop/workflow.db."]
-    with pytest.raises(DatabaseError, match=r"no log in .*/cron/workflow.db, but this app has one in .*/shop/workf"):
+    with pytest.raises(DatabaseError, match=r"no log in .*/cron/workflow.db, but this app has used one in .*/shop/"):
         run_in("cron")
     assert (len(payments.refunds), list((tmp_path / "cron").iterdir())) == (1, [])
 
@@ -68,7 +68,7 @@ def test_an_app_that_was_deployed_into_a_new_folder_is_refused(tmp_path, monkeyp
 
     new_host()
     start("v1")
-    with pytest.raises(DatabaseError, match=r"this app has one in .*/v1/workflow.db"):
+    with pytest.raises(DatabaseError, match=r"this app has used one in .*/v1/workflow.db"):
         start("v2")
 
 
@@ -82,7 +82,7 @@ def test_temporary_folders_are_neither_refused_nor_in_the_way(run_in, tmp_path):
     assert run_in("temporary/one").status == "completed"
     assert run_in("shop").status == "completed"
     assert run_in("temporary/two").status == "completed"
-    with pytest.raises(DatabaseError, match=r"this app has one in .*/shop/workflow.db"):
+    with pytest.raises(DatabaseError, match=r"this app has used one in .*/shop/workflow.db"):
         run_in("temporary")  # nobody made this one for the purpose
 
 
@@ -90,7 +90,7 @@ def test_temporary_folders_are_neither_refused_nor_in_the_way(run_in, tmp_path):
 def test_a_log_counts_under_any_name_and_by_a_full_url(run_in, payments, tmp_path, url):
     run_in("shop", url=url.format(tmp_path / "shop"))
     for folder in "shop", "cron":
-        with pytest.raises(DatabaseError, match=r"this app has one in .*/shop/live.db"):
+        with pytest.raises(DatabaseError, match=r"this app has used one in .*/shop/live.db"):
             run_in(folder)
     assert len(payments.refunds) == 1
 
@@ -100,7 +100,7 @@ def test_a_postgres_log_counts_and_its_password_is_not_kept(run_in, payments, po
     url = make_url(postgres_url)
     url = url.set(password=url.password or "not-for-the-record")
     run_in("shop", url=url.render_as_string(False))
-    with pytest.raises(DatabaseError, match=f"this app has one in postgresql://.*{url.database}") as refused:
+    with pytest.raises(DatabaseError, match=f"this app has used one in postgresql://.*{url.database}") as refused:
         run_in("shop")
     (record,) = Path(os.environ["WORKFLOW_STATE_DIR"], "apps").iterdir()
     assert f":{url.password}@" not in record.read_text() + str(refused.value)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,10 @@ import pytest
 from tests.features.restores import shop
 from tests.support.backups import refund, refunding
 from tests.support.postgres import Postgres, unprivileged
-from tests.support.rig import Rig
+from tests.support.rig import LEASE, Rig, StoppedClock
 from tests.support.sql import column, query
 from tests.support.waiting import eventually
-from workflow import Engine, LogRewound, Operator
+from workflow import Engine, Ledger, LogRewound, Operator
 from workflow.common.clock import Clock
 
 pytestmark = pytest.mark.slow
@@ -45,6 +47,9 @@ class Follower(Postgres):
     def take_over(self):
         """A primary that is shut down in good order first sends all that it has."""
         self.primary.stop("fast")
+        self.promote()
+
+    def promote(self):
         self._run("pg_ctl", "promote", "--wait", "--pgdata=data")
 
 
@@ -174,3 +179,104 @@ def test_a_crash_of_the_server_is_no_evidence(own_postgres, payments):
             assert refund(engine, order).status == "completed"
             own_postgres.restart("immediate")
         assert refund(rig.engine(payments.tool()), "3").status == "completed"
+
+
+def refunded(rig, payments, order, url=None, **options):
+    with Engine([rig.agent(payments.tool())], url or rig.url, **options) as engine:
+        return refund(engine, order).status
+
+
+@pytest.mark.parametrize("is_promoted", [True, False], ids=["promoted", "only started"])
+@pytest.mark.parametrize("lags", [False, True], ids=["whole", "lagging"])
+def test_a_drill_on_a_base_backup_never_rewinds_production(own_postgres, payments, request, is_promoted, lags):
+    with Rig(own_postgres.url) as rig:
+        refunded(rig, payments, "1")
+        drill = Follower(own_postgres)
+        request.addfinalizer(drill.close)
+        drill.configure(primary_conninfo="")
+        if not is_promoted:
+            (drill.folder / "data" / "standby.signal").unlink()
+        drill.start()
+        if is_promoted:
+            drill.promote()
+        if lags:
+            production = rig.engine(payments.tool())
+            refund(production, "2")
+            with pytest.raises(LogRewound, match="witness saw"):
+                refunded(rig, payments, "2", drill.url)
+            rig.output("recover", "--nothing-lost", "--db", drill.url)
+        assert refunded(rig, payments, "drill", drill.url) == "completed"
+        assert stats(rig).rewound is None
+        assert (refund(production, "3").status if lags else refunded(rig, payments, "3")) == "completed"
+
+
+@pytest.mark.parametrize("other_url", ["", "?application_name=other"], ids=["by the same URL", "by another"])
+def test_a_snapshot_of_the_server_that_is_put_back_is_rewound(own_postgres, payments, other_url):
+    data, snapshot = own_postgres.folder / "data", own_postgres.folder / "snapshot"
+    with Rig(own_postgres.url) as rig:
+        refunded(rig, payments, "1")
+        own_postgres.stop()
+        subprocess.run(["cp", "-a", data, snapshot], check=True)
+        own_postgres.start()
+        refunded(rig, payments, "2", rig.url + other_url)
+        own_postgres.stop()
+        data.rename(own_postgres.folder / "damaged")
+        snapshot.rename(data)
+        own_postgres.start()
+        with pytest.raises(LogRewound, match="witness saw"):
+            refunded(rig, payments, "2")
+    assert len(payments.refunds) == 2
+
+
+def test_the_old_primary_is_rewound_if_the_url_leads_back_to_it(rig, standby, payments):
+    refunded(rig, payments, "1")
+    standby.take_over()
+    refunded(rig, payments, "2")
+    standby.primary.start()
+    with pytest.raises(LogRewound, match="witness saw"):
+        refunded(rig, payments, "2")
+    assert len(payments.refunds) == 2
+
+
+def vanish(rig, lease):
+    """Kill a worker together with its container, so that no host can prove that it died."""
+    container = rig.folder / "container"
+    container.mkdir()
+    words = ("worker", "--app", shop.__file__, "--db", rig.url, "--lease", lease)
+    worker = rig.spawn(*words, env={"TMPDIR": str(container)}, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    eventually(lambda: stats(rig).live_workers == 1, 60)
+    worker.kill()
+    worker.wait()
+    shutil.rmtree(container)
+
+
+def not_gone(server):
+    return len(column(server.url, "SELECT id FROM workflow_workers WHERE host IS NOT NULL AND gone IS NULL"))
+
+
+def test_a_worker_that_a_ledger_has_watched_vanish_is_not_awaited(rig, standby, payments):
+    rig.output("db", "upgrade")
+    vanish(rig, lease=1)
+    with Ledger([pay := payments.tool()], rig.url, lease=1) as ledger:
+        ledger.call(pay, {"order_id": "1", "cents": 500})
+        eventually(lambda: not_gone(standby.primary) == 1, 30)
+        standby.take_over()
+        ledger.call(pay, {"order_id": "2", "cents": 500})
+    assert len(payments.refunds) == 2
+
+
+@pytest.mark.parametrize("later_runs", [1, 2])
+def test_nor_is_one_that_stayed_silent_while_others_came_and_went(rig, standby, payments, later_runs):
+    """One later run is not enough: it may have been the first to come back after an outage."""
+    rig.output("db", "upgrade")
+    vanish(rig, lease=2)
+    for run in range(1, later_runs + 1):
+        with Ledger([pay := payments.tool()], rig.url, clock=StoppedClock(time.time() + run * LEASE)) as ledger:
+            ledger.call(pay, {"order_id": str(run), "cents": 500})
+    assert not_gone(standby.primary) == 1
+    standby.take_over()
+    if later_runs == 1:
+        with pytest.raises(LogRewound, match="has not vouched"):
+            refunded(rig, payments, "after")
+    else:
+        assert (stats(rig).rewound, refunded(rig, payments, "after")) == (None, "completed")

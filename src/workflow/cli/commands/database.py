@@ -16,29 +16,40 @@ def db() -> None:
 
 
 @db.command()
+@click.option(
+    "--fresh",
+    is_flag=True,
+    help="Start with a blank log where another one was, whose side effects may then be repeated. Deletes nothing.",
+)
 @options.everywhere
-def upgrade(db: str | None, as_json: bool) -> None:
+def upgrade(fresh: bool, db: str | None, as_json: bool) -> None:
     """Create the log, or bring it to this release's revision."""
     from workflow.database import guards, schema
     from workflow.database.connections import Database
-    from workflow.features.restores.detector import RestoreGuard
+    from workflow.features.restores.detector import RestoreGuard, rewound
+    from workflow.features.restores.evidence import read_identity
 
     database = Database(db)
     try:
-        before = schema.upgrade(database, RestoreGuard())
+        before = schema.upgrade(database, RestoreGuard(is_fresh=fresh))
         if before == schema.REVISION and (restored := guards.restore_if_broken(database)):
             said = f"Restored the append-only triggers {', '.join(restored)}, and logged that. Run:"
             note(hints.render(said, Command("verify")))
+        evidence = database.read(read_identity).evidence
     finally:
         database.close()
     if as_json:
         say_json({"database": str(database), "previous_revision": before, "revision": schema.REVISION})
     elif before is None:
         say(f"Created the log in {database}, at revision {schema.REVISION}.")
+    elif fresh:
+        say(f"The blank log in {database} starts afresh, at revision {schema.REVISION}.")
     elif before == schema.REVISION:
         say(f"{database} is already at revision {before}.")
     else:
         say(f"Upgraded {database} from revision {before} to {schema.REVISION}.")
+    if evidence:
+        note(hints.render(*rewound(database, evidence).parts))
 
 
 @db.command()

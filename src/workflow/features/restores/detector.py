@@ -4,8 +4,9 @@ The statement that renews the lease returns all that is needed, so the usual tra
 therefore seen by the very transaction that would have started the next side effect.
 """
 
+import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,14 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from workflow.common.clock import Moment
-from workflow.common.errors import Command, DatabaseError, LogRewound
+from workflow.common.errors import Command, DatabaseError, LogRewound, Message
 from workflow.database.connections import Database
 from workflow.database.outages import silence_limited
+from workflow.database.schema import REVISION
 from workflow.database.tables import identity
 from workflow.features.restores import evidence, witness
 from workflow.features.restores.evidence import NO_TIMELINE, TIMELINE, LogIdentity, read_timeline
-from workflow.features.restores.witness import Mark, Witness
+from workflow.features.restores.witness import FOLDER_VARIABLE, Mark, Sighting, Witness
 from workflow.ledger.operation import Rewind
 
 # For the RETURNING clause of the renewal. It is one text, since each column of a result costs the driver time.
@@ -34,11 +36,25 @@ _SQLITE_READING, _POSTGRES_READING = _READING.format("i.epoch"), _READING.format
 # A database that is away must not hold up a writer that is closing.
 _CLOSING_SECONDS = 1.0
 
+logger = logging.getLogger("workflow")
+
 
 def rewound(database: Database, why: str) -> LogRewound:
     return LogRewound(
         f"The log in {database} has been rewound, and may have forgotten side effects, so it starts none "
-        f"(LOG_REWOUND). {why} Run:",
+        f"(LOG_REWOUND). {why}",
+        ways_on(why),
+    )
+
+
+def ways_on(why: str) -> Message:
+    """What to do about a log that is rewound for this reason."""
+    if not why.startswith(evidence.REPLACED):
+        return Message("Run:", Command("recover"))
+    return Message(
+        "If a volume is missing, mount it. If you mean to start with a blank log, run",
+        Command("db upgrade", options=["--fresh"]),
+        "instead. To go on after a loss or a restore, run:",
         Command("recover"),
     )
 
@@ -56,11 +72,11 @@ class RestoreDetector:
         self._own: Mark | None = None  # the latest commit that is known to have been stored
         self._seen: Mark | None = None
         self._epoch = self._timeline = 0
-        self._at = 0.0
+        self._at = self._server_started = 0.0
         self._sound: tuple[object, ...] = ()  # the reading at the last full check, if it found nothing
         self._waiting_since: float | None = None
         self._worked_in_epoch: int | None = None
-        self._is_outdated = False
+        self._is_outdated = self._is_rewound = self._has_warned = False
 
     @property
     def is_sure(self) -> bool:
@@ -77,7 +93,7 @@ class RestoreDetector:
 
         They are read before the renewal, whose snapshot then holds whatever the witness has seen.
         """
-        self._seen = self._witness.read() if self._witness else None
+        self._seen = self._witness.latest() if self._witness else None
         return {"seen_writer": self._seen.writer if self._seen else None}
 
     def check(self, connection: Connection, reading: str, now: Moment) -> None:
@@ -91,11 +107,21 @@ class RestoreDetector:
                 self._sound = (connection, state)
 
     def committed(self, commits: int, *, has_jobs: bool) -> None:
-        self._own = Mark(self._writer_id, commits, self._at, self._epoch, self._timeline)
+        where = self._epoch, self._timeline, self._log_id, self._server_started
+        self._own = Mark(self._writer_id, commits, self._at, *where)
         if has_jobs and self.refusal is None and not self.is_waiting:
             self._worked_in_epoch = self._epoch
-        if self._witness:
+        # What the witness saw before a rewind is kept, since the log that has it may yet come back.
+        if self._witness and not self._is_rewound:
             self._witness.write(self._own)
+            if self._runs_tasks and not self._has_warned and (failure := self._witness.failure):
+                self._has_warned = True
+                logger.warning(
+                    "This host's witness of the log cannot be written (%s), so some restores would go unnoticed. Set "
+                    "%s to a lasting folder that this user may write to.",
+                    failure,
+                    FOLDER_VARIABLE,
+                )
 
     def close(self) -> None:
         if self._witness:
@@ -107,7 +133,7 @@ class RestoreDetector:
 
         Only a writer that ends in good order says so. After a crash, the witness takes every commit to matter.
         """
-        if not (self._sound and (seen := witness.read())):
+        if not (self._sound and (seen := witness.sightings())):
             return
         with (
             suppress(DBAPIError, DatabaseError),
@@ -117,8 +143,10 @@ class RestoreDetector:
             if evidence.is_harmless_to_lose(connection):
                 # Read second, so that a restore between the two readings is seen.
                 log = evidence.read_identity(connection)
-                if log.id == self._log_id and log.evidence is None and not evidence.is_lost(connection, log, seen):
-                    witness.note_harmless(seen)
+                if log.id == self._log_id and log.evidence is None and not evidence.lost(connection, log, seen):
+                    for mark, _, record in seen:
+                        if mark.is_of(log.id):
+                            record.note_harmless(mark)
 
     def _check_fully(self, connection: Connection, own_commits: int | None, now: Moment) -> bool:
         """Look for every kind of evidence, and put what is found on record.
@@ -129,15 +157,16 @@ class RestoreDetector:
         here = evidence.read_location(connection, self._database, log)
         if self._witness:
             self._witness.close()
-        self._log_id, self._witness = log.id, Witness(log.id, here.place)
+        self._log_id, self._witness = log.id, Witness(self._database, log.id, here.place)
         self._witness.open()
-        own, seen, why = self._own, self._witness.read(), log.evidence
+        own, seen, why = self._own, evidence.sightings_at(self._witness, here), log.evidence
         if why is None and own and evidence.lacks(log, own, own_commits):
             why = evidence.loss_of(own, f"worker {self._writer_id}")
-        why = why or evidence.copy_or_loss(connection, log, here, seen)
+        why = why or evidence.copy_or_loss(connection, self._database, log, here, seen)
         self._epoch, self._timeline, self.is_waiting = log.epoch, here.timeline or 0, False
-        if why is None and seen and self._witness.is_harmless(seen) and evidence.is_lost(connection, log, seen):
-            self._witness.clear()  # or the next writer would miss that commit, in a log that is no longer blank
+        self._server_started = here.server_started
+        for harmless in evidence.lost(connection, log, seen) if why is None else ():
+            harmless.record.write(b"")  # or the next writer would miss that commit, in a log that is no longer blank
         if why is None and (
             log.is_unwritten or log.home != here.home or (log.timeline == NO_TIMELINE and here.timeline)
         ):
@@ -146,9 +175,9 @@ class RestoreDetector:
             why = self._cross_timelines(connection, log, seen, now)
         if not self.is_waiting:
             self._waiting_since = None
-        if why and log.evidence is None:
-            unmarked = identity.update().where(identity.c.evidence.is_(None), identity.c.epoch == log.epoch)
-            connection.execute(unmarked.values(evidence=why, noticed_at=now.at))
+        if why:
+            evidence.record(connection, log, why, seen, now.at)
+        self._is_rewound = why is not None
         self.careful = evidence.careful_after(log)
         self._judge(log, why)
         return why is None and log.is_at_home(here) and log.timeline == here.timeline
@@ -165,7 +194,9 @@ class RestoreDetector:
                 "Start the process again."
             )
 
-    def _cross_timelines(self, connection: Connection, log: LogIdentity, seen: Mark | None, now: Moment) -> str | None:
+    def _cross_timelines(
+        self, connection: Connection, log: LogIdentity, seen: Sequence[Sighting], now: Moment
+    ) -> str | None:
         """Move the log to Postgres's new timeline, or return the evidence against that.
 
         One worker's commits say nothing of another's, so no work is done until each has found its own.
@@ -192,12 +223,19 @@ class RestoreGuard:
     """The `LogGuard` of every store. `apps` are the names by which this host knows the app that opens it."""
 
     apps: Collection[str] = ()
+    is_fresh: bool = False  # an upgrade is meant to leave a blank log, whatever was there before
 
     def before_creating(self, database: Database) -> None:
         witness.refuse_second_file(database, self.apps)
 
-    def migrated(self, database: Database, connection: Connection) -> None:
-        evidence.record_home(connection, database)
+    def migrated(self, database: Database, connection: Connection, previous: str | None) -> None:
+        if previous != REVISION:
+            evidence.record_home(connection, database)
+        # At a relative URL, deleting the file is a way to start afresh.
+        if self.is_fresh or (previous is None and database.is_relative):
+            evidence.start_afresh(connection, database, time.time())
+        else:
+            evidence.record_replacement(connection, database, time.time())
 
     def opened(self, database: Database) -> None:
         witness.note_use(database, self.apps)

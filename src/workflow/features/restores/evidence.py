@@ -4,11 +4,15 @@ An operator's recovery begins a new epoch. It answers for whatever was lost in t
 
 A log is blank while it has no task and no operation. A blank copy may be a test's fixture, or a backup of a log that
 went on to have effects. The two are alike, so the witness of the place that it was copied from decides.
+
+A log that is found where another one was lacks all that the other held, unless it has begun an epoch since.
 """
 
 import os
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -16,13 +20,13 @@ from sqlalchemy import Connection, select, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.common.clock import Moment
-from workflow.common.errors import Command, DatabaseError
+from workflow.common.errors import Command, DatabaseError, DecisionRefused
 from workflow.common.text import loads
 from workflow.database import liveness
 from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import events, identity, operations, steps, tasks, workers
-from workflow.features.restores.witness import Mark, Witness
+from workflow.features.restores.witness import Mark, Sighting, Witness
 from workflow.ledger.operation import Rewind
 from workflow.log.codec import Kind
 
@@ -41,6 +45,7 @@ _TABLES = text("""
 """)
 
 COPIED = "It is a copy: another file, or a dump that was restored."
+REPLACED = "It has taken the place of another log"
 UNVOUCHED = "Postgres was promoted or recovered to a point in time, and no earlier worker or witness vouches for it."
 
 # Bounds the search for a decision. A longer log is no test's, and is taken to have one.
@@ -102,6 +107,7 @@ class Location(NamedTuple):
     home: str  # the ids of the server, the database and a table; or the file's inode, a space and its quoted path
     timeline: int | None  # None on a standby
     place: str  # what the witness knows it by; a failover does not change it
+    server_started: float = 0.0
 
 
 class Continuity(NamedTuple):
@@ -135,7 +141,8 @@ def read_location(
         system_id = stored_id and (system_id or stored_id)
     timeline = read_timeline(connection, in_transaction=in_transaction) or log.timeline or NO_TIMELINE
     home = f"{system_id}/{tables}"
-    return Location(home, None if is_standby else timeline, home)
+    started = _unless_refused(connection, "SELECT extract(epoch FROM pg_postmaster_start_time())", in_transaction)
+    return Location(home, None if is_standby else timeline, home, float(started or 0))
 
 
 def read_continuity(connection: Connection, database: Database, now: Moment) -> Continuity:
@@ -143,8 +150,8 @@ def read_continuity(connection: Connection, database: Database, now: Moment) -> 
     log = read_identity(connection)
     here, evidence = read_location(connection, database, log, in_transaction=False), log.evidence
     if evidence is None and here.timeline is not None:  # a standby may lag
-        seen = Witness(log.id, here.place).read()
-        evidence = copy_or_loss(connection, log, here, seen)
+        seen = sightings_at(Witness(database, log.id, here.place), here)
+        evidence = copy_or_loss(connection, database, log, here, seen)
         if evidence is None and log.is_at_home(here) and log.timeline not in (None, NO_TIMELINE, here.timeline):
             awaited = yet_to_vouch(connection, here.timeline, now)
             if awaited and not any(worker.is_live for worker in awaited.values()):
@@ -166,25 +173,97 @@ def record_home(connection: Connection, database: Database) -> None:
         connection.execute(identity.update().values(home=read_location(connection, database, log).home))
 
 
-def copy_or_loss(connection: Connection, log: LogIdentity, here: Location, seen: Mark | None) -> str | None:
-    """The evidence that the log lacks a commit which this host saw, or is a copy. `seen` is the mark for `here`."""
-    if loss := _harmful_loss(connection, log, Witness(log.id, here.place), seen):
+def record_replacement(connection: Connection, database: Database, now: float) -> None:
+    """Mark the log as rewound if it has taken another's place, before a host that cannot know that uses it."""
+    log = read_identity(connection)
+    seen = Witness(database, log.id, read_location(connection, database, log).place).sightings()
+    if replaced := _replaced(log, seen):
+        record(connection, log, _replacement_of(replaced), seen, now)
+
+
+def record(connection: Connection, log: LogIdentity, why: str, seen: Sequence[Sighting], now: float) -> None:
+    """Mark the log as rewound, unless it is already or has just been recovered."""
+    same_epoch = identity.update().where(identity.c.epoch == log.epoch)
+    if log.evidence is None:
+        connection.execute(same_epoch.where(identity.c.evidence.is_(None)).values(evidence=why, noticed_at=now))
+    if (replaced := _replaced(log, seen)) and log.epoch < epoch_at(replaced.at):
+        # So that a recovery answers for that log, even if its clock is behind the mark's.
+        connection.execute(same_epoch.values(epoch=epoch_at(replaced.at)))
+
+
+def start_afresh(connection: Connection, database: Database, now: float) -> None:
+    """Begin an epoch that answers for any log that was here. Raises DecisionRefused unless this one is blank."""
+    connection.execute(select(identity.c.id).with_for_update()).all()
+    if not _is_blank(connection):
+        raise DecisionRefused(
+            f"The log in {database} holds tasks or operations, and starting afresh deletes nothing. Name an empty "
+            "database, or to go on with this log after a restore, run:",
+            Command("recover"),
+        )
+    log = read_identity(connection)
+    here = read_location(connection, database, log)
+    marks = [each.mark for each in Witness(database, log.id, here.place).sightings()]
+    epochs = log.epoch, epoch_at(now), *(max(each.epoch, epoch_at(each.at)) for each in marks)
+    unmarked = {"vouched_timeline": None, "evidence": None, "noticed_at": None}
+    timeline = None if log.is_unwritten else here.timeline
+    connection.execute(identity.update().values(epoch=max(epochs) + 1, home=here.home, timeline=timeline, **unmarked))
+
+
+def epoch_at(seconds: float) -> int:
+    """An epoch's number is the time at which it began."""
+    return round(seconds * 1000)
+
+
+def sightings_at(witness: Witness, here: Location) -> list[Sighting]:
+    """What the witness saw, less any work on a copy of the Postgres server that is here.
+
+    Such a copy has the same place, but another URL. It is on a later timeline, or else was started later.
+    """
+
+    def is_of_a_copy(seen: Sighting) -> bool:
+        ours = here.timeline or NO_TIMELINE, here.server_started or float("inf")
+        return seen.record is witness.of_log and ours < (seen.mark.timeline, seen.mark.server_started)
+
+    return [each for each in witness.sightings() if not is_of_a_copy(each)]
+
+
+def copy_or_loss(
+    connection: Connection, database: Database, log: LogIdentity, here: Location, seen: Sequence[Sighting]
+) -> str | None:
+    """The evidence that the log lacks a commit which this host saw, or is a copy. `seen` is what it saw `here`."""
+    if loss := _harmful_loss(connection, log, seen):
         return loss
+    if replaced := _replaced(log, seen):
+        return _replacement_of(replaced)
     if log.home_place is None or (log.is_at_home(here) and not log.is_unwritten):
         return None
     if not _is_blank(connection):
         return None if log.is_unwritten else COPIED
-    original = Witness(log.id, log.home_place)
-    if seen_there := original.read():
-        return _harmful_loss(connection, log, original, seen_there)
+    if seen_there := _of_log(log, Witness(database, log.id, log.home_place, by_url=False).sightings()):
+        return _harmful_loss(connection, log, seen_there)
     # This host cannot tell what became of the original. If that had a writer, it may well have had effects.
     return None if log.is_unwritten else COPIED
 
 
-def _harmful_loss(connection: Connection, log: LogIdentity, witness: Witness, seen: Mark | None) -> str | None:
-    if seen is None or not is_lost(connection, log, seen):
-        return None
-    return None if witness.is_harmless(seen) and _is_blank(connection) else loss_of(seen, "this host's witness")
+def _harmful_loss(connection: Connection, log: LogIdentity, seen: Sequence[Sighting]) -> str | None:
+    for each in lost(connection, log, seen):
+        if not (each.is_harmless and _is_blank(connection)):
+            return loss_of(each.mark, "this host's witness")
+    return None
+
+
+def _replaced(log: LogIdentity, seen: Sequence[Sighting]) -> Mark | None:
+    """The last commit of another log that was here and mattered, unless an operator has answered for it since."""
+    others = (each.mark for each in seen if not (each.mark.is_of(log.id) or each.is_harmless))
+    return max((each for each in others if log.epoch <= epoch_at(each.at)), key=attrgetter("at"), default=None)
+
+
+def _replacement_of(mark: Mark) -> str:
+    return f"{REPLACED}, which this host's witness saw there at {_in_words(mark.at)}."
+
+
+def _of_log(log: LogIdentity, seen: Sequence[Sighting]) -> list[Sighting]:
+    return [each for each in seen if each.mark.is_of(log.id)]
 
 
 def _is_blank(connection: Connection) -> bool:
@@ -203,9 +282,13 @@ def is_harmless_to_lose(connection: Connection) -> bool:
     return len(rows) < _MAX_HARMLESS_STEPS and not any(matters)
 
 
-def is_lost(connection: Connection, log: LogIdentity, mark: Mark) -> bool:
-    """Whether the log lacks the commit of this mark."""
-    return lacks(log, mark, connection.scalar(select(workers.c.commits).where(workers.c.id == mark.writer)))
+def lost(connection: Connection, log: LogIdentity, seen: Sequence[Sighting]) -> list[Sighting]:
+    """The sightings of this log whose commits it lacks."""
+    if not (own := _of_log(log, seen)):
+        return []
+    writers = select(workers.c.id, workers.c.commits).where(workers.c.id.in_({each.mark.writer for each in own}))
+    commits = {row.id: row.commits for row in connection.execute(writers)}
+    return [each for each in own if lacks(log, each.mark, commits.get(each.mark.writer))]
 
 
 def lacks(log: LogIdentity, mark: Mark, stored_commits: int | None) -> bool:
@@ -216,7 +299,11 @@ def lacks(log: LogIdentity, mark: Mark, stored_commits: int | None) -> bool:
 
 
 def loss_of(mark: Mark, seen_by: str) -> str:
-    return f"It lacks a commit that {seen_by} saw at {datetime.fromtimestamp(mark.at, UTC):%Y-%m-%d %H:%M:%S} UTC."
+    return f"It lacks a commit that {seen_by} saw at {_in_words(mark.at)}."
+
+
+def _in_words(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def silence_of(worker_id: str) -> str:
@@ -225,21 +312,38 @@ def silence_of(worker_id: str) -> str:
 
 def yet_to_vouch(connection: Connection, timeline: int, now: Moment) -> dict[str, liveness.WorkerState]:
     """The workers that may have made commits which the new timeline lacks. The witness speaks for the dead here."""
-    moved = set(connection.scalars(select(workers.c.id).where(workers.c.timeline == timeline)))
+    rows = select(workers.c.id, workers.c.renewed).where(workers.c.timeline.is_distinct_from(timeline))
+    renewals = {row.id: Moment(*loads(row.renewed)) for row in connection.execute(rows) if row.renewed}
     found = liveness.read_workers(connection, now)
-    return {id: worker for id, worker in found.items() if id not in moved and worker.gone is None}
+    return {
+        id: worker
+        for id, worker in found.items()
+        if id in renewals and worker.gone is None and not _had_vanished(renewals[id], worker.lease, renewals.values())
+    }
 
 
-def witness_vouches(connection: Connection, log: LogIdentity, seen: Mark | None) -> bool:
+def _had_vanished(renewed: Moment, lease: float, renewals: Iterable[Moment]) -> bool:
+    """Whether others were committing, before the promotion, over a whole lease after this worker's had run out.
+
+    That finds one which nobody stayed long enough to watch. A single later commit would not do, since after an outage
+    one worker is always the first to come back.
+    """
+    later = [each for each in renewals if each.least_since(renewed) > lease]
+    return bool(later) and max(later, key=attrgetter("at")).least_since(min(later, key=attrgetter("at"))) >= lease
+
+
+def witness_vouches(connection: Connection, log: LogIdentity, seen: Sequence[Sighting]) -> bool:
     """Whether this host's witness shows that a new timeline lost nothing.
 
     It can only if the last work was done from this host. Of other hosts' commits it knows nothing.
     """
-    if seen is None or (seen.epoch, seen.timeline) != (log.epoch, log.timeline):
-        return False
     hosts = select(workers.c.id).where(workers.c.timeline == log.timeline, workers.c.host.is_not(None))
     last = connection.scalar(hosts.order_by(workers.c.expires_at.desc()).limit(1))
-    return last is not None and last.rsplit(":", 2)[0] == seen.writer.rsplit(":", 2)[0]
+    return last is not None and any(
+        (mark.epoch, mark.timeline) == (log.epoch, log.timeline)
+        and last.rsplit(":", 2)[0] == mark.writer.rsplit(":", 2)[0]
+        for mark, *_ in _of_log(log, seen)
+    )
 
 
 def continuity_of(store: Store) -> Continuity:
