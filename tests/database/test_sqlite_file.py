@@ -53,7 +53,7 @@ def test_a_tool_that_reads_every_file_in_the_folder_loses_nothing(sqlite_rig, pa
     assert codes(engine.run("clerk", turns(call("search"), REFUND, OTHER_REFUND))) == ["ok"] * 3
     assert successes(path) == 2
     engine.close()
-    assert [each.name for each in path.parent.glob("workflow.db*")] == ["workflow.db"]
+    assert {each.name for each in path.parent.glob("workflow.db*")} == {"workflow.db", "workflow.db-witness"}
 
 
 def test_a_deleted_wal_is_saved_with_the_result_in_hand_and_nothing_more_starts(sqlite_rig, path):
@@ -123,9 +123,9 @@ def test_a_new_log_is_its_owners_alone_and_an_old_one_keeps_its_mode(tmp_path):
             rig.run([])
             return [stat.S_IMODE(each.stat().st_mode) for each in tmp_path.glob("new.db*")]
 
-    assert modes() == [0o600] * 3
+    assert modes() == [0o600] * 4
     (tmp_path / "new.db").chmod(0o660)
-    assert modes() == [0o660] * 3
+    assert modes() == [0o660] * 4
 
 
 def test_no_commit_and_so_no_checkpoint_runs_during_anothers_turn(sqlite_rig, path):

@@ -14,7 +14,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
@@ -143,7 +143,7 @@ def crash_everywhere(
                 if reset:
                     reset()
                 with ScriptedServer(script) as server:
-                    outcome, passed = subject.run_with_crashes(points, database(), server, downtime)
+                    outcome, passed = subject.run_with_crashes(points, _afresh(database()), server, downtime)
                     _require_a_pass(check(outcome))
             except BaseException as error:  # pytest.fail raises no ordinary Exception
                 error.add_note(f"Crashed {', then '.join(map(str, points))}." if points else "Nothing had crashed.")
@@ -242,6 +242,19 @@ def _sqlite_files(folder: Path) -> Iterator[str]:
         pass
     for number in itertools.count():
         yield f"sqlite:///{shutil.copy(empty, folder / f'{number}.db')}"
+
+
+def _afresh(url: str) -> str:
+    """The URL, with a log that is not taken for the loss of an earlier run's, which may have had the same one."""
+    from workflow.database import schema
+    from workflow.database.connections import Database
+    from workflow.features.restores.detector import RestoreGuard
+    from workflow.features.restores.evidence import read_identity
+
+    with closing(Database(url)) as database:
+        if schema.revision_of(database) is None or database.read(read_identity).evidence:
+            schema.upgrade(database, RestoreGuard(is_fresh=True))
+    return url
 
 
 def _is_after(point: Point) -> bool:

@@ -16,6 +16,7 @@ from tests.support.log import error_of
 from tests.support.payments import Payments
 from tests.support.rig import LEASE, Rig, StoppedClock, turns
 from workflow import Engine, LogRewound, Operator
+from workflow.testing import call, crash_everywhere, say
 
 pytestmark = pytest.mark.slow
 
@@ -160,6 +161,20 @@ def test_fresh_lets_a_blank_fixture_be_copied_over_its_own_effects(file, tmp_pat
         sqlite_backup(tmp_path / "fixture.db", file.folder / "log.db")
         file.rig.output("db", "upgrade", "--fresh")
     assert len(file.payments.refunds) == 2
+
+
+def test_the_crash_harness_may_be_given_one_url_for_every_run(file):
+    def emptied():
+        for each in file.folder.iterdir():
+            each.unlink()
+        return file.url
+
+    agent, script = file.rig.agent(file.payments.tool()), [call("refund", order_id="1", cents=5), say("Done.")]
+    refunds = file.payments.refunds
+    outcomes = crash_everywhere(
+        agent, "Go.", script, lambda _: len(refunds) <= 1, reset=refunds.clear, database=emptied
+    )
+    assert {each.task.status for each in outcomes} == {"completed", "blocked"}
 
 
 def test_a_log_that_had_no_effect_is_not_missed(place):

@@ -138,10 +138,7 @@ class _RecordBesideFile(Record):
 
     def _open(self) -> int:
         log = os.stat(self._place)
-        try:
-            file = os.open(self.path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
-        except FileExistsError:
-            return os.open(self.path, _FLAGS)
+        file = os.open(self.path, _FLAGS | os.O_CREAT, 0o600)
         if sys.platform != "win32":
             # Whoever may write to the log must be able to write to this, as SQLite arranges for the WAL.
             with suppress(OSError):
