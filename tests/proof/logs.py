@@ -1,7 +1,6 @@
 """Plain SQL on a log, and what must hold of any task's steps whatever happened to it."""
 
 import json
-import uuid
 from collections import Counter
 
 from sqlalchemy import create_engine, text
@@ -51,8 +50,8 @@ class ReusedLog(Log):
                 after = [statement.replace("DISABLE", "ENABLE") for statement in before]
             for statement in [*before, *(f"DELETE FROM {table}" for table in tables), *after]:
                 run(statement)
-            # Under its old id, it would rightly be taken for a log that has been rewound.
-            run(f"UPDATE workflow_identity SET id = '{uuid.uuid4().hex}'")
+            # In its old epoch, it would rightly be taken for a log that has been rewound.
+            run("UPDATE workflow_identity SET epoch = epoch + 1")
         return self.url
 
 

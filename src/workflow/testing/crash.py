@@ -247,13 +247,14 @@ def _sqlite_files(folder: Path) -> Iterator[str]:
 def _afresh(url: str) -> str:
     """The URL, with a log that is not taken for the loss of an earlier run's, which may have had the same one."""
     from workflow.database import schema
-    from workflow.database.connections import Database
     from workflow.features.restores.detector import RestoreGuard
-    from workflow.features.restores.evidence import read_identity
+    from workflow.features.restores.evidence import continuity_of
+    from workflow.wiring import store_at
 
-    with closing(Database(url)) as database:
-        if schema.revision_of(database) is None or database.read(read_identity).evidence:
-            schema.upgrade(database, RestoreGuard(is_fresh=True))
+    with closing(store_at(url)) as store:
+        found = schema.revision_of(store.database)
+        if found is None or (found == schema.REVISION and continuity_of(store).rewound):
+            schema.upgrade(store.database, RestoreGuard(is_fresh=True))
     return url
 
 
