@@ -186,7 +186,8 @@ def _refuse_second_schema(connection: Connection, database: Database) -> None:
         raise DatabaseError(
             f"The schema {other} of {database} holds a log, which this role does not see. A second log would repeat "
             f"its side effects. To use it, grant the role that schema and add ?options=-csearch_path%3D{other} to "
-            "the URL. To start a second log on purpose, name another schema in that way."
+            f"the URL, or behind PgBouncer, run: ALTER ROLE name SET search_path = {other}. To start a second log on "
+            "purpose, name another schema in that way."
         )
 
 

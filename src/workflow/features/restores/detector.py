@@ -117,8 +117,8 @@ class RestoreDetector:
             if self._runs_tasks and not self._has_warned and (failure := self._witness.failure):
                 self._has_warned = True
                 logger.warning(
-                    "This host's witness of the log cannot be written (%s), so some restores would go unnoticed. Set "
-                    "%s to a lasting folder that this user may write to.",
+                    "A witness of the log cannot be written (%s), so some restores would go unnoticed. Let this user "
+                    "write there. If it is the state folder, you can name another with %s.",
                     failure,
                     FOLDER_VARIABLE,
                 )

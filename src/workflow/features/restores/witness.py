@@ -302,7 +302,7 @@ def state_path(name: str) -> Path:
     try:
         return Path(os.environ.get(FOLDER_VARIABLE) or user_state_path("responses-workflow", appauthor=False)) / name
     except RuntimeError:
-        return Path(os.devnull, name)
+        return Path(os.devnull, "no home for the state folder", name)
 
 
 def _name(text: str) -> str:
