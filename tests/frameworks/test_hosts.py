@@ -144,6 +144,16 @@ def test_under_gevent_tasks_are_submitted_and_running_them_is_refused_by_name(in
     assert in_django(url, GREEN, first=PATCH) == ["gevent has patched this process's threads"] * 2 + ["1 3"]
 
 
+@pytest.mark.parametrize(
+    "start", [f"from workflow import Engine\n{PATCH}", PATCH.replace("()", "(thread=False)")], ids=["late", "in part"]
+)
+def test_a_patch_under_which_it_would_hang_is_refused(sqlite_rig, start):
+    need("gevent")
+    program = f"{start}from workflow import Agent, Engine\nEngine([Agent('a')], {sqlite_rig.url!r}).submit('a', 'Hi')"
+    process = sqlite_rig.spawn(program=("-c", program), stderr=subprocess.PIPE)
+    assert "gevent has patched this process only in part, or after workflow" in process.communicate()[1]
+
+
 class Base(DeclarativeBase):
     pass
 

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import inspect
 import os
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,7 +17,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Any, ParamSpec, TypeVar
 
-from workflow.common.errors import WorkflowError
+from workflow.common.errors import InputError, WorkflowError
 from workflow.common.text import storable
 
 P = ParamSpec("P")
@@ -26,8 +27,25 @@ _IDLE_SECONDS = 30.0
 _MAX_TRACE_CHARS = 20_000
 
 
+def green_threads() -> str | None:
+    """The library that has replaced this process's threads with greenlets, if one has."""
+    library = threading.get_ident.__module__.partition(".")[0]
+    return library if library in ("gevent", "eventlet") else None
+
+
+def _check_patches() -> None:
+    """Raises InputError if our threads are greenlets and our locks or queues are not, or the reverse. That hangs."""
+    library = green_threads()
+    if (library and Lock is not threading.Lock) or (SimpleQueue.__module__.startswith("gevent") and not library):
+        raise InputError(
+            f"{library or 'gevent'} has patched this process only in part, or after workflow was imported. "
+            "Patch all of it, before any other import."
+        )
+
+
 def start_thread(name: str, target: Callable[[], object]) -> Thread:
     """Start a daemon thread. Raises WorkflowError if the process can have no more."""
+    _check_patches()
     thread = Thread(target=target, name=name, daemon=True)
     try:
         thread.start()

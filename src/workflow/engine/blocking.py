@@ -6,9 +6,10 @@ from functools import partial, wraps
 from types import AsyncGeneratorType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
+from workflow.common.threads import green_threads
 from workflow.definition.agent import Agent
 from workflow.engine.asynchronous import AsyncEngine
-from workflow.engine.event_loops import green_threads, own_loop, run_blocking
+from workflow.engine.event_loops import own_loop, run_blocking
 from workflow.engine.host import EngineOptions
 from workflow.engine.operator import Operator
 from workflow.engine.submitting import TaskOptions, submit

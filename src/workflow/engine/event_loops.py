@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-import threading
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
 from functools import cache
@@ -11,7 +10,7 @@ from threading import Event, RLock, Thread, current_thread
 from typing import Any, TypeVar
 
 from workflow.common.errors import Command, InputError
-from workflow.common.threads import start_thread
+from workflow.common.threads import green_threads, start_thread
 
 T = TypeVar("T")
 
@@ -30,12 +29,6 @@ def own_loop() -> asyncio.AbstractEventLoop:
     check_real_threads()
     with _starting:
         return _loop_of(os.getpid())
-
-
-def green_threads() -> str | None:
-    """The library that has replaced this process's threads with greenlets, if one has."""
-    library = threading.get_ident.__module__.partition(".")[0]
-    return library if library in ("gevent", "eventlet") else None
 
 
 def check_real_threads() -> None:
