@@ -211,6 +211,13 @@ def over_the_budget(limit, advice, next_limit):
     return scene
 
 
+def row_withdrawn(desk):
+    desk.server.script = [REFUND, say("done")]
+    printed(desk, *submit_a_batch(desk, "t", "other"), "--submit-only")
+    printed(desk, *submit_a_batch(desk, "other"))
+    return printed(desk, "show", "t")
+
+
 def paused_batch(desk):
     desk.server.script = [REFUND, say("done")]
     command = submit_a_batch(desk, "t")
@@ -354,6 +361,7 @@ SCENES = [
     ("model_down", child_in_an_outage, ["retry"]),
     ("job_lost", job_lost(), ["retry", "cancel"]),
     ("job_lost", job_lost(turns_up=True), ["resume"]),
+    ("row_withdrawn", row_withdrawn, ["retry", "cancel"]),
     ("unreadable", unreadable, ["cancel"]),
     ("backoff", waiting(faults=[Fault.http(500, retry_after=1.5)]), ["resume"]),
     ("settle", waiting(call("pay", order_id="1"), tools="pay", more=SETTLES), ["resume"]),

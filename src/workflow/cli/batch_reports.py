@@ -16,7 +16,7 @@ from rich.text import Text
 
 from workflow.cli import hints
 from workflow.cli.terminal import counted, note, one_line
-from workflow.common.codes import BATCH_PAUSED, Failure, Status
+from workflow.common.codes import BATCH_PAUSED, BlockReason, Failure, Status
 from workflow.common.text import dollars, dumps
 from workflow.features.batches.summary import BatchProgress
 
@@ -108,7 +108,13 @@ def _describe(progress: BatchProgress) -> str:
 
 
 def of_run(
-    summary: "BatchSummary", output: str | None, *, submit_only: bool, redo_changed: bool, redo_failed: bool
+    summary: "BatchSummary",
+    output: str | None,
+    *,
+    submit_only: bool,
+    redo_changed: bool,
+    redo_failed: bool,
+    renews_budget: bool,
 ) -> Iterator[str]:
     counts = [f"{summary.counts[status]:,} {status}" for status in Status if summary.counts[status]]
     counts += _if_any(summary.skipped, "skipped")
@@ -133,14 +139,16 @@ def of_run(
     yield from _stop(summary)
     if output:
         yield f"Results: {output}"
+    yield from _corrections(summary, is_done=True)
     yield from _remarks(summary)
-    yield from _next_steps(summary, submit_only=submit_only)
+    yield from _next_steps(summary, submit_only=submit_only, renews_budget=renews_budget)
 
 
 def of_dry_run(summary: "BatchSummary") -> Iterator[str]:
-    begun = summary.rows - summary.skipped - summary.new - summary.already_done - summary.redone
+    begun = summary.rows - summary.skipped - summary.new - summary.already_done - summary.redone - len(summary.replaced)
     standing = [f"{summary.new:,} new", f"{summary.already_done:,} already done", f"{begun:,} to carry on"]
-    standing += _if_any(summary.redone, "to redo") + _if_any(summary.skipped, "skipped")
+    standing += _if_any(summary.redone, "to redo") + _if_any(len(summary.replaced), "to replace")
+    standing += _if_any(summary.skipped, "skipped")
     yield f"{counted(summary.rows, 'row')}: {', '.join(standing)}."
     if summary.effects_failed:
         yield f"Rows with work left undone: {summary.effects_failed:,}."
@@ -148,6 +156,7 @@ def of_dry_run(summary: "BatchSummary") -> Iterator[str]:
         yield f"The limit leaves {counted(summary.beyond_limit, 'row')} for later."
     for id, input in summary.first_inputs.items():
         yield f"  {id}  {one_line(dumps(input), _MAX_VALUE_CHARS_SHOWN)}"
+    yield from _corrections(summary, is_done=False)
     yield from _remarks(summary)
     yield "This was a dry run: nothing was changed."
 
@@ -176,6 +185,7 @@ def of_rehearsal(summary: "BatchSummary", rehearsal: "Rehearsal", output: str | 
             yield f"The rehearsal itself cost {dollars(rehearsal.cost)}."
     if output:
         yield f"Results: {output}"
+    yield from _corrections(summary, is_done=False)
     yield from _remarks(summary)
     yield "This was a rehearsal: no side effect ran, and the log is unchanged."
 
@@ -198,6 +208,31 @@ def _groups(title: str, groups: dict[str, "RowGroup"]) -> Iterator[str]:
         yield f"  and {len(groups) - _MAX_GROUPS_SHOWN:,} more codes"
 
 
+def _corrections(summary: "BatchSummary", *, is_done: bool) -> Iterator[str]:
+    """What becomes of stored rows that the file no longer holds as they were."""
+    are = "are" if is_done else "would be"
+    if summary.replaced:
+        yield f"Changed rows that had not started {are} replaced: {_some(summary.replaced)}."
+    if summary.held:
+        yield f"Stored rows that the file no longer holds, and that had not started, {are} held: {_some(summary.held)}."
+    if summary.held and is_done:
+        drop = hints.command("cancel", "--batch", summary.name or "", "--code", BlockReason.ROW_WITHDRAWN)
+        yield f"One runs again once it is back in the file. To drop them: {drop}"
+    if summary.going_on:
+        stop = hints.command("cancel", ids=summary.going_on[:1])
+        yield f"Rows that left the file after they had started go on: {_some(summary.going_on)}. To stop one: {stop}"
+    for batch, count in summary.of_other_batches.most_common(_MAX_GROUPS_SHOWN):
+        yield f"Rows that are tasks of the batch {batch}: {count:,}. For a new job, add a new --prefix."
+    for batch, count in summary.of_other_files.most_common(_MAX_GROUPS_SHOWN):
+        see = hints.command("list", "--batch", batch)
+        yield f"Unfinished rows of the batch {batch} that are not in this file still run: {count:,}. See: {see}"
+
+
+def _some(ids: list[str]) -> str:
+    more = len(ids) - _MAX_GROUPS_SHOWN
+    return ", ".join(ids[:_MAX_GROUPS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def _remarks(summary: "BatchSummary") -> Iterator[str]:
     if summary.cannot_redo:
         yield f"--redo-failed cannot help {counted(len(summary.cannot_redo), 'row')}:"
@@ -207,6 +242,8 @@ def _remarks(summary: "BatchSummary") -> Iterator[str]:
         yield f"  and {len(summary.cannot_redo) - _MAX_CALLS_SHOWN:,} more, which --dry-run --json lists"
     if summary.skipped:
         yield f"Bad rows skipped: {summary.skipped:,}. The --output of a run has the cause of each."
+    if summary.pruned:
+        yield f"Pruned rows: {summary.pruned:,}. The log has no answers for them, so --output keeps those that it had."
     if summary.undone:
         yield f"Rows with undone effects: {summary.undone:,}. The --output of a run names them in effects_undone."
     if summary.outdated:
@@ -216,7 +253,7 @@ def _remarks(summary: "BatchSummary") -> Iterator[str]:
         )
 
 
-def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
+def _next_steps(summary: "BatchSummary", *, submit_only: bool, renews_budget: bool) -> Iterator[str]:
     if summary.failures:
         yield f"A failed row runs again only after `workflow retry`. See: {hints.command('list', '--status', 'failed')}"
     if summary.blocks:
@@ -229,11 +266,12 @@ def _next_steps(summary: "BatchSummary", *, submit_only: bool) -> Iterator[str]:
         yield "Once its cause is gone, run the same command with --redo-failed. No write is repeated."
     for notices in summary.notices_not_given.values():
         yield f"For why a notice was not given, and what to do, see: {hints.command('show', ids=[notices.first_id])}"
+    lasting = (Failure.COST_LIMIT, BATCH_PAUSED, *(() if renews_budget else (Failure.TOKEN_LIMIT,)))
     if summary.unfinished and submit_only:
         yield f"Next: {hints.command('worker')}"
     elif summary.beyond_limit and not summary.stop:
         yield f"Next: run it without --limit for the other {summary.beyond_limit:,}. No finished row is repeated."
-    elif summary.stop and summary.stop.code in (Failure.COST_LIMIT, BATCH_PAUSED):
+    elif summary.stop and summary.stop.code in lasting:
         return  # the same command would stop again, and the stop has said what to do
     elif summary.blocks or summary.failures:
         yield "Next: see to those rows, then run the same command again. No finished row is repeated."

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.support.log import invoke
 from tests.support.refunds_app import support
 from tests.support.rig import Rig, turns
 from tests.support.waiting import eventually
@@ -170,7 +171,7 @@ def test_a_max_cost_that_could_not_be_kept_is_refused_or_holds_the_batch(rig):
     assert (engine.batches(), engine.counts()) == ([], {})
     engine.batch("clerk", rows(3), name="march", submit_only=True)
     with pytest.raises(InputError, match="belongs to the batch march"):
-        engine.batch("clerk", rows(3), name="april", max_cost=1)
+        engine.batch("clerk", rows(3), name="april", max_cost=1, continue_=True)
 
     rig.server.script = [Reply(say("done"), fields={"model": "my-own"})]
     summary = engine.batch("clerk", rows(3), name="march", max_cost=1, concurrency=1)
@@ -236,3 +237,43 @@ def test_another_app_with_the_same_default_name_neither_lifts_a_batchs_limits_no
         assert other.batch("triage", rows(count, "x")).counts == {"completed": count}
     found = {batch.name: (batch.tokens_left, batch.delivery) for batch in engine.batches()}
     assert found == {"rows": (100, "batch"), "rows (triage)": (None, None)}
+
+
+@both
+def test_a_limit_that_is_left_out_stays_until_it_is_lifted(rig, tmp_path):
+    engine = engine_of(rig)
+    limits = {"concurrency": 1, "requests_per_minute": 60_000, "tokens_per_minute": 10**9, "priority": 7}
+    engine.batch("clerk", rows(4), token_budget=200, max_cost=9, submit_only=True, **limits)
+    summary = engine.batch("clerk", rows(4), output=tmp_path / "out.csv")
+    assert (summary.stop.code, len(rig.requests)) == ("TOKEN_LIMIT", 2)
+    assert engine.batches()[0].to_json().items() >= (limits | {"tokens_left": 0, "max_cost": 9}).items()
+
+    assert engine.batch("clerk", rows(4), lift_limits=True, concurrency=2).counts == {"completed": 4}
+    lifted = dict.fromkeys(["requests_per_minute", "tokens_per_minute", "tokens_left", "max_cost"])
+    assert engine.batches()[0].to_json().items() >= (lifted | {"concurrency": 2, "priority": 7}).items()
+
+
+def test_a_spent_token_budget_does_not_advise_a_command_that_would_stop_again(shop, monkeypatch):
+    monkeypatch.setenv("WORKFLOW_APP", "tests.support.refunds_app")
+    path = shop.folder / "in.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows(3)))
+    invoke("batch", path, "--submit-only", "--token-budget", 1, "--concurrency", 1)
+    said = invoke("batch", path, exits=3).stdout
+    assert "--lift-limits" in said
+    assert "same command" not in said
+    assert "3 completed" in invoke("batch", path, "--lift-limits").stdout
+
+
+def test_old_ids_under_a_new_name_are_refused_and_a_renamed_file_is_not(rig, tmp_path):
+    engine = engine_of(rig)
+    engine.batch("clerk", rows(2), name="march")
+    for dry_run in (True, False):
+        with pytest.raises(InputError, match=r"(?s)2 of the 3 rows .* batch 'march'.*--prefix"):
+            engine.batch("clerk", rows(3), name="april", dry_run=dry_run)
+    assert [batch.name for batch in engine.batches()] == ["march"]
+
+    (tmp_path / "copy.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(2)))
+    assert engine.batch("clerk", tmp_path / "copy.jsonl").of_other_batches == {"march": 2}
+    assert engine.batch("clerk", rows(3), name="late", continue_=True).new == 1
+    assert engine.batch("clerk", rows(3), name="april", prefix="april-").new == 3
+    assert len(rig.requests) == 6

@@ -17,7 +17,7 @@ BLOCKED = {**DONE, "status": "blocked", "blocked": {"reason": "approval", "comma
 
 
 def write_output(path, records):
-    results = (SimpleNamespace(to_json=record.copy, for_table=record.copy) for record in records)
+    results = (SimpleNamespace(to_json=record.copy, for_table=record.copy, is_pruned=False) for record in records)
     output.write_output(path, results, COLUMNS)
 
 
@@ -78,11 +78,23 @@ def test_the_earlier_file_stays_until_the_new_one_is_whole(tmp_path):
 
 def test_replacing_follows_a_link_and_keeps_the_file_private(tmp_path):
     target, link = tmp_path / "real.jsonl", tmp_path / "out.jsonl"
-    target.touch(0o600)
+    target.touch(0o644)
     link.symlink_to(target)
     write_output(link, [DONE])
     assert json.loads(target.read_bytes()) == DONE
     assert target.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx", "out.jsonl"])
+def test_results_are_their_owners_alone_even_while_they_are_written(tmp_path, name):
+    modes = []
+
+    def records():
+        yield DONE
+        modes.extend(each.stat().st_mode & 0o777 for each in tmp_path.iterdir())
+
+    write_output(tmp_path / name, records())
+    assert [*modes, (tmp_path / name).stat().st_mode & 0o777] == [0o600, 0o600]
 
 
 def test_a_failed_write_says_that_the_results_are_safe(tmp_path):

@@ -1,5 +1,6 @@
 """Rows from other programs' exports, from pipes and from Python, and the options that get past a refusal."""
 
+import asyncio
 import bz2
 import gzip
 import io
@@ -13,7 +14,9 @@ from datetime import date
 from decimal import Decimal
 
 import pytest
+from sqlalchemy import create_engine, text
 
+from workflow import AsyncEngine
 from workflow.common.errors import InputError
 from workflow.features.batches.rows import read_file
 
@@ -218,3 +221,34 @@ def test_a_data_frame_and_its_parquet_give_the_same_tasks(tmp_path, save):
     assert tasks(frame) == tasks(frame.set_index("id")) == tasks(tmp_path / "a.parquet") == expected
     with pytest.raises(InputError, match="not a Parquet file"):
         tasks(save("b.parquet", CSV))
+
+
+@pytest.mark.parametrize("count", [0, 3, 256, 300])
+def test_rows_may_come_from_an_async_query_on_the_callers_loop(sqlite_rig, count):
+    with create_engine("sqlite://").connect() as connection:
+        found = [connection.execute(text("SELECT :n AS id, 'Hello' AS input"), {"n": n}).one() for n in range(count)]
+
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        async def streamed():
+            for row in found:
+                assert asyncio.get_running_loop() is loop
+                yield row
+
+        async with AsyncEngine([sqlite_rig.agent()], sqlite_rig.url) as engine:
+            return await engine.batch("clerk", streamed(), submit_only=True)
+
+    assert asyncio.run(main()).new == count
+    assert sorted(map(int, sqlite_rig.column("SELECT id FROM workflow_tasks"))) == list(range(count))
+
+
+def test_a_query_that_breaks_off_stores_nothing(sqlite_rig):
+    async def streamed():
+        yield {"input": "Hello"}
+        raise ConnectionError("The server went away")
+
+    engine = sqlite_rig.engine()
+    with pytest.raises(ConnectionError):
+        engine.batch("clerk", streamed())
+    assert engine.ids() == []

@@ -1,12 +1,13 @@
 """The results, as the batch's owner opens them."""
 
 import csv
+import json
 
 import pytest
 from openpyxl import load_workbook
 from pydantic import BaseModel
 
-from workflow import tool
+from workflow import WorkflowError, tool
 from workflow.testing import call, say
 
 CARD = "4111111111111111"
@@ -18,6 +19,8 @@ class Verdict(BaseModel):
 
 
 def read(path):
+    if path.suffix == ".jsonl":
+        return list(map(json.loads, path.read_text().splitlines()))
     if path.suffix == ".csv":
         return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(keepends=True)))
     header, *rows = load_workbook(path).active.rows
@@ -53,8 +56,12 @@ def run(sqlite_rig, tmp_path):
 @pytest.mark.parametrize(("name", "note", "cents"), [("out.csv", "'=1+1", "5"), ("out.xlsx", "=1+1", 5)])
 def test_each_row_has_its_input_its_answers_fields_its_effects_and_its_cost(run, name, note, cents):
     first, second = run("id,input,Zip,status\n007,A1 now,01234,open\n008,A1 again,,open\n", name)
-    assert list(first)[-5:] == ["answer_note", "answer_cents", "input", "zip", "input_status"]
-    assert list(first.values())[-5:] == [note, cents, "A1 now", "01234", "open"]
+    own = {"answer_note": note, "answer_cents": cents, "input": "A1 now", "zip": "01234", "input_status": "open"}
+    assert first.items() >= own.items()
+    if name == "out.csv":
+        assert list(first)[-5:] == list(own)
+    else:
+        assert list(first)[:8] == ["id", "input", "zip", "input_status", "status", "answer", *list(own)[:2]]
     assert (first["id"], first["status"], first["effects_made"]) == ("007", "completed", "refund(A1)")
     assert (second["effects_made"] or None, second["effects_replayed"]) == (None, "refund(A1)")
     assert float(first["cost"]) == pytest.approx(run.engine.get("007").cost)
@@ -86,3 +93,38 @@ def test_a_sheet_holds_any_text_and_marks_what_excel_has_no_room_for(run):
     assert row["odd"].startswith("#NULL \\u001b")
     assert row["long"].endswith("for the whole text]")
     assert len(row["long"].encode("utf-16-le")) <= 2 * 32_767
+
+
+def test_a_sheet_has_amounts_as_numbers_and_their_totals_by_status(run, tmp_path):
+    content = (
+        "input,invoice_no,amount,ref,euros\nA1,1001,12.50,007,1.234\nA2,1002,7,8,5\nA3,1003,0.10,9,5\nTotal,,19.60,,\n"
+    )
+    rows = run(content, "out.xlsx", skip_bad_rows=True, limit=2)
+    assert [rows[0][name] for name in ("invoice_no", "amount", "ref", "euros")] == ["1001", 12.5, "007", "1.234"]
+    book = load_workbook(tmp_path / "out.xlsx")
+    assert [cell.number_format for cell in book["Results"]["D"][1:3]] == ["0.00", "0"]
+    assert [row[:4] for row in book["Totals"].values] == [
+        ("status", "rows", "sum_of_amount", "sum_of_answer_cents"),
+        ("completed", 2, 19.5, 10),
+        ("not_run", 1, 0.1, None),
+        ("skipped", 1, None, None),
+        ("all", 4, 19.6, 10),
+    ]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx", "out.jsonl"])
+def test_a_rerun_keeps_what_the_output_had_of_pruned_rows(run, sqlite_rig, tmp_path, name):
+    content = "id,input,amount\n=1,A1 _x0041_,12.5\n"
+    before = run(content, name)
+    sqlite_rig.clock.advance(60)
+    run.engine.prune(older_than=0)
+    for _ in range(2):
+        kept, new = run(content + "2,A2,3\n", name)
+        assert [kept] == before
+        assert new["status"] == "completed"
+    assert not run(content, f"other-{name}")[0]["answer"]
+
+    (tmp_path / name).write_bytes(b"\xff")
+    with pytest.raises(WorkflowError, match="another --output"):
+        run(content, name)
+    assert (tmp_path / name).read_bytes() == b"\xff"

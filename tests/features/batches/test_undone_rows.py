@@ -46,7 +46,7 @@ def test_an_undone_row_shows_what_is_gone_and_what_still_stands(rig, tmp_path):
         ("completed", None),
     ]
     assert "Rows with undone effects: 1." in " ".join(
-        of_run(summary, None, submit_only=False, redo_changed=False, redo_failed=False)
+        of_run(summary, None, submit_only=False, redo_changed=False, redo_failed=False, renews_budget=False)
     )
 
 

@@ -115,6 +115,7 @@ def batch(
             submit_only=submit_only,
             redo_changed=given["redo_changed"],
             redo_failed=given["redo_failed"],
+            renews_budget=settings.token_budget is not None,
         )
         _tell(lines, as_json=as_json)
         return summary
@@ -127,7 +128,7 @@ def batch(
         for remark in job.rows.reading.notes:
             note(one_line(remark))
         if dry_run:
-            _dry_run(job, db, as_json=as_json)
+            _dry_run(job, db, settings, as_json=as_json)
             return
         if rehearse:
             raise click.exceptions.Exit(_rehearse(job, db, settings, as_json=as_json))
@@ -153,17 +154,27 @@ def _print_tasks(job: "BatchFile", operator: "Operator") -> None:
         report(dumps(result.to_json(as_object(task, unknown_of(operator, task)) if task else None)))
 
 
-def _dry_run(job: "BatchFile", db: str | None, *, as_json: bool) -> None:
+def _dry_run(job: "BatchFile", db: str | None, settings: "BatchSettings", *, as_json: bool) -> None:
     from workflow.cli import batch_reports
     from workflow.features.batches.running import preview
     from workflow.wiring import store_at
 
     with closing(store_at(db)) as store:
-        summary = preview(store, job)
+        summary = preview(store, job, settings)
         if not store.is_open:
             note(f"There is no log in {store.database} yet, so every row counts as new.")
     if as_json:
-        names = ("rows", "new", "already_done", "skipped", "redone", "undone", "outdated", "beyond_limit")
+        names: tuple[str, ...] = (
+            "rows",
+            "new",
+            "already_done",
+            "skipped",
+            "redone",
+            "undone",
+            "outdated",
+            "beyond_limit",
+        )
+        names += ("replaced", "held", "going_on")
         inputs = [{"id": id, "input": input} for id, input in summary.first_inputs.items()]
         left = {"effects_failed": summary.effects_failed, "cannot_redo": summary.cannot_redo}
         say_json({name: getattr(summary, name) for name in names} | left | {"first_inputs": inputs})

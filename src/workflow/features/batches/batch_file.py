@@ -5,7 +5,7 @@ recognised, and a rerun after a kill is never taken for another file that overla
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,10 +15,13 @@ from sqlalchemy import Connection
 
 from workflow.common.codes import NOT_GIVEN, Role, Status
 from workflow.common.errors import InputError, TaskConflict
+from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
 from workflow.database.queue import notify
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.features.batches import withdrawing
+from workflow.features.batches.named_batches import BatchSettings
 from workflow.features.batches.planning import RowChoices, RunPlan, RunPlanner
 from workflow.features.batches.redo import RowTasks, as_redo, failed_by_row, undone_by_row, with_tasks
 from workflow.features.batches.repeats import record_file
@@ -96,12 +99,12 @@ class BatchFile:
     def __exit__(self, *_: object) -> None:
         self.rows.close()
 
-    def make_plan(self, store: Store | None) -> BatchSummary:
+    def make_plan(self, store: Store | None, settings: BatchSettings) -> BatchSummary:
         """Set `plan`, and return how the rows stand in the log, if there is one.
 
         Raises InputError where running them could do harm.
         """
-        self.plan = RunPlanner(store, self.agent, self.rows, self._choices).plan()
+        self.plan = RunPlanner(store, self.agent, self.rows, self._choices, settings).plan()
         return self.plan.whole
 
     def first_inputs(self) -> dict[str, Any]:
@@ -112,16 +115,31 @@ class BatchFile:
     def submit(self, store: Store) -> Iterator[int]:
         """Store the tasks that were planned, one commit to a page. Yields how many rows each page covered."""
         prefix, digest, rough, now = self.prefix, self.rows.digest, self.rows.rough_digest, store.clock.now()
+        self._hold_withdrawn(store)
         if self.plan.within.rows:
             store.write(lambda connection: record_file(connection, prefix, digest, rough, now)).result()
         for page in self._pages_within_reach():
             new = {each.id: each for each in self.submissions(store, [row for row in page if row.planned])}
             me, now = store.writer.id, store.clock.now()
-            if appends := [traced(each).queued(me, now, masker_for(each)) for each in new.values()]:
+            appends = [traced(each).queued(me, now, masker_for(each)) for each in new.values()]
+            replaced = {row.planned: self.plan.replaces[row.id] for row in page if row.id in self.plan.replaces}
+            back = [id for row in page if (id := self.plan.releases.get(row.id))]
+            if appends or back:
                 # Another process may have taken an id since the plan was made.
-                for id, task in store.write(partial(store_new_tasks, appends=appends)).result().items():
+                for id, task in store.write(partial(_store_page, store, appends, replaced, back)).result().items():
+                    if id not in new:
+                        raise TaskConflict(f"The task {id} has just started or ended. Run the same command again.")
                     _check_same(new[id], task)
             yield len(page)
+
+    def _hold_withdrawn(self, store: Store) -> None:
+        """Hold the tasks whose rows are gone or changed. It comes first, since workers may be taking them."""
+        late: set[str] = set()
+        for ids in in_pages(self.plan.to_hold, tasks.PAGE):
+            late |= set(ids) - withdrawing.hold(store, ids)
+        whole = self.plan.whole
+        whole.going_on += [id for id in whole.held if id in late]
+        whole.held = [id for id in whole.held if id not in late]
 
     def submissions(self, store: Store | None, rows: list[Row]) -> Iterator[NewTask]:
         """The tasks that are planned for these rows."""
@@ -168,7 +186,8 @@ class BatchFile:
                     own = replace(own, effects_failed=list(failed[each.row.id]))
                 result = self.result(each.row, own, submitted)
                 superseded = [next(others)[0] for _ in each.tasks[1:]]
-                yield replace(result, superseded=superseded, undone=undone.get(each.row.id, {}))
+                is_pruned = bool(each.newest and each.newest.prune_id is not None)
+                yield replace(result, superseded=superseded, undone=undone.get(each.row.id, {}), is_pruned=is_pruned)
 
     def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[tuple[Task, Json]]:
         """Each masked task, and its submission less all that any of its steps or today's agent takes for sensitive."""
@@ -243,6 +262,21 @@ def _count(
     for each in page:
         if task := each.newest:
             summary.count(task)
+
+
+def _store_page(
+    store: Store, appends: list[Append], replaced: Mapping[str | None, str], back: list[str], connection: Connection
+) -> dict[str, TaskRow]:
+    """Store new tasks, cancel those that they replace, and release the held ones that are `back` in the file.
+
+    Returns the rows of the tasks that were in the way: one that has a new task's id, or could not be replaced.
+    """
+    if back:
+        withdrawing.release(store, connection, back)
+    old = list(replaced.values())
+    late = set(old) - withdrawing.cancel_replaced(store, connection, old) if old else set()
+    taken = store_new_tasks(connection, [each for each in appends if replaced.get(each.task_id) not in late])
+    return taken | tasks.read_rows(connection, list(late))
 
 
 def store_new_tasks(connection: Connection, appends: list[Append]) -> dict[str, TaskRow]:

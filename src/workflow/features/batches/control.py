@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from math import ceil
-from typing import Any
+from typing import Any, cast
 
 from workflow.common.codes import BATCH_PAUSED, FINISHED, Status
 from workflow.common.errors import InputError
@@ -43,7 +43,7 @@ class Batch:
 
 def settings_of(rows: object, prefix: object, *, name: str | None = None, **limits: Any) -> BatchSettings:
     """The checked settings of one run. Without `name`, the batch takes that of its prefix, or else of its file."""
-    is_named_by_default = name is None
+    is_named_by_default, file_name = name is None, ""
     if name is None:
         file_name = os.path.basename(rows) if isinstance(rows, str | os.PathLike) and rows != "-" else ""
         default = str(prefix or "").strip() or file_name
@@ -61,7 +61,11 @@ def settings_of(rows: object, prefix: object, *, name: str | None = None, **limi
         limits["concurrency"] = min(numbers["concurrency"], _MOST_AT_ONCE)
     if "token_budget" in numbers:
         limits["token_budget"] = ceil(numbers["token_budget"])
-    return BatchSettings(name=name.strip(), is_named_by_default=is_named_by_default, **limits)
+    # The name of a pipe, such as /dev/fd/63, says nothing of what it holds.
+    is_named_after_file = bool(file_name) and not prefix and os.path.isfile(cast(str, rows))
+    return BatchSettings(
+        name=name.strip(), is_named_by_default=is_named_by_default, is_named_after_file=is_named_after_file, **limits
+    )
 
 
 def check_rehearsal(rehearse: bool, *, dry_run: bool, submit_only: bool) -> None:

@@ -31,6 +31,7 @@ class BatchSettings:
 
     name: str
     is_named_by_default: bool = False
+    is_named_after_file: bool = False
     lift_limits: bool = False
     priority: int | None = None
     concurrency: int | None = None

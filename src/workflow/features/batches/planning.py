@@ -10,6 +10,7 @@ from workflow.common.errors import Command, InputError, Message
 from workflow.common.text import MAX_NAME_CHARS, is_name
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
+from workflow.features.batches.named_batches import BatchSettings
 from workflow.features.batches.reading.cells import BadLine, quoted
 from workflow.features.batches.reading.files import Problems
 from workflow.features.batches.reading.source import ignore_option
@@ -22,9 +23,18 @@ from workflow.features.batches.redo import (
     why_redos_cannot_help,
     with_tasks,
 )
-from workflow.features.batches.repeats import Repeat, RepeatFinder, differences, listed, read_files, read_submissions
+from workflow.features.batches.repeats import (
+    Repeat,
+    RepeatFinder,
+    differences,
+    is_respelled,
+    listed,
+    read_files,
+    read_submissions,
+)
 from workflow.features.batches.rows import CheckedRows, Row
 from workflow.features.batches.summary import BatchSummary, add_effects_failed
+from workflow.features.batches.withdrawing import is_held, read_unstarted, unfinished_rows
 from workflow.store import tasks
 from workflow.store.new_tasks import submission
 from workflow.store.tasks import TaskRow
@@ -46,6 +56,10 @@ class RowChoices:
     redo_changed: bool = False
     redo_failed: bool = False
 
+    @property
+    def expects_old_rows(self) -> bool:
+        return bool(self.continue_ or self.redo or self.redo_changed or self.redo_failed)
+
 
 @dataclass(slots=True)
 class RunPlan:
@@ -59,12 +73,18 @@ class RunPlan:
     reach: int = 0
     chosen: int = 0  # rows within reach that have something to run
     pending: int = 0  # such rows in the whole file
+    replaces: dict[str, str] = field(default_factory=dict)  # by row: the task that never started, and makes way
+    releases: dict[str, str] = field(default_factory=dict)  # by row: its held task, now that the row is back
+    to_hold: list[str] = field(default_factory=list)  # those tasks, and the others whose rows are gone or changed
 
 
 class RunPlanner:
     """Makes the `RunPlan` for one file, and notes on each row which task to submit for it."""
 
-    def __init__(self, store: Store | None, agent: Agent, rows: CheckedRows, choices: RowChoices) -> None:
+    def __init__(
+        self, store: Store | None, agent: Agent, rows: CheckedRows, choices: RowChoices, batch: BatchSettings
+    ) -> None:
+        self._batch, self._shares_rows = batch, False
         self._store, self._agent, self._rows, self._choices = store, agent, rows, choices
         self._changes = store and AgentChanges(store, agent)
         self._problems = Problems(rows.name, rows.reading)
@@ -86,19 +106,97 @@ class RunPlanner:
             mendable = self._mendable(
                 plan.whole, [each for each in found if each.row.id in failed and each.row.id not in edited]
             )
-            wanted = [each for each in found if each.row.id in mendable or self._wants_redo(each, edited, outdated)]
+            replaced = self._replaceable([each for each in found if each.row.id in edited])
+            taken = mendable | replaced
+            wanted = [each for each in found if each.row.id in taken or self._wants_redo(each, edited, outdated)]
             redo_ids = free_redo_ids(self._store, wanted, rows.has) if self._store else {}
             for each in found:
-                self._plan_row(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
+                if each.row.id in replaced and is_name(redo_ids[each.row.id]):
+                    self._plan_replacement(plan, each, redo_ids[each.row.id])
+                else:
+                    self._plan_row(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
+            self._count_batches(plan.whole, found)
             plan.whole.undone += len(undone_by_row(self._store, found)) if self._store else 0
-        self._problems.raise_if_any()
         whole = plan.whole
+        if whole.of_other_batches and not (self._batch.is_named_by_default or self._choices.expects_old_rows):
+            raise InputError(self._under_another_name(whole))
+        self._problems.raise_if_any()
         rows.refuse_if_all_skipped(whole.skipped)
         is_shared = whole.new < whole.rows - whole.skipped and not (rows.has_ids or self._choices.continue_)
         # Read last, so that a twin of this command that began meanwhile is known by its digest too.
         if is_shared and self._store and rows.digest not in self._files(self._store):
             raise InputError(self._overlap(whole))
+        if self._store:
+            self._plan_holds(self._store, plan)
         return plan
+
+    def _count_batches(self, summary: BatchSummary, page: list[RowTasks]) -> None:
+        for each in page:
+            batches = {task.batch for task in each.tasks}
+            self._shares_rows |= self._batch.name in batches
+            if self._batch.name not in batches and each.tasks and (other := each.tasks[0].batch):
+                summary.of_other_batches[other] += 1
+
+    def _replaceable(self, edited: list[RowTasks]) -> set[str]:
+        """The ids of those of these changed rows whose tasks are this batch's, and have not started."""
+        own = {
+            task.id: each.row
+            for each in edited
+            if (task := each.newest)
+            and (task.batch, task.agent, task.tenant) == (self._batch.name, self._agent.name, each.row.tenant)
+            and not (each.tasks[0].redo_of or any(earlier.erased_at for earlier in each.tasks))
+        }
+        # Rows from Python or a pipe all share one default name, so the same id may well be other work.
+        is_named = self._batch.is_named_after_file or self._rows.prefix or not self._batch.is_named_by_default
+        if not (own and self._store and (is_named or self._choices.redo_changed)):
+            return set()
+        unstarted = list(self._store.read(partial(read_unstarted, ids=list(own))))
+        stored = self._store.read(partial(read_submissions, ids=unstarted))
+        # 007 that has become 7 is a spreadsheet's doing, and no correction.
+        return {own[id].id for id, _, old in stored if self._choices.redo_changed or not is_respelled(own[id], old)}
+
+    def _plan_replacement(self, plan: RunPlan, found: RowTasks, new_id: str) -> None:
+        """Count in a changed row whose task has not started. That task is held, even if a limit leaves the row."""
+        row, old_id = found.row, (found.newest or found.tasks[0]).id
+        plan.to_hold.append(old_id)
+        plan.pending += 1
+        if self._choices.limit is None or plan.chosen < self._choices.limit:
+            plan.reach, plan.chosen, plan.replaces[row.id] = row.number + 1, plan.chosen + 1, old_id
+            plan.within.rows += 1
+            plan.whole.replaced.append(row.id)
+            self._rows.plan(row, new_id)
+        else:
+            plan.whole.beyond_limit += 1
+            plan.whole.held.append(old_id)
+
+    def _plan_holds(self, store: Store, plan: RunPlan) -> None:
+        """Find the unfinished tasks whose rows this file lacks or skips.
+
+        They are held if it is a new version of their own file: it has that file's name, or some of its rows.
+        """
+        whole, rows = plan.whole, self._rows
+        is_new_version = self._batch.is_named_after_file or self._shares_rows
+        for batch in (self._batch.name, *whole.of_other_batches):
+            for page in unfinished_rows(store, batch, self._agent.name, rows.prefix):
+                if not (gone := [task.id for task in page if not rows.will_run(task.redo_of or task.id)]):
+                    continue
+                if batch != self._batch.name or not is_new_version:
+                    whole.of_other_files[batch] += len(gone)
+                    continue
+                unstarted = store.read(partial(read_unstarted, ids=gone))
+                plan.to_hold += (id for id, task in unstarted.items() if not is_held(task))
+                whole.held += unstarted
+                whole.going_on += (id for id in gone if id not in unstarted)
+
+    def _under_another_name(self, summary: BatchSummary) -> str:
+        """The message for a file whose rows are already those of a batch with another name."""
+        batch, count = summary.of_other_batches.most_common(1)[0]
+        return (
+            f"{self._rows.name}: {count:,} of the {summary.rows:,} rows have the ids of tasks in the batch "
+            f"{quoted(batch)}, so nothing was run. A new --name does not make them new tasks.\n"
+            "  If it is a new job, and every row should run, add a new --prefix.\n"
+            f"  If it is more of the same job, give --name {quoted(batch)}, or add --continue."
+        )
 
     def _id_of(self, given: str) -> str:
         """The id of the row that `redo` names, with or without the prefix."""
@@ -162,9 +260,13 @@ class RunPlanner:
             if task is None or is_redone:
                 self._rows.plan(row, redo_id or row.id)
                 return
+            if is_held(task):
+                plan.releases[row.id] = task.id
+                task = task._replace(status=Status.QUEUED)
         else:
             whole.beyond_limit += is_due
         if task:
+            whole.pruned += task.prune_id is not None
             whole.already_done += task.status in FINISHED
             for summary in (whole, plan.within) if is_within else (whole,):
                 summary.count(task)
@@ -216,8 +318,10 @@ class RunPlanner:
         said = f"the id {quoted(task.id)} belongs to a task with another {what}. Put the row back as it was."
         if ignoring := self._ignore_options(columns):
             said += f" If the change does not matter, add {ignoring}."
-        if can_redo:
-            said += " To ask the model again, add --redo-changed."
+        if not task.finished_at and task.batch and task.batch != self._batch.name:
+            said += f" To correct a row of that batch before it starts, give --name {quoted(task.batch)}."
+        elif can_redo or ((task.last_seq == 1 or is_held(task)) and columns and "tenant" not in columns):
+            said += f" To {'ask the model again' if can_redo else 'replace it'}, add --redo-changed."
         return f"{said} If it is new work, give it a new id or the job a --prefix."
 
     def _ignore_options(self, columns: list[str]) -> str | None:
@@ -244,7 +348,8 @@ class RunPlanner:
                 good = [row for row in page if row.problem is None]
                 stored = store.read(partial(tasks.read_rows, ids=[row.id for row in good]))
                 for row in good:
-                    if row.id not in stored:
+                    # A row that was held may since have run under another id.
+                    if row.id not in stored or is_held(stored[row.id]):
                         repeats.add(row)
             if may_adopt:
                 repeats.adopt()

@@ -17,6 +17,7 @@ from workflow.database.tables import steps
 from workflow.definition.agent import Agent
 from workflow.features.batches.results.records import Undone, read_undone
 from workflow.features.batches.rows import Row
+from workflow.features.batches.withdrawing import is_held
 from workflow.features.inherited.operations import account_of
 from workflow.features.notices.tasks import answer_hash
 from workflow.log.codec import Kind
@@ -40,17 +41,17 @@ class RowTasks:
 
     @property
     def newest(self) -> TaskRow | None:
-        """The task that speaks for the row: its newest that was not cancelled, or else its first.
+        """The task that speaks for the row: its newest that was not cancelled, or else its last.
 
         So cancelling a redo takes it back.
         """
         standing = [task for task in self.tasks if task.status != Status.CANCELLED]
-        return standing[-1] if standing else self.tasks[0] if self.tasks else None
+        return standing[-1] if standing else self.tasks[-1] if self.tasks else None
 
     @property
     def is_due(self) -> bool:
         """Whether a run can do anything for it without a person."""
-        return (task := self.newest) is None or not (task.is_over or task.status == Status.BLOCKED)
+        return (task := self.newest) is None or is_held(task) or not (task.is_over or task.status == Status.BLOCKED)
 
     def redo_ids(self) -> Iterator[str]:
         """The ids that its next redo could have, the lowest first. Each sorts after those of its tasks so far.
@@ -101,6 +102,8 @@ def free_redo_ids(store: Store, rows: Sequence[RowTasks], is_in_file: Callable[[
 
 def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]) -> NewTask:
     """The new task as a redo of a row's `earlier` tasks, with an account of what they did."""
+    if not any(task.status == Status.COMPLETED for task in earlier):  # it replaces tasks that never started
+        return new.with_step(redo_of=earlier[0].id)
     account = _account(agent, store.read(partial(tasks.read_logs, rows=earlier)))
     # The digests of the earlier tasks' operations can be compared only under their salt.
     new = replace(new, salt=next((task.salt for task in earlier if task.salt), new.salt))

@@ -191,7 +191,7 @@ async def rehearse(
 
     `store` is the real log. It is not written to, and is not created if it is not there.
     """
-    summary = await helper_threads.call(preview, store, file)
+    summary = await helper_threads.call(preview, store, file, settings)
     real = store if store.is_open else None
     with tempfile.TemporaryDirectory(prefix="workflow-rehearsal-") as folder:
         url = f"sqlite:///{Path(folder, 'rehearsal.db')}"

@@ -56,6 +56,17 @@ def differences(row: Row, tenant: str | None, submission: Json, ignored: Iterabl
     return list(dict.fromkeys(fewest))
 
 
+def is_respelled(row: Row, submission: Json) -> bool:
+    """Whether a row differs from what a task was submitted with only in how numbers or dates are written."""
+    stored = submission.get("context") or {}
+    pairs = [(cell, stored.get(name)) for name, cell in row.context.items() if cell != stored.get(name)]
+    if stored.keys() - row.context.keys():
+        return False
+    # With a template, the input follows from the cells.
+    pairs = pairs or [(row.input, submission.get("input"))]
+    return all(cell_likeness(new) == cell_likeness(old) and not differ_as_dates(new, old) for new, old in pairs)
+
+
 def listed(columns: list[str]) -> str:
     """The first few columns' names, for a message."""
     more = len(columns) - _COLUMNS_SHOWN

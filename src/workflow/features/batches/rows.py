@@ -242,6 +242,10 @@ class CheckedRows:
     def has(self, id: str) -> bool:
         return self._execute("SELECT 1 FROM rows WHERE id = ?", id) is not None
 
+    def will_run(self, id: str) -> bool:
+        """Whether it has a row of this id that is not skipped."""
+        return self._execute("SELECT 1 FROM rows WHERE id = ? AND problem IS NULL", id) is not None
+
     def rename(self, row: Row, id: str) -> None:
         self._execute("UPDATE rows SET id = ? WHERE number = ?", id, row.number)
 

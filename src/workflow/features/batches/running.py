@@ -34,12 +34,13 @@ _RATE_SAMPLES = 120
 logger = logging.getLogger("workflow")
 
 
-def preview(store: Store, file: BatchFile, settings: BatchSettings | None = None) -> BatchSummary:
+def preview(store: Store, file: BatchFile, settings: BatchSettings) -> BatchSummary:
     """What a run would find. Creates no database."""
     has_log = store.is_open or schema.revision_of(store.database) is not None
     if has_log:
         store.open()
-    summary = file.make_plan(store if has_log else None)
+        settings = _with_own_name(store, file.agent.name, settings)
+    summary = file.make_plan(store if has_log else None, settings)
     summary.first_inputs = file.first_inputs()
     return summary
 
@@ -54,11 +55,11 @@ async def run_file(
     on_progress: Callable[[BatchProgress], object] | None,
 ) -> BatchSummary:
     """Submit the file's rows and, unless `submit_only`, run them. Then write the output and return the summary."""
-    before = await helper_threads.call(file.make_plan, scheduler.store)
+    settings = await helper_threads.call(_with_own_name, scheduler.store, file.agent.name, settings)
+    before = await helper_threads.call(file.make_plan, scheduler.store, settings)
     if file.plan.within.unfinished and not submit_only:
         await scheduler.resources.prepared(file.agent.name)  # a missing key is found with no task stored
 
-    settings = await _with_own_name(scheduler.store, file.agent.name, settings)
     file.batch, store = settings.name, scheduler.store
     at_start = await open_batch(scheduler.resources, file, settings)
 
@@ -88,14 +89,14 @@ async def run_file(
     return summary
 
 
-async def _with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSettings:
+def _with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSettings:
     """The settings, with the agent's name added to a default name that another agent's batch has.
 
     Two apps may both have an export.csv. In one batch, each would take on or lift the other's limits.
     """
     if not settings.is_named_by_default:
         return settings
-    if await store.read_async(partial(named_batches.first_agent, name=settings.name)) in (None, agent):
+    if store.read(partial(named_batches.first_agent, name=settings.name)) in (None, agent):
         return settings
     suffix = f" ({agent})"[: MAX_NAME_CHARS // 2]
     return replace(settings, name=(settings.name[: MAX_NAME_CHARS - len(suffix)] + suffix).strip())

@@ -91,6 +91,12 @@ class BatchSummary:
     already_done: int = 0  # rows that had completed, failed or been cancelled by then
     skipped: int = 0  # bad rows, which have no task
     redone: int = 0  # rows for which this run asks the model again
+    replaced: list[str] = field(default_factory=list)  # changed rows whose tasks had not started, and get new ones
+    held: list[str] = field(default_factory=list)  # tasks that have not started, and whose rows are gone or changed
+    going_on: list[str] = field(default_factory=list)  # such tasks that had started, and so are not held
+    of_other_files: Counter[str] = field(default_factory=Counter)  # by batch: unfinished tasks that are left alone
+    of_other_batches: Counter[str] = field(default_factory=Counter)  # by batch: rows whose tasks it submitted
+    pruned: int = 0  # rows whose answers the log no longer has
     outdated: int = 0  # other rows, whose answers are from before the agent was changed
     beyond_limit: int = 0  # rows that a limit leaves for a later run
     notes: list[str] = field(default_factory=list)  # on how the file was read

@@ -14,12 +14,12 @@ _FOOTER = re.compile(
     re.IGNORECASE,
 )
 _OF_A_GROUP = re.compile(rf"{_TOTAL}(?: for| of)?[ :-]+(.+?):?|(.+?)[ :-]+(?:{_TOTAL}|count|average):?", re.IGNORECASE)
-_RULE = re.compile(r"[-=_+:| ]*(--|==|__)[-=_+:| ]*")
+_MAX_LABEL_CHARS = 300
 
 
 def is_rule(filled: list[str]) -> bool:
     """Whether a row is only a drawn line, as database shells print under the header."""
-    return filled[0][0] in "-=_+:|" and all(_RULE.fullmatch(cell) or cell == "-" for cell in filled) and filled != ["-"]
+    return not any(cell.strip("-=_+:| ") for cell in filled) and any(len(cell) > 1 for cell in filled)
 
 
 class FooterFinder:
@@ -47,7 +47,7 @@ class FooterFinder:
         """The cell that says "Acme Total" under "Acme". Without that, "Total Fitness" is a name like any other."""
         for place, cell in filled.items():
             above = self._above.get(place, cell)
-            is_longer = len(above) < len(cell) < len(above) + 30 and above in cell
+            is_longer = len(above) < len(cell) < _MAX_LABEL_CHARS and above in cell
             if is_longer and (group := _OF_A_GROUP.fullmatch(cell)) and above in group.groups():
                 return cell
         return None

@@ -10,16 +10,17 @@ would run as a formula gains a leading apostrophe.
 import codecs
 import csv
 import os
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import IO
 
 from workflow.common.errors import InputError, WorkflowError
 from workflow.common.text import csv_cell, dumps, printable
-from workflow.features.batches.results.records import Columns, RowResult, cells_of
+from workflow.features.batches.results.earlier import EarlierResults
+from workflow.features.batches.results.records import Columns, RowResult, cells_of, in_reading_order
 
 # Excel's limit, less the header.
 MAX_SHEET_ROWS = 1_048_575
@@ -45,18 +46,17 @@ def check_output(path: str | os.PathLike[str], input_path: str | os.PathLike[str
 def write_output(path: str | os.PathLike[str], results: Iterable[RowResult], columns: Columns) -> None:
     """Write the results one at a time, in the format that the extension names.
 
-    An earlier file stays until the new one is whole and on disk, and passes on its permissions. A symbolic link is
-    followed. A full disk or a locked file raises WorkflowError.
+    Only its owner may read the file. An earlier one stays until the new one is whole and on disk, and passes on its
+    records of pruned rows. A symbolic link is followed. A full disk or a locked file raises WorkflowError.
     """
     suffix = _suffix(Path(path))
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".workflow-{uuid.uuid4().hex}.tmp")
     try:
         try:
-            with draft.open("xb") as file:
-                if target.exists():
-                    shutil.copymode(target, draft)
-                _write(file, suffix, results, columns)
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            with open(descriptor, "wb") as file, closing(EarlierResults(target, suffix)) as earlier:
+                _write(file, suffix, results, columns, earlier)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
@@ -75,8 +75,15 @@ def _suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def _write(file: IO[bytes], suffix: str, results: Iterable[RowResult], columns: Columns) -> None:
-    rows = (cells_of(result.for_table(), columns) for result in results)
+def _write(
+    file: IO[bytes], suffix: str, results: Iterable[RowResult], columns: Columns, earlier: EarlierResults
+) -> None:
+    def cells(result: RowResult) -> list[object]:
+        kept = earlier.of(result)
+        return [kept.get(heading) for heading in columns] if kept else cells_of(result.for_table(), columns)
+
+    columns = in_reading_order(columns) if suffix == ".xlsx" else columns
+    rows = map(cells, results)
     if suffix == ".xlsx":
         from workflow.features.batches.results.workbook import write_workbook
 
@@ -88,4 +95,4 @@ def _write(file: IO[bytes], suffix: str, results: Iterable[RowResult], columns: 
         writer.writerows(map(csv_cell, row) for row in rows)
     else:
         # `printable` also escapes U+2028, at which some readers would split the line.
-        file.writelines(f"{printable(dumps(result.to_json()))}\n".encode() for result in results)
+        file.writelines(f"{printable(dumps(earlier.of(each) or each.to_json()))}\n".encode() for each in results)

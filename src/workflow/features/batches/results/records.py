@@ -83,6 +83,7 @@ class RowResult:
     rehearsed: list[RehearsedCall] | None = None  # if its task is a rehearsal's
     superseded: Sequence[Task] = ()  # the row's other tasks, if it was redone
     undone: Undone = field(default_factory=dict)  # of the effects of all those tasks
+    is_pruned: bool = False  # the log no longer has what its task was given or answered
 
     def to_json(self, of_task: Json | None = None) -> Json:
         """The row's object in JSON Lines. `of_task` is the task's object, if the caller has a fuller one."""
@@ -170,6 +171,17 @@ def columns_for(answer_fields: Iterable[str], input_columns: Iterable[str], *, r
             heading = f"input_{heading}"
         columns[heading] = ("cells", name)
     return columns
+
+
+def in_reading_order(columns: Columns) -> Columns:
+    """The columns as a person wants them: the row, what became of it, and then the details."""
+
+    def rank(heading: str) -> int:
+        source = columns[heading][0]
+        order = ("id", "cells", "status", "answer", "effects", "error", "blocked")
+        return order.index(kind) if (kind := source.partition("_")[0]) in order else len(order)
+
+    return {heading: columns[heading] for heading in sorted(columns, key=rank)}
 
 
 def cells_of(record: Mapping[str, Any], columns: Columns) -> list[object]:

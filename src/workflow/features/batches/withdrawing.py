@@ -1,0 +1,85 @@
+"""Keeps a corrected file's old rows from running. Only a task that has never started is held, replaced or released.
+
+A request is stored before it is sent. So a task with no such step has done nothing, and a worker that has already
+claimed it is fenced by the step that is added here.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from sqlalchemy import Connection, select
+
+from workflow.common.codes import FINISHED, BlockReason, Decision, Status
+from workflow.database.store import Store
+from workflow.database.tables import steps, tasks
+from workflow.log.codec import Kind
+from workflow.log.steps import Blocked, Decided, Step, changed
+from workflow.store.commit import Append, Release, append_all
+from workflow.store.query import TaskQuery
+from workflow.store.tasks import TaskRow, pages
+
+_DO_NOTHING = (Kind.SUBMITTED, Kind.RESUMED, Kind.RELEASED, Kind.WAITING, Kind.BLOCKED, Kind.DECISION)
+_HAS_STARTED = (
+    select(steps.c.seq).where(steps.c.task_id == tasks.c.id, steps.c.kind.not_in([*map(str, _DO_NOTHING)])).exists()
+)
+_WITHDRAWN = "Its batch's file was run again without this row, or with other cells in it, before the task had started."
+
+
+def is_held(task: TaskRow) -> bool:
+    return task.status == Status.BLOCKED and task.code == BlockReason.ROW_WITHDRAWN
+
+
+def read_unstarted(connection: Connection, ids: Collection[str], *, lock: bool = False) -> dict[str, TaskRow]:
+    """The rows of those of these tasks that have neither started nor ended."""
+    query = select(tasks).where(tasks.c.id.in_(ids), tasks.c.finished_at.is_(None)).order_by(tasks.c.id)
+    if lock:  # by a statement of its own, so that the next one sees the steps of a commit that it waited for
+        connection.execute(query.with_for_update()).all()
+    return {row.id: TaskRow(*row) for row in connection.execute(query.where(~_HAS_STARTED)).all()}
+
+
+def unfinished_rows(store: Store, batch: str, agent: str, prefix: str) -> Iterator[list[TaskRow]]:
+    """Pages of the unfinished tasks that stand for rows of the batch under this prefix."""
+    query = TaskQuery(batch=batch, agents=[agent], statuses=[each for each in Status if each not in FINISHED])
+    for page in pages(store, query):
+        yield [task for task in page if task.id.startswith(prefix) and not (task.caller_id or task.parent_id)]
+
+
+def hold(store: Store, ids: Sequence[str]) -> set[str]:
+    """Block those of these tasks that have still not started, and return their ids."""
+    step = Blocked(reason=BlockReason.ROW_WITHDRAWN, message=_WITHDRAWN)
+
+    def write(connection: Connection) -> set[str]:
+        found = read_unstarted(connection, ids, lock=True)
+        append_all(connection, [_append(store, task, step) for task in found.values() if not is_held(task)])
+        return set(found)
+
+    return store.write(write).result()
+
+
+def release(store: Store, connection: Connection, ids: Collection[str]) -> None:
+    """Queue those of these tasks that are held."""
+    step = Decided(action=Decision.RETRY, by_code=False, message="Its row is in the file again.")
+    found = read_unstarted(connection, ids, lock=True).values()
+    append_all(connection, [_append(store, task, step) for task in found if is_held(task)])
+
+
+def cancel_replaced(store: Store, connection: Connection, ids: Collection[str]) -> set[str]:
+    """Cancel those of these tasks that have not started, and return their ids. Store their replacements with this.
+
+    No `on_finished` hears of it, since the row has not ended.
+    """
+    step = Decided(action=Decision.CANCEL, request="idle", message="Its row has changed, and a new task replaces it.")
+    found = read_unstarted(connection, ids, lock=True)
+    append_all(connection, [_append(store, task, step) for task in found.values()])
+    return set(found)
+
+
+def _append(store: Store, task: TaskRow, step: Step) -> Append:
+    now = store.clock.now()
+    if not isinstance(step, Decided):
+        standing = Release(Status.BLOCKED, BlockReason.ROW_WITHDRAWN)
+    elif step.action is Decision.CANCEL:
+        standing = Release(Status.CANCELLED, finished_at=now)
+    else:
+        standing = Release(Status.QUEUED, due_at=task.created_at)
+    step = changed(step, seq=task.last_seq + 1, at=now, actor=store.writer.id)
+    return Append(task.id, task.token, task.last_seq, [step], release=standing)
