@@ -210,6 +210,18 @@ def test_a_drill_on_a_base_backup_never_rewinds_production(own_postgres, payment
         assert (refund(production, "3").status if lags else refunded(rig, payments, "3")) == "completed"
 
 
+def test_nor_does_one_on_a_backup_from_before_a_failover(rig, standby, payments, request):
+    refunded(rig, payments, "1")
+    drill = Follower(standby.primary)
+    request.addfinalizer(drill.close)
+    standby.take_over()
+    refunded(rig, payments, "2")
+    (drill.folder / "data" / "standby.signal").unlink()
+    drill.start()
+    rig.output("recover", "--carefully", "--db", drill.url)
+    assert (refunded(rig, payments, "drill", drill.url), refunded(rig, payments, "3")) == ("blocked", "completed")
+
+
 @pytest.mark.parametrize("other_url", ["", "?application_name=other"], ids=["by the same URL", "by another"])
 def test_a_snapshot_of_the_server_that_is_put_back_is_rewound(own_postgres, payments, other_url):
     data, snapshot = own_postgres.folder / "data", own_postgres.folder / "snapshot"

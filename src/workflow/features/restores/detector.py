@@ -159,7 +159,7 @@ class RestoreDetector:
             self._witness.close()
         self._log_id, self._witness = log.id, Witness(self._database, log.id, here.place)
         self._witness.open()
-        own, seen, why = self._own, evidence.sightings_at(self._witness, here), log.evidence
+        own, seen, why = self._own, evidence.sightings_at(self._witness, log, here), log.evidence
         if why is None and own and evidence.lacks(log, own, own_commits):
             why = evidence.loss_of(own, f"worker {self._writer_id}")
         why = why or evidence.copy_or_loss(connection, self._database, log, here, seen)

@@ -150,7 +150,7 @@ def read_continuity(connection: Connection, database: Database, now: Moment) -> 
     log = read_identity(connection)
     here, evidence = read_location(connection, database, log, in_transaction=False), log.evidence
     if evidence is None and here.timeline is not None:  # a standby may lag
-        seen = sightings_at(Witness(database, log.id, here.place), here)
+        seen = sightings_at(Witness(database, log.id, here.place), log, here)
         evidence = copy_or_loss(connection, database, log, here, seen)
         if evidence is None and log.is_at_home(here) and log.timeline not in (None, NO_TIMELINE, here.timeline):
             awaited = yet_to_vouch(connection, here.timeline, now)
@@ -214,17 +214,21 @@ def epoch_at(seconds: float) -> int:
     return round(seconds * 1000)
 
 
-def sightings_at(witness: Witness, here: Location) -> list[Sighting]:
+def sightings_at(witness: Witness, log: LogIdentity, here: Location) -> list[Sighting]:
     """What the witness saw, less any work on a copy of the Postgres server that is here.
 
-    Such a copy has the same place, but another URL. It is on a later timeline, or else was started later.
+    Such a copy has the same place, but another URL, so only the record that all URLs share can mislead.
     """
+    seen = witness.sightings()
+    return [each for each in seen if not (each.record is witness.of_log and _is_of_a_copy(each.mark, log, here))]
 
-    def is_of_a_copy(seen: Sighting) -> bool:
-        ours = here.timeline or NO_TIMELINE, here.server_started or float("inf")
-        return seen.record is witness.of_log and ours < (seen.mark.timeline, seen.mark.server_started)
 
-    return [each for each in witness.sightings() if not is_of_a_copy(each)]
+def _is_of_a_copy(mark: Mark, log: LogIdentity, here: Location) -> bool:
+    """Whether the server that took this commit cannot be the one that is here, nor one that it descends from."""
+    timeline = here.timeline or NO_TIMELINE
+    # A restore needs a restart. A standby is the exception: it may be older than the primary that it takes over from.
+    was_running_before = 0 < here.server_started < mark.server_started
+    return mark.timeline > timeline or (was_running_before and (mark.timeline == timeline or mark.epoch > log.epoch))
 
 
 def copy_or_loss(
