@@ -2,15 +2,17 @@
 
 from alembic import context
 
+from workflow.database.access import access_kept
 from workflow.database.tables import VERSION_TABLE, metadata
 
+connection = context.config.attributes["connection"]
 context.configure(
-    connection=context.config.attributes["connection"],
+    connection=connection,
     target_metadata=metadata,
     version_table=VERSION_TABLE,
     transactional_ddl=True,
     # The database may hold the user's own tables too.
     include_name=lambda name, kind, _: kind != "table" or name.startswith("workflow_"),
 )
-with context.begin_transaction():
+with context.begin_transaction(), access_kept(connection):
     context.run_migrations()

@@ -1,6 +1,7 @@
 """Format version 3: columns for what version 2 left to be guessed.
 
-Everything runs in one transaction, so an upgrade that is killed leaves the log as it was. No step is rewritten.
+Everything runs in one transaction, so an upgrade that is killed leaves the log as it was. Of a step, only what is
+shown may be rewritten.
 """
 
 import json
@@ -8,6 +9,10 @@ import re
 
 import sqlalchemy as sa
 from alembic import op
+
+from workflow.features.masking.files import with_files_described
+from workflow.features.masking.hidden_values import only_masks
+from workflow.features.masking.remasking import first_shown, first_shown_cell
 
 revision = "0004"
 down_revision = "0003"
@@ -26,10 +31,6 @@ CANDIDATES = sa.text("""
 """)
 OWNER = sa.text("SELECT agent, tenant FROM workflow_tasks WHERE id = :id")
 MARK = sa.text("UPDATE workflow_tasks SET redo_of = :first WHERE id = :id")
-GRANTS = sa.text("""
-    SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE quote_ident(pg_get_userbyid(a.grantee)) END
-    FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = to_regclass(:table)
-""")
 
 
 def upgrade():
@@ -48,7 +49,6 @@ def upgrade():
         sa.Column("undo", sa.Text, nullable=False),
         sa.Column("parameters", sa.Text, nullable=False),
     )
-    grant_like("workflow_keyed_tools", "workflow_undo_tools")
     add_references()
     op.execute("ALTER TABLE workflow_batches DROP COLUMN sample")  # nothing ever read or wrote it
     add_grounds_for_resending()
@@ -58,6 +58,7 @@ def upgrade():
     add_effects_failed()
     add_caps()
     change_views()
+    describe_files()
 
 
 def downgrade():
@@ -96,11 +97,9 @@ def add_references():
         sa.Column("tool", sa.Text, nullable=False),
         sa.Column("fields", sa.Text, nullable=False),
     )
-    grant_like("workflow_keyed_tools", "workflow_result_undos")
     op.create_table(
         "workflow_tool_kinds", sa.Column("tool", sa.Text, primary_key=True), sa.Column("kind", sa.Text, nullable=False)
     )
-    grant_like("workflow_keyed_tools", "workflow_tool_kinds")
 
 
 def drop_references():
@@ -140,8 +139,6 @@ def add_tool_limits():
         *required(tool=sa.Text, is_in_batch=sa.SmallInteger, since=sa.Double),
     )
     op.create_index("workflow_tool_waiters_line", "workflow_tool_waiters", ["tool", "is_in_batch", "since"])
-    for table in TOOL_LIMIT_TABLES:
-        grant_like("workflow_workers", table)  # whose rows a worker also deletes
 
 
 CAP_TABLES = ("workflow_caps", "workflow_cap_changes", "workflow_cap_entries", "workflow_cap_totals")
@@ -172,8 +169,6 @@ def add_caps():
         "workflow_cap_entries_counted", "workflow_cap_entries", columns, sqlite_where=counts, postgresql_where=counts
     )
     op.create_table("workflow_cap_totals", *keys(cap=sa.Text, bucket=sa.Text), *required(spent=sa.Text))
-    for table in CAP_TABLES:
-        grant_like("workflow_workers", table)
 
 
 def add_grounds_for_resending():
@@ -229,8 +224,6 @@ def add_aliases():
     )
     op.create_index("workflow_aliases_alias", "workflow_aliases", ["alias"])
     op.create_index("workflow_aliases_likeness", "workflow_aliases", ["likeness", "tenant_likeness"])
-    for table in "workflow_key_changes", "workflow_aliases":
-        grant_like("workflow_keyed_tools", table)
 
 
 def drop_aliases_and_plain_likeness():
@@ -253,9 +246,6 @@ def add_effects_failed():
         op.create_index(name, "workflow_steps", [column], sqlite_where=sa.text(where), postgresql_where=sa.text(where))
     view = effects_failed_view(op.get_bind().dialect.name == "sqlite")
     op.execute(f"CREATE VIEW workflow_audit_effects_failed AS {view}".replace(":", r"\:"))
-    # Whoever may read the calls may read these, and so must whoever reads tasks from the tables.
-    for model in "workflow_audit_calls", "workflow_steps":
-        grant_like(model, "workflow_audit_effects_failed", only="SELECT")
 
 
 def drop_effects_failed():
@@ -309,6 +299,32 @@ def effects_failed_view(sqlite):
         FROM workflow_steps f
         WHERE f.kind = 'function_call_output' AND f.attempt IS NOT NULL
             AND {asked_again} IS NULL AND {is_done} IS NULL"""
+
+
+def describe_files():
+    """Version 2 showed files whole. They are hidden as a later mask is, which the guards and the seals allow."""
+    connection = op.get_bind()
+
+    def with_files(table, key, columns, shown):
+        """One row at a time, since each can be large."""
+        holders = f"SELECT {', '.join(key)} FROM {table} WHERE COALESCE({shown}) LIKE '%;base64,%'"
+        where = " AND ".join(f"{name} = :{name}" for name in key)
+        for named in connection.execute(sa.text(holders)).mappings().all():
+            row = connection.execute(sa.text(f"SELECT {shown}, {columns} FROM {table} WHERE {where}"), named).one()
+            described = with_files_described(row[0] or row[1])
+            if described != (row[0] or row[1]) and only_masks(row[1], described):
+                yield row, described, where, dict(named)
+
+    for table, key, trace in ("workflow_steps", ["task_id", "seq"], "trace"), ("workflow_events", ["id"], "NULL"):
+        columns = f"message, {trace} AS trace, first_shown"
+        for row, masked, where, named in with_files(table, key, columns, "masked, content"):
+            first = first_shown(row.first_shown) if row.first_shown else (row.masked, row.message, row.trace)
+            cell = first_shown_cell(first, (masked, row.message, row.trace))
+            update = sa.text(f"UPDATE {table} SET masked = :masked, first_shown = :cell WHERE {where}")
+            connection.execute(update, named | {"masked": masked, "cell": cell})
+    for _, masked, where, named in with_files("workflow_operations", ["id"], "id", "masked_result, result"):
+        update = sa.text(f"UPDATE workflow_operations SET masked_result = :masked WHERE {where}")
+        connection.execute(update, named | {"masked": masked})
 
 
 def revision_module(number):
@@ -434,12 +450,3 @@ def decisions_view(sqlite):
         UNION ALL
         SELECT task_id, operation_id, action, actor, message, {utc("at")}, NULL, status, origin, NULL
         FROM workflow_events WHERE action <> 'late_success'"""
-
-
-def grant_like(model, table, only=None):
-    """So that a worker whose role owns no table can use the new one."""
-    connection = op.get_bind()
-    if connection.dialect.name == "postgresql":
-        for privilege, role in connection.execute(GRANTS, {"table": model}).all():
-            if only in (None, privilege):
-                op.execute(f"GRANT {privilege} ON {table} TO {role}".replace(":", r"\:"))
