@@ -8,7 +8,7 @@ from tests.formats import restoring
 from tests.formats.v1 import app
 from tests.support.log import invoke
 from tests.support.sql import query
-from workflow import Engine, Operator, Status, TaskConflict
+from workflow import Agent, DefinitionError, Engine, Operator, Status, TaskConflict, tool
 from workflow.testing import ScriptedServer
 
 FOLDER = Path(app.__file__).parent
@@ -134,3 +134,26 @@ def test_stored_submissions_and_rows_are_recognised(engine):
     assert again.answer.request == "refund C1 500"
     assert (summary.new, summary.already_done, summary.unfinished) == (0, 1, 0)
     assert effects() == sorted([*DONE_BEFORE, "refund:B2"])
+
+
+def erase_the_mails(url):
+    """Cancels and erases every task that called the tool whose key is a function."""
+    with Operator(url) as operator:
+        operator.resolve(operator.get("unknown").blocked.operation_id, applied="sent")
+        for id in "unknown", "waiting":
+            operator.cancel(id)
+        operator.erase("unknown", "waiting", "follow-up")
+
+
+def test_a_key_function_whose_calls_were_all_erased_is_taken_as_it_is_once(restored, server, caplog):
+    erase_the_mails(restored)
+    with Engine([app.agent], restored) as engine:
+        assert engine.run("shop", "mail C1", tenant="acme").calls[0].envelope["replayed"]
+    assert (effects(), "mail are all erased" in caplog.text) == (DONE_BEFORE, True)
+
+    rekeyed = tool(app.mail.function, key=lambda ctx, order_id: order_id)
+    with (
+        pytest.raises(DefinitionError, match="key of mail"),
+        Engine([Agent("shop", model="scripted", tools=[app.refund, rekeyed])], restored) as engine,
+    ):
+        engine.run("shop", "mail C1", tenant="acme")

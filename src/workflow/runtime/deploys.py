@@ -116,7 +116,7 @@ class Deploys:
         self._pairs = {each.tool: each for each in await self._store.read_async(read_pairs)}
         for tool in agent.tools.values():
             if tool.keying:
-                _, accepted_at, number = record = keys[tool.operation]
+                _, accepted_at, number, _ = record = keys[tool.operation]
                 former = [*filter(None, map(tool.keyed_as, await self._former_keys(tool, record)))]
                 self._registrations[agent.name, tool.operation] = Registration(True, accepted_at, number, former)
             if tool.has_key and not tool.undoes:
@@ -157,7 +157,7 @@ class Deploys:
     async def _try_key(self, agent: Agent, tool: Tool, keying: Keying, record: KeyRecord) -> str | None:
         if not tool.has_key:
             return None
-        store, name, (source, since, number) = self._store, tool.operation, record
+        store, name, (source, since, number, lacks_source) = self._store, tool.operation, record
         is_rewritten = source != keying.source
         # What was put back with no name cannot be the work of a key that the log has never seen.
         whose = [name, NO_TOOL] if source else [name]
@@ -167,7 +167,9 @@ class Deploys:
             tool.key_function and agent.lifespan and not is_rewritten
         )
         calls, is_confirmed = KeyedCalls(agent.name if own_only else None, name, keying, since), False
+        has_calls = False
         async for page in self._calls_to_try(calls, every=must_confirm):
+            has_calls |= bool(page)
             read = partial(read_aliases, tool=name, key_numbers=[number], operation_ids=[c.operation_id for c in page])
             aliases = await store.read_async(read) if number else {}
             for call, key in zip(page, await self.work_out(agent, tool, page), strict=True):
@@ -178,7 +180,9 @@ class Deploys:
                     if not (id in today if today else await self._is_of_key(call.operation_id, id, number)):
                         return f"the key of {name} changed: it no longer gives what it gave in task {call.task_id}"
                     is_confirmed = True
-        if must_confirm and not is_confirmed:
+        if must_confirm and lacks_source and not has_calls:
+            logger.warning("The calls of %s are all erased, so its key is taken to be as it was under 0.1.0.", name)
+        elif must_confirm and not is_confirmed:
             return f"the key of {name} may have changed, and no stored call is left that it could be tried on"
         return None
 

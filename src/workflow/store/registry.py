@@ -231,6 +231,7 @@ class KeyRecord(NamedTuple):
     source: str | None = None  # its code, when it was last found sound
     accepted_at: float = 0.0  # see `accepted_before`
     key_number: int = 0
+    lacks_source: bool = False  # format version 1 recorded a function, and nothing that its code can be compared with
 
 
 def read_keys(connection: Connection, deploy: Deploy) -> dict[str, KeyRecord]:
@@ -244,7 +245,8 @@ def read_keys(connection: Connection, deploy: Deploy) -> dict[str, KeyRecord]:
         is_own = first is not None and first.agent == deploy.agent
         number = first.key_number or 0 if first and is_own else _number_to_join(connection, name, keying)
         since = accepted_before(first) if first and not number else 0.0
-        found[name] = KeyRecord(first.source if first else None, since, number)
+        lacks_source = first is not None and first.shape is None and first.signature.startswith("function")
+        found[name] = KeyRecord(first.source if first else None, since, number, lacks_source)
     return found
 
 
