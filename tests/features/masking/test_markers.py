@@ -1,16 +1,22 @@
 """Plants a marker in every place where a user's text can enter the log, and looks wherever text leaves it."""
 
+import base64
 import logging
 import re
+import subprocess
+from pathlib import Path
 from zipfile import ZipFile
 
+import psycopg
 import pytest
 from pydantic import BaseModel
 
 from tests.features.masking.test_masking import everything_shown
-from tests.support.rig import Rig
+from tests.support.rig import Rig, codes
+from tests.support.sql import connect
 from tests.ui.serving import serving
-from workflow import Applied, Pending, ToolContext, ToolError, tool
+from workflow import Applied, File, Image, Pending, ToolContext, ToolError, tool
+from workflow.database.tables import metadata
 from workflow.testing import Fault, call, raw_call, reasoning, refuse, say
 
 PLACES = [
@@ -47,9 +53,23 @@ PLACES = [
     "cancel_reason",
     "retry_reason",
     "follow_up",
+    "given_file",
+    "given_image",
+    "returned_file",
+    "returned_image",
+    "delivered_file",
 ]
-MARKERS = {place: f"zq{place.replace('_', '')}qz" for place in PLACES}
+MARKERS = {place: f"zq{place.replace('_', '')}qz" for place in (*PLACES, "job_input", "job_answer", "copied_result")}
 MARKER = re.compile("zq[a-z]+qz")
+PDF, PNG = b"%PDF ", b"\x89PNG\r\n"
+
+
+def markers_in(text):
+    """Those that the text has as they are, or inside a file's base64."""
+    files = (
+        base64.b64decode(found).decode("latin-1") for found in re.findall(r";base64,((?:[\w+/=]{4})+)", text, re.ASCII)
+    )
+    return set(MARKER.findall(" ".join([text, *files])))
 
 
 class Answer(BaseModel):
@@ -67,11 +87,11 @@ def make_tools(m):
         return m["read_result"]
 
     @tool(key="text", settle=0)
-    def send(text: str) -> str:
+    def send(text: str) -> list:
         """Write."""
         if text == "lost":
             raise ConnectionError
-        return m["result"]
+        return [m["result"], File(PDF + m["returned_file"].encode()), Image(PNG + m["returned_image"].encode())]
 
     @tool(key="text", effect="transactional")
     def keep(text: str) -> str:
@@ -134,12 +154,15 @@ def plant(rig, folder, **masking):
     engine = rig.open(rig.agent(*tools, answer=Answer, validator=validator, max_turns=50, **masking))
     rig.server.inject(Fault.http(500, "server_error", m["api_error"]))
     given = {"context": {"a": m["context"]}, "metadata": {"b": m["metadata"]}, "instructions": m["instructions"]}
-    engine.run("clerk", m["input"], id="t", **given)
+    (document := folder / "given.pdf").write_bytes(PDF + m["given_file"].encode())
+    (picture := folder / "given.png").write_bytes(PNG + m["given_image"].encode())
+    engine.run("clerk", m["input"], id="t", files=[document, picture], **given)
     engine.approve("t", arguments={"text": m["edit"]}, reason=m["approval_reason"])
     engine.wait("t")
     engine.deny("t", message=m["told"], reason=m["denial_reason"])
     engine.resolve(engine.wait("t").blocked.operation_id, applied=m["applied"], reason=m["resolve_reason"])
-    for outcome in {"result": m["delivered"]}, {"error": ToolError("NO", m["delivered_error"])}:
+    delivered = [m["delivered"], File(PDF + m["delivered_file"].encode())]
+    for outcome in {"result": delivered}, {"error": ToolError("NO", m["delivered_error"])}:
         engine.resume()
         engine.deliver(engine.get("t").calls[-1].operation_id, **outcome, reason=m["delivery_reason"])
     assert engine.wait("t").status == "failed"
@@ -194,7 +217,8 @@ def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):
         stored = "\n".join(rig.column("SELECT content FROM workflow_steps WHERE content IS NOT NULL"))
         sent = repr(rig.requests)
         for_people = {"exception", "api_error", "refusal", *(place for place in PLACES if place.endswith("_reason"))}
-        assert {place for place in PLACES if MARKERS[place] not in sent + stored} <= for_people
+        planted = markers_in(sent + stored)
+        assert {place for place in PLACES if MARKERS[place] not in planted} <= for_people
         shown = {
             **everything_shown(rig),
             **every_page(rig.url),
@@ -206,9 +230,84 @@ def test_no_marker_is_shown_anywhere(log_url, tmp_path, masking, spans, caplog):
         assert all(shown[name] for name in ("spans", "log lines", "out.csv"))
         assert "Row ***" in shown["out.xlsx"]
         assert any("***" in text for name, text in shown.items() if str(name).startswith("/task"))
-        assert {name: found for name, text in shown.items() if (found := set(MARKER.findall(text)))} == {}
+        assert {name: found for name, text in shown.items() if (found := markers_in(text))} == {}
         assert engine.verify(seal=seal) == []
 
         rig.clock.advance(1)
         engine.erase(older_than=0, reason="Asked")
-        assert MARKER.findall(rig.everything_stored()) == []
+        assert markers_in(all_rows(rig.url)) == set()
+
+
+def all_rows(url):
+    with connect(url) as connection:
+        return repr([connection.execute(table.select()).all() for table in metadata.tables.values()])
+
+
+def on_disk(rig):
+    """The bytes of the log's files, or on Postgres those of its tables and indexes."""
+    if rig.url.startswith("sqlite"):
+        path = rig.url.removeprefix("sqlite:///")
+        # Read by another process: closing a file here would drop this process's SQLite locks on it.
+        return subprocess.run(["cat", path, f"{path}-wal"], capture_output=True, check=True).stdout.decode("latin-1")
+    rig.query("CHECKPOINT")
+    files = rig.column("""
+        SELECT pg_read_binary_file(pg_relation_filepath(f.oid)) FROM pg_class c
+        JOIN pg_class f ON f.oid IN (c.oid, c.reltoastrelid)
+        WHERE c.relname LIKE 'workflow%' AND c.relkind IN ('r', 'i') AND pg_table_is_visible(c.oid)""")
+    return b" ".join(files).decode("latin-1")
+
+
+def vacuum_as_the_manual_says(url):
+    page = (Path(__file__).parents[3] / "docs/sensitive-data.md").read_text()
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(re.search(r"```sql\n(VACUUM.*?)```", page, re.DOTALL)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["erase", "prune"])
+def test_no_marker_outlasts_its_task_in_a_copy_on_the_disk_or_at_the_provider(log_url, tmp_path, how):
+    m = MARKERS
+
+    @tool(key="order")
+    def scan(order: str) -> list:
+        """Write, and return a file."""
+        return [m["copied_result"], File(PDF + m["returned_file"].encode())]
+
+    def model(turn):
+        return (
+            call("scan", order="1")
+            if not turn.outputs
+            else say(m["job_answer"] if m["job_input"] in str(turn) else "done")
+        )
+
+    def remove():
+        found = engine.erase(where={"context.user": "ann"}) if how == "erase" else engine.prune(older_than=50)
+        return {each.task_id: each.outcome for each in found}
+
+    def at_the_provider():
+        return markers_in(b" ".join(rig.server.batch_api.files.values()).decode())
+
+    with Rig(log_url, model) as rig:
+        engine = rig.open(rig.agent(scan, name="nightly", delivery="batch"), rig.agent(scan))
+        (picture := tmp_path / "given.png").write_bytes(PNG + m["given_image"].encode())
+        rig.server.inject(Fault.http(401, code="invalid_api_key"), on="retrieve_job")
+        for id in "done", "cancelled":
+            engine.submit("nightly", m["job_input"], id=id, files=[picture], context={"user": "ann"})
+        engine.resume()
+        engine.cancel("cancelled")
+        rig.clock.advance(100)
+        assert (set(remove().values()) <= {"refused", "kept"}, len(at_the_provider())) == (True, 2)
+
+        engine.work(until_idle=True)
+        rig.clock.advance(100)
+        assert codes(engine.run("clerk", "Scan", id="copy")) == ["replayed"]
+        everything = {
+            m[place] for place in ("job_input", "job_answer", "given_image", "copied_result", "returned_file")
+        }
+        assert markers_in(all_rows(rig.url)) == everything and m["copied_result"] in markers_in(on_disk(rig))
+
+        assert remove() == {"done": f"{how}d", "cancelled": f"{how}d", "copy": "erased_copy"}
+        if not rig.url.startswith("sqlite"):
+            vacuum_as_the_manual_says(rig.url)
+        assert [markers_in(all_rows(rig.url)), markers_in(on_disk(rig)), at_the_provider()] == [set()] * 3
+        assert engine.verify() == []
