@@ -13,7 +13,7 @@ from tests.support.log import error_of
 from tests.support.rig import Rig, turns
 from tests.support.sql import connect
 from workflow import Operator, ToolError
-from workflow.audit.seal.digests import DIGEST_CHARS, SEALED
+from workflow.audit.seal.digests import DIGEST_CHARS, SEALED, TaskDigests
 from workflow.database.guards import restore_guards
 from workflow.database.tables import events, operations, steps, tasks
 from workflow.testing import call, say
@@ -201,7 +201,7 @@ def test_a_seal_of_a_sensitive_value_confirms_no_guess_at_it(sqlite_rig, tmp_pat
     sqlite_rig.engine(pay).submit("clerk", turns(CARD), id="b")
     sqlite_rig.output("seal", "--output", tmp_path / "seal")
     one, other = json.loads((tmp_path / "seal").read_text().splitlines()[1])["rows"]
-    assert one[-1][0][DIGEST_CHARS:] != other[-1][0][DIGEST_CHARS:]
+    assert TaskDigests(*one).steps[0][DIGEST_CHARS:] != TaskDigests(*other).steps[0][DIGEST_CHARS:]
 
 
 @only_on("sqlite", "own_history")

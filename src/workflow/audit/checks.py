@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workflow.common.codes import FINISHED, AttemptOutcome, Decision, Status, Verdict
+from workflow.features.batches.adopting import ADOPT
 from workflow.features.masking.hidden_values import only_hides, only_masks
 from workflow.features.masking.remasking import Shown, first_shown, first_shown_cell
 from workflow.features.retention.erasing import ERASE
@@ -49,6 +50,7 @@ _, _STARTED, _SUCCEEDED, _FAILED, _UNKNOWN, _PENDING = OperationStatus
 _SLACK_SECONDS = 1.0
 _SETTLED = (OperationStatus.SUCCEEDED, OperationStatus.FAILED)
 _OF_A_SETTLEMENT = ("settled_at", "settled_by", "output_seq", "result", "masked_result", "context_read")
+_ALWAYS_STEPS = (Decision.APPROVE, Decision.DENY, Decision.CANCEL, Decision.RETRY)
 _SETTLERS = {LATE_SUCCESS: BY_LATE_RESULT, DELIVER: BY_DELIVERY}
 
 
@@ -111,7 +113,10 @@ class TaskCheck:
         shown = _ShownCheck(self._row, self._decoded, self._state, self._events, self._operation_events)
         yield from shown.breaches(self._operations, masked_again)
         for event in self._events:
-            if event.action == LATE_SUCCESS and event.status == CONTRADICTION:
+            if event.action in _ALWAYS_STEPS:
+                message = f"Event {event.id} logs the decision {event.action}, which only a step can."
+                yield Breach("decision", self._row.id, message, None, event.operation_id)
+            elif event.action == LATE_SUCCESS and event.status == CONTRADICTION:
                 message = f"Attempt {event.attempt} succeeded after it was ruled out. Check for a repeated effect."
                 yield Breach("contradiction", self._row.id, message, None, event.operation_id)
 
@@ -153,6 +158,11 @@ class TaskCheck:
                     )
         elif step.kind in ENDS_REQUEST and state.request is None:
             yield self._breach("no_start", f"A {step.kind} step has no request before it.", step)
+        elif (step.kind, step.name) == (Kind.DECISION, Decision.APPROVE):
+            # An edit is stored between the block and its approval.
+            before = (each for each in reversed(self._steps[: step.seq - 1]) if each.kind != Kind.CALL_EDITED)
+            if step.call_id not in state.open_calls or next(before, step).kind != Kind.BLOCKED:
+                yield self._breach("decision", "The task was not waiting for this approval.", step)
         elif call is None:
             return
         elif step.kind in CALLS:
@@ -365,7 +375,8 @@ class _ShownCheck:
         implied: dict[str, object] = {}
         if isinstance(first, typed.Submitted):
             link = typed.link_of(self._steps)
-            implied = {"created_at": first.at, "batch": first.batch, "thread": first.thread}
+            joined = next((event.status for event in self._events if event.action == ADOPT), None)
+            implied = {"created_at": first.at, "batch": first.batch or joined, "thread": first.thread}
             implied["parent_id"] = link.parent[0] if link and link.parent else None
         if row.finished_at is not None and state.status in FINISHED and state.halt:
             implied["finished_at"] = state.halt.at

@@ -93,7 +93,9 @@ class Log:
         parent = None
         for task_id, earlier in self.ancestors:
             parent = fold(task_id, earlier, parent)
-        return fold(self.row.id, self.steps[:through_seq], parent)
+        state = fold(self.row.id, self.steps[:through_seq], parent)
+        state.batch = state.batch or self.row.batch  # it may have joined one after it was submitted
+        return state
 
 
 def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:

@@ -4,12 +4,13 @@ It relies on the checks that `verify` makes anyway: that an erasure or a pruning
 that a row which has moved on fits its steps.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
 from workflow.audit.checks import Breach
+from workflow.audit.seal.additions import EarlierDecisions, LaterMasks, UndoMarks
 from workflow.audit.seal.digests import (
     DIGEST_CHARS,
     NO_WORDS,
@@ -30,28 +31,45 @@ from workflow.store.tasks import TaskRow, read_rows
 
 CHANGED, REMOVED = "changed", "removed"
 
+_KINDS: dict[Table, Callable[..., Any]] = {tasks: TaskDigests, events: EventDigests, operations: OperationDigests}
+
 
 class Comparison:
     """The changes since a seal. Iterate over it for them, as breaches.
 
-    The counts are of the sealed tasks that were erased or pruned since.
+    The counts are of the sealed tasks that were erased, pruned or further masked since.
     """
 
     def __init__(self, database: Database, seal: SealFile) -> None:
         self._database, self.seal = database, seal
         self._digests = Digests(seal.header["columns"])
         self.erased = self.pruned = 0
+        self.masked: set[str] = set()  # their ids
+        self._moved_on: list[str] = []  # the operations that have a later version
 
     def __iter__(self) -> Iterator[Breach]:
         self.erased = self.pruned = 0
+        self.masked, self._moved_on = set(), []
         with snapshots(self._database) as engine:
             with snapshot(engine) as connection:
                 found = list(self._of_the_log(connection))
+                decisions = EarlierDecisions(connection, self.seal.sealed_at)
             yield from found
             for name, sealed in self.seal.pages():
                 with snapshot(engine) as connection:
                     found = list(self._page(connection, metadata.tables[name], sealed))
                 yield from found
+                for row in sealed:
+                    if name == tasks.name:
+                        decisions.found_task(*row[:2])
+                    elif name == events.name:
+                        decisions.found_event(row[0])
+            yield from decisions.backdated()
+            with snapshot(engine) as connection:
+                masks, marks = LaterMasks(connection), UndoMarks(connection)
+                found = [breach for id in sorted(self.masked) for breach in masks.unexplained(id)]
+                found += [breach for id in self._moved_on for breach in marks.unexplained(id)]
+            yield from found
 
     def _of_the_log(self, connection: Connection) -> Iterator[Breach]:
         header, (worded_by, found) = self.seal.header, views(connection)
@@ -69,17 +87,18 @@ class Comparison:
 
     def _page(self, connection: Connection, table: Table, sealed: Sequence[Sequence[Any]]) -> Iterator[Breach]:
         found = {row[0]: row for row in self._digests.rows(connection, table, [row[0] for row in sealed])}
-        differing = [(then, now) for then in sealed if (now := found.get(then[0])) is None or list(now) != then]
+        kind: Callable[..., Any] = _KINDS.get(table, lambda *row: row)
+        differing = [(then, now) for row in sealed if (now := found.get(row[0])) != (then := kind(*row))]
         if table is tasks:
             for then, now in differing:
-                yield from self._task(connection, TaskDigests(*then), now)
+                yield from self._task(connection, then, now)
         elif table is operations or table is events:
             owners = read_rows(connection, list({then[1] for then, _ in differing if then[1]}))
             for then, now in differing:
                 if table is events:
-                    yield from _event(EventDigests(*then), now, owners.get(then[1]))
+                    yield from self._event(then, now, owners.get(then[1]))
                 else:
-                    yield from _operation(connection, OperationDigests(*then), now, owners.get(then[1]))
+                    yield from self._operation(connection, then, now, owners.get(then[1]))
         else:
             for then, now in differing:
                 yield Breach(CHANGED if now else REMOVED, None, f"The row {then[0]} of {table.name} {_how(now)}.")
@@ -93,8 +112,14 @@ class Comparison:
         self.pruned += is_pruned
         self.erased += is_erased and not is_pruned
         has_moved_on = now.last_seq > then.last_seq and then.erased_at is None
+        if now.later_masks not in (None, then.later_masks):
+            self.masked.add(then.id)
+        # An unfinished task may join a batch, and `verify` checks that this was logged.
+        is_same_submission = now.submission == then.submission or (
+            then.ending is None and self._digests.submission_with_no_batch(connection, then.id) == then.submission
+        )
         if (
-            now.submission != then.submission
+            not is_same_submission
             or not (is_erased or (now.erased_at == then.erased_at and (is_pruned or now.erasable == then.erasable)))
             or not (is_pruned or now.prune_id == then.prune_id)
             or not (has_moved_on or (now.last_seq == then.last_seq and then.ending in (None, now.ending)))
@@ -113,23 +138,29 @@ class Comparison:
             ):
                 yield Breach(CHANGED, then.id, "The step's content has changed.", seq)
 
+    def _event(self, then: EventDigests, now: EventDigests | None, task: TaskRow | None) -> Iterator[Breach]:
+        if now is None:
+            is_explained = task is not None and task.prune_id is not None
+        else:
+            is_erased = task is not None and task.erased_at is not None and then.action != "erase"
+            is_explained = now.kept == then.kept and (now.words == then.words or (is_erased and now.words == NO_WORDS))
+            if then.task_id and now.later_masks not in (None, then.later_masks):
+                self.masked.add(then.task_id)
+        if not is_explained:
+            message = f"The {then.action} that was logged as event {then.id} {_how(now)}."
+            yield Breach(CHANGED if now else REMOVED, then.task_id, message, None, then.operation_id)
 
-def _event(then: EventDigests, now: EventDigests | None, task: TaskRow | None) -> Iterator[Breach]:
-    if now is None:
-        is_explained = task is not None and task.prune_id is not None
-    else:
-        is_erased = task is not None and task.erased_at is not None and then.action != "erase"
-        is_explained = now.kept == then.kept and is_erased and now.words == NO_WORDS
-    if not is_explained:
-        message = f"The {then.action} that was logged as event {then.id} {_how(now)}."
-        yield Breach(CHANGED if now else REMOVED, then.task_id, message, None, then.operation_id)
-
-
-def _operation(
-    connection: Connection, then: OperationDigests, now: OperationDigests | None, task: TaskRow | None
-) -> Iterator[Breach]:
-    if now is None or not _follows(connection, then, now, task):
-        yield Breach(CHANGED if now else REMOVED, then.task_id or None, f"The operation {_how(now)}.", None, then.id)
+    def _operation(
+        self, connection: Connection, then: OperationDigests, now: OperationDigests | None, task: TaskRow | None
+    ) -> Iterator[Breach]:
+        if now is None or not _follows(connection, then, now, task):
+            message = f"The operation {_how(now)}."
+            yield Breach(CHANGED if now else REMOVED, then.task_id or None, message, None, then.id)
+            return
+        if now.version > then.version:
+            self._moved_on.append(then.id)
+        if then.success and now.shown not in (NO_WORDS, then.shown):
+            self.masked.add(then.task_id)
 
 
 def _follows(connection: Connection, then: OperationDigests, now: OperationDigests, task: TaskRow | None) -> bool:

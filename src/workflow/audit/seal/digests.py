@@ -72,6 +72,7 @@ class TaskDigests(NamedTuple):
     erasable: str
     ending: str | None  # the rest of the row, once nothing is left to run
     steps: list[str]  # for each, the digest of what is kept and then that of its words
+    later_masks: str | None = None  # release 0.2.0 sealed none
 
 
 class EventDigests(NamedTuple):
@@ -81,6 +82,7 @@ class EventDigests(NamedTuple):
     action: str
     kept: str
     words: str
+    later_masks: str | None = None
 
 
 class OperationDigests(NamedTuple):
@@ -127,13 +129,15 @@ class Digests:
 
     def _tasks(self, connection: Connection, ids: Sequence[str]) -> Iterator[TaskDigests]:
         rows = {row.id: row for row in connection.execute(select(tasks).where(tasks.c.id.in_(ids))).all()}
-        found = dict[str, list[str]]()
+        found, later_masks = dict[str, list[str]](), dict[str, str | None]()
         query = self._with_words(steps).where(steps.c.task_id.in_(ids)).order_by(steps.c.task_id, steps.c.seq)
         stored = streamed(connection, query)
         place = list(query.selected_columns).index(steps.c.task_id)
         for task_id, group in groupby(stored, itemgetter(place)):
             salt = rows[task_id].salt if task_id in rows else None
-            found[task_id] = [_short(ascii(row[5:])) + _words(salt, *row[:5]) for row in group]
+            own = list(group)
+            found[task_id] = [_short(ascii(row[5:])) + _words(salt, *row[:5]) for row in own]
+            later_masks[task_id] = _later_masks(salt, [row[4] for row in own])
         fixed = [name for name in self._columns[tasks.name] if name in _OF_A_SUBMISSION]
         rest = [name for name in self._columns[tasks.name] if name not in (*fixed, *_OF_AN_ERASURE)]
         of_fixed, of_rest = _digest_of(tasks, fixed), _digest_of(tasks, rest)
@@ -143,14 +147,21 @@ class Digests:
             is_over = row.finished_at is not None and row.due_at is None and row.worker is None
             submitted = of_fixed(row) if row.thread is None else of_fixed_in_a_thread(row)
             parts = submitted, digest(row.fingerprint, row.salt), of_rest(row) if is_over else None
-            yield TaskDigests(row.id, row.last_seq, row.erased_at, row.prune_id, *parts, found.get(row.id, []))
+            of_steps = found.get(row.id, []), later_masks.get(row.id)
+            yield TaskDigests(row.id, row.last_seq, row.erased_at, row.prune_id, *parts, *of_steps)
+
+    def submission_with_no_batch(self, connection: Connection, task_id: str) -> str:
+        """What `TaskDigests.submission` was before the task joined a batch."""
+        row = connection.execute(select(tasks).where(tasks.c.id == task_id)).one()._asdict() | {"batch": None}
+        return _short(ascii(tuple(row[name] for name in self._columns[tasks.name] if name in _OF_A_SUBMISSION)))
 
     def _events(self, connection: Connection, ids: Sequence[int]) -> Iterator[EventDigests]:
         query = self._with_words(events).add_columns(tasks.c.salt).outerjoin(tasks, tasks.c.id == events.c.task_id)
         for row in connection.execute(query.where(events.c.id.in_(ids))).all():
             # An erasure's own reason outlasts the salt.
             words = _words(None if row.action == "erase" else row.salt, row[0], row[1], row[2], None, row[3])
-            yield EventDigests(row.id, row.task_id, row.operation_id, row.action, digest(row[4:-1]), words)
+            masks = _later_masks(row.salt, [row.first_shown])
+            yield EventDigests(row.id, row.task_id, row.operation_id, row.action, digest(row[4:-1]), words, masks)
 
     def _operations(self, connection: Connection, ids: Sequence[str]) -> Iterator[OperationDigests]:
         query = select(operations, tasks.c.salt).outerjoin(tasks, tasks.c.id == operations.c.task_id)
@@ -188,6 +199,11 @@ def _digest_of(table: Table, names: Sequence[str]) -> Callable[[Any], str]:
     """A function that hashes the named columns of a row, which must begin with all of the table's columns."""
     pick = itemgetter(*map(table.c.keys().index, names))
     return lambda row: _short(ascii(pick(row)))
+
+
+def _later_masks(salt: str | None, cells: Sequence[str | None]) -> str | None:
+    """The digest of the rows' `first_shown`, each of which changes with every mask that is added."""
+    return digest(salt, *filter(None, cells)) if any(cells) else None
 
 
 def _words(salt: str | None, content: object, masked: object, message: object, trace: object, cell: str | None) -> str:

@@ -67,6 +67,11 @@ class SealFile:
         self.path = path
         self.header, self.digest = self._checked()
 
+    @property
+    def sealed_at(self) -> float:
+        """When its first page was read, in Unix seconds."""
+        return datetime.fromisoformat(self.header["sealed_at"]).timestamp()
+
     def pages(self) -> Iterator[tuple[str, list[Any]]]:
         """Each page's table, and the digests of its rows."""
         for entry in map(json.loads, self._lines()):

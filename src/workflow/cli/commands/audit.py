@@ -185,6 +185,7 @@ def _verify_log(seal: Path | None, db: str | None, as_json: bool) -> None:
             say_json(asdict(breach)) if as_json else say(_one_line(f"{breach.code}: {place}: {breach.message}"))
     if comparison:
         since = f"Since then, erased: {comparison.erased:,}. Pruned: {comparison.pruned:,}."
+        since += f" Masked further: {len(comparison.masked):,}."
         note(_one_line(f"Sealed at {comparison.seal.header['sealed_at']}. {since} Digest: {comparison.seal.digest}"))
     note(f"Tasks: {verification.tasks:,}. Steps: {verification.steps:,}. Breaches: {count:,}.")
     if count:
