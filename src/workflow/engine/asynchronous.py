@@ -1,6 +1,7 @@
 """`AsyncEngine`: runs tasks on the caller's event loop."""
 
 import asyncio
+import builtins
 import inspect
 import logging
 import os
@@ -122,7 +123,7 @@ class AsyncEngine:
         reason: str | None = None,
         dry_run: bool = False,
         forget: bool = False,
-    ) -> list[str]:
+    ) -> builtins.list[str]:
         """Let an agent run after its keyed tools changed, and carry their operations over. Returns the changes.
 
         Raises DecisionRefused if some cannot be carried over, unless `forget` allows their effects to repeat.
@@ -199,7 +200,7 @@ class AsyncEngine:
         concurrency: int = DEFAULT_CONCURRENCY,
         token_budget: int | None = None,
         **filters: Unpack[Filters],
-    ) -> list[Task]:
+    ) -> builtins.list[Task]:
         """Carry on the named tasks, or every unfinished task of these agents that no live worker holds."""
         tasks = self.resuming(ids, concurrency=concurrency, token_budget=token_budget, **filters)
         return sorted([task async for task in tasks], key=lambda task: (task.created_at, task.id))
@@ -237,7 +238,7 @@ class AsyncEngine:
         for task in await self.get_many(finished):
             yield task
 
-    async def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> list[Forecast]:
+    async def forecast(self, ids: Sequence[str] | None = None, **filters: Unpack[Filters]) -> builtins.list[Forecast]:
         """What `resume` would do. Changes nothing."""
         return await helper_threads.call(lambda: list(self.app.forecast(ids, filters)))
 
