@@ -63,9 +63,8 @@ def test_a_budget_binds_every_process_and_is_passed_only_by_what_is_in_flight(ri
     assert {task.status for task in engine.resume()} == {"queued"}
     assert (engine.last_stop.code, len(rig.requests)) == (code, batch.cost + 1)
     again = engine.batch("clerk", rows(20), name="march")
-    if code == "COST_LIMIT":
-        assert (again.stop.code, again.tokens) == (code, 0)
-        again = engine.batch("clerk", rows(20), name="march", max_cost=20)
+    assert (again.stop.code, again.tokens) == (code, 0)
+    again = engine.batch("clerk", rows(20), name="march", **{name: 4 * value for name, value in limit.items()})
     assert (again.counts, again.cost, again.stop) == ({"completed": 20}, 20, None)
     assert engine.batches()[0].status == "finished"
 

@@ -218,7 +218,7 @@ def test_a_runs_token_budget_stops_it_with_every_paid_response_kept(shop, rows):
         stopped = engine.batch(support, rows(12), concurrency=2, token_budget=500)
         assert (stopped.stop.code, stopped.failures) == ("TOKEN_LIMIT", {})
         assert 500 <= stopped.tokens <= 600
-        assert engine.batch(support, rows(12)).counts == {"completed": 12}
+        assert engine.batch(support, rows(12), lift_limits=True).counts == {"completed": 12}
     assert len(shop.server.requests) == 24
 
 
