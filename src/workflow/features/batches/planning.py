@@ -318,9 +318,10 @@ class RunPlanner:
         said = f"the id {quoted(task.id)} belongs to a task with another {what}. Put the row back as it was."
         if ignoring := self._ignore_options(columns):
             said += f" If the change does not matter, add {ignoring}."
-        if not task.finished_at and task.batch and task.batch != self._batch.name:
-            said += f" To correct a row of that batch before it starts, give --name {quoted(task.batch)}."
-        elif can_redo or ((task.last_seq == 1 or is_held(task)) and columns and "tenant" not in columns):
+        could_be_replaced = task.batch and (task.last_seq == 1 or is_held(task)) and columns and "tenant" not in columns
+        if could_be_replaced and task.batch != self._batch.name:
+            said += f" To correct a row of that batch before it starts, give --name {quoted(str(task.batch))}."
+        elif can_redo or could_be_replaced:
             said += f" To {'ask the model again' if can_redo else 'replace it'}, add --redo-changed."
         return f"{said} If it is new work, give it a new id or the job a --prefix."
 

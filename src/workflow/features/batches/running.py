@@ -11,12 +11,13 @@ from functools import partial
 
 from workflow.common.codes import FINISHED, Status
 from workflow.common.defaults import DEFAULT_CONCURRENCY
-from workflow.common.errors import Command, DefinitionError, InputError
+from workflow.common.errors import DefinitionError, InputError
 from workflow.common.text import MAX_NAME_CHARS
 from workflow.common.threads import helper_threads
 from workflow.database import schema
 from workflow.database.store import Store
 from workflow.features.batches import named_batches
+from workflow.features.batches.adopting import adopt
 from workflow.features.batches.batch_file import BatchFile
 from workflow.features.batches.named_batches import BatchRow, BatchSettings
 from workflow.features.batches.summary import BatchProgress, BatchSummary
@@ -111,21 +112,20 @@ async def open_batch(resources: Resources, file: BatchFile, settings: BatchSetti
         (await resources.prepared(file.agent.name)).require_price("--max-cost", store.clock.now())
     if settings.max_cost is not None or settings.delivery == "batch":
         await helper_threads.call(_refuse_tasks_of_other_batches, store, file, settings.name)
-    return await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))
+    batch = await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))
+    if file.plan.within.new < file.plan.within.rows:
+        await helper_threads.call(adopt, store, file.pages(store), settings.name)
+    return batch
 
 
 def _refuse_tasks_of_other_batches(store: Store, file: BatchFile, name: str) -> None:
     """Raise InputError if a row's unfinished task is outside this batch, whose limits would then not bind it."""
     for page in file.pages(store):
-        if row := next((row for row in page if row.batch != name and not row.is_over), None):
-            whose = f"the batch {row.batch}" if row.batch else "no batch"
-            problem = (
-                f"The unfinished task {row.id} belongs to {whose}, so this one's --max-cost and --delivery would not "
-                "apply to it. Nothing was run."
+        if row := next((row for row in page if row.batch not in (None, name) and not row.is_over), None):
+            raise InputError(
+                f"The unfinished task {row.id} belongs to the batch {row.batch}, so this one's --max-cost and "
+                f"--delivery would not apply to it. Nothing was run. Give the --name {row.batch}."
             )
-            if row.batch:
-                raise InputError(problem, f"Give the --name {row.batch}.")
-            raise InputError(problem, "Finish it first:", Command("resume"))
 
 
 async def _run_rows(
