@@ -14,7 +14,7 @@ from tenacity import Retrying, stop_after_attempt
 
 from tests.chaos import app
 from tests.chaos.fleet import Fleet
-from tests.support.backups import Backup
+from tests.support.backups import Backup, postgres_tool, sqlite_backup
 from tests.support.postgres import Postgres
 from tests.support.sql import column, query
 from workflow import AsyncEngine, Operator, Task
@@ -25,7 +25,7 @@ FREEZE_SECONDS = (app.LEASE_SECONDS * 1.25, app.LEASE_SECONDS * 2.5)
 # Nothing waits this long for a reason, so a run that makes no progress for this long is stuck.
 STUCK_SECONDS = 120.0
 FAULTS = ("repeated_effects", "lost_effects", "wrong_answers", "unfinished", "rejected_requests", "log_breaches")
-FAULTS += ("false_alarms", "started_before_the_rewind_was_seen")
+FAULTS += ("false_alarms", "started_before_the_rewind_was_seen", "blocked_despite_the_damaged_log")
 
 Plan = list[dict[str, str]]
 
@@ -36,6 +36,11 @@ _INSIDE_A_SIDE_EFFECT = """
 _STARTS_SINCE = (
     "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_started' AND operation_id IS NOT NULL AND at > :at"
 )
+_BLOCKED_BY_THE_RESTORE = """
+    SELECT count(*) FROM workflow_tasks t WHERE t.status = 'blocked' AND NOT EXISTS (
+        SELECT 1 FROM workflow_steps s
+        WHERE s.task_id = t.id AND s.kind = 'tool_finished' AND s.status IN ('interrupted', 'timeout'))
+"""
 _EVIDENCE = {
     "takeovers": "SELECT count(*) FROM workflow_steps WHERE kind = 'resumed' AND status = 'crash'",
     "attempts_cut_off": "SELECT count(*) FROM workflow_steps WHERE kind = 'tool_finished' AND status = 'interrupted'",
@@ -73,7 +78,9 @@ class Storm:
         self.false_alarms = 0
         self.blows: Counter[str] = Counter(sigkills=0, sigstops=0, postgres_restarts=0)
 
-    async def run(self, tasks: int, signals: int, restarts: int, workers: int, *, restore: bool) -> dict[str, Any]:
+    async def run(
+        self, tasks: int, signals: int, restarts: int, workers: int, *, restore: bool, from_log: bool
+    ) -> dict[str, Any]:
         began, plan = time.monotonic(), plan_tasks(tasks, self.chance)
         restart_waves = self.chance.sample(range(signals), restarts)
         kills = self.chance.sample(range(signals), signals // 2)
@@ -83,7 +90,7 @@ class Storm:
         ]
         query(self.database, app.POSTINGS)
         first_half = waves[: signals // 2] if restore else []
-        restored = await self._until_the_restore(plan, first_half, workers) if restore else {}
+        restored = await self._until_the_restore(plan, first_half, workers, from_log) if restore else {}
         async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
             with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
                 for wave in first_half:
@@ -102,6 +109,8 @@ class Storm:
         verdict = (
             self._judge(plan, found) | {"log_breaches": len(breaches), "false_alarms": self.false_alarms} | restored
         )
+        if from_log:
+            verdict["blocked_despite_the_damaged_log"] = column(self.database, _BLOCKED_BY_THE_RESTORE)[0]
         evidence = {name: column(self.database, statement)[0] for name, statement in _EVIDENCE.items()}
         seconds = round(time.monotonic() - began)
         return {"tasks": tasks, **self.blows, **verdict, **evidence, "seconds": seconds}
@@ -120,8 +129,11 @@ class Storm:
             if (sent := self.blows["sigkills"] + self.blows["sigstops"]) % 10 == 0:
                 print(f"{wave.numbers.stop} tasks submitted, {sent} signals sent", file=sys.stderr)
 
-    async def _until_the_restore(self, plan: Plan, waves: list[Wave], workers: int) -> dict[str, int]:
-        """The backup is taken half way through these waves, and restored in place while the workers run."""
+    async def _until_the_restore(self, plan: Plan, waves: list[Wave], workers: int, from_log: bool) -> dict[str, int]:
+        """The backup is taken half way through these waves, and restored in place.
+
+        The workers run on meanwhile, unless the damaged log is to be kept. Then they are all killed first.
+        """
         async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
             with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
                 await self._weather(engine, fleet, plan, waves[: len(waves) // 2])
@@ -130,13 +142,34 @@ class Storm:
                 await self._weather(engine, fleet, plan, waves[len(waves) // 2 :])
                 self.false_alarms += bool((await engine.stats()).rewound)
                 lost = column(self.database, _STARTS_SINCE, at=backed_up_at)[0]
-                # The restore can lose a deadlock with a worker.
-                await asyncio.to_thread(Retrying(stop=stop_after_attempt(20), reraise=True), backup.restore)
-                await fleet.until_rewound(STUCK_SECONDS)
+                if not from_log:
+                    # The restore can lose a deadlock with a worker.
+                    await asyncio.to_thread(Retrying(stop=stop_after_attempt(20), reraise=True), backup.restore)
+                    await fleet.until_rewound(STUCK_SECONDS)
+        if from_log:
+            return {"attempts_forgotten": lost} | await asyncio.to_thread(self._restore_and_copy, backup)
         unnoticed = column(self.database, _STARTS_SINCE, at=backed_up_at)[0]
         with Operator(self.database) as operator:
             operator.recover(carefully=True, by="chaos")
         return {"attempts_forgotten": lost, "started_before_the_rewind_was_seen": unnoticed}
+
+    def _restore_and_copy(self, backup: Backup) -> dict[str, int]:
+        if self.postgres:
+            damaged = self.postgres.create_database()
+            (folder := self.ledger.folder / "damaged").mkdir()
+            postgres_tool(
+                "pg_restore", "--clean", "--if-exists", f"--dbname={damaged}", Backup(self.database, folder).file
+            )
+        else:
+            sqlite_backup(backup.path, path := self.ledger.folder / "damaged.db")
+            damaged = f"sqlite:///{path}"
+        backup.restore()
+        with Operator(self.database) as operator:
+            agents = [app.build_agent(self.ledger)]
+            taken = operator.recover(from_log=damaged, agents=agents, nothing_lost=True, by="chaos")
+        if taken.findings:
+            raise SystemExit(f"The recovery had findings: {taken.findings}")
+        return {"tasks_copied": taken.tasks, "writes_made_again": taken.writes}
 
     async def _until(self, engine: AsyncEngine, fleet: Fleet, statuses: list[str], *, at_most: int) -> bool:
         """False if it gave up on tasks that are stuck, which the report then counts as unfinished."""

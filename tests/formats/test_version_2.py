@@ -105,6 +105,7 @@ def test_the_dump_has_every_table_and_state(log):
     assert found("code", "tasks", "status = 'blocked'") == set(BlockReason) - {
         BlockReason.JOB_LOST,
         BlockReason.ROW_WITHDRAWN,
+        BlockReason.FORKED,
         BlockReason.REPEAT,
         BlockReason.MODEL_DOWN,
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.simulation.environment import Environment
 from tests.simulation.shrinking import MAX_REPLAYS, shrink
-from tests.simulation.stories import GROUPS, play, play_seed
+from tests.simulation.stories import play, play_seed
 from tests.support.postgres import Postgres
 
 
@@ -23,7 +23,6 @@ def parse_arguments():
     add("--seconds", type=float, default=60, help="how long to search, before shrinking; 0 plays one story")
     add("--seed", type=int, default=0, help="that of the first story; each later story takes the next")
     add("--database", choices=["sqlite", "postgres"], default="sqlite")
-    add("--with", dest="groups", action="append", choices=GROUPS, default=[], help="also draw this group's moves")
     add("--only", default="", metavar="REGEX", help="shrink only the failures whose titles match")
     add("--max-replays", type=int, default=MAX_REPLAYS, help="for shrinking one failure")
     add("--patience", type=float, default=10, help="the seconds after which a move has hung")
@@ -36,7 +35,7 @@ def search(environment, options):
     """Returns whether any story failed."""
     began, first, counts = time.monotonic(), {}, Counter()
     for seed in itertools.count(options.seed):
-        playback = play_seed(environment, seed, options.groups)
+        playback = play_seed(environment, seed)
         seconds = round(time.monotonic() - began, 1)
         counts.update(playback.failures.keys())
         for title in playback.failures.keys() - first.keys():
@@ -54,7 +53,7 @@ def search(environment, options):
         shrunk = shrink(environment, playback, title, options.max_replays)
         print(shrunk.describe(title), flush=True)
         if options.save:
-            found = {"failure": title, "seed": seed, "with": options.groups, "story": shrunk.story_until(title)}
+            found = {"failure": title, "seed": seed, "story": shrunk.story_until(title)}
             options.save.mkdir(parents=True, exist_ok=True)
             (options.save / f"{re.sub(r'[^a-zA-Z]+', '-', title)}.json").write_text(json.dumps(found) + "\n")
     return bool(first)

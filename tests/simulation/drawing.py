@@ -24,22 +24,21 @@ _CRASH_RANGES = (6, 20)
 class Move:
     play: Callable
     weight: float
-    group: str | None
     starts_work: bool
     needs: Callable | None
     drawers: dict
 
 
-def move(weight, group=None, *, starts_work=False, needs=None, **drawers):
+def move(weight, *, starts_work=False, needs=None, **drawers):
     """Registers `function(sim, **arguments)` as a move, with a drawer for each argument.
 
-    The function returns a few words on what happened. A move with a `group` is drawn only if that is switched on.
+    The function returns a few words on what happened.
     One that `starts_work` needs no earlier task, and each story has at least one kind of those.
     One that `needs` something is drawn only while `needs(sim)` holds.
     """
 
     def register(function):
-        MOVES[function.__name__] = Move(function, weight, group, starts_work, needs, drawers)
+        MOVES[function.__name__] = Move(function, weight, starts_work, needs, drawers)
         return function
 
     return register
@@ -56,15 +55,13 @@ class Draw(random.Random):
     worker in between, come far sooner that way than when everything is always possible.
     """
 
-    def __init__(self, seed, groups):
+    def __init__(self, seed):
         super().__init__(seed)
         self.sim, self.story = None, []
         self._weights = {
-            name: each.weight * self.choice([1, 2] if each.group else [0, 1, 1, 3])
-            for name, each in MOVES.items()
-            if each.group in (None, *groups) and not each.starts_work
+            name: each.weight * self.choice([0, 1, 1, 3]) for name, each in MOVES.items() if not each.starts_work
         }
-        starters = [name for name, each in MOVES.items() if each.starts_work and each.group in (None, *groups)]
+        starters = [name for name, each in MOVES.items() if each.starts_work]
         self._starters = self.choices(starters, [MOVES[name].weight for name in starters], k=self.choice([1, 1, 2, 3]))
         self.steps = [self.choice(_MAKERS), *self.sample(_STEPS, self.randint(0, 3))]
         self.steps += [_UNDOS[step] for step in self.steps if step in _UNDOS and self.random() < 0.6]

@@ -20,7 +20,6 @@ from tests.simulation.checks import CHECKS
 from tests.simulation.drawing import MOVES, Draw
 from tests.simulation.simulation import Simulation
 
-GROUPS = sorted({each.group for each in MOVES.values() if each.group})
 _MAX_OUTCOME_CHARS = 110
 
 
@@ -48,8 +47,8 @@ def play(environment, story):
     return _play(environment, lambda sim: story)
 
 
-def play_seed(environment, seed, groups=()):
-    return _play(environment, Draw(seed, groups).moves)
+def play_seed(environment, seed):
+    return _play(environment, Draw(seed).moves)
 
 
 def _play(environment, moves_for):

@@ -35,6 +35,7 @@ def test_stats_gives_every_figure_for_alerts(history):
             "model_down": 0,
             "job_lost": 0,
             "row_withdrawn": 0,
+            "forked": 0,
             "unreadable": 0,
         },
         "unknown_operations": 3,

@@ -81,6 +81,7 @@ class BlockReason(StrEnum):
     MODEL_DOWN = "model_down"
     JOB_LOST = "job_lost"
     ROW_WITHDRAWN = "row_withdrawn"
+    FORKED = "forked"
     UNREADABLE = "unreadable"
 
 

@@ -36,6 +36,19 @@ def add(connection: Connection, table: Table, given: list[Json]) -> None:
             connection.execute(_plain_insert(connection.dialect.name, table), _parameters([*rows]))
 
 
+def put(connection: Connection, table: Table, given: list[Json]) -> None:
+    """Insert these rows, or replace those with their keys."""
+    if given:
+        connection.execute(_upsert(connection.dialect.name, table), _parameters(given))
+
+
+@cache
+def _upsert(dialect: str, table: Table) -> TextClause:
+    keys = ", ".join(each.name for each in table.primary_key)
+    changing = ", ".join(f'"{each.name}" = excluded."{each.name}"' for each in table.c if not each.primary_key)
+    return text(f"{insert(dialect, table)} ON CONFLICT ({keys}) DO UPDATE SET {changing}")
+
+
 def _parameters(given: list[Json]) -> dict[str, str]:
     return {"rows": to_json(given).decode()}
 

@@ -57,15 +57,22 @@ def restore_if_broken(database: Database) -> list[str]:
 
 
 def restore_guards(connection: Connection) -> None:
-    sqlite = connection.dialect.name == "sqlite"
+    drop_guards(connection)
+    make = _migration().sqlite_guards if connection.dialect.name == "sqlite" else _migration().postgres_guards
+    for table in steps, events:
+        for statement in make(table.name, table.c.keys()):
+            connection.execute(text(statement.replace(":", r"\:")))
+
+
+def drop_guards(connection: Connection) -> None:
+    """Call `restore_guards` in the same transaction. On Postgres, only the tables' owner may."""
     for table in steps, events:
         dropped = [f"TRIGGER IF EXISTS {table.name}_no_{change}" for change in ("update", "delete", "replace")]
-        if not sqlite:
+        if connection.dialect.name != "sqlite":
             dropped = [f"TRIGGER IF EXISTS {table.name}_no_{change} ON {table.name}" for change in _POSTGRES_TYPES]
             dropped.append(f"FUNCTION IF EXISTS {table.name}_guard CASCADE")
-        made = (_migration().sqlite_guards if sqlite else _migration().postgres_guards)(table.name, table.c.keys())
-        for statement in (*(f"DROP {each}" for each in dropped), *made):
-            connection.execute(text(statement.replace(":", r"\:")))
+        for each in dropped:
+            connection.execute(text(f"DROP {each}"))
 
 
 def _broken(connection: Connection, table: Table) -> Iterator[str]:

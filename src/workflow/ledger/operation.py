@@ -328,6 +328,11 @@ class Recall:
     result: Result
 
 
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """A transactional tool's writes, which a restore had taken back, were made again."""
+
+
 Event = (
     Start
     | Succeed
@@ -345,6 +350,7 @@ Event = (
     | Abandon
     | Doubt
     | Recall
+    | Rewrite
 )
 
 
@@ -458,6 +464,7 @@ RULES = (
     Rule((NEW, FAILED),              Doubt,         UNKNOWN),
     Rule(UNSETTLED,                  Doubt,         None),
     Rule((NEW, *UNSETTLED, FAILED),  Recall,        SUCCEEDED),
+    Rule((SUCCEEDED,),               Rewrite,       None,      case=ROLLED_BACK),
 )
 # fmt: on
 

@@ -38,6 +38,8 @@ def remedies(need: Need) -> list[Remedy]:
     applied = resolve("if it happened", "--applied", "{}")
     if need.task_has_ended:
         return [applied, resolve("if not", "--failed")]
+    if need.reason is BlockReason.OUTCOME_UNKNOWN and need.attempt == 0:  # it is an earlier outcome that is in doubt
+        return [on_task("once the log is known to be whole", "retry"), give_up]
     # A call that may have taken effect cannot be denied.
     for_good = (
         [applied, resolve("if not", "--failed")] if need.attempt else [on_task("to fail this call", "deny", *call)]
@@ -67,6 +69,7 @@ def remedies(need: Need) -> list[Remedy]:
             give_up,
         ],
         BlockReason.ROW_WITHDRAWN: [on_task("to drop it", "cancel"), on_task("to run it as it was stored", "retry")],
+        BlockReason.FORKED: [give_up, on_task("if it can repeat nothing", "retry")],
         BlockReason.CRASH_LOOP: [on_task("once it is fixed", "retry"), give_up],
     }[need.reason]
 
@@ -81,7 +84,7 @@ def ways_to_deliver(operation_id: str) -> list[Remedy]:
 
 def one_command(need: Need) -> Message:
     """The chief remedy, for places with room for one line."""
-    if need.reason is BlockReason.OUTCOME_UNKNOWN:
+    if need.reason is BlockReason.OUTCOME_UNKNOWN and need.attempt != 0:
         return Message(_resolve(need), "(--applied JSON | --not-applied | --failed)")
     first = remedies(need)[0].command
     # A retry makes any worker look at the task again, and needs no app.

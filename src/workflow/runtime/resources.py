@@ -2,13 +2,9 @@
 
 import asyncio
 import hashlib
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -21,6 +17,7 @@ from workflow.ledger.attempt import Attempts
 from workflow.loop.actions import ToolTerms
 from workflow.responses.prices import Prices, load_published
 from workflow.runtime.deploys import Deploys
+from workflow.runtime.lifespans import Lifespans
 from workflow.runtime.seams import Features
 
 if TYPE_CHECKING:
@@ -101,8 +98,6 @@ def prices_of(agent: Agent, model: str, base_url: str, is_agents_client: bool) -
 
 T = TypeVar("T")
 
-logger = logging.getLogger("workflow")
-
 
 @dataclass(frozen=True, slots=True)
 class PreparedAgent:
@@ -153,16 +148,14 @@ class Resources:
     def __init__(self, store: Store, features: Features, agents: Mapping[str, Agent], rates: Rates) -> None:
         self.store, self.features, self.agents, self.rates = store, features, agents, rates
         self.isolation, self.attempts = Isolation(), Attempts(store)
-        self.deploys = Deploys(store, agents, self._deps_of)
+        self._lifespans = Lifespans()
+        self.deploys = Deploys(store, agents, self._lifespans.deps_of)
         self.on_woken: Callable[[Sequence[str]], None] = lambda _: None
         self.on_close: list[Callable[[], Awaitable[None]]] = []  # awaited once no task is driven
         self._shared: dict[object, Any] = {}
         self._prepared: dict[str, PreparedAgent] = {}
         self._preparing = asyncio.Lock()
         self._default_client: AsyncOpenAI | None = None
-        self._lifespans: list[asyncio.Task[None]] = []
-        self._deps: dict[str, asyncio.Future[Any]] = {}
-        self._closing = asyncio.Event()
 
     def shared(self, kind: Callable[["Resources"], T]) -> T:
         """The one instance of a class in which a feature keeps what it learns across this engine's tasks."""
@@ -187,12 +180,9 @@ class Resources:
         self.attempts.connections.close()
         for close in self.on_close:
             await close()
-        self._closing.set()
         if self._default_client:
             await self._default_client.close()
-        for error in filter(None, await asyncio.gather(*self._lifespans, return_exceptions=True)):
-            # The tasks' outcomes are stored, and this must not pass for one of them.
-            logger.warning("A lifespan failed as it ended: %s: %s", type(error).__name__, error)
+        await self._lifespans.close()
 
     def default_client(self) -> "AsyncOpenAI":
         # Imported late: the SDK takes a second to load, and most commands never need it.
@@ -224,35 +214,5 @@ class Resources:
         for note in self.features.on_register:
             await note(self.store, agent)
         terms = self.deploys.terms_of(agent)
-        return PreparedAgent(agent, routes, fields, digest, sdk_version, await self._deps_of(agent), terms)
-
-    async def _deps_of(self, agent: Agent) -> Any:
-        if agent.lifespan is None:
-            return None
-        entered = self._deps.get(agent.name)
-        if entered is None or (entered.done() and entered.exception()):
-            entered = self._deps[agent.name] = asyncio.get_running_loop().create_future()
-            # One task enters and leaves it, as task groups and cancel scopes inside it require.
-            self._lifespans.append(asyncio.create_task(self._hold_lifespan(agent.name, agent.lifespan, entered)))
-        return await asyncio.shield(entered)
-
-    async def _hold_lifespan(self, name: str, lifespan: Callable[[], Any], entered: "asyncio.Future[Any]") -> None:
-        async with AsyncExitStack() as stack:
-            try:
-                manager = lifespan()
-                if isinstance(manager, AbstractAsyncContextManager):
-                    entered.set_result(await stack.enter_async_context(manager))
-                elif hasattr(manager, "__enter__"):
-                    # One thread enters and leaves it, as a sqlite3 connection requires.
-                    thread = stack.enter_context(ThreadPoolExecutor(1))
-                    in_thread, held = partial(asyncio.get_running_loop().run_in_executor, thread), ExitStack()
-                    stack.push_async_callback(in_thread, held.close)
-                    entered.set_result(await in_thread(held.enter_context, manager))
-                else:
-                    raise TypeError("it gave no context manager; put @contextmanager or @asynccontextmanager on it")
-            except (Exception, SystemExit) as error:
-                failure = DefinitionError(f"The lifespan of agent {name} failed: {type(error).__name__}: {error}")
-                failure.__cause__ = error
-                entered.set_exception(failure)
-                return
-            await self._closing.wait()
+        deps = await self._lifespans.deps_of(agent)
+        return PreparedAgent(agent, routes, fields, digest, sdk_version, deps, terms)

@@ -153,7 +153,8 @@ def test_a_recovery_from_the_damaged_log_brings_back_a_later_change(sqlite_rig, 
     rig.run([payments.tool()], refund("2"))
     told(accepted(rig, payments.tool(key=BOTH)), refund("3"))
     with Operator(restored) as operator:
-        operator.recover(from_log=rig.url, nothing_lost=True)
+        operator.recover(from_log=rig.url)
+        operator.recover(nothing_lost=True)
     with Engine([rig.agent(payments.tool(key=BOTH))], restored) as engine:
         assert told(engine, *map(refund, "123")) == ["replayed"] * 3
 

@@ -7,7 +7,7 @@ from tests.support.backups import refund, refunding
 from tests.support.log import Log
 from tests.support.payments import drop
 from tests.support.rig import codes, turns
-from workflow import Engine, Task, tool
+from workflow import Engine, Operator, Task, tool
 from workflow.testing import say
 
 
@@ -29,7 +29,7 @@ def test_erasures_are_made_again_under_their_first_names(copying, payments):
     assert "2 erasures" in log.output("recover", "--from-log", rig.url)
     assert "private" not in log.everything_stored()
     signed = log.query("SELECT actor, reason FROM workflow_audit_decisions WHERE action = 'erase'")
-    assert signed == [("ada", "Request 12")] * 2
+    assert signed == [("ada", "Request 12")] * 3
     with session(rig, payments.tool(), restored) as engine:
         assert engine.recover(from_log=rig.url, nothing_lost=True).erasures == 0
         assert (engine.resume(), engine.get("ticket-kept").input) == ([], refunding("kept"))
@@ -72,8 +72,33 @@ def test_a_task_that_cannot_be_erased_yet_is_named(copying, payments):
         rig.clock.advance(71)
         engine.resolve(operation, not_applied=True)
         engine.erase("ticket-1")
+    with session(rig, payments.tool(), restored) as engine:
+        engine.recover(nothing_lost=True)
+        engine.resolve(operation, not_applied=True)
+        payments.cues += [drop]
+        assert engine.wait("ticket-1").blocked.attempt == 2
     said = Log(restored).workflow("recover", "--from-log", rig.url, exits=1).stderr
     assert f"workflow resolve {operation}" in said and "workflow erase ticket-1" in said
+
+
+@pytest.mark.parametrize("has_gone_on", [False, True])
+def test_an_erasure_in_the_restored_log_holds_for_what_is_copied(copying, payments, has_gone_on):
+    rig, copy = copying
+    with session(rig, payments.tool()) as engine:
+        (engine.submit if has_gone_on else engine.run)("clerk", refunding("private"), id="first")
+    restored = copy()
+    with session(rig, payments.tool()) as engine:
+        engine.resume()
+    with Operator(restored) as operator:
+        if has_gone_on:
+            operator.cancel("first")
+        operator.erase("first")
+        for _ in range(2):
+            assert operator.recover(from_log=rig.url).not_erased == []
+        operator.recover(nothing_lost=True)
+    assert "private" not in Log(restored).everything_stored()
+    with session(rig, payments.tool(), restored) as engine:
+        assert (codes(refund(engine, "private")), len(payments.refunds), engine.verify()) == (["replayed"], 1, [])
 
 
 @pytest.mark.slow

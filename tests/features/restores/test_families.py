@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.backups import refunding
+from tests.support.log import Log
 from tests.support.rig import turns
-from workflow import EndTask, Engine, Task, tool
+from workflow import EndTask, Engine, Operator, Task, tool
 from workflow.testing import call
 
 
@@ -25,7 +26,8 @@ def test_a_parent_and_its_child_are_cancelled_again(copying, payments, id):
 
 
 @pytest.mark.slow
-def test_careful_mode_repeats_no_notice_and_no_effect_of_a_child(copying, payments):
+@pytest.mark.parametrize("mode", ["carefully", "nothing_lost"])
+def test_no_notice_and_no_effect_of_a_child_is_repeated(copying, payments, mode):
     (rig, copy), told = copying, []
 
     @tool
@@ -47,7 +49,37 @@ def test_careful_mode_repeats_no_notice_and_no_effect_of_a_child(copying, paymen
         engine.work(until_idle=True)
     assert (sorted(told), len(payments.refunds)) == (["parent", "plain"], 1)
     with Engine([clerk], restored, clock=rig.clock) as engine:
-        engine.recover(from_log=rig.url, carefully=True)
+        engine.recover(from_log=rig.url, **{mode: True})
         engine.work(until_idle=True)
-        assert {task.blocked.reason for task in engine.each(status="blocked")} == {"outcome_unknown"}
+        assert ({task.status for task in engine.each()}, engine.verify()) == ({"completed", "failed"}, [])
     assert (sorted(told), len(payments.refunds)) == (["parent", "plain"], 1)
+
+
+@pytest.mark.parametrize("is_approved", [False, True])
+def test_a_family_that_was_cancelled_on_the_rewound_log_is_cancelled_again(copying, payments, is_approved):
+    (rig, copy), told = copying, []
+
+    @tool
+    def tell(task: Task) -> None:
+        told.append((task.id, task.status))
+
+    helper = rig.agent(payments.tool(approval=True), name="helper")
+    clerk = rig.agent(helper.as_tool(), on_finished=tell)
+    work = turns(call("refund", order_id="1", cents=500), call("refund", order_id="2", cents=500))
+    with Engine([clerk], rig.url, clock=rig.clock) as engine:
+        engine.run(clerk, turns(call("helper", input=work)), id="first", thread="chat")
+        engine.submit(clerk, turns(), id="second", thread="chat")
+    restored = copy()
+    with Engine([clerk], rig.url, clock=rig.clock) as engine:
+        (engine.approve if is_approved else engine.deny)(next(engine.each(status="blocked")).id)
+        engine.work(until_idle=True)
+    with Operator(restored) as operator:
+        operator.cancel("first", by="ada", reason="fraud")
+        assert operator.recover(from_log=rig.url, nothing_lost=True).findings == []
+    with Engine([clerk], restored) as engine:
+        engine.work(until_idle=True)
+        assert [engine.get(id).status for id in ("first", "second")] == ["cancelled", "completed"]
+        assert (len(payments.refunds), engine.verify()) == (int(is_approved), [])
+    assert sorted(told) == [("first", "cancelled"), ("second", "completed")]
+    signed = Log(restored).query("SELECT actor, reason FROM workflow_audit_decisions WHERE action = 'cancel'")
+    assert signed == [("ada", "fraud")] * 2

@@ -29,7 +29,7 @@ def recover(url, left):
 for number, url in enumerate(sys.argv[2:], 1):
     print(os.waitstatus_to_exitcode(os.waitpid(os.fork() or recover(url, number), 0)[1]), flush=True)
 """
-COMMITS = 6
+COMMITS = 2
 
 
 @pytest.mark.slow

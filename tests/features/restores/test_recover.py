@@ -115,8 +115,10 @@ def test_an_effect_from_a_file_is_not_repeated(rewound, payments, tmp_path, name
 
 
 @pytest.mark.slow
-def test_a_key_that_a_spreadsheet_respelled_is_a_lookalike(rewound, payments, tmp_path):
-    (tmp_path / "found.csv").write_text("tool,order_id,result\nrefund,7,{}\n")
+@pytest.mark.parametrize("key", ["7", "7.0", "7.00"])
+def test_a_key_that_a_spreadsheet_respelled_is_listed_and_is_a_lookalike(rewound, payments, tmp_path, key):
+    (tmp_path / "found.csv").write_text(f"tool,order_id,result\nrefund,{key},{{}}\n")
+    assert f'refund  "{key}"' in rewound.output("recover", "--from", "found.csv", "--app", "shop", "--dry-run")
     rewound.output("recover", "--from", "found.csv", "--app", "shop", "--nothing-lost")
     assert rewound.engine(payments.tool()).wait("ticket-007").blocked.reason == "lookalike"
 
@@ -177,7 +179,7 @@ def test_the_damaged_log_gives_back_operations_cancellations_and_denials(copying
         assert (again.effects, again.unsettled, again.cancellations, again.denials, again.rewound) == (0, 0, 0, 0, None)
         ended = {order: refund(engine, order) for order in ("paid", "fraud", "late-fraud", "denied", "unknown")}
         assert [task.status for task in ended.values()] == ["completed", *["cancelled"] * 2, "completed", "blocked"]
-        assert codes(ended["paid"]) + codes(ended["denied"]) == ["replayed", "APPROVAL_DENIED"]
+        assert codes(ended["paid"]) + codes(ended["denied"]) == ["ok", "APPROVAL_DENIED"]
         blocked = refund(engine, "dropped").blocked
         rig.clock.advance(71)
         engine.resolve(blocked.operation_id, not_applied=True, attempt=blocked.attempt)
@@ -186,27 +188,13 @@ def test_the_damaged_log_gives_back_operations_cancellations_and_denials(copying
 
 
 @pytest.mark.slow
-def test_only_the_log_that_was_backed_up_will_do(rewound, tmp_path):
+def test_only_the_log_that_was_backed_up_will_do(rewound, payments, tmp_path):
     other = f"sqlite:///{tmp_path}/other.db"
     assert "There is no log" in error_of(rewound.workflow("recover", "--from-log", other, exits=2))
-    rewound.output("db", "upgrade", "--db", other)
+    with session(rewound, payments.tool(), other) as engine:
+        engine.submit("clerk", refunding("1"))
     assert "different logs" in error_of(rewound.workflow("recover", "--from-log", other, exits=2))
     assert "is being recovered" in error_of(rewound.workflow("recover", "--from-log", rewound.url, exits=2))
-
-
-@pytest.mark.parametrize("scope", [{"scope": "call", "key": None}, {"scope": "task", "sensitive": "order_id"}])
-@pytest.mark.slow
-def test_a_task_whose_effect_no_rerun_would_recognize_is_cancelled(copying, payments, scope):
-    (rig, copy), refunds = copying, payments.tool(**scope)
-    with session(rig, refunds) as engine:
-        engine.submit("clerk", refunding("1"), id="ticket-1")
-    restored = copy()
-    with session(rig, refunds) as engine:
-        refund(engine, "1"), refund(engine, "2")
-    with session(rig, refunds, restored) as engine:
-        assert engine.recover(from_log=rig.url, nothing_lost=True).cancellations == 2
-        assert [refund(engine, order).status for order in "123"] == ["cancelled", "cancelled", "completed"]
-        assert (len(payments.refunds), engine.verify()) == (3, [])
 
 
 def test_a_tool_with_sensitive_values_that_the_backup_never_saw(sqlite_rig, payments, tmp_path):

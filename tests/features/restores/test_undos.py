@@ -59,7 +59,9 @@ def test_a_call_does_not_wait_for_an_attempt_that_belongs_to_no_task(
             raise errors.pop()
 
     engine, _ = restored(seats := Seats(inside), kept, [lost])
-    engine.recover(from_log=sqlite_rig.url, nothing_lost=True)
+    engine.recover(nothing_lost=True)
+    engine.run("clerk", turns(), id="lost")  # so that it has forked, and its steps are not copied
+    engine.recover(from_log=sqlite_rig.url)
     task = engine.run("clerk", turns(then))
     with pytest.raises(DecisionRefused, match="recover --from FILE"):
         engine.resolve(task.blocked.operation_id, applied="done")
@@ -81,6 +83,7 @@ def test_careful_mode_does_not_answer_from_the_backup(restored, tmp_path, kept, 
     engine.recover(carefully=True)
     task = engine.run("clerk", turns(then))
     assert (task.status, "may have forgotten" in task.blocked.message) == ("blocked", True)
+    assert task.blocked.command.startswith(f"workflow retry {task.id}")
     engine.resume()
     assert engine.get(task.id).status == "blocked"
     engine.recover(from_file=listing(tmp_path, {"operation_id": forgotten.calls[0].operation_id}), finish=True)
@@ -102,7 +105,7 @@ def test_a_key_that_names_no_single_operation_is_refused(restored, tmp_path, nam
 
 @pytest.mark.parametrize("undoing", [release(), call("give_up")], ids=["model", "engine"])
 def test_a_second_run_makes_no_second_pair(restored, sqlite_rig, undoing):
-    engine, _ = restored(seats := Seats(), [], [reserve(), undoing])
+    engine, forgotten = restored(seats := Seats(), [], [reserve(), undoing])
     engine.recover(from_log=sqlite_rig.url, nothing_lost=True)
-    assert engine.run("clerk", turns(reserve(), undoing), id="lost").status == "cancelled"
+    assert engine.run("clerk", turns(reserve(), undoing), id="lost").status == forgotten.status
     assert (seats.log, engine.verify()) == (["reserve a", "release a"], [])

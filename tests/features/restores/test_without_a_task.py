@@ -21,7 +21,11 @@ def restored(sqlite_rig, payments, tmp_path):
         log.paid = refund(engine, "paid").calls[0].operation_id
         payments.cues.append(pay_and_drop)
         log.unknown = refund(engine, "x" * 5000, id="long").blocked.operation_id
-    log.output("recover", "--from-log", rig.url, "--carefully")
+    log.output("recover", "--carefully")
+    with Engine([agent], log.url, clock=rig.clock) as engine:
+        for id in "ticket-paid", "long":  # so that they have forked, and their steps are not copied
+            engine.run("clerk", "[]", id=id)
+    log.output("recover", "--from-log", rig.url, exits=1)
     log.agent = agent
     return log
 

@@ -26,7 +26,10 @@ _RECOVERIES = {
 @click.command()
 @click.option("--nothing-lost", is_flag=True, help="The log is whole, or all that it lost was put back.")
 @click.option(
-    "--from-log", metavar="URL", help="Take operations, cancellations, denials and erasures from the damaged log."
+    "--from-log",
+    metavar="URL",
+    help="Copy all that the damaged log has beyond the backup. With --app, transactional tools make their lost "
+    "writes again.",
 )
 @click.option(
     "--from",
@@ -71,7 +74,7 @@ def recover(
     """
     from workflow.engine.operator import Operator
 
-    agents = load_agents(app, agent) if app and file else []
+    agents = load_agents(app, agent) if app and (file or from_log) else []
     with warnings_as_notes(), user_code(), Operator(db, masked=True) as operator:
         found = operator.recover(
             nothing_lost=nothing_lost,
@@ -90,16 +93,21 @@ def recover(
     else:
         takes = from_log is not None or file is not None
         _say_outcome(found, takes=takes, is_report=not (takes or nothing_lost or carefully or finish), dry_run=dry_run)
-    if found.not_erased:
+    if found.not_erased or (found.findings and (from_log or file or nothing_lost or carefully)):
         sys.exit(FAILED)
 
 
 def _say_outcome(found: "Recovery", *, takes: bool, is_report: bool, dry_run: bool) -> None:
     if takes:
-        taken = {"effect": found.effects, "unsettled operation": found.unsettled}
+        taken = {"task": found.tasks, "effect": found.effects, "unsettled operation": found.unsettled}
         taken |= {"cancellation": found.cancellations, "denial": found.denials, "erasure": found.erasures}
+        taken |= {"transactional write": found.writes}
         listed = ", ".join(counted(count, noun) for noun, count in taken.items() if count) or "nothing new"
         say(f"{'Would put' if dry_run else 'Put'} back {listed}.")
+    for tool, key in found.keys if dry_run else ():
+        say(f"  {one_line(tool)}  {one_line(dumps(key), _INPUT_CHARS)}")
+    for finding in found.findings:
+        note(one_line(f"Task {finding.task_id}: {finding.message} ({finding.code})", _REFUSAL_CHARS))
     for each in found.not_erased:
         note(
             one_line(hints.render(f"Task {each.task_id} could not be erased again.", each.reason or ""), _REFUSAL_CHARS)

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, select
 
 from workflow.common.text import Json, dumps
+from workflow.database import bulk
 from workflow.database.tables import cap_entries, caps
 from workflow.definition.tool import Tool
 from workflow.features.caps.amounts import UNKNOWN, meters_of
-from workflow.features.caps.tally import Entry, call_hash, new_entry, put, read_entries
+from workflow.features.caps.tally import Entry, call_hash, new_entry, read_entries
 from workflow.ledger.operation import NO_TASK, Operation
 
 _NO_CALL = call_hash(NO_TASK, None)
@@ -47,4 +48,4 @@ def amounts_in_row(tool: Tool, salt: str, effect: Operation, given: Json, now: f
 
 
 def keep_amounts(connection: Connection, entries: Sequence[Entry]) -> None:
-    put(connection, cap_entries, [each._asdict() for each in entries])
+    bulk.put(connection, cap_entries, [each._asdict() for each in entries])

@@ -10,10 +10,9 @@ Only the holder of the cap's row in `workflow_caps` changes entries and totals. 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, Table, Text, TextClause, bindparam, func, select, text, tuple_
+from sqlalchemy import Connection, Row, Text, bindparam, func, select, tuple_
 
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
@@ -158,11 +157,12 @@ class Tally:
         return total()
 
     def store(self, connection: Connection) -> None:
-        put(connection, cap_entries, [entry._asdict() for entry in self.changed.values()])
+        bulk.put(connection, cap_entries, [entry._asdict() for entry in self.changed.values()])
         for buckets in in_pages([bucket for bucket, difference in self.differences.items() if difference], PAGE):
             stored = self._totals(connection, buckets)
             sums = {each: EXACT.add(stored.get(each, 0), self.differences[each]).normalize(EXACT) for each in buckets}
-            put(connection, cap_totals, [{"cap": self._id, "bucket": k, "spent": f"{v:f}"} for k, v in sums.items()])
+            rows = [{"cap": self._id, "bucket": bucket, "spent": f"{spent:f}"} for bucket, spent in sums.items()]
+            bulk.put(connection, cap_totals, rows)
         if self._taken:
             rows = [{"of_cap": self._id, "id": row.operation_id, "seen": row.stamp} for row in self._taken]
             connection.execute(_DROP_CHANGE, rows)
@@ -241,15 +241,3 @@ class Tally:
 def _stands(state: Row[*tuple[Any, ...]]) -> bool:
     """Whether the operation's effect is there, or may be."""
     return bool(state.status != FAILED and state.undo_status != SUCCEEDED)
-
-
-def put(connection: Connection, table: Table, rows: list[Json]) -> None:
-    """Insert these rows, or replace those with their keys."""
-    bulk.run(connection, _upsert(connection.dialect.name, table), rows)
-
-
-@cache
-def _upsert(dialect: str, table: Table) -> TextClause:
-    keys = ", ".join(each.name for each in table.primary_key)
-    changing = ", ".join(f"{each.name} = excluded.{each.name}" for each in table.c if not each.primary_key)
-    return text(f"{bulk.insert(dialect, table)} ON CONFLICT ({keys}) DO UPDATE SET {changing} RETURNING cap")

@@ -1,18 +1,16 @@
 """Puts back operations that a rewound log has forgotten, on the word of another log or of another system."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
 from workflow.common.codes import Verdict
 from workflow.common.errors import Command, DecisionRefused, LogRewound
-from workflow.common.text import Json
 from workflow.database.tables import events
 from workflow.features.restores.careful import RecordDoubt, doubted
 from workflow.features.restores.evidence import Continuity
 from workflow.ledger import waiters
-from workflow.ledger.identity import undo_id
 from workflow.ledger.operation import (
     NO_TASK,
     SUCCEEDED,
@@ -35,13 +33,7 @@ from workflow.loop.turns import may_run_hosted_write
 from workflow.runtime.claimed import ClaimedTask
 from workflow.runtime.runs import Stop
 from workflow.runtime.seams import Admission
-
-
-def is_news(found: Operation, stored: Operation | None) -> bool:
-    """Whether `found`, which has succeeded or is unsettled, says more than the log does."""
-    if stored is None:
-        return True
-    return stored.status is not SUCCEEDED and (found.status is SUCCEEDED or found.attempt > stored.attempt)
+from workflow.store.decisions import Author
 
 
 def objection_to_verdict(
@@ -65,35 +57,37 @@ def refusal_after(rewind: Rewind, operation: Operation, event: Event, now: Momen
     return after if isinstance(after, Refused) else None
 
 
-def put_back(connection: Connection, operations: Sequence[Operation], by: str, signed: Json, now: Moment) -> None:
-    """Store each of these operations that says more than the log does.
-
-    `signed` has the fields of an event that say who decided, and why.
-    """
+def put_back(connection: Connection, operations: Sequence[Operation], author: Author) -> list[str]:
+    """Store that each of these has succeeded, or may have, unless the log has its success. Returns the others' ids."""
+    news, now = [], author.now
     for found in sorted(operations, key=lambda each: each.id):
-        stored = lock_operation(connection, found.id, now)
-        if not is_news(found, stored):
+        before = lock_operation(connection, found.id, now) or Operation(
+            found.id, found.tenant, found.tool, found.likeness
+        )
+        if before.status is SUCCEEDED:
             continue
-        before = stored or Operation(found.id, found.tenant, found.tool, found.likeness)
         shown = (found.key, found.digest, found.sensitive, found.place)
         attempt = Start(NO_TASK, None, found.policy, None, "", found.reconcilable, *shown)
         if found.status is SUCCEEDED:
-            after = must(transition(before, Recall(attempt, f"operator:{by}", found.result), now))
-            event = verdict_event(after, Verdict.APPLIED, by, signed["message"])
+            after = must(transition(before, Recall(attempt, f"operator:{author.by}", found.result), now))
+            event = verdict_event(after, Verdict.APPLIED, author.by, author.reason)
             if after.task_id == NO_TASK:  # no erasure could reach a result in this event
                 event |= {"task_id": None, "content": None, "masked": None}
-            connection.execute(events.insert().values(signed | event))
+            connection.execute(events.insert().values(event | {"origin": author.origin}))
         else:
             after = must(transition(before, Doubt(attempt, Rewind(0, now)), now))
         store_operation(connection, after)
         waiters.wake(connection, after.id)
+        news.append(after.id)
+    return news
 
 
-def mark_undone(connection: Connection, operation_ids: Sequence[str], now: Moment) -> None:
-    """Mark each operation as the start of its forgotten undo had."""
-    for operation_id in sorted(operation_ids):
-        if (target := lock_operation(connection, operation_id, now)) and target.undo_id is None:
-            store_operation(connection, must(transition(target, Undo(undo_id(operation_id)), now)))
+def mark_undone(connection: Connection, undo_ids: Mapping[str, str], now: Moment) -> None:
+    """Mark each of these successes as the start of its forgotten undo had."""
+    for operation_id, undo_id in sorted(undo_ids.items()):
+        target = lock_operation(connection, operation_id, now)
+        if target and target.status is SUCCEEDED and target.undo_id is None:
+            store_operation(connection, must(transition(target, Undo(undo_id), now)))
 
 
 async def record_doubt(task: ClaimedTask, doubt: RecordDoubt) -> AsyncIterator[Write]:

@@ -31,8 +31,8 @@ _EXAMPLE = '{"tool": "refund", "order_id": "42", "result": {}} or {"operation_id
 _TRANSACTIONAL = "is transactional, so its writes went back with the log, and it will simply run again. Remove the row."
 
 
-def read_effects(path: Path, records: Records, naming: Naming) -> tuple[list[Operation], dict[str, list[Entry]]]:
-    """The operations that the file lists, and by id what each adds to caps. An InputError names every bad line."""
+def read_effects(path: Path, records: Records, naming: Naming) -> tuple[list[Operation], list[Entry]]:
+    """The operations that the file lists, and what they add to caps. An InputError names every bad line."""
     amounts: dict[str, list[Entry]] = {}
     found: dict[str, tuple[int, Operation]] = {}
     problems, from_cells = [], path.suffix.lower() not in JSON_SUFFIXES
@@ -53,7 +53,7 @@ def read_effects(path: Path, records: Records, naming: Naming) -> tuple[list[Ope
         raise InputError("\n  ".join([heading, *problems[:MAX_PROBLEMS_SHOWN]]))
     if not found:
         raise InputError(f"{path} has no rows. Give each effect as {_EXAMPLE}")
-    return [effect for _, effect in found.values()], amounts
+    return [effect for _, effect in found.values()], [entry for entries in amounts.values() for entry in entries]
 
 
 class _Row:

@@ -1,34 +1,42 @@
-"""`Operator.recover`. All that it is given is checked first. Each page that it stores can be stored again."""
+"""`Operator.recover`. All that it is given is checked first. It can be run again if it is killed."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection
 
 from workflow.common.codes import FINISHED, Status
-from workflow.common.errors import InputError
-from workflow.common.paging import in_pages
+from workflow.common.errors import DecisionRefused, InputError
 from workflow.common.text import Json
 from workflow.database.store import Store
 from workflow.features.caps.restoring import has_caps, keep_amounts
 from workflow.features.caps.tally import Entry
-from workflow.features.restores import forgotten, rewinds
-from workflow.features.restores.damaged_log import DamagedLog
+from workflow.features.restores import forgotten, lost_writes, rewinds
+from workflow.features.restores.copying.copy import Copied, copy_log
+from workflow.features.restores.copying.damaged_log import DamagedLog
+from workflow.features.restores.copying.erasures import erase_again
+from workflow.features.restores.copying.forks import blocked_forks
 from workflow.features.restores.detector import RestoreGuard
-from workflow.features.restores.evidence import continuity_of
-from workflow.features.restores.rewinds import RecoveryMode
+from workflow.features.restores.evidence import continuity_of, read_identity
+from workflow.features.restores.findings import RecoveryFinding
+from workflow.features.restores.rewinds import Naming, RecoveryMode
 from workflow.features.retention.erasing import Erasure
-from workflow.ledger.operation import Operation
+from workflow.ledger.operation import SUCCEEDED, Operation
+from workflow.ledger.storage import read_operation
 from workflow.ledger.waits import MAX_WAIT_SECONDS
 from workflow.loop.task import Task
 from workflow.runtime.records import Records
 from workflow.store.decisions import Author, Decisions
-from workflow.store.tasks import PAGE
+
+T = TypeVar("T")
+
+_LINES_SHOWN = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,22 +45,24 @@ class Recovery:
 
     rewound: str | None  # the evidence
     careful: bool
-    last_commit_at: datetime | None  # this and `unfinished` are only in a report
+    last_commit_at: datetime | None = None  # this and `unfinished` are only in a report
     unfinished: list[Task] = field(default_factory=list)
+    tasks: int = 0  # that were copied, or brought up to date
     effects: int = 0
     unsettled: int = 0  # operations that the damaged log had started, and had no outcome for
     cancellations: int = 0
     denials: int = 0
     erasures: int = 0
+    writes: int = 0  # calls of transactional tools that were made again
+    keys: list[tuple[str, str | None]] = field(default_factory=list)  # the tool and masked key of each row of the file
+    findings: list[RecoveryFinding] = field(default_factory=list)
     not_erased: list[Erasure] = field(default_factory=list)  # a dry run does not foresee these
     has_caps: bool = False  # they count only what the backup had, and what is put back
 
     def to_json(self) -> Json:
-        plain = ("rewound", "careful", "effects", "unsettled", "cancellations", "denials", "erasures", "has_caps")
         tasks = [{"id": each.id, "status": each.status, "input": input_of(each)} for each in self.unfinished]
         last = self.last_commit_at and self.last_commit_at.isoformat()
-        listed = {"unfinished": tasks, "not_erased": [*map(asdict, self.not_erased)]}
-        return {name: getattr(self, name) for name in plain} | {"last_commit_at": last} | listed
+        return asdict(replace(self, unfinished=[])) | {"last_commit_at": last, "unfinished": tasks}
 
 
 def input_of(task: Task) -> object:
@@ -65,7 +75,10 @@ def report(records: Records) -> Recovery:
     pages = records.pages({"status": set(Status) - FINISHED})
     unfinished = [task for page in pages for task in records.tasks(page)]
     at = None if last is None else datetime.fromtimestamp(last, UTC)
-    return Recovery(found.rewound, found.careful is not None, at, unfinished, has_caps=store.read(has_caps))
+    _, lost = store.read(partial(lost_writes.foresee, agents={}))
+    return Recovery(
+        found.rewound, found.careful is not None, at, unfinished, findings=lost, has_caps=store.read(has_caps)
+    )
 
 
 def chosen_mode(chosen: Mapping[RecoveryMode, bool]) -> RecoveryMode | None:
@@ -102,66 +115,108 @@ def recover(
         url, clock = records.store.database.url.render_as_string(hide_password=False), records.store.clock
         store = stack.enter_context(closing(Store(url, RestoreGuard(), clock=clock)))
         store.open()
-        before = continuity_of(store)
-        changes = mode is not None and rewinds.changes_anything(mode, before)
-        damaged = None if from_log is None else stack.enter_context(closing(DamagedLog(from_log, store, decisions)))
-        naming = damaged.naming if damaged else store.read(rewinds.read_naming)
-        listed, amounts = ([], {}) if from_file is None else read_effects(Path(from_file), records, naming)
+        changes = mode is not None and rewinds.changes_anything(mode, continuity_of(store))
+        damaged = None if from_log is None else stack.enter_context(closing(DamagedLog(from_log, store)))
+        if damaged and mode is RecoveryMode.NOTHING_LOST:
+            damaged.refuse_if_in_use()
+        naming = (damaged.store if damaged else store).read(rewinds.read_naming)
+        listed, amounts = ([], []) if from_file is None else read_effects(Path(from_file), records, naming)
+        sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
+        agents = {each.name: each for agent in records.agents.values() for each in agent.tree}
 
-        signer, effects, unsettled, decided = None if dry_run else author, set[str](), set[str](), (0, 0)
-        if signer and damaged:
-            damaged.take_key_changes()
-        if signer and (damaged or listed):
-            store.write(partial(rewinds.adopt_naming, later=naming)).result()
-        if damaged:
-            _put_back(store, damaged.operations(), damaged.amounts, signer, effects, unsettled)
-            decided = damaged.take_cancellations(signer), damaged.take_denials(signer)
-        _put_back(store, listed, partial(_listed_amounts, amounts), signer, effects, unsettled)
-        if signer and (damaged or listed) and (undone := store.read(rewinds.unmarked_targets)):
-            store.write(partial(forgotten.mark_undone, operation_ids=undone, now=clock.moment())).result()
-        # Last, since only a task whose operations are settled can be erased.
-        erased = damaged.take_erasures(signer) if damaged else (0, [])
-        if signer:
-            sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
+        def take(connection: Connection) -> _Taken:
+            copied = copy_log(connection, damaged, decisions, author) if damaged else Copied()
+            copied.effects.update(_put_back_listed(connection, listed, amounts, naming, author) if listed else ())
             for source in sources:
-                store.write(partial(rewinds.log_use, what=source, author=author)).result()
-            if mode:
-                store.write(partial(_store_mode, store=store, mode=mode, settle=settle, author=author)).result()
-        after = before if dry_run else continuity_of(store)
-        is_capped = store.read(has_caps) or any(amounts.values()) or bool(damaged and damaged.has_caps())
-    rewound, careful = after.rewound, after.careful is not None
+                rewinds.log_use(connection, source, author)
+            foreseen = lost_writes.foresee(connection, agents if damaged else {})
+            return _Taken(
+                copied,
+                *foreseen,
+                blocked_forks(connection),
+                has_caps(connection) or bool(amounts),
+                read_identity(connection).careful_since is not None,
+            )
+
+        taken = _rehearse(store, take) if dry_run else store.write(take).result()
+        copied, erasures = taken.copied, list[Erasure]()
+        writes, findings = taken.writes, taken.findings
+        if damaged and not dry_run:
+            # Before the erasures, which may take the arguments away.
+            writes, findings = lost_writes.make_again(store, agents, author)
+            erasures = erase_again(damaged.store, store, copied.changed_here, decisions, author)
+        findings = [] if mode is RecoveryMode.FINISH and not damaged else [*copied.findings, *findings]
+        if mode is RecoveryMode.NOTHING_LOST:
+            _refuse_if_lost(taken.forks, findings, has_stored=bool(sources) and not dry_run)
+        if mode and not dry_run:
+            store.write(partial(_store_mode, store=store, mode=mode, settle=settle, author=author)).result()
+        after = continuity_of(store)
+    rewound, careful = after.rewound, after.careful is not None or (dry_run and taken.is_careful)
     if dry_run and changes:
         rewound, careful = None, careful if mode is RecoveryMode.NOTHING_LOST else mode is RecoveryMode.CAREFULLY
-    return Recovery(rewound, careful, None, [], len(effects), len(unsettled - effects), *decided, *erased, is_capped)
+    return Recovery(
+        rewound,
+        careful,
+        tasks=copied.counts["tasks"],
+        effects=len(copied.effects),
+        unsettled=len(copied.unsettled - copied.effects),
+        cancellations=copied.counts["cancellations"],
+        denials=copied.counts["denials"],
+        erasures=copied.counts["erasures"] + sum(each.outcome == "erased" for each in erasures),
+        writes=writes,
+        keys=[(each.tool, each.key) for each in listed if each.key is not None],
+        findings=findings,
+        not_erased=[each for each in erasures if each.outcome == "refused"],
+        has_caps=taken.has_caps,
+    )
+
+
+class _Taken(NamedTuple):
+    """What the transaction of a recovery did, and how it left the log."""
+
+    copied: Copied
+    writes: int  # this and `findings` are what can be foreseen of the lost writes
+    findings: list[RecoveryFinding]
+    forks: list[str]
+    has_caps: bool
+    is_careful: bool
+
+
+def _rehearse(store: Store, work: Callable[[Connection], T]) -> T:
+    """Run `work` in a transaction that is rolled back, so that a dry run cannot differ from the real one."""
+    database, engine = store.database, store.database.writing_engine()
+    try:
+        with database.plain_errors(), database.write_turn(), engine.connect() as connection:
+            return work(connection)
+    finally:
+        engine.dispose()
+
+
+def _put_back_listed(
+    connection: Connection, listed: Sequence[Operation], amounts: Sequence[Entry], naming: Naming, author: Author
+) -> list[str]:
+    rewinds.adopt_naming(connection, naming)
+    # What the log has counted for an effect that it knows stays as it is.
+    known = {
+        each.id for each in listed if (op := read_operation(connection, each.id, author.now)) and op.status is SUCCEEDED
+    }
+    keep_amounts(connection, [each for each in amounts if each.operation_id not in known])
+    news = forgotten.put_back(connection, listed, author)
+    forgotten.mark_undone(connection, rewinds.unmarked_targets(connection), author.now)
+    return news
+
+
+def _refuse_if_lost(forks: Sequence[str], findings: Sequence[RecoveryFinding], *, has_stored: bool) -> None:
+    if not (forks or any(each.code == "write_lost" for each in findings)):
+        return
+    lines = [f"Task {each.task_id}: {each.message}" for each in findings if each.task_id not in forks]
+    lines = [f"Task {id} has forked, and is blocked. Cancel it, or retry it." for id in forks] + lines
+    heading = f"{'The rest was put back. ' * has_stored}The log is not whole. Mend what follows, or go on carefully."
+    more = [f"And {len(lines) - _LINES_SHOWN:,} more."] * (len(lines) > _LINES_SHOWN)
+    raise DecisionRefused("\n  ".join([heading, *lines[:_LINES_SHOWN], *more]))
 
 
 def _store_mode(connection: Connection, store: Store, mode: RecoveryMode, settle: float | None, author: Author) -> None:
     rewinds.store_mode(connection, store.database, mode, author, store.clock.moment())
     if settle is not None:
         rewinds.store_settle(connection, settle, author)
-
-
-def _listed_amounts(amounts: Mapping[str, list[Entry]], page: Sequence[Operation]) -> list[Entry]:
-    return [entry for each in page for entry in amounts[each.id]]
-
-
-def _put_back(
-    store: Store,
-    found: Iterable[Operation],
-    amounts_of: Callable[[Sequence[Operation]], list[Entry]],
-    author: Author | None,
-    effects: set[str],
-    unsettled: set[str],
-) -> None:
-    """Adds the ids of those that are news to `effects` or `unsettled`. With no author, it changes nothing."""
-    for page in in_pages(found, PAGE):
-        now = store.clock.moment()
-        stored = store.read(partial(rewinds.read_operations, ids=[each.id for each in page], now=now))
-        news = [each for each, known in zip(page, stored, strict=True) if forgotten.is_news(each, known)]
-        for each in news:
-            (unsettled if each.unsettled else effects).add(each.id)
-        if author and news:
-            if amounts := amounts_of(news):
-                store.write(partial(keep_amounts, entries=amounts)).result()
-            signed = author.event(rewinds.RECOVER)
-            store.write(partial(forgotten.put_back, operations=news, by=author.by, signed=signed, now=now)).result()

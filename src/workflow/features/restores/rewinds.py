@@ -1,15 +1,12 @@
-"""Stores an operator's decisions on a rewound log, and reads what a damaged one knows beyond it."""
+"""Stores an operator's decisions on a rewound log."""
 
-from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
 from workflow.common.clock import Moment
-from workflow.common.codes import FINISHED, Decision
 from workflow.common.errors import Command, DecisionRefused
-from workflow.common.paging import in_pages
 from workflow.common.text import Json, dumps
 from workflow.database import queue
 from workflow.database.connections import Database
@@ -20,19 +17,11 @@ from workflow.features.restores.evidence import (
     read_identity,
     read_location,
 )
-from workflow.features.retention.erasing import ERASE, ERASE_COPY
-from workflow.ledger.identity import WITHIN_A_TASK, Keying, undo_id
-from workflow.ledger.operation import FAILED, NO_TASK, SUCCEEDED, Operation
-from workflow.ledger.policy import CREATE_JOB, Effect
-from workflow.ledger.storage import read_operation
-from workflow.log.steps import Submitted, changed
-from workflow.store.commit import append_all
-from workflow.store.decisions import Author, Decisions, TaskDecision
-from workflow.store.new_tasks import NewTask
+from workflow.features.restores.findings import RECOVER
+from workflow.ledger.identity import Keying, undo_id
+from workflow.ledger.operation import NO_TASK, SUCCEEDED
+from workflow.store.decisions import Author
 from workflow.store.registry import read_salts
-from workflow.store.tasks import PAGE, Log, read_rows
-
-RECOVER = "recover"
 
 
 class RecoveryMode(StrEnum):
@@ -57,17 +46,6 @@ class Naming(NamedTuple):
         self.keyed_tools.append({"agent": agent, "tool": tool, "accepted_at": None, **keying._asdict()})
         if is_salted:
             self.salts[tool] = self.salts["*"]
-
-    @property
-    def within_a_task(self) -> set[str]:
-        return {row["tool"] for row in self.keyed_tools if row["signature"].endswith(WITHIN_A_TASK)}
-
-
-class FirstErasure(NamedTuple):
-    """Who erased a task in the damaged log, and why."""
-
-    by: str
-    reason: str | None
 
 
 def changes_anything(mode: RecoveryMode, found: Continuity) -> bool:
@@ -145,64 +123,8 @@ def adopt_naming(connection: Connection, later: Naming) -> None:
         connection.execute(salts.insert(), rows)
 
 
-def effects_after(connection: Connection, operation_id: str, now: Moment) -> list[Operation]:
-    """A page of the operations that may have had an effect. A transactional tool's was rewound with the log."""
-    outside = (operations.c.status != FAILED.value, operations.c.effect != Effect.TRANSACTIONAL.value)
-    # A job of the provider's Batch API is only model requests, which may be sent again.
-    page = select(operations.c.id).where(operations.c.id > operation_id, operations.c.tool != CREATE_JOB, *outside)
-    page = page.order_by(operations.c.id)
-    return list(filter(None, read_operations(connection, connection.scalars(page.limit(PAGE)).all(), now)))
-
-
-def undone_tasks(connection: Connection) -> dict[str, str]:
-    """For each undo, the task that had the effect which it undoes."""
-    marked = select(operations.c.undo_id, operations.c.task_id).where(operations.c.undo_id.is_not(None))
-    return {row.undo_id: row.task_id for row in connection.execute(marked)}
-
-
-def erasures_of(connection: Connection, ids: Sequence[str]) -> dict[str, FirstErasure]:
-    """How each of these tasks was erased. Pruning deletes that record."""
-    logged = select(events.c.task_id, events.c.actor, events.c.message).where(events.c.action == ERASE)
-    found = (connection.execute(logged.where(events.c.task_id.in_(page))).all() for page in in_pages(ids, PAGE))
-    return {id: FirstErasure(by, reason) for page in found for id, by, reason in page}
-
-
-def erased_with_copies(connection: Connection) -> set[str]:
-    """The tasks whose results were also erased where they had been replayed."""
-    owners = select(operations.c.task_id).join(events, events.c.operation_id == operations.c.id)
-    return set(connection.scalars(owners.where(events.c.action == ERASE_COPY)))
-
-
-def unmarked_targets(connection: Connection) -> list[str]:
-    """The successes whose undo has been put back. An undo's id is a hash of its target's, so each is tried."""
+def unmarked_targets(connection: Connection) -> dict[str, str]:
+    """The successes whose undo has been put back, with its id. That is a hash of its target's, so each is tried."""
     put_back = set(connection.scalars(select(operations.c.id).where(operations.c.task_id == NO_TASK)))
     unmarked = select(operations.c.id).where(operations.c.status == SUCCEEDED.value, operations.c.undo_id.is_(None))
-    return [each for each in connection.scalars(unmarked) if undo_id(each) in put_back]
-
-
-def read_operations(connection: Connection, ids: Sequence[str], now: Moment) -> list[Operation | None]:
-    return [read_operation(connection, each, now) for each in ids]
-
-
-def cancel_again(connection: Connection, log: Log, author: Author, decisions: Decisions) -> None:
-    """Cancel the restored log's copy of a task of the damaged log, unless it has ended.
-
-    Its row is read here, since an earlier cancellation may have ended it, as a child, or started it, as a notice.
-    """
-    row = read_rows(connection, [log.row.id]).get(log.row.id)
-    if row is None:
-        _submit_as_cancelled(connection, log, author, decisions)
-    elif row.status not in FINISHED:
-        decisions.apply(connection, TaskDecision(row.id, Decision.CANCEL, author))
-
-
-def _submit_as_cancelled(connection: Connection, log: Log, author: Author, decisions: Decisions) -> None:
-    """Keeps a task that was submitted after the backup from being run again under its id."""
-    row, submitted = log.row, log.steps[0]
-    if not isinstance(submitted, Submitted):
-        return
-    # What it followed may be lost as well, and an erased task has nothing left to say.
-    submitted = changed(submitted, parent=None, redo_of=row.redo_of, content=submitted.content or "{}")
-    new = NewTask(row.id, row.fingerprint, submitted, row.salt)
-    append_all(connection, [new.queued(submitted.actor, row.created_at, None)])
-    decisions.apply(connection, TaskDecision(row.id, Decision.CANCEL, author))
+    return {each: undo_id(each) for each in connection.scalars(unmarked) if undo_id(each) in put_back}

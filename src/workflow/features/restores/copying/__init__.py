@@ -1,0 +1,1 @@
+"""`recover --from-log`: one transaction that copies the damaged log's rows into the restored one."""

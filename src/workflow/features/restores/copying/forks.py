@@ -1,0 +1,97 @@
+"""The tasks that went one way in the damaged log, and another in the restored one."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from sqlalchemy import Connection, literal_column, select
+
+from workflow.common.codes import FINISHED, BlockReason, Decision, Status, WaitReason
+from workflow.common.errors import DecisionRefused
+from workflow.common.paging import in_pages
+from workflow.common.text import Json, loads
+from workflow.database.tables import events, tasks
+from workflow.features.restores.copying.comparison import Comparison
+from workflow.features.restores.findings import RECOVER, RecoveryFinding
+from workflow.log.steps import Blocked, Submitted, link_of
+from workflow.loop.consent import Amendment
+from workflow.loop.state import Consent
+from workflow.store.commit import Append, Release, append_all
+from workflow.store.decisions import Author, Decisions, TaskDecision
+from workflow.store.tasks import PAGE, TaskRow, read_log, read_rows, read_steps
+
+_FORKED = "It went one way before the restore, and another since. What it did before is put back with no task."
+_BUILDS_ON = "It builds on steps of task {}, which went another way after the restore."
+_DENIED = "Its call {} was denied after the restore, but had been let through before it."
+
+
+def new_forks(restored: Connection, found: Comparison) -> set[str]:
+    """Those that no earlier recovery has named. An operator may have let one of the others go on."""
+    named = select(events.c.task_id).where(events.c.action == RECOVER, events.c.status == "forked")
+    return {id for id, gain in found.kept.items() if gain.has_forked} - set(restored.scalars(named))
+
+
+def blocked_forks(connection: Connection) -> list[str]:
+    is_blocked = tasks.c.status == literal_column("'blocked'")  # spelled out, so that the partial index is used
+    return sorted(connection.scalars(select(tasks.c.id).where(is_blocked, tasks.c.code == BlockReason.FORKED.value)))
+
+
+def block_forks(
+    restored: Connection, found: Comparison, forks: Collection[str], author: Author
+) -> Iterator[RecoveryFinding]:
+    """Block each that has not ended, and each copied task that builds on steps which were not copied."""
+    for row in read_rows(restored, sorted(forks)).values():
+        _block(restored, row, _FORKED, author)
+        yield RecoveryFinding("forked", _FORKED, row.id)
+    for page in in_pages(sorted(found.advanced) if forks else (), PAGE):
+        rows = [row for row in read_rows(restored, page).values() if row.status not in FINISHED]
+        for row in (each for each in rows if each.caller_id in forks or each.parent_id in forks):
+            stored = read_steps(restored, [row.id])[row.id]
+            first, link = stored[0], link_of(stored)
+            place = (link and link.parent) or (isinstance(first, Submitted) and first.about) or None
+            if place is None or (place[0] in forks and place[1] > found.kept[place[0]].shared):
+                message = _BUILDS_ON.format(place[0] if place else row.caller_id)
+                _block(restored, row, message, author)
+                yield RecoveryFinding("forked", message, row.id)
+
+
+def decide_again(
+    restored: Connection, made: Sequence[Json], decisions: Decisions, author: Author
+) -> Iterator[RecoveryFinding]:
+    """Make these cancellations and denials again, each under its first name. Yields those that come too late."""
+    for step in made:
+        id, action = step["task_id"], Decision(step["name"])
+        signer = replace(author, by=step["actor"], reason=step["message"], origin=step["origin"])
+        told = Amendment(message=loads(step["content"] or "{}").get("told"))
+        decision = TaskDecision(id, action, signer, step["call_id"], amendment=told)
+        try:
+            decisions.check(restored, decision)
+        except DecisionRefused:
+            if finding := _too_late(restored, decision, author):
+                yield finding
+        else:
+            decisions.apply(restored, decision)
+
+
+def _too_late(restored: Connection, decision: TaskDecision, author: Author) -> RecoveryFinding | None:
+    """None if the task is already as the decision wanted it."""
+    log = read_log(restored, decision.task_id)
+    row, call = log.row, log.state().calls.get(decision.call_id or "")
+    if decision.action is Decision.CANCEL:
+        message = f"It was cancelled after the restore, but had {row.status} before it. What it did still stands."
+        return None if row.status == Status.CANCELLED else RecoveryFinding("too_late", message, row.id)
+    if call and (call.consent is Consent.DENIED or (row.status in FINISHED and not call.attempt)):
+        return None
+    message = _DENIED.format(decision.call_id)
+    if call and call.output is None:
+        _block(restored, row, message, author)
+    return RecoveryFinding("too_late", message, row.id)
+
+
+def _block(restored: Connection, row: TaskRow, message: str, author: Author) -> None:
+    # One that waits for its turn in a thread has done nothing in this log, and must stay in line.
+    if row.status not in FINISHED and row.code != WaitReason.THREAD:
+        step = Blocked(
+            seq=row.last_seq + 1, at=author.now.at, actor=author.by, reason=BlockReason.FORKED, message=message
+        )
+        release = Release(Status.BLOCKED, BlockReason.FORKED)
+        append_all(restored, [Append(row.id, row.token, row.last_seq, [step], row.tool_errors, release=release)])
