@@ -11,6 +11,7 @@ import time
 import pytest
 
 from tests.common.test_codes_page import tables
+from tests.support.backups import sqlite_backup
 from tests.support.log import copied
 from tests.support.rig import StoppedClock
 from tests.support.waiting import eventually
@@ -112,6 +113,19 @@ def crash_loop(desk):
     while desk.start("resume").wait() == -signal.SIGKILL:
         pass
     (desk.folder / "up").touch()
+    return printed(desk, "show", "t")
+
+
+def forked(desk):
+    agent(desk)
+    run(desk, WIRE)
+    live, backup, damaged = desk.url.removeprefix("sqlite:///"), desk.folder / "backup.db", desk.folder / "damaged.db"
+    sqlite_backup(live, backup)
+    desk("deny", "t", "--yes")
+    sqlite_backup(live, damaged), sqlite_backup(backup, live)
+    desk("approve", "t", "--yes")
+    printed(desk, "recover", "--from-log", f"sqlite:///{damaged}", "--carefully")
+    desk("recover", "--finish")
     return printed(desk, "show", "t")
 
 
@@ -362,6 +376,7 @@ SCENES = [
     ("job_lost", job_lost(), ["retry", "cancel"]),
     ("job_lost", job_lost(turns_up=True), ["resume"]),
     ("row_withdrawn", row_withdrawn, ["retry", "cancel"]),
+    ("forked", forked, ["retry", "cancel"]),
     ("unreadable", unreadable, ["cancel"]),
     ("backoff", waiting(faults=[Fault.http(500, retry_after=1.5)]), ["resume"]),
     ("settle", waiting(call("pay", order_id="1"), tools="pay", more=SETTLES), ["resume"]),

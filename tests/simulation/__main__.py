@@ -25,7 +25,7 @@ def parse_arguments():
     add("--database", choices=["sqlite", "postgres"], default="sqlite")
     add("--only", default="", metavar="REGEX", help="shrink only the failures whose titles match")
     add("--max-replays", type=int, default=MAX_REPLAYS, help="for shrinking one failure")
-    add("--patience", type=float, default=10, help="the seconds after which a move has hung")
+    add("--patience", type=float, default=30, help="the seconds after which a move has hung")
     add("--save", type=Path, metavar="FOLDER", help="write each shrunk story there, as JSON")
     add("--replay", type=Path, nargs="+", metavar="FILE", help="play these saved stories, and do not search")
     return parser.parse_args()

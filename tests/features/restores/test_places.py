@@ -234,3 +234,17 @@ def test_a_backup_of_version_1_that_is_upgraded_again_is_rewound(place, url, tmp
     with Operator(url) as operator:
         operator.recover(carefully=True)
     assert (place.refund(url=url), len(place.payments.refunds)) == ("blocked", 1)
+
+
+def test_the_lost_log_gives_its_rows_to_the_blank_one_that_took_its_place(place):
+    place.refund()
+    place.unmount()
+    with pytest.raises(LogRewound):
+        place.refund()
+    lost = (
+        f"sqlite:///{place.folder.with_name('away')}/log.db" if place.url.startswith("sqlite") else f"{place.url}_away"
+    )
+    assert "workflow db upgrade --fresh" in place.rig.workflow("recover", exits=0).stderr
+    place.rig.output("recover", "--from-log", lost, "--nothing-lost")
+    assert (place.refund(), place.refund("2"), len(place.payments.refunds)) == ("completed", "completed", 2)
+    place.rig.output("verify")

@@ -98,6 +98,8 @@ def recover(
 
 
 def _say_outcome(found: "Recovery", *, takes: bool, is_report: bool, dry_run: bool) -> None:
+    from workflow.features.restores.evidence import REPLACED
+
     if takes:
         taken = {"task": found.tasks, "effect": found.effects, "unsettled operation": found.unsettled}
         taken |= {"cancellation": found.cancellations, "denial": found.denials, "erasure": found.erasures}
@@ -119,6 +121,8 @@ def _say_outcome(found: "Recovery", *, takes: bool, is_report: bool, dry_run: bo
     if is_report and (found.rewound or found.careful):
         _say_what_survives(found)
     if found.rewound:
+        if found.rewound.startswith(REPLACED):
+            note(f"{'If a blank log is what you want:':<34}{hints.command('db upgrade', '--fresh')}")
         for when, option in _RECOVERIES.items():
             note(f"{f'{when}:':<34}{hints.command('recover', *option)}")
     elif found.careful:
