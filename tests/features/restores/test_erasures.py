@@ -56,7 +56,7 @@ def test_copies_follow_ups_and_pruned_tasks_go_as_they_did(copying, payments):
         taken = engine.recover(from_log=rig.url, nothing_lost=True)
         assert (taken.erasures, taken.not_erased, engine.verify()) == (4, [], [])
         assert [engine.get(id).calls[0].envelope for id in ("copy-1", "copy-2")] == expected
-        assert ["erased" in str(each) for each in expected] == [True, False]
+        assert ["erased" in str(each) for each in expected] == [True, True]
         assert engine.get("ticket-old").input is None
 
 

@@ -38,7 +38,7 @@ def erase_again(
     first = damaged.read(partial(_signers, ids=[row.id for row in rows], author=author))
     done: list[Erasure] = []
     for signer, alike in groupby(rows, key=lambda row: first.get(row.id, author)):
-        done += erasing.erase(restored, alike, signer, with_copies=True)
+        done += erasing.erase(restored, alike, signer)
     # With no task, this still removes from SQLite's files the rows that the copy replaced.
     return done or list(erasing.erase(restored, [], author))
 

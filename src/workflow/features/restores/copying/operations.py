@@ -97,7 +97,7 @@ class OperationMerger:
         if theirs["task_id"] in found.kept:
             return is_same_attempt and knows_more > 0 and theirs["settled_by"] not in (BY_TOOL, BY_RECONCILER)
         if not is_same_attempt:
-            return theirs["task_id"] != NO_TASK or ours["attempt"] < theirs["attempt"]
+            return bool(theirs["task_id"] != NO_TASK or ours["attempt"] < theirs["attempt"])
         has_moved = found.is_idle or theirs["task_id"] in found.advanced or theirs["version"] >= ours["version"]
         return knows_more > 0 or (knows_more == 0 and has_moved)
 
