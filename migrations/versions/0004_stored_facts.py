@@ -10,10 +10,6 @@ import re
 import sqlalchemy as sa
 from alembic import op
 
-from workflow.features.masking.files import with_files_described
-from workflow.features.masking.hidden_values import only_masks
-from workflow.features.masking.remasking import first_shown, first_shown_cell
-
 revision = "0004"
 down_revision = "0003"
 
@@ -303,6 +299,11 @@ def effects_failed_view(sqlite):
 
 def describe_files():
     """Version 2 showed files whole. They are hidden as a later mask is, which the guards and the seals allow."""
+    # Imported late, since a check of the guards loads every migration.
+    from workflow.features.masking.files import with_files_described
+    from workflow.features.masking.hidden_values import only_masks
+    from workflow.features.masking.remasking import first_shown, first_shown_cell
+
     connection = op.get_bind()
 
     def with_files(table, key, columns, shown):

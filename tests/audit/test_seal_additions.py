@@ -137,3 +137,20 @@ def test_a_value_that_a_follow_up_finds_to_be_sensitive_is_only_counted(rig, sea
     engine.seal(seal)
     engine.run("clerk", "Pay", follows="first")
     assert "Masked further: 1." in rig.workflow("verify", "--seal", seal, exits=0).stderr
+
+
+def test_a_mask_that_an_erased_copy_had_called_for_is_no_breach(sqlite_rig, seal):
+    @tool(key="order", sensitive="card", approval=lambda ctx, order: order == "held")
+    def look_up(order: str) -> dict:
+        """Give an order's card."""
+        return {"card": CARD if order == "1" else None}
+
+    engine = sqlite_rig.engine(look_up)
+    engine.run("clerk", turns(call("look_up", order="1")), id="maker")
+    replies = call("look_up", order="held"), call("look_up", order="1")
+    engine.run("clerk", turns(*replies), id="holder", context={"note": CARD})
+    engine.seal(seal)
+    engine.approve("holder")
+    engine.wait("holder")
+    engine.erase("maker")
+    assert "Masked further: 1." in sqlite_rig.workflow("verify", "--seal", seal, exits=0).stderr

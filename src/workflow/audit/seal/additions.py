@@ -15,6 +15,7 @@ from workflow.database.tables import events, operations, result_undos, steps, ta
 from workflow.features.masking.hidden_values import only_hides, only_masks
 from workflow.features.masking.masker import Masker
 from workflow.features.masking.remasking import first_shown
+from workflow.features.retention.erasing import ERASE_COPY
 from workflow.ledger.identity import undo_id
 from workflow.log.codec import Kind, StepRow, decode
 from workflow.log.steps import Step, changed
@@ -86,13 +87,14 @@ class LaterMasks:
                     yield Breach("mask", task_id, _UNEXPLAINED_MASK, None, row.id)
 
     def _family(self, task_id: str) -> dict[str, bool]:
-        """The task and all that are linked to it as follow-ups or by calls, each with whether it is erased."""
+        """The task and all that are linked to it as follow-ups or by calls, each with whether it has an erasure."""
         found, unread = dict[str, bool](), [task_id]
+        copies_erased = select(events.c.id).where(events.c.action == ERASE_COPY)
         while unread:
             if (id := unread.pop()) not in found:
                 linked = select(tasks.c.id, tasks.c.parent_id, tasks.c.caller_id, tasks.c.erased_at)
                 linked = linked.where((tasks.c.id == id) | (tasks.c.parent_id == id) | (tasks.c.caller_id == id))
-                found[id] = False
+                found[id] = self._connection.scalar(copies_erased.where(events.c.task_id == id)) is not None
                 for row in self._connection.execute(linked).all():
                     found[id] |= row.id == id and row.erased_at is not None
                     unread += filter(None, row[:3])
