@@ -114,6 +114,7 @@ class Submitted(Step):
     on_finished: str | None = None  # the tool's name, for a cancellation, which has no app
     thread: str | None = None
     redo_of: str | None = None  # the first task of its row. A step of format version 2 lacks it, and its row has it.
+    first_row: str | None = None  # which of its batch's files it is from, as the first row that the file stored
     # Of a task that another one started:
     caller: str | None = None
     role: Role | None = None
@@ -478,6 +479,7 @@ class Decided(Step):
     # What a cancellation found:
     request: str | None = None  # "request_in_flight" or "idle"
     calls: Mapping[str, str] | None = None
+    replaced_by: str | None = None  # the task that a cancelled one made way for
 
 
 @_step

@@ -90,7 +90,17 @@ def _check_retry(state: State, status: Status, halt: steps.Blocked | None) -> No
         raise DecisionRefused(f"{task} is {status}. Only a failed or blocked task can be retried.")
 
 
+def refuse_if_replaced(state: State, verb: str) -> None:
+    """Raises DecisionRefused if another task has taken this one's place, and so has or will have its effects."""
+    if isinstance(state.halt, steps.Decided) and (other := state.halt.replaced_by):
+        raise DecisionRefused(
+            f"Task {state.task_id} never started, and the task {other} has replaced it. To {verb} that one, run:",
+            Command(verb, [other]),
+        )
+
+
 def _cancel(state: State, status: Status) -> steps.Decided:
+    refuse_if_replaced(state, "cancel")
     if status in FINISHED:
         raise DecisionRefused(
             f"Task {state.task_id} is already {status}, so there is nothing to cancel. To undo what it did:",

@@ -4,8 +4,10 @@ import pytest
 
 from tests.support.log import copied, invoke
 from tests.support.refunds import model, records
-from workflow import InputError, Task, TaskConflict, tool
+from tests.support.rig import codes
+from workflow import DecisionRefused, InputError, Task, TaskConflict, tool
 from workflow.features.batches import withdrawing
+from workflow.testing import call, say
 
 
 class Office:
@@ -135,6 +137,57 @@ def test_another_file_of_the_batch_holds_nothing_and_a_corrected_copy_does(sqlit
     assert office.submit("1,A").of_other_files == {"march": 2}
     assert office.submit("1,A 3,C", name="march").held == ["2"]
     assert office.paid_in_the_end() == ["A", "C"]
+
+
+def test_running_one_file_again_holds_no_row_of_another(office):
+    office.submit("1,A", name="march")
+    office.submit("3,C", name="march")
+    office.submit("1,A 2,B", name="march")
+    summary = office.submit("1,A", name="march")
+    assert (summary.held, summary.of_other_files) == (["2"], {"march": 1})
+
+    for id in "XYX":
+        assert office.engine.batch("clerk", [{"id": id, "input": f"Refund {id}"}], submit_only=True).held == []
+    assert office.paid_in_the_end() == ["A", "C", "X", "Y"]
+
+
+def test_a_file_is_known_by_a_row_that_was_pruned(sqlite_office, sqlite_rig):
+    office = sqlite_office
+    office.run("1,A", name="march")
+    office.submit("1,A 2,B", name="march")
+    sqlite_rig.clock.advance(10)
+    office.engine.prune(older_than=1)
+    assert office.submit("1,A", name="march").held == ["2"]
+    assert office.paid_in_the_end() == ["A"]
+
+
+def test_a_row_that_has_run_is_not_replaced_because_its_redo_is_queued(sqlite_office):
+    sqlite_office.run("1,A")
+    sqlite_office.submit("1,A", redo=["1"])
+    with pytest.raises(InputError, match="add --redo-changed"):
+        sqlite_office.run("1,B")
+    assert sqlite_office.paid_in_the_end() == ["A"]
+
+
+def test_cancel_and_undo_of_a_replaced_task_name_the_one_that_acts(sqlite_office):
+    sqlite_office.submit("1,A")
+    sqlite_office.submit("1,B")
+    for verb in ("cancel", "undo"):
+        with pytest.raises(DecisionRefused, match=rf"workflow {verb} 1\.redo-1"):
+            getattr(sqlite_office.engine, verb)("1")
+
+
+def test_the_redo_of_a_replaced_row_is_given_its_sensitive_result(sqlite_rig):
+    @tool(scope="task", sensitive="account")
+    def pay(account: str) -> str:
+        """Pay an account."""
+        return "paid"
+
+    sqlite_rig.server.script = lambda turn: say("done") if turn.outputs else call("pay", account=turn.input)
+    engine = sqlite_rig.engine(pay)
+    for account, options in [("DE11", {"submit_only": True}), ("DE22", {}), ("DE22", {"redo": ["1"]})]:
+        engine.batch("clerk", [{"id": "1", "input": account}], name="march", **options)
+    assert [codes(engine.get(id)) for id in ("1.redo-1", "1.redo-2")] == [["ok"], ["replayed"]]
 
 
 def test_a_row_that_has_started_is_named_and_goes_on(office, rig):

@@ -31,6 +31,7 @@ from workflow.features.batches.rows import Row, RowOptions, Rows, read_file
 from workflow.features.batches.summary import BatchSummary, Group, add_effects_failed
 from workflow.features.masking.masker import Masker, masker_for
 from workflow.features.tracing.observer import traced
+from workflow.log.steps import changed
 from workflow.loop.task import FailedEffect, Task
 from workflow.runtime.runs import check_positive
 from workflow.store import tasks
@@ -122,7 +123,7 @@ class BatchFile:
             new = {each.id: each for each in self.submissions(store, [row for row in page if row.planned])}
             me, now = store.writer.id, store.clock.now()
             appends = [traced(each).queued(me, now, masker_for(each)) for each in new.values()]
-            replaced = {row.planned: self.plan.replaces[row.id] for row in page if row.id in self.plan.replaces}
+            replaced = {old: row.planned for row in page if row.planned and (old := self.plan.replaces.get(row.id))}
             back = [id for row in page if (id := self.plan.releases.get(row.id))]
             if appends or back:
                 # Another process may have taken an id since the plan was made.
@@ -146,7 +147,7 @@ class BatchFile:
         redone = with_tasks(store, [row for row in rows if row.planned not in (None, row.id)])
         earlier = {each.row.id: each.tasks for each in redone}
         for row in rows:
-            new = self._submission(row)
+            new = self._submission(row).with_step(first_row=self.plan.first_row)
             yield as_redo(store, self.agent, new, earlier[row.id]) if store and row.id in earlier else new
 
     def pages(self, store: Store) -> Iterator[list[TaskRow]]:
@@ -190,16 +191,16 @@ class BatchFile:
                 yield replace(result, superseded=superseded, undone=undone.get(each.row.id, {}), is_pruned=is_pruned)
 
     def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[tuple[Task, Json]]:
-        """Each masked task, and its submission less all that any of its steps or today's agent takes for sensitive."""
+        """Each task and its submission, less all that any of its steps or today's agent takes for sensitive."""
         hides = self.agent.hides_values
         exact = iter(store.read(partial(tasks.read_logs, rows=rows)) if hides else ())
         for log in store.read(partial(tasks.read_logs, rows=rows, masked=True)):
+            if hides:
+                masker = Masker.knowing(next(exact).steps, self.agent.sensitive_fields, self.agent.mask)
+                masked = map(masker.mask, log.steps)
+                log = replace(log, steps=[changed(s, content=s.masked or s.content, parsed=None) for s in masked])
             task = Task.of(log.state(), Status(log.row.status))
-            shown = task.state.submission
-            if hides and (stored := next(exact).steps) and shown:
-                first = Masker.knowing(stored, self.agent.sensitive_fields, self.agent.mask).mask(stored[0])
-                shown = loads(first.masked) if first.masked else shown
-            yield task, shown
+            yield task, task.state.submission
 
     def result(self, row: Row, task: Task | None, shown: Json | None) -> RowResult:
         """The result of one row. Its cells come from its task, so that what the log hides or has erased stays so."""
@@ -265,7 +266,7 @@ def _count(
 
 
 def _store_page(
-    store: Store, appends: list[Append], replaced: Mapping[str | None, str], back: list[str], connection: Connection
+    store: Store, appends: list[Append], replaced: Mapping[str, str], back: list[str], connection: Connection
 ) -> dict[str, TaskRow]:
     """Store new tasks, cancel those that they replace, and release the held ones that are `back` in the file.
 
@@ -273,9 +274,9 @@ def _store_page(
     """
     if back:
         withdrawing.release(store, connection, back)
-    old = list(replaced.values())
-    late = set(old) - withdrawing.cancel_replaced(store, connection, old) if old else set()
-    taken = store_new_tasks(connection, [each for each in appends if replaced.get(each.task_id) not in late])
+    late = replaced.keys() - withdrawing.cancel_replaced(store, connection, replaced) if replaced else set()
+    unwanted = {replaced[id] for id in late}
+    taken = store_new_tasks(connection, [each for each in appends if each.task_id not in unwanted])
     return taken | tasks.read_rows(connection, list(late))
 
 

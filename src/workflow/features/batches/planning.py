@@ -34,7 +34,7 @@ from workflow.features.batches.repeats import (
 )
 from workflow.features.batches.rows import CheckedRows, Row
 from workflow.features.batches.summary import BatchSummary, add_effects_failed
-from workflow.features.batches.withdrawing import is_held, read_unstarted, unfinished_rows
+from workflow.features.batches.withdrawing import is_held, read_first_rows, read_unstarted, unfinished_rows
 from workflow.store import tasks
 from workflow.store.new_tasks import submission
 from workflow.store.tasks import TaskRow
@@ -76,6 +76,7 @@ class RunPlan:
     replaces: dict[str, str] = field(default_factory=dict)  # by row: the task that never started, and makes way
     releases: dict[str, str] = field(default_factory=dict)  # by row: its held task, now that the row is back
     to_hold: list[str] = field(default_factory=list)  # those tasks, and the others whose rows are gone or changed
+    first_row: str | None = None  # for its new tasks: what the file and its earlier versions are known by
 
 
 class RunPlanner:
@@ -84,7 +85,9 @@ class RunPlanner:
     def __init__(
         self, store: Store | None, agent: Agent, rows: CheckedRows, choices: RowChoices, batch: BatchSettings
     ) -> None:
-        self._batch, self._shares_rows = batch, False
+        self._batch, self._has_pruned_rows = batch, False
+        # The `first_row` of each of the batch's files that this one is a version of.
+        self._first_rows: set[str | None] = {None} if batch.is_named_after_file else set()
         self._store, self._agent, self._rows, self._choices = store, agent, rows, choices
         self._changes = store and AgentChanges(store, agent)
         self._problems = Problems(rows.name, rows.reading)
@@ -116,6 +119,7 @@ class RunPlanner:
                 else:
                     self._plan_row(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
             self._count_batches(plan.whole, found)
+            self._note_files(plan, found)
             plan.whole.undone += len(undone_by_row(self._store, found)) if self._store else 0
         whole = plan.whole
         if whole.of_other_batches and not (self._batch.is_named_by_default or self._choices.expects_old_rows):
@@ -133,9 +137,20 @@ class RunPlanner:
     def _count_batches(self, summary: BatchSummary, page: list[RowTasks]) -> None:
         for each in page:
             batches = {task.batch for task in each.tasks}
-            self._shares_rows |= self._batch.name in batches
             if self._batch.name not in batches and each.tasks and (other := each.tasks[0].batch):
                 summary.of_other_batches[other] += 1
+
+    def _note_files(self, plan: RunPlan, page: list[RowTasks]) -> None:
+        """Note which of the batch's files these rows came from. New rows count as of one of those, if there is any."""
+        own = [task.id for each in page for task in each.tasks if task.batch == self._batch.name]
+        if own and self._store:
+            found = self._store.read(partial(read_first_rows, ids=own))
+            self._first_rows.update(found.values())
+            self._has_pruned_rows |= len(found) < len(own)
+        if self._first_rows:
+            plan.first_row = min(self._first_rows, key=lambda id: id or "")
+        else:
+            plan.first_row = plan.first_row or next((each.row.id for each in page if not each.row.problem), None)
 
     def _replaceable(self, edited: list[RowTasks]) -> set[str]:
         """The ids of those of these changed rows whose tasks are this batch's, and have not started."""
@@ -145,6 +160,8 @@ class RunPlanner:
             if (task := each.newest)
             and (task.batch, task.agent, task.tenant) == (self._batch.name, self._agent.name, each.row.tenant)
             and not (each.tasks[0].redo_of or any(earlier.erased_at for earlier in each.tasks))
+            # A row that has run is changed only on request, even if its redo has not started.
+            and (self._choices.redo_changed or all(earlier.status != Status.COMPLETED for earlier in each.tasks))
         }
         # Rows from Python or a pipe all share one default name, so the same id may well be other work.
         is_named = self._batch.is_named_after_file or self._rows.prefix or not self._batch.is_named_by_default
@@ -172,21 +189,26 @@ class RunPlanner:
     def _plan_holds(self, store: Store, plan: RunPlan) -> None:
         """Find the unfinished tasks whose rows this file lacks or skips.
 
-        They are held if it is a new version of their own file: it has that file's name, or some of its rows.
+        They are held if it is a new version of their own file: it has that file's name, or some of its rows. A pruned
+        row no longer says which file it came from, so it may be any.
         """
         whole, rows = plan.whole, self._rows
-        is_new_version = self._batch.is_named_after_file or self._shares_rows
         for batch in (self._batch.name, *whole.of_other_batches):
             for page in unfinished_rows(store, batch, self._agent.name, rows.prefix):
-                if not (gone := [task.id for task in page if not rows.will_run(task.redo_of or task.id)]):
+                if not (absent := [task for task in page if not rows.will_run(task.redo_of or task.id)]):
                     continue
-                if batch != self._batch.name or not is_new_version:
-                    whole.of_other_files[batch] += len(gone)
-                    continue
+                gone = self._of_this_file(store, absent) if batch == self._batch.name else []
+                if others := len(absent) - len(gone):
+                    whole.of_other_files[batch] += others
                 unstarted = store.read(partial(read_unstarted, ids=gone))
                 plan.to_hold += (id for id, task in unstarted.items() if not is_held(task))
                 whole.held += unstarted
                 whole.going_on += (id for id in gone if id not in unstarted)
+
+    def _of_this_file(self, store: Store, page: list[TaskRow]) -> list[str]:
+        """The ids of those of these tasks of the batch that a version of this file stored."""
+        first_rows = store.read(partial(read_first_rows, ids=[task.id for task in page]))
+        return [task.id for task in page if self._has_pruned_rows or first_rows.get(task.id) in self._first_rows]
 
     def _under_another_name(self, summary: BatchSummary) -> str:
         """The message for a file whose rows are already those of a batch with another name."""

@@ -102,11 +102,11 @@ def free_redo_ids(store: Store, rows: Sequence[RowTasks], is_in_file: Callable[[
 
 def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]) -> NewTask:
     """The new task as a redo of a row's `earlier` tasks, with an account of what they did."""
+    # The digests of a row's operations can be compared only under one salt.
+    new = replace(new, salt=next((task.salt for task in earlier if task.salt), new.salt))
     if not any(task.status == Status.COMPLETED for task in earlier):  # it replaces tasks that never started
         return new.with_step(redo_of=earlier[0].id)
     account = _account(agent, store.read(partial(tasks.read_logs, rows=earlier)))
-    # The digests of the earlier tasks' operations can be compared only under their salt.
-    new = replace(new, salt=next((task.salt for task in earlier if task.salt), new.salt))
     return new.with_content(REDO, account).with_step(redo_of=earlier[0].id, on_finished=None)
 
 

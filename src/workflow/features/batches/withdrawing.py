@@ -4,11 +4,12 @@ A request is stored before it is sent. So a task with no such step has done noth
 claimed it is fenced by the step that is added here.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from sqlalchemy import Connection, select
 
 from workflow.common.codes import FINISHED, BlockReason, Decision, Status
+from workflow.common.text import loads
 from workflow.database.store import Store
 from workflow.database.tables import steps, tasks
 from workflow.log.codec import Kind
@@ -34,6 +35,15 @@ def read_unstarted(connection: Connection, ids: Collection[str], *, lock: bool =
     if lock:  # by a statement of its own, so that the next one sees the steps of a commit that it waited for
         connection.execute(query.with_for_update()).all()
     return {row.id: TaskRow(*row) for row in connection.execute(query.where(~_HAS_STARTED)).all()}
+
+
+def read_first_rows(connection: Connection, ids: Collection[str]) -> dict[str, str | None]:
+    """The `first_row` of each of these tasks that has not been pruned.
+
+    It is None for the file that the batch is named after, and for a task of a release that stored none.
+    """
+    query = select(steps.c.task_id, steps.c.facts).where(steps.c.task_id.in_(ids), steps.c.seq == 1)
+    return {id: loads(facts).get("first_row") for id, facts in connection.execute(query).all()}
 
 
 def unfinished_rows(store: Store, batch: str, agent: str, prefix: str) -> Iterator[list[TaskRow]]:
@@ -62,14 +72,18 @@ def release(store: Store, connection: Connection, ids: Collection[str]) -> None:
     append_all(connection, [_append(store, task, step) for task in found if is_held(task)])
 
 
-def cancel_replaced(store: Store, connection: Connection, ids: Collection[str]) -> set[str]:
+def cancel_replaced(store: Store, connection: Connection, replacements: Mapping[str, str]) -> set[str]:
     """Cancel those of these tasks that have not started, and return their ids. Store their replacements with this.
 
     No `on_finished` hears of it, since the row has not ended.
     """
-    step = Decided(action=Decision.CANCEL, request="idle", message="Its row has changed, and a new task replaces it.")
-    found = read_unstarted(connection, ids, lock=True)
-    append_all(connection, [_append(store, task, step) for task in found.values()])
+
+    def cancellation(new_id: str) -> Decided:
+        message = f"Its row has changed, and the task {new_id} replaces it."
+        return Decided(action=Decision.CANCEL, request="idle", message=message, replaced_by=new_id)
+
+    found = read_unstarted(connection, list(replacements), lock=True)
+    append_all(connection, [_append(store, task, cancellation(replacements[id])) for id, task in found.items()])
     return set(found)
 
 

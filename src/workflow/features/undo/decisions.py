@@ -14,6 +14,7 @@ from workflow.features.undo.storage import queue_undo, undone_replays, undone_wi
 from workflow.features.undo.tasks import undo_of
 from workflow.ledger.identity import started_id
 from workflow.ledger.storage import lock_versions
+from workflow.loop.decisions import refuse_if_replaced
 from workflow.store.commit import Append, Commit, CommitPart, Stage
 from workflow.store.decisions import Author, Judged
 from workflow.store.tasks import Log, TaskRow, read_logs, read_row, read_rows, started_by
@@ -34,7 +35,9 @@ def check_undo(connection: Connection, task_id: str, *, lock: bool = False, is_c
         raise DecisionRefused(f"Task {task_id} was erased, so the arguments that its undos need are gone.")
     if row.status == Status.COMPLETED:
         _check_no_caller_goes_on(connection, row, lock=lock)
-    return read_logs(connection, [row])[0]
+    log = read_logs(connection, [row])[0]
+    refuse_if_replaced(log.state(), UNDO)
+    return log
 
 
 def _check_no_caller_goes_on(connection: Connection, child: TaskRow, *, lock: bool) -> None:
