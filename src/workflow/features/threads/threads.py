@@ -124,6 +124,20 @@ def _let_next_in(connection: Connection, thread: ThreadKey, actor: str, now: Mom
     return [row.id]
 
 
+def let_in_where_none_runs(connection: Connection, actor: str, now: Moment) -> None:
+    """Let the next task in, in each thread that has only waiting ones, as a merge of two logs can leave it."""
+    for name, tenant in connection.execute(select(tasks.c.thread, tasks.c.tenant).where(_IS_WAITING).distinct()).all():
+        _let_next_in(connection, ThreadKey(name, tenant), actor, now)
+
+
+def runs_beside_another(connection: Connection, row: TaskRow) -> bool:
+    """Whether this unfinished task and another of its thread have both been let in, each in a log of its own."""
+    if row.thread is None or row.code == WaitReason.THREAD:
+        return False
+    others = ThreadKey(row.thread, row.tenant).rows(tasks.c.finished_at.is_(None), ~_IS_WAITING, tasks.c.id != row.id)
+    return _first(connection, others) is not None
+
+
 def current(connection: Connection, thread: ThreadKey) -> TaskRow | None:
     """The task that the others wait for."""
     return _first(connection, thread.rows(tasks.c.finished_at.is_(None), ~_IS_WAITING))

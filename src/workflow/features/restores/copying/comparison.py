@@ -18,6 +18,7 @@ from workflow.log.codec import Kind
 
 # All that a log can gain with no worker.
 _WITHOUT_A_WORKER = (Kind.SUBMITTED, Kind.CONTINUED, Kind.WAITING, Kind.CALL_EDITED, Kind.DECISION)
+_BEFORE_ITS_FIRST_REQUEST = (Kind.SUBMITTED, Kind.CONTINUED, Kind.WAITING)
 _STARTS = (Kind.TOOL_STARTED, Kind.REQUEST)
 _OF_AN_EVENT = ("at", "actor", "action", "task_id", "operation_id", "attempt")
 _WORDS = ("message", "masked", "content", "first_shown")
@@ -56,6 +57,8 @@ class Comparison:
     decisions: list[Json] = field(default_factory=list)  # to be made again
     # Of the restored log alone:
     started: set[str] = field(default_factory=set)  # the operations that it has attempted
+    named: set[str] = field(default_factory=set)  # the operations whose results its kept tasks may hold
+    built_on: set[str] = field(default_factory=set)  # the tasks that those follow up
     erased: set[str] = field(default_factory=set)
     own_events: list[Event] = field(default_factory=list)
     has_worked: bool = False
@@ -123,7 +126,8 @@ def _compare_task(found: Comparison, theirs: WholeTask, ours: WholeTask) -> bool
         return False
     has_more = theirs.row["last_seq"] > shared
     # As when a batch is submitted again: the restored log has the same task, and has yet to begin it.
-    is_resubmitted = len(ours.steps) == 1 and theirs.row["fingerprint"] in (ours.row["fingerprint"], "erased")
+    is_resubmitted = has_more and all(step["kind"] in _BEFORE_ITS_FIRST_REQUEST for step in ours.steps)
+    is_resubmitted &= theirs.row["fingerprint"] in (ours.row["fingerprint"], "erased")
     is_erased_here = ours.row["erased_at"] not in (None, theirs.row["erased_at"])
     if is_erased_here or (len(ours.steps) > shared and not is_resubmitted):
         _keep(found, ours, shared, has_forked=has_more, is_same=theirs.row["fingerprint"] == ours.row["fingerprint"])
@@ -140,6 +144,8 @@ def _keep(found: Comparison, ours: WholeTask, shared: int, *, has_forked: bool, 
     builds_on_another = not shared and (row["parent_id"] is not None or row["role"] == Role.UNDO)
     found.has_worked |= bool(gained) and (builds_on_another or any(s["kind"] not in _WITHOUT_A_WORKER for s in gained))
     found.started.update(step["operation_id"] for step in gained if step["kind"] in _STARTS)
+    found.named.update(step["operation_id"] for step in ours.steps if step["operation_id"])
+    found.built_on.update(filter(None, [row["parent_id"]]))
     if row["erased_at"] is not None:
         found.erased.add(row["id"])
     decisions = [step for step in gained if step["kind"] == Kind.DECISION]

@@ -3,22 +3,26 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, select, text
 
 from workflow.common.codes import Role
+from workflow.common.paging import in_pages
 from workflow.database import queue
+from workflow.database.tables import operations
 from workflow.features.restores import lost_writes
 from workflow.features.restores.copying import forks
-from workflow.features.restores.copying.comparison import compare
+from workflow.features.restores.copying.comparison import Comparison, compare
 from workflow.features.restores.copying.damaged_log import DamagedLog
 from workflow.features.restores.copying.operations import OperationMerger
 from workflow.features.restores.copying.other_tables import copy_other_tables
 from workflow.features.restores.copying.tasks import TaskCopier
 from workflow.features.restores.findings import RECOVER, RecoveryFinding
+from workflow.features.threads.threads import let_in_where_none_runs
 from workflow.ledger import waiters
 from workflow.ledger.identity import started_id
 from workflow.ledger.storage import DELIVER
 from workflow.store.decisions import Author, Decisions
+from workflow.store.tasks import PAGE
 
 _ALONE = text("LOCK TABLE workflow_tasks, workflow_operations, workflow_events IN EXCLUSIVE MODE")
 
@@ -31,7 +35,7 @@ class Copied:
     effects: set[str] = field(default_factory=set)
     unsettled: set[str] = field(default_factory=set)
     findings: list[RecoveryFinding] = field(default_factory=list)
-    changed_here: set[str] = field(default_factory=set)  # the tasks of which the restored log has something of its own
+    changed_here: set[str] = field(default_factory=set)  # the tasks of which the restored log has, or quotes, something
 
 
 def copy_log(restored: Connection, log: DamagedLog, decisions: Decisions, author: Author) -> Copied:
@@ -62,8 +66,18 @@ def copy_log(restored: Connection, log: DamagedLog, decisions: Decisions, author
                 waiters.wake_owner(restored, event.task_id)
     findings = [*merger.merge.findings, *forks.decide_again(restored, found.decisions, decisions, author)]
     findings += forks.block_forks(restored, found, new_forks, author)
+    findings += forks.block_overtaken(restored, found, decisions, author)
+    let_in_where_none_runs(restored, author.by, author.now)
     for each in findings:
         each.log(restored, author)
     queue.notify(restored)
     changed_here = found.kept.keys() | {event.task_id for event in found.own_events if event.task_id}
-    return Copied(copier.counts, merger.merge.effects, merger.merge.unsettled, findings, changed_here - copier.pruned)
+    to_erase = (changed_here - copier.pruned) | _quoted_here(restored, found)
+    return Copied(copier.counts, merger.merge.effects, merger.merge.unsettled, findings, to_erase)
+
+
+def _quoted_here(restored: Connection, found: Comparison) -> set[str]:
+    """The tasks whose results or history the kept tasks may hold. The damaged log's erasures never reached those."""
+    owners = select(operations.c.task_id)
+    pages = (restored.scalars(owners.where(operations.c.id.in_(page))) for page in in_pages(found.named, PAGE))
+    return {id for page in pages for id in page} | found.built_on

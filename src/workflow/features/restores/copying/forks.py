@@ -12,6 +12,7 @@ from workflow.common.text import Json, loads
 from workflow.database.tables import events, tasks
 from workflow.features.restores.copying.comparison import Comparison
 from workflow.features.restores.findings import RECOVER, RecoveryFinding
+from workflow.features.threads.threads import runs_beside_another
 from workflow.log.steps import Blocked, Submitted, link_of
 from workflow.loop.consent import Amendment
 from workflow.loop.state import Consent
@@ -21,13 +22,19 @@ from workflow.store.tasks import PAGE, TaskRow, read_log, read_rows, read_steps
 
 _FORKED = "It went one way before the restore, and another since. What it did before is put back with no task."
 _BUILDS_ON = "It builds on steps of task {}, which went another way after the restore."
+_RETRIED = "It was retried after the restore, which what was copied would have ruled out. {}"
+_BESIDE = "It began after the restore, and another task of its thread had begun before it."
 _DENIED = "Its call {} was denied after the restore, but had been let through before it."
 
 
 def new_forks(restored: Connection, found: Comparison) -> set[str]:
     """Those that no earlier recovery has named. An operator may have let one of the others go on."""
+    return {id for id, gain in found.kept.items() if gain.has_forked} - _named_forks(restored)
+
+
+def _named_forks(restored: Connection) -> set[str]:
     named = select(events.c.task_id).where(events.c.action == RECOVER, events.c.status == "forked")
-    return {id for id, gain in found.kept.items() if gain.has_forked} - set(restored.scalars(named))
+    return set(restored.scalars(named))
 
 
 def blocked_forks(connection: Connection) -> list[str]:
@@ -52,6 +59,32 @@ def block_forks(
                 message = _BUILDS_ON.format(place[0] if place else row.caller_id)
                 _block(restored, row, message, author)
                 yield RecoveryFinding("forked", message, row.id)
+
+
+def block_overtaken(
+    restored: Connection, found: Comparison, decisions: Decisions, author: Author
+) -> Iterator[RecoveryFinding]:
+    """Block each unfinished task that has not forked itself, but could not have gone on beside the copied ones."""
+    own = {id for id, gain in found.kept.items() if not gain.has_forked} - _named_forks(restored)
+    for page in in_pages(sorted(own) if found.advanced else (), PAGE):
+        for row in (each for each in read_rows(restored, page).values() if each.status not in FINISHED):
+            message = _objection_to_retry(restored, row.id, found.kept[row.id].shared, decisions, author)
+            if message := message or (_BESIDE if runs_beside_another(restored, row) else None):
+                _block(restored, row, message, author)
+                yield RecoveryFinding("forked", message, row.id)
+
+
+def _objection_to_retry(restored: Connection, id: str, shared: int, decisions: Decisions, author: Author) -> str | None:
+    """If the task had failed in the backup, why its retry would be refused now."""
+    log = read_log(restored, id)
+    if not shared or log.state(shared).status is not Status.FAILED:
+        return None
+    failed = replace(log, row=log.row._replace(status=Status.FAILED), steps=log.steps[:shared])
+    try:
+        decisions.check_log(restored, failed, TaskDecision(id, Decision.RETRY, author))
+    except DecisionRefused as refusal:
+        return _RETRIED.format(refusal)
+    return None
 
 
 def decide_again(

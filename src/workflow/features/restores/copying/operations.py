@@ -19,6 +19,7 @@ from workflow.features.restores import forgotten
 from workflow.features.restores.copying.comparison import Comparison
 from workflow.features.restores.copying.rows import counterparts, differs, pages_of
 from workflow.features.restores.findings import RecoveryFinding
+from workflow.features.restores.lost_writes import LostWrite
 from workflow.ledger.identity import started_id
 from workflow.ledger.operation import BY_RECONCILER, BY_TOOL, FAILED, NO_TASK, SUCCEEDED, UNSETTLED, Operation, Result
 from workflow.ledger.policy import CREATE_JOB, Effect
@@ -128,7 +129,11 @@ class OperationMerger:
             if is_repeated and is_unseen and ours["effect"] != Effect.TRANSACTIONAL:
                 message = f"{ours['tool']} ran before the restore, and again after it. Check the other system."
                 merge.findings.append(RecoveryFinding("ran_twice", message, ours["task_id"], id))
-        elif theirs["effect"] != Effect.TRANSACTIONAL and theirs["tool"] != CREATE_JOB:  # noqa: SIM102
+        elif theirs["effect"] == Effect.TRANSACTIONAL:
+            if theirs["status"] == SUCCEEDED and owner in new_forks:
+                why = "its task has forked. Unless that task goes on to make the call, make them by hand."
+                merge.findings.append(LostWrite(id, theirs["tool"], owner).finding(why))
+        elif theirs["tool"] != CREATE_JOB:  # noqa: SIM102
             if theirs["status"] == SUCCEEDED or (theirs["status"] in UNSETTLED and is_unseen):
                 merge.put_back.append(id)
                 self._count(theirs, ours)

@@ -12,6 +12,7 @@ from workflow.database import bulk, liveness, tables
 from workflow.features.restores.copying.comparison import Comparison
 from workflow.features.restores.copying.rows import counterparts, key_of, pages_of
 from workflow.features.restores.evidence import read_identity
+from workflow.features.restores.findings import RECOVER
 from workflow.store.registry import read_salts
 
 # The row to store, given the damaged log's, and the restored log's if it has one. None leaves the table as it is.
@@ -87,6 +88,7 @@ NOT_COPIED = (tables.identity, tables.cap_totals, tables.tool_permits, tables.li
 
 def copy_other_tables(damaged: Connection, restored: Connection, found: Comparison, now: Moment) -> None:
     actions = {event.action for event in found.own_events}
+    lost_actions = {theirs.action for theirs, ours in found.events if ours is None and theirs.task_id is None}
     is_idle = found.is_idle and "accept" not in actions
     own, later = read_salts(restored), read_salts(damaged)
     if not is_idle and own["*"] != later["*"] and (found.has_worked and (len(own) > 1 or len(later) > 1)):
@@ -96,14 +98,16 @@ def copy_other_tables(damaged: Connection, restored: Connection, found: Comparis
         )
     for table, rule in RULES.items():
         choice = rule.if_idle if is_idle else rule.otherwise
-        if table is tables.named_batches and "pause" in actions:
+        if table is tables.named_batches and ("pause" in actions or ("pause" in lost_actions and not is_idle)):
             choice = _paused_by_either(choice)
         _copy(damaged, restored, table, choice)
         if is_idle and rule.deletes:
             _delete_extra(damaged, restored, table)
     _copy_workers(damaged, restored, now)
     # The damaged log was itself unsure of an earlier restore, and its rows do not settle that.
-    if (log := read_identity(damaged)).careful_since and is_idle:
+    if (log := read_identity(damaged)).careful_since and (
+        is_idle or (RECOVER in lost_actions and read_identity(restored).careful_since is None)
+    ):
         restored.execute(
             tables.identity.update().values(careful_since=log.careful_since, careful_settle=log.careful_settle)
         )

@@ -1,0 +1,159 @@
+"""`recover --from-log`, where both logs have changed, though in different tasks."""
+
+import pytest
+from sqlalchemy import text
+
+from tests.features.restores.test_from_log import findings
+from tests.features.restores.test_recover import session
+from tests.support.backups import refund, refunding
+from tests.support.bookings import Seats, reserve
+from tests.support.log import Log
+from tests.support.rig import turns
+from tests.support.sql import query
+from workflow import Engine, Operator, ToolContext, tool
+from workflow.testing import Fault, call, say
+
+
+@tool(key="name")
+def look_up(name: str) -> str:
+    return "private"
+
+
+LOOKING = turns(call("look_up", name="ada"))
+
+
+@pytest.fixture
+def chat(copying, payments):
+    """A backup in which the task of a thread waits for approval."""
+    (rig, copy), refunds = copying, payments.tool(approval=True)
+    with session(rig, refunds) as engine:
+        refund(engine, "1", id="first", thread="chat")
+    return rig, refunds, copy()
+
+
+def test_a_copied_task_does_not_wait_for_one_that_was_cancelled_since(chat):
+    rig, refunds, restored = chat
+    with session(rig, refunds) as engine:
+        engine.submit("clerk", turns(), id="next", thread="chat")
+    with Operator(restored) as operator:
+        operator.cancel("first")
+        assert operator.recover(from_log=rig.url, nothing_lost=True).findings == []
+    with session(rig, refunds, restored) as engine:
+        engine.resume()
+        assert (engine.get("next").status, engine.verify()) == ("completed", [])
+
+
+@pytest.mark.parametrize("is_resubmitted", [False, True])
+def test_a_new_task_does_not_wait_for_one_that_had_ended(chat, is_resubmitted):
+    rig, refunds, restored = chat
+    with session(rig, refunds) as engine:
+        if is_resubmitted:
+            engine.submit("clerk", turns(), id="next", thread="chat")
+        engine.approve("first")
+        engine.resume()
+    with session(rig, refunds, restored) as engine:
+        engine.recover(carefully=True)
+        engine.run("clerk", turns(), id="other")
+        engine.submit("clerk", turns(), id="next", thread="chat")
+        assert engine.recover(from_log=rig.url).findings == []
+        engine.resume()
+        assert (engine.get("next").status, engine.verify()) == ("completed", [])
+
+
+def test_two_tasks_of_a_thread_do_not_run_side_by_side(copying, payments):
+    (rig, copy), refunds = copying, payments.tool()
+    with session(rig, refunds) as engine:
+        refund(engine, "0", thread="chat")
+    restored = copy()
+    with session(rig, refunds) as engine:
+        engine.submit("clerk", refunding("1"), id="lost", thread="chat")
+    with session(rig, refunds, restored) as engine:
+        engine.recover(nothing_lost=True)
+        engine.submit("clerk", refunding("2"), id="new", thread="chat")
+        assert findings(engine.recover(from_log=rig.url)) == [("forked", "new")]
+        assert engine.recover(from_log=rig.url).findings == []
+        engine.resume()
+        assert [engine.get(id).status for id in ("lost", "new")] == ["completed", "blocked"]
+
+
+@pytest.mark.parametrize("was_undone", [False, True])
+def test_a_retry_does_not_count_on_an_effect_that_had_been_undone(copying, was_undone):
+    (rig, copy), seats = copying, Seats()
+    agent = rig.agent(seats.reserve, seats.release)
+    rig.server.script = lambda turn: Fault.http(400, "x", "bad", param="temperature") if turn.outputs else reserve()
+    with Engine([agent], rig.url, clock=rig.clock) as engine:
+        assert engine.run(agent, "Book it.", id="trip").status == "failed"
+    rig.server.script, restored = lambda turn: say("You have a seat."), copy()
+    with Engine([agent], rig.url, clock=rig.clock) as engine:
+        engine.undo("trip") if was_undone else engine.submit(agent, "Hello.")
+        engine.resume()
+    with Operator(restored) as operator:
+        operator.retry("trip")
+        assert findings(operator.recover(from_log=rig.url, carefully=True)) == [("forked", "trip")] * was_undone
+    with Engine([agent], restored, clock=rig.clock) as engine:
+        assert (engine.wait("trip").status, engine.verify()) == ("blocked" if was_undone else "completed", [])
+
+
+@pytest.mark.parametrize("how", ["erase", "prune"])
+def test_a_lost_erasure_reaches_a_result_that_was_replayed_since(copying, how):
+    rig, copy = copying
+    with session(rig, look_up) as engine:
+        engine.run("clerk", LOOKING, id="owner")
+    restored = copy()
+    rig.clock.advance(10)
+    with session(rig, look_up) as engine:
+        engine.erase("owner") if how == "erase" else engine.prune(older_than=1)
+    with session(rig, look_up, restored) as engine:
+        engine.recover(carefully=True)
+        engine.run("clerk", LOOKING, id="holder")
+        assert (engine.recover(from_log=rig.url).not_erased, engine.verify()) == ([], [])
+    assert "private" not in Log(restored).everything_stored()
+
+
+def test_a_lost_erasure_reaches_a_task_that_was_cancelled_since(copying, payments):
+    (rig, copy), refunds = copying, payments.tool(approval=True)
+    with Engine([rig.agent(look_up, refunds)], rig.url, clock=rig.clock) as engine:
+        engine.run("clerk", LOOKING, id="owner")
+        engine.run("clerk", turns(call("look_up", name="ada"), call("refund", order_id="1", cents=5)), id="holder")
+    restored = copy()
+    rig.output("erase", "owner")
+    with Operator(restored) as operator:
+        operator.cancel("holder")
+        assert (operator.recover(from_log=rig.url).not_erased, operator.verify()) == ([], [])
+    assert "private" not in Log(restored).everything_stored()
+
+
+def test_the_lost_write_of_a_forked_task_is_named(copying):
+    rig, copy = copying
+
+    @tool(effect="transactional", key="entry", approval=True)
+    def post(ctx: ToolContext, entry: str) -> None:
+        ctx.connection.execute(text("INSERT INTO entries VALUES (:e)"), {"e": entry})
+
+    with session(rig, post) as engine:
+        engine.run("clerk", turns(call("post", entry="a")), id="t")
+    query(rig.url, "CREATE TABLE entries (entry TEXT)")
+    restored = copy()
+    with session(rig, post) as engine:
+        engine.approve("t")
+        engine.resume()
+    with Operator(restored) as operator:
+        operator.approve("t")
+        assert findings(operator.recover(from_log=rig.url)) == [("write_lost", "t"), ("forked", "t")]
+
+
+def test_a_pause_and_careful_mode_reach_a_log_that_has_gone_on(copying, payments):
+    (rig, copy), refunds = copying, payments.tool()
+    with session(rig, refunds) as engine:
+        engine.batch("clerk", [{"id": "row", "input": refunding("1")}], submit_only=True, name="nightly")
+    restored = copy()
+    with Operator(rig.url) as operator:
+        operator.pause("nightly")
+        operator.recover(carefully=True)
+    with Operator(restored) as operator:
+        operator.recover(nothing_lost=True)
+        assert (operator.recover(from_log=rig.url).careful, operator.batches()[0].status) == (True, "paused")
+        operator.unpause("nightly")
+        operator.recover(finish=True)
+        assert not operator.recover(from_log=rig.url).careful
+        assert operator.batches()[0].status != "paused"
