@@ -61,9 +61,7 @@ class Copy(NamedTuple):
     content: str
 
 
-def erase(
-    store: Store, rows: Iterable[TaskRow], author: Author | None, *, with_copies: bool = True
-) -> Iterator[Erasure]:
+def erase(store: Store, rows: Iterable[TaskRow], author: Author | None) -> Iterator[Erasure]:
     """Erase each of these tasks that can be, and yield what became of it. With no author, it is a dry run.
 
     Give the newest tasks first, so that a follow-up precedes its parent. Their results are also erased where replays
