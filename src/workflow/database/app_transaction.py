@@ -18,8 +18,11 @@ from workflow.database.connections import Database
 T = TypeVar("T")
 
 _SQLITE_FILE = text("SELECT file FROM pragma_database_list WHERE name = 'main'")
-# It does not fail where there is no log, since that would abort the app's transaction.
-_POSTGRES_TABLE = text("SELECT current_database(), CAST(CAST(to_regclass('workflow_identity') AS oid) AS bigint)")
+# It does not fail where there is no log, or for an auditor's role, since that would abort the app's transaction.
+_POSTGRES_TABLE = text("""
+    SELECT current_database(), CAST(CAST(found AS oid) AS bigint), has_table_privilege(found, 'SELECT')
+    FROM to_regclass('workflow_identity') AS found
+""")
 _LOG_ID = text("SELECT id FROM workflow_identity")
 _TRANSACTION_ID = text("SELECT CAST(txid_current() AS text)")
 _NO_TRANSACTION = (
@@ -158,8 +161,8 @@ class _Borrowed:
 
 def _place_of(connection: Connection) -> tuple[object, ...]:
     """Tells a log in Postgres from any other, and from a copy in another database or schema."""
-    database, table = connection.execute(_POSTGRES_TABLE).one()
-    return database, table, table and connection.scalar(_LOG_ID)
+    database, table, may_read = connection.execute(_POSTGRES_TABLE).one()
+    return database, table, may_read and connection.scalar(_LOG_ID)
 
 
 def _is_a(given: object, module: str, *classes: str) -> bool:
