@@ -48,6 +48,7 @@ def upgrade():
     add_references()
     op.execute("ALTER TABLE workflow_batches DROP COLUMN sample")  # nothing ever read or wrote it
     add_grounds_for_resending()
+    keep_the_last_surviving_commit()
     add_plain_likeness()
     add_aliases()
     add_tool_limits()
@@ -68,6 +69,7 @@ def downgrade():
     drop_references()
     op.execute("ALTER TABLE workflow_workers DROP COLUMN is_dead")
     op.execute("ALTER TABLE workflow_identity DROP COLUMN careful_settle")
+    op.execute("ALTER TABLE workflow_identity DROP COLUMN last_commit_at")
     op.drop_table("workflow_undo_tools")
     op.drop_index("workflow_tasks_redos")
     for table, columns in NEW_COLUMNS.items():
@@ -170,6 +172,17 @@ def add_caps():
 def add_grounds_for_resending():
     op.add_column("workflow_workers", sa.Column("is_dead", sa.SmallInteger))
     op.add_column("workflow_identity", sa.Column("careful_settle", sa.Double))
+
+
+def keep_the_last_surviving_commit():
+    """Release 0.2.0 kept when a rewind was noticed, and took whatever was older to have survived."""
+    op.add_column("workflow_identity", sa.Column("last_commit_at", sa.Double))
+    older = " UNION ALL ".join(
+        f"SELECT max(at) AS at FROM workflow_{t} WHERE at < noticed_at" for t in ("steps", "events")
+    )
+    op.execute(
+        f"UPDATE workflow_identity SET last_commit_at = (SELECT max(at) FROM ({older}) t) WHERE noticed_at IS NOT NULL"
+    )
 
 
 def mark_redos():
@@ -285,9 +298,13 @@ def effects_failed_view(sqlite):
         WHERE g.tool = o.tool AND g.key_likeness = o.key_likeness AND g.tenant_likeness = o.tenant_likeness
             AND g.status = 'succeeded' AND (g.id = o.id OR g.settled_at > f.at)
             AND {find}(f.facts, '"' || g.digest || '"') > 0 LIMIT 1)"""
+    overwritten_since = f"""(
+        SELECT 1 FROM workflow_operations g
+        WHERE g.tool = o.tool AND g.key_likeness = o.key_likeness AND g.tenant_likeness = o.tenant_likeness
+            AND g.key = o.key AND g.status = 'succeeded' AND {asked_at("g")} >= {asked_at("f")} LIMIT 1)"""
     is_done = f"""(
         SELECT CASE WHEN {find}(f.facts, '"needs_digest"') > 0 THEN {with_its_arguments}
-            WHEN o.effect = 'set' AND {asked_at("o")} < {asked_at("f")} THEN NULL ELSE 1 END
+            WHEN o.effect = 'set' AND {asked_at("o")} < {asked_at("f")} THEN {overwritten_since} ELSE 1 END
         FROM workflow_operations o WHERE o.id = f.operation_id AND o.status = 'succeeded')"""
     return f"""
         SELECT f.task_id, f.call_id, f.name AS tool, {key} AS key, f.operation_id, f.code AS error_code, f.message,

@@ -107,6 +107,9 @@ def test_a_value_is_left_undone_though_an_earlier_one_is_set_after_it(rig):
     engine.approve("earlier")
     engine.wait("earlier")
     assert (service.sent, left(engine.get("later"))) == (["ann"], ["mail(ann): BUSY"])
+    rig.clock.advance(1)
+    engine.run("clerk", turns(mail(text="newest")))
+    assert left(engine.get("later")) == []
 
 
 @slow

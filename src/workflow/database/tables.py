@@ -140,6 +140,7 @@ identity = Table(
     *_required(epoch=BigInteger, forgotten_through=Double),
     *_optional(home=Text, timeline=Integer, vouched_timeline=Integer),
     *_optional(evidence=Text, noticed_at=Double, careful_since=Text, careful_settle=Double),
+    *_optional(last_commit_at=Double),  # of what survived a rewind, until careful mode ends
 )
 
 # The secret in the ids of a tool's operations, if they have one. It never changes. The row "*" holds the log's own.
