@@ -63,6 +63,16 @@ def test_a_file_that_is_delivered_or_given_to_a_queued_task_is_described(rig):
     assert engine.verify() == []
 
 
+@pytest.mark.parametrize("content", [encoded(PDF), base64.encodebytes(PDF).decode()])
+def test_a_file_given_as_plain_base64_is_described(sqlite_rig, content):
+    part = {"type": "input_file", "filename": "payslip.pdf", "file_data": content}
+    engine = sqlite_rig.engine()
+    engine.submit("clerk", [{"role": "user", "content": [part]}], id="t")
+    for text in sqlite_rig.output("export", "steps"), sqlite_rig.output("show", "t", "--json"):
+        assert described("no type", PDF) in text and content[:40] not in text
+    assert engine.verify() == []
+
+
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
