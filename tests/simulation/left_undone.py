@@ -53,8 +53,8 @@ def untrue_effects_failed(sim):
     if (found := set(sim.operator.ids(effects_failed=True))) != {id for id in tasks if tasks[id].effects_failed}:
         yield "the filter and the tasks differ", str(found)
     for task in (each for each in tasks.values() if each.role is None):
-        row_id = task.redo_of or task.id
-        family = set().union(*(sim.with_children(id) for id in tasks if row_id in (id, tasks[id].redo_of)))
+        row_id = sim.tasks[task.id]["row_id"]
+        family = set().union(*(sim.with_children(id) for id in tasks if sim.tasks[id]["row_id"] == row_id))
         if not family <= tasks.keys() or row_id not in tasks:
             continue  # some of it was pruned
         own = [row for row in answered if row["task_id"] in family and row["error_code"] != "SIDE_EFFECTS_CLOSED"]

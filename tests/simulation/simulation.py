@@ -40,6 +40,7 @@ class Simulation:
         self.submissions = {}  # the options of each task that the story submitted, by its id
         self.submitted_at = {}
         self.batches = {}  # the rows of each batch, by its name
+        self.withdrawn = {}  # by batch and task, the input of each row that a correction took out before it had started
         self.direct_calls = []  # each call through a ledger that returned, and its result
         self.latest_call = None  # the story's name for the latest direct call
         self.approvals = {}  # the cents that were approved, by task and call
@@ -113,6 +114,9 @@ class Simulation:
             self.old = None
         else:
             self.current = self.start_process(process.release)
+
+    def app_connection(self):
+        return self._sql.connect()
 
     def view(self, name):
         with self._sql.connect() as connection:

@@ -1,0 +1,79 @@
+"""A batch's rows are stored, corrected and run again, and the check that what was withdrawn does nothing."""
+
+from tests.simulation.checks import check
+from tests.simulation.drawing import IN_A_PROCESS, a_plan, a_tenant, move, sometimes
+from tests.simulation.model import message
+from tests.simulation.moves import _run_batch, batch
+
+
+@move(
+    1.5,
+    starts_work=True,
+    name=lambda draw: f"b{len(draw.story) + 1}",
+    plans=lambda draw: [a_plan(draw) for _ in range(draw.randint(2, 3))],
+    tenant=a_tenant,
+)
+def store_rows(sim, name, plans, tenant="acme"):
+    return batch(sim, name, plans, tenant, submit_only=True)
+
+
+def _a_batch_with_rows_to_run(draw):
+    return draw.pick(row["batch"] for row in draw.sim.tasks.values() if row["batch"] and not row["finished_at"])
+
+
+@move(
+    12,
+    name=_a_batch_with_rows_to_run,
+    place=lambda draw: draw.randrange(3),
+    plan=lambda draw: a_plan(draw) if draw.random() < 0.5 else None,
+    submit_only=sometimes(0.6),
+    **IN_A_PROCESS,
+)
+def correct_row(sim, name, place, plan=None, submit_only=False, **how):
+    """Give a row another plan, or with none delete it. A command that is cut short is given again."""
+    before = sim.batches.get(name, [])
+    if place >= len(before):
+        return "no such row"
+    row = before[place]
+    changed = [] if plan is None else [row | {"input": message(row["id"], row["tenant"], plan)}]
+    rows = [*before[:place], *changed, *before[place + 1 :]]
+    if not any(each["id"] in sim.tasks for each in rows):
+        return "it would be another file"
+
+    unstarted, sim.batches[name] = _unstarted(sim, name), rows
+    outcome = _run_batch(sim, name, {"submit_only": submit_only}, how)
+    if outcome in ("crashed", "the old worker stopped"):
+        outcome = _run_batch(sim, name, {"submit_only": True}, {})
+    if outcome.startswith("refused"):
+        sim.batches[name] = before
+        return outcome
+
+    inputs = [each["input"] for each in rows]
+    sim.withdrawn[name] = {id: input for id, input in unstarted.items() if input not in inputs}
+    for task in sim.operator.list(batch=name, code="row_withdrawn"):
+        if task.input in inputs:
+            sim.fail("selection", "a row of the file is held", task.id)
+    return outcome
+
+
+def _unstarted(sim, name):
+    """The input of each of the batch's rows that has stored no request, by its task's id."""
+    started = {row["task_id"] for row in sim.view("steps") if row["kind"] == "request"}
+    tasks = sim.operator.list(batch=name, status=["queued", "running", "blocked"])
+    return {task.id: task.input for task in tasks if task.role is None and task.id not in started}
+
+
+@check
+def withdrawn_row_acted(sim):
+    """A row that left its file before it had started makes no effect, unless it is put back or a person retries it."""
+    for name, withdrawn in sim.withdrawn.items() if sim.log_is_whole else ():
+        for id, input in withdrawn.items():
+            family = sim.with_children(id)
+            made = [each for each in sim.world.effects if each.task_id in family and each.made_at > sim.move_began_at]
+            if made and not (any(row["input"] == input for row in sim.batches[name]) or _was_retried(sim, id)):
+                yield made[0].tool, f"{id} made {made[0]}"
+
+
+def _was_retried(sim, id):
+    """A retry by the batch itself gives a reason, and one by the story does not."""
+    return any((row["task_id"], row["action"], row["reason"]) == (id, "retry", None) for row in sim.view("decisions"))
