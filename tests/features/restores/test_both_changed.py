@@ -8,6 +8,7 @@ from tests.features.restores.test_recover import session
 from tests.support.backups import refund, refunding
 from tests.support.bookings import Seats, reserve
 from tests.support.log import Log
+from tests.support.payments import pay_and_drop
 from tests.support.rig import turns
 from tests.support.sql import query
 from workflow import Engine, Operator, ToolContext, tool
@@ -157,3 +158,18 @@ def test_a_pause_and_careful_mode_reach_a_log_that_has_gone_on(copying, payments
         operator.recover(finish=True)
         assert not operator.recover(from_log=rig.url).careful
         assert operator.batches()[0].status != "paused"
+
+
+def test_an_unknown_attempt_that_was_made_again_is_named(copying, payments):
+    (rig, copy), refunds = copying, payments.tool()
+    with session(rig, refunds) as engine:
+        refund(engine, "0")
+    restored = copy()
+    payments.cues.append(pay_and_drop)
+    with session(rig, refunds) as engine:
+        refund(engine, "1", id="lost")
+    with session(rig, refunds, restored) as engine:
+        engine.recover(nothing_lost=True)  # which is not true
+        refund(engine, "1", id="new")
+        assert findings(engine.recover(from_log=rig.url)) == [("ran_twice", "new")]
+        assert engine.recover(from_log=rig.url).findings == []

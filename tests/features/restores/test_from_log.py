@@ -224,3 +224,9 @@ def test_nothing_lost_is_refused_while_a_worker_uses_the_damaged_log(copying, pa
             with pytest.raises(DecisionRefused, match="is still using"):
                 recovering.recover(from_log=rig.url, nothing_lost=True)
         assert recovering.recover(from_log=rig.url, nothing_lost=True).effects == 1
+
+
+def test_a_damaged_log_that_is_not_there_is_named(sqlite_rig, tmp_path):
+    sqlite_rig.run([])
+    said = sqlite_rig.workflow("recover", "--from-log", f"sqlite:///{tmp_path}/typo.db", exits=2).stderr
+    assert "typo.db. Name the damaged log" in said and "db upgrade" not in said

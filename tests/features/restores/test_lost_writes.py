@@ -8,7 +8,7 @@ from sqlalchemy import text
 from tests.support.log import Log
 from tests.support.rig import turns
 from tests.support.sql import column, query
-from workflow import DecisionRefused, Engine, Operator, ToolContext, ToolError, tool
+from workflow import DecisionRefused, Engine, Ledger, Operator, Task, ToolContext, ToolError, tool
 from workflow.testing import call
 
 
@@ -95,3 +95,60 @@ def test_one_whose_task_was_erased_is_named_until_careful_mode_ends(books):
     assert books.recover(carefully=True) == (1, [("write_lost", "b")])
     Log(books.restored).output("recover", "--finish")
     assert (books.recover(), len(books.entries())) == ((0, []), 2)
+
+
+def note(ctx, entry):
+    ctx.connection.execute(text("INSERT INTO entries VALUES (:e)"), {"e": entry})
+
+
+def test_a_notice_and_a_direct_call_are_made_again(copying):
+    rig, copy = copying
+
+    @tool(effect="transactional")
+    def tell(ctx: ToolContext, task: Task) -> None:
+        note(ctx, f"{task.id} {task.status} {task.answer}")
+
+    @tool(effect="transactional", key="entry")
+    def post(ctx: ToolContext, entry: str) -> None:
+        note(ctx, entry)
+
+    agent = rig.agent(on_finished=tell)
+    with Engine([agent], rig.url) as engine:
+        engine.submit(agent, turns(), id="t")
+        query(rig.url, "CREATE TABLE entries (entry TEXT)")
+    restored = copy()
+    with Engine([agent], rig.url) as engine, Ledger([post], rig.url) as ledger:
+        engine.resume()
+        ledger.call(post, {"entry": "direct"})
+    with Operator(restored) as operator:
+        assert operator.recover(from_log=rig.url, agents=[agent, ledger.agent]).findings == []
+    assert column(restored, "SELECT entry FROM entries") == ["t completed done", "direct"]
+
+
+def test_a_write_waits_for_an_earlier_one_of_its_key_that_raised(copying):
+    (rig, copy), refused = copying, set()
+
+    @tool(effect="transactional", key="seat")
+    def book(ctx: ToolContext, seat: str) -> None:
+        if seat in refused:
+            raise ToolError("CLOSED", "The books are closed.")
+        note(ctx, f"book {seat}")
+
+    @tool(undoes=book, effect="transactional")
+    def free(ctx: ToolContext, seat: str) -> None:
+        note(ctx, f"free {seat}")
+
+    agent = rig.agent(book, free)
+    with Engine([agent], rig.url) as engine:
+        calls = [call(name, seat=seat) for name, seat in (("book", "a"), ("free", "a"), ("book", "b"))]
+        engine.submit(agent, turns(*calls), id="t")
+        query(rig.url, "CREATE TABLE entries (entry TEXT)")
+    restored = copy()
+    with Engine([agent], rig.url) as engine:
+        engine.resume()
+    refused.add("a")
+    with Engine([agent], restored) as engine:
+        assert len(engine.recover(from_log=rig.url).findings) == 2
+        refused.clear()
+        assert engine.recover(from_log=rig.url).findings == []
+    assert column(restored, "SELECT entry FROM entries") == ["book b", "book a", "free a"]

@@ -26,12 +26,16 @@ from workflow.ledger.operation import Operation, Rewrite, must, transition
 from workflow.ledger.results import finished_result_json
 from workflow.ledger.storage import from_row, lock_operation, read_operation
 from workflow.ledger.transactional import ToolConnections
+from workflow.loop.task import Task
 from workflow.runtime.lifespans import Lifespans
 from workflow.store.decisions import Author
+from workflow.store.effects_failed import read_effects_failed
 from workflow.store.first_calls import read_context, read_first_call
-from workflow.store.tasks import PAGE, read_rows
+from workflow.store.tasks import PAGE, read_log, read_rows
 
 _LOST, _MADE_AGAIN, _FINISH = "write_lost", "write_made_again", "finish"
+_ERASED = "its arguments were erased. Make them by hand."
+_WAITS = "they come after a call for the same key, which raised. Mend that, and run this again."
 
 
 class LostWrite(NamedTuple):
@@ -97,28 +101,55 @@ def _stored_call(connection: Connection, lost: LostWrite, agents: Mapping[str, A
     row = read_rows(connection, [lost.task_id]).get(lost.task_id)
     operation = from_row(connection.execute(select(operations).filter_by(id=lost.operation_id)).mappings().one())
     if row is None or (arguments := read_first_call(connection, operation).arguments) is None:
-        return "its arguments were erased. Make them by hand."
+        return _ERASED
     agent = agents.get(row.agent)
     tool = next((each for each in agent.runnable.values() if each.operation == lost.tool), None) if agent else None
     if agent is None or tool is None:
         return f"that needs the tool, of agent {row.agent}. Give --from-log together with --app."
     if tool.policy.effect is not operation.policy.effect:
         return "the tool is no longer transactional. Restore that, or make them by hand."
+    if tool.task_parameter:
+        subject = _subject_of(connection, row.id, agents)
+        return _Call(agent, tool, {tool.task_parameter: subject}) if subject else _ERASED
     try:
         return _Call(agent, tool, tool.parse(arguments))
     except ValueError:
         return "its arguments no longer fit the tool. Restore that, or make them by hand."
 
 
+def _subject_of(connection: Connection, notice_id: str, agents: Mapping[str, Agent]) -> Task | None:
+    """The task that a notice told of, as it stood then. None if it has been erased."""
+    submitted = read_log(connection, notice_id).state().submitted
+    if submitted is None or submitted.about is None:
+        return None
+    id, seq = submitted.about
+    if (log := read_log(connection, id)).row.erased_at is not None:
+        return None
+    task = Task.of(log.state(seq), effects_failed=read_effects_failed(connection, [id]).get(id, ()))
+    return agents[task.agent].typed(task) if task.agent in agents else task
+
+
+def _ties(connection: Connection, id: str) -> set[object]:
+    """What an operation has in common with its undo, and with the other operations of its key."""
+    key = operations.c.tool, operations.c.tenant, operations.c.key_likeness
+    undo_id, tool, tenant, likeness = connection.execute(select(operations.c.undo_id, *key).filter_by(id=id)).one()
+    return {id, undo_id or id, id if likeness is None else (tool, tenant, likeness)}
+
+
 async def _make_all(
     store: Store, lost: Sequence[LostWrite], agents: Mapping[str, Agent], author: Author
 ) -> list[RecoveryFinding]:
     findings, lifespans = list[RecoveryFinding](), Lifespans()
+    held = set[object]()  # the ties of those that raised, or wait for one that did
     with closing(ToolConnections(store.database)) as connections:
         try:
             for each in lost:
                 if isinstance(call := store.read(partial(_stored_call, lost=each, agents=agents)), str):
                     findings.append(each.finding(call))
+                    continue
+                if held & (ties := store.read(partial(_ties, id=each.operation_id))):
+                    held |= ties
+                    findings.append(each.finding(_WAITS))
                     continue
                 work = partial(
                     _write, store=store, lost=each, call=call, deps=await lifespans.deps_of(call.agent), author=author
@@ -126,6 +157,7 @@ async def _make_all(
                 try:
                     findings += await helper_threads.call(connections.transaction().run, call.tool.policy.timeout, work)
                 except Exception as error:  # its words may hold a sensitive value
+                    held |= ties
                     raised = error.code if isinstance(error, ToolError) else type(error).__name__
                     findings.append(each.finding(f"the tool raised {raised}. Mend that, and run this again."))
         finally:

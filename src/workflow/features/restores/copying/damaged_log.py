@@ -9,6 +9,7 @@ from sqlalchemy import Connection, event, select
 from workflow.common.errors import DatabaseError, DecisionRefused, InputError
 from workflow.database import liveness
 from workflow.database.outages import cause_of
+from workflow.database.schema import revision_of
 from workflow.database.snapshots import snapshot, snapshots
 from workflow.database.store import Store
 from workflow.database.tables import tasks
@@ -22,6 +23,8 @@ class DamagedLog:
         """Raises InputError unless `restored` may take this log's rows."""
         self.store = Store(url, RestoreGuard(), clock=restored.clock)
         try:
+            if revision_of(self.store.database) is None:
+                raise InputError(f"There is no log in {self}. Name the damaged log that the backup replaced.")
             self.store.open()
             if self.store.database.url == restored.database.url:
                 raise InputError(f"{self} is the log that is being recovered. Name the damaged one that it replaces.")

@@ -125,9 +125,12 @@ class OperationMerger:
             merge.undo_ids[id] = theirs["undo_id"]
         is_unseen = owner in new_forks or owner in self._found.advanced or ours is None
         if ours and ours["status"] == SUCCEEDED:
-            is_repeated = id in self._found.started and ours["settled_by"] == BY_TOOL and theirs["status"] == SUCCEEDED
+            # An open attempt with a lower number was known here, or was looked for in careful mode.
+            may_have_run = theirs["status"] in UNSETTLED and theirs["attempt"] >= ours["attempt"]
+            ran = "ran" if theirs["status"] == SUCCEEDED else "may have run" if may_have_run else None
+            is_repeated = ran and id in self._found.started and ours["settled_by"] == BY_TOOL
             if is_repeated and is_unseen and ours["effect"] != Effect.TRANSACTIONAL:
-                message = f"{ours['tool']} ran before the restore, and again after it. Check the other system."
+                message = f"{ours['tool']} {ran} before the restore, and ran again after it. Check the other system."
                 merge.findings.append(RecoveryFinding("ran_twice", message, ours["task_id"], id))
         elif theirs["effect"] == Effect.TRANSACTIONAL:
             if theirs["status"] == SUCCEEDED and owner in new_forks:
