@@ -1,5 +1,7 @@
 """`recover --from-log`, where both logs have changed, though in different tasks."""
 
+from contextlib import nullcontext, suppress
+
 import pytest
 from sqlalchemy import text
 
@@ -9,9 +11,9 @@ from tests.support.backups import refund, refunding
 from tests.support.bookings import Seats, reserve
 from tests.support.log import Log
 from tests.support.payments import pay_and_drop
-from tests.support.rig import turns
+from tests.support.rig import codes, turns
 from tests.support.sql import query
-from workflow import Engine, Operator, ToolContext, tool
+from workflow import DefinitionError, Engine, LogRewound, Operator, ToolContext, tool
 from workflow.testing import Fault, call, say
 
 
@@ -173,3 +175,42 @@ def test_an_unknown_attempt_that_was_made_again_is_named(copying, payments):
         refund(engine, "1", id="new")
         assert findings(engine.recover(from_log=rig.url)) == [("ran_twice", "new")]
         assert engine.recover(from_log=rig.url).findings == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changed_in", ["damaged", "restored", "both"])
+@pytest.mark.parametrize("has_gone_on", [False, True])
+@pytest.mark.parametrize("is_in_backup", [False, True])
+def test_no_effect_is_repeated_across_a_change_of_key(copying, payments, changed_in, has_gone_on, is_in_backup):
+    rig, copy = copying
+    old, new = (
+        payments.tool(key=lambda ctx, order_id, cents: f"order {order_id}"),
+        payments.tool(key=("order_id", "cents")),
+    )
+    with session(rig, old if is_in_backup else look_up) as engine:
+        refund(engine, "1") if is_in_backup else engine.submit("clerk", turns())
+    restored = copy()
+    with session(rig, old) as engine:
+        refund(engine, "2")
+    if changed_in != "restored":
+        with session(rig, new) as engine:
+            engine.accept("clerk")
+            refund(engine, "3")
+    with session(rig, old if changed_in == "damaged" else new, restored) as engine:
+        if has_gone_on:
+            engine.recover(nothing_lost=True)
+        if changed_in != "damaged":
+            with nullcontext() if has_gone_on else suppress(LogRewound):
+                engine.accept("clerk")
+        if has_gone_on:
+            refund(engine, "4")
+        engine.recover(from_log=rig.url, nothing_lost=True)
+        made = list(payments.refunds)
+        with suppress(DefinitionError):  # it is asked to accept the change once more
+            refund(engine, "2", id="at once")
+    with session(rig, new, restored) as engine:
+        engine.accept("clerk")
+        engine.recover(from_log=rig.url)
+    with session(rig, new, restored) as engine:
+        assert [codes(refund(engine, order, id=order)) for order, _ in made] == [["replayed"]] * len(made)
+        assert (payments.refunds, engine.verify()) == (made, [])

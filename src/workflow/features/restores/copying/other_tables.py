@@ -52,6 +52,14 @@ def _later_key(theirs: Json, ours: Json | None) -> Json | None:
     return theirs | {"next_number": number + 1} if number else theirs
 
 
+def _later_key_with_new_operations(theirs: Json, ours: Json | None) -> Json | None:
+    """Nor has a change that only the restored log knows any aliases for the operations that are copied."""
+    if (later := _later_key(theirs, ours)) or ours is None:
+        return later
+    is_same = all(theirs[name] == ours[name] for name in ("signature", "source", "key_number"))
+    return None if is_same else ours | {"next_number": (ours["key_number"] or 0) + 1}
+
+
 class Rule(NamedTuple):
     """How a table is copied into a log that only decisions have changed since the restore, and into any other."""
 
@@ -100,6 +108,8 @@ def copy_other_tables(damaged: Connection, restored: Connection, found: Comparis
         choice = rule.if_idle if is_idle else rule.otherwise
         if table is tables.named_batches and ("pause" in actions or ("pause" in lost_actions and not is_idle)):
             choice = _paused_by_either(choice)
+        if table is tables.keyed_tools and found.advanced and not is_idle:
+            choice = _later_key_with_new_operations
         _copy(damaged, restored, table, choice)
         if is_idle and rule.deletes:
             _delete_extra(damaged, restored, table)
