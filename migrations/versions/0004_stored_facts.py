@@ -325,7 +325,8 @@ def describe_files():
 
     def with_files(table, key, columns, shown):
         """One row at a time, since each can be large."""
-        holders = f"SELECT {', '.join(key)} FROM {table} WHERE COALESCE({shown}) LIKE '%;base64,%'"
+        has_file = " OR ".join(f"COALESCE({shown}) LIKE '%{sign}%'" for sign in (";base64,", "file_data"))
+        holders = f"SELECT {', '.join(key)} FROM {table} WHERE ({has_file})"
         where = " AND ".join(f"{name} = :{name}" for name in key)
         for named in connection.execute(sa.text(holders)).mappings().all():
             row = connection.execute(sa.text(f"SELECT {shown}, {columns} FROM {table} WHERE {where}"), named).one()

@@ -29,6 +29,7 @@ def test_the_files_of_stored_steps_events_and_operations_are_described(rig, monk
         with rig.engine(scan, sign) as engine:
             engine.submit("clerk", turns(call("scan", order="1"), call("sign", order="1")), id="t")
             engine.resume()
+            engine.submit("clerk", [{"role": "user", "content": [{"type": "input_file", "file_data": encoded(PDF)}]}])
             engine.deliver(engine.get("t").calls[1].operation_id, result=File(PDF))
             engine.wait("t")
             rig.query("UPDATE workflow_operations SET context_read = NULL")  # version 2 had no such column

@@ -59,8 +59,9 @@ def _follow_commands(sim, id, deny):
             if verb == "approve" and not result.exit_code:
                 record()
             return f"refused: {result.stderr.strip()}" if result.exit_code else "done"
+    sim.read_tasks()  # a command for an earlier task may have moved this one on
     # Nobody can vouch for a log in careful mode, or for a task that has forked.
-    if (reason := sim.tasks[id]["blocked_reason"]) in ("model_down", "outcome_unknown", "forked"):
+    if (reason := sim.tasks[id]["blocked_reason"]) in ("model_down", "outcome_unknown", "forked", "row_withdrawn"):
         result = sim.log.workflow(*printed["retry" if reason == "model_down" and not deny else "cancel"][0])
         return f"refused: {result.stderr.strip()}" if result.exit_code else "done"
     return "no command helps"

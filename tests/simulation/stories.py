@@ -8,7 +8,9 @@ from functools import partial
 from threading import Thread
 
 from tests.simulation import (  # noqa: F401  they add moves and checks
+    app_transactions,
     caps,
+    corrections,
     left_undone,
     moves,
     payouts,

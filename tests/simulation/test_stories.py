@@ -10,6 +10,7 @@ from tests.simulation.shrinking import shrink
 from tests.simulation.statements import PLANTED
 from tests.simulation.stories import play, play_seed
 from tests.simulation.world import World
+from workflow.features.batches import withdrawing
 from workflow.features.caps.checking import Claim
 from workflow.ledger.operation import Grounds
 from workflow.loop import calls
@@ -128,3 +129,21 @@ def test_work_left_undone_is_redone_and_hiding_it_would_be_caught(environment, m
     assert not playback.failures, playback.describe(next(iter(playback.failures)))
     monkeypatch.setattr("workflow.loop.outcomes.facts_of_error", lambda *_: {})
     assert "untrue_effects_failed: send_mail is left undone, and not named" in play(environment, story[:1]).failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite", "postgres"], indirect=True)
+def test_corrected_rows_and_transactions_are_played_and_a_row_that_is_not_held_is_caught(environment, monkeypatch):
+    story = [
+        {"move": "store_rows", "name": "b1", "plans": [["hold_seat A"], ["hold_seat B"], ["hold_seat C"]]},
+        {"move": "correct_row", "name": "b1", "place": 2, "submit_only": True},
+        {"move": "correct_row", "name": "b1", "place": 1, "plan": ["send_mail"], "submit_only": True},
+        {"move": "submit_in_transaction", "id": "t", "plan": ["send_mail"], "roll_back": True},
+        {"move": "submit_in_transaction", "id": "t", "plan": ["rent_car A"], "twice": True},
+        {"move": "finish"},
+    ]
+    playback = play(environment, story)
+    assert not playback.failures, playback.describe(next(iter(playback.failures)))
+    assert playback.outcomes[1:5] == ["2 queued", "2 queued", "rolled back", "committed"]
+    monkeypatch.setattr(withdrawing, "hold", lambda store, ids: set(ids))
+    assert "withdrawn_row_acted: hold_seat" in play(environment, story).failures
