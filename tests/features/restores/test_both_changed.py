@@ -13,7 +13,7 @@ from tests.support.log import Log
 from tests.support.payments import pay_and_drop
 from tests.support.rig import codes, turns
 from tests.support.sql import query
-from workflow import DefinitionError, Engine, LogRewound, Operator, ToolContext, tool
+from workflow import DecisionRefused, DefinitionError, Engine, LogRewound, Operator, ToolContext, tool
 from workflow.testing import Fault, call, say
 
 
@@ -214,3 +214,43 @@ def test_no_effect_is_repeated_across_a_change_of_key(copying, payments, changed
     with session(rig, new, restored) as engine:
         assert [codes(refund(engine, order, id=order)) for order, _ in made] == [["replayed"]] * len(made)
         assert (payments.refunds, engine.verify()) == (made, [])
+
+
+@pytest.mark.parametrize("is_in_a_child", [False, True])
+def test_an_undo_that_would_miss_a_lost_effect_is_blocked(copying, payments, is_in_a_child):
+    (rig, copy), seats = copying, Seats()
+    first, second = (call("refund", order_id=order, cents=500) for order in "12")
+    agent = rig.agent(seats.reserve, seats.release, payments.tool(approval=True), name="helper")
+    work = turns(reserve("a"), first, reserve("b"), second)
+    if is_in_a_child:
+        agent, work = rig.agent(agent.as_tool()), turns(call("helper", input=work))
+    with Engine([agent], rig.url, clock=rig.clock) as engine:
+        engine.run(agent, work, id="trip")
+    restored = copy()
+    with Engine([agent], rig.url, clock=rig.clock) as engine:
+        engine.approve(next(engine.each(status="blocked")).id)
+        engine.resume()
+    with Operator(restored) as operator:
+        operator.cancel("trip", undo=True)
+        with pytest.raises(DecisionRefused, match=r"Task undo_\w+ has forked"):
+            operator.recover(from_log=rig.url, nothing_lost=True)
+        operator.retry(next(operator.each(status="blocked")).id)
+        operator.recover(from_log=rig.url, nothing_lost=True)
+    with Engine([agent], restored, clock=rig.clock) as engine:
+        engine.resume()
+        assert (seats.log, engine.verify()) == (["reserve a", "reserve b", "release a"], [])
+
+
+def test_a_copied_task_does_not_count_on_an_effect_that_was_undone_since(copying):
+    (rig, copy), seats = copying, Seats()
+    agent = rig.agent(seats.reserve, seats.release)
+    rig.server.script = lambda turn: Fault.http(400, "x", "bad", param="temperature") if turn.outputs else reserve()
+    with Engine([agent], rig.url, clock=rig.clock) as engine:
+        engine.run(agent, "Book it.", id="trip")
+    rig.server.script, restored = lambda turn: say("You have a seat."), copy()
+    rig.output("retry", "trip")
+    with Engine([agent], restored, clock=rig.clock) as engine:
+        engine.recover(nothing_lost=True)
+        undo = engine.wait(engine.undo("trip").id)
+        assert findings(engine.recover(from_log=rig.url)) == [("forked", undo.id), ("forked", "trip")]
+        assert (engine.wait("trip").status, engine.verify()) == ("blocked", [])

@@ -66,6 +66,7 @@ def copy_log(restored: Connection, log: DamagedLog, decisions: Decisions, author
                 waiters.wake_owner(restored, event.task_id)
     findings = [*merger.merge.findings, *forks.decide_again(restored, found.decisions, decisions, author)]
     findings += forks.block_forks(restored, found, new_forks, author)
+    findings += forks.block_outdated_undos(restored, found, new_forks, author)
     findings += forks.block_overtaken(restored, found, decisions, author)
     let_in_where_none_runs(restored, author.by, author.now)
     for each in findings:

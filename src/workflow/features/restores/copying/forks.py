@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, literal_column, select
 
-from workflow.common.codes import FINISHED, BlockReason, Decision, Status, WaitReason
+from workflow.common.codes import FINISHED, BlockReason, Decision, Role, Status, WaitReason
 from workflow.common.errors import DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
@@ -24,6 +24,8 @@ _FORKED = "It went one way before the restore, and another since. What it did be
 _BUILDS_ON = "It builds on steps of task {}, which went another way after the restore."
 _RETRIED = "It was retried after the restore, which what was copied would have ruled out. {}"
 _BESIDE = "It began after the restore, and another task of its thread had begun before it."
+_MISSES = "It undoes task {} as the backup had it. That had gone further, and what it did then is not undone."
+_UNDONE = "It was undone after the restore, and its model does not know that."
 _DENIED = "Its call {} was denied after the restore, but had been let through before it."
 
 
@@ -72,6 +74,25 @@ def block_overtaken(
             if message := message or (_BESIDE if runs_beside_another(restored, row) else None):
                 _block(restored, row, message, author)
                 yield RecoveryFinding("forked", message, row.id)
+
+
+def block_outdated_undos(
+    restored: Connection, found: Comparison, forks: Collection[str], author: Author
+) -> Iterator[RecoveryFinding]:
+    """Block each undo that was asked for since the restore, of a task that had gone further. And block that task."""
+    if not (undos := [row for row in read_rows(restored, sorted(found.kept)).values() if row.role == Role.UNDO]):
+        return
+    moved = {*forks, *found.advanced}
+    ids = moved.copy()
+    while ids := {row.caller_id or "" for row in read_rows(restored, sorted(ids)).values() if row.role == Role.CHILD}:
+        moved |= ids
+    for undo in (row for row in undos if row.caller_id in moved and not found.has_forked(row.id)):
+        target = read_rows(restored, [undo.caller_id or ""])[undo.caller_id or ""]
+        _block(restored, undo, message := _MISSES.format(target.id), author)
+        yield RecoveryFinding("forked", message, undo.id)
+        if target.status not in FINISHED and target.code != BlockReason.FORKED:
+            _block(restored, target, _UNDONE, author)
+            yield RecoveryFinding("forked", _UNDONE, target.id)
 
 
 def _objection_to_retry(restored: Connection, id: str, shared: int, decisions: Decisions, author: Author) -> str | None:
