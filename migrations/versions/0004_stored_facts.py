@@ -70,6 +70,7 @@ def downgrade():
     op.execute("ALTER TABLE workflow_workers DROP COLUMN is_dead")
     op.execute("ALTER TABLE workflow_identity DROP COLUMN careful_settle")
     op.execute("ALTER TABLE workflow_identity DROP COLUMN last_commit_at")
+    op.add_column("workflow_identity", sa.Column("noticed_at", sa.Double))
     op.drop_table("workflow_undo_tools")
     op.drop_index("workflow_tasks_redos")
     for table, columns in NEW_COLUMNS.items():
@@ -183,6 +184,7 @@ def keep_the_last_surviving_commit():
     op.execute(
         f"UPDATE workflow_identity SET last_commit_at = (SELECT max(at) FROM ({older}) t) WHERE noticed_at IS NOT NULL"
     )
+    op.execute("ALTER TABLE workflow_identity DROP COLUMN noticed_at")
 
 
 def mark_redos():

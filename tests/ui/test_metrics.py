@@ -41,7 +41,7 @@ def test_the_page_gives_the_logs_figures_and_its_health(history):
 @only_on("sqlite", "own_history")
 def test_a_rewound_or_missing_log_is_unhealthy(own_history, tmp_path):
     with serving(own_history.url) as site:
-        own_history.query("UPDATE workflow_identity SET evidence = 'It is a copy.', noticed_at = 1")
+        own_history.query("UPDATE workflow_identity SET evidence = 'It is a copy.'")
         assert (figures(site)["workflow_log_rewound"], site.ask("/healthz").status) == (1, 503)
         (tmp_path / "workflow.db").unlink()
         assert (figures(site)["workflow_database_up"], site.ask("/healthz").status) == (0, 503)

@@ -139,7 +139,7 @@ identity = Table(
     Column("id", Text, primary_key=True),
     *_required(epoch=BigInteger, forgotten_through=Double),
     *_optional(home=Text, timeline=Integer, vouched_timeline=Integer),
-    *_optional(evidence=Text, noticed_at=Double, careful_since=Text, careful_settle=Double),
+    *_optional(evidence=Text, careful_since=Text, careful_settle=Double),
     *_optional(last_commit_at=Double),  # of what survived a rewind, until careful mode ends
 )
 

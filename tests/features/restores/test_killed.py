@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.backups import refund, refunding, sqlite_backup
+from tests.support.log import Log
 from tests.support.payments import pay_and_drop
 from workflow import Engine, LogRewound
 
@@ -59,3 +60,17 @@ def test_it_stays_rewound_until_its_last_commit_and_can_be_run_again(sqlite_rig,
             ended = [refund(engine, order).status for order in ("fraud", "late", "unknown", "paid")]
             assert (ended, engine.verify()) == (["cancelled", "cancelled", "blocked", "completed"], [])
     assert [order for order, _ in payments.refunds] == ["unknown", "paid"]
+
+
+@pytest.mark.slow
+def test_what_a_killed_recovery_found_is_reported_by_the_next(sqlite_rig, payments, tmp_path):
+    rig, restored = sqlite_rig, f"sqlite:///{tmp_path}/restored.db"
+    with Engine([rig.agent(payments.tool())], rig.url, clock=rig.clock) as engine:
+        engine.submit("clerk", refunding("1"), id="t")
+        sqlite_backup(rig.url.removeprefix("sqlite:///"), tmp_path / "restored.db")
+        engine.resume()
+    Log(restored).output("cancel", "t")
+    exits, _ = rig.spawn(rig.url, restored, program=("-c", PROGRAM), stdout=subprocess.PIPE).communicate(timeout=60)
+    assert exits.split() == ["-9"]
+    assert "(too_late)" in Log(restored).workflow("recover", "--from-log", rig.url, exits=1).stderr
+    Log(restored).output("recover", "--from-log", rig.url, "--nothing-lost")

@@ -68,6 +68,15 @@ def test_it_is_shown_first(rewound):
     assert rewound.output("db", "status").startswith("The log is in careful mode")
 
 
+def test_the_last_surviving_commit_does_not_move(rewound):
+    before = rewound.objects("recover")[0]["last_commit_at"]
+    for command in ["cancel", "ticket-007"], ["recover", "--carefully"]:
+        rewound.output(*command)
+        assert rewound.objects("recover")[0]["last_commit_at"] == before
+    rewound.output("recover", "--finish")
+    assert rewound.objects("recover")[0]["last_commit_at"] > before
+
+
 def test_each_decision_is_logged_once(rewound):
     assert "nothing can be finished" in error_of(rewound.workflow("recover", "--finish", exits=2))
     assert "Choose one" in error_of(rewound.workflow("recover", "--carefully", "--nothing-lost", exits=2))

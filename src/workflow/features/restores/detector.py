@@ -176,7 +176,7 @@ class RestoreDetector:
         if not self.is_waiting:
             self._waiting_since = None
         if why:
-            evidence.record(connection, log, why, seen, now.at)
+            evidence.record(connection, log, why, seen)
         self._is_rewound = why is not None
         self.careful = evidence.careful_after(log)
         self._judge(log, why)
@@ -235,7 +235,7 @@ class RestoreGuard:
         if self.is_fresh or (previous is None and database.is_relative):
             evidence.start_afresh(connection, database, time.time())
         else:
-            evidence.record_replacement(connection, database, time.time())
+            evidence.record_replacement(connection, database)
 
     def opened(self, database: Database) -> None:
         witness.note_use(database, self.apps)

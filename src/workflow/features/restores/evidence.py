@@ -16,7 +16,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, func, select, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.common.clock import Moment
@@ -82,7 +82,7 @@ class LogIdentity(NamedTuple):
     timeline: int | None  # None until its first write
     vouched_timeline: int | None
     evidence: str | None  # set while it is rewound
-    noticed_at: float | None
+    last_commit_at: float | None  # of what survived the rewind. It is kept until careful mode ends.
     careful_since: str | None  # a moment, in JSON
     careful_settle: float | None
 
@@ -173,22 +173,29 @@ def record_home(connection: Connection, database: Database) -> None:
         connection.execute(identity.update().values(home=read_location(connection, database, log).home))
 
 
-def record_replacement(connection: Connection, database: Database, now: float) -> None:
+def record_replacement(connection: Connection, database: Database) -> None:
     """Mark the log as rewound if it has taken another's place, before a host that cannot know that uses it."""
     log = read_identity(connection)
     seen = Witness(database, log.id, read_location(connection, database, log).place).sightings()
     if replaced := _replaced(log, seen):
-        record(connection, log, _replacement_of(replaced), seen, now)
+        record(connection, log, _replacement_of(replaced), seen)
 
 
-def record(connection: Connection, log: LogIdentity, why: str, seen: Sequence[Sighting], now: float) -> None:
+def record(connection: Connection, log: LogIdentity, why: str, seen: Sequence[Sighting]) -> None:
     """Mark the log as rewound, unless it is already or has just been recovered."""
     same_epoch = identity.update().where(identity.c.epoch == log.epoch)
     if log.evidence is None:
-        connection.execute(same_epoch.where(identity.c.evidence.is_(None)).values(evidence=why, noticed_at=now))
+        marked = {"evidence": why, "last_commit_at": latest_commit(connection)}
+        connection.execute(same_epoch.where(identity.c.evidence.is_(None)).values(marked))
     if (replaced := _replaced(log, seen)) and log.epoch < epoch_at(replaced.at):
         # So that a recovery answers for that log, even if its clock is behind the mark's.
         connection.execute(same_epoch.values(epoch=epoch_at(replaced.at)))
+
+
+def latest_commit(connection: Connection) -> float | None:
+    """The time of the latest step or decision."""
+    latest = (select(func.max(table.c.at)) for table in (steps, events))
+    return max(filter(None, map(connection.scalar, latest)), default=None)
 
 
 def start_afresh(connection: Connection, database: Database, now: float) -> None:
@@ -204,7 +211,7 @@ def start_afresh(connection: Connection, database: Database, now: float) -> None
     here = read_location(connection, database, log)
     marks = [each.mark for each in Witness(database, log.id, here.place).sightings()]
     epochs = log.epoch, epoch_at(now), *(max(each.epoch, epoch_at(each.at)) for each in marks)
-    unmarked = {"vouched_timeline": None, "evidence": None, "noticed_at": None}
+    unmarked = {"vouched_timeline": None, "evidence": None, "last_commit_at": None}
     timeline = None if log.is_unwritten else here.timeline
     connection.execute(identity.update().values(epoch=max(epochs) + 1, home=here.home, timeline=timeline, **unmarked))
 

@@ -24,7 +24,7 @@ from workflow.features.restores.copying.erasures import erase_again
 from workflow.features.restores.copying.forks import blocked_forks
 from workflow.features.restores.detector import RestoreGuard
 from workflow.features.restores.evidence import continuity_of, read_identity
-from workflow.features.restores.findings import RecoveryFinding
+from workflow.features.restores.findings import RecoveryFinding, note_reported, unreported
 from workflow.features.restores.rewinds import Naming, RecoveryMode
 from workflow.features.retention.erasing import Erasure
 from workflow.ledger.operation import SUCCEEDED, Operation
@@ -132,6 +132,7 @@ def recover(
             foreseen = lost_writes.foresee(connection, agents if damaged else {})
             return _Taken(
                 copied,
+                unreported(connection),
                 *foreseen,
                 blocked_forks(connection),
                 has_caps(connection) or bool(amounts),
@@ -145,7 +146,9 @@ def recover(
             # Before the erasures, which may take the arguments away.
             writes, findings = lost_writes.make_again(store, agents, author)
             erasures = erase_again(damaged.store, store, copied.changed_here, decisions, author)
-        findings = [] if mode is RecoveryMode.FINISH and not damaged else [*copied.findings, *findings]
+        findings = [*taken.logged, *(() if mode is RecoveryMode.FINISH and not damaged else findings)]
+        if not dry_run and store.read(unreported):
+            store.write(partial(note_reported, author=author)).result()
         if mode is RecoveryMode.NOTHING_LOST:
             _refuse_if_lost(taken.forks, findings, has_stored=bool(sources) and not dry_run)
         if mode and not dry_run:
@@ -175,6 +178,7 @@ class _Taken(NamedTuple):
     """What the transaction of a recovery did, and how it left the log."""
 
     copied: Copied
+    logged: list[RecoveryFinding]
     writes: int  # this and `findings` are what can be foreseen of the lost writes
     findings: list[RecoveryFinding]
     forks: list[str]

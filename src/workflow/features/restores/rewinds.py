@@ -3,17 +3,18 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from workflow.common.clock import Moment
 from workflow.common.errors import Command, DecisionRefused
 from workflow.common.text import Json, dumps
 from workflow.database import queue
 from workflow.database.connections import Database
-from workflow.database.tables import events, identity, keyed_tools, operations, salts, steps, tasks
+from workflow.database.tables import events, identity, keyed_tools, operations, salts, tasks
 from workflow.features.restores.evidence import (
     Continuity,
     careful_after,
+    latest_commit,
     read_identity,
     read_location,
 )
@@ -68,9 +69,10 @@ def store_mode(connection: Connection, database: Database, mode: RecoveryMode, a
     log = read_identity(connection)
     if not changes_anything(mode, Continuity(log.evidence, careful_after(log))):
         return
+    surviving = last_commit_at(connection) if mode is RecoveryMode.CAREFULLY or log.careful_since else None
     log_use(connection, f"{mode}: {log.evidence}" if log.evidence else mode, author)
     if mode is RecoveryMode.FINISH:
-        connection.execute(identity.update().values(careful_since=None, careful_settle=None))
+        connection.execute(identity.update().values(careful_since=None, careful_settle=None, last_commit_at=None))
         return
     here = read_location(connection, database, log)
     connection.execute(
@@ -81,7 +83,7 @@ def store_mode(connection: Connection, database: Database, mode: RecoveryMode, a
             timeline=here.timeline,
             vouched_timeline=None,
             evidence=None,
-            noticed_at=None,
+            last_commit_at=surviving,
             # A log that is moved in careful mode stays in it.
             careful_since=dumps(now) if mode is RecoveryMode.CAREFULLY else log.careful_since,
             careful_settle=None if mode is RecoveryMode.CAREFULLY else log.careful_settle,
@@ -104,9 +106,8 @@ def log_use(connection: Connection, what: str, author: Author) -> None:
 
 def last_commit_at(connection: Connection) -> float | None:
     """The time of the last step or decision from before the rewind was noticed."""
-    noticed_at = read_identity(connection).noticed_at or float("inf")
-    latest = (select(func.max(table.c.at)).where(table.c.at < noticed_at) for table in (steps, events))
-    return max(filter(None, map(connection.scalar, latest)), default=None)
+    log = read_identity(connection)
+    return log.last_commit_at if log.evidence or log.careful_since else latest_commit(connection)
 
 
 def read_naming(connection: Connection) -> Naming:

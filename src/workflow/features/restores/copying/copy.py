@@ -16,7 +16,7 @@ from workflow.features.restores.copying.damaged_log import DamagedLog
 from workflow.features.restores.copying.operations import OperationMerger
 from workflow.features.restores.copying.other_tables import copy_other_tables
 from workflow.features.restores.copying.tasks import TaskCopier
-from workflow.features.restores.findings import RECOVER, RecoveryFinding
+from workflow.features.restores.findings import RECOVER
 from workflow.features.threads.threads import let_in_where_none_runs
 from workflow.ledger import waiters
 from workflow.ledger.identity import started_id
@@ -34,7 +34,6 @@ class Copied:
     counts: Counter[str] = field(default_factory=Counter)  # see `TaskCopier`
     effects: set[str] = field(default_factory=set)
     unsettled: set[str] = field(default_factory=set)
-    findings: list[RecoveryFinding] = field(default_factory=list)
     changed_here: set[str] = field(default_factory=set)  # the tasks of which the restored log has, or quotes, something
 
 
@@ -74,7 +73,7 @@ def copy_log(restored: Connection, log: DamagedLog, decisions: Decisions, author
     queue.notify(restored)
     changed_here = found.kept.keys() | {event.task_id for event in found.own_events if event.task_id}
     to_erase = (changed_here - copier.pruned) | _quoted_here(restored, found)
-    return Copied(copier.counts, merger.merge.effects, merger.merge.unsettled, findings, to_erase)
+    return Copied(copier.counts, merger.merge.effects, merger.merge.unsettled, to_erase)
 
 
 def _quoted_here(restored: Connection, found: Comparison) -> set[str]:
