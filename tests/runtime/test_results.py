@@ -200,7 +200,9 @@ def test_images_and_files_reach_the_model_as_such_in_a_replay_too(rig, tmp_path)
             {"type": "input_file", "filename": "receipt.pdf", "file_data": "data:application/pdf;base64,JVBERi0x"},
             {"type": "input_file", "file_id": "file-1"},
         ]
-        assert engine.request_body(task.id, 2) == rig.requests[-1]
+        [[same_text, *described]] = outputs(engine.request_body(task.id, 2))
+        assert (same_text, described[2]) == (text, parts[2])
+        assert described[1]["file_data"].startswith("[application/pdf, 6 bytes, sha256 ")
     assert (codes(task), engine.verify()) == (["replayed"], [])
 
 

@@ -464,7 +464,7 @@ RULES = (
     Rule((NEW, FAILED),              Doubt,         UNKNOWN),
     Rule(UNSETTLED,                  Doubt,         None),
     Rule((NEW, *UNSETTLED, FAILED),  Recall,        SUCCEEDED),
-    Rule((SUCCEEDED,),               Rewrite,       None,      case=ROLLED_BACK),
+    Rule((SUCCEEDED,),               Rewrite,       None),
 )
 # fmt: on
 

@@ -143,6 +143,12 @@ def test_the_lost_write_of_a_forked_task_is_named(copying):
     with Operator(restored) as operator:
         operator.approve("t")
         assert findings(operator.recover(from_log=rig.url)) == [("write_lost", "t"), ("forked", "t")]
+        operator.retry("t")
+    with session(rig, post, restored) as engine:
+        engine.recover(nothing_lost=True)
+        assert engine.wait("t").status == "completed"
+        assert engine.recover(from_log=rig.url).writes == 0
+    assert query(restored, "SELECT entry FROM entries") == [("a",)]
 
 
 def test_a_pause_and_careful_mode_reach_a_log_that_has_gone_on(copying, payments):

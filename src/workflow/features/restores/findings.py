@@ -34,8 +34,7 @@ def unreported(connection: Connection) -> list[RecoveryFinding]:
     """The logged findings that no recovery has yet returned, as when it was killed after its copy."""
     ours = events.c.action == RECOVER
     since = connection.scalar(select(func.max(events.c.id)).where(ours, events.c.status == _REPORTED)) or 0
-    # A lost write stands until it is made, and is reported each time.
-    logged = select(events).where(ours, events.c.id > since, events.c.status.in_({*get_args(Code)} - {"write_lost"}))
+    logged = select(events).where(ours, events.c.id > since, events.c.status.in_(get_args(Code)))
     rows = connection.execute(logged.order_by(events.c.id)).all()
     return [RecoveryFinding(row.status, row.message or "It was erased.", row.task_id, row.operation_id) for row in rows]
 

@@ -33,7 +33,7 @@ from workflow.store.effects_failed import read_effects_failed
 from workflow.store.first_calls import read_context, read_first_call
 from workflow.store.tasks import PAGE, read_log, read_rows
 
-_LOST, _MADE_AGAIN, _FINISH = "write_lost", "write_made_again", "finish"
+_LOST, _MADE_AGAIN, _FINISH = "write_taken_back", "write_made_again", "finish"
 _ERASED = "its arguments were erased. Make them by hand."
 _WAITS = "they come after a call for the same key, which raised. Mend that, and run this again."
 
@@ -80,7 +80,7 @@ def make_again(store: Store, agents: Mapping[str, Agent], author: Author) -> tup
         return 0, []
     # In a thread, since the caller's may have an event loop.
     findings = helper_threads.submit(lambda: asyncio.run(_make_all(store, lost, agents, author))).result()
-    return len(lost) - sum(each.code == _LOST for each in findings), findings
+    return len(lost) - sum(each.code == "write_lost" for each in findings), findings
 
 
 def foresee(connection: Connection, agents: Mapping[str, Agent]) -> tuple[int, list[RecoveryFinding]]:
