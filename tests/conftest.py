@@ -44,7 +44,8 @@ _THROWAWAY = pytest.StashKey[Postgres]()
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "postgres" in item.name.partition("[")[2] and not item.nodeid.startswith(_EVERYDAY_ON_POSTGRES):
+        is_twin = "postgres" in item.name.partition("[")[2] and not item.get_closest_marker("frameworks")
+        if is_twin and not item.nodeid.startswith(_EVERYDAY_ON_POSTGRES):
             item.add_marker(pytest.mark.slow)
 
 

@@ -155,11 +155,9 @@ class Storm:
 
     def _restore_and_copy(self, backup: Backup) -> dict[str, int]:
         if self.postgres:
-            damaged = self.postgres.create_database()
-            (folder := self.ledger.folder / "damaged").mkdir()
-            postgres_tool(
-                "pg_restore", "--clean", "--if-exists", f"--dbname={damaged}", Backup(self.database, folder).file
-            )
+            damaged, dump = self.postgres.create_database(), self.ledger.folder / "damaged.dump"
+            postgres_tool("pg_dump", "--format=custom", f"--file={dump}", self.database)
+            postgres_tool("pg_restore", f"--dbname={damaged}", dump)
         else:
             sqlite_backup(backup.path, path := self.ledger.folder / "damaged.db")
             damaged = f"sqlite:///{path}"
