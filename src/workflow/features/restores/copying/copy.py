@@ -25,6 +25,8 @@ from workflow.store.decisions import Author, Decisions
 from workflow.store.tasks import PAGE
 
 _ALONE = text("LOCK TABLE workflow_tasks, workflow_operations, workflow_events IN EXCLUSIVE MODE")
+# A log that has just been restored has no statistics, and Postgres would then read a whole table for each page.
+_BY_INDEX = text("SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)")
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ def copy_log(restored: Connection, log: DamagedLog, decisions: Decisions, author
     if restored.dialect.name == "postgresql":
         restored.execute(_ALONE)
     with log.reading() as damaged:
+        for connection in (each for each in (damaged, restored) if each.dialect.name == "postgresql"):
+            connection.execute(_BY_INDEX)
         found = compare(damaged, restored)
         new_forks, cancelled = forks.new_forks(restored, found), {step["task_id"] for step in found.decisions}
         taken_back = [

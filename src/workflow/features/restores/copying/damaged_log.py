@@ -12,9 +12,9 @@ from workflow.database.outages import cause_of
 from workflow.database.schema import revision_of
 from workflow.database.snapshots import snapshot, snapshots
 from workflow.database.store import Store
-from workflow.database.tables import tasks
+from workflow.database.tables import tasks, workers
 from workflow.features.restores.detector import RestoreGuard
-from workflow.features.restores.evidence import continuity_of, read_identity
+from workflow.features.restores.evidence import continuity_of, epoch_at, read_identity
 from workflow.store.tasks import PAGE, read_rows
 
 
@@ -44,7 +44,7 @@ class DamagedLog:
         self.store.close()
 
     def refuse_if_in_use(self) -> None:
-        if live := self.store.read(lambda connection: liveness.live_workers(connection, self.store.clock.moment())):
+        if live := self.store.read(self._live_workers):
             raise DecisionRefused(
                 f"Worker {min(live)} is still using {self}, so an effect could follow the copy. Nothing was changed. "
                 "Stop it, or if it has died, wait for its lease to run out."
@@ -57,6 +57,12 @@ class DamagedLog:
             event.listen(engine, "handle_error", self._unreadable)
             with snapshot(engine) as connection:
                 yield connection
+
+    def _live_workers(self, connection: Connection) -> set[str]:
+        """A lease from before this log's own recovery came with a backup, and its worker can do nothing here."""
+        epoch, renewals = read_identity(connection).epoch, select(workers.c.id, workers.c.expires_at - workers.c.lease)
+        current = {id for id, at in connection.execute(renewals).all() if at and epoch_at(at) >= epoch}
+        return current & liveness.live_workers(connection, self.store.clock.moment())
 
     def _unreadable(self, context: Any) -> None:
         raise DatabaseError(
