@@ -13,13 +13,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.backups import postgres_tool, sqlite_backup
+from tests.support.backups import copy_database
 from tests.support.rig import Rig, turns
 from tests.support.sql import query
-from workflow.database import tables
 from workflow.testing import call
 
-from .fill import IDENTIFIERS
+from .fill import copying
 from .measure_pruning import refund
 from .measuring import parser_with_database, peak_mb_until_exit, throwaway_database
 
@@ -27,13 +26,8 @@ REAL = 100
 
 
 def multiply(url, first, last):
-    for table in tables.tasks, tables.operations, tables.steps:
-        names = [column.name for column in table.columns]
-        values = [f"{name} || '-' || n" if name in IDENTIFIERS else name for name in names]
-        is_real = f"{'id' if table is tables.tasks else 'task_id'} NOT LIKE '%-%'"
-        numbers = f"WITH RECURSIVE numbers (n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {last})"
-        copies = f"SELECT {', '.join(values)} FROM numbers CROSS JOIN {table.name} WHERE {is_real}"
-        query(url, f"INSERT INTO {table.name} ({', '.join(names)}) {numbers} {copies}")
+    for statement in copying(first, last, "{task} NOT LIKE '%-%'"):
+        query(url, statement)
 
 
 def measure(damaged, restored, folder, tasks):
@@ -44,11 +38,7 @@ def measure(damaged, restored, folder, tasks):
         engine.resume()
     kept = tasks // REAL * 9 // 10
     multiply(damaged, 1, kept - 1)
-    if damaged.startswith("sqlite"):
-        sqlite_backup(*(url.removeprefix("sqlite:///") for url in (damaged, restored)))
-    else:
-        postgres_tool("pg_dump", "--format=custom", f"--file={folder / 'backup'}", damaged)
-        postgres_tool("pg_restore", f"--dbname={restored}", folder / "backup")
+    copy_database(damaged, restored, folder)
     multiply(damaged, kept, tasks // REAL - 1)
     command = [sys.executable, "-m", "workflow", "recover", "--db", restored, "--from-log", damaged, "--json"]
     began, cpu = time.monotonic(), sum(os.times()[2:4])

@@ -271,9 +271,7 @@ def effects_failed_view(sqlite):
     `loop/effects_failed.py` says what an output stores. Every subquery gives one value, and so is a look-up by index.
     """
     find = "instr" if sqlite else "strpos"
-    at = "CAST(to_timestamp(f.at) AT TIME ZONE 'UTC' AS timestamp(3))"
-    if sqlite:
-        at = "strftime('%Y-%m-%d %H:%M:%f', f.at, 'unixepoch')"
+    at = utc("f.at", sqlite)
 
     def asked_at(row):
         """When the call was stored, or for a redo's, when its row was. The calls of a `set` go by that."""
@@ -350,6 +348,12 @@ def describe_files():
 
 def revision_module(number):
     return op.get_context().script.get_revision(number).module
+
+
+def utc(seconds, sqlite):
+    if sqlite:
+        return f"strftime('%Y-%m-%d %H:%M:%f', {seconds}, 'unixepoch')"
+    return f"CAST(to_timestamp({seconds}) AT TIME ZONE 'UTC' AS timestamp(3))"
 
 
 def is_sqlite():
@@ -444,14 +448,9 @@ def decisions_view(sqlite):
     Those approvals have a SELECT of their own, so that a look-up by operation still uses an index.
     """
 
-    def utc(seconds):
-        if sqlite:
-            return f"strftime('%Y-%m-%d %H:%M:%f', {seconds}, 'unixepoch')"
-        return f"CAST(to_timestamp({seconds}) AT TIME ZONE 'UTC' AS timestamp(3))"
-
     def columns(operation_id):
-        return f"""d.task_id, {operation_id}, d.name AS action, d.actor, d.message AS reason, {utc("d.at")} AS at,
-            d.call_id, CAST(NULL AS text) AS verdict, d.origin,
+        return f"""d.task_id, {operation_id}, d.name AS action, d.actor, d.message AS reason,
+            {utc("d.at", sqlite)} AS at, d.call_id, CAST(NULL AS text) AS verdict, d.origin,
             {final_arguments("d", "edit.seq < d.seq")} AS arguments"""
 
     def later(step):
@@ -469,5 +468,5 @@ def decisions_view(sqlite):
         WHERE d.kind = 'decision' AND d.name = 'approve' AND d.operation_id IS NULL
             AND {is_plan.format("p")} AND p.seq = {plan}
         UNION ALL
-        SELECT task_id, operation_id, action, actor, message, {utc("at")}, NULL, status, origin, NULL
+        SELECT task_id, operation_id, action, actor, message, {utc("at", sqlite)}, NULL, status, origin, NULL
         FROM workflow_events WHERE action <> 'late_success'"""

@@ -14,7 +14,7 @@ from tenacity import Retrying, stop_after_attempt
 
 from tests.chaos import app
 from tests.chaos.fleet import Fleet
-from tests.support.backups import Backup, postgres_tool, sqlite_backup
+from tests.support.backups import Backup, copy_database
 from tests.support.postgres import Postgres
 from tests.support.sql import column, query
 from workflow import AsyncEngine, Operator, Task
@@ -154,13 +154,8 @@ class Storm:
         return {"attempts_forgotten": lost, "started_before_the_rewind_was_seen": unnoticed}
 
     def _restore_and_copy(self, backup: Backup) -> dict[str, int]:
-        if self.postgres:
-            damaged, dump = self.postgres.create_database(), self.ledger.folder / "damaged.dump"
-            postgres_tool("pg_dump", "--format=custom", f"--file={dump}", self.database)
-            postgres_tool("pg_restore", f"--dbname={damaged}", dump)
-        else:
-            sqlite_backup(backup.path, path := self.ledger.folder / "damaged.db")
-            damaged = f"sqlite:///{path}"
+        damaged = self.postgres.create_database() if self.postgres else f"sqlite:///{self.ledger.folder / 'damaged.db'}"
+        copy_database(self.database, damaged, self.ledger.folder)
         backup.restore()
         with Operator(self.database) as operator:
             agents = [app.build_agent(self.ledger)]

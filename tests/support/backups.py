@@ -21,6 +21,15 @@ def postgres_tool(name, *arguments):
     subprocess.run([find_binaries() / name, *map(str, arguments)], check=True, capture_output=True)
 
 
+def copy_database(source, target, folder):
+    """Copy a whole database into an empty one. Both are URLs."""
+    if source.startswith("sqlite"):
+        sqlite_backup(make_url(source).database, make_url(target).database)
+    else:
+        postgres_tool("pg_dump", "--format=custom", f"--file={folder / 'copy.dump'}", source)
+        postgres_tool("pg_restore", f"--dbname={target}", folder / "copy.dump")
+
+
 class Backup:
     """Of a log on either database, as it stands."""
 

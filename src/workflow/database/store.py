@@ -72,7 +72,8 @@ class Store:
                     self.read(lambda _: file.hold())
                 else:
                     self.read(self._read_clock)
-                    self.app_transactions.note_place()
+                    if self._runs_tasks:  # only an engine submits
+                        self.app_transactions.note_place()
             except BaseException:
                 self.database.close()
                 raise

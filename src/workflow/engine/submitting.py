@@ -12,8 +12,8 @@ from typing import Any, TypedDict
 
 from sqlalchemy import Connection
 
-from workflow.common.errors import Command, InputError, NotFound, check_keywords
-from workflow.common.text import Json, is_name
+from workflow.common.errors import InputError, check_keywords
+from workflow.common.text import Json
 from workflow.common.threads import helper_threads
 from workflow.database import queue
 from workflow.database.app_transaction import reads_latest
@@ -27,7 +27,7 @@ from workflow.ledger.attachments import media_type
 from workflow.loop.task import Task
 from workflow.store.commit import Appended
 from workflow.store.new_tasks import Input, NewTask, start_time, submission
-from workflow.store.tasks import Log, read_logs, read_rows, tasks_of
+from workflow.store.tasks import Log, check_ids, read_logs, read_named, read_row, tasks_of
 
 # The API's limit for one request.
 MAX_FILE_BYTES = 50_000_000
@@ -102,10 +102,11 @@ def _storing(host: Host, agent: Agent | str, input: Input, options: TaskOptions)
             )
         new = _with_history(connection, host, known, given, options)
         handler, item = host.queueing(new, f"{socket.gethostname()}:{os.getpid()}")
-        if handler(connection, [item])[0] is Appended.FENCED:
-            new.check_same(read_rows(connection, [new.id])[new.id])
+        outcome, row = handler(connection, [item])[0], read_row(connection, new.id)
+        if outcome is Appended.FENCED:
+            new.check_same(row)
         queue.notify(connection)
-        logs = read_logs(connection, [read_rows(connection, [new.id])[new.id]], masked=host.records.masked)
+        logs = read_logs(connection, [row], masked=host.records.masked)
         return host.records.typed(tasks_of(connection, logs)[0])
 
     return store
@@ -128,11 +129,8 @@ def _from_log(host: Host, agent: Agent, input: Input, options: TaskOptions) -> N
 def _with_history(connection: Connection, host: Host, agent: Agent, input: Input, options: TaskOptions) -> NewTask:
     """The task, with what it inherits from the one that it follows, or from its thread."""
     if (follows := options.get("follows")) is not None:
-        if not isinstance(follows, str):
-            raise InputError("A task's id is text. Give task.id, not the task.")
-        if not (is_name(follows) and (found := read_rows(connection, [follows]))):
-            raise NotFound(f"There is no task {follows} in {host.store.database}. See:", Command("list"))
-        parent = read_logs(connection, [found[follows]])[0]
+        check_ids([follows])
+        parent = read_logs(connection, read_named(connection, [follows], host.store.database))[0]
         check_parent(parent, options.get("tenant"))
         return follow_up(connection, _new_task(host, agent, input, options, parent), parent, host.store.clock.moment())
     new = _new_task(host, agent, input, options, None)

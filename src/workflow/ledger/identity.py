@@ -24,6 +24,7 @@ from uuid import UUID
 from pydantic import AnyUrl, BaseModel, NameEmail, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
+from workflow.common.codes import Role
 from workflow.common.text import MASK
 
 _SECRETS = (SecretStr, SecretBytes, Secret)
@@ -105,6 +106,11 @@ def undo_id(operation_id: str) -> str:
 def started_id(role: str, *cause: object) -> str:
     """The id of a task that another starts. It follows from the cause, and is stored, so it must not change."""
     return f"{role}_{fingerprint(cause, 32)}"
+
+
+def child_ids(operation_id: str | None) -> set[str]:
+    """The ids that a task which carries the operation out may have: that of a child, and that of a child's undo."""
+    return {started_id(role, operation_id) for role in (Role.CHILD, Role.UNDO)}
 
 
 def likeness(tool: str, task_id: str | None, key: Any, tenant: str | None) -> Likeness:

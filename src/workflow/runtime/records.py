@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from workflow.common.errors import Command, InputError, NotFound
+from workflow.common.errors import InputError
 from workflow.common.text import is_name, storable
 from workflow.database.connections import origin
 from workflow.database.store import Store
@@ -14,7 +14,7 @@ from workflow.ledger.storage import read_operation
 from workflow.loop.task import Task
 from workflow.store.decisions import Author
 from workflow.store.query import Filters, TaskQuery
-from workflow.store.tasks import Log, TaskRow, pages, read_logs, read_rows, tasks_of
+from workflow.store.tasks import Log, TaskRow, check_ids, pages, read_logs, read_named, tasks_of
 
 if TYPE_CHECKING:
     from workflow.definition.agent import Agent
@@ -33,12 +33,8 @@ class Records:
 
     def rows(self, ids: Sequence[str]) -> list[TaskRow]:
         """The row of each id, in the same order. Raises NotFound if any is missing."""
-        if not all(isinstance(id, str) for id in ids):
-            raise InputError("A task's id is text. Give task.id, not the task.")
-        found = self.open().read(lambda connection: read_rows(connection, [id for id in ids if is_name(id)]))
-        if missing := [id for id in ids if id not in found]:
-            raise NotFound(f"There is no task {missing[0]} in {self.store.database}. See:", Command("list"))
-        return [found[id] for id in ids]
+        check_ids(ids)
+        return self.open().read(lambda connection: read_named(connection, ids, self.store.database))
 
     def pages(self, filters: Filters, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
         return pages(self.open(), self.query(filters), newest_first=newest_first)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, func, literal_column, select, tuple_
 
 from workflow.common.codes import Decision, Status
-from workflow.common.errors import Command, NotFound
+from workflow.common.errors import Command, InputError, NotFound
 from workflow.common.paging import in_pages
-from workflow.common.text import Json, loads
+from workflow.common.text import Json, is_name, loads
+from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
 from workflow.log.codec import StepRow, decode, row_of
@@ -104,6 +105,19 @@ def read_rows(connection: Connection, ids: Sequence[str]) -> dict[str, TaskRow]:
     return {row.id: TaskRow(*row) for page in found for row in page}
 
 
+def check_ids(ids: Sequence[str]) -> None:
+    if not all(isinstance(id, str) for id in ids):
+        raise InputError("A task's id is text. Give task.id, not the task.")
+
+
+def read_named(connection: Connection, ids: Sequence[str], database: Database) -> list[TaskRow]:
+    """The row of each id that a caller gave, in the same order. Raises NotFound if any is missing."""
+    found = read_rows(connection, [id for id in ids if is_name(id)])
+    if missing := [id for id in ids if id not in found]:
+        raise NotFound(f"There is no task {missing[0]} in {database}. See:", Command("list"))
+    return [found[id] for id in ids]
+
+
 def read_row(connection: Connection, task_id: str, *, lock: bool = False) -> TaskRow:
     """One task's row. Raises NotFound."""
     query = select(tasks).where(tasks.c.id == task_id)
@@ -135,9 +149,11 @@ def pages(store: Store, query: TaskQuery, *, newest_first: bool = False) -> Iter
         yield page
 
 
-def blocked_rows(connection: Connection, agents: Collection[str], reasons: Collection[str]) -> list[TaskRow]:
+def blocked_rows(connection: Connection, agents: Collection[str] | None, reasons: Collection[str]) -> list[TaskRow]:
+    """With None for `agents`, those of every agent."""
     is_blocked = tasks.c.status == literal_column("'blocked'")  # spelled out, so that the partial index is used
-    query = select(tasks).where(is_blocked, tasks.c.agent.in_(agents), tasks.c.code.in_([*map(str, reasons)]))
+    query = select(tasks).where(is_blocked, tasks.c.code.in_([*map(str, reasons)]))
+    query = query if agents is None else query.where(tasks.c.agent.in_(agents))
     return [TaskRow(*row) for row in connection.execute(query).all()]
 
 

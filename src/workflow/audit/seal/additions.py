@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select
 from workflow.audit.checks import Breach
 from workflow.common.text import loads
 from workflow.database.tables import events, operations, result_undos, steps, tasks, tool_kinds
+from workflow.features.aliases.storage import ACCEPT
 from workflow.features.masking.hidden_values import only_hides, only_masks
 from workflow.features.masking.masker import Masker
 from workflow.features.masking.remasking import first_shown
@@ -161,7 +162,7 @@ class UndoMarks:
             return is_match or effect.id in self._ruled_on
         # `accept` links the calls that a tool made before it became an undo.
         is_undo = select(tool_kinds).where(tool_kinds.c.tool == undo.tool, tool_kinds.c.kind == ToolKind.UNDO.value)
-        accepted = select(events).where(events.c.action == "accept", events.c.at >= undo.started_at - SLACK_SECONDS)
+        accepted = select(events).where(events.c.action == ACCEPT, events.c.at >= undo.started_at - SLACK_SECONDS)
         return not targets and self._has(is_undo) and self._has(accepted)
 
     def _has(self, query: Any) -> bool:

@@ -182,16 +182,16 @@ class BatchFile:
                 _count(summary, found, undone, failed)
                 self._count_notices(store, summary, found)
             for each in found:
-                own, submitted = next(shown) if each.tasks else (None, None)
+                own = next(shown) if each.tasks else None
                 if own and each.row.id in failed:
                     own = replace(own, effects_failed=list(failed[each.row.id]))
-                result = self.result(each.row, own, submitted)
-                superseded = [next(others)[0] for _ in each.tasks[1:]]
+                result = self.result(each.row, own)
+                superseded = [next(others) for _ in each.tasks[1:]]
                 is_pruned = bool(each.newest and each.newest.prune_id is not None)
                 yield replace(result, superseded=superseded, undone=undone.get(each.row.id, {}), is_pruned=is_pruned)
 
-    def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[tuple[Task, Json]]:
-        """Each task and its submission, less all that any of its steps or today's agent takes for sensitive."""
+    def tasks_shown(self, store: Store, rows: list[TaskRow]) -> Iterator[Task]:
+        """Each task, less all that any of its steps or today's agent takes for sensitive."""
         hides = self.agent.hides_values
         exact = iter(store.read(partial(tasks.read_logs, rows=rows)) if hides else ())
         for log in store.read(partial(tasks.read_logs, rows=rows, masked=True)):
@@ -199,10 +199,9 @@ class BatchFile:
                 masker = Masker.knowing(next(exact).steps, self.agent.sensitive_fields, self.agent.mask)
                 masked = map(masker.mask, log.steps)
                 log = replace(log, steps=[changed(s, content=s.masked or s.content, parsed=None) for s in masked])
-            task = Task.of(log.state(), Status(log.row.status))
-            yield task, task.state.submission
+            yield Task.of(log.state(), Status(log.row.status))
 
-    def result(self, row: Row, task: Task | None, shown: Json | None) -> RowResult:
+    def result(self, row: Row, task: Task | None) -> RowResult:
         """The result of one row. Its cells come from its task, so that what the log hides or has erased stays so."""
         if row.problem is not None:
             place = f"{self.rows.reading.unit} {row.line}"
@@ -211,7 +210,7 @@ class BatchFile:
             own_id = cells.get(self.rows.id_column)
             id = row.id or (None if own_id is None else f"{self.prefix}{own_id}")
             return RowResult(id, cells, problem=hidden["input"])
-        shown = _masked(self._submission(row)) if shown is None else shown
+        shown = task.state.submission if task else _masked(self._submission(row))
         cells = {"id": row.id.removeprefix(self.prefix), "tenant": row.tenant}
         if self.rows.template is None:
             cells["input"] = shown.get("input")

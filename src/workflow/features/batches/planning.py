@@ -76,6 +76,7 @@ class RunPlan:
     replaces: dict[str, str] = field(default_factory=dict)  # by row: the task that never started, and makes way
     releases: dict[str, str] = field(default_factory=dict)  # by row: its held task, now that the row is back
     to_hold: list[str] = field(default_factory=list)  # those tasks, and the others whose rows are gone or changed
+    has_unbatched: bool = False  # some row has a task that is in no batch
     first_row: str | None = None  # for its new tasks: what the file and its earlier versions are known by
 
 
@@ -120,6 +121,7 @@ class RunPlanner:
                     self._plan_row(plan, each, edited.get(each.row.id), outdated, redo_ids.get(each.row.id))
             self._count_batches(plan.whole, found)
             self._note_files(plan, found)
+            plan.has_unbatched |= any(task.batch is None for each in found for task in each.tasks)
             plan.whole.undone += len(undone_by_row(self._store, found)) if self._store else 0
         whole = plan.whole
         if whole.of_other_batches and not (self._batch.is_named_by_default or self._choices.expects_old_rows):

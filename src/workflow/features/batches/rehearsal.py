@@ -251,8 +251,8 @@ def _results(
     for page in _pages(real, file):
         rows = {row.planned or row.id: row for row in page}
         stored = scratch.read(partial(tasks.read_rows, ids=list(rows)))
-        for task, shown in file.tasks_shown(scratch, [stored[id] for id in rows if id in stored]):
+        for task in file.tasks_shown(scratch, [stored[id] for id in rows if id in stored]):
             row = rows[task.id]
             calls = list(harmless.calls(row.id, task))
             found.count(row.id, task, calls)
-            yield replace(file.result(row, task, shown), rehearsed=calls)
+            yield replace(file.result(row, task), rehearsed=calls)

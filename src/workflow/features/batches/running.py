@@ -113,7 +113,7 @@ async def open_batch(resources: Resources, file: BatchFile, settings: BatchSetti
     if settings.max_cost is not None or settings.delivery == "batch":
         await helper_threads.call(_refuse_tasks_of_other_batches, store, file, settings.name)
     batch = await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))
-    if file.plan.within.new < file.plan.within.rows:
+    if file.plan.has_unbatched:
         await helper_threads.call(adopt, store, file.pages(store), settings.name)
     return batch
 

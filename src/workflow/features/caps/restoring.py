@@ -1,6 +1,7 @@
 """The amounts of the effects that `recover` puts back, whose calls the log has lost.
 
-Each is stored as an entry for attempt 0, before its operation is. A tally takes the amount from there.
+Each is stored as an entry for attempt 0, in the transaction that stores its operation.
+A tally takes the amount from there.
 """
 
 from collections.abc import Sequence

@@ -17,7 +17,7 @@ from workflow.features.children.left_behind import may_have_written_on_a_server
 from workflow.features.children.rules import CollectChild, StartChild, share_of, task_id_for
 from workflow.features.notices.tasks import on_blocked_hook
 from workflow.ledger import deliveries
-from workflow.ledger.identity import started_id
+from workflow.ledger.identity import child_ids
 from workflow.ledger.operation import Awaiting, Refused
 from workflow.ledger.waits import AttemptEnd, error_json
 from workflow.log import steps
@@ -170,5 +170,4 @@ def _outcome_of(child: State) -> tuple[bool, str]:
 
 def child_of(connection: Connection, operation_id: str) -> str | None:
     """The task that carries the operation out, if one does."""
-    ids = [started_id(role, operation_id) for role in (Role.CHILD, Role.UNDO)]
-    return next(iter(read_rows(connection, ids)), None)
+    return next(iter(read_rows(connection, sorted(child_ids(operation_id)))), None)

@@ -27,8 +27,7 @@ from workflow.features.restores.evidence import continuity_of, read_identity
 from workflow.features.restores.findings import RecoveryFinding, note_reported, unreported
 from workflow.features.restores.rewinds import Naming, RecoveryMode
 from workflow.features.retention.erasing import Erasure
-from workflow.ledger.operation import SUCCEEDED, Operation
-from workflow.ledger.storage import read_operation
+from workflow.ledger.operation import Operation
 from workflow.ledger.waits import MAX_WAIT_SECONDS
 from workflow.loop.task import Task
 from workflow.runtime.records import Records
@@ -123,13 +122,14 @@ def recover(
         listed, amounts = ([], []) if from_file is None else read_effects(Path(from_file), records, naming)
         sources = [f"from_log: {damaged}"] * bool(damaged) + [f"from_file: {from_file}"] * bool(listed)
         agents = {each.name: each for agent in records.agents.values() for each in agent.tree}
+        makes_writes = damaged is not None and not dry_run
 
         def take(connection: Connection) -> _Taken:
             copied = copy_log(connection, damaged, decisions, author) if damaged else Copied()
             copied.effects.update(_put_back_listed(connection, listed, amounts, naming, author) if listed else ())
             for source in sources:
                 rewinds.log_use(connection, source, author)
-            foreseen = lost_writes.foresee(connection, agents if damaged else {})
+            foreseen = (0, []) if makes_writes else lost_writes.foresee(connection, agents if damaged else {})
             return _Taken(
                 copied,
                 unreported(connection),
@@ -142,7 +142,7 @@ def recover(
         taken = _rehearse(store, take) if dry_run else store.write(take).result()
         copied, erasures = taken.copied, list[Erasure]()
         writes, findings = taken.writes, taken.findings
-        if damaged and not dry_run:
+        if damaged and makes_writes:
             # Before the erasures, which may take the arguments away.
             writes, findings = lost_writes.make_again(store, agents, author)
             erasures = erase_again(damaged.store, store, copied.changed_here, decisions, author)
@@ -179,7 +179,7 @@ class _Taken(NamedTuple):
 
     copied: Copied
     logged: list[RecoveryFinding]
-    writes: int  # this and `findings` are what can be foreseen of the lost writes
+    writes: int  # this and `findings` are what is foreseen of the lost writes, unless they are to be made
     findings: list[RecoveryFinding]
     forks: list[str]
     has_caps: bool
@@ -198,14 +198,11 @@ def _rehearse(store: Store, work: Callable[[Connection], T]) -> T:
 
 def _put_back_listed(
     connection: Connection, listed: Sequence[Operation], amounts: Sequence[Entry], naming: Naming, author: Author
-) -> list[str]:
+) -> set[str]:
     rewinds.adopt_naming(connection, naming)
-    # What the log has counted for an effect that it knows stays as it is.
-    known = {
-        each.id for each in listed if (op := read_operation(connection, each.id, author.now)) and op.status is SUCCEEDED
-    }
-    keep_amounts(connection, [each for each in amounts if each.operation_id not in known])
-    news = forgotten.put_back(connection, listed, author)
+    news = set(forgotten.put_back(connection, listed, author))
+    # What the log has counted for an effect that it knew stays as it is.
+    keep_amounts(connection, [each for each in amounts if each.operation_id in news])
     forgotten.mark_undone(connection, rewinds.unmarked_targets(connection), author.now)
     return news
 

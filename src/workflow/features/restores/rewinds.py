@@ -14,6 +14,7 @@ from workflow.database.tables import events, identity, keyed_tools, operations, 
 from workflow.features.restores.evidence import (
     Continuity,
     careful_after,
+    epoch_at,
     latest_commit,
     read_identity,
     read_location,
@@ -78,7 +79,7 @@ def store_mode(connection: Connection, database: Database, mode: RecoveryMode, a
     connection.execute(
         identity.update().values(
             # From the clock, so that it is later than an epoch which the restore took away.
-            epoch=max(log.epoch + 1, round(now.at * 1000)),
+            epoch=max(log.epoch + 1, epoch_at(now.at)),
             home=here.home,
             timeline=here.timeline,
             vouched_timeline=None,

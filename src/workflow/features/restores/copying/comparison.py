@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
 from sqlalchemy import Connection
@@ -110,10 +109,10 @@ def count_shared(theirs: WholeTask, ours: WholeTask) -> int:
     if theirs.row["prune_id"] is not None:
         before = ours.steps[: theirs.row["last_seq"]] if theirs.row["created_at"] == ours.row["created_at"] else []
         return sum(step["at"] <= theirs.row["finished_at"] for step in before)
-    pairs = zip(theirs.steps, ours.steps, strict=False)
-    return len(
-        [*takewhile(lambda pair: all(pair[0][name] == pair[1][name] for name in ("kind", "at", "actor")), pairs)]
-    )
+    for shared, (later, own) in enumerate(zip(theirs.steps, ours.steps, strict=False)):
+        if any(later[name] != own[name] for name in ("kind", "at", "actor")):
+            return shared
+    return min(len(theirs.steps), len(ours.steps))
 
 
 def _compare_task(found: Comparison, theirs: WholeTask, ours: WholeTask) -> bool:

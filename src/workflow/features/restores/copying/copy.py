@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, select, text
 
-from workflow.common.codes import Role
 from workflow.common.paging import in_pages
 from workflow.database import queue
 from workflow.database.tables import operations
@@ -19,7 +18,7 @@ from workflow.features.restores.copying.tasks import TaskCopier
 from workflow.features.restores.findings import RECOVER
 from workflow.features.threads.threads import let_in_where_none_runs
 from workflow.ledger import waiters
-from workflow.ledger.identity import started_id
+from workflow.ledger.identity import child_ids
 from workflow.ledger.storage import DELIVER
 from workflow.store.decisions import Author, Decisions
 from workflow.store.tasks import PAGE
@@ -47,12 +46,7 @@ def copy_log(restored: Connection, log: DamagedLog, decisions: Decisions, author
             connection.execute(_BY_INDEX)
         found = compare(damaged, restored)
         new_forks, cancelled = forks.new_forks(restored, found), {step["task_id"] for step in found.decisions}
-        taken_back = [
-            event
-            for event in found.own_events
-            if event.action == DELIVER
-            and {started_id(role, event.operation_id) for role in (Role.CHILD, Role.UNDO)} & cancelled
-        ]
+        taken_back = [e for e in found.own_events if e.action == DELIVER and child_ids(e.operation_id) & cancelled]
         merger, copier = OperationMerger(damaged, restored, found, author.now), TaskCopier(damaged, restored, found)
         copy_other_tables(damaged, restored, found, author.now)
         merger.copy(new_forks, {event.operation_id or "" for event in taken_back})

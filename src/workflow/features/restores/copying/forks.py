@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from sqlalchemy import Connection, literal_column, select
+from sqlalchemy import Connection, select
 
 from workflow.common.codes import FINISHED, BlockReason, Decision, Role, Status, WaitReason
 from workflow.common.errors import DecisionRefused
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, loads
-from workflow.database.tables import events, tasks
+from workflow.database.tables import events
 from workflow.features.restores.copying.comparison import Comparison
 from workflow.features.restores.findings import RECOVER, RecoveryFinding
 from workflow.features.threads.threads import runs_beside_another
@@ -18,7 +18,7 @@ from workflow.loop.consent import Amendment
 from workflow.loop.state import Consent
 from workflow.store.commit import Append, Release, append_all
 from workflow.store.decisions import Author, Decisions, TaskDecision
-from workflow.store.tasks import PAGE, TaskRow, read_log, read_rows, read_steps
+from workflow.store.tasks import PAGE, TaskRow, blocked_rows, read_log, read_rows, read_steps
 
 _FORKED = "It went one way before the restore, and another since. What it did before is put back with no task."
 _BUILDS_ON = "It builds on steps of task {}, which went another way after the restore."
@@ -40,8 +40,7 @@ def _named_forks(restored: Connection) -> set[str]:
 
 
 def blocked_forks(connection: Connection) -> list[str]:
-    is_blocked = tasks.c.status == literal_column("'blocked'")  # spelled out, so that the partial index is used
-    return sorted(connection.scalars(select(tasks.c.id).where(is_blocked, tasks.c.code == BlockReason.FORKED.value)))
+    return sorted(row.id for row in blocked_rows(connection, None, [BlockReason.FORKED]))
 
 
 def block_forks(

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from workflow.common.clock import Moment
-from workflow.common.codes import Role
 from workflow.common.paging import in_pages
 from workflow.common.text import Json
 from workflow.database import bulk
@@ -20,7 +19,7 @@ from workflow.features.restores.copying.comparison import Comparison
 from workflow.features.restores.copying.rows import counterparts, differs, pages_of
 from workflow.features.restores.findings import RecoveryFinding
 from workflow.features.restores.lost_writes import LostWrite
-from workflow.ledger.identity import started_id
+from workflow.ledger.identity import child_ids
 from workflow.ledger.operation import BY_RECONCILER, BY_TOOL, FAILED, NO_TASK, SUCCEEDED, UNSETTLED, Operation, Result
 from workflow.ledger.policy import CREATE_JOB, Effect
 from workflow.ledger.storage import HAS_CHANGED, note_for_caps, read_operation
@@ -72,11 +71,9 @@ class OperationMerger:
         note_for_caps(self._restored, sorted(merge.copied))
         for ids in in_pages(merge.put_back, PAGE):
             found = [_without_its_task(self._damaged, id, self._now) for id in ids]
-            children = read_rows(self._damaged, [started_id(r, id) for id in ids for r in (Role.CHILD, Role.UNDO)])
+            children = read_rows(self._damaged, [child for id in ids for child in child_ids(id)])
             # A child's effects are operations of its own, and no other call can ask for the child itself.
-            found = [
-                op for op in found if not {started_id(r, op.id) for r in (Role.CHILD, Role.UNDO)} & children.keys()
-            ]
+            found = [op for op in found if not child_ids(op.id) & children.keys()]
             keep_amounts(self._restored, amounts_in_log(self._damaged, found))
             owners = read_rows(self._restored, [each.task_id for each in found])
             erased = {id for id, row in owners.items() if row.erased_at is not None}

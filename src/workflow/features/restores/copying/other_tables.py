@@ -99,7 +99,7 @@ def copy_other_tables(damaged: Connection, restored: Connection, found: Comparis
     lost_actions = {theirs.action for theirs, ours in found.events if ours is None and theirs.task_id is None}
     is_idle = found.is_idle and "accept" not in actions
     own, later = read_salts(restored), read_salts(damaged)
-    if not is_idle and own["*"] != later["*"] and (found.has_worked and (len(own) > 1 or len(later) > 1)):
+    if found.has_worked and own["*"] != later["*"] and (len(own) > 1 or len(later) > 1):
         raise DecisionRefused(
             "The two logs name their operations by different secrets, and both have been worked on. Nothing was "
             "changed. List the damaged log's effects in a file for --from."
