@@ -1,6 +1,7 @@
 import json
 import random
 from contextlib import contextmanager
+from itertools import product
 
 import pytest
 from sqlalchemy import Integer, Text, func, select, text
@@ -128,6 +129,26 @@ def test_a_change_to_any_column_and_the_deletion_of_any_row_is_named(own_history
     own_history.output("seal", "--output", tmp_path / "seal")
     on_sqlite = own_history.url.startswith("sqlite")
     check_each_change_is_named(own_history, tmp_path / "seal", 2, 2 if on_sqlite else 1, share=1 if on_sqlite else 0.3)
+
+
+@pytest.mark.slow
+@only_on("sqlite", "log_url")
+@pytest.mark.parametrize("damage", ["x", "[]", "{}"])
+def test_a_damaged_row_of_a_task_that_was_masked_again_is_named(log_url, tmp_path, damage):
+    with Rig(log_url) as rig:
+        calls = call("mail", text=CARD), call("note", text=CARD), call("pay", order="1", card=CARD)
+        task = rig.run([mail, note, pay], *calls)
+    with Operator(log_url) as operator:
+        operator.seal(tmp_path / "seal")
+        with connect(log_url) as connection:
+            rows = connection.execute(select(steps)).mappings().all()
+        for row, name in product(rows, ("content", "masked", "first_shown", "facts")):
+            if row[name] == damage:
+                continue
+            for value, expected in (damage, {task.id}), (row[name], set()):
+                with as_its_owner(log_url) as connection:
+                    connection.execute(steps.update().where(steps.c.seq == row.seq).values({name: value}))
+                assert {each.task_id for each in operator.verify(seal=tmp_path / "seal")} == expected, (row.seq, name)
 
 
 def test_a_careful_forgery_passes_verify_but_not_the_seal(own_history, seal):

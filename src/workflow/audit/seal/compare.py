@@ -27,6 +27,7 @@ from workflow.database.snapshots import snapshot, snapshots
 from workflow.database.tables import events, identity, metadata, operations, steps, tasks
 from workflow.features.retention.erasing import ERASE_COPY, is_erased_copy
 from workflow.ledger.operation import NO_TASK
+from workflow.loop.fold import MISFITS
 from workflow.store.tasks import TaskRow, read_rows
 
 CHANGED, REMOVED = "changed", "removed"
@@ -67,8 +68,8 @@ class Comparison:
             yield from decisions.backdated()
             with snapshot(engine) as connection:
                 masks, marks = LaterMasks(connection), UndoMarks(connection)
-                found = [breach for id in sorted(self.masked) for breach in masks.unexplained(id)]
-                found += [breach for id in self._moved_on for breach in marks.unexplained(id)]
+                found = [breach for id in sorted(self.masked) for breach in _checked(masks.unexplained(id), id, None)]
+                found += [breach for id in self._moved_on for breach in _checked(marks.unexplained(id), None, id)]
             yield from found
 
     def _of_the_log(self, connection: Connection) -> Iterator[Breach]:
@@ -161,6 +162,15 @@ class Comparison:
             self._moved_on.append(then.id)
         if then.success and now.shown not in (NO_WORDS, then.shown):
             self.masked.add(then.task_id)
+
+
+def _checked(check: Iterator[Breach], task_id: str | None, operation_id: str | None) -> Iterator[Breach]:
+    """The breaches that a check finds. The rows that it reads may have been tampered with."""
+    try:
+        yield from check
+    except MISFITS:
+        message = "What was added since the seal cannot be checked, since a row that should bear it out is damaged."
+        yield Breach(CHANGED, task_id, message, None, operation_id)
 
 
 def _follows(connection: Connection, then: OperationDigests, now: OperationDigests, task: TaskRow | None) -> bool:
