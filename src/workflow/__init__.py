@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     from workflow.features.batches.summary import BatchProgress as BatchProgress
     from workflow.features.batches.summary import BatchSummary as BatchSummary
     from workflow.features.mcp.tools import mcp_tools as mcp_tools
+    from workflow.features.procedures.caller import Caller as Caller
+    from workflow.features.procedures.definition import Procedure as Procedure
+    from workflow.features.procedures.definition import procedure as procedure
     from workflow.features.tracing.logs import add_log_ids as add_log_ids
     from workflow.features.watch.events import Discarded as Discarded
     from workflow.features.watch.events import Finished as Finished
@@ -64,6 +67,8 @@ _NAMES = {
     "definition.caps": "Cap",
     "definition.context": "Applied NotApplied ToolContext",
     "features.mcp.tools": "mcp_tools",
+    "features.procedures.caller": "Caller",
+    "features.procedures.definition": "Procedure procedure",
     "definition.schema": "ToolReport",
     "definition.tool": "Tool tool",
     "engine.asynchronous": "AsyncEngine",

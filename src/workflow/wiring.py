@@ -27,6 +27,7 @@ from workflow.features.masking.remasking import earlier_steps_observer
 from workflow.features.notices import tasks as notices
 from workflow.features.overwrites import rules as overwrites
 from workflow.features.overwrites.storage import answer_open_generation
+from workflow.features.procedures.runner import ProcedureRunner
 from workflow.features.repeats import rules as repeats
 from workflow.features.repeats.storage import answer_generations, answer_undos
 from workflow.features.restores import careful, forgotten
@@ -43,7 +44,7 @@ from workflow.features.undo import tasks as undo_tasks
 from workflow.features.watch import live_text
 from workflow.loop import consent, resends
 from workflow.loop.actions import Rules
-from workflow.loop.decide import model_program
+from workflow.loop.decide import model_program, runner_program
 from workflow.runtime.deliveries import BackgroundDelivery, DirectDelivery
 from workflow.runtime.planning import bind_chosen_generation, keep_planned_key
 from workflow.runtime.seams import Features
@@ -58,6 +59,7 @@ RULES = Rules(
         Role.NOTICE: notices.notice_program,
         Role.CALL: undo_matching.matching_late_results(direct_program),
     },
+    runner_program=undo_matching.matching_late_results(runner_program),
     for_open_call=(
         consent.for_open_call,
         undo_matching.match_first,
@@ -181,6 +183,7 @@ FEATURES = Features(
         "background": BackgroundDelivery,
         "batch": job_requests.JobDelivery,
     },
+    runners={ProcedureRunner.name: ProcedureRunner},
     context_fields=(undo_rules.undoing_of,),
     on_register=(undo_storage.register_undos, undo_references.register_pairs, register_caps),
     after_workers_left=(live_text.remove_left_behind,),

@@ -132,7 +132,6 @@ def test_a_change_to_any_column_and_the_deletion_of_any_row_is_named(own_history
 
 
 @pytest.mark.slow
-@only_on("sqlite", "log_url")
 @pytest.mark.parametrize("damage", ["x", "[]", "{}"])
 def test_a_damaged_row_of_a_task_that_was_masked_again_is_named(log_url, tmp_path, damage):
     with Rig(log_url) as rig:

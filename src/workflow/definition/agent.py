@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypedDict
 
 from pydantic import AfterValidator, StringConstraints
 from typing_extensions import TypeForm, TypeVar
 
+from workflow.common.codes import Role
 from workflow.common.errors import DefinitionError, InputError
 from workflow.common.text import MAX_NAME_CHARS, dumps, is_name
 from workflow.definition import options
@@ -39,6 +40,8 @@ DEFAULT_MAX_TURNS = 16
 DEFAULT_MAX_REPAIRS = 2
 # Each level can multiply the number of tasks.
 MAX_CHILD_DEPTH = 5
+# Stands among the tools' names for the sensitive fields that are no tool's. No tool can have this name.
+_OWN_FIELDS = "(input)"
 
 # Request fields that the engine owns, and arguments of the SDK that are no fields at all, each with its fix.
 _NOT_OPTIONS = {
@@ -53,6 +56,13 @@ _NOT_OPTIONS = {
     **dict.fromkeys(("stream", "background"), "Use delivery="),
     **dict.fromkeys(("extra_headers", "extra_query", "timeout", "max_retries"), "Configure the client= instead"),
 }
+
+
+class ChildResult(TypedDict, Generic[Declared]):
+    """The result of a call of `Agent.as_tool`."""
+
+    answer: Declared
+    tool_errors: list[dict[str, Any]]
 
 
 class Tools(Mapping[str, Tool]):
@@ -112,6 +122,8 @@ class Agent(Generic[Answer]):
     """
 
     has_model = True
+    runner: str | None = None  # the kind of code that makes its tasks' calls, if no model does
+    sensitive: frozenset[str] = frozenset()  # the fields to mask in its input and its answer, beside those of its tools
 
     def __init__(
         self: Agent[Declared],
@@ -148,7 +160,7 @@ class Agent(Generic[Answer]):
         self.lifespan = lifespan
         self.history = history
         self.delivery = delivery
-        with options.defining(f"Agent {name!r}"):
+        with options.defining(f"{(self.runner or 'agent').capitalize()} {name!r}"):
             self._check_plain_options()
             self.fallbacks = check_fallbacks(fallbacks)
             if self.fallbacks and (history != "local" or delivery not in ("plain", "stream")):
@@ -185,16 +197,18 @@ class Agent(Generic[Answer]):
     @property
     def hides_values(self) -> bool:
         """Whether it or any of its children has a mask or a sensitive field."""
-        return bool(self.masks) or any(tool.sensitive for agent in self.tree for tool in agent.runnable.values())
+        return bool(self.masks or self.sensitive_fields)
 
     @property
     def sensitive_fields(self) -> dict[str, list[str]]:
         """The names of the sensitive fields, by tool. Empty unless some tool has any."""
         fields: dict[str, list[str]] = {}
         for each in self.tree:
+            if each.sensitive:
+                fields[_OWN_FIELDS] = sorted({*fields.get(_OWN_FIELDS, ()), *each.sensitive})
             # A child's input and answer may hold the fields of any tool, which is what a tool with no entry hides.
             for name, tool in each.runnable.items():
-                if not (tool.child or tool.task_parameter) or tool.sensitive:
+                if not tool.child and (tool.sensitive or not tool.task_parameter):
                     fields[name] = sorted({*fields.get(name, ()), *tool.sensitive})
         return fields if any(fields.values()) else {}
 
@@ -228,12 +242,24 @@ class Agent(Generic[Answer]):
 
     def typed(self, task: Task) -> Task:
         """The task, with its answer as this agent's type. If that type has changed since, the answer stays JSON."""
-        if task.answer is None or self.format is None or not task.state.turn:
+        if task.answer is None or task.role not in (None, Role.CHILD):
             return task
+        answer = self.typed_answer(task.answer)
+        return task if answer is task.answer else dataclasses.replace(task, answer=answer)
+
+    def typed_answer(self, answer: Any) -> Any:
+        """A stored answer as this agent's type, or as it is if it does not fit."""
         try:
-            return replace(task, answer=self.format.load(dumps(task.answer)))
+            return self.format.load(dumps(answer)) if self.format else answer
         except ValueError:
-            return task
+            return answer
+
+    def checked_input(self, input: Any) -> Any:
+        """A task's input as it is to be stored. Raises InputError."""
+        is_items = isinstance(input, list | tuple) and all(isinstance(item, Mapping) for item in input)
+        if not (input.strip() if isinstance(input, str) else is_items and input):
+            raise InputError("The input is empty or of the wrong kind. Give text, or a list of Responses input items.")
+        return input
 
     def as_tool(
         self,
@@ -243,17 +269,12 @@ class Agent(Generic[Answer]):
         authorize: Callable[..., Any] | None = None,
         approval: bool | Callable[..., Any] = False,
         approval_timeout: float | None = None,
-    ) -> Tool:
+    ) -> Tool[..., ChildResult[Answer]]:
         """A tool with one parameter, `input`. Each call runs a child task of this agent, and gives its answer."""
-
-        def ask(input: Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_not_empty)]) -> None:
-            raise InputError(f"Only a task can call agent {self.name} as a tool. Use Engine.run.")
-
         made = Tool(
-            ask,
+            self._as_function(),
             name=name or re.sub(r"[^a-zA-Z0-9_-]", "_", self.name)[:64],
-            description=description
-            or f"Give the agent {self.name} a task, and get its answer. It sees only the input.",
+            description=description,
             scope="call",
             authorize=authorize,
             approval=approval,
@@ -261,6 +282,15 @@ class Agent(Generic[Answer]):
         )
         made.child, made.may_read_context = self, True  # the child has its caller's context
         return made
+
+    def _as_function(self) -> Callable[..., Any]:
+        """A function with the parameters and the description of `as_tool`."""
+
+        def ask(input: Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_not_empty)]) -> None:
+            raise InputError(f"Only a task can call agent {self.name} as a tool. Use Engine.run.")
+
+        ask.__doc__ = f"Give the agent {self.name} a task, and get its answer. It sees only the input."
+        return ask
 
     @property
     def terms(self) -> dict[str, ToolTerms]:

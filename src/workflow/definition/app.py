@@ -55,7 +55,7 @@ def load_app(file_or_module: str | os.PathLike[str]) -> list[Agent]:
         raise DefinitionError(
             _one_line(
                 f"The app {file_or_module} has no agent. Assign one at its top level: agent = Agent(...), "
-                "or ledger = Ledger(...)"
+                "a function with @procedure, or ledger = Ledger(...)"
             )
         )
     return list(agents.values())
@@ -66,7 +66,7 @@ def pick_agent(agents: Iterable[Agent], name: str | None = None) -> Agent:
     by_name = check_agents(agents)
     children = {child for agent in by_name.values() for child in agent.children}
     roots = [agent for agent in by_name.values() if agent not in children]
-    if name is None and len(roots := [agent for agent in roots if agent.has_model] or roots) == 1:
+    if name is None and len(roots := [agent for agent in roots if not isinstance(agent, LedgerAgent)] or roots) == 1:
         return roots[0]
     if name is None or name not in by_name:
         problem = f"has {len(by_name)} agents" if name is None else f"has no agent named {name!r}"

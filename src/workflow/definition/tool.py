@@ -4,14 +4,16 @@ import copy
 import functools
 import inspect
 import re
+import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, Self, TypedDict, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, Self, TypeAlias, TypedDict, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
+from pydantic import TypeAdapter
 from typing_extensions import ParamSpec, TypeVar
 
 from workflow.common.errors import DefinitionError
-from workflow.common.text import dumps, is_name
+from workflow.common.text import dumps, is_name, loads
 from workflow.definition import options
 from workflow.definition.caps import Cap, declared_caps
 from workflow.definition.identifier import Identifier, check_sameness
@@ -25,6 +27,7 @@ from workflow.definition.parameters import (
     innermost,
     split_docstring,
 )
+from workflow.definition.schema import TYPE_ERRORS
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import ANY_TIME, Effect, Policy
 from workflow.ledger.waits import Pending, Sleep
@@ -55,6 +58,17 @@ R = TypeVar("R", default=Any, covariant=True)
 Rest = ParamSpec("Rest")
 Instance = TypeVar("Instance")
 T = TypeVar("T")
+# What a tool returns, where its caller is to get a T.
+Returned: TypeAlias = T | Pending | Sleep
+
+
+class _DirectCalls(threading.local):
+    """Lets a runner hear of each tool that its code calls as a plain function, and raise."""
+
+    check: Callable[["Tool"], None] | None = None
+
+
+direct_calls = _DirectCalls()
 
 
 class SchemaToolOptions(TypedDict, total=False):
@@ -348,6 +362,8 @@ class Tool(Generic[P, R]):
             options.check_callable(option, function, ("ctx",), (self.task_parameter,) if self.task_parameter else names)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if direct_calls.check:
+            direct_calls.check(self)
         function = getattr(self.function, "__func__") if awaits_instance(self.function) else self.function  # noqa: B009
         return function(*args, **kwargs)
 
@@ -420,6 +436,29 @@ class Tool(Generic[P, R]):
     def signature(self) -> inspect.Signature:
         """What a caller gives and gets: with no `ctx`, and its annotations resolved."""
         return self._parameters.signature()
+
+    def typed_result(self, result_json: str) -> Any:
+        """A stored result as the tool's return type.
+
+        The effect has happened, so a result that does not fit, such as an operator's, is given as plain JSON.
+        """
+        try:
+            return self._result_type.validate_json(result_json)
+        except Exception:
+            return loads(result_json)
+
+    @functools.cached_property
+    def _result_type(self) -> TypeAdapter[Any]:
+        returned = self.signature().return_annotation
+        try:
+            return TypeAdapter(Any if returned is inspect.Signature.empty else returned)
+        except TYPE_ERRORS:
+            return TypeAdapter(Any)
+
+    @functools.cached_property
+    def has_validators(self) -> bool:
+        """Whether any code of the user's runs when its arguments are parsed."""
+        return bool(self._parameters.validators(self._parameters.names))
 
     def parse(self, arguments: str) -> dict[str, Any]:
         """Validated values by parameter name. A ValueError's message is meant for the model."""

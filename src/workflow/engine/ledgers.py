@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from workflow.common.clock import Clock
 from workflow.common.codes import Role, Status, WaitReason
@@ -12,8 +12,9 @@ from workflow.common.errors import InputError, check_keywords
 from workflow.common.threads import helper_threads
 from workflow.database.writer import Probe
 from workflow.definition.app import HasAgent, LedgerAgent
+from workflow.definition.arguments import arguments_json
 from workflow.definition.context import ToolContext
-from workflow.definition.tool import Tool
+from workflow.definition.tool import Returned, Tool
 from workflow.engine.event_loops import run_blocking
 from workflow.engine.host import EngineOptions, Host
 from workflow.features.direct.open_calls import OpenCalls
@@ -22,12 +23,10 @@ from workflow.features.direct.wrapping import (
     CallOptions,
     WrapOptions,
     Wrapping,
-    arguments_json,
     check_fits,
     check_options,
 )
 from workflow.ledger.policy import Effect
-from workflow.ledger.waits import Pending, Sleep
 from workflow.loop.task import Task
 from workflow.runtime.runs import Run
 from workflow.store.new_tasks import submission
@@ -35,8 +34,6 @@ from workflow.store.tasks import TaskRow
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# What a tool returns, where its caller is to get an R.
-Returned: TypeAlias = R | Pending | Sleep
 
 DEFAULT_NAME = "ledger"
 # How long a call waits for a busy service, or for its turn.

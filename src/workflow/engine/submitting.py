@@ -33,6 +33,7 @@ from workflow.store.tasks import Log, check_ids, read_logs, read_named, read_row
 MAX_FILE_BYTES = 50_000_000
 # The API sees other pictures, such as SVG, only as files.
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_FOR_A_MODEL = ("files", "follows", "thread", "instructions", "model")
 
 
 class TaskOptions(TypedDict, total=False):
@@ -116,7 +117,11 @@ def _checked_agent(host: Host, agent: Agent | str, options: TaskOptions) -> Agen
     check_keywords(options, TaskOptions)
     if options.get("follows") is not None and options.get("thread") is not None:
         raise InputError("A task in a thread follows the one before it. Leave out either follows or thread.")
-    return host.app.agent(agent)
+    known = host.app.agent(agent)
+    for name in _FOR_A_MODEL if known.runner else ():
+        if options.get(name) not in (None, (), []):
+            raise InputError(f"{known.name} is a {known.runner}, and {name} is for a model. Leave it out.")
+    return known
 
 
 def _from_log(host: Host, agent: Agent, input: Input, options: TaskOptions) -> NewTask:

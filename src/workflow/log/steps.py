@@ -114,6 +114,7 @@ class Submitted(Step):
     on_finished: str | None = None  # the tool's name, for a cancellation, which has no app
     thread: str | None = None
     redo_of: str | None = None  # the first task of its row. A step of format version 2 lacks it, and its row has it.
+    runner: str | None = None  # the kind of code that makes its calls and gives its answer, if no model does
     first_row: str | None = None  # which of its batch's files it is from, as the first row that the file stored
     # Of a task that another one started:
     caller: str | None = None
@@ -300,6 +301,7 @@ class CallMade(CallStep):
     detached: bool = False
     undeclared: bool = False  # the request offered no such tool
     undoes: str | None = None  # in a call of the engine's own: the operation or the child task that it is for
+    place: int = 0  # in a runner's call: which of its code's calls it is, from 1. One that is made anew has the same.
 
 
 @_step
@@ -374,12 +376,12 @@ class ToolStarted(CallStep):
 
 @_step
 class ToolFinished(CallStep):
-    """Records how an attempt ended. If the service was busy, its content is the error."""
+    """Records how an attempt ended. If its error leads to another attempt, that error is its content."""
 
     attempt: int
     outcome: AttemptOutcome
     code: str | None = None
-    until: float | None = None  # when a `Sleep` ends, a `Pending` times out, or a busy service is tried again
+    until: float | None = None  # when a `Sleep` ends, a `Pending` times out, or an error is tried again
 
 
 @_step
@@ -529,6 +531,9 @@ class Failed(Step):
     """Records that the task ended in failure, and why."""
 
     code: str
+    # If a runner's code raised:
+    ends_task: bool = False  # it was an `EndTask`
+    set_aside: Sequence[str] | None = None  # the calls whose outputs that code is not given again after a retry
 
 
 @_step

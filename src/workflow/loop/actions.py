@@ -144,6 +144,11 @@ class SendRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class RunCode:
+    """Let the code that stands in place of the task's model go on, to its next calls or to its end."""
+
+
+@dataclass(frozen=True, slots=True)
 class Collect:
     """Take the result of a request that the provider works on by itself, if there is one yet."""
 
@@ -199,7 +204,7 @@ class Done:
 
 
 CallAction = Write | Look | Question | FeatureAction | Plan | Attempt | Replay | Reconcile | Join | Wait | Block
-Action = CallAction | SendRequest | Collect | Validate | Done
+Action = CallAction | SendRequest | RunCode | Collect | Validate | Done
 
 Subject = TypeVar("Subject")
 # Gives the action to take in place of the usual one, or None.
@@ -215,6 +220,7 @@ class Rules(NamedTuple):
     """
 
     programs: Mapping[Role | None, Program]
+    runner_program: Program  # in place of those, for a task that has a runner
     for_open_call: tuple[CallRule[Call], ...]  # asked before anything else
     before_replay: tuple[CallRule[Replay], ...]
     before_attempt: tuple[CallRule[Attempt], ...]
@@ -231,6 +237,10 @@ class Observed:
     # By name, and by the name that each records its operations under.
     tools: Mapping[str, ToolTerms]
     careful: Rewind | None = None
+    runner: str | None = None  # of the task's agent
+    # What `RunCode` found: that the code waits for the open calls, or how it differs from the stored ones.
+    code_is_waiting: bool = False
+    code_misfit: str | None = None
     pauses: dict[str | None, Pause] = field(default_factory=dict)  # by tool; the model's is under None
     waits: dict[str, Wait] = field(default_factory=dict)  # by call id: what an admission has just told it
     running: set[str] = field(default_factory=set)  # call ids

@@ -72,6 +72,11 @@ def steps_of(state: State, decided: steps.Decided, amendment: Amendment, now: fl
         return [changed(decided, content=dumps({"told": amendment.message}))]
     if amendment.arguments is None or (edited := _edited(call, amendment.arguments)) == call.values:
         return [decided]
+    if state.runner:
+        raise DecisionRefused(
+            f"The call {call.call_id} cannot be edited, since the {state.runner} would go on as if it had been made "
+            "as asked. Approve it as it is, or deny it."
+        )
     asked = call.step.value()
     changes = {name: value for name, value in edited.items() if name not in asked or asked[name] != value}
     told = wording.EDITED.format(tool=call.tool, changes=dumps(changes)) if changes else None

@@ -17,6 +17,7 @@ from workflow.common.codes import (
     Ending,
     Failure,
     NoReplyCause,
+    Role,
     Verdict,
     WaitReason,
 )
@@ -34,6 +35,7 @@ from workflow.loop.actions import (
     Join,
     Look,
     Observed,
+    RunCode,
     SendRequest,
     Validate,
     Wait,
@@ -49,7 +51,7 @@ from workflow.responses.replies import NoReply
 # Each running read may hold a thread, so one turn cannot take them all.
 MAX_RUNNING_CALLS = 32
 
-_JOIN, _REQUEST, _DONE = Join(), SendRequest(), Done()
+_JOIN, _REQUEST, _RUN_CODE, _DONE = Join(), SendRequest(), RunCode(), Done()
 _HOLDS = (Join, Wait, Block)
 
 
@@ -68,7 +70,8 @@ def decide(state: State, now: Moment, observed: Observed) -> Action:
     action = _for_calls(state, now, observed, held, winding_down=ending is not None) if state.open_calls else None
     # Even a task that is to fail must first see its open request through.
     if action is None and (ending is None or state.request or state.hosted_doubt):
-        action = observed.rules.programs[state.role](state, now, observed)
+        program = observed.rules.runner_program if state.runner else observed.rules.programs[state.role]
+        action = _for_changed_code(state, observed) or program(state, now, observed)
     if action is not None and not isinstance(action, _HOLDS):
         return action
     if action is not None:
@@ -102,6 +105,28 @@ def model_program(state: State, now: Moment, observed: Observed) -> Action | Non
     if repairs := steps_leaving_out_refused(state):
         return Write(repairs)
     return _unless_paused(_REQUEST, now, observed)
+
+
+def runner_program(state: State, now: Moment, observed: Observed) -> Action | None:
+    """The program of a task whose calls and answer come from the app's code."""
+    return None if state.open_calls else _RUN_CODE
+
+
+def _for_changed_code(state: State, observed: Observed) -> Block | None:
+    """The block of a task whose calls so far are not those of the code, or the model, that is deployed for it."""
+    misfit = observed.code_misfit
+    if state.runner != observed.runner and state.role in (None, Role.CHILD):
+        then, today = (f"a {each or 'model'}" for each in (state.runner, observed.runner))
+        misfit = f"The task is for {then}, but {state.agent} is now run by {today}. Restore that."
+    return Block(BlockReason.TOOL_CHANGED, misfit) if misfit else None
+
+
+def _if_still_wanted(state: State, attempt: Attempt, observed: Observed) -> Attempt | RunCode | Block:
+    """The attempt, once the task's code has asked for its call in this process too."""
+    if attempt.call.in_doubt:  # others may be waiting for that to be settled
+        return attempt
+    is_unconfirmed = state.runner and not observed.code_is_waiting
+    return _for_changed_code(state, observed) or (_RUN_CODE if is_unconfirmed else attempt)
 
 
 def _for_crash_loop(state: State, now: Moment, observed: Observed) -> Action:
@@ -221,9 +246,12 @@ def _for_calls(
                 behind_lone = True
                 continue
         running = call.call_id in observed.running
-        action = _JOIN if running else decide_call(state, call, now, observed, may_rerun=not winding_down)
-        if isinstance(action, Attempt) and len(observed.running) >= MAX_RUNNING_CALLS:
-            action = _JOIN
+        action: Action = _JOIN if running else decide_call(state, call, now, observed, may_rerun=not winding_down)
+        if isinstance(action, Attempt):
+            if len(observed.running) >= MAX_RUNNING_CALLS:
+                held.append(_JOIN)
+                break
+            action = _if_still_wanted(state, action, observed)
         if not isinstance(action, _HOLDS):
             return action
         held.append(action)

@@ -29,14 +29,14 @@ def judge(
         return _cancel(state, status)
     if decision is Decision.RETRY:
         _check_retry(state, status, halt)
-        if unknown := [each for each in without if each not in state.history.outputs()]:
+        if unknown := [each for each in without if state.runner or each not in state.history.outputs()]:
             raise DecisionRefused(
                 f"Task {state.task_id} sends no result of a call {unknown[0]}. See:", Command("show", [state.task_id])
             )
         note = wording.WITHHELD if without else ""
         return steps.Decided(action=decision, without=list(dict.fromkeys(without)) or None, note=note, by_code=False)
     task = f"Task {state.task_id}"
-    denies_lost_tool = decision is Decision.DENY and halt is not None and halt.reason is BlockReason.TOOL_CHANGED
+    denies_lost_tool = decision is Decision.DENY and halt and halt.call_id and halt.reason is BlockReason.TOOL_CHANGED
     if halt is None or not (halt.reason in ASKS_CONSENT or denies_lost_tool):
         raise DecisionRefused(f"{task} is {status} and needs no approval. See:", Command("show", [state.task_id]))
     call = state.open_calls.get(call_id or halt.call_id or "")

@@ -134,7 +134,7 @@ def _progress(state: State) -> None:
 
 def _submitted(state: State, step: steps.Submitted) -> None:
     state.agent, state.tenant, state.created_at = step.agent, step.tenant, step.at
-    state.submitted, state.role = step, step.role
+    state.submitted, state.role, state.runner = step, step.role, step.runner
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
     state.submission, state.batch = step.value() or {}, step.batch
     state.failed_children |= dict.fromkeys(step.failed_children or (), 0)
@@ -145,7 +145,7 @@ def _submitted(state: State, step: steps.Submitted) -> None:
     hear_of(state, step.failed_calls or state.submission.get(steps.REDO, {}).get("failed_calls"), 0)
     for note in filter(None, (step.cancelled, state.submission.get(steps.UNDO_NOTE))):
         state.history.add(step.seq, {"role": "developer", "content": note})
-    given = state.submission.get("input", [])
+    given = [] if step.runner else state.submission.get("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         state.history.add(step.seq, Given(item))
 
@@ -260,6 +260,8 @@ def _refuse_reads(state: State, repair: Repair) -> None:
 def _call(state: State, step: steps.CallMade) -> None:
     state.calls[step.call_id] = state.open_calls[step.call_id] = Call(step, step.call_id, step.tool)
     state.answer_text = None
+    if state.started_at is None:
+        state.started_at = step.at
     if isinstance(step, steps.McpApprovalRequest):
         state.hosted_calls.append(state.calls[step.call_id])
 
@@ -322,9 +324,9 @@ def _tool_finished(state: State, step: steps.ToolFinished) -> None:
         call.phase = Phase.UNKNOWN
     else:
         call.phase = Phase.PLANNED
-    if outcome not in (AttemptOutcome.OK, AttemptOutcome.ERROR, AttemptOutcome.INTERRUPTED):
+    if step.until or outcome not in (AttemptOutcome.OK, AttemptOutcome.ERROR, AttemptOutcome.INTERRUPTED):
         call.failures += 1
-        call.not_before = step.at + backoff_seconds(call.failures, call.call_id)
+        call.not_before = step.until or step.at + backoff_seconds(call.failures, call.call_id)
         _progress(state)
 
 
@@ -376,6 +378,7 @@ def _child_ended(state: State, step: steps.ChildEnded) -> None:
     state.cached_tokens += step.tokens[2]
     state.reasoning_tokens += step.tokens[3]
     state.cost += step.cost or 0.0
+    state.priced += bool(step.cost)
     state.unpriced += step.cost is None
     state.tool_errors += step.tool_errors
     hear_of(state, step.failed_calls, step.seq)
@@ -422,6 +425,11 @@ def _validation(state: State, step: steps.Validation) -> None:
     state.history.add(step.seq, {"role": "user", "content": (step.value() or {}).get("repair")})
     if state.repairs > state.limits.max_repairs:
         state.ending = Ending(Failure.INVALID_ANSWER, step.message or "")
+
+
+def _failed(state: State, step: steps.Failed) -> None:
+    state.failures = (*state.failures, step)
+    state.ended_by_tool |= step.ends_task
 
 
 def _decided(state: State, step: steps.Decided) -> None:
@@ -499,6 +507,7 @@ _HANDLERS: dict[type[Step], Callable[[State, Any], None]] = {
     steps.ChildEnded: _child_ended,
     steps.FunctionCallOutput: _output,
     steps.Validation: _validation,
+    steps.Failed: _failed,
     steps.Decided: _decided,
     steps.Unreadable: lambda state, step: _unreadable(state, step, step.problem),
 }

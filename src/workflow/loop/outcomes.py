@@ -34,7 +34,7 @@ from workflow.log.masking import shown_key
 from workflow.log.steps import OutputStatus, Step
 from workflow.loop.actions import Attempt, Write
 from workflow.loop.effects_failed import facts_of_error, facts_of_success
-from workflow.loop.retries import busy_seconds
+from workflow.loop.retries import backoff_seconds, busy_seconds
 from workflow.loop.state import Call, State
 
 # A reconciler's answer: a result, a further wait, the grounds for believing that nothing will come, or why it is void.
@@ -152,11 +152,11 @@ def finished(state: State, call: Call, operation: Operation | None, end: Attempt
     ended: dict[str, Any] = {"outcome": end.outcome, "trace": end.trace, "until": end.awaiting and end.awaiting.until}
     if end.error:
         ended["code"] = label(end.error.code)
-        ended |= _as_busy(state, call, end.error, now)
+        ended |= _as_busy(state, call, end.error, now) or _as_tried_again(state, call, end.error, now)
     written: list[Step] = [steps.ToolFinished(**of_call(call), **ended, attempt=call.attempt)]
     if end.outcome is AttemptOutcome.OK:
         written.append(success_output(state, call, end.data))
-    elif end.error and ended["outcome"] is AttemptOutcome.ERROR and not call.in_doubt:
+    elif end.error and ended["outcome"] is AttemptOutcome.ERROR and not (call.in_doubt or ended["until"]):
         # An error speaks for its own attempt. If an earlier one may have run, the model is told nothing yet.
         written.append(error_output(state, call, end.error))
     if operation is None:
@@ -172,6 +172,15 @@ def _as_busy(state: State, call: Call, error: ToolError, now: Moment) -> dict[st
         return {}
     seconds = max(error.retry_after or 0.0, busy_seconds(now.at - (call.busy_since or now.at)))
     return {"outcome": AttemptOutcome.BUSY, "until": round(now.at + seconds, 3), "content": error_json(error)}
+
+
+def _as_tried_again(state: State, call: Call, error: ToolError, now: Moment) -> dict[str, Any]:
+    """Likewise for a retryable error of a runner's call. A model would call again, and code would not."""
+    if not (state.runner and error.retryable and call.plan) or isinstance(error, EndTask) or call.in_doubt:
+        return {}
+    if (failures := call.failures + 1) >= call.plan.max_attempts:
+        return {}
+    return {"until": round(now.at + backoff_seconds(failures, call.call_id), 3), "content": error_json(error)}
 
 
 def still_busy(state: State, call: Call) -> Write:

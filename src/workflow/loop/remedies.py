@@ -44,6 +44,8 @@ def remedies(need: Need) -> list[Remedy]:
     for_good = (
         [applied, resolve("if not", "--failed")] if need.attempt else [on_task("to fail this call", "deny", *call)]
     )
+    if need.call_id is None:  # it is the task's own code that has changed
+        for_good = []
     return {
         BlockReason.OUTCOME_UNKNOWN: [
             *([on_task(need.retry_helps, "retry")] if need.retry_helps else []),

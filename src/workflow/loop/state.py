@@ -150,6 +150,7 @@ class State:
     tenant: str | None = None
     submitted: steps.Submitted | None = None
     role: Role | None = None
+    runner: str | None = None
     batch: str | None = None
     submission: Json = field(default_factory=dict)
     limits: Limits = field(default=Limits(0, 0))
@@ -205,6 +206,7 @@ class State:
 
     answer_text: str | None = None  # not yet validated
     ending: Ending | None = None
+    failures: tuple[steps.Failed, ...] = ()  # all but the last have been retried
     halt: Step | None = None  # the step that held, released or ended the task
     unreadable: str | None = None  # why the steps could not all be applied
     created_at: float = 0.0

@@ -36,7 +36,7 @@ class ClaimedTask:
         self.state, self.masker, self.salt = state, masker, salt  # the driver replaces the first two when it reloads
         self.store, self.worker = resources.store, resources.store.writer.id
         self.now, self.moment = resources.store.clock.now, resources.store.clock.moment
-        self.observed = Observed(resources.features.rules, prepared.terms)
+        self.observed = Observed(resources.features.rules, prepared.terms, runner=prepared.agent.runner)
         if careful := resources.store.writer.guard.careful:
             self.observed.careful = Rewind(*careful)
         self.subject: Task | None = None  # the task that this one is about, if any

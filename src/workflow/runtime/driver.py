@@ -35,6 +35,7 @@ from workflow.loop.actions import (
     Question,
     Reconcile,
     Replay,
+    RunCode,
     SendRequest,
     ToolTerms,
     Validate,
@@ -51,7 +52,7 @@ from workflow.runtime.journal import Journal, Lost
 from workflow.runtime.planning import KeyIn, Planning, plan_call
 from workflow.runtime.resources import PreparedAgent, Resources
 from workflow.runtime.runs import ASKED_TO_STOP, RETRY_OUTAGE_SECONDS, Run, Stop
-from workflow.runtime.seams import Delay, Delivery
+from workflow.runtime.seams import Delay, Delivery, Runner
 from workflow.store.commit import AlsoWatched, Opening, Release
 from workflow.store.decisions import Halt
 from workflow.store.new_tasks import NewTask
@@ -67,8 +68,8 @@ _NO_THREAD_SECONDS = 0.05
 # A response that is nearly here has been paid for. A slow one must not hold up a shutdown.
 _REQUEST_GRACE_SECONDS = 5.0
 
-_USER_CODE = (Plan, Attempt, Replay, Reconcile, Validate)
-_NEW_WORK = (Plan, Attempt, Replay, Reconcile, SendRequest)
+_USER_CODE = (Plan, Attempt, Replay, Reconcile, Validate, RunCode)
+_NEW_WORK = (Plan, Attempt, Replay, Reconcile, SendRequest, RunCode)
 
 
 class Driver:
@@ -89,6 +90,7 @@ class Driver:
         self._journal = Journal(task, log.row.token if log else 1)
         self._hooks = Hooks(task)
         self._deliveries: dict[Callable[[ClaimedTask], Delivery], Delivery] = {}
+        self._runner: Runner | None = None
         self._claimed_at: Step | None = task.state.halt
         self._set_aside_for: Stop | None = None  # an admission's word, which stops this task as if its run had
         self._lost = False
@@ -134,6 +136,7 @@ class Driver:
                 while True:
                     try:
                         if release := await self._act(decide(task.state, task.moment(), task.observed)):
+                            await self._stop_code()
                             return release
                     except Stale:
                         await self._reload()
@@ -141,8 +144,11 @@ class Driver:
                 self._attempts.leave()
                 for delivery in self._deliveries.values():
                     await delivery.cancel_unstored(self._journal.stored_seq)
+                await self._stop_code()
                 return None
             finally:
+                if self._runner:
+                    self._runner.suspend()
                 task.run.on_stop.discard(task.wake)
                 task.resources.isolation.end(self.task_id)
                 self._give_up_request()
@@ -176,6 +182,8 @@ class Driver:
                 await self._attempt(action)
             case SendRequest():
                 await self._request(self._delivery(task.delivery))
+            case RunCode():
+                await self._with_user_code(True, self._run_code)
             case Collect():
                 await self._commit_news()
                 self._stage_any(await self._delivery(action.request.delivery).collect(action.request))
@@ -238,6 +246,7 @@ class Driver:
     async def _reload(self) -> None:
         """Start again from the log, keeping the results in hand. An operation had changed under a commit."""
         task = self._task
+        await self._stop_code()  # it may be ahead of the log
         log = await task.store.read_async(partial(read_log, task_id=self.task_id))
         if log.row.token != self._journal.token:
             raise Lost
@@ -387,6 +396,24 @@ class Driver:
     def _give_up_request(self) -> None:
         for delivery in self._deliveries.values():
             delivery.give_up()
+
+    # Code in place of a model
+
+    async def _run_code(self) -> None:
+        task = self._task
+        runner = self._runner = self._runner or task.resources.features.runners[task.state.runner or ""](task)
+        if not runner.advance():
+            await self._join(_NO_THREAD_SECONDS)
+        while runner.is_running and not (self._lost or task.run.stopped):
+            await self._join(None)
+        if runner.is_running:
+            await self._stop_code()
+
+    async def _stop_code(self) -> None:
+        if runner := self._runner:
+            self._runner, self._task.observed.code_is_waiting = None, False
+            runner.suspend()
+            await runner.stopped()
 
     # Limits
 

@@ -50,6 +50,7 @@ class _DryRun:
 
     def __init__(self, state: State, agent: Agent | None, store: Store, features: Features) -> None:
         self.observed = Observed(features.rules, agent.terms if agent else _as_stored(state))
+        self.observed.runner, self.observed.code_is_waiting = agent.runner if agent else state.runner, True
         self.now = store.clock.moment()
         self._state, self._agent, self._store, self._answers = state, agent, store, features.answers
 
@@ -118,6 +119,9 @@ def prospect(log: Log, agent: Agent, store: Store, features: Features, careful: 
     halt = state.halt
     if state.unreadable or not isinstance(halt, steps.Blocked) or halt.reason not in MAY_LIFT:
         return Prospect()
+    if halt.reason is BlockReason.TOOL_CHANGED and halt.call_id is None:
+        runner = features.runners.get(agent.runner or "")
+        return Prospect(agent.runner == state.runner and (runner is None or runner.fits(agent, state)))
     if (call := state.open_calls.get(halt.call_id or "")) is None:
         return Prospect(halt.reason is BlockReason.UNREADABLE)
     dry_run, lacked_tool = _DryRun(state, agent, store, features), halt.reason is BlockReason.TOOL_CHANGED
@@ -196,6 +200,8 @@ def _describe(action: Action, state: State, now: float, *, has_app: bool) -> str
             return f"ask the reconciler whether {call.tool} took effect{'' if has_app else ', or block if it has none'}"
         case actions.SendRequest():
             return f"send the request for turn {state.turn + 1}"
+        case actions.RunCode():
+            return f"run the {state.runner} from the top, with the stored results of its calls"
         case actions.Collect() if response_id := state.background_response:
             return f"{'cancel' if state.status is Status.CANCELLED else 'fetch'} the background response {response_id}"
         case actions.Collect():

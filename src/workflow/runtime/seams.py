@@ -127,6 +127,35 @@ class Delivery(ABC):
         """The task was lost after that step. Stop whatever is being paid for that the log does not name."""
 
 
+class Runner(ABC):
+    """Runs the app's code that stands in place of one task's model. It starts from the top of that code."""
+
+    is_running = False  # it has been advanced, and the driver has yet to take what it posts
+
+    @abstractmethod
+    def __init__(self, task: Any) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def fits(agent: Agent, state: State) -> bool:
+        """Whether today's code makes the task's stored calls. It blocks, and makes no call."""
+
+    @abstractmethod
+    def advance(self) -> bool:
+        """Let the code go on. False if no thread can be had for it.
+
+        It then posts the code's next calls or its end, and sets the fields of `Observed` that are about the code.
+        """
+
+    @abstractmethod
+    def suspend(self) -> None:
+        """Make the code stop at its present or next call. Nothing more is posted."""
+
+    @abstractmethod
+    async def stopped(self) -> None:
+        """Return once the suspended code has stopped, or has had time enough."""
+
+
 class Poller(Protocol):
     """Fetches the results that tasks wait for with `reason`. It has no loop of its own: the scheduler calls it."""
 
@@ -162,6 +191,7 @@ class Features:
     admissions: tuple[Callable[[Any], Admission | None], ...]
     observers: tuple[Callable[[Any, Log | None], Observer | None], ...]
     deliveries: Mapping[str, Callable[[Any], Delivery]]  # by the name that `Agent(delivery=)` takes
+    runners: Mapping[str, type[Runner]]  # by `Agent.runner`
     context_fields: tuple[Callable[[State, Call, Observed], Json], ...]  # more fields of a call's `ToolContext`
     on_register: tuple[Callable[[Store, Agent], Awaitable[None]], ...]  # an agent is about to run in this process
     after_workers_left: tuple[Callable[[Connection], None], ...]  # removes what dead workers left behind

@@ -24,7 +24,7 @@ from workflow.loop.state import State
 from workflow.store.commit import Append, Release
 from workflow.store.tasks import TaskRow
 
-Input = str | Sequence[Mapping[str, Any]]
+Input = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 # The API takes 50 MB of files in one request, which is 67 million characters of base64.
 MAX_SUBMISSION_CHARS = 70_000_000
@@ -152,15 +152,13 @@ def submission(
 
     `parent` is the id and the last step of the task whose history this one continues.
     """
-    if not (agent.has_model or role is Role.CALL):
+    if not (agent.has_model or agent.runner or role is Role.CALL):
         raise InputError(f"{agent.name} is a ledger, and has no model to give a task to. Use ledger.call, or an Agent.")
     task_id = new_task_id() if id is None else id
     for name, value in (("id", task_id), ("tenant", tenant), ("thread", thread)):
         if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
             raise InputError(f"The {name} must be printable text of 1 to {MAX_NAME_CHARS} characters.")
-    is_items = isinstance(input, list | tuple) and all(isinstance(item, Mapping) for item in input)
-    if not (input.strip() if isinstance(input, str) else is_items and input):
-        raise InputError("The input is empty or of the wrong kind. Give text, or a list of Responses input items.")
+    input = agent.checked_input(input)
     if not (isinstance(context, Mapping | None) and isinstance(metadata, Mapping | None)):
         raise InputError('Context and metadata must be objects, such as {"user": "u1"}.')
     if not isinstance(instructions, str | None):
@@ -171,7 +169,7 @@ def submission(
     given["model"] = model
     content = _content({name: value for name, value in given.items() if value is not None})
     stored = loads(content)
-    if is_items:
+    if isinstance(stored["input"], list):
         check_input_tools(stored["input"])
 
     compared = [agent.name, stored["input"], tenant, stored.get("context"), instructions, parent and parent[0]]
@@ -185,6 +183,7 @@ def submission(
         parent=parent,
         batch=batch,
         role=role,
+        runner=agent.runner,
         priority=check_priority(priority),
         not_before=not_before,
         thread=thread,

@@ -38,7 +38,7 @@ async def start_child(task: ClaimedTask, action: StartChild) -> AsyncIterator[Wr
     parent, child = state.submitted, tool.child
     new = submission(
         child,
-        tool.parse(call.arguments)["input"],
+        tool.parse(call.arguments)["input"] if child.has_model else call.arguments,
         id=task_id_for(call),
         tenant=state.tenant,
         context=state.submission.get("context"),

@@ -41,7 +41,7 @@ def check_parent(log: Log, tenant: str | None) -> None:
         raise InputError(unfinished, Command("cancel", [row.id]))
     if row.erased_at is not None or any(stored[0].content is None for _, stored in log.ancestors):
         raise InputError(f"The history of task {row.id} was erased. Start a new task instead.")
-    if row.role not in (None, Role.CHILD):
+    if row.role not in (None, Role.CHILD) or log.state().runner:
         raise InputError(f"Task {row.id} has no model, and so no history to follow up. Start a new task instead.")
     if row.tenant != tenant:
         raise InputError(f"Task {row.id} belongs to another tenant. Give the follow-up the same tenant.")

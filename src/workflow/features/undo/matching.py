@@ -34,6 +34,7 @@ from workflow.loop.actions import (
     Question,
     Replay,
     ResultUndo,
+    RunCode,
     SendRequest,
     Write,
 )
@@ -289,7 +290,7 @@ def matching_late_results(program: Program) -> Program:
 
     def next_action(state: State, now: Moment, observed: Observed) -> Action | None:
         action = program(state, now, observed)
-        if not (state.settled_late and isinstance(action, SendRequest | Write)):
+        if not (state.settled_late and isinstance(action, SendRequest | RunCode | Write)):
             return action
         named = {"have been undone": list[str](), "may have been undone": list[str]()}
         for call in state.settled_late:

@@ -117,7 +117,8 @@ async def list_undos(task: ClaimedTask, _: ListUndos) -> AsyncIterator[Write]:
         tool = _tool_of(agent, call)
         undo = undos.get((agent.name, tool.operation if tool else call.recorded_as))
         if tool and tool.child:
-            yield _undo_call(task.state, tool.name, task_id_for(call), {"input": f"Undo task {task_id_for(call)}."})
+            arguments = {"input": f"Undo task {task_id_for(call)}."} if tool.child.has_model else call.values
+            yield _undo_call(task.state, tool.name, task_id_for(call), arguments)
         elif undo is None:
             message = (
                 f"The agent no longer has the tool {call.tool}, so operation {call.operation_id} was not undone. "

@@ -1,0 +1,79 @@
+"""The arguments that Python code gives to a tool, as the JSON that a model would have sent."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from workflow.common.errors import InputError
+from workflow.common.text import dumps
+from workflow.definition.tool import Tool
+
+
+def arguments_json(tool: Tool, arguments: Mapping[str, Any]) -> str:
+    """The arguments as JSON. The same values give the same text, in whichever order they were given."""
+    if not isinstance(arguments, Mapping):
+        raise InputError(f'The arguments of {tool.name} must be a dict, such as {{"order_id": "42"}}.')
+    try:
+        return dumps(_plain(arguments))
+    except RecursionError:
+        raise InputError(f"The arguments of {tool.name} contain themselves, or are nested too deeply.") from None
+    except (TypeError, ValueError):
+        # Pydantic's message may quote a value.
+        raise InputError(
+            f"The arguments of {tool.name} have no JSON form. Give text, finite numbers, dates, models or lists."
+        ) from None
+
+
+def check_validates_once(tool: Tool, text: str) -> None:
+    """Raises InputError if validating the arguments again would change them.
+
+    A framework or a model's constructor has validated them already, and a validator that multiplies an amount must not
+    do so twice.
+    """
+    if not tool.has_validators:
+        return
+    try:
+        once = arguments_json(tool, tool.parse(text))
+        twice = once if once == text else arguments_json(tool, tool.parse(once))
+    except ValueError:
+        return  # the call is refused, and logged, as a model's would be
+    if twice != once:
+        raise InputError(
+            f"A validator of {tool.name} changes its value each time that it runs, and arguments from Python code "
+            "may be validated twice. Nothing was run. Move that conversion into the tool."
+        )
+
+
+def _plain(value: Any) -> Any:
+    """A value's JSON form. A model's own dump would hide secrets, drop excluded fields and add computed ones."""
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, SecretStr | SecretBytes | Secret):
+        return _plain(value.get_secret_value())
+    if isinstance(value, RootModel):
+        return _plain(value.root)
+    if isinstance(value, BaseModel) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        value = _fields(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(value[name]) for name in sorted(value)}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=dumps)
+    if isinstance(value, list | tuple | deque):
+        return list(map(_plain, value))
+    return to_jsonable_python(value)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """The fields of a model or a dataclass, under the names by which they are validated."""
+    declared: dict[str, FieldInfo] = getattr(type(value), "__pydantic_fields__", {})
+    names = declared if isinstance(value, BaseModel) else [each.name for each in dataclasses.fields(value) if each.init]
+    aliases = {name: alias for name, field in declared.items() if isinstance(alias := field.validation_alias, str)}
+    return {aliases.get(name, name): getattr(value, name) for name in names} | (getattr(value, "model_extra", {}) or {})

@@ -1,0 +1,1 @@
+"""Procedures: tasks in which a plain function makes the calls, and no model does."""
