@@ -1,4 +1,4 @@
-"""Crashes an agent at every interruption point, resumes it, and hands each outcome to an assertion.
+"""Crashes a task at every interruption point, resumes it, and hands each outcome to an assertion.
 
 A crash is a probe that raises at its point and at every later one, so that engine commits nothing more, sends no
 request and enters no tool. A new engine then takes the task up from the log alone.
@@ -14,13 +14,13 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from workflow.common.errors import NotFound
+from workflow.common.errors import InputError, NotFound
 from workflow.testing.clock import SettableClock
 from workflow.testing.script import Script
 from workflow.testing.server import ScriptedServer
@@ -33,6 +33,17 @@ if TYPE_CHECKING:
     from workflow.engine.submitting import TaskOptions
     from workflow.loop.task import Task
     from workflow.store.new_tasks import Input
+
+    class CrashOptions(TaskOptions, total=False):
+        """The options of `crash_everywhere`, which describes each."""
+
+        reset: Callable[[], object] | None
+        twice: bool
+        on_blocked: Callable[[Engine, Outcome], object] | None
+        database: Callable[[], str] | None
+        downtime: float
+        clock: SettableClock | None
+
 
 # Just past the default lease, and short of a default tool's deadline, so that a resume has the settle wait to do.
 DEFAULT_DOWNTIME_SECONDS = 31.0
@@ -53,7 +64,7 @@ class Point:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How one run ended. `crashes` is empty for an undisturbed run."""
+    """How one run ended. `crashes` is empty for an undisturbed run. With no model, `server` was never started."""
 
     crashes: tuple[Point, ...]
     task: Task
@@ -90,11 +101,23 @@ class _CrashProbe:
             self.passed.append(point)
 
 
+@overload
+def crash_everywhere(
+    agent: Agent, input: Input, check: Callable[[Outcome], object], **options: Unpack[CrashOptions]
+) -> list[Outcome]: ...
+@overload
 def crash_everywhere(
     agent: Agent,
     input: Input,
-    script: Script,
+    script: Script | None,
     check: Callable[[Outcome], object],
+    **options: Unpack[CrashOptions],
+) -> list[Outcome]: ...
+def crash_everywhere(  # type: ignore[misc]  # the third argument has two names
+    agent: Agent,
+    input: Input,
+    script: Any = None,
+    check: Callable[[Outcome], object] | None = None,
     *,
     reset: Callable[[], object] | None = None,
     twice: bool = False,
@@ -105,6 +128,9 @@ def crash_everywhere(
     **task_options: Unpack[TaskOptions],
 ) -> list[Outcome]:
     """Run one task undisturbed, then again for each point that it passed: crash there, resume, and call `check`.
+
+        crash_everywhere(support, "Refund 42", script, check)
+        crash_everywhere(onboard, {"customer": "c1"}, check)  # a procedure that calls no agent needs no script
 
     What `check` raises is raised from here, with a note that names the point. Returning False fails too.
     Returns every outcome.
@@ -124,13 +150,19 @@ def crash_everywhere(
     """
     from workflow.engine.event_loops import run_blocking
 
+    models = [each.name for each in agent.tree if each.has_model]
+    if check is None and not models:
+        script, check = None, script
+    if not callable(check) or (models and not script):
+        wanted = f"script, check), with a script for the model of {models[0]}" if models else "check)"
+        raise InputError(f"An argument is missing. Write crash_everywhere({agent.name}, input, {wanted}.")
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
         if database is None:
             database = _sqlite_files(Path(stack.enter_context(tempfile.TemporaryDirectory()))).__next__
         # One connection pool for all the runs. Each run gives it that run's server.
-        client = stack.enter_context(ScriptedServer()).client()
-        stack.callback(run_blocking, client.close)
+        if client := stack.enter_context(ScriptedServer()).client() if models else None:
+            stack.callback(run_blocking, client.close)
         logger = logging.getLogger("workflow")
         logger.addFilter(_is_not_about_a_crash)
         stack.callback(logger.removeFilter, _is_not_about_a_crash)
@@ -142,7 +174,7 @@ def crash_everywhere(
             try:
                 if reset:
                     reset()
-                with ScriptedServer(script) as server:
+                with ScriptedServer(script) if models else nullcontext(ScriptedServer()) as server:
                     outcome, passed = subject.run_with_crashes(points, _afresh(database()), server, downtime)
                     _require_a_pass(check(outcome))
             except BaseException as error:  # pytest.fail raises no ordinary Exception
@@ -166,7 +198,7 @@ class _Subject:
     agent: Agent
     input: Input
     options: TaskOptions
-    client: AsyncOpenAI
+    client: AsyncOpenAI | None  # None if no model takes part
     clock: SettableClock
     on_blocked: Callable[[Engine, Outcome], object] | None
 
@@ -176,7 +208,9 @@ class _Subject:
         """Run the task, crashing at each point in turn. Also returns the points that the last engine passed."""
         from workflow.engine.blocking import Engine
 
-        agent = _with_client(self.agent, self.client.with_options(base_url=server.base_url), {})
+        agent = self.agent
+        if self.client:
+            agent = _with_client(agent, self.client.with_options(base_url=server.base_url), {})
         crashes: tuple[Point, ...] = ()
         for point in points:
             probe = _CrashProbe(point)
