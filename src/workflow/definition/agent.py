@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, ParamSpec, Self, TypedDict, Unpack, cast, overload
 
 from pydantic import AfterValidator, StringConstraints
 from typing_extensions import TypeForm, TypeVar
@@ -30,8 +31,11 @@ if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
 Declared = TypeVar("Declared", default=str)
-# With `| None`, mypy would not read `answer=A | B` as a type. With a bare None, Pyright would take that for the type.
-_TEXT: Any = None
+P = ParamSpec("P")
+Own = ParamSpec("Own")
+R = TypeVar("R")
+# With `| None`, mypy would not read `answer=A | B` as a type. Pyright takes the answer's type from this one's.
+_TEXT = cast("type[str]", None)
 
 DEFAULT_MODEL = "gpt-6-astra"
 # Room for a long task, and an end to a model that goes in circles.
@@ -65,6 +69,32 @@ class ChildResult(TypedDict, Generic[Declared]):
     tool_errors: list[dict[str, Any]]
 
 
+class AgentOptions(TypedDict, total=False):
+    """The options of `Agent`, which describes each. `answer` is left out, since it sets the agent's type."""
+
+    name: str
+    model: str | None
+    instructions: str | None
+    tools: Iterable[Tool | Mapping[str, Any]] | Mapping[str, Tool]
+    validator: Callable[..., Any] | None
+    first_tool_choice: str | Tool | Mapping[str, Any] | None
+    max_turns: int
+    max_repairs: int
+    token_budget: int | None
+    cost_budget: float | None
+    prices: Mapping[str, float] | Mapping[str, Mapping[str, float]] | None
+    deadline: float | None
+    request_options: Mapping[str, Any] | None
+    client: AsyncOpenAI | Callable[[Task], AsyncOpenAI | Awaitable[AsyncOpenAI]] | None
+    fallbacks: Sequence[str | tuple[AsyncOpenAI, str]]
+    lifespan: Callable[..., Any] | None
+    on_blocked: Tool | None
+    on_finished: Tool | None
+    history: Literal["local", "chain", "conversation"]
+    delivery: Literal["plain", "stream", "background", "batch"]
+    mask: Iterable[str | re.Pattern[str]]
+
+
 class Tools(Mapping[str, Tool]):
     """An agent's function tools by name. Given as another agent's `tools`, it brings the hosted ones along."""
 
@@ -82,6 +112,15 @@ class Tools(Mapping[str, Tool]):
 
     def __repr__(self) -> str:
         return repr(self._by_name)
+
+
+def _ask(input: str) -> None:
+    """The parameters of `Agent.as_tool`, for type checkers."""
+
+
+def _makes_tool_like(_: Callable[P, None]) -> Callable[[Callable[Own, Tool[..., R]]], Callable[Own, Tool[P, R]]]:
+    """Gives a method's tool the parameters of a function, since an annotation has no way to name them."""
+    return lambda method: method  # type: ignore[return-value]
 
 
 class Agent(Generic[Answer]):
@@ -132,7 +171,7 @@ class Agent(Generic[Answer]):
         model: str | None = None,
         instructions: str | None = None,
         tools: Iterable[Tool | Mapping[str, Any]] | Mapping[str, Tool] = (),
-        answer: TypeForm[Declared] = _TEXT,
+        answer: TypeForm[Declared] = _TEXT,  # type: ignore[assignment]
         validator: Callable[..., Any] | None = None,
         first_tool_choice: str | Tool | Mapping[str, Any] | None = None,
         max_turns: int = DEFAULT_MAX_TURNS,
@@ -193,6 +232,26 @@ class Agent(Generic[Answer]):
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
+
+    @overload
+    def replace(self, **changes: Unpack[AgentOptions]) -> Self: ...
+    @overload
+    def replace(self, *, answer: None, **changes: Unpack[AgentOptions]) -> Agent[str]: ...
+    @overload
+    def replace(self, *, answer: TypeForm[Declared], **changes: Unpack[AgentOptions]) -> Agent[Declared]: ...
+    def replace(self, **changes: Any) -> Agent:
+        """A copy with other options, checked as a new agent is. Its children stay as they are.
+
+        trial = support.replace(client=server.client(), max_turns=4)
+        """
+        # Each option is kept under its own name, in a form that `__init__` takes again.
+        kept = {option: getattr(self, option) for option in (*AgentOptions.__annotations__, "answer")}
+        with options.defining(f"Agent {self.name!r}"):
+            for option in changes:
+                options.one_of("an option", option, kept)
+        own = copy.copy(self)  # a subclass may have attributes and an `__init__` of its own
+        Agent.__init__(own, **(kept | changes))
+        return own
 
     @property
     def hides_values(self) -> bool:
@@ -261,6 +320,7 @@ class Agent(Generic[Answer]):
             raise InputError("The input is empty or of the wrong kind. Give text, or a list of Responses input items.")
         return input
 
+    @_makes_tool_like(_ask)
     def as_tool(
         self,
         *,

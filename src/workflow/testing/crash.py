@@ -24,6 +24,7 @@ from workflow.common.errors import InputError, NotFound
 from workflow.testing.clock import SettableClock
 from workflow.testing.script import Script
 from workflow.testing.server import ScriptedServer
+from workflow.testing.server.replay import Replay
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -136,7 +137,7 @@ def crash_everywhere(  # type: ignore[misc]  # the third argument has two names
     Returns every outcome.
 
     Args:
-        script: What the model says. The agent's own client is never used.
+        script: What the model says. No client of an agent or of its fallbacks is used.
         reset: Puts your fakes back as they were. Called before each run.
         twice: Also crash each recovery, for every pair of "after" points. A "before" point leaves the same state
             as the "after" point that precedes it.
@@ -174,6 +175,8 @@ def crash_everywhere(  # type: ignore[misc]  # the third argument has two names
             try:
                 if reset:
                     reset()
+                if isinstance(script, Replay):
+                    script.rewind()
                 with ScriptedServer(script) if models else nullcontext(ScriptedServer()) as server:
                     outcome, passed = subject.run_with_crashes(points, _afresh(database()), server, downtime)
                     _require_a_pass(check(outcome))
@@ -247,6 +250,7 @@ def _with_client(agent: Agent, client: AsyncOpenAI, copies: dict[Agent, Agent]) 
     if agent not in copies:
         own = copies[agent] = copy.copy(agent)
         own.client, tools = client, dict(agent.tools)
+        own.fallbacks = tuple((None, model) for _, model in agent.fallbacks)  # or a fault would reach a real provider
         for name, tool in agent.tools.items():
             if tool.child:
                 tools[name] = copy.copy(tool)

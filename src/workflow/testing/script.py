@@ -102,6 +102,8 @@ class Reply:
     finished response, as in `{"usage": None}`.
     """
 
+    is_recorded = False  # its items already hold all that a server did, so this one adds and withholds none
+
     def __init__(
         self,
         *items: Json,

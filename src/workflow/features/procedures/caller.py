@@ -77,16 +77,55 @@ class Caller:
         """Describe a call for `all`, without making it."""
         return CallOf(tool, args, kwargs)
 
+    # No call fits two of these, or mypy would give up on a result that holds an `Any`.
     @overload
-    def all(self, a: CallOf[A], b: CallOf[B], /) -> tuple[A, B]: ...
+    def all(self, a: CallOf[A], /, *, return_errors: Literal[False] = False) -> tuple[A]: ...
     @overload
-    def all(self, a: CallOf[A], b: CallOf[B], c: CallOf[C], /) -> tuple[A, B, C]: ...
+    def all(self, a: CallOf[A], /, *, return_errors: bool) -> tuple[A | ToolError]: ...
     @overload
-    def all(self, a: CallOf[A], b: CallOf[B], c: CallOf[C], d: CallOf[D], /) -> tuple[A, B, C, D]: ...
+    def all(self, a: CallOf[A], b: CallOf[B], /, *, return_errors: Literal[False] = False) -> tuple[A, B]: ...
     @overload
-    def all(self, *calls: CallOf[R], return_errors: Literal[False] = False) -> tuple[R, ...]: ...
+    def all(self, a: CallOf[A], b: CallOf[B], /, *, return_errors: bool) -> tuple[A | ToolError, B | ToolError]: ...
     @overload
-    def all(self, *calls: CallOf[R], return_errors: bool) -> tuple[R | ToolError, ...]: ...
+    def all(
+        self, a: CallOf[A], b: CallOf[B], c: CallOf[C], /, *, return_errors: Literal[False] = False
+    ) -> tuple[A, B, C]: ...
+    @overload
+    def all(
+        self, a: CallOf[A], b: CallOf[B], c: CallOf[C], /, *, return_errors: bool
+    ) -> tuple[A | ToolError, B | ToolError, C | ToolError]: ...
+    @overload
+    def all(
+        self, a: CallOf[A], b: CallOf[B], c: CallOf[C], d: CallOf[D], /, *, return_errors: Literal[False] = False
+    ) -> tuple[A, B, C, D]: ...
+    @overload
+    def all(
+        self, a: CallOf[A], b: CallOf[B], c: CallOf[C], d: CallOf[D], /, *, return_errors: bool
+    ) -> tuple[A | ToolError, B | ToolError, C | ToolError, D | ToolError]: ...
+    @overload
+    def all(
+        self,
+        a: CallOf[R],
+        b: CallOf[R],
+        c: CallOf[R],
+        d: CallOf[R],
+        e: CallOf[R],
+        /,
+        *more: CallOf[R],
+        return_errors: Literal[False] = False,
+    ) -> tuple[R, ...]: ...
+    @overload
+    def all(
+        self,
+        a: CallOf[R],
+        b: CallOf[R],
+        c: CallOf[R],
+        d: CallOf[R],
+        e: CallOf[R],
+        /,
+        *more: CallOf[R],
+        return_errors: bool,
+    ) -> tuple[R | ToolError, ...]: ...
     def all(self, *calls: CallOf[Any], return_errors: bool = False) -> tuple[Any, ...]:
         """Make calls side by side, and return their results in the order given.
 

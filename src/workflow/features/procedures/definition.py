@@ -81,7 +81,7 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
     def __call__(self, call: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Answer:
         return self.function(call, *args, **kwargs)
 
-    def replace(self, **changes: Unpack[ProcedureOptions]) -> Self:
+    def replace(self, **changes: Unpack[ProcedureOptions]) -> Self:  # type: ignore[override]
         """A copy with other options. A tool takes the place of the one with its name, in the function too."""
         own = type(self)(self.function, **(self._declared | changes))
         own._known |= self._known
@@ -89,7 +89,7 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
 
     if TYPE_CHECKING:
 
-        def as_tool(
+        def as_tool(  # type: ignore[override]
             self,
             *,
             name: str | None = None,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from workflow.responses.replies import parts
 from workflow.testing.script import Json
 
 # Short text still arrives in several deltas, and long text does not flood the client.
@@ -47,17 +48,17 @@ def _begun(item: Json) -> Json:
 
 def _details(item: Json, by_word: bool) -> Iterator[Json]:
     match item["type"]:
-        case "function_call":
+        case "function_call" if isinstance(item.get("arguments"), str):
             yield from _text("function_call_arguments", "arguments", item["arguments"])
         case "message":
-            for index, part in enumerate(item["content"]):
-                field = "refusal" if part["type"] == "refusal" else "text"
+            for index, part in enumerate(parts(item)):
+                kind, field = ("refusal", "refusal") if part.get("type") == "refusal" else ("output_text", "text")
                 yield _event("content_part.added", content_index=index, part={**part, field: ""})
                 extra: Json = {"logprobs": []} if field == "text" else {}
-                yield from _text(part["type"], field, part.get(field, ""), by_word, content_index=index, **extra)
+                yield from _text(kind, field, part.get(field) or "", by_word, content_index=index, **extra)
                 yield _event("content_part.done", content_index=index, part=part)
         case "reasoning":
-            for index, part in enumerate(item.get("summary", ())):
+            for index, part in enumerate(item.get("summary") or ()):
                 yield _event("reasoning_summary_part.added", summary_index=index, part={**part, "text": ""})
                 yield from _text("reasoning_summary_text", "text", part["text"], summary_index=index)
                 yield _event("reasoning_summary_part.done", summary_index=index, part=part)
@@ -65,7 +66,7 @@ def _details(item: Json, by_word: bool) -> Iterator[Json]:
 
 def _text(name: str, field: str, text: str, by_word: bool = False, **place: object) -> Iterator[Json]:
     size = len(text) // MAX_DELTAS + 1
-    parts = (text[start : start + size] for start in range(0, len(text), size))
-    for delta in re.findall(r"\S+\s*|\s+", text) if by_word else parts:
+    pieces = (text[start : start + size] for start in range(0, len(text), size))
+    for delta in re.findall(r"\S+\s*|\s+", text) if by_word else pieces:
         yield _event(f"{name}.delta", delta=delta, **place)
     yield _event(f"{name}.done", **{field: text}, **place)

@@ -55,7 +55,7 @@ async def resolve(entry: Any, turn: Turn) -> Reply | Fault:
             entry = entry(turn) if inspect.iscoroutinefunction(entry) else await _in_thread(entry, turn)
             if inspect.isawaitable(entry):
                 entry = await entry
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, ScriptError):
             raise
         except BaseException as error:  # pytest.fail raises no ordinary Exception.
             raise ScriptError(f"The script raised {error!r} on turn {turn.number}.") from error
@@ -99,7 +99,13 @@ class ScriptedModel:
         body = turn.body
         rules = body.get("context_management") or ()
         compact = any(input_tokens > (rule.get("compact_threshold") or input_tokens) for rule in rules)
-        output = self._output(turn, [*([compaction()] if compact else []), *self._approved(turn), *reply.items])
+        if reply.is_recorded:
+            output = self._output(turn, [*reply.items], may_pause=False)
+        else:
+            scripted = [*([compaction()] if compact else []), *self._approved(turn), *reply.items]
+            output = self._output(
+                turn, [with_only(body.get("include") or (), item) for item in scripted], may_pause=True
+            )
         return {
             "id": new_id("resp"),
             "object": "response",
@@ -129,11 +135,11 @@ class ScriptedModel:
             default = {**_mcp_target(requests[request_id]), "type": "mcp_call", "status": "completed", "output": "ok"}
             yield {**self._awaiting_approval.get(request_id, default), "approval_request_id": request_id}
 
-    def _output(self, turn: Turn, scripted: list[Json]) -> list[Json]:
+    def _output(self, turn: Turn, scripted: list[Json], *, may_pause: bool) -> list[Json]:
         output: list[Json] = []
         paused = False
         for item in scripted:
-            if item["type"] == "mcp_call" and _needs_approval(item, turn):
+            if may_pause and item["type"] == "mcp_call" and _needs_approval(item, turn):
                 request = _finish({"type": "mcp_approval_request", **_mcp_target(item)}, turn, output)
                 self._awaiting_approval[request["id"]] = item
                 output.append(request)
@@ -181,7 +187,7 @@ def _finish(scripted: Json, turn: Turn, before: list[Json]) -> Json:
             item.setdefault(
                 "encrypted_content", seal([turn.number + 1, turn.input, turn.first_message, turn.last_message])
             )
-    return with_only(turn.body.get("include") or (), item)
+    return item
 
 
 def with_only(included: Container[str], given: Json) -> Json:

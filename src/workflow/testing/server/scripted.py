@@ -3,16 +3,22 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
 from workflow.testing.script import Fault, Hold, Script
 from workflow.testing.server.api import ROUTES, Api, Quirk
+from workflow.testing.server.replay import read_replay
 from workflow.testing.server.wire import Connection
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
+
+    from workflow.engine.asynchronous import AsyncEngine
+    from workflow.engine.blocking import Engine
+    from workflow.engine.operator import Operator
+    from workflow.loop.task import Task
 
 # Room for a large batch to connect all at once.
 LISTEN_BACKLOG = 4096
@@ -58,7 +64,26 @@ class ScriptedServer(Api):
     ) -> None:
         super().__init__(script, api_key, context_limit, quirks)
         self.port = port
+        self.tasks: Sequence[Task] = ()
         self._thread: threading.Thread | None = None
+
+    @classmethod
+    def from_task(cls, operator: "Operator | Engine | AsyncEngine", id: str) -> Self:
+        """A server whose model says what it said in a stored task, in the tasks before it, and in their children.
+
+            with Operator(url) as operator, ScriptedServer.from_task(operator, "ticket-7") as server:
+                agent = support.replace(client=server.client())
+
+        Its `tasks` are that task's thread or chain of follow-ups, from the first up to that task. The log is read
+        here, and never changed. Sensitive values are exact, unless `operator` was opened with `masked=True`.
+        A request for which nothing was stored is a `ScriptError`.
+
+        Raises:
+            NotFound: One of these tasks is missing, erased or pruned, or no model responded in any.
+        """
+        server = cls()
+        server.script, server.tasks = read_replay(operator, id)
+        return server
 
     @property
     def url(self) -> str:
