@@ -15,6 +15,7 @@ from workflow.common.defaults import DEFAULT_LEASE_SECONDS
 from workflow.definition.tool import ToolOptions
 from workflow.engine.host import EngineOptions
 from workflow.engine.submitting import TaskOptions
+from workflow.features.procedures.definition import ProcedureOptions
 from workflow.loop import task
 from workflow.store.query import AuditFilters, Filters
 
@@ -33,6 +34,8 @@ LIMITS = {
     "A tool's result": "MAX_RESULT_CHARS MAX_DEPTH",
     "The code or message of a tool's error": "MAX_ERROR_CHARS",
     "The message of a denial": "MAX_DENIAL_CHARS",
+    "Calls of a procedure's task": "MAX_CALLS",
+    "A procedure's time between calls": "MAX_SECONDS_BETWEEN_CALLS",
     "Children of one task": "MAX_CHILDREN",
     "Levels of children": "MAX_CHILD_DEPTH",
     "A stored traceback": "_MAX_TRACE_CHARS",
@@ -105,6 +108,7 @@ def test_every_public_name_is_there():
     ("title", "options"),
     [
         ("`tool`", [*ToolOptions.__annotations__]),
+        ("`procedure`", [*ProcedureOptions.__annotations__]),
         (ENGINES, ["agents", "database", *EngineOptions.__annotations__]),
         ("Options of a task", [*TaskOptions.__annotations__]),
     ],
@@ -141,6 +145,7 @@ def test_the_methods_and_their_signatures_are_those_of_the_code():
 @pytest.mark.parametrize(
     ("title", "kinds", "internal"),
     [
+        ("`Caller`", [workflow.Caller], set()),
         ("`ToolContext`", [workflow.ToolContext], set()),
         (
             "`Task`",
