@@ -1,0 +1,168 @@
+"""Errors, exceptions, and what a retry makes anew."""
+
+import pytest
+
+from tests.support.rig import codes
+from workflow import DecisionRefused, EndTask, ToolError
+
+C1 = {"customer": "c1", "cents": 900}
+ALL_THREE = ["charge c1", "provision c1", "welcome c1"]
+
+
+def full():
+    return ToolError("FULL", "No room for c1.")
+
+
+def again(engine, id="job"):
+    engine.retry(id)
+    task = engine.wait(id)
+    assert engine.verify() == []
+    return task
+
+
+def test_an_error_fails_the_task_unchanged_and_a_retry_makes_that_call_anew(rig, shop):
+    shop.errors["provision"] = [full(), full()]
+    engine = rig.open(onboard := shop.onboard())
+    task = engine.run(onboard, C1, id="job")
+    assert (task.status, task.error.code, task.error.message) == ("failed", "FULL", "No room for c1.")
+    assert (again(engine).status, shop.done) == ("failed", ["charge c1"])
+    task = again(engine)
+    assert (task.answer, shop.done) == ({"receipt": "charge-c1"}, ALL_THREE)
+    assert codes(task) == ["ok", "FULL", "FULL", "ok", "ok"]
+
+
+@pytest.mark.parametrize(("errors", "status"), [(2, "completed"), (3, "failed")])
+def test_a_retryable_error_is_raised_only_after_max_attempts_with_one_approval(rig, shop, errors, status):
+    shop.errors["charge"] = [ToolError("FLAKY", f"Try {number}", retryable=True) for number in range(errors)]
+    engine = rig.open(onboard := shop.onboard(shop.tools(charge={"approval": True})))
+    engine.approve(engine.run(onboard, C1, id="job").id)
+    task = engine.wait("job")
+    assert (task.status, engine.verify()) == (status, [])
+    assert rig.column("SELECT attempt FROM workflow_audit_attempts WHERE tool = 'charge' ORDER BY 1") == [1, 2, 3]
+    if status == "failed":
+        assert (task.error.message, [str(each) for each in task.effects_failed]) == ("Try 2", ["charge(c1): FLAKY"])
+        engine.approve(again(engine).id)
+        task = engine.wait("job")
+    assert (task.effects_failed, shop.done) == ([], ALL_THREE)
+
+
+def test_an_error_that_was_caught_is_given_again_after_a_retry(run, shop):
+    tools, shop.errors = shop.tools(), {"charge": [full()], "welcome": [full()]}
+
+    def job(call):
+        with pytest.raises(ToolError):
+            call(shop.charge, customer="c1")
+        call(shop.welcome, customer="c1")
+
+    engine, _ = run(job, *tools)
+    assert (codes(again(engine)), shop.done) == (["FULL", "FULL", "ok"], ["welcome c1"])
+
+
+def test_a_retry_makes_anew_the_call_behind_another_exception_and_the_reads_after_it(run, shop):
+    tools, shop.errors["charge"] = [*shop.tools(), shop.tool("look", effect="read")], [full()]
+
+    def job(call):
+        try:
+            call(shop.charge, customer="c1")
+        except ToolError as error:
+            raise ValueError(call(shop.look, customer="c1")["id"]) from error
+        call(shop.welcome, customer="c1")
+
+    engine, task = run(job, *tools)
+    assert (task.error.code, task.error.message) == ("PROCEDURE_FAILED", "job raised ValueError: look-c1")
+    assert (again(engine).status, shop.done) == ("completed", ["look c1", "charge c1", "welcome c1"])
+
+
+def test_a_retry_never_goes_on_from_an_effect_that_the_function_has_reversed(run, shop):
+    tools, shop.errors["provision"] = [*shop.tools(), shop.tool("pay_back")], [full()]
+
+    def job(call):
+        call(shop.charge, customer="c1")
+        try:
+            call(shop.provision, customer="c1")
+        except ToolError:
+            call(shop.pay_back, customer="c1")
+            raise
+
+    engine, task = run(job, *tools)
+    assert "A retry does not call provision again, since pay_back has acted" in task.error.message
+    assert (again(engine).error.code, shop.done) == ("FULL", ["charge c1", "pay_back c1"])
+
+
+def test_a_retry_finishes_a_handler_whose_own_call_failed(run, shop):
+    tools, shop.errors = shop.tools(), {"provision": [full()], "refund": [ToolError("CLOSED", "Later")]}
+
+    def job(call):
+        call(shop.charge, customer="c1")
+        try:
+            call(shop.provision, customer="c1")
+        except ToolError:
+            call(shop.refund, customer="c1")
+            raise
+
+    engine, task = run(job, *tools)
+    assert task.error.code == "CLOSED"
+    assert (again(engine).error.code, shop.done) == ("FULL", ["charge c1", "refund c1"])
+
+
+def test_a_retry_makes_anew_only_the_failed_ones_of_all(run, shop):
+    tools = [shop.tool(name, scope="call") for name in "abc"]
+    shop.errors = {"a": [full()], "c": [full()]}
+    engine, task = run(lambda call: call.all(*(call.of(each, customer="c1") for each in tools)), *tools)
+    assert (task.status, shop.done) == ("failed", ["b c1"])
+    assert again(engine).answer == [{"id": "a-c1"}, {"id": "b-c1"}, {"id": "c-c1"}]
+    assert sorted(shop.done) == ["a c1", "b c1", "c c1"]
+
+
+@pytest.mark.parametrize("error", [KeyError("receipt"), SystemExit(3), StopIteration()])
+def test_a_bug_fails_the_task_and_its_fix_goes_on_from_there(run, shop, sqlite_rig, error):
+    tools, bugs = shop.tools(), [error]
+
+    def job(call):
+        call(shop.charge, customer="c1")
+        if bugs:
+            raise bugs.pop()
+        call(shop.welcome, customer="c1")
+
+    engine, task = run(job, *tools)
+    assert task.error.message.startswith(f"job raised {type(error).__name__}")
+    assert "raise bugs.pop()" in sqlite_rig.output("show", "job")
+    assert (codes(again(engine)), shop.done) == (["ok", "ok"], ["charge c1", "welcome c1"])
+
+
+@pytest.mark.parametrize("raiser", ["tool", "function"])
+def test_end_task_undoes_what_was_done(run, shop, raiser):
+    tools, shop.errors["provision"] = shop.tools(), [EndTask("FULL", "No") if raiser == "tool" else full()]
+
+    def job(call):
+        call(shop.charge, customer="c1")
+        try:
+            call(shop.provision, customer="c1")
+        except ToolError as error:
+            assert raiser == "function", "a tool's EndTask cannot be caught"
+            raise EndTask(error.code, error.message) from error
+
+    engine, task = run(job, *tools)
+    assert (task.error.code, shop.done) == ("FULL", ["charge c1", "refund c1"])
+    with pytest.raises(DecisionRefused, match="has been undone"):
+        engine.retry("job")
+
+
+def test_a_retry_after_end_task_with_nothing_to_undo_makes_that_call_anew(run, shop):
+    tools, shop.errors["welcome"] = shop.tools(), [EndTask("FULL", "No")]
+    engine, _ = run(lambda call: [call(each, customer="c1")["id"] for each in (shop.provision, shop.welcome)], *tools)
+    assert (again(engine).answer, shop.done) == (["provision-c1", "welcome-c1"], ["provision c1", "welcome c1"])
+
+
+def test_its_deadline_counts_from_its_first_call(run, shop, sqlite_rig):
+    tools = shop.tools()
+
+    def job(call):
+        call(shop.charge, customer="c1")
+        sqlite_rig.clock.advance(0 if shop.runs else 61)
+        shop.runs += 1
+        call(shop.welcome, customer="c1")
+
+    engine, task = run(job, *tools, deadline=60)
+    assert (task.error.code, shop.done) == ("DEADLINE_EXCEEDED", ["charge c1"])
+    assert (again(engine).status, shop.done) == ("completed", ["charge c1", "welcome c1"])
