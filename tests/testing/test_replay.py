@@ -286,6 +286,22 @@ def test_the_script_serves_the_crash_harness(record):
     assert [story(each.task) for each in outcomes] == [story(stored.get("t1"))] * len(outcomes)
 
 
+def test_each_run_of_the_crash_harness_starts_the_twins_afresh(record):
+    stored = record(drafts, numbering(), {"topics": ["cats", "cats"]})
+    script = ScriptedServer.from_task(stored, "t1").script
+    outcomes = crash_everywhere(drafts, {"topics": ["cats", "cats"]}, script, lambda outcome: None)
+    with_no_resend = [each.task.answer for each in outcomes if len(each.server.requests) == 2]
+    assert with_no_resend == [["Draft 1", "Draft 2"]] * len(with_no_resend) != []
+
+
+def test_a_task_is_played_through_the_batch_api(record, engine_on):
+    stored, patient = record(support, BAD_RUN[1:], "Refund 42"), support.replace(delivery="batch")
+    with ScriptedServer.from_task(stored, "t1") as server:
+        engine = engine_on(server, patient)
+        task = engine.wait(engine.submit(patient, "Refund 42").id)
+    assert (task.answer, task.items, server.requests) == ("Done.", stored.get("t1").items, [])
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_sensitive_values_are_as_the_operator_gives_them(record, engine_on, sqlite_log_url, masked):
     script = [call("refund", order_id="42", card="4242-4242"), say("Sent to 4242-4242.")]
@@ -337,9 +353,13 @@ def test_the_tasks_of_released_versions_are_played(app, sqlite_url, engine_on, t
     with Operator(sqlite_url) as operator, ScriptedServer() as server:
         # With no tools, each call is answered with an error, and the model goes on as it did.
         engine = engine_on(server, Agent("any", max_turns=50))
-        for task in operator.list(status="completed"):
-            if task.state.responses and not task.erased:
+        for task in operator.list():
+            try:
                 replay = ScriptedServer.from_task(operator, task.id)
+            except NotFound:
+                assert task.erased or not task.state.responses, task.id
+                continue
+            if task.status == "completed":
                 server.script = replay.script
                 for each in replay.tasks:
                     again = engine.run("any", each.input, thread=task.id)
