@@ -46,17 +46,19 @@ _WOULD = {
 
 
 @contextmanager
-def showing_progress() -> Iterator[Callable[[BatchProgress], None]]:
+def showing_progress(*, uses_model: bool) -> Iterator[Callable[[BatchProgress], None]]:
     """Yield a function that shows progress on stderr: a bar on a terminal, and a line now and then elsewhere."""
     if not sys.stderr.isatty():
-        yield _Lines().show
+        yield _Lines(uses_model).show
         return
     stall = _Stall()
     with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
 
         def show(progress: BatchProgress) -> None:
             bar = ProgressBar(progress.rows, _at_rest(progress))
-            live.update(Group(bar, Text(), Text(_describe(progress) + stall.remark(progress))), refresh=True)
+            live.update(
+                Group(bar, Text(), Text(_describe(progress, uses_model) + stall.remark(progress))), refresh=True
+            )
 
         yield show
 
@@ -79,7 +81,8 @@ class _Stall:
 class _Lines:
     """Shows progress where there is no terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, uses_model: bool) -> None:
+        self._uses_model = uses_model
         self._shown_at = float("-inf")
         self._ended = False
         self._stall = _Stall()
@@ -89,7 +92,7 @@ class _Lines:
         remark = self._stall.remark(progress)
         if not self._ended and (ended or now - self._shown_at >= _LINE_SECONDS):
             self._shown_at, self._ended = now, ended
-            note(_describe(progress) + remark)
+            note(_describe(progress, self._uses_model) + remark)
 
 
 def _at_rest(progress: BatchProgress) -> int:
@@ -97,13 +100,14 @@ def _at_rest(progress: BatchProgress) -> int:
     return progress.completed + progress.failed + progress.blocked
 
 
-def _describe(progress: BatchProgress) -> str:
+def _describe(progress: BatchProgress, uses_model: bool) -> str:
     if progress.submitted < progress.rows:
         return f"Submitting: {progress.submitted:,}/{progress.rows:,} rows"
     left = "?" if progress.seconds_left is None else timedelta(seconds=round(progress.seconds_left))
+    tokens = f"{progress.tokens:,} tokens, " if uses_model else ""
     return (
         f"{_at_rest(progress):,}/{progress.rows:,} rows ({progress.failed:,} failed, {progress.blocked:,} blocked), "
-        f"{progress.rows_per_second:,.1f} rows/s, {progress.tokens:,} tokens, {left} left"
+        f"{progress.rows_per_second:,.1f} rows/s, {tokens}{left} left"
     )
 
 
@@ -121,13 +125,15 @@ def of_run(
     counts += _if_any(summary.rows - summary.skipped - summary.counts.total(), "not run")
     left = f" Work was left undone in {counted(summary.effects_failed, 'row')}." if summary.effects_failed else ""
     yield f"{counted(summary.rows, 'row')}: {', '.join(counts) or 'nothing to run'}.{left}"
-    yield f"This run found {summary.already_done:,} already done, and used {summary.tokens:,} tokens."
+    used = f", and used {summary.tokens:,} tokens" if summary.uses_model else ""
+    yield f"This run found {summary.already_done:,} already done{used}."
     if summary.cost is not None:
         yield f"Batch {summary.name} has cost {dollars(summary.cost)} so far."
     if summary.redone:
         yield f"Redone: {summary.redone:,}. The earlier answers stay in the log."
     elif redo_changed and summary.already_done and not summary.outdated and not summary.beyond_limit:
-        yield "--redo-changed found no row to redo. Another client is no change. To ask again anyway, use --redo ID."
+        why = "Another client is no change. To ask" if summary.uses_model else "New code is no change. To run one"
+        yield f"--redo-changed found no row to redo. {why} again anyway, use --redo ID."
     elif redo_failed and not summary.effects_failed:
         yield "--redo-failed found no row with work left undone."
     if summary.completed_with_tool_errors:

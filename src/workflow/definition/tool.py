@@ -27,7 +27,7 @@ from workflow.definition.parameters import (
     innermost,
     split_docstring,
 )
-from workflow.definition.schema import TYPE_ERRORS
+from workflow.definition.schema import TYPE_ERRORS, Schema
 from workflow.ledger.identity import Keying
 from workflow.ledger.policy import ANY_TIME, Effect, Policy
 from workflow.ledger.waits import Pending, Sleep
@@ -254,6 +254,11 @@ class Tool(Generic[P, R]):
         if not (undo.undoes and undo.from_result):
             return None
         return ResultUndo(undo.undoes.operation, undo.operation, tuple(undo.from_result.items()))
+
+    @property
+    def schema(self) -> Schema:
+        """The schema of its parameters, as Pydantic sees them. A tool that was made from a JSON schema has none."""
+        return cast(Parameters, self._parameters).schema
 
     @property
     def parameter_names(self) -> Sequence[str]:

@@ -61,9 +61,9 @@ _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS"
     is_flag=True,
     help="Run the model and read tools on 20 rows, or --limit, with no side effect and no change to the log.",
 )
-@click.option("--redo", multiple=True, metavar="ID", help="Ask the model again for this row. May be repeated.")
-@click.option("--redo-changed", is_flag=True, help="Ask again wherever the agent or the row has changed since.")
-@click.option("--redo-failed", is_flag=True, help="Ask again wherever a side effect was left undone.")
+@click.option("--redo", multiple=True, metavar="ID", help="Run this row again. No write is repeated. May be repeated.")
+@click.option("--redo-changed", is_flag=True, help="Run again wherever the agent or the row has changed since.")
+@click.option("--redo-failed", is_flag=True, help="Run again wherever a side effect was left undone.")
 @click.option("--submit-only", is_flag=True, help="Store the tasks for workers to run.")
 @click.option("--dry-run", is_flag=True, help="Check the file, and show the counts and the first inputs.")
 @click.option("--name", type=options.Name(), help="The batch's name. [default: the prefix, or else the file's name]")
@@ -97,7 +97,7 @@ def batch(
     """Run one task for each row of a file.
 
     FILE is CSV, TSV, xlsx, JSON, JSON Lines or Parquet, or - for standard input. If anything goes wrong, run the same
-    command again: no row runs twice.
+    command again: no row runs twice. For a procedure, the columns are its arguments.
     """
     from workflow.cli import batch_reports
     from workflow.definition.app import pick_agent
@@ -105,7 +105,7 @@ def batch(
     from workflow.features.batches.control import check_rehearsal, settings_of
 
     async def work(engine: "AsyncEngine") -> "BatchSummary":
-        with batch_reports.showing_progress() as show:
+        with batch_reports.showing_progress(uses_model=job.uses_model) as show:
             summary = await engine.run_file(job, settings, submit_only=submit_only, on_progress=show)
         if as_json:
             _print_tasks(job, engine.operator)
@@ -125,6 +125,7 @@ def batch(
     chosen = pick_agent(load_agents(app), agent)
     # The file comes first, so that bad input does not even create a database.
     with BatchFile(chosen, file, output=output, rehearse=rehearse, **given) as job:
+        job.check_settings(settings)
         for remark in job.rows.reading.notes:
             note(one_line(remark))
         if dry_run:

@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from workflow.common.codes import NOT_GIVEN, Role, Status
 from workflow.common.errors import InputError, TaskConflict
 from workflow.common.paging import in_pages
-from workflow.common.text import Json, loads
+from workflow.common.text import Json, dumps, loads
 from workflow.database.queue import notify
 from workflow.database.store import Store
 from workflow.definition.agent import Agent
@@ -31,7 +31,7 @@ from workflow.features.batches.rows import Row, RowOptions, Rows, read_file
 from workflow.features.batches.summary import BatchSummary, Group, add_effects_failed
 from workflow.features.masking.masker import Masker, masker_for
 from workflow.features.tracing.observer import traced
-from workflow.log.steps import changed
+from workflow.log.steps import Submitted, changed
 from workflow.loop.task import FailedEffect, Task
 from workflow.runtime.runs import check_positive
 from workflow.store import tasks
@@ -43,6 +43,7 @@ from workflow.store.tasks import TaskRow
 _INPUTS_SHOWN = 5
 # A rehearsal pays for the model, so without a limit it takes just enough rows for an estimate.
 REHEARSED_ROWS = 20
+_OF_A_MODEL = ("max_cost", "token_budget", "requests_per_minute", "tokens_per_minute", "delivery")
 
 
 class BatchFile:
@@ -69,6 +70,11 @@ class BatchFile:
         check_positive(limit=limit)
         if not isinstance(redo, Iterable) or isinstance(limit, float):
             raise InputError('limit is a whole number, and redo a list of ids, as in redo=["t1"].')
+        if rehearse and agent.runner:
+            raise InputError(
+                f"{agent.name} cannot be rehearsed, since its code goes on from the real result of each side effect. "
+                "To check the rows, use --dry-run. To try a few for real, use --limit."
+            )
         self.agent, self.path, self.output, self.prefix = agent, path, output, options.get("prefix", "")
         self._is_rehearsal = rehearse
         self.batch: str | None = None  # which the tasks that it submits belong to
@@ -85,7 +91,7 @@ class BatchFile:
         check = partial(check_output, input_path=path if isinstance(path, str | os.PathLike) else None)
         if output is not None:
             check(output)
-        self.rows = read_file(path, check=self._submission, **options)
+        self.rows = read_file(path, agent=agent, check=self._submission, **options)
         try:
             if output is not None:
                 check(output, rows=len(self.rows))
@@ -100,12 +106,28 @@ class BatchFile:
     def __exit__(self, *_: object) -> None:
         self.rows.close()
 
+    @property
+    def uses_model(self) -> bool:
+        """Whether a row's task, or any that it can start, sends requests to a model."""
+        return any(each.has_model for each in self.agent.tree)
+
+    def check_settings(self, settings: BatchSettings) -> None:
+        """Raise InputError for a limit on a model where there is none, which would seem to hold and do nothing."""
+        for name in () if self.uses_model else _OF_A_MODEL:
+            if getattr(settings, name) is not None:
+                raise InputError(
+                    f"--{name.replace('_', '-')} applies to a model's requests, and {self.agent.name} sends none. "
+                    "Leave it out. To limit a tool's rate or amounts, give that tool calls_per_minute= or caps=."
+                )
+
     def make_plan(self, store: Store | None, settings: BatchSettings) -> BatchSummary:
         """Set `plan`, and return how the rows stand in the log, if there is one.
 
         Raises InputError where running them could do harm.
         """
+        self.check_settings(settings)
         self.plan = RunPlanner(store, self.agent, self.rows, self._choices, settings).plan()
+        self.plan.whole.uses_model = self.uses_model
         return self.plan.whole
 
     def first_inputs(self) -> dict[str, Any]:
@@ -205,15 +227,17 @@ class BatchFile:
         """The result of one row. Its cells come from its task, so that what the log hides or has erased stays so."""
         if row.problem is not None:
             place = f"{self.rows.reading.unit} {row.line}"
-            hidden = _masked(submission(self.agent, f"{place}: {row.problem}", context=row.context))
+            content = dumps({"input": f"{place}: {row.problem}", "context": row.context})
+            step = Submitted(agent=self.agent.name, limits=self.agent.limits, content=content)
+            step = Masker(self.agent.sensitive_fields, self.agent.masks).mask(step)
+            hidden = loads(step.masked or content)
             cells = hidden.get("context", {})
             own_id = cells.get(self.rows.id_column)
             id = row.id or (None if own_id is None else f"{self.prefix}{own_id}")
             return RowResult(id, cells, problem=hidden["input"])
         shown = task.state.submission if task else _masked(self._submission(row))
         cells = {"id": row.id.removeprefix(self.prefix), "tenant": row.tenant}
-        if self.rows.template is None:
-            cells["input"] = shown.get("input")
+        cells |= self.rows.cells_of(shown.get("input"))
         return RowResult(row.id, cells | (shown.get("context") or {}), task)
 
     def write(self, results: Iterable[RowResult]) -> None:
@@ -223,7 +247,9 @@ class BatchFile:
             is_task_id = rows.id_column == "id" and not self.prefix
             inputs = [name for name in rows.reading.columns if not (name == "id" and is_task_id)]
             fields = format.wire["schema"].get("properties", ()) if format else ()
-            write_output(self.output, results, columns_for(fields, inputs, rehearsal=self._is_rehearsal))
+            fields = rows.arguments.answer_fields() if rows.arguments else fields
+            columns = columns_for(fields, inputs, rehearsal=self._is_rehearsal, uses_model=self.uses_model)
+            write_output(self.output, results, columns)
 
     def within_reach(self, store: Store | None) -> Iterator[RowTasks]:
         """The rows that this run covers, with their tasks so far."""

@@ -323,7 +323,7 @@ class RunPlanner:
             return edited
         for id, tenant, stored in self._store.read(partial(read_submissions, ids=list(doubtful))):
             row, task = doubtful[id]
-            columns = differences(row, tenant, stored, self._rows.ignored) if stored else []
+            columns = differences(self._rows, row, tenant, stored) if stored else []
             # An erased task cannot show that only ignored columns differ, and does not run again in any case.
             if columns or task.agent != self._agent.name or not (stored or self._rows.ignored):
                 edited[row.id] = columns
@@ -346,12 +346,14 @@ class RunPlanner:
         if could_be_replaced and task.batch != self._batch.name:
             said += f" To correct a row of that batch before it starts, give --name {quoted(str(task.batch))}."
         elif can_redo or could_be_replaced:
-            said += f" To {'ask the model again' if can_redo else 'replace it'}, add --redo-changed."
+            again = "ask the model again" if self._agent.has_model else "run it again with these cells"
+            said += f" To {again if can_redo else 'replace it'}, add --redo-changed."
         return f"{said} If it is new work, give it a new id or the job a --prefix."
 
     def _ignore_options(self, columns: list[str]) -> str | None:
         """The options that hide these differences, if any can."""
-        if not columns or not {*self._rows.reading.needed, "input", "tenant"}.isdisjoint(columns):
+        reading = self._rows.reading
+        if not columns or not {*reading.needed, *(reading.parameters or ["input"]), "tenant"}.isdisjoint(columns):
             return None
         return " ".join(map(ignore_option, columns[:5]))
 
@@ -395,7 +397,7 @@ class RunPlanner:
 
     def _differences(self, repeat: Repeat) -> list[str]:
         row, (_, tenant, submitted) = repeat
-        return differences(row, tenant, submitted, self._rows.ignored) if submitted else []
+        return differences(self._rows, row, tenant, submitted) if submitted else []
 
     def _repeated(self, first: Repeat, count: int) -> str:
         """The message for rows that would run a second time."""
@@ -403,6 +405,11 @@ class RunPlanner:
         columns = self._differences(first)
         if not rows.has_ids and (ignoring := self._ignore_options(columns)):
             advice = f"If they are the same rows, add {ignoring} --continue: only the others become new tasks."
+        elif rows.arguments:
+            advice = (
+                "A spreadsheet may have rewritten numbers or dates, or the ids or the columns have changed. "
+                "If they are the same rows, use the file as it was."
+            )
         else:
             advice = (
                 "A spreadsheet may have rewritten numbers or dates, or the ids or the template have changed. "

@@ -15,7 +15,7 @@ from sqlalchemy import Connection, select, text
 from workflow.common.text import Json, loads
 from workflow.database.store import Store
 from workflow.database.tables import batches, steps, tasks
-from workflow.features.batches.identity import CONTENT_ID, cell_likeness, differ_as_dates, fingerprint
+from workflow.features.batches.identity import CONTENT_ID, cell_likeness, differ_as_dates
 from workflow.features.batches.reading.cells import quoted
 from workflow.features.batches.rows import CheckedRows, Row, cells_in
 from workflow.ledger.identity import likeness
@@ -43,9 +43,12 @@ class Repeat(NamedTuple):
     earlier: EarlierTask
 
 
-def differences(row: Row, tenant: str | None, submission: Json, ignored: Iterable[str]) -> list[str]:
+def differences(rows: CheckedRows, row: Row, tenant: str | None, submission: Json) -> list[str]:
     """The columns in which a row is not what a task was submitted with."""
-    stored = _without(submission.get("context") or {}, ignored)
+    stored = _without(submission.get("context") or {}, rows.ignored)
+    if rows.arguments:
+        columns = rows.arguments.differences(row.input, row.context, submission.get("input"), stored)
+        return list(dict.fromkeys(columns + ["tenant"] * (tenant != row.tenant)))
     found: list[list[str]] = [
         [name for name in sorted(stored.keys() | context.keys()) if stored.get(name) != context.get(name)]
         + ["tenant"] * (tenant != row.tenant)
@@ -62,8 +65,13 @@ def is_respelled(row: Row, submission: Json) -> bool:
     pairs = [(cell, stored.get(name)) for name, cell in row.context.items() if cell != stored.get(name)]
     if stored.keys() - row.context.keys():
         return False
+    input = submission.get("input")
+    if isinstance(row.input, dict) and isinstance(input, dict):
+        if row.input.keys() != input.keys():
+            return False
+        pairs += ((value, input[name]) for name, value in row.input.items() if value != input[name])
     # With a template, the input follows from the cells.
-    pairs = pairs or [(row.input, submission.get("input"))]
+    pairs = pairs or [(row.input, input)]
     return all(cell_likeness(new) == cell_likeness(old) and not differ_as_dates(new, old) for new, old in pairs)
 
 
@@ -82,6 +90,7 @@ class RepeatFinder:
     def __init__(self, store: Store, rows: CheckedRows, agent: str) -> None:
         self._store, self._rows, self._agent = store, rows, agent
         self.met_erased = False
+        self._indexed = {tuple(rows.sources)}  # the sets of columns by which the new rows can be found
         self._index = sqlite3.connect("")
         self._index.executescript(
             """
@@ -122,9 +131,11 @@ class RepeatFinder:
             yield from self._respelled_ids()
         for earlier in self._read(self._absent(content_ids_only=self._rows.has_ids or not earlier_had_ids)):
             input, context = earlier.submission["input"], earlier.submission.get("context") or {}
-            found = (row for key in self._keys(input, context, earlier.tenant) for row in self._rows_under(key))
-            cells = self._cells(input, context)
-            if row := next((each for each in found if self._is_alike(each, input, cells)), None):
+            columns = self._columns_shared_with(input)
+            keys = self._keys(input, context, earlier.tenant, columns)
+            found = (row for key in keys for row in self._rows_under(key))
+            cells = self._cells(input, context, columns)
+            if row := next((each for each in found if self._is_alike(each, input, cells, columns)), None):
                 self._remove(row)
                 yield Repeat(row, earlier)
 
@@ -144,26 +155,37 @@ class RepeatFinder:
         start, alike = len(self._rows.prefix), self._rows_under(self._id_key(id))
         return next((row for row in alike if not differ_as_dates(row.id[start:], id[start:])), None)
 
-    def _is_alike(self, row: Row, input: Any, cells: list[Any]) -> bool:
-        return row.input == input or not any(map(differ_as_dates, self._cells(row.input, row.context), cells))
+    def _columns_shared_with(self, input: Any) -> tuple[str, ...]:
+        """The columns in which rows are compared with an earlier task. It lacks the parameters that are new since."""
+        columns, arguments = tuple(self._rows.sources), self._rows.arguments
+        if arguments and arguments.required:
+            columns = tuple(filter(arguments.cells(input).__contains__, columns))
+        if columns not in self._indexed:
+            self._indexed.add(columns)
+            for (number,) in self._index.execute("SELECT DISTINCT number FROM new").fetchall():
+                row = self._rows.at(number)
+                key = self._keys(row.input, row.context, row.tenant, columns)[-1]
+                self._index.execute("INSERT OR IGNORE INTO new VALUES (?, ?, ?)", (*key, number))
+        return columns
 
-    def _cells(self, input: Any, context: Json) -> list[Any]:
+    def _is_alike(self, row: Row, input: Any, cells: list[Any], columns: Sequence[str]) -> bool:
+        return row.input == input or not any(map(differ_as_dates, self._cells(row.input, row.context, columns), cells))
+
+    def _cells(self, input: Any, context: Json, columns: Sequence[str]) -> list[Any]:
         """The cells that make the input."""
-        template = self._rows.template
-        return cells_in(context, sorted(set(template.columns))) if template else [input]
+        return cells_in(context | self._rows.cells_of(input), columns)
 
-    def _keys(self, input: Any, context: Json, tenant: str | None) -> list[tuple[int, int]]:
-        return [
-            _likeness_key(input, tenant),
-            _likeness_key(("cells", *map(cell_likeness, self._cells(input, context))), tenant),
-        ]
+    def _keys(
+        self, input: Any, context: Json, tenant: str | None, columns: Sequence[str] | None = None
+    ) -> list[tuple[int, int]]:
+        cells = self._cells(input, context, self._rows.sources if columns is None else columns)
+        return [_likeness_key(input, tenant), _likeness_key(("cells", *map(cell_likeness, cells)), tenant)]
 
     def _id_key(self, id: str) -> tuple[int, int]:
         return _likeness_key(("id", cell_likeness(id[len(self._rows.prefix) :])), None)
 
-    @staticmethod
-    def _exact_key(input: Any, tenant: str | None, context: Json) -> tuple[Any, int]:
-        return fingerprint(input, tenant, context), 0
+    def _exact_key(self, input: Any, tenant: str | None, context: Json) -> tuple[Any, int]:
+        return self._rows.fingerprint(input, tenant, context), 0
 
     def _rows_under(self, key: tuple[Any, int]) -> Iterator[Row]:
         """The new rows with this key. As in the ledger, having no tenant is like having any."""

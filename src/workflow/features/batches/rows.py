@@ -12,6 +12,10 @@ Columns. `input` is the task's input: text, or in JSON Lines a list of Responses
 optional. Every other column that is not empty in the row is a key of the task's context, including those that a
 template or `id_column` names. With a template, `input` is such an ordinary column; with another `id_column`, `id` is.
 
+Arguments. If the tasks take some, as a procedure's do, the input is the cells of the parameters' columns, each read as
+its type: see `arguments.py`. `input` is then a column like any other. `id` and `tenant` keep their meaning, and are
+also given to a parameter of that name.
+
 Ids. Either every row has an id or none has. The task id is the prefix and then the row's id, or else
 `row-HASH-N`: a hash of the input, tenant and context, and the row's count among identical rows. Sorting or renaming
 the file, moving columns, respelling headers and changing format all keep that id. Changing a value or the template,
@@ -32,6 +36,8 @@ from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.text import MAX_NAME_CHARS, Json, dumps, is_name, loads
+from workflow.definition.agent import Agent
+from workflow.features.batches.arguments import ArgumentColumns
 from workflow.features.batches.identity import digest, fingerprint, rough_fingerprint
 from workflow.features.batches.reading.cells import (
     GARBLED,
@@ -55,7 +61,7 @@ _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 # Long rows make short pages, so that a page stays small in memory and as a statement.
 _MAX_PAGE_CHARS = 2_000_000
 _NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
-RowInput = str | list[dict[str, Any]]
+RowInput = str | list[dict[str, Any]] | Json
 
 
 class _Frame(Protocol):
@@ -156,8 +162,15 @@ class CheckedRows:
     Iterating gives them in the file's order, any number of times and from any thread.
     """
 
-    def __init__(self, name: str, options: RowOptions) -> None:
+    def __init__(self, name: str, options: RowOptions, agent: Agent | None = None) -> None:
         check_keywords(options, RowOptions)
+        parameters = getattr(agent, "parameters", None)
+        self.arguments = arguments = ArgumentColumns(agent, parameters) if agent and parameters else None
+        if arguments and options.get("template") is not None:
+            raise InputError(
+                f"A template makes text for a model, but {arguments.owner} takes arguments. Leave out --template, and "
+                f"name the columns after its parameters ({', '.join(arguments.by_column.values()) or 'none'})."
+            )
         self.name, self.prefix = name, options.get("prefix", "")
         self.template = None if (text := options.get("template")) is None else Template(text)
         self.skips_bad_rows = options.get("skip_bad_rows", False)
@@ -167,9 +180,13 @@ class CheckedRows:
             raise InputError("The id column has no name. Name one, or leave the option out.")
         if self.prefix and not (is_name(self.prefix) and self.prefix.isprintable()):
             raise InputError(f"The prefix {quoted(self.prefix)} is too long or is not printable. Use a plain one.")
-        needed = [*(self.template.columns if self.template else ["input"]), *[self.id_column] * self._needs_ids]
+        sources = arguments.required if arguments else self.template.columns if self.template else ["input"]
+        self.sources = sorted(set(sources or (arguments.by_column if arguments else ())))  # they make the input
         self.reading = Reading(
-            needed=list(dict.fromkeys(needed)),
+            needed=list(dict.fromkeys(sources)),
+            parameters=arguments.by_column if arguments else None,
+            as_argument=arguments.as_json if arguments else None,
+            is_sensitive=_sensitivity(agent),
             format=options.get("format"),
             encoding=options.get("encoding"),
             sheet=options.get("sheet"),
@@ -180,6 +197,18 @@ class CheckedRows:
             header_rows=options.get("header_rows"),
             all_rows=options.get("all_rows", False),
         )
+        self.id_column = self.reading.name_of(self.id_column)
+        if self._needs_ids and self.id_column not in self.reading.needed:
+            self.reading.needed.append(self.id_column)
+        if (
+            agent
+            and arguments
+            and (bare := _sensitive_columns(agent) & {self.id_column, "tenant"} & {*arguments.by_column})
+        ):
+            raise InputError(
+                f"The column {quoted(min(bare))} is sensitive, but a task's id and tenant are never masked. "
+                "Rename that parameter, or name another column with --id-column."
+            )
         self.has_ids = False
         self._first_line: int | None = None
         self._count = self._sum = self._rough_inputs = self._rough_ids = 0
@@ -254,9 +283,16 @@ class CheckedRows:
         self._execute("UPDATE rows SET planned = ? WHERE number = ?", task_id, row.number)
 
     def skip(self, row: Row, problem: str) -> None:
-        cells = row.context | {"tenant": row.tenant} | ({} if self.template else {"input": row.input})
+        cells = row.context | {"tenant": row.tenant} | self.cells_of(row.input)
         task = dumps(["", None, cells, None, None])
         self._execute("UPDATE rows SET problem = ?, task = ? WHERE number = ?", problem, task, row.number)
+
+    def cells_of(self, input: Any) -> Json:
+        """The cells that a task's input holds, and that its context does not."""
+        return self.arguments.cells(input) if self.arguments else {} if self.template else {"input": input}
+
+    def fingerprint(self, input: Any, tenant: str | None, context: Json) -> bytes:
+        return (self.arguments.fingerprint if self.arguments else fingerprint)(input, tenant, context)
 
     def __enter__(self) -> Self:
         return self
@@ -278,6 +314,8 @@ class CheckedRows:
             if isinstance(record, Record):
                 first = first or record
                 unseen = [name for name in unseen if not _has_field(record.values, name)]
+                if self.arguments and not unseen and (fault := self.arguments.misspelling(record, reading)):
+                    raise InputError(f"{self.name} was not run. On {reading.unit} {record.line}, {fault}")
             problem = record if isinstance(record, BadLine) else self._try_to_add(record, check)
             if problem and self.skips_bad_rows and not problem.spoils_file:
                 task = dumps(["", None, problem.values, None, None])
@@ -287,14 +325,17 @@ class CheckedRows:
         if first and (lacking := [name for name in unseen if name not in reading.columns]):
             fields = [*reading.columns, *_inner_fields(first.values)]
             hint = ' Rows with no "input" need a template, such as --template "Refund {order_id}".'
+            hint = hint if reading.needs_input and "input" in lacking else ""
             raise InputError(
                 f"{self.name} has no row with {listed_columns(lacking)}, so nothing was run. Its fields are "
-                f"{listed_columns(fields)}.{nearest_hint(lacking[0], fields)}{hint if 'input' in lacking else ''}"
+                f"{listed_columns(fields)}.{nearest_hint(lacking[0], fields)}{hint}"
             )
         problems.raise_if_any()
         self.refuse_if_all_skipped(self._count if self._first_line is None else 0)
         if self._count:
-            unused = sorted(reading.ignored - reading.dropped)
+            if self.arguments:
+                self.arguments.note_defaults(reading, self.name)
+            unused = sorted(reading.ignored - reading.dropped - {*(reading.parameters or ())})
             reading.notes += (f"There is no column {quoted(name)} to ignore." for name in unused)
 
     def refuse_if_all_skipped(self, skipped: int) -> None:
@@ -322,25 +363,25 @@ class CheckedRows:
         own_id, tenant = _name(record, self.id_column), _name(record, "tenant")
         if self._needs_ids and own_id is None:
             raise self._bad_id(line, f"{quoted(self.id_column)} is empty or missing. Give every row an id.")
-        input, context = self._task_of(record)
+        as_shown = self._task_of(shown)
+        input, context = self._task_of(record, as_shown[0]) if shown.unformatted else as_shown
         if own_id and not self.has_ids and self._first_line is not None and self.skips_bad_rows:
             self._skip_all_so_far(f"it has no id, but {unit} {line} has one. Give every row an id, or none.")
         if self._first_line is not None and self.has_ids != (own_id is not None):
             contrast = "no id, but {} {} has one" if self.has_ids else "an id, but {} {} has none"
             raise self._bad_id(line, f"it has {contrast.format(unit, self._first_line)}. Give every row an id.")
 
-        content = fingerprint(input, tenant, context)
+        content = self.fingerprint(input, tenant, context)
         task_id = self.prefix + (unicodedata.normalize("NFC", own_id) if own_id else self._content_id(content))
         if not is_name(task_id):
             raise BadLine(line, f"the task id {quoted(task_id)} has over {MAX_NAME_CHARS} characters. Shorten it.")
         row = Row(line, task_id, input, tenant, context)
         if shown.unformatted:
-            shown_input, shown_context = self._task_of(shown)
-            row = replace(row, input=shown_input, context=shown_context, unformatted=(input, context))
+            row = replace(row, input=as_shown[0], context=as_shown[1], unformatted=(input, context))
         if check:
             check(row)
         other = Record(line, shown.other_reading) if shown.other_reading else None
-        alike = other and (_name(other, self.id_column), *self._task_of(other))
+        alike = other and (_name(other, self.id_column), *self._task_of(other, row.input))
         try:
             self._insert(line, task_id, dumps([row.input, tenant, row.context, row.unformatted, alike]), None)
         except sqlite3.IntegrityError:
@@ -351,20 +392,26 @@ class CheckedRows:
             self._first_line, self.has_ids = line, own_id is not None
         # Sums, because order must not matter and copies must.
         self._sum += int.from_bytes(digest([own_id, content.hex()]))
-        sources = sorted(set(self.template.columns)) if self.template else ["input"]
-        self._rough_inputs += int.from_bytes(rough_fingerprint(cells_in(record.values, sources)))
+        self._rough_inputs += int.from_bytes(rough_fingerprint(cells_in(record.values, self.sources)))
         self._rough_ids += int.from_bytes(rough_fingerprint([own_id])) if own_id else 0
 
     def _bad_id(self, line: int, cause: str) -> BadLine:
         """The fault of a row whose id is missing or repeated. It may be one more line of an order, and so be wanted."""
         without = "leave out --id-column" if self._needs_ids else "add --ignore-column id"
-        problem = BadLine(line, f"{cause} To make a task of each row with no ids, {without}.")
+        advice = f"To make a task of each row with no ids, {without}."
+        if self.arguments and not self._needs_ids and "id" in self.arguments.by_column:
+            advice = "If the parameter 'id' does not name the row, rename it, or give --id-column a column that does."
+        problem = BadLine(line, f"{cause} {advice}")
         problem.may_be_work = True
         return problem
 
-    def _task_of(self, record: Record) -> tuple[RowInput, Json]:
-        taken = ("tenant", None if self.template else "input", "id" if self.id_column == "id" else None)
+    def _task_of(self, record: Record, as_shown: Any = None) -> tuple[RowInput, Json]:
+        """The record's input and context. `as_shown` is the row's input, if the record is another reading of it."""
+        inputs = self.arguments.by_column if self.arguments else () if self.template else ("input",)
+        taken = ("tenant", *inputs, "id" if self.id_column == "id" else None)
         context = {name: value for name, value in sorted(record.values.items()) if name not in taken}
+        if self.arguments:
+            return self.arguments.of(record, self.reading, as_shown), context
         return _input(record, self.template), context
 
     def _skip_all_so_far(self, problem: str) -> None:
@@ -398,15 +445,19 @@ class CheckedRows:
 
 
 def read_file(
-    path: Rows, *, check: Callable[[Row], object] | None = None, **options: Unpack[RowOptions]
+    path: Rows,
+    *,
+    agent: Agent | None = None,
+    check: Callable[[Row], object] | None = None,
+    **options: Unpack[RowOptions],
 ) -> CheckedRows:
     """Check all the rows and copy them aside, so that later changes to their source do no harm. Use it in `with`.
 
     Raises InputError if any row is bad and may not be skipped. Memory does not grow with the number of rows.
-    `check` can refuse a row by raising InputError.
+    `agent` is the one that will run them, and `check` can refuse a row by raising InputError.
     """
     file = Path(path) if isinstance(path, str | os.PathLike) else None
-    rows = CheckedRows("The input" if file is None else source_name(file), options)
+    rows = CheckedRows("The input" if file is None else source_name(file), options, agent)
     try:
         rows.fill(read_objects(path, rows.reading) if file is None else records_of(file, rows.reading), check)
     except BaseException as error:
@@ -417,6 +468,17 @@ def read_file(
             ) from None
         raise
     return rows
+
+
+def _sensitive_columns(agent: Agent) -> set[str]:
+    return {column_name(name) for names in agent.sensitive_fields.values() for name in names}
+
+
+def _sensitivity(agent: Agent | None) -> Callable[[str], bool]:
+    """Tells whether a column may hold a value that the agent hides. A pattern may match in any."""
+    if agent and agent.masks:
+        return lambda column: True
+    return (_sensitive_columns(agent) if agent else set()).__contains__
 
 
 def cells_in(values: Json, columns: Iterable[str]) -> list[Any]:

@@ -106,10 +106,11 @@ def _with_own_name(store: Store, agent: str, settings: BatchSettings) -> BatchSe
 async def open_batch(resources: Resources, file: BatchFile, settings: BatchSettings) -> BatchRow:
     """Check that the settings can hold for the file's tasks, store them, and return the batch's row."""
     store = resources.store
-    if settings.delivery == "batch" and (obstacle := file.agent.batch_api_obstacle()):
-        raise DefinitionError(f"The Batch API cannot be used with {obstacle}. Leave out --delivery batch.")
-    if settings.max_cost is not None:
-        (await resources.prepared(file.agent.name)).require_price("--max-cost", store.clock.now())
+    for agent in [file.agent] if file.agent.has_model else [each for each in file.agent.tree if each.has_model]:
+        if settings.delivery == "batch" and (obstacle := agent.batch_api_obstacle()):
+            raise DefinitionError(f"The Batch API cannot be used with {obstacle}. Leave out --delivery batch.")
+        if settings.max_cost is not None:
+            (await resources.prepared(agent.name)).require_price("--max-cost", store.clock.now())
     if settings.max_cost is not None or settings.delivery == "batch":
         await helper_threads.call(_refuse_tasks_of_other_batches, store, file, settings.name)
     batch = await store.write_async(partial(named_batches.declare, settings=settings, now=store.clock.now()))

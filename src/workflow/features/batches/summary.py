@@ -110,6 +110,7 @@ class BatchSummary:
     notices_not_given: dict[str, Group] = field(default_factory=dict)  # of the rows and their children, by status
     undone: int = 0  # rows with an effect that has been undone since, or whose undo is not settled
     tokens: int = 0
+    uses_model: bool = True  # False for a procedure that calls no agent
     name: str | None = None  # of the batch; None for a dry run or a rehearsal
     cost: float | None = None  # of the whole batch so far, where prices are known
     stop: Stop | None = None  # why the run ended early, if it did

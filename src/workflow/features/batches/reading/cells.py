@@ -42,6 +42,14 @@ class Record:
     values: dict[str, Any]
     unformatted: dict[str, Any] | None = None  # a workbook's, with every stored digit of its numbers
     other_reading: dict[str, Any] | None = None  # as the other choice of `numbers` has it, if a format adds text
+    named: Collection[str] | None = None  # an object's keys, the empty ones too; a table's are its header's
+
+
+class WrittenNumber(float):
+    """A fraction in JSON text, with all its digits as they were written."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def clean(text: str) -> str:

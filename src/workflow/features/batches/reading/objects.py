@@ -17,15 +17,17 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from workflow.common.errors import InputError
+from workflow.common.text import dumps
+from workflow.definition.reading import MAX_INTEGER_DIGITS
 from workflow.features.batches.reading.cells import (
     GARBLED,
     LIKE_THOUSANDS,
     MAX_ROW_CHARS,
     BadLine,
     Record,
+    WrittenNumber,
     cell_of,
     clean,
-    column_name,
     quoted,
 )
 from workflow.features.batches.reading.source import Reading, Source
@@ -51,19 +53,21 @@ class _RecordMaker:
         self._overridden: set[str] = set()
 
     def keeps(self, key: str) -> bool:
-        may_drop = self._reading.used is not None or column_name(key) in self._reading.ignored
-        return not may_drop or self._reading.keeps(column_name(key))
+        reading = self._reading
+        may_drop = reading.used is not None or (reading.ignored and reading.name_of(key) in reading.ignored)
+        return not may_drop or reading.keeps(reading.name_of(key))
 
     def record(self, place: int, parsed: object) -> Record:
         """The record of one parsed row. Raises ValueError, with the cause and the fix."""
         if not isinstance(parsed, dict):
-            raise ValueError('it is not a JSON object. Write each row as {"input": "..."}.')
-        if parsed.keys() >= _BATCH_API_KEYS and "input" in self._reading.needed and "input" not in parsed:
+            raise ValueError(f"it is not a JSON object. Write each row as {_example(self._reading)}.")
+        if parsed.keys() >= _BATCH_API_KEYS and self._reading.needs_input and "input" not in parsed:
             parsed = self._of_batch_api(parsed)
-        named = ((column_name(key), value) for key, value in parsed.items())
+        named = ((self._reading.name_of(key), value) for key, value in parsed.items())
         values = _unique_keys([(k, clean(v) if isinstance(v, str) else v) for k, v in named if self._reading.keeps(k)])
         _check_value(values, MAX_ROW_DEPTH)
-        return Record(place, {name: value for name, value in values.items() if value not in (None, "")})
+        filled = {name: value for name, value in values.items() if value not in (None, "")}
+        return Record(place, filled, named=values.keys())
 
     def _of_batch_api(self, request: dict[str, Any]) -> dict[str, Any]:
         """A line of a Batch API input file, as a plain row."""
@@ -79,13 +83,17 @@ class _RecordMaker:
         return others | {"input": body["input"]}
 
 
+def _example(reading: Reading) -> str:
+    return dumps({next(iter(reading.parameters or ()), "input"): "..."}).replace(":", ": ")
+
+
 def read_json(source: Source) -> Iterator[Record | BadLine]:
     texts = (clean(piece) for _, piece in source.pieces(_PIECE_CHARS))
     start = next((text for text in texts if text and not text.startswith(_COMMENTS)), "")
     if not start and (source.reading.format or source.suffix[1:]) == "json":
         raise BadLine(1, "it is empty. Check that it is the right file. With no rows, it should hold [].")
     if start.startswith("{") and (rows := _rows_in_lone_object(source)) is not None:
-        yield from read_objects(rows, source.reading)
+        yield from read_objects(rows, source.reading, is_json=True)
         return
     if not (start == "{" or start.startswith("[")):
         yield from _line_by_line(source)
@@ -110,13 +118,13 @@ def _rows_in_lone_object(source: Source) -> list[Any] | None:
             return None
     except BadLine:
         return None  # the reader of its lines says what is wrong
-    as_one = "If it is one row, put it in [ ]."
-    lists = {path: rows for path, rows in _lists_in(whole) if any(_has_any(row, reading.needed) for row in rows)}
-    if len(lists) == 1 and not _has_any(whole, reading.needed):
+    as_one, wanted = "If it is one row, put it in [ ].", reading.needed or [*(reading.parameters or ())]
+    lists = {path: rows for path, rows in _lists_in(whole) if any(_has_any(row, wanted, reading) for row in rows)}
+    if len(lists) == 1 and not _has_any(whole, wanted, reading):
         path, rows = lists.popitem()
         reading.notes.append(f"Read the list {quoted(path)}.")
         return rows
-    if lists and not all(_has_any(whole, [name]) for name in reading.needed):
+    if lists and not all(_has_any(whole, [name], reading) for name in reading.needed):
         raise InputError(
             f"{source.name} is one object, and its rows may be in {', '.join(map(quoted, lists))}. "
             f"Save just the list of rows, as `jq .NAME` prints it. {as_one}"
@@ -138,8 +146,8 @@ def _lists_in(whole: dict[str, Any], levels_left: int = MAX_ROW_DEPTH) -> Iterat
             yield from ((f"{key}.{path}", found) for path, found in _lists_in(value, levels_left - 1))
 
 
-def _has_any(row: object, names: list[str]) -> bool:
-    values = {column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}
+def _has_any(row: object, names: list[str], reading: Reading) -> bool:
+    values = {reading.name_of(key): value for key, value in row.items()} if isinstance(row, dict) else {}
     return any(name in values or cell_of(values, name) is not None for name in names)
 
 
@@ -156,13 +164,13 @@ def _is_table_by_columns(whole: dict[str, Any]) -> bool:
 
 
 def _line_by_line(source: Source) -> Iterator[Record | BadLine]:
-    rows = _RecordMaker(source.reading)
+    rows, decoder = _RecordMaker(source.reading), _decoder_for(source.reading)
     for line, text in enumerate(map(clean, source.lines()), 1):
         if text.startswith(_COMMENTS):
             yield BadLine(line, "it is a comment, which JSON Lines does not allow. Delete it.")
         elif text:
             try:
-                yield rows.record(line, _decoder.decode(text))
+                yield rows.record(line, decoder.decode(text))
             except json.JSONDecodeError as error:
                 cause = f"it is not JSON ({error.msg}: column {error.colno}). Put one whole object on each line."
                 if line == 1 and not text.startswith("{"):
@@ -196,7 +204,7 @@ class _JsonText:
     """Reads JSON values from a text, and holds about one of them at a time."""
 
     def __init__(self, source: Source) -> None:
-        self._pieces = source.pieces(_PIECE_CHARS)
+        self._pieces, self._decoder = source.pieces(_PIECE_CHARS), _decoder_for(source.reading)
         self._held, self._at, self._first_line = "", 0, 1
 
     @property
@@ -218,7 +226,7 @@ class _JsonText:
         self.next_character()
         while True:
             try:
-                value, self._at = _decoder.raw_decode(self._held, self._at)
+                value, self._at = self._decoder.raw_decode(self._held, self._at)
                 return value
             except json.JSONDecodeError as error:
                 line = self._first_line + error.lineno - 1
@@ -255,7 +263,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-_decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+def _decoder_for(reading: Reading) -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=WrittenNumber if reading.parameters else None)
 
 
 def _check_value(value: object, levels_left: int) -> None:
@@ -271,15 +280,18 @@ def _check_value(value: object, levels_left: int) -> None:
             _check_value(member, levels_left - 1)
 
 
-def read_objects(rows: Any, reading: Reading) -> Iterator[Record | BadLine]:
+def read_objects(rows: Any, reading: Reading, *, is_json: bool = False) -> Iterator[Record | BadLine]:
     reading.unit = "row"
     maker = _RecordMaker(reading)
     for number, row in enumerate(_mappings(rows), 1):
         try:
+            if is_json and reading.parameters:  # its numbers keep their digits
+                yield maker.record(number, row)
+                continue
             if hasattr(row, "_fields"):  # a named tuple, or a row of SQLAlchemy
                 row = _unique_keys(list(zip(row._fields, row, strict=True)))
             if not hasattr(row, "keys"):
-                raise ValueError(f'it is a {type(row).__name__}. Give each row as a mapping: {{"input": "..."}}.')
+                raise ValueError(f"it is a {type(row).__name__}. Give each row as a mapping: {_example(reading)}.")
             kept = (name for name in row.keys() if maker.keeps(str(name)))  # noqa: SIM118 (a sqlite3.Row)
             yield maker.record(number, _unique_keys([(str(name), _value(name, row[name], reading)) for name in kept]))
         except ValueError as error:
@@ -349,6 +361,12 @@ def _of_pandas(frame: Any) -> Iterator[dict[str, Any]]:
 def _value(name: object, value: Any, reading: Reading) -> Any:
     if reading.is_statement and isinstance(value, Decimal) and LIKE_THOUSANDS.fullmatch(str(value)):
         return float(value)
+    if type(value) not in (str, int, float) and reading.as_argument and not isinstance(value, date):
+        if isinstance(value, Decimal) and abs(value.adjusted()) < MAX_INTEGER_DIGITS:
+            return None if value.is_nan() else f"{value:f}"
+        if reading.name_of(str(name)) in (reading.parameters or ()):
+            with suppress(InputError):  # NaN and NumPy's types are known below
+                value = reading.as_argument(value)
     return _as_json_value(name, value)
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from workflow.common.errors import InputError
+from workflow.common.text import MASK
 from workflow.features.batches.reading.cells import MAX_ROW_CHARS, BadLine, column_name, quoted
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet")
@@ -59,7 +60,12 @@ class Reading:
     has_options: bool = True  # False for a command that has none of the above, so that no message offers one
     is_statement: bool = False  # its rows are checked, not run: hidden ones count
     matched: Collection[str] = ()  # those of a statement's needed columns that are compared with the log
+    # Where the columns are arguments: those of the parameters, and what makes JSON of a Python object in one.
+    parameters: Collection[str] | None = None
+    as_argument: Callable[[Any], Any] | None = None
+    is_sensitive: Callable[[str], bool] = lambda column: False  # no message may have its cells
     # Found:
+    has_semicolons: bool = False  # between its cells, as spreadsheets write where the comma is the decimal mark
     unit: str = "line"  # what a record's place counts
     columns: dict[str, None] = field(default_factory=dict)  # in the file's order, less the ignored
     dropped: set[str] = field(default_factory=set)  # what of `ignored` the file had, with the names of those places
@@ -76,6 +82,7 @@ class Reading:
                 raise InputError(f"{option} cannot be {value!r}. Use one of: {', '.join(choices)}.")
         if self.header_rows is not None and (type(self.header_rows) is not int or self.header_rows < 1):
             raise InputError(f"--header-rows cannot be {self.header_rows!r}. Give a whole number, from 1.")
+        self.ignored = frozenset(map(self.name_of, self.ignored))
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except (LookupError, TypeError, ValueError):
@@ -86,6 +93,23 @@ class Reading:
     @property
     def is_batch(self) -> bool:
         return self.has_options and not self.is_statement
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether a row must have the column `input`, for lack of a template or of parameters."""
+        return self.parameters is None and "input" in self.needed
+
+    def name_of(self, header: str) -> str:
+        """The name of a header's column. A parameter's is found with or without underscores."""
+        name = column_name(header)
+        if not self.parameters or name in self.parameters:
+            return name
+        joined = name.replace("_", "")
+        return next((each for each in self.parameters if each.replace("_", "") == joined), name)
+
+    def shown(self, column: str, cell: str) -> str:
+        """A cell, for a message."""
+        return quoted(MASK if self.is_sensitive(column) else cell)
 
     def keeps(self, name: str, place: int | None = None) -> bool:
         """Whether a column is read. `place` is given for a column of a table."""
@@ -106,7 +130,7 @@ class Reading:
 
     def ignore_hint(self, column: str | int) -> str:
         """The end of a message that says how to leave the column out, or nothing if it is needed."""
-        if column in self.needed or column in ("id", "tenant"):
+        if column in (*self.needed, *(self.parameters or ()), "id", "tenant"):
             return ""
         return self.batch_hint(f"To leave the column out, add {ignore_option(column)}.")
 

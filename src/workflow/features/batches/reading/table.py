@@ -56,38 +56,43 @@ class GridRow:
         return [cell for cell in self.cells if cell]
 
 
-def find_header(grid: Iterable[GridRow], needed: list[str]) -> GridRow | None:
+def find_header(grid: Iterable[GridRow], reading: Reading) -> GridRow | None:
     """The first row that names every needed column. Rows above it must be narrower, as a title is."""
     widest = 0
     for row in islice(grid, MAX_TITLE_ROWS + 1):
-        if set(needed) <= set(map(column_name, row.cells)):
+        names = set(map(reading.name_of, row.cells))
+        if names.issuperset(reading.needed):
             return row if widest <= 1 or widest < len(row.filled) else None
         widest = max(widest, len(row.filled))
     return None
 
 
-def refuse_headless(grid: Iterable[GridRow], needed: list[str]) -> None:
+def refuse_headless(grid: Iterable[GridRow], reading: Reading) -> None:
     """Raise BadLine for a grid in which no header was found, unless it is empty.
 
     It shows the row that was likeliest meant as the header, rather than a title.
     """
     if not (top := list(islice(grid, MAX_TITLE_ROWS + 1))):
         return
+    needed = reading.needed
 
     def lacking_in(row: GridRow) -> list[str]:
-        return [name for name in needed if name not in map(column_name, row.cells)]
+        return [name for name in needed if name not in map(reading.name_of, row.cells)]
 
     # A row that lacks none was refused for lying below wider ones, and so is data.
     meant = min(top, key=lambda row: (len(lacking_in(row) or needed), len(row.filled) <= 1))
     lacking = lacking_in(meant)
-    spare = [name for name in map(column_name, meant.filled) if name not in needed]
+    # A row that names no column may be data.
+    is_shown = len(lacking or needed) < len(needed) or not any(map(reading.is_sensitive, reading.parameters or ()))
+    found = listed_columns(meant.filled) if is_shown else "none"
+    spare = [name for name in map(reading.name_of, meant.filled) if is_shown and name not in needed]
     which = f" It lacks {listed_columns(lacking)}.{nearest_hint(lacking[0], spare)}" if lacking else ""
-    lacks_input = "input" in needed and not any("input" in map(column_name, row.cells) for row in top)
+    lacks_input = reading.needs_input and not any("input" in map(column_name, row.cells) for row in top)
     hint = ' A file with no "input" column needs a template, such as --template "Refund {order_id}".'
     raise BadLine(
         meant.line,
         f"expected a header that names {', '.join(map(quoted, needed))}, "
-        f"but found {listed_columns(meant.filled)}. Put the header first and check its names.{which}"
+        f"but found {found}. Put the header first and check its names.{which}"
         f"{hint if lacks_input else ''}",
     )
 
@@ -96,7 +101,8 @@ def read_table(
     grid: Iterable[GridRow], header: GridRow, reading: Reading, *, delimited: bool
 ) -> Iterator[Record | BadLine]:
     """A record or a bad line for each row below the header. `delimited` says that the grid is from CSV or TSV."""
-    headings = [column_name(cell) for cell in header.cells]
+    headings = [reading.name_of(cell) for cell in header.cells]
+    spelled = [column_name(cell) for cell in header.cells]
     last_named = max(number for number, name in enumerate(headings, 1) if name)
     names = {place: name for place, name in enumerate(headings, 1) if reading.keeps(name, place)}
     _check_header(header.line, names, reading)
@@ -115,8 +121,8 @@ def read_table(
         if filled and below < (reading.header_rows or 1):
             continue
         if filled and below == 1 and reading.header_rows is None and reading.is_batch:
-            _refuse_second_header(row, headings)
-        footer = _footer_fault(row, footers, reading)
+            _refuse_second_header(row, spelled)
+        footer = _footer_fault(row, footers, headings, reading)
         if row.hidden and reading.hidden_rows == "skip":
             left_out += 1
             continue
@@ -149,7 +155,7 @@ def read_table(
             yield BadLine(row.line, faults[0], values)
         elif not (row.cells if reading.is_statement else cells):
             continue
-        elif fault := _row_fault(row, headings) or _cell_fault(cells, names, reading) or _tenant_fault(values, tenants):
+        elif fault := _row_fault(row, spelled) or _cell_fault(cells, names, reading) or _tenant_fault(values, tenants):
             yield BadLine(row.line, fault, values if all(map(names.get, cells)) else None)
         elif doubted := next((at for at in row.doubts if at in cells), None):
             yield _in_doubt(row, doubted, names[doubted], reading)
@@ -173,8 +179,9 @@ def _in_doubt(row: GridRow, place: int, name: str, reading: Reading) -> BadLine:
     A batch's is raised, since one option settles it for the whole file.
     """
     if reading.is_batch:
+        doubt = f"{quoted(name)} holds one number, but shows another." if reading.is_sensitive(name) else None
         choice = "Say which is meant, with --numbers stored or --numbers shown."
-        raise BadLine(row.line, f"{row.doubts[place]} {choice}{reading.ignore_hint(name)}")
+        raise BadLine(row.line, f"{doubt or row.doubts[place]} {choice}{reading.ignore_hint(name)}")
     advice = "For what it holds, give the column the format General. For what it shows, save the sheet as CSV UTF-8."
     return BadLine(row.line, f"{row.doubts[place]} {advice}")
 
@@ -191,7 +198,7 @@ def _refuse_second_header(row: GridRow, headings: list[str]) -> None:
             )
 
 
-def _footer_fault(row: GridRow, footers: FooterFinder, reading: Reading) -> str | None:
+def _footer_fault(row: GridRow, footers: FooterFinder, headings: list[str], reading: Reading) -> str | None:
     if reading.all_rows or not any(row.cells):
         return None
     if not (fault := footers.fault(row.cells, after_gap=row.after_gap, has_sum=row.has_sum)):
@@ -199,6 +206,8 @@ def _footer_fault(row: GridRow, footers: FooterFinder, reading: Reading) -> str 
     # A statement's row that names an effect is a line, whatever else it says.
     if reading.is_statement and any(AN_OPERATION_ID.search(cell.lower()) for cell in row.cells):
         return None
+    for heading, cell in zip(headings, row.cells, strict=False):
+        fault = fault.replace(quoted(cell), reading.shown(heading, cell)) if cell else fault
     return f"{fault} Delete the row.{reading.batch_hint('If every row is a task, add --all-rows.')}"
 
 
@@ -245,7 +254,7 @@ def _cell_fault(cells: dict[int, str], names: dict[int, str], reading: Reading) 
             fault = f"{quoted(name)} holds the spreadsheet error {quoted(cell)}. Correct the cell."
         elif _ROUNDED_NUMBER.fullmatch(cell):
             fault = (
-                f"{quoted(name)} is {quoted(cell)}, a long number that a spreadsheet has rounded. "
+                f"{quoted(name)} is {reading.shown(name, cell)}, a long number that a spreadsheet has rounded. "
                 "Format the column as Text and enter the original values again."
             )
         else:
@@ -286,19 +295,18 @@ def read_delimited(source: Source, separators: str) -> Iterator[Record | BadLine
     faults: dict[str, BadLine] = {}
     for separator in separators:
         try:
-            if header := find_header(_delimited_grid(source, separator), reading.needed):
+            if header := find_header(_delimited_grid(source, separator), reading):
                 headers[separator] = header
         except BadLine as fault:
             faults[separator] = fault
     if headers:
         separator = min(headers, key=lambda each: (headers[each].line, -len(headers[each].filled)))
+        reading.has_semicolons = separator == ";"
         yield from read_table(_delimited_grid(source, separator), headers[separator], reading, delimited=True)
     elif len(faults) == len(separators):
         raise max(faults.values(), key=lambda fault: fault.line)
     else:
-        refuse_headless(
-            _delimited_grid(source, next(each for each in separators if each not in faults)), reading.needed
-        )
+        refuse_headless(_delimited_grid(source, next(each for each in separators if each not in faults)), reading)
         raise BadLine(1, "it is empty, with no header. Check that it is the right file, and that it was saved.")
 
 

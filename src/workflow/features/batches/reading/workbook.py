@@ -68,7 +68,7 @@ def _records(source: Source, book: "_Workbook") -> Iterator[Record | BadLine]:
     # Hiding chooses the rows that a batch runs, but what a statement hides has still happened.
     candidates = list(book.sheets) if reading.is_statement else book.visible
     sheets = candidates if reading.sheet is None else [_named_sheet(source, book, str(reading.sheet))]
-    headers = {name: header for name in sheets if (header := find_header(book.grid(name), reading.needed))}
+    headers = {name: header for name in sheets if (header := find_header(book.grid(name), reading))}
     if len(headers) > 1:
         listed = ", ".join(quoted(name) + ("" if name in book.visible else " (hidden)") for name in headers)
         advice = "Put all the lines on one." if reading.is_statement else "Hide or delete all but the one to run."
@@ -77,7 +77,7 @@ def _records(source: Source, book: "_Workbook") -> Iterator[Record | BadLine]:
     if not headers:
         for name in sorted(sheets, key=lambda each: each != book.active):
             try:
-                refuse_headless(book.grid(name), reading.needed)
+                refuse_headless(book.grid(name), reading)
             except BadLine as fault:
                 raise BadLine(fault.line, f"on the sheet {quoted(name)}, {fault.cause}") from None
         raise InputError(f"{source.name} has no rows and no header. Check that it is the right file.")

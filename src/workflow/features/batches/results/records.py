@@ -157,17 +157,21 @@ def _effect_name(call: Call) -> str:
     return call.tool if (key := key_text(call)) is None else f"{call.tool}({key})"
 
 
-def columns_for(answer_fields: Iterable[str], input_columns: Iterable[str], *, rehearsal: bool = False) -> Columns:
+def columns_for(
+    answer_fields: Iterable[str], input_columns: Iterable[str], *, rehearsal: bool, uses_model: bool
+) -> Columns:
     """The columns of a table of results.
 
     Ours come first and keep their names, so that whatever reads them need not know the agent or the input.
     """
     columns = {**COLUMNS, **({"effects_rehearsed": ("effects_rehearsed",)} if rehearsal else {})}
+    if not uses_model:
+        columns = {heading: keys for heading, keys in columns.items() if keys[0] not in ("usage", "cost")}
     for name in answer_fields:
         columns[f"answer_{name}"] = ("answer", name)
     for name in input_columns:
         heading = name
-        while heading in columns:
+        while heading in columns or heading in COLUMNS:
             heading = f"input_{heading}"
         columns[heading] = ("cells", name)
     return columns

@@ -1,0 +1,290 @@
+"""What a batch does, with a procedure in an agent's place. By default `pay` has no key that could hide a repeat."""
+
+import csv
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from openpyxl import load_workbook
+from pydantic import BaseModel
+
+from workflow import Caller, DefinitionError, InputError, ToolError, procedure, tool
+from workflow.testing import say
+
+CARD = "4111111111111111"
+ROWS = [{"id": name, "customer": name, "cents": "900"} for name in "abc"]
+
+APP = """
+import atexit, os, signal, sys
+from pathlib import Path
+from workflow import Caller, procedure, tool
+
+atexit.register(lambda: "openai" in sys.modules and print("the SDK was loaded"))
+
+def record(line):
+    with open("effects", "a") as file:
+        file.write(line + "\\n")
+
+@tool(scope="task")
+def pay(customer: str, cents: int) -> None:
+    "Pay."
+    record(f"pay {customer} {cents}")
+
+@tool(scope="task")
+def mail(customer: str) -> None:
+    "Mail."
+    record(f"mail {customer}")
+
+@procedure(tools=[pay, mail])
+def payout(call: Caller, customer: str, cents: int) -> None:
+    call(pay, customer=customer, cents=cents)
+    if customer == "killer" and not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    call(mail, customer=customer)
+"""
+
+
+class Receipt(BaseModel):
+    receipt: str
+    mailed: bool
+
+
+class Payouts:
+    """A procedure that pays and then mails. The mail service turns away those in `bouncing`."""
+
+    def __init__(self, rig, *, catches=False, pay_options=None, **options):
+        self.paid, self.mailed, self.bouncing = [], [], set()
+
+        @tool(**pay_options or {"scope": "call"})
+        def pay(customer: str, cents: int) -> str:
+            """Pay."""
+            self.paid.append((customer, cents))
+            return f"r-{customer}"
+
+        @tool(scope="task")
+        def mail(customer: str) -> None:
+            """Mail."""
+            if customer in self.bouncing:
+                raise ToolError("BOUNCED", "The mail was turned away", retryable=True)
+            self.mailed.append(customer)
+
+        @procedure(tools=[pay, mail], **options)
+        def payout(call: Caller, customer: str, cents: int, card: str = "") -> Receipt:
+            receipt = call(pay, customer=customer, cents=cents)
+            (error,) = call.all(call.of(mail, customer=customer), return_errors=catches)
+            return Receipt(receipt=receipt, mailed=error is None)
+
+        self.pay, self.engine = pay, rig.open(payout)
+
+    def batch(self, rows=ROWS, **options):
+        return self.engine.batch("payout", rows, **options)
+
+    @property
+    def customers(self):
+        return sorted(customer for customer, _ in self.paid)
+
+
+def without_ids(rows):
+    return [{name: cell for name, cell in row.items() if name != "id"} for row in rows]
+
+
+def table(path):
+    if path.suffix == ".xlsx":
+        header, *rows = load_workbook(path)["Results"].values
+        return [dict(zip(header, row, strict=True)) for row in rows]
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+@pytest.mark.parametrize("rows", [ROWS, without_ids(ROWS)])
+def test_a_limit_and_reruns_pay_each_row_once(rig, rows):
+    shop = Payouts(rig)
+    assert {"customer": "a", "cents": 900} in shop.batch(rows, dry_run=True).first_inputs.values()
+    assert shop.batch(rows, limit=1).beyond_limit == 2 and shop.paid == [("a", 900)]
+    assert shop.batch(rows[::-1], concurrency=1).counts == {"completed": 3}
+    assert shop.batch(rows).already_done == 3
+    assert shop.customers == sorted(shop.mailed) == ["a", "b", "c"] and rig.requests == []
+
+
+def test_a_corrected_file_replaces_and_holds_rows_that_a_pause_kept_from_starting(rig):
+    shop = Payouts(rig)
+    shop.batch(name="march", submit_only=True)
+    shop.engine.pause("march")
+    shop.engine.work(until_idle=True)
+    summary = shop.batch([ROWS[0] | {"cents": "90"}, ROWS[1]], name="march", submit_only=True)
+    assert (summary.replaced, summary.held, shop.paid) == (["a"], ["c"], [])
+    shop.engine.unpause("march")
+    shop.engine.work(until_idle=True)
+    assert sorted(shop.paid) == [("a", 90), ("b", 900)]
+    with pytest.raises(InputError, match=r"another 'cents'.*To run it again with these cells"):
+        shop.batch(name="march")
+
+
+def test_an_argument_that_a_spreadsheet_respelled_is_no_correction(rig):
+    shop = Payouts(rig)
+    shop.batch([{"id": "a", "customer": "007", "cents": 9}], name="march", submit_only=True)
+    with pytest.raises(InputError, match="another 'customer'"):
+        shop.batch([{"id": "a", "customer": "7", "cents": 9}], name="march")
+
+
+@pytest.mark.parametrize(
+    "change", [{"customer": "7"}, {"card": "visa"}, {"age": "2"}, {"id": "x"}], ids=lambda change: next(iter(change))
+)
+def test_a_row_that_would_be_paid_under_a_new_id_is_refused(rig, change):
+    shop, row = Payouts(rig), {"customer": "007", "cents": "900"}
+    shop.batch([row])
+    with pytest.raises(InputError, match="1 of the 1 rows would run a second time") as refusal:
+        shop.batch([row | change])
+    assert "template" not in str(refusal.value) and "--ignore-column card" not in str(refusal.value)
+    assert shop.batch([row | {"age": "2"}], ignore_columns=["age"], continue_=True).already_done == 1
+    assert len(shop.paid) == 1
+
+
+@pytest.mark.parametrize("first", [{}, {"reason": "late"}])
+def test_a_new_parameter_does_not_make_paid_rows_new(rig, first):
+    shop = Payouts(rig)
+    shop.batch([{"customer": "a", "cents": 9} | first])
+
+    @procedure(tools=[shop.pay])
+    def payout(call: Caller, customer: str, cents: int, reason: str) -> None:
+        call(shop.pay, customer=customer, cents=cents)
+
+    engine = rig.open(payout)
+    with pytest.raises(InputError, match=r"nothing was run(?s:.*)'reason'"):
+        engine.batch(payout, [{"customer": "a", "cents": 9, "reason": "late"}])
+    engine.batch(payout, [{"customer": "b", "cents": 9, "reason": "late"}])
+    assert shop.customers == ["a", "b"]
+
+
+KEYS = [{"scope": "call"}, {"scope": "task"}, {"key": "customer"}, {"key": lambda ctx, **_: ctx.task_id}]
+
+
+@pytest.mark.parametrize("pay_options", KEYS)
+def test_no_redo_pays_again(rig, pay_options):
+    shop = Payouts(rig, catches=True, pay_options=pay_options)
+    shop.bouncing = {"b"}
+    assert shop.batch().effects_failed == 1
+    shop.bouncing = set()
+    summary = shop.batch(redo_failed=True)
+    assert (summary.redone, summary.effects_failed, summary.counts) == (1, 0, {"completed": 3})
+    assert shop.batch(redo=["a"]).redone == 1 and shop.batch(redo_changed=True).redone == 0
+    assert shop.engine.get("a.redo-1").answer == Receipt(receipt="r-a", mailed=True)
+    changed = [*ROWS[:2], ROWS[2] | {"cents": 901}]
+    assert list(shop.batch(changed, redo_changed=True).failures) == ["OPERATION_CONFLICT"]
+    shop.engine.retry("c.redo-1")
+    assert list(shop.batch(changed).failures) == ["OPERATION_CONFLICT"]
+    assert shop.customers == sorted(shop.mailed) == ["a", "b", "c"]
+
+
+def test_a_failed_row_goes_on_after_a_retry_with_no_second_payment(rig):
+    shop = Payouts(rig)
+    shop.bouncing = {"b"}
+    assert shop.batch().failures["BOUNCED"].first_id == "b"
+    shop.bouncing = set()
+    assert "retry" in shop.batch(redo_failed=True).cannot_redo["b"]
+    shop.engine.retry("b")
+    summary = shop.batch()
+    assert (summary.counts, summary.effects_failed) == ({"completed": 3}, 0)
+    assert shop.customers == sorted(shop.mailed) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".jsonl"])
+def test_the_output_has_arguments_and_answers_and_nothing_sensitive(rig, tmp_path, suffix):
+    shop, output = Payouts(rig, sensitive="card"), tmp_path / f"out{suffix}"
+    rows = [row | {"Card": CARD, "memo": f"to {CARD}"} for row in (ROWS[0], ROWS[1] | {"cents": CARD + "x"}, ROWS[2])]
+    assert CARD not in str(shop.batch(rows, skip_bad_rows=True, dry_run=True))
+    shop.batch(rows, skip_bad_rows=True, limit=1, output=output)
+    records = list(map(json.loads, output.read_text().splitlines())) if suffix == ".jsonl" else table(output)
+    assert [each["status"] for each in records] == ["completed", "skipped", "not_run"]
+    assert CARD not in str(records) and "row 2: 'cents' must be a whole number" in str(records[1]).replace("\\", "")
+    if suffix == ".jsonl":
+        assert records[0]["answer"] == {"receipt": "r-a", "mailed": True}
+    else:
+        cells = [str(records[0][name]) for name in ("answer_receipt", "customer", "cents", "card", "effects_made")]
+        assert cells == ["r-a", "a", "900", "***", "pay; mail"]
+        assert "total_tokens" not in records[0]
+
+
+def test_an_erased_row_is_not_paid_again_and_shows_no_argument(rig, tmp_path):
+    shop = Payouts(rig)
+    shop.batch()
+    rig.workflow("erase", "a", exits=0)
+    assert shop.batch(output=tmp_path / "out.csv").already_done == 3
+    assert [each["customer"] for each in table(tmp_path / "out.csv")] == ["", "b", "c"] and len(shop.paid) == 3
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "said"),
+    [
+        ("template", "{customer}", "Leave out --template"),
+        ("rehearse", True, "cannot be rehearsed"),
+        ("delivery", "batch", "--delivery applies to a model's requests"),
+        *((name, 5, "sends none") for name in ("max_cost", "token_budget", "requests_per_minute", "tokens_per_minute")),
+    ],
+)
+def test_an_option_that_needs_a_model_is_refused(sqlite_rig, option, value, said):
+    shop = Payouts(sqlite_rig)
+    with pytest.raises(InputError, match=said):
+        shop.batch(**{option: value})
+    assert shop.paid == shop.engine.ids() == []
+
+
+def asking(rig, **options):
+    rig.server.script = lambda turn: say("Dear customer")
+    write = rig.agent(name="writer", **options).as_tool()
+
+    @procedure(tools=[write])
+    def greet(call: Caller, customer: str) -> str:
+        return call(write, input=customer)["answer"]
+
+    return rig.open(greet)
+
+
+@pytest.mark.parametrize(("limit", "code"), [({"token_budget": 1}, "TOKEN_LIMIT"), ({"max_cost": 1e-9}, "COST_LIMIT")])
+def test_a_budget_holds_the_agents_that_a_procedure_calls(rig, limit, code):
+    engine, rows = asking(rig, prices={"input": 1, "output": 1}), [{"customer": f"c{n}"} for n in range(8)]
+    summary = engine.batch("greet", rows, concurrency=1, **limit)
+    assert summary.stop.code == code and summary.tokens and len(rig.requests) == 1
+    assert engine.batch("greet", rows, lift_limits=True).counts == {"completed": 8} and len(rig.requests) == 8
+
+
+def test_a_cost_limit_needs_the_price_of_each_agent_that_is_called(sqlite_rig):
+    with pytest.raises(DefinitionError, match="no price is known for the model homemade"):
+        asking(sqlite_rig, model="homemade").batch("greet", [{"customer": "a"}], max_cost=1)
+
+
+@pytest.fixture
+def command(rig, tmp_path, monkeypatch):
+    rig.folder = tmp_path
+    Path(tmp_path, "app.py").write_text(APP)
+    monkeypatch.delenv("OPENAI_API_KEY")
+
+    def command(*words):
+        process = rig.spawn(
+            *words, "--app", "app.py", "--db", rig.url, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        return process.communicate(timeout=50)[0], process.returncode
+
+    return command
+
+
+@pytest.mark.slow
+def test_a_batch_killed_between_a_payment_and_its_mail_is_finished_by_a_rerun(rig, command):
+    names = ["a", "b", "killer", "c"]
+    (rig.folder / "in.csv").write_text("Customer,Cents\n" + "".join(f"{name},900\n" for name in names))
+    words = ("batch", "in.csv", "--concurrency", 1, "--lease", 2, "--output", "out.csv")
+    assert command(*words)[1] == -signal.SIGKILL and rig.effects[-1] == "pay killer 900"
+    said, code = command(*words)
+    assert code == 0 and "4 rows: 4 completed.\nThis run found 2 already done.\n" in said
+    assert not any(word in said for word in ("token", "model", "SDK"))
+    assert sorted(rig.effects) == sorted(line for name in names for line in (f"pay {name} 900", f"mail {name}"))
+
+
+@pytest.mark.slow
+def test_a_worker_runs_the_rows_that_were_only_submitted(rig, command):
+    (rig.folder / "in.csv").write_text("customer,cents\na,5\n")
+    assert command("batch", "in.csv", "--submit-only")[1] == 0 and rig.effects == []
+    said, code = command("worker", "--until-idle")
+    assert (code, "SDK" in said, rig.effects) == (0, False, ["pay a 5", "mail a"])
