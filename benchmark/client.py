@@ -26,11 +26,11 @@ async def in_lanes(work: Callable[[T], Awaitable[object]], jobs: Iterable[T], la
     return list(itertools.chain(*await asyncio.gather(*(lane() for _ in range(lanes)))))
 
 
-async def perform(system: System, command: str, jobs: list[Job], seconds: float | None) -> dict[str, Any]:
+async def perform(system: System, command: str, jobs: list[Job], seconds: float | None, lanes: int) -> dict[str, Any]:
     began_at, started, cpu_started = time.time(), time.perf_counter(), time.process_time()
     if command == "run":
         in_time = itertools.takewhile(lambda _: seconds is None or time.perf_counter() - started < seconds, jobs)
-        answers = await in_lanes(system.run, in_time)
+        answers = await in_lanes(system.run, in_time, lanes)
     elif command == "recover" and system.recover:
         answers = await system.recover(jobs)
     elif command == "submit" and system.submit:
@@ -44,7 +44,7 @@ async def perform(system: System, command: str, jobs: list[Job], seconds: float 
 
 
 def main(parent: Connection, setting: Setting) -> None:
-    name = setting.entrant.system + ("_direct" if setting.callers else "")
+    name = setting.entrant.system + ("_direct" if setting.callers else "_procedure" if setting.way else "")
     module = importlib.import_module(f"{__package__}.systems.{name}")
     payments = Payments(
         setting.ledger,

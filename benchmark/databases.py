@@ -28,6 +28,10 @@ class SqliteFile:
     def commits_since(self, mark: int) -> int:
         return self.mark() - mark
 
+    def server_cpu_seconds(self) -> float:
+        """SQLite works in the client's process."""
+        return 0.0
+
     def live_bytes(self) -> int:
         self.execute("VACUUM")
         return int(self.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])

@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from .model_server import SLOW_SECONDS
 from .results import Results
 from .rig import SYNC_DELAY_MS
-from .sections import LARGE_RESULT_CASES, LARGE_RESULT_MB, LARGE_RESULTS, LONG_CALLS, SHORT_CALLS
+from .sections import LARGE_RESULT_CASES, LARGE_RESULT_MB, LARGE_RESULTS, LONG_CALLS, PROCEDURE_STEPS, SHORT_CALLS
 from .setting import ENTRANTS
 from .targets import Figure, Target, targets
 
@@ -15,7 +16,7 @@ STEADY_RANGE = 1.3
 
 LEGEND = (
     "Medians, with ranges in brackets. A target's range is its highest round over its lowest, on the side where that "
-    "is wider. By CPU is the other's client CPU per task over ours: like tasks/s, higher is better."
+    "is wider. By CPU is the other's CPU per task over ours: like tasks/s, higher is better."
 )
 
 # For each section, its title and its columns: heading, figure, case and decimal places.
@@ -101,13 +102,31 @@ TABLES: dict[str, tuple[str, list[tuple[str, str, str, int]]]] = {
             ("Calls/s", "calls_per_second", "threads", 0),
         ],
     ),
+    "procedure": (
+        "A procedure of three side effects, with each system in its fastest setting",
+        [
+            ("Way", "way", "best", 0),
+            ("In flight", "in_flight", "best", 0),
+            ("Procedures/s", "tasks_per_second", "best", 0),
+            ("CPU of client and server, ms", "cpu_ms", "best", 1),
+            ("Commits", "commits", "best", 1),
+        ],
+    ),
+    "long-procedure": (
+        "One step of a procedure that runs alone",
+        [
+            (f"{steps:,} steps: {heading}, ms", figure, case, 1)
+            for heading, figure in (("elapsed", "ms"), ("CPU", "cpu_ms"))
+            for case, steps in PROCEDURE_STEPS.items()
+        ],
+    ),
     "startup": ("Start-up", [("Seconds", "seconds", "", 2), ("Imports of the SDK", "sdk", "", 0)]),
 }
 
 
-def spread(samples: list[float], places: int) -> str:
-    if not samples:
-        return ""
+def spread(samples: list[Any], places: int) -> str:
+    if all(isinstance(each, str) for each in samples):
+        return ", ".join(dict.fromkeys(samples))
     middle, low, high = (f"{pick(samples):,.{places}f}" for pick in (statistics.median, min, max))
     return middle if low == high else f"{middle} ({low} to {high})"
 

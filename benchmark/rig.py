@@ -20,7 +20,7 @@ from tests.support.postgres import Postgres
 
 from . import client, model_server
 from .databases import Database, PostgresDatabase, SqliteFile
-from .job import Job
+from .job import IN_FLIGHT, Job
 from .setting import APP, LEDGER_VARIABLE, Entrant, Setting
 
 T = TypeVar("T")
@@ -53,11 +53,11 @@ class Client:
         self.process.start()
         theirs.close()
 
-    def do(self, command: str, jobs: list[Job], seconds: float | None = None) -> dict[str, Any]:
-        return dict(self.exchange((command, jobs, seconds)))
+    def do(self, command: str, jobs: list[Job], seconds: float | None = None, lanes: int = IN_FLIGHT) -> dict[str, Any]:
+        return dict(self.exchange((command, jobs, seconds, lanes)))
 
     def die_during(self, command: str, jobs: list[Job]) -> None:
-        self.pipe.send((command, jobs, None))
+        self.pipe.send((command, jobs, None, IN_FLIGHT))
         self.process.join(PATIENCE_SECONDS)
         if self.process.exitcode != -signal.SIGKILL:
             raise BenchmarkError(f"{self.label} was not killed inside the tool (exit code {self.process.exitcode}).")

@@ -32,7 +32,7 @@ from .rig import (
     require_each_effect_once,
     standing_worker,
 )
-from .setting import CALLERS, Entrant
+from .setting import CALLERS, WAYS, Entrant
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -54,6 +54,9 @@ LARGE_RESULT_CASES = ("in one turn", "one a turn")
 WAKES_PER_ROUND = 9
 # Longer than a worker's pause between polls, so that a submission may come at any point of one.
 MOST_IDLE_SECONDS = 0.6
+# Each setting of a procedure is tried for this share of a round's time.
+TRIAL_SHARE = 1 / 3
+PROCEDURE_STEPS = {"short": 100, "long": 1000}
 BASELINE_IMPORT = "import openai, sqlalchemy"
 
 
@@ -296,6 +299,63 @@ def direct(rig: Rig, plan: Plan) -> Iterator[Row]:
         )
 
 
+def procedure(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """Three side effects and no model. Each system is tried in every setting, and runs the rounds in its fastest."""
+    entrants = [replace(each, form=None) for each in plan.durable("create") if each.system in WAYS]
+    trials: dict[Entrant, list[tuple[float, str, int]]] = {entrant: [] for entrant in entrants}
+    for entrant, way in interleave([(each, way) for each in entrants for way in WAYS[each.system]], 1):
+        tried = WAYS[entrant.system][way]
+        for figures in time_procedures(rig, replace(plan, seconds=plan.seconds * TRIAL_SHARE), entrant, way, tried):
+            trials[entrant].append((figures["tasks_per_second"], way, int(figures["in_flight"])))
+            yield sample(entrant, f"trial with {way}", **figures)
+    for entrant in interleave(entrants, plan.rounds):
+        _, way, in_flight = max(trials[entrant])
+        (figures,) = time_procedures(rig, plan, entrant, way, [in_flight])
+        yield sample(entrant, "best", **figures) | {"way": way}
+
+
+def time_procedures(rig: Rig, plan: Plan, entrant: Entrant, way: str, in_flight: Sequence[int]) -> list[Row]:
+    """The figures for each number of tasks in flight, from one process."""
+    measured = []
+    with rig.database(entrant) as database:
+        setting, done = rig.setting(entrant, database, way=way), new_jobs(WARM_UP_TASKS)
+        with rig.client(setting) as client:
+            client.do("run", done)
+            for lanes in in_flight:
+                jobs = new_jobs(plan.tasks or int(plan.seconds * JOBS_PER_SECOND) + lanes)
+                mark, server_cpu = database.mark(), database.server_cpu_seconds()
+                run = client.do("run", jobs, None if plan.tasks else plan.seconds, lanes)
+                server_cpu, tasks = database.server_cpu_seconds() - server_cpu, int(run["tasks"])
+                done += jobs[:tasks]
+                measured.append(
+                    {
+                        "in_flight": lanes,
+                        "tasks_per_second": tasks / run["seconds"],
+                        "cpu_ms": 1000 * (run["cpu_seconds"] + server_cpu) / tasks,
+                        "commits": database.commits_since(mark) / tasks,
+                    }
+                )
+    require_each_effect_once(setting, done)
+    return measured
+
+
+def long_procedure(rig: Rig, plan: Plan) -> Iterator[Row]:
+    """What a step costs in a short procedure and in a long one, each of which runs alone."""
+    cases = [(entrant, case) for entrant in plan.ours for case in PROCEDURE_STEPS]
+    for entrant, case in interleave(cases, min(plan.rounds, FEW_ROUNDS)):
+        steps = PROCEDURE_STEPS[case]
+        warm_up, jobs = new_jobs(1), new_jobs(1, calls=steps)
+        with rig.database(entrant) as database:
+            setting = rig.setting(entrant, database, way="def tools")
+            with rig.client(setting) as client:
+                client.do("run", warm_up)
+                server_cpu = database.server_cpu_seconds()
+                run = client.do("run", jobs)
+                cpu = run["cpu_seconds"] + database.server_cpu_seconds() - server_cpu
+        require_each_effect_once(setting, warm_up + jobs)
+        yield sample(entrant, case, ms=1000 * run["seconds"] / steps, cpu_ms=1000 * cpu / steps)
+
+
 def startup(rig: Rig, plan: Plan) -> Iterator[Row]:
     if not plan.ours:
         return
@@ -335,5 +395,7 @@ SECTIONS: dict[str, Callable[[Rig, Plan], Iterator[Row]]] = {
     "resume": resume,
     "sizing": sizing,
     "direct": direct,
+    "procedure": procedure,
+    "long-procedure": long_procedure,
     "startup": startup,
 }

@@ -7,6 +7,12 @@ NAMES = {"bare": "Bare loop", "ours": "Ours", "dbos": "DBOS", "langgraph": "Lang
 DATABASES = {"sqlite": "SQLite", "postgres": "Postgres"}
 CALLERS = ("tasks", "threads")
 FORMS = ("create", "raw")
+# The ways in which each system can run a procedure, and the numbers of tasks in flight that are tried with each.
+WAYS = {
+    "ours": {"async tools": (16, 64, 256), "def tools": (16, 64, 256)},
+    "dbos": {"async": (4, 16, 64), "threads": (1, 4, 16, 64), "a queue": (64,)},
+    "absurd": {"4 async workers": (64, 256), "16 async workers": (64, 256), "16 threaded workers": (64, 256)},
+}
 # What the real commands load, and how it learns where to record its effects.
 APP = f"{__package__}.app"
 LEDGER_VARIABLE = "BENCHMARK_LEDGER"
@@ -51,5 +57,7 @@ class Setting:
     max_turns: int | None = None
     # One of CALLERS, for a job of one refund and no model.
     callers: str | None = None
+    # One of the system's WAYS, for a procedure.
+    way: str | None = None
     # Report the process's CPU time at each refund.
     time_refunds: bool = False

@@ -98,6 +98,12 @@ def targets_on(results: Results, database: str) -> Iterator[Target]:
         cpu = partial(samples, "direct", figure="cpu_ms", case=callers)
         yield at_most("direct", f"CPU per call from {callers} against DBOS", cpu(ours), cpu(dbos), 0.5)
 
+    for rival in (dbos, absurd) if database == "Postgres" else (dbos,):
+        yield speed("procedure", f"procedures/s against {rival.replace(f', {database}', '')}", "best", rival, "best", 2)
+
+    cpu = partial(samples, "long-procedure", ours, "cpu_ms")
+    yield at_most("long-procedure", "CPU of a step with 10x the steps", cpu("long"), cpu("short"), 1.2)
+
     yield speed("slow-commits", "tasks/s, slow commits against fast", "slow", ours, "fast", 0.8)
 
     seconds = partial(samples, "duplicates", figure="seconds")

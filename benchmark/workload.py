@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 
 from openai import AsyncOpenAI, DefaultAioHttpClient
 
+from .job import ANSWER
+
 Item = dict[str, Any]
 
 MODEL = "gpt-6-astra"
@@ -29,6 +31,9 @@ REFUND = {
         "additionalProperties": False,
     },
 }
+CENTS = 500
+# What a procedure does, in turn. Each is one line in the ledger of effects.
+STEPS = ("charge", "provision", "welcome")
 
 
 class Payments:
@@ -90,6 +95,11 @@ class Model:
             return list(reply["output"])
         response = await self.client.responses.create(**body)
         return [item.to_dict() for item in response.output]
+
+
+def answer_for(receipts: list[Item]) -> str:
+    """A procedure's answer, which is right only if each step's result came back."""
+    return ANSWER if all(receipt["cents"] == CENTS for receipt in receipts) else f"Wrong receipts: {receipts}"
 
 
 async def call_tool(payments: Payments, call: Item) -> Item:

@@ -62,7 +62,11 @@ async def start(setting: Setting, payments: Payments) -> AsyncIterator[System]:
         yield System(run, recover)
         for client in clients:
             client.stop_worker()
-    for task_id in spawned:
-        stored = await clients[0].fetch_task_result(task_id)
+    await require_completed(clients[0], spawned)
+
+
+async def require_completed(client: AsyncAbsurd, task_ids: list[str]) -> None:
+    for task_id in task_ids:
+        stored = await client.fetch_task_result(task_id)
         if stored is None or stored.state != "completed":
             raise RuntimeError(f"Absurd did not complete task {task_id}: {stored}")

@@ -5,10 +5,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ..job import ANSWER, IN_FLIGHT, Job
-from ..workload import Item
+from ..workload import CENTS, Item
 from . import System
-
-CENTS = 500
 
 
 def as_tasks(refund: Callable[[str, int], Awaitable[Item]]) -> System:
