@@ -30,7 +30,7 @@ def whats():
 @pytest.mark.slow
 def test_check_lists_the_tools_that_only_the_engine_calls(sqlite_rig):
     report = sqlite_rig.output("check", *APP)
-    assert "undoes hold_flight" in report and "runs agent fares" in report and "warning:" not in report
+    assert "undoes hold_flight" in report and "runs fares as a child" in report and "warning:" not in report
 
 
 def test_the_hotels_answer_completes_the_booking(waiting):

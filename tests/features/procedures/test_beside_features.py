@@ -181,8 +181,10 @@ def test_a_sensitive_value_is_shown_nowhere(rig, declared_by, as_child):
         assert number == CARD
         return f"Paid with {number}"
 
+    kind = SecretStr if declared_by == "secret" else str
+
     @procedure(tools=[pay], sensitive="card" if declared_by == "procedure" else ())
-    def checkout(call: Caller, card: SecretStr if declared_by == "secret" else str):
+    def checkout(call: Caller, card: kind):
         said = call(pay, order="1", number=card.get_secret_value() if declared_by == "secret" else card)
         raise ValueError(said)
 

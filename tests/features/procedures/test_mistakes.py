@@ -35,8 +35,7 @@ def test_another_path_blocks_and_starts_nothing_until_the_code_matches_again(rig
 
     @procedure(tools=tools, name="onboard", on_blocked=alert)
     def changed(call: Caller, customer: str, cents: int):
-        with suppress(Exception) if "fails" not in said else suppress():
-            CHANGES[said](call, shop)
+        CHANGES[said](call, shop)
 
     before, after = rig.open(shop.onboard(tools, on_blocked=alert)), rig.open(changed)
     before.approve(before.run("onboard", C1, id="job").id)

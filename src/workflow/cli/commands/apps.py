@@ -106,12 +106,16 @@ def _problem(agent: "Agent", change: "Change") -> str:
 
 
 def _report(agent: "Agent", changes: list["Change"]) -> dict[str, Any]:
-    return {
-        "agent": agent.name,
+    of_model = {
         "model": agent.request_fields()["model"],
         "history": agent.history,
         "delivery": agent.delivery,
         "answer": getattr(agent.answer, "__name__", str(agent.answer)) if agent.answer else "text",
+    }
+    return {
+        "agent": agent.name,
+        "kind": agent.runner or ("agent" if agent.has_model else "ledger"),
+        **(of_model if agent.has_model else dict.fromkeys(of_model)),
         "tools": [_tool_report(tool) for tool in agent.runnable.values()],
         "hosted_tools": [hosted["type"] for hosted in agent.hosted_tools],
         "problems": [_problem(agent, change) for change in changes],
@@ -140,12 +144,13 @@ def _tool_report(tool: "Tool") -> dict[str, Any]:
 
 
 def _warnings(agent: "Agent") -> Iterator[str]:
-    from workflow.responses.client import default_client
+    if agent.has_model and not agent.client:
+        from workflow.responses.client import default_client
 
-    try:
-        _ = agent.client or default_client()  # it opens no connection
-    except InputError as error:
-        yield str(error)
+        try:
+            default_client()  # it opens no connection
+        except InputError as error:
+            yield str(error)
     for name, tool in agent.runnable.items():
         policy = tool.policy
         if policy.effect is Effect.WRITE and tool.reconcile is None and not tool.child:
@@ -161,7 +166,7 @@ def _warnings(agent: "Agent") -> Iterator[str]:
             yield f"{name} is transactional but has no ctx.connection. Give it a ctx: ToolContext parameter."
         if policy.window is not None and policy.window <= policy.reach:
             yield f"{name} can never be tried again inside its idempotency_window. Shorten its timeout or settle."
-        if not tool.description and name in agent.tools:
+        if not (tool.description or agent.runner) and name in agent.tools:
             yield f"{name} has no description for the model. Give it a docstring."
 
 
@@ -170,7 +175,7 @@ def _print(report: dict[str, Any]) -> None:
     rows = [(tool["name"], tool["effect"], _traits(tool)) for tool in report["tools"]]
     rows += [(kind, "hosted", "") for kind in report["hosted_tools"]]
     names, effects = (max((len(row[index]) for row in rows), default=0) for index in (0, 1))
-    lines = [f"{report['agent']}: {settings}"]
+    lines = [f"{report['agent']}: {settings if report['model'] else report['kind']}"]
     lines += [f"  {name:<{names}}  {effect:<{effects}}  {traits}".rstrip() for name, effect, traits in rows]
     lines += [f"  {kind}: {text}" for kind in ("problem", "warning") for text in report[f"{kind}s"]]
     say("\n".join(map(one_line, lines)))
@@ -179,7 +184,7 @@ def _print(report: dict[str, Any]) -> None:
 def _traits(tool: dict[str, Any]) -> str:
     traits = [tool["key"]] if tool["key"] else ["every call is new"] if tool["scope"] == "call" else []
     if tool["undoes"] or tool["child"]:
-        traits = [f"undoes {tool['undoes']}" if tool["undoes"] else f"runs agent {tool['child']}"]
+        traits = [f"undoes {tool['undoes']}" if tool["undoes"] else f"runs {tool['child']} as a child"]
     traits += [name for name in ("reconciler", "authorize", "approval", "detached") if tool[name]]
     traits += [f"at most {cap}" for cap in tool["caps"]]
     return "; ".join(traits + ([f"masks {', '.join(tool['sensitive'])}"] if tool["sensitive"] else []))

@@ -52,7 +52,7 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
 def run(
     input: str, app: str, agent: str | None, id: str | None, lease: float, db: str | None, as_json: bool, **given: Any
 ) -> None:
-    """Run one task and print its answer.
+    """Run one task and print its answer. For a procedure, INPUT is a JSON object with its arguments.
 
     Exits 0 if it completed, 1 if it failed, was cancelled or left a side effect undone, and 3 if it is unfinished.
     """

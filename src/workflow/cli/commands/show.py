@@ -99,7 +99,7 @@ def _heading(timeline: Timeline) -> Iterator[str]:
     task = timeline.task
     yield f"Task {task.id}: {task.status}{' (erased)' if task.erased else ''}"
     known = {
-        "agent": task.agent,
+        task.state.runner or "agent": task.agent,
         "tenant": task.tenant,
         "batch": task.batch,
         "follows": timeline.follows,
@@ -107,9 +107,10 @@ def _heading(timeline: Timeline) -> Iterator[str]:
     }
     yield "  " + ", ".join(f"{name} {value}" for name, value in known.items() if value)
     took = f", took {(task.finished_at - task.created_at).total_seconds():.3f} s" if task.finished_at else ""
-    tokens = f"{task.usage.input_tokens:,} tokens in, {task.usage.output_tokens:,} out"
+    tokens = f", {task.usage.input_tokens:,} tokens in, {task.usage.output_tokens:,} out"
+    tokens = "" if task.state.runner and not task.usage.total_tokens else tokens
     cost = "" if task.cost is None else f", {dollars(task.cost)}"
-    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{took}, {tokens}{cost}"
+    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{took}{tokens}{cost}"
     if timeline.found_by != "task":
         yield f"  > marks the steps of that {timeline.found_by}"
 

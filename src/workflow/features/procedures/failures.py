@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from types import TracebackType
 from typing import NamedTuple
 
 from workflow.common.codes import Failure
@@ -55,8 +56,19 @@ def failure_for(error: BaseException, name: str, raised: Sequence[Raised], calls
             set_aside = [call.call_id for call in (*cause.calls, *later)]
     ends_task = isinstance(error, EndTask)
     return steps.Failed(
-        code=code, message=brief(message), trace=trace_of(error), set_aside=set_aside, ends_task=ends_task
+        code=code, message=brief(message), trace=_trace_in_app(error), set_aside=set_aside, ends_task=ends_task
     )
+
+
+def _trace_in_app(error: BaseException) -> str:
+    """The traceback, with only the app's own frames."""
+    for link in _chain(error):
+        frames, kept = [*traceback.walk_tb(link.__traceback__)], None
+        for frame, line in reversed(frames):
+            if frame.f_globals.get("__package__") != __package__:
+                kept = TracebackType(kept, frame, -1, line)
+        link.__traceback__ = kept
+    return trace_of(error)
 
 
 def _may_have_acted(call: Call) -> bool:

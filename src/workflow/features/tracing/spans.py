@@ -46,7 +46,8 @@ class SpanObserver(Observer):
     @contextmanager
     def driving(self) -> Iterator[None]:
         agent, task_id = self._claimed.state.agent, self._claimed.state.task_id
-        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": self._provider}
+        attributes = {"gen_ai.operation.name": "invoke_agent"}
+        attributes |= {"gen_ai.provider.name": self._provider} if self._claimed.agent.has_model else {}
         attributes |= {"gen_ai.agent.name": agent, "workflow.task.id": task_id}
         self._task = _tracer.start_span(f"invoke_agent {agent}", attributes=attributes, links=self._links())
         with _current(self._task, end=True):
