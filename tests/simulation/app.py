@@ -2,24 +2,27 @@
 
 from dataclasses import dataclass
 
+from tests.simulation.plans import UNDOS
+from tests.simulation.procedures import CODE_CHANGES, build_procedure
 from tests.simulation.repeatable import give_voucher, set_meal
-from workflow import Agent, Applied, Cap, EndTask, NotApplied, Pending, Task, ToolContext, ToolError, tool
+from workflow import Agent, Applied, Cap, EndTask, NotApplied, Pending, Sleep, Task, ToolContext, ToolError, tool
 
 NEEDS_APPROVAL_ABOVE_CENTS = 100
 PAYEE = "ann"
 CARS_PER_MINUTE = 6
+NAP_SECONDS = 600
 MOST_CENTS, MOST_CHARGES = 540, 2  # for a tenant, once the caps are deployed
 _YEAR = 365 * 86400
 
 # What one deploy can change. A release is the set of those that have been deployed.
 CHANGES = ("add_refund", "change_seat_key", "client_as_function", "declare_settle", "turn_seat_key", "add_caps")
+CHANGES += tuple(sorted(CODE_CHANGES))
 KEY_CHANGES = frozenset({"change_seat_key", "turn_seat_key"})
 
 
 @dataclass(frozen=True)
 class App:
-    desk: Agent
-    helper: Agent
+    agents: list[Agent]  # the desk and the procedure that does its work, each of which may call the other two
     ledger_tools: list
     undos: dict[str, str]  # the name of each tool that has an undo, and that of the undo
 
@@ -29,16 +32,13 @@ def build_app(release, client, lifespan):
     charge = _charge_tool(with_refund="add_refund" in release, with_caps="add_caps" in release)
     keyed = [*seats, *_room_tools(), *_car_tools(), charge]
     options = {"client": (lambda task: client) if "client_as_function" in release else client, "lifespan": lifespan}
-    helper = Agent("helper", tools=[*keyed, set_meal, give_voucher, send_mail, give_up], **options)
-    delegate = helper.as_tool(description="Hand over part of the work.")
-    desk = Agent(
-        "desk",
-        tools=[*keyed, set_meal, give_voucher, send_mail, give_up, delegate],
-        on_finished=tell_finished,
-        **options,
-    )
-    undos = {"hold_seat": "free_seat", "book_room": "cancel_room", "rent_car": "return_car"}
-    return App(desk, helper, [*keyed, pay_out], undos | ({"charge": "refund"} if "add_refund" in release else {}))
+    tools = [*keyed, set_meal, give_voucher, send_mail, give_up, nap]
+    helper, errand = Agent("helper", tools=tools, **options), build_procedure("errand", tools, release, lifespan)
+    tools = [*tools, helper.as_tool(description="Hand over part of the work."), errand.as_tool()]
+    desk = Agent("desk", tools=tools, on_finished=tell_finished, **options)
+    booking = build_procedure("booking", tools, release, lifespan, on_finished=tell_finished)
+    undos = UNDOS | ({"charge": "refund"} if "add_refund" in release else {})
+    return App([desk, booking, helper, errand], [*keyed, pay_out], undos)
 
 
 def _seat_key(release):
@@ -160,6 +160,12 @@ def give_up(text: str) -> None:
     raise EndTask("GAVE_UP", text)
 
 
+@tool(effect="read")
+def nap(text: str) -> Sleep:
+    """Wait a while."""
+    return Sleep(NAP_SECONDS)
+
+
 @tool(settle=10)
 def tell_finished(ctx: ToolContext, task: Task) -> dict:
     return ctx.deps.carry_out(ctx, "tell_finished", _ending_of(task)).result
@@ -171,5 +177,7 @@ def find_notice(ctx, task):
 
 
 def _ending_of(task):
-    """A task that is retried ends again. Each of its failures has a message of its own."""
+    """A task that is retried ends again. The desk's failures differ in their messages, but a procedure's need not."""
+    if task.error and task.agent == "booking":
+        return f"{task.id} {task.status} at {task.finished_at}"
     return f"{task.id} {task.status}" + (f" at {task.error.message}" if task.error else "")

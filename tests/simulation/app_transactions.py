@@ -1,7 +1,7 @@
 """A task is submitted in a transaction of the app's own, which then commits or rolls back."""
 
-from tests.simulation.drawing import IN_A_PROCESS, a_new_id, a_plan, a_tenant, a_thread, move, sometimes
-from tests.simulation.model import message
+from tests.simulation.drawing import IN_A_PROCESS, a_new_id, a_plan, a_tenant, a_thread, as_procedure, move, sometimes
+from tests.simulation.plans import submission_of
 from workflow import InputError
 
 
@@ -12,18 +12,21 @@ from workflow import InputError
     plan=a_plan,
     tenant=a_tenant,
     thread=a_thread,
+    procedure=as_procedure,
     twice=sometimes(0.3),
     roll_back=sometimes(0.4),
     old=IN_A_PROCESS["old"],
 )
-def submit_in_transaction(sim, id, plan, tenant="acme", thread=None, twice=False, roll_back=False, old=False):
-    submission = {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}
+def submit_in_transaction(
+    sim, id, plan, tenant="acme", thread=None, procedure=False, twice=False, roll_back=False, old=False
+):
+    submission = submission_of(id, tenant, plan, thread, procedure=procedure)
 
     def action(process):
         with sim.app_connection() as connection:
             try:
                 for _ in range(2 if twice else 1):
-                    process.engine.submit("desk", id=id, connection=connection, **submission)
+                    process.engine.submit(id=id, connection=connection, **submission)
             except InputError as error:
                 connection.commit()  # the app's own writes may go on
                 return f"refused: {error}"

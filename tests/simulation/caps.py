@@ -2,7 +2,7 @@
 
 from tests.simulation.app import MOST_CENTS, MOST_CHARGES
 from tests.simulation.checks import check
-from tests.simulation.drawing import IN_A_PROCESS, a_tenant, move, one_of
+from tests.simulation.drawing import IN_A_PROCESS, a_tenant, as_procedure, move, one_of
 from tests.simulation.moves import run
 
 
@@ -13,6 +13,7 @@ from tests.simulation.moves import run
     trips=one_of("AB", "ABC", "CD", "DEA"),
     first_cents=one_of(50, 50, 500),
     tenant=a_tenant,
+    procedure=as_procedure,
     **IN_A_PROCESS,
 )
 def run_charges(sim, id, trips, first_cents=50, **how):

@@ -1,11 +1,13 @@
 """The invariants that must hold after every move. Each yields the kind and the detail of whatever breaks it."""
 
 from tests.simulation.app import NEEDS_APPROVAL_ABOVE_CENTS
+from tests.simulation.plans import CHILDREN
 from tests.simulation.world import receipts_in
 
 CHECKS = []
 
 _UNDOS = ("free_seat", "cancel_room", "refund", "return_car")
+_NO_EFFECT = (*CHILDREN, "nap", "refuse", "read_rules")  # of their own
 # With these codes, the model is told that its call did nothing.
 _DID_NOTHING = ("TOOL_EXECUTION_FAILED", "APPROVAL_DENIED", "INVALID_ARGUMENTS", "NOTHING_TO_UNDO", "NO_ROOM")
 _DID_NOTHING += ("SUPERSEDED", "TRY_LATER", "CAP_EXCEEDED")
@@ -37,7 +39,7 @@ def overwritten_value(sim):
     """No value lands after one that was asked for later, and no call that sets one is answered from the log."""
     latest = {}
     for effect in (each for each in sim.world.effects if each.tool == "set_meal" and sim.log_is_whole):
-        if (asked_at := sim.model.made_at(effect.call_id)) < latest.get(effect.purpose, 0):
+        if (asked_at := sim.call(effect.task_id, effect.call_id).made_at) < latest.get(effect.purpose, 0):
             yield "an older value landed last", str(effect)
         latest[effect.purpose] = asked_at
     for request in _new_requests(sim):
@@ -80,11 +82,39 @@ def untrue_result(sim):
     for request in _new_requests(sim):
         for call, envelope in request.outputs:
             code = envelope["error"]["code"]
-            if code is None and call.tool != "helper" and not _is_true(sim, call, envelope["data"]):
+            if code is None and call.tool not in _NO_EFFECT and not _is_true(sim, call, envelope["data"]):
                 yield f"the model was told that {call.tool} succeeded", f"{call.label}: {envelope}"
             made = [each for each in sim.world.effects if each.call_id == call.id and each.state != "refused"]
             if code in _DID_NOTHING and made and sim.log_is_whole:
                 yield f"the model was told that {call.tool} did nothing", f"{call.label}: {code}, after {made[0]}"
+
+
+@check
+def untrue_to_a_procedure(sim):
+    """The same holds of what a function is given, in any of its executions."""
+    for at, call, result in sim.world.procedures.given:
+        if at > sim.move_began_at and call.tool not in _NO_EFFECT and not _is_true(sim, call, result):
+            yield f"{call.tool} succeeded", f"{call.label} was given {result}"
+    made = {(each.task_id, each.call_id): each for each in sim.world.effects if each.state != "refused"}
+    for row in sim.view("calls") if sim.world.procedures.calls and sim.log_is_whole else ():
+        effect = made.get((row["task_id"], row["call_id"]))
+        if effect and sim.is_procedure(row["task_id"]) and row["error_code"] in _DID_NOTHING:
+            yield f"{row['tool']} did nothing", f"{sim.name_of(row['task_id'])}: {row['error_code']}, after {effect}"
+
+
+@check
+def untrue_answer(sim):
+    """A procedure does not complete on the strength of an effect that it took back, or that an undo task reversed."""
+    for id, row in sim.tasks.items():
+        is_new = row["status"] == "completed" and sim.tasks_before.get(id, {}).get("status") != "completed"
+        if not (is_new and sim.is_procedure(id) and sim.log_is_whole):
+            continue
+        for effect in map(sim.world.by_receipt, receipts_in(sim.operator.get(id).answer)):
+            undoer = effect.reversed_by and sim.tasks.get(effect.reversed_by.task_id)
+            if (id, effect.receipt) in sim.world.procedures.compensated:
+                yield "it had taken the effect back", f"{sim.name_of(id)} answered with {effect}"
+            elif undoer and undoer["role"] == "undo" and effect.ended_at < sim.move_began_at:
+                yield "the effect had been undone", f"{sim.name_of(id)} answered with {effect}"
 
 
 def _is_true(sim, call, result):
@@ -104,7 +134,7 @@ def untrue_view(sim):
     rows = {row["operation_id"]: row for row in sim.view("operations")}
     for id, row in rows.items():
         effect = sim.world.latest(id)
-        if row["tool"] in ("helper", None):
+        if row["tool"] in (*CHILDREN, None):
             continue
         if row["status"] == "succeeded" and not (effect and effect.state == "done"):
             yield f"{row['tool']} succeeded with no effect", id
@@ -198,7 +228,7 @@ def untold_undo(sim):
                 undoer = effect.reversed_by and sim.tasks.get(effect.reversed_by.task_id)
                 is_news = undoer and undoer["role"] == "undo" and effect.ended_at < due_at
                 if is_news and call.id not in request.notes and sim.log_is_whole:
-                    whose = "its child's" if call.tool == "helper" else "its"
+                    whose = "its child's" if call.tool in CHILDREN else "its"
                     who = "a thread" if not is_own else "a replay" if envelope.get("replayed") else "a task"
                     kind = f"{who} goes on after {whose} effect was undone"
                     yield kind, f"{request.label} still sees {effect}"

@@ -2,8 +2,8 @@
 
 from tests.simulation.checks import check
 from tests.simulation.drawing import IN_A_PROCESS, a_plan, a_tenant, move, sometimes
-from tests.simulation.model import message
 from tests.simulation.moves import _run_batch, batch
+from tests.simulation.plans import message
 
 
 @move(

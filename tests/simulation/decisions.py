@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from functools import partial
 
-from tests.simulation.model import subject_of
+from tests.simulation.plans import subject_of
 from workflow import DecisionRefused, InputError, NotFound, ToolError
 
 # Longer than any tool's `timeout` plus `settle`.

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tests.simulation.plans import GROUPS, UNDOS, is_child
+
 MOVES = {}
 
-_UNDOS = {"hold_seat": "free_seat", "book_room": "cancel_room", "rent_car": "return_car"}
 _MAKERS = ("hold_seat", "book_room", "charge", "rent_car")
-_KEYED = (*_MAKERS, *_UNDOS.values())
-_STEPS = (*_MAKERS, "send_mail", "give_up", "refuse", "outage", "set_meal", "give_voucher")
+_KEYED = (*_MAKERS, *UNDOS.values())
+_STEPS = (*_MAKERS, "send_mail", "give_up", "refuse", "outage", "set_meal", "give_voucher", "nap", "end")
+# In a procedure, these are no calls.
+_NOT_SIDE_BY_SIDE = ("outage", "end")
 # A move that has nothing to act on is drawn again, so the share of moves that start work is above this.
 _NEW_WORK_RATE = 0.18
 # About how many points are passed by a direct call, and by a task with two calls.
@@ -64,12 +67,14 @@ class Draw(random.Random):
         starters = [name for name, each in MOVES.items() if each.starts_work]
         self._starters = self.choices(starters, [MOVES[name].weight for name in starters], k=self.choice([1, 1, 2, 3]))
         self.steps = [self.choice(_MAKERS), *self.sample(_STEPS, self.randint(0, 3))]
-        self.steps += [_UNDOS[step] for step in self.steps if step in _UNDOS and self.random() < 0.6]
+        self.steps += [UNDOS[step] for step in self.steps if step in UNDOS and self.random() < 0.6]
         self.trips = self.choice(["A", "A", "AB", "ABC"])
         self.tenants = self.choice([["acme"], ["acme"], ["acme", "bolt"]])
         self.threads = self.choice([[None], [None], [None, "chat"], ["chat"]])
         self.crash_rate = self.choice([0, 0, 0.2, 0.5])
         self.child_rate = self.choice([0, 0, 0.3, 0.7])
+        self.procedure_rate = self.choice([0, 0, 0.5, 1])
+        self.group_rate = self.procedure_rate and self.choice([0, 0.3, 0.7])
         self.halt_rate = self.choice([0, 0.4, 0.8])
 
     def moves(self, sim):
@@ -153,28 +158,49 @@ def a_thread(draw):
     return draw.choice(draw.threads)
 
 
+def as_procedure(draw):
+    return draw.random() < draw.procedure_rate or None
+
+
 def a_plan(draw, *, nested=False):
     """Many plans end in a step that halts the task, since most decisions need a task that is part way."""
-    plan = [
-        a_plan(draw, nested=True)
-        if not nested and draw.random() < draw.child_rate
-        else _step(draw, draw.choice(draw.steps))
-        for _ in range(draw.randint(1, 2))
-    ]
-    if isinstance(plan[-1], list) and draw.random() < 0.4:
-        plan[-1:] = [["send_mail", *plan[-1], draw.choice(["refuse", "outage", "give_up"])], "again"]
+    plan = [_a_step_of_a_plan(draw, nested) for _ in range(draw.randint(1, 2))]
+    if is_child(plan[-1]) and draw.random() < 0.4:
+        steps = ["send_mail", *a_plan(draw, nested=True), draw.choice(["refuse", "outage", "give_up"])]
+        plan[-1:] = [_a_child(draw, steps), "again"]
     if draw.random() < draw.halt_rate / (4 if nested else 1):
-        trip = draw.choice(draw.trips)
-        plan.append(draw.choice([f"charge {trip} 500", f"charge {trip} 500", f"book_room {trip}", "refuse"]))
+        plan.append(_a_halting_step(draw))
     return plan
+
+
+def _a_step_of_a_plan(draw, nested):
+    if not nested and draw.random() < draw.child_rate:
+        return _a_child(draw, a_plan(draw, nested=True))
+    if draw.random() >= draw.group_rate:
+        return _step(draw, draw.choice(draw.steps))
+    kind = draw.choice(GROUPS)
+    names = [each for each in draw.steps if not (kind.startswith("all") and each in _NOT_SIDE_BY_SIDE)]
+    steps = [_step(draw, draw.choice(names)) for _ in range(draw.randint(1, 2))]
+    if kind != "compensate" and not nested and draw.random() < draw.child_rate:
+        steps.append(_a_child(draw, a_plan(draw, nested=True)))
+    return {kind: [*steps, _a_halting_step(draw)] if draw.random() < 0.6 else steps}
+
+
+def _a_child(draw, plan):
+    return {"errand": plan} if draw.random() < min(draw.procedure_rate, 0.6) else plan
+
+
+def _a_halting_step(draw):
+    trip = draw.choice(draw.trips)
+    return draw.choice([f"charge {trip} 500", f"charge {trip} 500", f"book_room {trip}", "refuse"])
 
 
 def a_keyed_step(draw):
     """Often one that acts on an effect that has been made: it undoes that, or asks for it again."""
-    made = [effect for effect in draw.sim.world.effects if effect.tool in _UNDOS and effect.state == "done"]
+    made = [effect for effect in draw.sim.world.effects if effect.tool in UNDOS and effect.state == "done"]
     if made and draw.random() < 0.6:
         effect = draw.choice(made)
-        return f"{_UNDOS[effect.tool] if effect.stands else effect.tool} {effect.subject}"
+        return f"{UNDOS[effect.tool] if effect.stands else effect.tool} {effect.subject}"
     return _step(draw, draw.choice([step for step in draw.steps if step in _MAKERS]))
 
 

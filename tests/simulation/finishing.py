@@ -3,7 +3,9 @@
 import re
 import shlex
 
+from tests.simulation.app import NAP_SECONDS
 from tests.simulation.decisions import look_outside, note_approval, resolve_truthfully, send_webhook
+from tests.simulation.procedures import has_changed_function
 
 _COMMAND = re.compile(r"(?:^|: +)workflow ([a-z]+ .*)$", re.MULTILINE)
 # Each round moves at least one call on, and no story makes this many calls that need a person.
@@ -60,11 +62,23 @@ def _follow_commands(sim, id, deny):
                 record()
             return f"refused: {result.stderr.strip()}" if result.exit_code else "done"
     sim.read_tasks()  # a command for an earlier task may have moved this one on
+    reason = sim.tasks[id]["blocked_reason"]
+    if sim.tasks[id]["waiting_reason"] == "sleep":
+        sim.clock.advance(NAP_SECONDS)
+        return "done"
     # Nobody can vouch for a log in careful mode, or for a task that has forked.
-    if (reason := sim.tasks[id]["blocked_reason"]) in ("model_down", "outcome_unknown", "forked", "row_withdrawn"):
+    if reason in ("model_down", "outcome_unknown", "forked", "row_withdrawn") or _lacks_its_code(sim, id):
         result = sim.log.workflow(*printed["retry" if reason == "model_down" and not deny else "cancel"][0])
         return f"refused: {result.stderr.strip()}" if result.exit_code else "done"
     return "no command helps"
+
+
+def _lacks_its_code(sim, id):
+    """Whether the task is blocked, and the changed function made its calls or is the one that is deployed."""
+    if not (sim.is_procedure(id) and sim.tasks[id]["blocked_reason"] == "tool_changed"):
+        return False
+    has_read = any(call.tool == "read_rules" for call in sim.operator.get(id).calls)
+    return has_read or has_changed_function(sim.current.release)
 
 
 def _printed_by(sim, *words):

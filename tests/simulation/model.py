@@ -1,54 +1,14 @@
-"""The scripted model: it follows the plan in its latest message, and records what each request showed it.
-
-A plan is a list of steps. A step is text, such as "hold_seat A" or "charge A 500", or a plan for a child task.
-"again" follows a child, and asks for the same once more if that one failed.
-"""
+"""The scripted model: it follows the plan in its latest message, and records what each request showed it."""
 
 import itertools
 import json
 from collections import Counter
 from dataclasses import dataclass
 
+from tests.simulation.plans import Call, call_for, is_child, without_groups
 from tests.simulation.world import receipts_in
 from workflow.loop.retries import MAX_REQUEST_FAILURES
 from workflow.testing import Fault, raw_call, refuse, say
-
-
-def message(label, tenant, plan):
-    """A task's input. The label is the task's id, or for a child its place in its parent's plan."""
-    return json.dumps({"label": label, "tenant": tenant, "plan": plan})
-
-
-def call_for(step, label=None, tenant=None):
-    """The tool's name and the arguments for one step."""
-    if isinstance(step, list):
-        return "helper", {"input": message(label, tenant, step)}
-    name, *words = step.split()
-    if not words:
-        return name, {"text": label}
-    if len(words) > 1:
-        return name, {"trip": words[0], "cents": int(words[1])}
-    return name, {"trip": words[0]} | ({"cabin": "economy"} if name.endswith("seat") else {})
-
-
-def subject_of(arguments):
-    return arguments.get("trip") or arguments.get("text")
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call that the model or a direct caller made."""
-
-    id: str | None
-    label: str  # of the message that it serves
-    tool: str
-    tenant: str | None
-    arguments: dict
-    made_at: int
-
-    @property
-    def purpose(self):
-        return self.tool, self.tenant, subject_of(self.arguments)
 
 
 @dataclass(frozen=True)
@@ -70,11 +30,8 @@ class Model:
         self._numbers = itertools.count(1)
 
     def call(self, call_id):
-        """The call with this id, or None for one that the engine or a direct caller made."""
+        """The call with this id, or None if the model did not make it."""
         return self._calls.get(call_id)
-
-    def made_at(self, call_id):
-        return self._calls[call_id].made_at
 
     def __call__(self, turn):
         texts = [_text_of(item) for item in turn.items if item.get("role") in ("user", "developer", "system")]
@@ -85,14 +42,14 @@ class Model:
         self.requests.append(Request(self._world.tick(), label, [each["label"] for each in earlier], outputs, notes))
 
         own = [output for call, output in outputs if call.label == label]
-        answered = len(own)
-        for place, step in enumerate(latest["plan"], 1):
+        answered, plan = len(own), without_groups(latest["plan"])
+        for place, step in enumerate(plan, 1):
             step_label = f"{label}:{place}"
             if step == "again":
                 heard = own[len(own) - answered - 1]["error"]["code"]
-                if heard != "CHILD_FAILED" or not isinstance(latest["plan"][place - 2], list):
+                if heard != "CHILD_FAILED" or not is_child(plan[place - 2]):
                     continue
-                step, step_label = latest["plan"][place - 2], f"{label}:{place - 1}"
+                step, step_label = plan[place - 2], f"{label}:{place - 1}"
             if step == "outage":
                 if answered == 0 and self._failures[step_label] < MAX_REQUEST_FAILURES:
                     self._failures[step_label] += 1
@@ -105,7 +62,7 @@ class Model:
             elif answered:
                 answered -= 1
             else:
-                name, arguments = call_for(step, step_label, tenant)
+                name, arguments = call_for("give_up" if step == "end" else step, step_label, tenant)
                 id = f"call_{next(self._numbers):04}"
                 self._calls[id] = Call(id, label, name, tenant, arguments, self._world.tick())
                 return raw_call(name, json.dumps(arguments), id)

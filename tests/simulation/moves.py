@@ -11,17 +11,19 @@ from tests.simulation.drawing import (
     a_task,
     a_tenant,
     a_thread,
+    as_procedure,
     move,
     one_of,
     sometimes,
 )
 from tests.simulation.finishing import finish_all
-from tests.simulation.model import Call, call_for, message
+from tests.simulation.plans import Call, call_for, message, submission_of
+from tests.simulation.procedures import CODE_CHANGES
 from tests.simulation.selections import check_cancelled, check_erased
 from tests.simulation.simulation import FINISHED
 from workflow import Blocked, InputError, ResultWithheld, ToolError
 
-_A_SUBMISSION = {"id": a_new_id, "plan": a_plan, "tenant": a_tenant, "thread": a_thread}
+_A_SUBMISSION = {"id": a_new_id, "plan": a_plan, "tenant": a_tenant, "thread": a_thread, "procedure": as_procedure}
 _BY_COMMAND = sometimes(0.3)
 
 
@@ -48,13 +50,13 @@ def _is_blocked_for(reason):
 
 
 @move(3, starts_work=True, **_A_SUBMISSION, **IN_A_PROCESS)
-def submit(sim, id, plan, tenant="acme", thread=None, **how):
-    return _send(sim, "submit", id, {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}, how)
+def submit(sim, id, plan, tenant="acme", thread=None, procedure=False, **how):
+    return _send(sim, "submit", id, submission_of(id, tenant, plan, thread, procedure=procedure), how)
 
 
 @move(5, starts_work=True, **_A_SUBMISSION, **IN_A_PROCESS)
-def run(sim, id, plan, tenant="acme", thread=None, **how):
-    return _send(sim, "run", id, {"input": message(id, tenant, plan), "tenant": tenant, "thread": thread}, how)
+def run(sim, id, plan, tenant="acme", thread=None, procedure=False, **how):
+    return _send(sim, "run", id, submission_of(id, tenant, plan, thread, procedure=procedure), how)
 
 
 @move(3, id=a_task(lambda sim, row: row["task_id"] in sim.submissions and _is_due(sim, row)), **IN_A_PROCESS)
@@ -68,7 +70,7 @@ def _send(sim, method, id, submission, how):
         if id not in sim.tasks:
             sim.submissions[id], sim.submitted_at[id] = submission, sim.world.tick()
         try:
-            task = getattr(process.engine, method)("desk", id=id, **submission)
+            task = getattr(process.engine, method)(id=id, **submission)
         except InputError as error:
             return f"refused: {error}"
         if method == "run":
@@ -208,6 +210,16 @@ def deploy(sim, change):
     return "deployed"
 
 
+@move(
+    4,
+    needs=lambda sim: any(map(sim.is_procedure, sim.unfinished())),
+    change=lambda draw: draw.pick(sorted(CODE_CHANGES - draw.sim.current.release)),
+)
+def deploy_function(sim, change):
+    """Change or restore the procedures' function while one of them is part way."""
+    return deploy(sim, change)
+
+
 @move(3, task=a_task(_is_blocked_for("approval")), cents=one_of(None, 70, 300), cli=_BY_COMMAND)
 def approve(sim, task, cents=None, cli=False):
     id = sim.id_of(task)
@@ -215,6 +227,8 @@ def approve(sim, task, cents=None, cli=False):
     outcome = decide(sim, "approve", id, arguments=cents and {"cents": cents}, cli=cli, **_confirmed(cli))
     if outcome == "done":
         record()
+        if cents and sim.is_procedure(id):
+            sim.fail("decision", "a procedure's call was edited", task)
     return outcome
 
 

@@ -21,14 +21,14 @@ class Process:
         self._lock = Lock()
         options = {"clock": clock, "lease": LEASE_SECONDS, "probe": self._reach}
         self.ledger = Ledger(self.app.ledger_tools, url, lifespan=environment.lifespan, **options)
-        self.engine = Engine([self.app.desk, self.ledger.agent], url, **options)
+        self.engine = Engine([*self.app.agents, self.ledger.agent], url, **options)
 
     def prepare(self):
         self.engine.prepare()
         self.ledger.prepare()
 
     def accept_changed_keys(self):
-        for agent in (self.app.desk, self.app.helper, self.ledger.agent):
+        for agent in (*self.app.agents, self.ledger.agent):
             self.engine.accept(agent)
 
     def close(self):

@@ -50,6 +50,10 @@ def _with_simpler_moves(story):
 
 def _shorter(value):
     """A list less one of its items, at any depth."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            for each in _shorter(item):
+                yield value | {key: each}
     if isinstance(value, list):
         for place, item in enumerate(value):
             yield [*value[:place], *value[place + 1 :]]

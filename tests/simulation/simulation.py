@@ -7,6 +7,7 @@ from sqlalchemy import create_engine
 
 from tests.simulation.app import KEY_CHANGES
 from tests.simulation.model import Model
+from tests.simulation.procedures import Record
 from tests.simulation.process import LEASE_SECONDS, Process
 from tests.simulation.world import World
 from tests.support.log import Log
@@ -32,7 +33,7 @@ class Failure:
 class Simulation:
     def __init__(self, environment):
         self.clock = SettableClock(skip_waits=True)
-        self.environment, self.world = environment, World(self.clock)
+        self.environment, self.world = environment, World(self.clock, Record())
         self.model = Model(self.world)
         self.folder = environment.begin_story(self.world, self.model)
         self.failures = []
@@ -143,6 +144,14 @@ class Simulation:
 
     def id_of(self, name):
         return next((id for id, known in self.names.items() if known == name), name)
+
+    def call(self, task_id, call_id):
+        """The call that the model or a procedure made, or None for one of the engine's or a direct caller's."""
+        return self.model.call(call_id) or self.world.procedures.calls.get((task_id, call_id))
+
+    def is_procedure(self, id):
+        row = self.tasks.get(id)
+        return bool(row) and row["agent"] in ("booking", "errand") and row["role"] in (None, "child")
 
     def with_children(self, id):
         children = (row for row in self.tasks.values() if row["caller_id"] == id and row["role"] == "child")

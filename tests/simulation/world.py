@@ -65,7 +65,8 @@ class Effect:
 
 
 class World:
-    def __init__(self, clock):
+    def __init__(self, clock, procedures):
+        self.procedures = procedures  # their record, which is here so that they can reach it
         self.effects = []
         self.refusals = []  # the `retry_after` that each of the next requests is given
         self.outage = (0.0, 0)  # until when every request is given which `retry_after`
