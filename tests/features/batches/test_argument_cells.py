@@ -183,6 +183,14 @@ def test_a_key_that_only_one_object_misspells_is_refused(preview):
         preview(pay, [row | {"currency": "jpy"}, row | {"curency": "jpy"}])
 
 
+def test_a_misspelling_is_found_beside_a_needed_column_that_is_empty(preview):
+    @procedure
+    def send(call: Caller, name: str, memo: str | None, currency: str = "usd"): ...
+
+    with pytest.raises(InputError, match="there is no 'currency'"):
+        preview(send, "name,memo,curency\na,,jpy\n")
+
+
 def test_a_file_with_none_of_the_optional_columns_is_refused(preview):
     @procedure
     def remind(call: Caller, group: str = "all"): ...

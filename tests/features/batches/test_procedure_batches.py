@@ -158,10 +158,10 @@ def test_a_new_parameter_does_not_make_paid_rows_new(rig, first):
     assert shop.customers == ["a", "b"]
 
 
-KEYS = [{"scope": "call"}, {"scope": "task"}, {"key": "customer"}, {"key": lambda ctx, **_: ctx.task_id}]
+KEYS = ["customer", ("customer", "cents"), lambda ctx, **_: ctx.task_id]
 
 
-@pytest.mark.parametrize("pay_options", KEYS)
+@pytest.mark.parametrize("pay_options", [{"scope": "call"}, {"scope": "task"}, *({"key": key} for key in KEYS)])
 def test_no_redo_pays_again(rig, pay_options):
     shop = Payouts(rig, catches=True, pay_options=pay_options)
     shop.bouncing = {"b"}
@@ -178,12 +178,58 @@ def test_no_redo_pays_again(rig, pay_options):
     assert shop.customers == sorted(shop.mailed) == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_a_redo_sends_what_failed_and_what_was_added_but_nothing_in_the_place_of_a_sent_mail(rig, together):
+    sent, bouncing = [], {"b"}
+
+    @tool(key="to")
+    def mail(to: str) -> None:
+        """Mail."""
+        if to in bouncing:
+            raise ToolError("BUSY", "Try later", retryable=True)
+        sent.append(to)
+
+    @procedure(tools=[mail])
+    def invite(call: Caller, guests: list[str]) -> None:
+        for group in [guests] if together else [[guest] for guest in guests]:
+            call.all(*(call.of(mail, to=guest) for guest in group), return_errors=True)
+
+    def batch(guests, **options):
+        engine.batch(invite, [{"id": "party", "guests": list(guests)}], **options)
+        return "".join(sorted(sent))
+
+    engine = rig.open(invite)
+    assert batch("abc") == "ac"
+    bouncing.clear()
+    assert batch("abc", redo_failed=True) == "abc"
+    assert batch("abcd", redo_changed=True) == "abcd"
+    assert batch("xbcdy", redo_changed=True) == "abcd"
+
+
+def test_a_redo_does_not_pay_again_through_a_child(rig):
+    shop = Payouts(rig)
+
+    @procedure(tools=[shop.pay])
+    def inner(call: Caller, customer: str) -> None:
+        call(shop.pay, customer=customer, cents=9)
+
+    @procedure(tools=[inner.as_tool()])
+    def outer(call: Caller, customer: str) -> None:
+        call(inner.as_tool(), customer=customer)
+
+    engine, rows = rig.open(outer), [{"id": "a", "customer": "a"}]
+    engine.batch(outer, rows)
+    assert engine.batch(outer, rows, redo=["a"]).redone == 1 and shop.paid == [("a", 9)]
+
+
 def test_a_failed_row_goes_on_after_a_retry_with_no_second_payment(rig):
     shop = Payouts(rig)
     shop.bouncing = {"b"}
     assert shop.batch().failures["BOUNCED"].first_id == "b"
     shop.bouncing = set()
     assert "retry" in shop.batch(redo_failed=True).cannot_redo["b"]
+    with pytest.raises(InputError, match="under a new id it would start again"):
+        shop.batch([ROWS[1] | {"customer": "bea"}])
     shop.engine.retry("b")
     summary = shop.batch()
     assert (summary.counts, summary.effects_failed) == ({"completed": 3}, 0)

@@ -105,7 +105,11 @@ class ArgumentColumns:
         """What is wrong if the row has no column for a parameter that can do without, but has one with a like name."""
         named = reading.columns if record.named is None else record.named
         for wanted in self.by_column:
-            if wanted in named or wanted in reading.ignored:
+            if (
+                wanted in named
+                or wanted in reading.ignored
+                or (wanted in self.required and wanted not in self._nullable)
+            ):
                 continue
             for column in record.values:
                 if column in self.by_column or column in ("id", "tenant") or (wanted, column) in self._cleared:

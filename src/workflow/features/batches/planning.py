@@ -348,6 +348,8 @@ class RunPlanner:
         elif can_redo or could_be_replaced:
             again = "ask the model again" if self._agent.has_model else "run it again with these cells"
             said += f" To {again if can_redo else 'replace it'}, add --redo-changed."
+        elif task.status == Status.FAILED and self._agent.runner:
+            said += " It failed part way, and under a new id it would start again from its first call."
         return f"{said} If it is new work, give it a new id or the job a --prefix."
 
     def _ignore_options(self, columns: list[str]) -> str | None:

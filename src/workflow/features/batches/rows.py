@@ -314,7 +314,7 @@ class CheckedRows:
             if isinstance(record, Record):
                 first = first or record
                 unseen = [name for name in unseen if not _has_field(record.values, name)]
-                if self.arguments and not unseen and (fault := self.arguments.misspelling(record, reading)):
+                if self.arguments and (fault := self.arguments.misspelling(record, reading)):
                     raise InputError(f"{self.name} was not run. On {reading.unit} {record.line}, {fault}")
             problem = record if isinstance(record, BadLine) else self._try_to_add(record, check)
             if problem and self.skips_bad_rows and not problem.spoils_file:

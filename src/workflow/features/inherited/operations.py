@@ -80,7 +80,24 @@ def bind_inherited(planning: Planning, binding: Binding) -> Binding | Question |
         return binding._replace(operation_id=same[0].operation_id)
     if any_of_a_redo:
         return binding._replace(operation_id=any_of_a_redo[0].operation_id, stored={"differs": True})
+    if passed_over := _passed_over(planning, binding, candidates):
+        return binding._replace(operation_id=passed_over.operation_id, stored={"differs": True})
     return binding
+
+
+def _passed_over(planning: Planning, binding: Binding, candidates: Sequence[Inherited]) -> Inherited | None:
+    """An operation of the row's that the code of a redo has left out, if this call has a new key in its place.
+
+    Code makes its calls in one order. So such a call is that payment with a corrected amount or payee, and no other.
+    """
+    state = planning.state
+    if not (state.submitted and state.submitted.runner):
+        return None
+    failed = (FailedCall(*each) for each in state.submission.get(REDO, {}).get("failed_calls", ()))
+    if any(each.operation_id == binding.operation_id for each in failed):
+        return None
+    asked = {call.operation_id for call in state.calls.values() if call.plan and not call.plan.differs}
+    return next((each for each in candidates if each.maker is None and each.operation_id not in asked), None)
 
 
 def _bind_failed(planning: Planning, binding: Binding, *, has_acted: bool) -> Binding | None:
