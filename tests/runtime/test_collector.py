@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from tests.support.rig import turns
-from workflow import tool
+from workflow import Caller, procedure, tool
 from workflow.testing import call
 
 
@@ -20,17 +20,23 @@ def test_an_engine_leaves_the_collector_alone(sqlite_rig, threshold):
     assert gc.get_threshold()[0] == 700
 
 
-def test_a_task_leaves_no_cycle_that_would_hold_its_results(sqlite_rig, threshold):
+@pytest.mark.parametrize("is_procedure", [False, True])
+def test_a_task_leaves_no_cycle_that_would_hold_its_results(sqlite_rig, threshold, is_procedure):
     result = "x" * 1000
 
     @tool(key="order_id")
     def refund(order_id: str) -> str:
         return result
 
-    engine = sqlite_rig.engine(refund)
+    @procedure(tools=[refund])
+    def clerk(call: Caller) -> str:
+        return call(refund, order_id="42")
+
+    engine = sqlite_rig.open(clerk) if is_procedure else sqlite_rig.engine(refund)
+    input = {} if is_procedure else turns(call("refund", order_id="42"))
     gc.collect()
     threshold(0)
-    assert engine.run("clerk", turns(call("refund", order_id="42"))).status == "completed"
+    assert engine.run("clerk", input).status == "completed"
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         gc.collect()

@@ -34,7 +34,6 @@ class ProcedureRunner(Runner):
 
     def __init__(self, task: ClaimedTask) -> None:
         self._task, self._loop = task, asyncio.get_running_loop()
-        self._execution = Execution(cast(Procedure, task.agent), task.state, self._await_calls)
         self._may_go_on: SimpleQueue[bool] = SimpleQueue()
         self._ended: asyncio.Future[None] | None = None  # None until the function has a thread
         self._timer: asyncio.TimerHandle | None = None
@@ -53,7 +52,9 @@ class ProcedureRunner(Runner):
             self._may_go_on.put(True)
         elif _reserve_thread():
             self._ended = self._loop.create_future()
-            tool_threads.run_reserved(self._run)
+            # Only the thread holds it, or a cycle would keep the task's results in memory.
+            execution = Execution(cast(Procedure, self._task.agent), self._task.state, self._await_calls)
+            tool_threads.run_reserved(partial(self._run, execution))
         else:
             return False
         self.is_running, self._timer = True, self._loop.call_later(MAX_SECONDS_BETWEEN_CALLS, self._time_out)
@@ -71,8 +72,8 @@ class ProcedureRunner(Runner):
 
     # In the function's thread
 
-    def _run(self) -> None:
-        end = self._execution.run()
+    def _run(self, execution: Execution) -> None:
+        end = execution.run()
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._on_end, end)
 
