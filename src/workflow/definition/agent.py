@@ -162,6 +162,7 @@ class Agent(Generic[Answer]):
 
     has_model = True
     runner: str | None = None  # the kind of code that makes its tasks' calls, if no model does
+    parameters: Tool | None = None  # a tool with the same parameters, if its input is arguments and not text
     sensitive: frozenset[str] = frozenset()  # the fields to mask in its input and its answer, beside those of its tools
 
     def __init__(

@@ -164,8 +164,7 @@ class CheckedRows:
 
     def __init__(self, name: str, options: RowOptions, agent: Agent | None = None) -> None:
         check_keywords(options, RowOptions)
-        parameters = getattr(agent, "parameters", None)
-        self.arguments = arguments = ArgumentColumns(agent, parameters) if agent and parameters else None
+        self.arguments = arguments = ArgumentColumns(agent, agent.parameters) if agent and agent.parameters else None
         if arguments and options.get("template") is not None:
             raise InputError(
                 f"A template makes text for a model, but {arguments.owner} takes arguments. Leave out --template, and "

@@ -65,7 +65,7 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
             sensitive = options.names("sensitive", given.pop("sensitive", ()))
         Agent.__init__(self, **given)
         # Its parameters are read as a tool's are, so that they are validated, and masked, in the same way.
-        self.parameters = self.as_tool()
+        self.parameters: Tool = self.as_tool()
         self.sensitive = self.parameters.sensitive.union(sensitive)
         with options.defining(f"Procedure {self.name!r}"):
             if self.hosted_tools:
