@@ -28,6 +28,7 @@ async def in_lanes(work: Callable[[T], Awaitable[object]], jobs: Iterable[T], la
 
 async def perform(system: System, command: str, jobs: list[Job], seconds: float | None, lanes: int) -> dict[str, Any]:
     began_at, started, cpu_started = time.time(), time.perf_counter(), time.process_time()
+    loop_started = time.thread_time()
     if command == "run":
         in_time = itertools.takewhile(lambda _: seconds is None or time.perf_counter() - started < seconds, jobs)
         answers = await in_lanes(system.run, in_time, lanes)
@@ -37,10 +38,11 @@ async def perform(system: System, command: str, jobs: list[Job], seconds: float 
         answers = await in_lanes(system.submit, jobs)
     else:
         raise ValueError(f"This system cannot {command}")
+    loop = time.thread_time() - loop_started
     elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_started
     if command != "submit" and (wrong := [answer for answer in answers if answer != ANSWER]):
         raise RuntimeError(f"{len(wrong)} tasks gave a wrong answer, such as {wrong[0]!r}")
-    return {"tasks": len(answers), "seconds": elapsed, "cpu_seconds": cpu, "began_at": began_at}
+    return {"tasks": len(answers), "seconds": elapsed, "cpu_seconds": cpu, "loop_seconds": loop, "began_at": began_at}
 
 
 def main(parent: Connection, setting: Setting) -> None:

@@ -56,6 +56,8 @@ WAKES_PER_ROUND = 9
 MOST_IDLE_SECONDS = 0.6
 # Each setting of a procedure is tried for this share of a round's time.
 TRIAL_SHARE = 1 / 3
+# A short trial can flatter a setting, so this many of each system's go on to the rounds.
+FINALISTS = 2
 PROCEDURE_STEPS = {"short": 100, "long": 1000}
 BASELINE_IMPORT = "import openai, sqlalchemy"
 
@@ -300,7 +302,7 @@ def direct(rig: Rig, plan: Plan) -> Iterator[Row]:
 
 
 def procedure(rig: Rig, plan: Plan) -> Iterator[Row]:
-    """Three side effects and no model. Each system is tried in every setting, and runs the rounds in its fastest."""
+    """Three side effects and no model. Each system is tried in every setting, and its best median is reported."""
     entrants = [replace(each, form=None) for each in plan.durable("create") if each.system in WAYS]
     trials: dict[Entrant, list[tuple[float, str, int]]] = {entrant: [] for entrant in entrants}
     for entrant, way in interleave([(each, way) for each in entrants for way in WAYS[each.system]], 1):
@@ -308,10 +310,17 @@ def procedure(rig: Rig, plan: Plan) -> Iterator[Row]:
         for figures in time_procedures(rig, replace(plan, seconds=plan.seconds * TRIAL_SHARE), entrant, way, tried):
             trials[entrant].append((figures["tasks_per_second"], way, int(figures["in_flight"])))
             yield sample(entrant, f"trial with {way}", **figures)
-    for entrant in interleave(entrants, plan.rounds):
-        _, way, in_flight = max(trials[entrant])
-        (figures,) = time_procedures(rig, plan, entrant, way, [in_flight])
-        yield sample(entrant, "best", **figures) | {"way": way}
+    rounds: dict[tuple[Entrant, str, int], list[Row]] = {
+        (entrant, way, lanes): [] for entrant in entrants for _, way, lanes in sorted(trials[entrant])[-FINALISTS:]
+    }
+    for entrant, way, lanes in interleave(list(rounds), plan.rounds):
+        (figures,) = time_procedures(rig, plan, entrant, way, [lanes])
+        rounds[entrant, way, lanes].append(row := sample(entrant, f"round with {way}", **figures) | {"way": way})
+        yield row
+    for entrant in entrants:
+        its = [rows for (whose, _, _), rows in rounds.items() if whose == entrant]
+        best = max(its, key=lambda rows: statistics.median(row["tasks_per_second"] for row in rows))
+        yield from (row | {"case": "best"} for row in best)
 
 
 def time_procedures(rig: Rig, plan: Plan, entrant: Entrant, way: str, in_flight: Sequence[int]) -> list[Row]:
@@ -332,6 +341,9 @@ def time_procedures(rig: Rig, plan: Plan, entrant: Entrant, way: str, in_flight:
                         "in_flight": lanes,
                         "tasks_per_second": tasks / run["seconds"],
                         "cpu_ms": 1000 * (run["cpu_seconds"] + server_cpu) / tasks,
+                        "loop_ms": 1000 * run["loop_seconds"] / tasks,
+                        "threads_ms": 1000 * (run["cpu_seconds"] - run["loop_seconds"]) / tasks,
+                        "server_ms": 1000 * server_cpu / tasks,
                         "commits": database.commits_since(mark) / tasks,
                     }
                 )
