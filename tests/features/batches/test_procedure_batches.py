@@ -4,6 +4,8 @@ import csv
 import json
 import signal
 import subprocess
+from contextlib import suppress
+from datetime import time
 from pathlib import Path
 
 import pytest
@@ -158,6 +160,42 @@ def test_a_new_parameter_does_not_make_paid_rows_new(rig, first):
     assert shop.customers == ["a", "b"]
 
 
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    ("types", "cell"), [((str, bool), "yes"), ((int, bool), "1"), ((str, list[int]), "[1]"), ((str, time), "09:30")]
+)
+def test_another_type_does_not_make_paid_rows_new(sqlite_rig, types, cell, step):
+    shop = Payouts(sqlite_rig)
+
+    def batch(annotation, customer):
+        @procedure(tools=[shop.pay])
+        def payout(call: Caller, customer: str, extra: annotation) -> None:
+            call(shop.pay, customer, 9)
+
+        sqlite_rig.open(payout).batch(payout, [{"customer": customer, "extra": cell}])
+
+    before, after = types[::step]
+    batch(before, "a")
+    with suppress(InputError):  # the row is refused, or is known to be done
+        batch(after, "a")
+    batch(after, "b")
+    assert shop.customers == ["a", "b"]
+
+
+def test_a_new_column_does_not_make_paid_rows_new_where_every_parameter_is_optional(sqlite_rig):
+    shop = Payouts(sqlite_rig)
+
+    @procedure(tools=[shop.pay])
+    def payout(call: Caller, customer: str = "", cents: int = 9) -> None:
+        call(shop.pay, customer, cents)
+
+    engine = sqlite_rig.open(payout)
+    engine.batch(payout, [{"customer": "a"}])
+    with pytest.raises(InputError, match="would run a second time"):
+        engine.batch(payout, [{"customer": "a", "cents": 9}])
+    assert shop.customers == ["a"]
+
+
 KEYS = ["customer", ("customer", "cents"), lambda ctx, **_: ctx.task_id]
 
 
@@ -201,9 +239,60 @@ def test_a_redo_sends_what_failed_and_what_was_added_but_nothing_in_the_place_of
     engine = rig.open(invite)
     assert batch("abc") == "ac"
     bouncing.clear()
+    if not together:  # c may have been invited in the place of b
+        assert batch("abc", redo_failed=True) == "ac"
+        engine.approve("party.redo-1")
     assert batch("abc", redo_failed=True) == "abc"
     assert batch("abcd", redo_changed=True) == "abcd"
     assert batch("xbcdy", redo_changed=True) == "abcd"
+
+
+@pytest.mark.parametrize("options", [{"key": "invoice"}, {"scope": "task"}, {"scope": "call"}])
+@pytest.mark.parametrize("retryable", [True, False])
+def test_a_redo_asks_before_it_makes_a_payment_that_the_row_then_made_another_way(rig, options, retryable):
+    paid, errors = [], [ToolError("DOWN", "The bank is down", retryable=retryable)]
+
+    @tool(**options, max_attempts=1)
+    def debit(invoice: str) -> None:
+        if errors:
+            raise errors.pop()
+        paid.append("debit")
+
+    @tool(**options)
+    def wire(invoice: str) -> None:
+        paid.append("wire")
+
+    @procedure(tools=[debit, wire])
+    def settle(call: Caller, invoice: str) -> None:
+        try:
+            call(debit, invoice)
+        except ToolError:
+            call(wire, invoice)
+
+    engine, rows = rig.open(settle), [{"id": "a", "invoice": "A-1"}]
+    engine.batch(settle, rows)
+    summary = engine.batch(settle, rows, **{"redo_failed": True} if retryable else {"redo": ["a"]})
+    assert (paid, list(summary.blocks)) == (["wire"], ["repeat"])
+    engine.deny("a.redo-1")
+    summary = engine.batch(settle, rows)
+    assert (paid, summary.counts, summary.effects_failed) == (["wire"], {"completed": 1}, 0)
+
+
+def test_a_redo_asks_before_a_corrected_row_is_paid_with_another_tool(rig):
+    shop, wired = Payouts(rig), []
+
+    @tool(key="customer")
+    def wire(customer: str, cents: int) -> None:
+        wired.append(cents)
+
+    @procedure(tools=[shop.pay, wire])
+    def payout(call: Caller, customer: str, cents: int) -> None:
+        call(wire if cents > 1000 else shop.pay, customer, cents)
+
+    engine = rig.open(payout)
+    engine.batch(payout, ROWS[:1])
+    summary = engine.batch(payout, [ROWS[0] | {"cents": 9000}], redo_changed=True)
+    assert (shop.paid, wired, list(summary.blocks)) == ([("a", 900)], [], ["repeat"])
 
 
 def test_a_redo_does_not_pay_again_through_a_child(rig):

@@ -21,6 +21,7 @@ from workflow.features.batches.reading.source import Reading, ignore_option
 from workflow.features.batches.reading.typed_cells import MOMENT, Unfit, options_of, typed
 
 _FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
+_WHOLE_MINUTE = re.compile(r"[0-9]{2}:[0-9]{2}:00")
 
 
 class ArgumentColumns:
@@ -57,9 +58,7 @@ class ArgumentColumns:
                     faults.append(f"{quoted(column)} is empty or missing. Fill it in, or delete the row.")
                 continue
             try:
-                arguments[name] = typed(
-                    self._schema, self._nodes[name], cell, has_decimal_commas=reading.has_semicolons
-                )
+                arguments[name] = self._typed(name, cell, has_decimal_commas=reading.has_semicolons)
             except Unfit as unfit:
                 if otherwise and name in otherwise:
                     arguments[name] = otherwise[name]
@@ -77,6 +76,16 @@ class ArgumentColumns:
     def cells(self, arguments: Any) -> Json:
         """A task's arguments by column. Whatever else a task may have been given has none."""
         return {column_name(name): value for name, value in arguments.items()} if isinstance(arguments, dict) else {}
+
+    def is_comparable(self, column: str, stored: Any) -> bool:
+        """Whether a stored argument reads as itself under its parameter's type, which may have changed since."""
+        try:
+            return stored is None or _by_value(self._typed(self.by_column[column], stored)) == _by_value(stored)
+        except Unfit:
+            return False
+
+    def _typed(self, name: str, cell: Any, *, has_decimal_commas: bool = False) -> Any:
+        return typed(self._schema, self._nodes[name], cell, has_decimal_commas=has_decimal_commas)
 
     def fingerprint(self, arguments: Any, tenant: str | None, context: Json) -> bytes:
         """A hash of a row's values. Ids come from it, so it does not rest on which columns are parameters today."""
@@ -149,7 +158,7 @@ def _is_like(column: str, wanted: str) -> bool:
 
 
 def _by_value(value: Any) -> Any:
-    """One spelling for what the formats spell in several: a number, a truth value, a moment, and nothing."""
+    """One spelling for what the formats spell in several: a number, a truth value, a time, and nothing."""
     if isinstance(value, dict):
         return {name: _by_value(member) for name, member in value.items() if member is not None}
     if isinstance(value, list):
@@ -157,6 +166,8 @@ def _by_value(value: Any) -> Any:
     text = as_text(value)
     if _FRACTION.fullmatch(text):
         return text.rstrip("0").rstrip(".")
+    if _WHOLE_MINUTE.fullmatch(text):
+        return text.removesuffix(":00")
     if MOMENT.fullmatch(text):
         with suppress(ValueError, OverflowError):
             moment = datetime.fromisoformat(text)

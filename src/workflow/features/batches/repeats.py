@@ -156,10 +156,14 @@ class RepeatFinder:
         return next((row for row in alike if not differ_as_dates(row.id[start:], id[start:])), None)
 
     def _columns_shared_with(self, input: Any) -> tuple[str, ...]:
-        """The columns in which rows are compared with an earlier task. It lacks the parameters that are new since."""
+        """The columns in which rows are compared with an earlier task. It lacks the parameters that are new since.
+
+        Nor can a value be compared that today's type would not have stored, such as "yes" for a bool.
+        """
         columns, arguments = tuple(self._rows.sources), self._rows.arguments
-        if arguments and arguments.required:
-            columns = tuple(filter(arguments.cells(input).__contains__, columns))
+        if arguments:
+            cells = arguments.cells(input)
+            columns = tuple(each for each in columns if each in cells and arguments.is_comparable(each, cells[each]))
         if columns not in self._indexed:
             self._indexed.add(columns)
             for (number,) in self._index.execute("SELECT DISTINCT number FROM new").fetchall():

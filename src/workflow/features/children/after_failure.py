@@ -130,11 +130,12 @@ def hold_reworded(state: State, attempt: Attempt, now: Moment, observed: Observe
             return outcomes.denial(state, call, other)
         if other and other.status is not FAILED:
             more = f", and {len(candidates) - 1} more" if len(candidates) > 1 else ""
-            why = (
-                "A child task did not complete, and this may repeat in other words what it had done"
-                if state.failed_children
-                else "After this call failed in its row, the model may have done the same in other words"
-            )
-            message = f"{why} with {call.tool}: operation {other.id} of task {other.task_id}{more}."
+            if state.failed_children:
+                why = "A child task did not complete, and this may repeat in other words what it had done with"
+            elif state.submitted and state.submitted.runner:
+                why = "This row had a side effect that may have taken the place of this call of"
+            else:
+                why = "After this call failed in its row, the model may have done the same in other words with"
+            message = f"{why} {call.tool}: operation {other.id} of task {other.task_id}{more}."
             return Block(BlockReason.REPEAT, message, call, other)
     return None

@@ -10,6 +10,7 @@ A call that asks for one of them again is bound to it, and the ledger then holds
 other arguments. A follow-up's call that may be the same in other words is a lookalike, and a person decides.
 
 A redo also inherits the operations that its row left undone. A call that is bound to one makes its next attempt.
+The redo of a procedure starts nothing unasked until it has come to all that its row did.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -75,29 +76,42 @@ def bind_inherited(planning: Planning, binding: Binding) -> Binding | Question |
     binding = binding._replace(other_keys=other_keys)
     is_spoken_for = tool.scope == "call" and all(each.operation_id in taken for each in same)
     if (is_spoken_for or not same) and (again := _bind_failed(planning, binding, has_acted=bool(any_of_a_redo))):
-        return again
+        return _noting(again, _not_asked_for(state))
     if same:
         return binding._replace(operation_id=same[0].operation_id)
     if any_of_a_redo:
         return binding._replace(operation_id=any_of_a_redo[0].operation_id, stored={"differs": True})
-    if passed_over := _passed_over(planning, binding, candidates):
+    not_asked_for = _not_asked_for(state)
+    failed = (FailedCall(*each).operation_id for each in state.submission.get(REDO, {}).get("failed_calls", ()))
+    # A new key in the place of one of this tool's is that payment with a corrected amount or payee.
+    passed_over = next((each for each in not_asked_for if each.tool == tool.operation), None)
+    if passed_over and binding.operation_id not in failed:
         return binding._replace(operation_id=passed_over.operation_id, stored={"differs": True})
-    return binding
+    return _noting(binding, not_asked_for)
 
 
-def _passed_over(planning: Planning, binding: Binding, candidates: Sequence[Inherited]) -> Inherited | None:
-    """An operation of the row's that the code of a redo has left out, if this call has a new key in its place.
+def _not_asked_for(state: State) -> list[Inherited]:
+    """The row's operations that the code of a redo has not reached. A model keeps to no order, so it has none.
 
-    Code makes its calls in one order. So such a call is that payment with a corrected amount or payee, and no other.
+    Code may have made them on a path that it now leaves, as when it paid another way after an error.
     """
-    state = planning.state
     if not (state.submitted and state.submitted.runner):
-        return None
-    failed = (FailedCall(*each) for each in state.submission.get(REDO, {}).get("failed_calls", ()))
-    if any(each.operation_id == binding.operation_id for each in failed):
-        return None
+        return []
+    made = set(made_before(state.submission))
     asked = {call.operation_id for call in state.calls.values() if call.plan and not call.plan.differs}
-    return next((each for each in candidates if each.maker is None and each.operation_id not in asked), None)
+    # A call beside this one may not be bound yet, and a `set` is never bound to the row's operation.
+    unbound = {(call.recorded_as, call.arguments) for call in state.calls.values() if call.operation_id not in made}
+    return [
+        each
+        for each in inherited_by(state)
+        if not (each.operation_id in asked or (each.tool, each.arguments) in unbound)
+    ]
+
+
+def _noting(binding: Binding, not_asked_for: Sequence[Inherited]) -> Binding:
+    """The binding, with a note that has a person asked whether its call repeats one of these."""
+    ids = [each.operation_id for each in not_asked_for]
+    return binding._replace(stored={"resembles": ids}) if ids else binding
 
 
 def _bind_failed(planning: Planning, binding: Binding, *, has_acted: bool) -> Binding | None:
