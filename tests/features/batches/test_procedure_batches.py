@@ -295,6 +295,27 @@ def test_a_redo_asks_before_a_corrected_row_is_paid_with_another_tool(rig):
     assert (shop.paid, wired, list(summary.blocks)) == ([("a", 900)], [], ["repeat"])
 
 
+@pytest.mark.parametrize("pay_options", [{"scope": "call"}, {"scope": "task"}, *({"key": key} for key in KEYS)])
+def test_a_redo_asks_before_a_refused_correction_is_paid_another_way(rig, pay_options):
+    shop, wired = Payouts(rig, pay_options=pay_options), []
+
+    @tool(key="customer")
+    def wire(customer: str, cents: int) -> None:
+        wired.append(cents)
+
+    @procedure(tools=[shop.pay, wire])
+    def payout(call: Caller, customer: str, cents: int) -> None:
+        try:
+            call(shop.pay, customer, cents)
+        except ToolError:
+            call(wire, customer, cents)
+
+    engine = rig.open(payout)
+    engine.batch(payout, ROWS[:1])
+    summary = engine.batch(payout, [ROWS[0] | {"cents": 901}], redo_changed=True)
+    assert (shop.paid, wired, list(summary.blocks)) == ([("a", 900)], [], ["repeat"])
+
+
 def test_a_redo_does_not_pay_again_through_a_child(rig):
     shop = Payouts(rig)
 

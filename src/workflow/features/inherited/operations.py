@@ -98,7 +98,9 @@ def _not_asked_for(state: State) -> list[Inherited]:
     if not (state.submitted and state.submitted.runner):
         return []
     made = set(made_before(state.submission))
-    asked = {call.operation_id for call in state.calls.values() if call.plan and not call.plan.differs}
+    # A call that was refused, as for a corrected amount, has the code go on as if its operation had not been made.
+    standing = (call for call in state.calls.values() if call.has_succeeded or not call.output)
+    asked = {call.operation_id for call in standing if call.plan and not call.plan.differs}
     # A call beside this one may not be bound yet, and a `set` is never bound to the row's operation.
     unbound = {(call.recorded_as, call.arguments) for call in state.calls.values() if call.operation_id not in made}
     return [
