@@ -50,6 +50,21 @@ def check_validates_once(tool: Tool, text: str) -> None:
         )
 
 
+def check_keeps_none(tool: Tool, arguments: Mapping[str, Any], text: str) -> None:
+    """Raises InputError for a None that would arrive as a default, since a stored null stands for one."""
+    if not (names := sorted(name for name in tool.optional_names if arguments.get(name, ...) is None)):
+        return
+    try:
+        parsed = tool.parse(text)
+    except ValueError:
+        return  # the call is refused in any case
+    if replaced := [name for name in names if parsed.get(name) is not None]:
+        raise InputError(
+            f"{tool.name} would get its default for {replaced[0]} in place of None. Leave that argument out, or give "
+            "the parameter no default but None."
+        )
+
+
 def _plain(value: Any) -> Any:
     """A value's JSON form. A model's own dump would hide secrets, drop excluded fields and add computed ones."""
     if isinstance(value, Enum):

@@ -264,6 +264,10 @@ class Tool(Generic[P, R]):
     def parameter_names(self) -> Sequence[str]:
         return self._parameters.names
 
+    @property
+    def optional_names(self) -> frozenset[str]:
+        return self._parameters.optional
+
     def _declare_guards(self, declared: ToolOptions) -> None:
         self.authorize = declared.get("authorize")
         if self.authorize is not None:

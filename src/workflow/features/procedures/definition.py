@@ -15,7 +15,7 @@ from workflow.common.errors import DefinitionError, InputError
 from workflow.common.text import Json, dumps, loads
 from workflow.definition import options
 from workflow.definition.agent import Agent, ChildResult
-from workflow.definition.arguments import arguments_json
+from workflow.definition.arguments import arguments_json, check_keeps_none
 from workflow.definition.parameters import as_written, innermost, open_parameters
 from workflow.definition.reading import decode
 from workflow.definition.tool import Tool
@@ -65,7 +65,10 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
             sensitive = options.names("sensitive", given.pop("sensitive", ()))
         Agent.__init__(self, **given)
         # Its parameters are read as a tool's are, so that they are validated, and masked, in the same way.
-        self.parameters: Tool = self.as_tool()
+        try:
+            self.parameters: Tool = self.as_tool()
+        except DefinitionError as error:
+            raise DefinitionError(f"Procedure {self.name!r}: {str(error).partition(': ')[2]}") from None
         self.sensitive = self.parameters.sensitive.union(sensitive)
         with options.defining(f"Procedure {self.name!r}"):
             if self.hosted_tools:
@@ -125,6 +128,8 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
             raise InputError(
                 f"The arguments do not fit {self.name}: {error}. Give an object with its parameters ({names})."
             ) from None
+        if not isinstance(input, str):
+            check_keeps_none(self.parameters, input, text)
         stored: Json = self._with_every_digit(text) if isinstance(input, str) else loads(text)
         return stored
 
@@ -156,6 +161,8 @@ def _check_function(function: Callable[..., Any]) -> None:
     if any(map(inspect.isgeneratorfunction, forms)):
         raise DefinitionError("a generator does nothing until it is read. Return the answer in place of yielding it.")
     first = next(iter(open_parameters(function)), None)
+    if first is not None and first.name == "self":
+        raise DefinitionError("it is a method with no instance. Declare it with one: procedure(shop.method, ...).")
     if first is None or first.kind > first.POSITIONAL_OR_KEYWORD or not _is_caller(first):
         raise DefinitionError("its first parameter is not the caller. Begin with `call: Caller`, on a plain function.")
 

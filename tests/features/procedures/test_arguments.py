@@ -1,0 +1,35 @@
+"""How a procedure's own parameters are declared and given."""
+
+import pytest
+
+from workflow import Caller, DefinitionError, InputError, procedure
+
+
+def test_none_is_refused_where_it_would_arrive_as_a_default(sqlite_rig):
+    @procedure
+    def bill(call: Caller, fee: int | None = 5, note: str | None = None) -> int | None:
+        return fee
+
+    engine = sqlite_rig.open(bill)
+    with pytest.raises(InputError, match="its default for fee in place of None"):
+        engine.run(bill, {"fee": None})
+    assert engine.run(bill, {"note": None}).answer == 5
+
+
+def test_a_refused_parameter_is_named_as_the_procedures():
+    def tag(call: Caller, labels: dict[str, str]) -> None: ...
+
+    with pytest.raises(DefinitionError, match=r"^Procedure 'tag': field 'labels' is an open map"):
+        procedure(tag)
+
+
+def test_a_method_is_declared_with_its_instance(sqlite_rig):
+    class Shop:
+        name = "north"
+
+        def greet(self, call: Caller, customer: str) -> str:
+            return f"{self.name} {customer}"
+
+    with pytest.raises(DefinitionError, match=r"procedure\(shop.method"):
+        procedure(Shop.greet)
+    assert sqlite_rig.open(procedure(Shop().greet)).run("greet", {"customer": "c1"}).answer == "north c1"
