@@ -95,6 +95,7 @@ RULES = Rules(
         consent.hold_lookalike,
         inherited.hold_reworded,
         after_failure.hold_reworded,
+        child_rules.hold_second_child,
         resends.hold_unsafe_resend,
         consent.ask_approval,
         careful.doubt_first,

@@ -415,6 +415,7 @@ class ChildEnded(CallStep):
     hosted_needs_approval: bool = False  # one that did not complete could write on an MCP server
     tool_errors: int = 0
     failed_calls: Sequence[Sequence[Any]] | None = None  # its `State.failed_calls`, for its caller to ask for again
+    acted_on_error: bool = False  # its code, or code below it, made a side effect after a call's error
 
 
 @_step

@@ -428,7 +428,7 @@ def _validation(state: State, step: steps.Validation) -> None:
 
 
 def _failed(state: State, step: steps.Failed) -> None:
-    state.failures = (*state.failures, step)
+    state.failures, state.ending = (*state.failures, step), None
     state.ended_by_tool |= step.ends_task
 
 
@@ -466,8 +466,10 @@ def _retry(state: State, step: steps.Decided) -> None:
         history.items, history.start = untied_as_in_version_1(history.items), 0
     elif step.by_code and state.last_api_code == "context_length_exceeded":
         history.truncate = True
-    state.ending = state.started_at = None
-    state.ended_by_tool = False
+    state.started_at = None
+    # Code may catch a tool's `EndTask` if it is given one, so only the task's failure lifts that.
+    if not (state.runner and state.ending):
+        state.ending, state.ended_by_tool = None, False
     if not state.open_calls:
         state.calls_before = len(state.calls)
     state.turns_before, state.tokens_before = state.turn, state.input_tokens + state.output_tokens

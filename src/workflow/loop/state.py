@@ -109,6 +109,11 @@ class Call:
         return isinstance(self.output, steps.FunctionCallOutput) and self.output.status is not steps.OutputStatus.ERROR
 
     @property
+    def may_have_acted(self) -> bool:
+        """Whether it is a side effect that is done, or a child that has started."""
+        return self.operation_id is not None and (self.is_known_done or (self.is_child and self.attempt > 0))
+
+    @property
     def is_replayed(self) -> bool:
         return isinstance(self.output, steps.FunctionCallOutput) and self.output.status is steps.OutputStatus.REPLAYED
 
@@ -244,6 +249,16 @@ class State:
         """The outputs of the calls since the latest retry that found none open, or else of all of them."""
         outputs = [call.output for call in self.calls.values()][self.calls_before :]
         return [output for output in outputs if isinstance(output, steps.FunctionCallOutput)]
+
+    @property
+    def has_acted_on_an_error(self) -> bool:
+        """Whether its code, or that of a task below it, made a side effect after it was given a call's error."""
+        calls = self.calls.values()
+        if any(call.child_ended and call.child_ended.acted_on_error for call in calls):
+            return True
+        errors = [call.output.seq for call in calls if self.runner and call.output and not call.has_succeeded]
+        first = min(errors, default=self.seq)
+        return any(call.step.seq > first and call.may_have_acted for call in calls)
 
     @property
     def is_collectable(self) -> bool:

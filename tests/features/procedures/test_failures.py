@@ -1,9 +1,13 @@
 """Errors, exceptions, and what a retry makes anew."""
 
+import threading
+from dataclasses import dataclass
+
 import pytest
 
 from tests.support.rig import codes
-from workflow import DecisionRefused, EndTask, ToolError
+from workflow import DecisionRefused, EndTask, ToolError, procedure, tool
+from workflow.testing import call as model_call
 
 C1 = {"customer": "c1", "cents": 900}
 ALL_THREE = ["charge c1", "provision c1", "welcome c1"]
@@ -166,3 +170,92 @@ def test_its_deadline_counts_from_its_first_call(run, shop, sqlite_rig):
     engine, task = run(job, *tools, deadline=60)
     assert (task.error.code, shop.done) == ("DEADLINE_EXCEEDED", ["charge c1"])
     assert (again(engine).status, shop.done) == ("completed", ["charge c1", "welcome c1"])
+
+
+def test_a_retry_of_a_block_does_not_hand_a_tools_end_task_to_the_function(run, shop):
+    tools, both = shop.tools(), threading.Barrier(2, timeout=10)
+
+    @tool(key="error")
+    def fail(error: str) -> None:
+        both.wait()
+        raise EndTask("FULL", "No") if error == "end" else ConnectionError()
+
+    def job(call):
+        call(shop.charge, customer="c1")
+        call.all(call.of(fail, error="end"), call.of(fail, error="lost"), return_errors=True)
+        call(shop.welcome, customer="c1")
+
+    engine, _ = run(job, *tools, fail)
+    engine.resolve(again(engine).blocked.operation_id, applied={})
+    assert engine.wait("job").error.code == "FULL"
+    engine.resume()
+    assert shop.done == ["charge c1", "refund c1"]
+
+
+def test_a_retry_makes_anew_each_call_whose_error_is_in_a_group(run, shop):
+    tools, shop.errors = shop.tools()[:3], {"charge": [full()], "welcome": [full()]}
+
+    def job(call):
+        results = call.all(*(call.of(each, customer="c1") for each in tools), return_errors=True)
+        if errors := [each for each in results if isinstance(each, ToolError)]:
+            raise ExceptionGroup("Some failed", errors)
+
+    engine, task = run(job, *tools)
+    assert (task.status, again(engine).status, sorted(shop.done)) == ("failed", "completed", ALL_THREE)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("fails_at", ["provision", "welcome"])
+def test_a_person_is_asked_before_a_child_that_has_acted_on_an_error_is_started_anew(run, shop, depth, fails_at):
+    tools = [shop.tool(name, scope="task") for name in ("charge", "provision", "pay_back", "welcome")]
+    shop.errors = {"provision": [full()], fails_at: [full()]}
+
+    @procedure(tools=tools)
+    def onboard(call):
+        call(shop.charge, customer="c1")
+        try:
+            call(shop.provision, customer="c1")
+        except ToolError:
+            call(shop.pay_back, customer="c1")
+            if fails_at == "provision":
+                raise
+        call(shop.welcome, customer="c1")
+
+    inner = onboard.as_tool()
+    child = inner if depth == 1 else procedure(lambda call: call(inner), tools=[inner], name="outer").as_tool()
+    engine, task = run(lambda call: call(child), child)
+    assert (task.status, again(engine).blocked.reason) == ("failed", "approval")
+    engine.deny("job")
+    assert (engine.wait("job").error.code, shop.done) == ("APPROVAL_DENIED", ["charge c1", "pay_back c1"])
+    engine.approve(again(engine).id)
+    assert (engine.wait("job").status, shop.done[2:], engine.verify()) == ("completed", ALL_THREE[1:], [])
+
+
+def test_a_model_does_not_start_such_a_child_anew_unasked(sqlite_rig, shop):
+    tools, shop.errors["provision"] = [*shop.tools(), shop.tool("pay_back")], [full()]
+
+    @procedure(tools=tools)
+    def onboard(call, customer: str):
+        call(shop.charge, customer=customer)
+        try:
+            call(shop.provision, customer=customer)
+        except ToolError:
+            call(shop.pay_back, customer=customer)
+            raise
+
+    task = sqlite_rig.run([onboard.as_tool()], *(model_call("onboard", customer=each) for each in ("c1", "c2", "c1")))
+    assert (codes(task), task.blocked.reason) == (["CHILD_FAILED", "ok", None], "approval")
+    assert "provision c1" not in shop.done
+
+
+def test_an_exception_that_cannot_be_changed_fails_the_task(run, monkeypatch):
+    monkeypatch.setattr("workflow.features.procedures.runner.MAX_SECONDS_BETWEEN_CALLS", 10)
+
+    @dataclass(frozen=True)
+    class Refusal(Exception):
+        reason: str
+
+    def job(call):
+        raise Refusal("No")
+
+    assert run(job)[1].error.message.endswith("Refusal: No")

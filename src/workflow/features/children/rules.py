@@ -72,6 +72,26 @@ def mark_child(planning: Planning, binding: Binding) -> Binding | None:
     return binding._replace(stored={**binding.stored, "child": True}) if planning.tool.child else None
 
 
+def hold_second_child(state: State, attempt: Attempt, now: Moment, observed: Observed) -> Block | None:
+    """A call rule, which asks a person before a child is started again whose code had acted on an error.
+
+    The new child would be given the first one's effects as standing, though the first may have reversed them.
+    """
+    call = attempt.call
+    if not (attempt.tool.is_child and state.failed_children) or call.step.undoes or call.consent is Consent.APPROVED:
+        return None
+    for first in state.calls.values():
+        ended = first.child_ended
+        is_in_doubt = ended and ended.acted_on_error and ended.seq < call.step.seq and not first.has_succeeded
+        if ended and is_in_doubt and (first.tool, first.values) == (call.tool, call.values):
+            message = (
+                f"The child task {ended.child} had these arguments, and did not complete. It made a side effect after "
+                "an error, which may have reversed or replaced another. A new child would not know of that."
+            )
+            return Block(BlockReason.APPROVAL, message, call)
+    return None
+
+
 def start_instead(state: State, attempt: Attempt, now: Moment, observed: Observed) -> CallAction | None:
     if not attempt.tool.is_child or attempt.call.step.undoes:
         return None

@@ -97,6 +97,7 @@ async def collect_child(task: ClaimedTask, action: CollectChild) -> AsyncIterato
         failed_children=below or None,
         hosted_needs_approval=is_unsure,
         ruled_on=sorted(child.rulings_on_children()) or None,
+        acted_on_error=child.has_acted_on_an_error,
         content=dumps([asdict(each) for each in Task.of(child).tool_errors]),
     )
     yield Write([ended])

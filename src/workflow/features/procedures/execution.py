@@ -20,6 +20,7 @@ from workflow.definition.tool import Tool, direct_calls
 from workflow.features.procedures.caller import Caller, CallOf
 from workflow.features.procedures.definition import Procedure
 from workflow.features.procedures.failures import Raised, failure_for, standing_calls
+from workflow.features.procedures.results import differ, why_altered
 from workflow.ledger import envelope
 from workflow.ledger.results import result_json
 from workflow.ledger.waits import Pending, Sleep, error_from
@@ -74,6 +75,11 @@ class Execution:
         except BaseException as error:
             self._warn_if_suspended()
             end = self._ending(failure_for(error, self._procedure.name, self._raised, self._standing))
+            if isinstance(end, Misfit) and isinstance(error, ResultWithheld):
+                end = Misfit(
+                    f"{self._procedure.name} was given a result that is now gone, so it cannot reach its later calls. "
+                    "Have it catch ResultWithheld and make those calls as before, or cancel the task."
+                )
         finally:
             direct_calls.check = None
         if not self._is_over:
@@ -82,10 +88,16 @@ class Execution:
 
     def _run_function(self) -> End:
         procedure = self._procedure
+        parameters, stored = procedure.parameters, dumps(self._state.submission["input"])
         try:
-            arguments = procedure.parameters.parse(dumps(self._state.submission["input"]))
+            arguments = parameters.parse(stored)
         except ValueError as error:
             return Misfit(f"The stored arguments no longer fit {procedure.name}: {error}. Restore its parameters.")
+        if not self._standing and differ(parameters, arguments, parameters.parse(stored)):
+            return self._failure(
+                "has an argument that differs each time it is read, as a default id or time does, so it could not "
+                "go on after a crash. Give that value in a new task's arguments, or take it from a read tool."
+            )
         answer = procedure.function(Caller(self._state, self._make), **arguments)
         self._warn_if_suspended()
         text, left_out = result_json(answer)
@@ -215,6 +227,9 @@ class Execution:
             raise ResultWithheld(f"{call.tool}: {why}", "See:", Command("show", [self._state.task_id]))
         data = envelope.data_of(output.content or "")
         if tool.child is None:
+            if why := why_altered(tool, data):
+                problem = f"cannot be given the result of {tool.name}, since {why}. Change its return type, and retry."
+                self._stop(self._failure(problem))
             return tool.typed_result(data)
         result = loads(data)
         return result | {"answer": tool.child.typed_answer(result["answer"])}

@@ -12,7 +12,7 @@ from workflow.common.threads import trace_of
 from workflow.log import steps
 from workflow.loop.state import Call, State
 
-_NOT_ANEW = "(A retry does not call {tool} again, since {later} has acted on that error. Submit a new task.)"
+_NOT_ANEW = "(A retry does not call {tool} again, since {later} has acted on that error. Finish it by hand.)"
 
 
 class Raised(NamedTuple):
@@ -47,13 +47,15 @@ def failure_for(error: BaseException, name: str, raised: Sequence[Raised], calls
     else:
         said = traceback.format_exception_only(error)[0].strip()
         code, message = Failure.PROCEDURE_FAILED, f"{name} raised {said}"
-    set_aside = None
-    if cause := next((each for link in _chain(error) for each in raised if each.error is link), None):
+    anew: dict[str, None] = {}
+    note = ""
+    for cause in _causes(error, {id(each.error): each for each in raised}):
         later = [call for place, call in calls.items() if place > cause.place]
-        if acted := next(filter(_may_have_acted, later), None):
-            message = f"{message} {_NOT_ANEW.format(tool=cause.calls[0].tool, later=acted.tool)}"
+        if acted := next((call for call in later if call.may_have_acted), None):
+            note = _NOT_ANEW.format(tool=cause.calls[0].tool, later=acted.tool)
         else:
-            set_aside = [call.call_id for call in (*cause.calls, *later)]
+            anew |= dict.fromkeys(call.call_id for call in (*cause.calls, *later))
+    message, set_aside = f"{message} {note}" if note else message, list(anew) or None
     ends_task = isinstance(error, EndTask)
     return steps.Failed(
         code=code, message=brief(message), trace=_trace_in_app(error), set_aside=set_aside, ends_task=ends_task
@@ -67,12 +69,23 @@ def _trace_in_app(error: BaseException) -> str:
         for frame, line in reversed(frames):
             if frame.f_globals.get("__package__") != __package__:
                 kept = TracebackType(kept, frame, -1, line)
-        link.__traceback__ = kept
+        link.with_traceback(kept)  # a frozen dataclass refuses an assignment
     return trace_of(error)
 
 
-def _may_have_acted(call: Call) -> bool:
-    return call.operation_id is not None and (call.is_known_done or (call.is_child and call.attempt > 0))
+def _causes(error: BaseException, raised: Mapping[int, Raised]) -> Iterator[Raised]:
+    """The latest of the given errors that led to the exception, or to each member of a group. They are by `id`."""
+    waiting, seen = [error], set[int]()
+    while waiting:
+        for link in _chain(waiting.pop()):
+            if id(link) in seen:
+                break
+            seen.add(id(link))
+            if cause := raised.get(id(link)):
+                yield cause
+                break
+            if isinstance(link, BaseExceptionGroup):
+                waiting += link.exceptions
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
