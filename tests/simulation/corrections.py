@@ -1,9 +1,9 @@
 """A batch's rows are stored, corrected and run again, and the check that what was withdrawn does nothing."""
 
 from tests.simulation.checks import check
-from tests.simulation.drawing import IN_A_PROCESS, a_plan, a_tenant, move, sometimes
+from tests.simulation.drawing import IN_A_PROCESS, a_plan, a_tenant, as_procedure, move, sometimes
 from tests.simulation.moves import _run_batch, batch
-from tests.simulation.plans import message
+from tests.simulation.plans import message_in, row_of
 
 
 @move(
@@ -12,9 +12,10 @@ from tests.simulation.plans import message
     name=lambda draw: f"b{len(draw.story) + 1}",
     plans=lambda draw: [a_plan(draw) for _ in range(draw.randint(2, 3))],
     tenant=a_tenant,
+    procedure=as_procedure,
 )
-def store_rows(sim, name, plans, tenant="acme"):
-    return batch(sim, name, plans, tenant, submit_only=True)
+def store_rows(sim, name, plans, tenant="acme", procedure=False):
+    return batch(sim, name, plans, tenant, submit_only=True, procedure=procedure)
 
 
 def _a_batch_with_rows_to_run(draw):
@@ -35,7 +36,7 @@ def correct_row(sim, name, place, plan=None, submit_only=False, **how):
     if place >= len(before):
         return "no such row"
     row = before[place]
-    changed = [] if plan is None else [row | {"input": message(row["id"], row["tenant"], plan)}]
+    changed = [] if plan is None else [row_of(row["id"], row["tenant"], plan, procedure="message" in row)]
     rows = [*before[:place], *changed, *before[place + 1 :]]
     if not any(each["id"] in sim.tasks for each in rows):
         return "it would be another file"
@@ -48,19 +49,19 @@ def correct_row(sim, name, place, plan=None, submit_only=False, **how):
         sim.batches[name] = before
         return outcome
 
-    inputs = [each["input"] for each in rows]
+    inputs = [message_in(each) for each in rows]
     sim.withdrawn[name] = {id: input for id, input in unstarted.items() if input not in inputs}
     for task in sim.operator.list(batch=name, code="row_withdrawn"):
-        if task.input in inputs:
+        if message_in(task.input) in inputs:
             sim.fail("selection", "a row of the file is held", task.id)
     return outcome
 
 
 def _unstarted(sim, name):
-    """The input of each of the batch's rows that has stored no request, by its task's id."""
-    started = {row["task_id"] for row in sim.view("steps") if row["kind"] == "request"}
+    """The input of each of the batch's rows that has stored no request or call, by its task's id."""
+    started = {row["task_id"] for row in sim.view("steps") if row["kind"] in ("request", "function_call")}
     tasks = sim.operator.list(batch=name, status=["queued", "running", "blocked"])
-    return {task.id: task.input for task in tasks if task.role is None and task.id not in started}
+    return {task.id: message_in(task.input) for task in tasks if task.role is None and task.id not in started}
 
 
 @check
@@ -70,7 +71,7 @@ def withdrawn_row_acted(sim):
         for id, input in withdrawn.items():
             family = sim.with_children(id)
             made = [each for each in sim.world.effects if each.task_id in family and each.made_at > sim.move_began_at]
-            if made and not (any(row["input"] == input for row in sim.batches[name]) or _was_retried(sim, id)):
+            if made and not (any(message_in(row) == input for row in sim.batches[name]) or _was_retried(sim, id)):
                 yield made[0].tool, f"{id} made {made[0]}"
 
 

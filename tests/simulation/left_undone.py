@@ -3,7 +3,7 @@
 import json
 
 from tests.simulation.checks import check
-from tests.simulation.drawing import IN_A_PROCESS, a_plan, move
+from tests.simulation.drawing import IN_A_PROCESS, a_plan, as_procedure, move
 from tests.simulation.moves import _run_batch, batch
 
 _ALWAYS = ("TOOL_EXECUTION_FAILED", "CAP_EXCEEDED")
@@ -21,6 +21,7 @@ def turn_away_next(sim):
     starts_work=True,
     name=lambda draw: f"b{len(draw.story) + 1}",
     plans=lambda draw: [a_plan(draw) for _ in range(draw.randint(1, 2))],
+    procedure=as_procedure,
     **IN_A_PROCESS,
 )
 def batch_turned_away(sim, name, plans, **how):

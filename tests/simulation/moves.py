@@ -17,7 +17,7 @@ from tests.simulation.drawing import (
     sometimes,
 )
 from tests.simulation.finishing import finish_all
-from tests.simulation.plans import Call, call_for, message, submission_of
+from tests.simulation.plans import Call, call_for, row_of, submission_of
 from tests.simulation.procedures import CODE_CHANGES
 from tests.simulation.selections import check_cancelled, check_erased
 from tests.simulation.simulation import FINISHED
@@ -114,13 +114,12 @@ def _check_carried_on(sim, process, method, tasks):
     plans=lambda draw: [a_plan(draw) for _ in range(draw.randint(1, 2))],
     tenant=a_tenant,
     submit_only=sometimes(0.3),
+    procedure=as_procedure,
     **IN_A_PROCESS,
 )
-def batch(sim, name, plans, tenant="acme", submit_only=False, **how):
+def batch(sim, name, plans, tenant="acme", submit_only=False, procedure=False, **how):
     ids = [f"{name}-{number}" for number in range(1, len(plans) + 1)]
-    sim.batches[name] = [
-        {"id": id, "input": message(id, tenant, plan), "tenant": tenant} for id, plan in zip(ids, plans, strict=True)
-    ]
+    sim.batches[name] = [row_of(id, tenant, plan, procedure=procedure) for id, plan in zip(ids, plans, strict=True)]
     return _run_batch(sim, name, {"submit_only": submit_only}, how)
 
 
@@ -132,9 +131,11 @@ def redo(sim, row, **how):
 
 
 def _run_batch(sim, name, options, how):
+    agent = "booking" if "message" in sim.batches[name][0] else "desk"
+
     def action(process):
         try:
-            summary = process.engine.batch("desk", sim.batches[name], name=name, concurrency=1, **options)
+            summary = process.engine.batch(agent, sim.batches[name], name=name, concurrency=1, **options)
         except InputError as error:
             return f"refused: {error}"
         return ", ".join(f"{count} {status}" for status, count in summary.counts.items() if count)

@@ -28,6 +28,16 @@ def submission_of(id, tenant, plan, thread=None, *, procedure=False):
     return {"agent": "desk", "input": message(id, tenant, plan), "tenant": tenant, "thread": thread}
 
 
+def row_of(id, tenant, plan, *, procedure=False):
+    """A row of a batch. A procedure's columns are its arguments."""
+    return {"id": id, "message" if procedure else "input": message(id, tenant, plan), "tenant": tenant}
+
+
+def message_in(given):
+    """That of a row, or of a task's input."""
+    return given if isinstance(given, str) else given.get("message") or given["input"]
+
+
 def group_of(step):
     """The kind of group that the step is, or None."""
     return next((kind for kind in GROUPS if kind in step), None) if isinstance(step, dict) else None

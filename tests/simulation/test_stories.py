@@ -12,6 +12,8 @@ from tests.simulation.stories import play, play_seed
 from tests.simulation.world import World
 from workflow.features.batches import withdrawing
 from workflow.features.caps.checking import Claim
+from workflow.features.procedures import failures
+from workflow.features.procedures.execution import Execution
 from workflow.ledger.operation import Grounds
 from workflow.loop import calls
 
@@ -147,3 +149,49 @@ def test_corrected_rows_and_transactions_are_played_and_a_row_that_is_not_held_i
     assert playback.outcomes[1:5] == ["2 queued", "2 queued", "rolled back", "committed"]
     monkeypatch.setattr(withdrawing, "hold", lambda store, ids: set(ids))
     assert "withdrawn_row_acted: hold_seat" in play(environment, story).failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
+def test_a_procedure_that_counts_on_what_it_took_back_would_be_caught(environment, monkeypatch):
+    story = [
+        {"move": "run", "id": "t", "plan": [{"compensate": ["hold_seat A", "refuse"]}], "procedure": True},
+        {"move": "retry", "task": "t"},
+        {"move": "finish"},
+    ]
+    assert not play(environment, story).failures
+    monkeypatch.setattr(failures, "_may_have_acted", lambda call: False)
+    assert "untrue_answer: it had taken the effect back" in play(environment, story).failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
+def test_a_changed_function_that_is_given_another_calls_result_would_be_caught(environment, monkeypatch):
+    story = [
+        {"move": "deploy", "change": "change_function"},
+        {"move": "run", "id": "t", "plan": ["hold_seat A", "charge A 500"], "procedure": True},
+        {"move": "deploy_function", "change": "turn_function"},
+        {"move": "finish"},
+    ]
+    assert not play(environment, story).failures
+    monkeypatch.setattr(Execution, "_compare", lambda *_: None)
+    assert "untrue_to_a_procedure: charge succeeded" in play(environment, story).failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite", "postgres"], indirect=True)
+def test_a_procedure_that_changed_code_blocked_goes_on_once_that_is_restored(environment):
+    story = [
+        {"move": "run", "id": "t", "plan": [{"errand": ["send_mail"]}, "charge A 500"], "procedure": True},
+        {"move": "work"},
+        {"move": "deploy_function", "change": "change_function"},
+        {"move": "approve", "task": "t", "cents": 70},
+        {"move": "approve", "task": "t"},
+        {"move": "resume", "task": "t"},
+        {"move": "deploy_function", "change": "turn_function"},
+        {"move": "resume", "task": "t"},
+    ]
+    playback = play(environment, story)
+    assert not playback.failures, playback.describe(next(iter(playback.failures)))
+    outcomes = [each.split(":")[0] for each in playback.outcomes[3:]]
+    assert outcomes == ["refused", "done", "blocked", "deployed", "completed"]
