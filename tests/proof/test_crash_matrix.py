@@ -7,7 +7,18 @@ import pytest
 
 from tests.proof.logs import check_steps, of_kind
 from tests.proof.world import DAY, EFFECTS, SETTLE, TIMEOUT, WINDOW, Ledger, tools
-from workflow import Agent, InvalidAnswer, NotApplied, Operator, ToolContext, tool
+from workflow import (
+    Agent,
+    Caller,
+    EndTask,
+    InvalidAnswer,
+    NotApplied,
+    Operator,
+    ToolContext,
+    ToolError,
+    procedure,
+    tool,
+)
 from workflow.testing import (
     Point,
     SettableClock,
@@ -24,6 +35,7 @@ pytestmark = pytest.mark.timeout(600)  # each test is dozens of runs
 slow = pytest.mark.slow
 # Every other test here is local and plain. The databases alternate, so each history and each delivery meets both.
 PAIRINGS = list(product(("local", "chain", "conversation"), ("plain", "stream", "background")))[1:]
+STEPS = ("charge", "provision", "mail")
 
 
 def on(database):
@@ -45,10 +57,10 @@ class Matrix:
         self.entered.clear()
         self.ledger.sent.clear()
 
-    def receipts(self, name):
+    def receipts(self, name, order="42"):
         if name == "transactional":
-            return [f"{order} by {call_id}" for order, call_id in self.log.query("SELECT * FROM postings")]
-        return [entry.receipt for entry in self.ledger.effects(name, "42", ever=True)]
+            return [f"{each} by {id}" for each, id in self.log.query("SELECT * FROM postings") if each == order]
+        return [entry.receipt for entry in self.ledger.effects(name, order, ever=True)]
 
     def run(self, agent, script, check, **options):
         def check_all(outcome):
@@ -64,6 +76,25 @@ class Matrix:
         agent = Agent("shop", tools=[self.tools[name]], **agent_options)
         script = [[reasoning(), call(name, order="42")], lambda turn: say(turn.outputs[0]["data"])]
         return self.run(agent, script, lambda outcome: self.check_effect(outcome, name), twice=twice, downtime=downtime)
+
+    def run_procedure(self, function, check, script=None, input="{}", **options):
+        def check_all(outcome):
+            for (id,) in self.log.query("SELECT id FROM workflow_tasks"):
+                check_steps(self.log.steps(id))
+            assert (self.auditor.verify(), outcome.server.rejections) == ([], [])
+            assert script or not outcome.server.requests
+            check(outcome)
+
+        options |= {"reset": self.reset, "database": self.log.emptied, "clock": self.clock}
+        outcomes = crash_everywhere(function, input, script, check_all, **options)
+        assert {"before commit", "after commit"} <= names(outcomes)
+        return outcomes
+
+    def check_steps_done(self, outcome, effects=("reconciled_write",) * 3):
+        """Each of the three steps took effect once, and the answer has their receipts."""
+        assert outcome.task.status == "completed"
+        for name, step, result in zip(effects, STEPS, outcome.task.answer, strict=True):
+            assert [result] == ([f"{step} is open"] if name == "read" else self.receipts(name, step))
 
     def check_effect(self, outcome, name):
         task, receipts = outcome.task, self.receipts(name)
@@ -330,3 +361,151 @@ def test_a_lost_request_that_could_have_run_an_mcp_write_waits_for_an_operator(m
 
     matrix.run(Agent("shop", tools=[server]), script, check, on_blocked=operate)
     assert verdicts == {True, False}
+
+
+def in_three_steps(first, second, third):
+    @procedure(tools={first, second, third})
+    def onboard(call: Caller) -> list[str]:
+        return [call(each, order=step) for each, step in zip((first, second, third), STEPS, strict=True)]
+
+    return onboard
+
+
+@slow
+@pytest.mark.parametrize(
+    "effects",
+    [("idempotent", "transactional", "reconciled_write"), ("read", "blind_write", "idempotent")],
+    ids="-".join,
+)
+def test_a_procedure_makes_each_effect_once_after_a_crash_anywhere_and_another_during_recovery(matrix, effects):
+    def resolve(engine, outcome):
+        blocked = outcome.task.blocked
+        assert (blocked.tool, blocked.reason) == ("blind_write", "outcome_unknown")
+        matrix.clock.advance(TIMEOUT + SETTLE)
+        found = matrix.receipts("blind_write", blocked.arguments["order"])
+        verdict = {"applied": found[0]} if found else {"not_applied": True}
+        engine.resolve(blocked.operation_id, attempt=blocked.attempt, by="test", **verdict)
+        verdicts.update(verdict)
+
+    def check(outcome):
+        matrix.check_steps_done(outcome, effects)
+        assert len(matrix.entered) <= len(of_kind(matrix.log.steps(outcome.task.id), "tool_started"))
+
+    verdicts, onboard = set(), in_three_steps(*(matrix.tools[each] for each in effects))
+    outcomes = matrix.run_procedure(onboard, check, twice=True, on_blocked=resolve)
+    assert {f"{side} the tool {each}" for side in ("before", "after") for each in effects} <= names(outcomes)
+    assert any(len(outcome.crashes) == 2 for outcome in outcomes)
+    assert verdicts == ({"applied", "not_applied"} if "blind_write" in effects else set())
+
+
+@slow
+@on("postgres")
+def test_writes_that_a_procedure_makes_side_by_side_survive_a_crash_anywhere(matrix):
+    write = matrix.tools["reconciled_write"]
+
+    @procedure(tools=[write])
+    def onboard(call: Caller) -> list[str]:
+        return list(call.all(*(call.of(write, order=step) for step in STEPS)))
+
+    matrix.run_procedure(onboard, matrix.check_steps_done)
+
+
+def like_the_reconciled_write(matrix, before=lambda ctx: None, **options):
+    write = matrix.tools["reconciled_write"]
+
+    @tool(key="order", timeout=TIMEOUT, settle=SETTLE, **options)
+    def provision(ctx: ToolContext, order: str) -> str:
+        """Open an account."""
+        before(ctx)
+        return write(ctx, order)
+
+    provision.reconciler(write.reconcile)
+    return provision
+
+
+@slow
+@on("sqlite")
+def test_a_procedures_approval_is_asked_for_once_after_a_crash_anywhere(matrix):
+    def approve(engine, outcome):
+        assert [entry.order for entry in matrix.ledger.sent] == ["charge"]
+        engine.approve(outcome.task.id, by="test")
+
+    def check(outcome):
+        matrix.check_steps_done(outcome)
+        assert len(of_kind(matrix.log.steps(outcome.task.id), "decision")) == 1
+
+    write = matrix.tools["reconciled_write"]
+    onboard = in_three_steps(write, like_the_reconciled_write(matrix, approval=True), write)
+    matrix.run_procedure(onboard, check, on_blocked=approve)
+
+
+@slow
+@on("sqlite")
+def test_a_procedure_tries_a_retryable_error_again_after_a_crash_anywhere(matrix):
+    def turn_away_once(ctx):
+        if "turned away" not in matrix.entered:
+            matrix.entered.append("turned away")
+            raise ToolError("TRY_LATER", "Not now.", retryable=True)
+
+    write = matrix.tools["reconciled_write"]
+    onboard = in_three_steps(write, like_the_reconciled_write(matrix, turn_away_once), write)
+    outcomes = matrix.run_procedure(onboard, matrix.check_steps_done)
+    assert Point("before the tool provision", 2) in {outcome.point for outcome in outcomes}
+
+
+@slow
+@on("postgres")
+def test_a_procedure_starts_its_agent_once_after_a_crash_anywhere(matrix):
+    write = matrix.tools["reconciled_write"]
+    ask = Agent("clerk", tools=[write]).as_tool()
+
+    @procedure(tools=[write, ask])
+    def onboard(call: Caller) -> list[str]:
+        return [call(write, order="charge"), call(ask, input="Provision.")["answer"], call(write, order="mail")]
+
+    def check(outcome):
+        matrix.check_steps_done(outcome)
+        assert len(matrix.log.query("SELECT id FROM workflow_tasks")) == 2
+
+    script = [call("reconciled_write", order="provision"), lambda turn: say(turn.outputs[0]["data"])]
+    assert "after the request" in names(matrix.run_procedure(onboard, check, script))
+
+
+@slow
+@on("sqlite")
+def test_an_agent_starts_its_procedure_once_after_a_crash_anywhere(matrix):
+    def check(outcome):
+        assert [[each] for each in outcome.task.answer.split(", ")] == [
+            matrix.receipts("reconciled_write", step) for step in STEPS
+        ]
+        assert len(matrix.log.query("SELECT id FROM workflow_tasks")) == 2
+
+    agent = Agent("shop", tools=[in_three_steps(*[matrix.tools["reconciled_write"]] * 3).as_tool()])
+    script = [call("onboard"), lambda turn: say(", ".join(turn.outputs[0]["data"]["answer"]))]
+    matrix.run_procedure(agent, check, script, input="Sign them up.")
+
+
+@slow
+@on("sqlite")
+def test_a_procedure_that_ends_its_task_has_each_effect_undone_once_after_a_crash_anywhere(matrix):
+    write = like_the_reconciled_write(matrix)
+
+    @tool(undoes=write, timeout=TIMEOUT, settle=SETTLE)
+    def take_back(ctx: ToolContext, order: str) -> str:
+        """Reverse a step."""
+        return matrix.tools["reconciled_write"](ctx, f"undo {order}")
+
+    take_back.reconciler(lambda ctx, order: write.reconcile(ctx, f"undo {order}"))
+
+    @procedure(tools=[write, take_back])
+    def onboard(call: Caller) -> None:
+        call(write, order="charge")
+        call(write, order="provision")
+        raise EndTask("NO_ADDRESS", "There is nowhere to send the mail.")
+
+    def check(outcome):
+        assert outcome.task.error.code == "NO_ADDRESS"
+        orders = [entry.order for entry in matrix.ledger.sent]
+        assert orders == ["charge", "provision", "undo provision", "undo charge"]
+
+    assert "after the tool take_back" in names(matrix.run_procedure(onboard, check))

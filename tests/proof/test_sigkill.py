@@ -1,15 +1,17 @@
 """A sample of the crash matrix with real processes, which leave behind their lease, their locks and their sockets."""
 
+import itertools
 import pickle
 import signal
 import time
 
 import pytest
 
-from tests.proof import victim
+from tests.proof import signup, victim
 from tests.proof.logs import check_steps, of_kind
 from tests.proof.world import EFFECTS, Ledger, tools
-from workflow import Agent, Engine
+from tests.support.forking import exit_code
+from workflow import Agent, Engine, Operator
 from workflow.testing import Point, ScriptedServer, SettableClock, call, say
 
 IN_FLIGHT, RESPONSE_STORED = "request in flight", "response stored"
@@ -72,3 +74,31 @@ def test_a_killed_process_is_resumed_at_once_with_one_effect(log, tmp_path, mome
         assert task.blocked.reason == "outcome_unknown"
     else:
         assert task.answer == ("42 is open" if effect == "read" else f"42 by {task.calls[0].call_id}")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_procedure_that_is_killed_at_any_point_is_resumed_by_the_command_with_each_effect_once(log, tmp_path):
+    for number in itertools.count(1):
+        customer = f"c{number}"
+        ended = exit_code(signup.run_until_killed, log.url, tmp_path, customer, number)
+        if ended == 0:
+            break
+        assert ended == -signal.SIGKILL
+        point, was_stored = signup.lines_of(tmp_path / "kills")[-1], bool(log.steps(customer))
+        assert was_stored or number == 1, point
+        assert exit_code(signup.resume, log.url, tmp_path) == 0, point
+
+        charges = set(signup.lines_of(tmp_path / f"charges-{customer}"))
+        accounts = log.query("SELECT * FROM postings WHERE order_id = :id", id=customer)
+        mails = signup.lines_of(tmp_path / f"mails-{customer}")
+        assert [len(charges), len(accounts), len(mails)] == [was_stored] * 3, point
+        if was_stored:
+            check_steps(log.steps(customer))
+            with Operator(log.url) as operator:
+                assert [operator.get(customer).answer] == mails == [f"receipt for {customer}"], point
+                assert operator.verify() == []
+
+    places = ("before the tool", "inside", "after the tool", "in the function, after")
+    points = {f"{place} {name}" for place in places for name in signup.onboard.tools}
+    assert points | {"before commit", "after commit"} <= set(signup.lines_of(tmp_path / "kills"))
