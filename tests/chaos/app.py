@@ -1,4 +1,4 @@
-"""The agent under fire, its model, and the ledger outside the log that says what really happened."""
+"""The agent and the procedure under fire, the model, and the ledger outside the log that says what really happened."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlalchemy import text
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from workflow import Agent, Applied, DatabaseError, Engine, LogRewound, NotApplied, ToolContext, tool
+from workflow import Agent, Applied, Caller, DatabaseError, Engine, LogRewound, NotApplied, ToolContext, procedure, tool
 from workflow.testing import Turn, call, say
 
 LEASE_SECONDS, TIMEOUT_SECONDS, SETTLE_SECONDS = 2.0, 10.0, 5.0
@@ -40,7 +40,7 @@ class Ledger:
         return len({key for key, lands_at in lines if float(lands_at) <= by})
 
 
-def build_agent(ledger: Ledger) -> Agent:
+def build_agents(ledger: Ledger) -> list[Agent]:
     limits = {"timeout": TIMEOUT_SECONDS, "settle": SETTLE_SECONDS}
 
     @tool(effect="read", **limits)
@@ -76,7 +76,23 @@ def build_agent(ledger: Ledger) -> Agent:
         """Send a letter about an order."""
         return ledger.send(order)
 
-    return Agent("chaos", tools=[read, transactional, idempotent, reconciled_write, blind_write])
+    agent = Agent("chaos", tools=[read, transactional, idempotent, reconciled_write, blind_write])
+
+    @procedure(tools=agent.tools)
+    def onboard(call: Caller, tool: str, order: str) -> str:
+        """Make the call that the model would, between a charge and a mail."""
+        charge, mail = other_orders(order)
+        call(idempotent, order=charge)
+        result = call(agent.tools[tool], order=order)
+        call(reconciled_write, order=mail)
+        return result
+
+    return [agent, onboard]
+
+
+def other_orders(order: str) -> tuple[str, str]:
+    """Those of a procedure's first and last steps."""
+    return f"{order}-charge", f"{order}-mail"
 
 
 async def model(turn: Turn) -> dict:
@@ -90,7 +106,7 @@ async def model(turn: Turn) -> dict:
 def work(database: str, ledger: Ledger, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     logging.basicConfig(level=logging.ERROR)
-    engine = Engine([build_agent(ledger)], database, lease=LEASE_SECONDS)
+    engine = Engine(build_agents(ledger), database, lease=LEASE_SECONDS)
     # A worker does not start while its database is down. A supervisor would start it again.
     patience = {"stop": stop_after_delay(120), "wait": wait_fixed(0.2), "reraise": True}
     Retrying(retry=retry_if_exception_type(DatabaseError), **patience)(engine.open)

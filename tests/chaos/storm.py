@@ -66,8 +66,13 @@ def plan_tasks(count: int, chance: random.Random) -> Plan:
     return tasks
 
 
+def _agent_for(number: int) -> str:
+    """One task in four is a procedure's."""
+    return "chaos" if number % 4 else "onboard"
+
+
 async def _submit(engine: AsyncEngine, plan: Plan, wave: Wave) -> None:
-    await asyncio.gather(*(engine.submit("chaos", json.dumps(plan[n]), id=str(n)) for n in wave.numbers))
+    await asyncio.gather(*(engine.submit(_agent_for(n), json.dumps(plan[n]), id=str(n)) for n in wave.numbers))
 
 
 class Storm:
@@ -91,7 +96,7 @@ class Storm:
         query(self.database, app.POSTINGS)
         first_half = waves[: signals // 2] if restore else []
         restored = await self._until_the_restore(plan, first_half, workers, from_log) if restore else {}
-        async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
+        async with AsyncEngine(app.build_agents(self.ledger), self.database) as engine:
             with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
                 for wave in first_half:
                     await _submit(engine, plan, wave)
@@ -134,7 +139,7 @@ class Storm:
 
         The workers run on meanwhile, unless the damaged log is to be kept. Then they are all killed first.
         """
-        async with AsyncEngine([app.build_agent(self.ledger)], self.database) as engine:
+        async with AsyncEngine(app.build_agents(self.ledger), self.database) as engine:
             with Fleet(workers, self.database, self.ledger, self.server.env) as fleet:
                 await self._weather(engine, fleet, plan, waves[: len(waves) // 2])
                 backup = await asyncio.to_thread(Backup, self.database, self.ledger.folder)
@@ -158,7 +163,7 @@ class Storm:
         copy_database(self.database, damaged, self.ledger.folder)
         backup.restore()
         with Operator(self.database) as operator:
-            agents = [app.build_agent(self.ledger)]
+            agents = app.build_agents(self.ledger)
             taken = operator.recover(from_log=damaged, agents=agents, nothing_lost=True, by="chaos")
         if taken.findings:
             raise SystemExit(f"The recovery had findings: {taken.findings}")
@@ -192,14 +197,18 @@ class Storm:
 
     def _judge(self, plan: Plan, found: list[Task]) -> dict[str, int]:
         postings = Counter(column(self.database, "SELECT order_id FROM postings"))
-        tally = Counter(dict.fromkeys(("completed", "blocked_as_unknown", *FAULTS), 0))
-        effects = {each["order"]: postings[each["order"]] + self.ledger.effects(each["order"]) for each in plan}
+        tally = Counter(dict.fromkeys(("completed", "procedures_completed", "blocked_as_unknown", *FAULTS), 0))
+        orders = {order for each in plan for order in (each["order"], *app.other_orders(each["order"]))}
+        effects = {order: postings[order] + self.ledger.effects(order) for order in orders}
         tally["repeated_effects"] = sum(max(count - 1, 0) for count in effects.values())
         tally["rejected_requests"] = len(self.server.rejections)
         for wanted, task in zip(plan, found, strict=True):
             if task.status == "completed":
                 tally["completed"] += 1
                 tally["lost_effects"] += wanted["tool"] != "read" and not effects[wanted["order"]]
+                if task.agent == "onboard":
+                    tally["procedures_completed"] += 1
+                    tally["lost_effects"] += sum(not effects[each] for each in app.other_orders(wanted["order"]))
                 tally["wrong_answers"] += task.answer != wanted["order"]
             elif task.blocked and (wanted["tool"], task.blocked.reason) == ("blind_write", "outcome_unknown"):
                 tally["blocked_as_unknown"] += 1

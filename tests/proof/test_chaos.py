@@ -31,6 +31,7 @@ def test_kills_freezes_and_a_database_crash_neither_repeat_nor_lose_an_effect(ki
     report = json.loads(done.stdout)
     assert (report["repeated_effects"], report["lost_effects"]) == (0, 0)
     assert report["completed"] + report["blocked_as_unknown"] == 200
+    assert report["procedures_completed"] > 0
     assert report["attempts_cut_off"] > 0, "no signal met a running tool"
     assert not restore or report["attempts_forgotten"] > 0
     assert "--from-log" not in restore or report["writes_made_again"] > 0
