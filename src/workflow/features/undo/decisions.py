@@ -89,7 +89,7 @@ def refuse_retry_after_undo(connection: Connection, judged: Judged) -> None:
         return
     if row.role not in (Role.UNDO, Role.NOTICE) and (undone := undone_within(connection, row.id)):
         what = f"Task {row.id}" if undone == row.id else f"The child {undone} of task {row.id}"
-        raise DecisionRefused(f"{what} has been undone, and its model does not know that. Submit a new task.")
+        raise DecisionRefused(f"{what} has been undone, and a retry would still count on it. Submit a new task.")
     if not row.redo_of:  # only a redo stops counting on what it was given when it fails
         return
     if judged.is_locked:  # so that an undo either comes first, or finds that the redo counts on them again
@@ -97,7 +97,7 @@ def refuse_retry_after_undo(connection: Connection, judged: Judged) -> None:
         lock_versions(connection, {call.operation_id for call in calls if call.operation_id and call.is_replayed})
     if outdated := undone_replays(connection, judged.state):
         raise DecisionRefused(
-            f"Task {row.id} was given an earlier result of {outdated[0].tool}, and its model does not know that an "
+            f"Task {row.id} was given an earlier result of {outdated[0].tool}, and does not know that an "
             "undo has been asked for since. Redo its row again, or submit a new task. See:",
             Command("show", [row.id]),
         )
