@@ -7,6 +7,7 @@ import subprocess
 from contextlib import suppress
 from datetime import time
 from pathlib import Path
+from typing import TypedDict
 
 import pytest
 from openpyxl import load_workbook
@@ -361,6 +362,19 @@ def test_the_output_has_arguments_and_answers_and_nothing_sensitive(rig, tmp_pat
         cells = [str(records[0][name]) for name in ("answer_receipt", "customer", "cents", "card", "effects_made")]
         assert cells == ["r-a", "a", "900", "***", "pay; mail"]
         assert "total_tokens" not in records[0]
+
+
+def test_the_output_has_the_fields_of_the_standard_librarys_typed_dict(sqlite_rig, tmp_path):
+    class Paid(TypedDict):
+        receipt: str
+
+    @procedure
+    def payout(call: Caller, customer: str) -> Paid:
+        return {"receipt": f"r-{customer}"}
+
+    sqlite_rig.open(payout).batch(payout, ROWS[:1], output=tmp_path / "out.csv")
+    (record,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert record["answer_receipt"] == "r-a"
 
 
 def test_an_erased_row_is_not_paid_again_and_shows_no_argument(rig, tmp_path):

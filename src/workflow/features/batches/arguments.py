@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, is_typeddict
 
 from pydantic import TypeAdapter
 
@@ -144,8 +144,11 @@ class ArgumentColumns:
 
     def answer_fields(self) -> Collection[str]:
         """The fields of the declared answer, if it is a model, a dataclass or a TypedDict."""
+        returned = self._tool.signature().return_annotation
+        if is_typeddict(returned):  # Pydantic refuses the standard library's on Python 3.11
+            return list(returned.__annotations__)
         with suppress(*TYPE_ERRORS):
-            root = TypeAdapter(self._tool.signature().return_annotation).json_schema(mode="serialization")
+            root = TypeAdapter(returned).json_schema(mode="serialization")
             options = (root, *root.get("anyOf", ()), *root.get("oneOf", ()))
             nodes = (root["$defs"][each["$ref"].rpartition("/")[2]] if "$ref" in each else each for each in options)
             return dict.fromkeys(name for node in nodes for name in node.get("properties", ()))
