@@ -76,6 +76,13 @@ def test_a_result_that_its_type_keeps_is_given(run, as_dict):
     assert given == [Whole(**fields)]
 
 
+def test_an_answer_that_its_type_would_alter_is_plain_json(run):
+    def job(call) -> Price:
+        return Price(cents=5)
+
+    assert run(job)[1].answer == {"cents": 500}
+
+
 def test_an_argument_that_differs_each_time_fails_the_task_before_any_call(sqlite_rig, shop):
     class Order(BaseModel):
         id: str = Field(default_factory=lambda: uuid4().hex)

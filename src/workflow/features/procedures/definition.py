@@ -20,6 +20,7 @@ from workflow.definition.parameters import as_written, innermost, open_parameter
 from workflow.definition.reading import decode
 from workflow.definition.tool import Tool
 from workflow.features.procedures.caller import Caller
+from workflow.features.procedures.results import why_altered
 from workflow.loop.task import Answer
 
 P = ParamSpec("P", default=...)
@@ -114,7 +115,8 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
         return own if is_same_child and guards in ((False, None), (own.approval, own.authorize)) else None
 
     def typed_answer(self, answer: Any) -> Any:
-        return self.parameters.typed_result(dumps(answer))
+        stored = dumps(answer)
+        return answer if why_altered(self.parameters, stored) else self.parameters.typed_result(stored)
 
     def checked_input(self, input: Any) -> Json:
         """The arguments as plain JSON. They are given as a dict, or as the text of a JSON object."""
