@@ -27,6 +27,7 @@ from workflow.features.masking.remasking import earlier_steps_observer
 from workflow.features.notices import tasks as notices
 from workflow.features.overwrites import rules as overwrites
 from workflow.features.overwrites.storage import answer_open_generation
+from workflow.features.procedures.retrying import refuse_retry_after_reversal
 from workflow.features.procedures.runner import ProcedureRunner
 from workflow.features.repeats import rules as repeats
 from workflow.features.repeats.storage import answer_generations, answer_undos
@@ -128,6 +129,7 @@ DECISIONS = Decisions(
     masking=Masker.knowing,
     checks=(
         undo_decisions.refuse_retry_after_undo,
+        refuse_retry_after_reversal,
         follow_ups.refuse_retry_after_follow_up,
         threads.refuse_retry_that_forks,
     ),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from workflow import Caller, DefinitionError, InputError, procedure
+from workflow import Caller, DefinitionError, InputError, procedure, tool
 
 
 def test_none_is_refused_where_it_would_arrive_as_a_default(sqlite_rig):
@@ -14,6 +14,17 @@ def test_none_is_refused_where_it_would_arrive_as_a_default(sqlite_rig):
     with pytest.raises(InputError, match="its default for fee in place of None"):
         engine.run(bill, {"fee": None})
     assert engine.run(bill, {"note": None}).answer == 5
+
+
+def test_a_call_with_none_does_not_charge_the_default(run):
+    fees = []
+
+    @tool(scope="task")
+    def charge(fee: int | None = 5) -> None:
+        fees.append(fee)
+
+    _, task = run(lambda call: call(charge, fee=None), charge)
+    assert fees == [] and "its default for fee in place of None" in task.error.message
 
 
 def test_a_refused_parameter_is_named_as_the_procedures():

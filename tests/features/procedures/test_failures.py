@@ -259,3 +259,22 @@ def test_an_exception_that_cannot_be_changed_fails_the_task(run, monkeypatch):
         raise Refusal("No")
 
     assert run(job)[1].error.message.endswith("Refusal: No")
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+def test_a_retry_is_refused_once_another_task_has_undone_what_it_counts_on(rig, shop, in_child):
+    tools, shop.errors["provision"] = shop.tools(), [full()]
+    pay = procedure(lambda call: call(shop.charge, customer="c1"), tools=tools, name="pay")
+    pay_back = procedure(lambda call: call(shop.refund, customer="c1"), tools=tools, name="pay_back")
+
+    @procedure(tools=[*tools, pay.as_tool()])
+    def job(call):
+        call(pay.as_tool()) if in_child else pay(call)
+        call(shop.provision, customer="c1")
+
+    engine = rig.open(job, pay_back)
+    engine.run(job, {}, id="job")
+    engine.run(pay_back, {}, id="support")
+    with pytest.raises(DecisionRefused, match="Task support has run refund to undo charge"):
+        engine.retry("job")
+    assert (engine.run(job, {}).status, shop.done) == ("completed", ["charge c1", "refund c1", *ALL_THREE[:2]])
