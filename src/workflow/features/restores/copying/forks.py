@@ -25,7 +25,7 @@ _BUILDS_ON = "It builds on steps of task {}, which went another way after the re
 _RETRIED = "It was retried after the restore, which what was copied would have ruled out. {}"
 _BESIDE = "It began after the restore, and another task of its thread had begun before it."
 _MISSES = "It undoes task {} as the backup had it. That had gone further, and what it did then is not undone."
-_UNDONE = "It was undone after the restore, and its model does not know that."
+_UNDONE = "It was undone after the restore, and would still count on what it did."
 _DENIED = "Its call {} was denied after the restore, but had been let through before it."
 
 
