@@ -27,7 +27,6 @@ from workflow.features.masking.remasking import earlier_steps_observer
 from workflow.features.notices import tasks as notices
 from workflow.features.overwrites import rules as overwrites
 from workflow.features.overwrites.storage import answer_open_generation
-from workflow.features.procedures.retrying import refuse_retry_after_reversal
 from workflow.features.procedures.runner import ProcedureRunner
 from workflow.features.repeats import rules as repeats
 from workflow.features.repeats.storage import answer_generations, answer_undos
@@ -42,6 +41,7 @@ from workflow.features.undo import references as undo_references
 from workflow.features.undo import rules as undo_rules
 from workflow.features.undo import storage as undo_storage
 from workflow.features.undo import tasks as undo_tasks
+from workflow.features.undo.reversals import refuse_retry_after_reversal
 from workflow.features.watch import live_text
 from workflow.loop import consent, resends
 from workflow.loop.actions import Rules

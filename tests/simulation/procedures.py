@@ -130,7 +130,7 @@ class _Execution:
         return self._note_given(asked, self._call(self._tools[asked.tool], **asked.arguments))
 
     def _note_asked(self, steps):
-        """Each is noted under the id that it gets if it is new. If it is not, a later one takes that note's place."""
+        """Each is noted under the start of the id that it gets if it is new. If not, a later note replaces it."""
         task_id, tenant, first = self._call.task_id, self._call.tenant, []
         for number, (label, step) in enumerate(steps.items(), len(self._call._state.calls) + 1):
             name, arguments = call_for(step, label, tenant)

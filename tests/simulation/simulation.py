@@ -147,7 +147,7 @@ class Simulation:
 
     def call(self, task_id, call_id):
         """The call that the model or a procedure made, or None for one of the engine's or a direct caller's."""
-        return self.model.call(call_id) or self.world.procedures.calls.get((task_id, call_id))
+        return self.model.call(call_id) or self.world.procedures.calls.get((task_id, call_id.rpartition("_")[0]))
 
     def is_procedure(self, id):
         row = self.tasks.get(id)

@@ -12,10 +12,10 @@ from tests.simulation.stories import play, play_seed
 from tests.simulation.world import World
 from workflow.features.batches import withdrawing
 from workflow.features.caps.checking import Claim
-from workflow.features.procedures import failures
 from workflow.features.procedures.execution import Execution
 from workflow.ledger.operation import Grounds
 from workflow.loop import calls
+from workflow.loop.state import Call
 
 EVERYDAY_SEEDS = range(5)
 # Half a minute or so on each database.
@@ -160,7 +160,7 @@ def test_a_procedure_that_counts_on_what_it_took_back_would_be_caught(environmen
         {"move": "finish"},
     ]
     assert not play(environment, story).failures
-    monkeypatch.setattr(failures, "_may_have_acted", lambda call: False)
+    monkeypatch.setattr(Call, "may_have_acted", False)
     assert "untrue_answer: it had taken the effect back" in play(environment, story).failures
 
 

@@ -1,8 +1,9 @@
-"""The arguments that Python code gives to a tool, as the JSON that a model would have sent."""
+"""The values that Python code and a tool pass each other, as JSON, and the checks that this leaves them unchanged."""
 
 import dataclasses
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic_core import to_jsonable_python
 from workflow.common.errors import InputError
 from workflow.common.text import dumps
 from workflow.definition.tool import Tool
+from workflow.ledger.results import result_json
 
 
 def arguments_json(tool: Tool, arguments: Mapping[str, Any]) -> str:
@@ -63,6 +65,19 @@ def check_keeps_none(tool: Tool, arguments: Mapping[str, Any], text: str) -> Non
             f"{tool.name} would get its default for {replaced[0]} in place of None. Leave that argument out, or give "
             "the parameter no default but None."
         )
+
+
+def converts_result(tool: Tool, stored: str) -> bool:
+    """Whether a validator of the return type would change a stored result, which it has validated already."""
+    once = tool.typed_result(stored)
+    return differ(tool, once, tool.typed_result(result_json(tool.typed_result(stored))[0]))
+
+
+def differ(tool: Tool, one: Any, other: Any) -> bool:
+    """Whether two values are unequal, and their JSON shows it. Some equal objects cannot be compared."""
+    with suppress(InputError):
+        return bool(one != other) and arguments_json(tool, {"": one}) != arguments_json(tool, {"": other})
+    return False
 
 
 def _plain(value: Any) -> Any:

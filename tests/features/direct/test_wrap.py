@@ -80,6 +80,17 @@ def test_a_validator_that_would_convert_twice_is_refused(sqlite_rig):
     assert paid == [("B", 0), ("C", 500)]
 
 
+def test_a_result_is_not_converted_a_second_time(sqlite_rig):
+    class Paid(BaseModel):
+        cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+    @tool(key="order_id")
+    def pay(order_id: str) -> Paid:
+        return Paid(cents=5)
+
+    assert sqlite_rig.ledger(pay).wrap(pay)("a") == {"cents": 500}
+
+
 def test_the_tenant_comes_from_the_caller_alone(sqlite_rig):
     refund, current = (payments := Payments()).tool(), ContextVar("tenant", default=None)
     wrapped = sqlite_rig.ledger(refund).wrap(refund, tenant=current.get, context={"user": "u1"})

@@ -5,8 +5,23 @@ import threading
 import pytest
 from pydantic import BaseModel, SecretStr
 
+from tests.support.backups import Backup
 from tests.support.rig import codes, data, turns
-from workflow import Caller, Cap, DecisionRefused, Pending, Sleep, Task, ToolError, procedure, tool
+from workflow import (
+    Applied,
+    Caller,
+    Cap,
+    DecisionRefused,
+    Engine,
+    NotApplied,
+    Pending,
+    Sleep,
+    Task,
+    ToolContext,
+    ToolError,
+    procedure,
+    tool,
+)
 from workflow.testing import call as model_call
 from workflow.testing import say
 
@@ -200,3 +215,33 @@ def test_a_sensitive_value_is_shown_nowhere(rig, declared_by, as_child):
     assert "Paid with" in shown[-1] and CARD not in "".join(shown)
     engine.erase(*engine.ids(), reason="Asked")
     assert (CARD in rig.everything_stored(), engine.verify()) == (False, [])
+
+
+def test_after_a_restore_a_call_is_not_taken_for_the_lost_one_in_its_place(rig, tmp_path):
+    paid = {}
+
+    @tool(effect="read")
+    def next_due() -> str:
+        return next(name for name in ("ann", "bob") if name not in paid.values())
+
+    @tool(scope="call", settle=0)
+    def pay(ctx: ToolContext, name: str) -> None:
+        paid[ctx.operation_id] = name
+
+    pay.reconciler(lambda ctx, name: Applied(None) if ctx.operation_id in paid else NotApplied())
+
+    @procedure(tools=[next_due, pay])
+    def job(call):
+        call(pay, name=call(next_due))
+
+    with Engine([job], rig.url) as engine:
+        engine.submit(job, {}, id="job")
+    backup = Backup(rig.url, tmp_path)
+    with Engine([job], rig.url) as engine:
+        engine.resume()
+    backup.restore()
+    engine = rig.open(job)
+    engine.recover(carefully=True)
+    task = engine.wait("job")
+    assert (task.calls[1].arguments, [*paid.values()]) == ({"name": "bob"}, ["ann"])
+    assert task.blocked and task.blocked.reason == "outcome_unknown"

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, cast
 from workflow.common.codes import CallError
 from workflow.common.errors import InputError, ToolError, check_keywords
 from workflow.common.text import dumps
-from workflow.definition.arguments import arguments_json, check_validates_once
+from workflow.definition.arguments import arguments_json, check_validates_once, converts_result
 from workflow.definition.parameters import check_size
 from workflow.definition.tool import Tool
 
@@ -97,4 +97,5 @@ class Wrapping:
         return cast(CallOptions, now)
 
     def _typed(self, result: Any) -> Any:
-        return self._tool.typed_result(dumps(result))
+        typed = self._tool.typed_result(stored := dumps(result))
+        return result if typed != result and converts_result(self._tool, stored) else typed

@@ -5,6 +5,7 @@ for until the function has asked for every stored one, so code that has changed 
 """
 
 import logging
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -14,13 +15,13 @@ from workflow.common.codes import Failure
 from workflow.common.errors import Command, InputError, ResultWithheld, ToolError
 from workflow.common.text import brief, dumps, loads
 from workflow.definition.agent import Agent
-from workflow.definition.arguments import arguments_json, check_keeps_none, check_validates_once
+from workflow.definition.arguments import arguments_json, check_keeps_none, check_validates_once, differ
 from workflow.definition.parameters import check_size
 from workflow.definition.tool import Tool, direct_calls
 from workflow.features.procedures.caller import Caller, CallOf
 from workflow.features.procedures.definition import Procedure
 from workflow.features.procedures.failures import Raised, failure_for, standing_calls
-from workflow.features.procedures.results import differ, why_altered
+from workflow.features.procedures.results import why_altered
 from workflow.ledger import envelope
 from workflow.ledger.results import result_json
 from workflow.ledger.waits import Pending, Sleep, error_from
@@ -172,7 +173,8 @@ class Execution:
             if stored := self._standing.get(place):
                 self._compare(stored, tool, arguments)
             else:
-                call_id = f"call_{len(self._state.calls) + len(new) + 1}"
+                # An id can name an operation, so after a restore it must not be that of a lost call.
+                call_id = f"call_{len(self._state.calls) + len(new) + 1}_{secrets.token_hex(4)}"
                 fields: Any = {"call_id": call_id, "tool": tool.name, "place": place, "detached": len(asked) > 1}
                 new.append(steps.FunctionCall(**fields, turn=0, content=arguments))
         self._place += len(asked)

@@ -2,16 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from workflow.common.errors import InputError
 from workflow.common.text import loads
-from workflow.definition.arguments import arguments_json
+from workflow.definition.arguments import converts_result
 from workflow.definition.tool import Tool
-from workflow.ledger.results import result_json
 
 
 def why_altered(tool: Tool, stored: str) -> str | None:
@@ -21,15 +18,7 @@ def why_altered(tool: Tool, stored: str) -> str | None:
         return None
     if lost := next(_not_stored(once), None):
         return f"the log does not keep {lost}"
-    twice = tool.typed_result(result_json(tool.typed_result(stored))[0])
-    return "a validator changes its value each time that it runs" if differ(tool, once, twice) else None
-
-
-def differ(tool: Tool, one: Any, other: Any) -> bool:
-    """Whether two values are unequal, and their JSON shows it. Some equal objects cannot be compared."""
-    with suppress(InputError):
-        return bool(one != other) and arguments_json(tool, {"": one}) != arguments_json(tool, {"": other})
-    return False
+    return "a validator changes its value each time that it runs" if converts_result(tool, stored) else None
 
 
 def _not_stored(value: Any) -> Iterator[str]:

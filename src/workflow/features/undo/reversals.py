@@ -1,4 +1,4 @@
-"""Refuses the retry of a procedure that would go on from an effect which another task has undone."""
+"""Refuses the retry of a task whose code would go on from an effect which another task has undone."""
 
 from sqlalchemy import Connection
 
@@ -11,7 +11,7 @@ from workflow.store.tasks import descendants, read_logs
 
 
 def refuse_retry_after_reversal(connection: Connection, judged: Judged) -> None:
-    """Raises DecisionRefused. The function would be given that effect's stored result, and could not tell."""
+    """Raises DecisionRefused. The code would be given that effect's stored result, and could not tell."""
     state, now = judged.state, judged.decision.author.now
     if not (state.runner and judged.decision.action is Decision.RETRY and judged.log.row.status == Status.FAILED):
         return
