@@ -132,7 +132,7 @@ def hold_reworded(state: State, attempt: Attempt, now: Moment, observed: Observe
             more = f", and {len(candidates) - 1} more" if len(candidates) > 1 else ""
             if state.failed_children:
                 why = "A child task did not complete, and this may repeat in other words what it had done with"
-            elif state.submitted and state.submitted.runner:
+            elif state.runner:
                 why = "This row had a side effect that may have taken the place of this call of"
             else:
                 why = "After this call failed in its row, the model may have done the same in other words with"

@@ -95,7 +95,7 @@ def _not_asked_for(state: State) -> list[Inherited]:
 
     Code may have made them on a path that it now leaves, as when it paid another way after an error.
     """
-    if not (state.submitted and state.submitted.runner):
+    if not state.runner:
         return []
     made = set(made_before(state.submission))
     # A call that was refused, as for a corrected amount, has the code go on as if its operation had not been made.
