@@ -296,6 +296,36 @@ def child_in_an_outage(desk):
     return printed(desk, "show", desk.value("SELECT id FROM workflow_tasks WHERE role = 'child'"))
 
 
+def procedure(desk, then):
+    desk.write_app(PROCEDURE.format(then=then))
+    return printed(desk, "run", "{}", "--id", "t", "--agent", "steps")
+
+
+def mended_procedure(mistake):
+    def scene(desk):
+        text = procedure(desk, mistake)
+        desk.write_app(PROCEDURE.format(then="pass"))
+        return text
+
+    return scene
+
+
+def changed_procedure(desk):
+    paying = 'call(wire, order_id="2", cents=5)'
+    procedure(desk, paying)
+    desk("approve", "t")
+    procedure(desk, "pass")
+    desk.write_app(PROCEDURE.format(then=paying))
+    return printed(desk, "show", "t")
+
+
+PROCEDURE = """
+from workflow import procedure
+@procedure(tools=[refund, wire])
+def steps(call):
+    call(refund, order_id="1", cents=5)
+    {then}
+"""
 BOOM = '''
 import os, signal
 @tool(effect="read")
@@ -364,6 +394,9 @@ SCENES = [
     ("TOKEN_LIMIT", limited("token_budget=900"), ["retry"]),
     ("COST_LIMIT", limited(f"cost_budget=0.9, {PRICES}"), ["retry"]),
     ("DEADLINE_EXCEEDED", too_slow, ["retry"]),
+    ("PROCEDURE_FAILED", mended_procedure("1 / 0"), ["retry"]),
+    ("CALL_LIMIT", mended_procedure("call.all(*[call.of(refund)] * 10_000)"), ["retry"]),
+    ("tool_changed", changed_procedure, ["resume", "cancel"]),
     ("outcome_unknown", unknown, ["resolve .*--applied", "resolve .*--not-applied", "resolve .*--failed"]),
     ("approval", lambda desk: run(desk, WIRE), ["approve", "deny"]),
     ("lookalike", lookalike, ["approve", "deny"]),
@@ -426,7 +459,7 @@ def test_the_printed_commands_reach_an_end_that_can_be_followed_up(sqlite_desk, 
         chosen = moves(desk, text) or again
     assert desk.statuses()["t"] == ("cancelled" if first == "cancel" else "completed"), text
     assert len(desk.effects) == len(set(desk.effects)) + ((code, first) == ("repeat", "approve"))
-    if code != "unreadable":
+    if code != "unreadable" and desk.value("SELECT agent FROM workflow_tasks WHERE id = 't'") == "support":
         desk.server.script = [say("done")]
         assert desk("run", "And now?", "--follows", "t").stdout == "done\n"
 
