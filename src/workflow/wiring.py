@@ -41,7 +41,6 @@ from workflow.features.undo import references as undo_references
 from workflow.features.undo import rules as undo_rules
 from workflow.features.undo import storage as undo_storage
 from workflow.features.undo import tasks as undo_tasks
-from workflow.features.undo.reversals import refuse_retry_after_reversal
 from workflow.features.watch import live_text
 from workflow.loop import consent, resends
 from workflow.loop.actions import Rules
@@ -129,7 +128,7 @@ DECISIONS = Decisions(
     masking=Masker.knowing,
     checks=(
         undo_decisions.refuse_retry_after_undo,
-        refuse_retry_after_reversal,
+        undo_decisions.refuse_retry_after_reversal,
         follow_ups.refuse_retry_after_follow_up,
         threads.refuse_retry_that_forks,
     ),

@@ -40,12 +40,12 @@ def remedies(need: Need) -> list[Remedy]:
         return [applied, resolve("if not", "--failed")]
     if need.reason is BlockReason.OUTCOME_UNKNOWN and need.attempt == 0:  # it is an earlier outcome that is in doubt
         return [on_task("once the log is known to be whole", "retry"), give_up]
-    # A call that may have taken effect cannot be denied.
-    for_good = (
-        [applied, resolve("if not", "--failed")] if need.attempt else [on_task("to fail this call", "deny", *call)]
-    )
     if need.call_id is None:  # it is the task's own code that has changed
         for_good = []
+    elif need.attempt:  # a call that may have taken effect cannot be denied
+        for_good = [applied, resolve("if not", "--failed")]
+    else:
+        for_good = [on_task("to fail this call", "deny", *call)]
     return {
         BlockReason.OUTCOME_UNKNOWN: [
             *([on_task(need.retry_helps, "retry")] if need.retry_helps else []),

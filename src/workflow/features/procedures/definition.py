@@ -115,8 +115,8 @@ class Procedure(Agent[Answer], Generic[P, Answer]):
         return own if is_same_child and guards in ((False, None), (own.approval, own.authorize)) else None
 
     def typed_answer(self, answer: Any) -> Any:
-        stored = dumps(answer)
-        return answer if why_altered(self.parameters, stored) else self.parameters.typed_result(stored)
+        typed = self.parameters.typed_result(stored := dumps(answer))
+        return answer if why_altered(self.parameters, stored, typed) else typed
 
     def checked_input(self, input: Any) -> Json:
         """The arguments as plain JSON. They are given as a dict, or as the text of a JSON object."""

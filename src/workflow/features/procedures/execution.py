@@ -230,10 +230,11 @@ class Execution:
             raise ResultWithheld(f"{call.tool}: {why}", "See:", Command("show", [self._state.task_id]))
         data = envelope.data_of(output.content or "")
         if tool.child is None:
-            if why := why_altered(tool, data):
+            typed = tool.typed_result(data)
+            if why := why_altered(tool, data, typed):
                 problem = f"cannot be given the result of {tool.name}, since {why}. Change its return type, and retry."
                 self._stop(self._failure(problem))
-            return tool.typed_result(data)
+            return typed
         result = loads(data)
         return result | {"answer": tool.child.typed_answer(result["answer"])}
 

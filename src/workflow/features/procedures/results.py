@@ -11,12 +11,11 @@ from workflow.definition.arguments import converts_result
 from workflow.definition.tool import Tool
 
 
-def why_altered(tool: Tool, stored: str) -> str | None:
-    """Why the tool's return type would make another value of this stored result. None if it would not."""
-    once = tool.typed_result(stored)
-    if once == loads(stored):
+def why_altered(tool: Tool, stored: str, typed: Any) -> str | None:
+    """Why `typed`, which the tool's return type made of this stored result, is another value. None if it is not."""
+    if typed == loads(stored):
         return None
-    if lost := next(_not_stored(once), None):
+    if lost := next(_not_stored(typed), None):
         return f"the log does not keep {lost}"
     return "a validator changes its value each time that it runs" if converts_result(tool, stored) else None
 

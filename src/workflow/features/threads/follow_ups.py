@@ -11,6 +11,7 @@ from workflow.database.tables import tasks
 from workflow.ledger import envelope
 from workflow.ledger.operation import SUCCEEDED, Operation
 from workflow.ledger.storage import read_operation
+from workflow.log.steps import Submitted
 from workflow.loop import wording
 from workflow.loop.decisions import operations_of
 from workflow.loop.fold import left_unknown
@@ -41,7 +42,7 @@ def check_parent(log: Log, tenant: str | None) -> None:
         raise InputError(unfinished, Command("cancel", [row.id]))
     if row.erased_at is not None or any(stored[0].content is None for _, stored in log.ancestors):
         raise InputError(f"The history of task {row.id} was erased. Start a new task instead.")
-    if row.role not in (None, Role.CHILD) or log.state().runner:
+    if row.role not in (None, Role.CHILD) or (isinstance(first := log.steps[0], Submitted) and first.runner):
         raise InputError(f"Task {row.id} has no model, and so no history to follow up. Start a new task instead.")
     if row.tenant != tenant:
         raise InputError(f"Task {row.id} belongs to another tenant. Give the follow-up the same tenant.")

@@ -87,7 +87,7 @@ _ANSWERS_AND_REDOS = text(f"""
 _ANY_UNDO_ASKED = text(_UNDOS_ASKED.format(task="CAST(:id AS TEXT)"))
 # Those of a task's effects, made or given, whose undo has started and has not failed. `task_id` is the undo's.
 _UNDONE_EFFECTS = text("""
-    SELECT effect.id, undo.task_id
+    SELECT effect.id, undo.task_id, undo.id AS undo_id, undo.tool AS undo_tool
     FROM workflow_steps s CROSS JOIN workflow_operations effect CROSS JOIN workflow_operations undo
     WHERE s.task_id = :id AND s.kind = 'function_call_output' AND s.status IN ('ok', 'replayed')
         AND effect.id = s.operation_id AND undo.id = effect.undo_id AND undo.status <> 'failed'
@@ -123,14 +123,18 @@ def is_given_up(connection: Connection, child_id: str) -> bool:
         return True
     below = descendants(connection, [child_id])
     family = {child_id, *(each.id for each in below)}
-    effects = (connection.execute(_UNDONE_EFFECTS, {"id": id}).all() for id in _believed(child_id, below))
+    effects = (undone_effects(connection, id) for id in counted_on(child_id, below))
     return any(row.task_id not in family for rows in effects for row in rows)
+
+
+def undone_effects(connection: Connection, task_id: str) -> Sequence[Any]:
+    """The operations whose result a task was given and that may no longer stand, each with its undo's task."""
+    return connection.execute(_UNDONE_EFFECTS, {"id": task_id}).all()
 
 
 def undone_replays(connection: Connection, state: State) -> list[Call]:
     """The calls of a task that were given a result which may no longer stand, unless it undid that itself."""
-    rows = connection.execute(_UNDONE_EFFECTS, {"id": state.task_id}).all()
-    undone = {row.id for row in rows if row.task_id != state.task_id}
+    undone = {row.id for row in undone_effects(connection, state.task_id) if row.task_id != state.task_id}
     return [
         call
         for call in state.calls.values()
@@ -294,11 +298,11 @@ def present_operation(connection: Connection, first_id: str, now: Moment) -> Ope
 def undone_within(connection: Connection, task_id: str) -> str | None:
     """The id of this task or of one that it counts on, if an undo was asked for that."""
     below = descendants(connection, [task_id])
-    believed = _believed(task_id, below)
+    believed = counted_on(task_id, below)
     return next((each.caller_id for each in below if each.role == Role.UNDO and each.caller_id in believed), None)
 
 
-def _believed(task_id: str, below: Sequence[TaskRow]) -> set[str]:
+def counted_on(task_id: str, below: Sequence[TaskRow]) -> set[str]:
     """The ids of a task and of those below it that it counts on.
 
     A child that failed may have undone itself, but its parent was never told that it had succeeded.
