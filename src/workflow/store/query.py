@@ -86,6 +86,7 @@ class TaskQuery:
     unfinished: bool = False
     with_pruned: bool = False
     where: Sequence[FieldValue] = ()
+    within: "TaskQuery | None" = None  # they must match this one too
     # The page's search.
     text: str | None = None  # part of a task's id, of a call's arguments or of its key, or the whole of any other id
     any_code: str | None = None  # as `code`, or of an error that one of its calls gave
@@ -124,6 +125,7 @@ class TaskQuery:
     def conditions(self) -> list[ColumnElement[bool]]:
         """The conditions for a query on the tasks' table."""
         found: list[ColumnElement[bool]] = [*map(_HasFieldValue, self.where)]
+        found += self.within.conditions() if self.within else []
         found += [tasks.c[column].in_(values) for column, values in self._allowed_values().items()]
         if not self.with_pruned:
             found.append(tasks.c.prune_id.is_(None))
@@ -152,6 +154,11 @@ class TaskQuery:
             found.append(_mentions(self.text))
         return found
 
+    def conditions_on(self, task_id: ColumnElement[str]) -> list[ColumnElement[bool]]:
+        """The conditions for a query on any other table or view, whose column `task_id` names a task."""
+        conditions = self.conditions()
+        return [task_id.in_(select(tasks.c.id).where(*conditions).correlate(None))] if conditions else []
+
     def view_conditions(self, task_id: str, spell: Spell, *, sqlite: bool) -> list[str]:
         """The conditions of a query from `of_audit`, as SQL text about the column `task_id` of any view.
 
@@ -173,6 +180,9 @@ class TaskQuery:
         found = {"status": [str(status) for status in self.statuses], "agent": list(self.agents)}
         found |= {column: [name] for column, name in names.items() if name is not None}
         return {column: values for column, values in found.items() if values}
+
+
+EVERY_TASK = TaskQuery(with_pruned=True)
 
 
 def name_filter(filters: Mapping[str, object], key: str) -> str | None:
