@@ -17,6 +17,8 @@ down_revision = "0003"
 NEW_COLUMNS = {"workflow_tasks": {"redo_of": sa.Text}, "workflow_workers": {"takes_work": sa.SmallInteger}}
 NEW_COLUMNS.setdefault("workflow_operations", {})["context_read"] = sa.Text
 NEW_COLUMNS["workflow_jobs"] = {"reception": sa.Text, "trouble": sa.Text, "trouble_since": sa.Double}
+NEW_COLUMNS["workflow_tasks"]["submitted_by"] = sa.Text
+NEW_COLUMNS["workflow_steps"] = {"agent_version": sa.Text}
 NEW_OF_KEYED_TOOLS = {"key_number": sa.Integer, "next_number": sa.Integer, "is_bound": sa.SmallInteger}
 
 SPELLED_AS_A_REDO = re.compile(r"(.+)\.redo-[1-9][0-9]*")
@@ -33,6 +35,7 @@ def upgrade():
     for table, columns in NEW_COLUMNS.items():
         for name, kind in columns.items():
             op.add_column(table, sa.Column(name, kind))
+    guard_steps()
     mark_redos()
     is_redo = sa.text("redo_of IS NOT NULL")
     op.create_index(
@@ -73,9 +76,17 @@ def downgrade():
     op.add_column("workflow_identity", sa.Column("noticed_at", sa.Double))
     op.drop_table("workflow_undo_tools")
     op.drop_index("workflow_tasks_redos")
+    guard_steps(without=NEW_COLUMNS["workflow_steps"])
     for table, columns in NEW_COLUMNS.items():
         for name in columns:
             op.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+
+
+def guard_steps(without=()):
+    """The append-only triggers name each column."""
+    before, table = revision_module("0003"), "workflow_steps"
+    columns = [each["name"] for each in sa.inspect(op.get_bind()).get_columns(table) if each["name"] not in without]
+    before.replace_guards(table, (before.sqlite_guards if is_sqlite() else before.postgres_guards)(table, columns))
 
 
 REFERENCE_COLUMNS = {"reference": sa.Text, "reference_likeness": sa.BigInteger, "reference_fields": sa.Text}
@@ -373,16 +384,19 @@ def change_views():
 
 
 def restore_views():
-    before = revision_module("0003")
     for name in changed_views(is_sqlite()):
-        before.recreate_view(name, before.changed_views(is_sqlite())[name])
+        revision_module("0003").recreate_view(name, views_before(is_sqlite())[name])
     op.drop_index("workflow_job_requests_task")
     op.drop_index("workflow_steps_edits")
 
 
+def views_before(sqlite):
+    return revision_module("0002").views(sqlite) | revision_module("0003").changed_views(sqlite)
+
+
 def changed_views(sqlite):
     """Postgres can replace a view in place only if its new columns come last."""
-    before, find = revision_module("0003").changed_views(sqlite), "instr" if sqlite else "strpos"
+    before, find = views_before(sqlite), "instr" if sqlite else "strpos"
 
     def adding(view, source, *columns):
         start, found, rest = before[view].rpartition(f"FROM {source}")
@@ -419,11 +433,17 @@ def changed_views(sqlite):
             "tasks",
             "workflow_tasks",
             f"{root} AS root_id, {row_id} AS row_id, redo_of, {superseded_by} AS superseded_by, {answer} AS answer",
+            "submitted_by",
         ),
-        "responses": adding("responses", "workflow_steps q", f"{job} AS job_id, {provider_job} AS provider_job_id"),
+        "steps": adding("steps", "workflow_steps s", "s.agent_version"),
+        "responses": adding(
+            "responses", "workflow_steps q", f"{job} AS job_id, {provider_job} AS provider_job_id, q.agent_version"
+        ),
         "calls": adding("calls", "workflow_steps c", f"{final_arguments('c')} AS final_arguments"),
         "operations": adding("operations", "workflow_operations o", f"{final_arguments('o')} AS final_arguments"),
-        "attempts": adding("attempts", "workflow_steps c", f"{final_arguments('c')} AS final_arguments"),
+        "attempts": adding(
+            "attempts", "workflow_steps c", f"{final_arguments('c')} AS final_arguments, s.agent_version"
+        ),
         "decisions": decisions_view(sqlite),
     }
 

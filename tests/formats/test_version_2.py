@@ -115,6 +115,7 @@ def test_the_dump_has_every_table_and_state(log):
     assert found("status", "steps", "kind = 'tool_planned'") == set(Effect) - {Effect.SET}
     assert found("action", "events") == EVENTS
     new_columns = {*REFERENCE_COLUMNS, "context_read", "plain_likeness", "key_number", "next_number", "is_bound"}
+    new_columns |= {"submitted_by", "agent_version"}
     for table in "tasks", "steps", "operations", "keyed_tools", "named_batches":
         columns = [each.name for each in metadata.tables[f"workflow_{table}"].c if each.name not in new_columns]
         [counts] = log.query(f"SELECT count({'), count('.join(columns)}) FROM workflow_{table}")

@@ -202,6 +202,7 @@ class TaskCheck:
         compared: list[tuple[str, object, object]] = [
             ("agent", row.agent, state.agent),
             ("tenant", row.tenant, state.tenant),
+            ("submitted_by", row.submitted_by, state.submitted_by),
             ("tool_errors", row.tool_errors, state.tool_errors),
             ("status", row.status, row.status if row.status in statuses else state.status),
         ]

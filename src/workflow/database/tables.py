@@ -41,7 +41,7 @@ tasks = Table(
     *_optional(batch=Text, priority=Integer),
     # A wait too long for a run to sit through ends at `wake_at`. A task that another one started names it, and why.
     *_optional(wake_at=Double, caller_id=Text, role=Text),
-    *_optional(thread=Text, redo_of=Text),
+    *_optional(thread=Text, redo_of=Text, submitted_by=Text),
     Index("workflow_tasks_created", "created_at", "id"),
     _partial_index("workflow_tasks_batch", "batch", "created_at", "id", where="batch IS NOT NULL"),
     _partial_index("workflow_tasks_due", "agent", text(LANE), "due_at"),
@@ -69,6 +69,7 @@ steps = Table(
     *_optional(message=Text, masked=Text, content=Text, trace=Text),
     *_optional(cached_tokens=Integer, reasoning_tokens=Integer, cost=Double),
     *_optional(origin=Text, first_shown=Text),  # for the second, see `features/masking/remasking.py`
+    *_optional(agent_version=Text),
     _partial_index(
         "workflow_steps_call_id", "call_id", "task_id", where="kind = 'function_call' OR kind = 'mcp_approval_request'"
     ),

@@ -93,6 +93,7 @@ class AgentOptions(TypedDict, total=False):
     history: Literal["local", "chain", "conversation"]
     delivery: Literal["plain", "stream", "background", "batch"]
     mask: Iterable[str | re.Pattern[str]]
+    version: str | None
 
 
 class Tools(Mapping[str, Tool]):
@@ -155,6 +156,7 @@ class Agent(Generic[Answer]):
         history: Who keeps the conversation: the log ("local"), or the server too ("chain" or "conversation").
         delivery: How a response arrives: "plain", "stream", "background", or "batch" for the provider's Batch API.
         mask: Regular expressions for sensitive values that no tool's field holds.
+        version: A name for this code, such as a commit's hash. It is logged with each step, and changes nothing else.
 
     Raises:
         DefinitionError: An option cannot work. The message names it.
@@ -190,8 +192,10 @@ class Agent(Generic[Answer]):
         history: Literal["local", "chain", "conversation"] = "local",
         delivery: Literal["plain", "stream", "background", "batch"] = "plain",
         mask: Iterable[str | re.Pattern[str]] = (),
+        version: str | None = None,
     ) -> None:
         self.name = name
+        self.version = version
         self.model = model
         self.instructions = instructions
         self.answer: Any = None if answer is str else answer
@@ -396,6 +400,8 @@ class Agent(Generic[Answer]):
             raise DefinitionError(f"name is not usable. Give text of 1 to {MAX_NAME_CHARS} characters.")
         if self.model is not None and not is_name(self.model):
             raise DefinitionError(f"model is not a model's name. Give one such as {DEFAULT_MODEL!r}, or leave it out.")
+        if self.version is not None and not (is_name(self.version) and self.version.isprintable()):
+            raise DefinitionError(f'version is not usable. Give text of 1 to {MAX_NAME_CHARS} characters, as in "2.4".')
         if not isinstance(self.instructions, str | None):
             raise DefinitionError("instructions is not text. Give a str.")
         options.one_of("history", self.history, ("local", "chain", "conversation"))

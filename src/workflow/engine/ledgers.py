@@ -47,6 +47,7 @@ class LedgerOptions(TypedDict, total=False):
     lifespan: Callable[..., Any] | None
     mask: Iterable[str | re.Pattern[str]]
     on_blocked: Tool | None
+    version: str | None
     lease: float
     set_up: bool
     clock: Clock
@@ -64,6 +65,7 @@ class AsyncLedger(HasAgent):
             lifespan=options.get("lifespan"),
             mask=options.get("mask", ()),
             on_blocked=options.get("on_blocked"),
+            version=options.get("version"),
         )
         self.agent.check_tools()
         # The options that are not the agent's are those of an engine.

@@ -41,6 +41,7 @@ class TaskOptions(TypedDict, total=False):
 
     id: str | None
     tenant: str | None
+    by: str | None  # who asks for it
     context: Mapping[str, Any] | None
     metadata: Mapping[str, Any] | None
     files: Sequence[str | os.PathLike[str]]
@@ -151,6 +152,7 @@ def _new_task(host: Host, agent: Agent, input: Input, options: TaskOptions, pare
         input,
         id=options.get("id"),
         tenant=options.get("tenant"),
+        by=options.get("by"),
         context=options.get("context"),
         metadata=options.get("metadata"),
         instructions=options.get("instructions"),

@@ -118,6 +118,7 @@ class StepRow(NamedTuple):
     reasoning_tokens: int | None = None
     cost: float | None = None
     origin: str | None = None
+    agent_version: str | None = None
 
     def value(self) -> Any:
         return None if self.content is None else loads(self.content)

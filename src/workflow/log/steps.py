@@ -62,6 +62,7 @@ class Step:
     seq: int = 0
     at: float = 0.0
     actor: str = ""
+    agent_version: str | None = None  # the `version` of its task's agent, in the process that wrote it
     content: str | None = None  # JSON text from a user, a model or a tool
     masked: str | None = None  # `content` as it may be shown, where that differs
     message: str | None = None  # for people; masked before it is stored
@@ -101,6 +102,8 @@ class Submitted(Step):
     agent: str
     limits: Limits
     tenant: str | None = None
+    submitted_by: str | None = None
+    requesters: Sequence[str] | None = None  # who else asked for its work, but for those of the tasks that it follows
     parent: tuple[str, int] | None = None  # the id and last step of the task whose history this one continues
     batch: str | None = None
     priority: int = 0

@@ -53,7 +53,7 @@ def fold(task_id: str, stored: Sequence[Step], parent: State | None = None) -> S
     state = State(task_id)
     if parent and (first := steps.link_of(stored)):
         state.history = parent.history.inherited(first.not_run or "", _closing(parent, first))
-        state.follows = (*parent.follows, parent.task_id)
+        state.follows, state.requesters = (*parent.follows, parent.task_id), parent.requesters
         state.earlier_calls = (*parent.earlier_calls, parent.calls)
         state.left_unknown = left_unknown(parent, first.left_open or {})
         # Under another context, the same arguments may be other work.
@@ -135,6 +135,8 @@ def _progress(state: State) -> None:
 def _submitted(state: State, step: steps.Submitted) -> None:
     state.agent, state.tenant, state.created_at = step.agent, step.tenant, step.at
     state.submitted, state.role, state.runner = step, step.role, step.runner
+    state.submitted_by = step.submitted_by
+    state.requesters = state.requesters.union(filter(None, [step.submitted_by]), step.requesters or ())
     state.limits, state.names_calls, state.sensitive = step.limits, step.names_calls, dict(step.sensitive or {})
     state.submission, state.batch = step.value() or {}, step.batch
     state.failed_children |= dict.fromkeys(step.failed_children or (), 0)

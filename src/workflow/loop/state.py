@@ -154,6 +154,8 @@ class State:
     agent: str = ""
     tenant: str | None = None
     submitted: steps.Submitted | None = None
+    submitted_by: str | None = None
+    requesters: frozenset[str] = frozenset()
     role: Role | None = None
     runner: str | None = None
     batch: str | None = None

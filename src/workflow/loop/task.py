@@ -120,6 +120,16 @@ class Task(Generic[Answer]):
         return self.state.tenant
 
     @property
+    def submitted_by(self) -> str | None:
+        """The `by` that it was first submitted with. A child, an undo, a notice and a redo inherit it."""
+        return self.state.submitted_by
+
+    @property
+    def requesters(self) -> frozenset[str]:
+        """Everyone who asked for its work: `submitted_by`, whoever asked for an undo or a redo, and earlier tasks'."""
+        return self.state.requesters
+
+    @property
     def input(self) -> Any:
         return self.state.submission.get("input")
 
@@ -275,6 +285,8 @@ class Task(Generic[Answer]):
             "id": self.id,
             "agent": self.agent,
             "tenant": self.tenant,
+            "submitted_by": self.submitted_by,
+            "requesters": sorted(self.requesters),
             "thread": self.thread,
             "input": self.input,
             "context": dict(self.context),

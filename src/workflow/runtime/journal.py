@@ -93,7 +93,7 @@ class Journal:
 
     def _stamped(self, step: Step) -> Step:
         task = self._task
-        step = changed(step, seq=task.state.seq + 1, at=task.now(), actor=task.worker)
+        step = changed(step, seq=task.state.seq + 1, at=task.now(), actor=task.worker, agent_version=task.agent.version)
         return task.masker.mask(step)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, cast
@@ -51,6 +51,7 @@ class NewTask:
             "created_at": created_at,
             "agent": step.agent,
             "tenant": step.tenant,
+            "submitted_by": step.submitted_by,
             "parent_id": step.parent and step.parent[0],
             "batch": step.batch,
             "priority": step.priority or None,
@@ -62,6 +63,15 @@ class NewTask:
 
     def with_step(self, **fields: Any) -> "NewTask":
         return replace(self, step=changed(self.step, **fields))
+
+    def also_requested_by(self, names: Iterable[str]) -> "NewTask":
+        others = {*(self.step.requesters or ()), *names} - {self.step.submitted_by}
+        return self.with_step(requesters=sorted(filter(None, others))) if others else self
+
+    def inheriting_from(self, source: State) -> "NewTask":
+        """Under the name that `source` was submitted with. All who asked for either task are its requesters."""
+        own = filter(None, [self.step.submitted_by])
+        return self.with_step(submitted_by=source.submitted_by).also_requested_by(source.requesters.union(own))
 
     def with_content(self, name: str, value: Any) -> "NewTask":
         """With one more entry in its first step's content, which its fingerprint does not cover."""
@@ -100,7 +110,14 @@ def task_about(subject: State, task_id: str, role: Role, agent: str, input: str,
         content=dumps({"input": input} | {name: given[name] for name in ("context", "metadata") if name in given}),
         **fields,
     )
-    return NewTask(task_id, task_id, step)
+    return NewTask(task_id, task_id, step).inheriting_from(subject)
+
+
+def check_names(**given: Any) -> None:
+    for name, value in given.items():
+        if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
+            what = "name in by" if name == "by" else name
+            raise InputError(f"The {what} must be printable text of 1 to {MAX_NAME_CHARS} characters.")
 
 
 def check_priority(priority: object) -> int:
@@ -137,6 +154,7 @@ def submission(
     *,
     id: str | None = None,
     tenant: str | None = None,
+    by: str | None = None,
     context: Mapping[str, Any] | None = None,
     metadata: Mapping[str, Any] | None = None,
     instructions: str | None = None,
@@ -155,9 +173,7 @@ def submission(
     if not (agent.has_model or agent.runner or role is Role.CALL):
         raise InputError(f"{agent.name} is a ledger, and has no model to give a task to. Use ledger.call, or an Agent.")
     task_id = new_task_id() if id is None else id
-    for name, value in (("id", task_id), ("tenant", tenant), ("thread", thread)):
-        if value is not None and not (is_name(value) and value.strip() and value.isprintable()):
-            raise InputError(f"The {name} must be printable text of 1 to {MAX_NAME_CHARS} characters.")
+    check_names(id=task_id, tenant=tenant, thread=thread, by=by)
     input = agent.checked_input(input)
     if not (isinstance(context, Mapping | None) and isinstance(metadata, Mapping | None)):
         raise InputError('Context and metadata must be objects, such as {"user": "u1"}.')
@@ -172,6 +188,7 @@ def submission(
     if isinstance(stored["input"], list):
         check_input_tools(stored["input"])
 
+    # Not `by`: a caller who is refused is told to choose a new id, and the work would then be done twice.
     compared = [agent.name, stored["input"], tenant, stored.get("context"), instructions, parent and parent[0]]
     compared += [model] if model else []
     compared += [{"thread": thread}] if thread else []
@@ -179,7 +196,9 @@ def submission(
     step = Submitted(
         agent=agent.name,
         limits=agent.limits,
+        agent_version=agent.version,
         tenant=tenant,
+        submitted_by=by,
         parent=parent,
         batch=batch,
         role=role,

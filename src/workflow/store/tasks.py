@@ -62,6 +62,7 @@ class TaskRow(NamedTuple):
     role: str | None
     thread: str | None
     redo_of: str | None
+    submitted_by: str | None
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         """Whether a submission with this hash may be the task's own. Any may be, once the hash is erased."""
@@ -220,6 +221,7 @@ def _steps_of_pruned(row: TaskRow) -> list[StepRow]:
         agent=row.agent,
         thread=row.thread,
         tenant=row.tenant,
+        submitted_by=row.submitted_by,
         batch=row.batch,
         limits=Limits(0, 0),
     )

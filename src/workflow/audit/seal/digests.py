@@ -28,7 +28,18 @@ SEALED = (tasks, steps, operations, events, definitions, salts)
 CONSTANT = (definitions, salts)
 
 _WORDS = ("content", "masked", "message", "trace", "first_shown")
-_OF_A_SUBMISSION = ("agent", "tenant", "parent_id", "created_at", "batch", "caller_id", "role", "thread", "redo_of")
+_OF_A_SUBMISSION = (
+    "agent",
+    "tenant",
+    "parent_id",
+    "created_at",
+    "batch",
+    "caller_id",
+    "role",
+    "thread",
+    "redo_of",
+    "submitted_by",
+)
 _OF_AN_ERASURE = ("fingerprint", "salt", "erased_at", "prune_id")
 _OF_A_NAME = ("tool", "tenant", "started_at")
 _OF_A_SUCCESS = (

@@ -45,7 +45,7 @@ async def start_child(task: ClaimedTask, action: StartChild) -> AsyncIterator[Wr
         metadata=state.submission.get("metadata"),
         batch=state.batch,
         priority=parent.priority if parent else 0,
-    )
+    ).inheriting_from(state)
     tools = (task.agent.tools.get(each.tool) for each in state.open_calls.values())
     siblings = sum(bool(each and each.child) for each in tools)
     new = replace(new, fingerprint=new.id).with_step(

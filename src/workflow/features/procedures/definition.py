@@ -41,6 +41,7 @@ class ProcedureOptions(TypedDict, total=False):
     lifespan: Callable[..., Any] | None
     on_blocked: Tool | None
     on_finished: Tool | None
+    version: str | None
 
 
 class Procedure(Agent[Answer], Generic[P, Answer]):
@@ -209,6 +210,7 @@ def procedure(function: Any = None, /, **declared: Unpack[ProcedureOptions]) -> 
         lifespan: A function that returns a context manager, plain or async. What that yields is `ctx.deps`.
         on_blocked: A tool that takes the `Task`, called once each time that a task blocks.
         on_finished: The same, for each time that a task ends.
+        version: A name for this code, such as a commit's hash. It is logged with each step, and changes nothing else.
     """
     if function is None:
         return lambda function: Procedure(function, **declared)

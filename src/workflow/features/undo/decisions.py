@@ -61,7 +61,7 @@ def apply_undo(connection: Connection, task_id: str, author: Author) -> str:
     if unfinished := [each.id for each in earlier if each.status not in FINISHED]:
         return unfinished[0]
     state, masker = log.state(), masker_of(log)
-    new = undo_of(state, started_id(Role.UNDO, task_id, len(earlier)))
+    new = undo_of(state, started_id(Role.UNDO, task_id, len(earlier))).also_requested_by([author.by])
     queue_undo(connection, new.queued(author.by, author.now.at, masker), state)
     reason = author.reason and masker.text(author.reason)
     connection.execute(events.insert().values(author.event(UNDO) | {"task_id": task_id, "message": reason}))

@@ -90,6 +90,7 @@ def _tools_behind(agent: Agent, call: Call) -> list[tuple[str, str]]:
 async def undo_child(task: ClaimedTask, action: UndoChild) -> AsyncIterator[Write]:
     call = action.attempt.call
     new = undo_of(await task.read_task(call.step.undoes or ""), task_id_for(call))
+    new = new.also_requested_by(task.state.requesters)
     for write in hand_over(
         task, action.attempt, new.with_step(agent=task.agent.tools[action.attempt.tool.name].child.name)
     ):
