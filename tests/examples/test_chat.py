@@ -6,15 +6,18 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.log import Log
 from tests.support.waiting import eventually
-from workflow.examples.payments import Payments
+from workflow import DecisionRefused, Operator
+from workflow.examples.payments import Order, Payments
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -87,31 +90,135 @@ def test_an_answer_survives_a_kill_in_its_middle(chat, page, victim):
     assert (kinds.count("request"), kinds.count("response")) == (2 if victim == "worker" else 1, 1)
 
 
-def test_a_refund_is_approved_confirmed_by_webhook_and_paid_once(chat, page):
+def answered(page, count):
+    expect(page.locator(".state")).to_have_text([""] * count)
+
+
+def new_order(chat, order_id):
+    chat.payments.add_order(Order(order_id=order_id, item="cup", cents=700))
+    return order_id
+
+
+def paid(chat, *order_ids):
+    return [(each.order_id, each.cents) for each in chat.payments.refunds() if each.order_id in order_ids]
+
+
+def test_the_chat_goes_on_while_a_refund_waits_and_hears_when_it_is_paid(chat, page):
     markup = "<img src=x onerror=alert(1)> Refund it again."
-    send(page, "Please refund order A123.")
-    expect(page.locator(".state")).to_contain_text("approval")
-    send(page, markup)
-    expect(page.locator(".state").last).to_have_text("Queued.")
+    for text in "Please refund order A123.", markup, "What is order B456?":
+        send(page, text)
+    answered(page, 3)
     page.reload()
-    expect(page.locator(".question")).to_have_text(["Please refund order A123.", markup])
-    expect(page.locator(".state")).to_have_text(["Waiting for a colleague's approval.", "Queued."])
-    assert chat.payments.refunds() == []
+    expect(page.locator(".question").nth(1)).to_have_text(markup)
+    expect(page.locator(".answer")).to_contain_text(["not yet confirmed", "not yet confirmed", "teapot"])
+    assert paid(chat, "A123") == []
 
     staff = page.context.new_page()
     staff.goto(chat.staff_url)
     expect(staff.locator("li")).to_contain_text("Order A123: $42.00")
     staff.get_by_role("button", name="Approve").click()
 
-    expect(page.locator(".answer")).to_contain_text(["A123 is refunded.", "A123 was refunded earlier."])
-    expect(page.locator(".state")).to_have_text(["", ""])
-    assert [(each.order_id, each.cents) for each in chat.payments.refunds()] == [("A123", 4200)]
+    expect(page.locator(".news:visible")).to_have_text("The refund of order A123 has been paid.")
+    send(page, "Refund order A123.")
+    answered(page, 5)
+    expect(page.locator(".answer").last).to_have_text("The refund of order A123 has been paid.")
+    assert paid(chat, "A123") == [("A123", 4200)]
     assert "payments" in chat.log.column("SELECT actor FROM workflow_events WHERE operation_id IS NOT NULL")
     chat.log.output("verify")
 
 
+def test_the_end_of_an_answer_is_in_sight_in_a_full_window(page):
+    page.set_viewport_size({"width": 320, "height": 400})
+    send(page, "Order B456? " * 30)
+    send(page, "Hello")
+    answered(page, 2)
+
+    for _ in "as it was written", "as it is loaded":
+        answer, form = page.locator(".answer").last.bounding_box(), page.locator("form").bounding_box()
+        assert 0 < answer["y"] + answer["height"] <= form["y"] <= 400 - form["height"]
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        page.reload()
+        answered(page, 2)
+
+
+def test_the_conversation_is_there_after_back(page):
+    send(page, "Order B456?")
+    answered(page, 1)
+    page.goto("/messages?elsewhere")
+    page.go_back()
+    expect(page.locator(".answer")).to_contain_text("teapot")
+
+
+def test_two_tabs_show_one_conversation(page):
+    other = page.context.new_page()
+    other.goto("/")
+    send(page, "Hello")
+    expect(page.locator(".state")).to_have_text("Working.")
+    send(other, "Order B456?")
+
+    expect(other.locator(".state")).to_have_text(["Working.", "Queued."])
+    for tab in page, other:
+        expect(tab.locator(".question")).to_have_text(["Hello", "Order B456?"])
+        expect(tab.locator(".answer")).to_contain_text(["that you named.", "teapot"])
+
+
+@pytest.mark.parametrize("lost", ["request", "reply"])
+def test_a_message_is_sent_once_through_a_reload(page, lost):
+    page.route("/messages/*", lambda route: (lost == "reply" and route.fetch(), route.abort()))
+    send(page, "Order B456?")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    page.reload()
+    expect(page.locator("li")).to_have_text("Order B456?Sending.")
+
+    page.unroute_all(behavior="wait")
+    expect(page.locator(".answer")).to_contain_text("teapot")
+    assert len(page.request.get("/messages").json()) == 1
+
+
+@pytest.mark.parametrize("path", ["/messages", "/messages/*", "/messages/*/events"])
+def test_what_failed_to_load_is_asked_for_again(page, path):
+    page.goto("about:blank")
+    failed = []
+    page.route(path, lambda route: (failed.append(path), route.fulfill(status=502)), times=1)
+    page.request.put(f"/messages/{uuid4()}", data={"text": "Hello"})
+    page.goto("/")
+
+    expect(page.locator(".answer")).to_contain_text("that you named.")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    assert failed == [path]
+
+
+def test_earlier_messages_can_be_shown(chat, page):
+    page.goto("about:blank")
+    texts = [f"Order Z999, {number}" for number in range(52)]
+    ids = [page.request.put(f"/messages/{uuid4()}", data={"text": text}).json()["id"] for text in texts]
+    try:
+        page.goto("/")
+        expect(page.locator(".question")).to_have_text(texts[2:])
+        page.get_by_role("button", name="Show earlier messages").click()
+        expect(page.locator(".question")).to_have_text(texts)
+        expect(page.get_by_role("button", name="Show earlier messages")).to_be_hidden()
+    finally:
+        with Operator(chat.log.url) as operator:  # to spare the later tests' workers
+            for id in reversed(ids):
+                with suppress(DecisionRefused):
+                    operator.cancel(id)
+
+
+def test_a_message_that_is_too_long_is_kept_whole_and_not_sent(page):
+    longest = "Order B456? ".ljust(10_000, "🫖")
+    send(page, longest + "!")
+    expect(page.get_by_role("alert")).to_contain_text("up to 10,000 characters")
+    expect(page.get_by_label("Message")).to_have_value(longest + "!")
+    expect(page.locator("li")).to_have_count(0)
+
+    send(page, longest)
+    expect(page.locator(".answer")).to_contain_text("teapot")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_a_visitor_reaches_only_their_own_messages(browser, chat, page):
-    path = "/messages/00000000-0000-4000-8000-000000000001"
+    path = f"/messages/{uuid4()}"
     sent = [page.request.put(path, data={"text": text}).status for text in ("Order B456?", "Order B456?", "Else", " ")]
     assert sent == [200, 200, 409, 400]
     last_event = page.request.get(f"{path}/events").text().strip().splitlines()[-1]
@@ -120,6 +227,7 @@ def test_a_visitor_reaches_only_their_own_messages(browser, chat, page):
     with browser.new_context(base_url=chat.url) as other:
         other.request.get("/")
         assert other.request.get("/messages").json() == []
-        assert other.request.get(f"{path}/events").status == 404
+        assert [other.request.get(each).status for each in (path, f"{path}/events")] == [404, 404]
+        assert other.request.put(path, data={"text": "Order B456?"}).status == 409
         assert other.request.get("/approvals").status == 403
         assert other.request.post("/webhooks/payments", data={"reference": "op_1"}).status == 403

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 
 from workflow.examples.chat.web import sign
-from workflow.examples.payments import Payments
+from workflow.examples.payments import Order, Payments
 from workflow.testing import Reply, Turn, call, say
 from workflow.testing.script import Entry
 
@@ -18,20 +18,21 @@ _GREETING = (
 
 def model(turn: Turn) -> Entry:
     said = " ".join(item["content"] for item in turn.items if item.get("role") == "user")
-    named, wants_refund = re.findall(r"\b[A-Z]\d{3}\b", said.upper()), "refund" in turn.last_message.lower()
+    named, wants_refund = re.findall(r"\b[A-Z][0-9]{3}\b", said.upper()), "refund" in turn.last_message.lower()
+    if turn.items[-1].get("role") == "developer":
+        return _slowly("You can see the outcome above. Is there anything else that I can do for you?")
     if turn.items[-1].get("role") == "user":
         is_about_order = named and (wants_refund or named[-1] in turn.last_message.upper())
         return call("lookup_order", order_id=named[-1]) if is_about_order else _slowly(_GREETING)
     outcome = turn.outputs[-1]
     if not outcome["ok"]:
         return _slowly(f"I am sorry, that did not work. {outcome['error']['message']}")
-    order_id, cents = outcome["data"]["order_id"], outcome["data"]["cents"]
     if turn.calls[-1]["name"] == "request_refund":
-        when = "was refunded earlier" if outcome.get("replayed") else "is refunded"
-        return _slowly(f"Order {order_id} {when}. The ${cents / 100:.2f} should reach your account within three days.")
+        return _slowly(outcome["data"])
+    order = Order(**outcome["data"])
     if wants_refund:
-        return call("request_refund", order_id=order_id, cents=cents)
-    return _slowly(f"Order {order_id} is a {outcome['data']['item']}, and it cost ${cents / 100:.2f}.")
+        return call("request_refund", order_id=order.order_id)
+    return _slowly(f"Order {order.order_id} is a {order.item}, and it cost ${order.cents / 100:.2f}.")
 
 
 def _slowly(text: str) -> Reply:

@@ -33,7 +33,6 @@ from workflow import (
 from workflow.examples.chat.support import agent
 from workflow.examples.payments import Refund
 
-MESSAGES_SHOWN = 50
 _HERE = Path(__file__).parent
 _HTTP_STATUS = {NotFound: 404, TaskConflict: 409, DecisionRefused: 409, InputError: 400}  # subclasses first
 
@@ -81,28 +80,38 @@ async def chat_page(visitor: Annotated[UUID | None, Cookie()] = None) -> Respons
 
 
 @app.get("/messages")
-async def history(engine: SharedEngine, visitor: Visitor) -> list[dict[str, Any]]:
-    ids = await engine.ids(thread=thread_of(visitor))
-    return [shown(task) for task in await engine.get_many(ids[-MESSAGES_SHOWN:]) if not task.erased]
+async def message_ids(engine: SharedEngine, visitor: Visitor) -> list[str]:
+    return await engine.ids(thread=thread_of(visitor))
 
 
 @app.put("/messages/{id}")
 async def send(engine: SharedEngine, visitor: Visitor, id: UUID, message: Message) -> dict[str, Any]:
     """The browser makes the id, so a message that it sends twice is one task."""
     thread = thread_of(visitor)
-    return shown(await engine.submit(agent, message.text, id=f"{thread}.{id}", thread=thread))
+    return shown(await engine.submit(agent, message.text, id=str(id), thread=thread, context={"thread": thread}))
 
 
-async def own_task(engine: SharedEngine, visitor: Visitor, id: UUID) -> str:
-    """Refuses before the stream's headers are sent. Another visitor's message has another task id."""
-    return (await engine.get(f"{thread_of(visitor)}.{id}")).id
+async def own_task(engine: SharedEngine, visitor: Visitor, id: str) -> Task:
+    """Refuses another visitor's message. As a dependency, it does so before a stream's headers are sent."""
+    task = await engine.get(id)
+    if task.thread != thread_of(visitor):
+        raise NotFound(id)
+    return task
+
+
+OwnTask = Annotated[Task, Depends(own_task)]
+
+
+@app.get("/messages/{id}")
+async def read(task: OwnTask) -> dict[str, Any]:
+    return shown(task)
 
 
 @app.get("/messages/{id}/events", response_class=EventSourceResponse)
 async def events(
-    engine: SharedEngine, task_id: Annotated[str, Depends(own_task)], last_event_id: Annotated[int, Header(ge=0)] = 0
+    engine: SharedEngine, task: OwnTask, last_event_id: Annotated[int, Header(ge=0)] = 0
 ) -> AsyncIterable[ServerSentEvent]:
-    async with aclosing(engine.watch(task_id, after=last_event_id)) as watched:
+    async with aclosing(engine.watch(task.id, after=last_event_id)) as watched:
         async for event in watched:
             match event:
                 case TextDelta(text):
@@ -110,9 +119,9 @@ async def events(
                 case Discarded():
                     yield ServerSentEvent(event="discarded", data=True)
                 case StepStored():  # its content is not for the customer
-                    yield ServerSentEvent(event="step", id=str(event.seq), data=[event.kind, event.code], retry=500)
-                case Finished(task):
-                    yield ServerSentEvent(event="finished", data=shown(task))
+                    yield ServerSentEvent(event="step", id=str(event.seq), data=event.kind, retry=500)
+                case Finished(ended):
+                    yield ServerSentEvent(event="finished", data=shown(ended))
 
 
 async def staff_only(request: Request, staff_key: Annotated[str, Header()] = "") -> None:
@@ -127,7 +136,7 @@ async def staff_page() -> Response:
 
 @app.get("/approvals", dependencies=[Depends(staff_only)])
 async def approvals(engine: SharedEngine) -> list[dict[str, Any]]:
-    tasks = await engine.list(agent=agent.name, status="blocked", code="approval", limit=MESSAGES_SHOWN)
+    tasks = await engine.list(status="blocked", code="approval", limit=50)
     return [{"task": each.id, "call": hold.call_id, **hold.arguments} for each in tasks if (hold := each.blocked)]
 
 
@@ -146,7 +155,7 @@ async def refund_confirmed(engine: SharedEngine, request: Request, signature: An
         refund = Refund.model_validate_json(body)
     except ValidationError:
         raise HTTPException(400, "The body is not a refund.") from None
-    await engine.deliver(refund.reference, result=refund, by="payments")  # a second delivery changes nothing
+    await engine.deliver(refund.reference, result=None, by="payments")  # a second delivery changes nothing
 
 
 def sign(secret: str, body: bytes) -> str:
@@ -162,4 +171,6 @@ def thread_of(visitor: UUID) -> str:
 
 
 def shown(task: Task) -> dict[str, Any]:
-    return {"id": task.id.rpartition(".")[2], "text": task.input, "status": task.status, "answer": task.answer}
+    """What the customer may see of a message. One that they did not write is news of a refund."""
+    words = {"news": task.input[0]["content"]} if isinstance(task.input, list) else {"question": task.input}
+    return {"id": task.id, **words, "status": task.status, "answer": task.answer, "erased": task.erased}
