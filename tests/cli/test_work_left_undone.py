@@ -3,8 +3,7 @@
 import pytest
 from starlette.testclient import TestClient
 
-from workflow.ui.pages import application
-from workflow.wiring import store_at
+from workflow.ui import desk as operators_desk
 
 pytestmark = pytest.mark.slow
 
@@ -41,11 +40,8 @@ def test_run_exits_1_and_every_face_shows_why(desk):
     assert desk.objects("stats")[0]["effects_failed"] == 1
     desk("resume", "t", exits=1)
 
-    store = store_at(desk.url)
-    store.open()
-    with TestClient(application(store), base_url="http://localhost") as page:
+    with TestClient(operators_desk(desk.url, user=lambda request: "ana")) as page:
         listed, shown = page.get("/?having=effects_failed").text, page.get("/tasks/t").text
-    store.close()
     assert 'id="row-t"' in listed and "1 left undone" in listed and 'id="row-clean"' not in listed
     assert "Work left undone" in shown and "Try &lt;later&gt;." in shown
 

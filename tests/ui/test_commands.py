@@ -82,7 +82,7 @@ def test_the_page_is_served_on_loopback_without_the_password_until_ctrl_c(histor
         try:
             address = urlsplit(json.loads(process.stdout.readline())["url"])
             site = Site(address.port)
-            page = site.ask("/", Cookie=site.ask(f"/?{address.query}").headers["Set-Cookie"].partition(";")[0])
+            page = site.ask("/inbox", Cookie=site.ask(f"/?{address.query}").headers["Set-Cookie"].partition(";")[0])
             assert site.ask("/").status == 403
         finally:
             process.send_signal(signal.SIGINT)

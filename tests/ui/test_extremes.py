@@ -80,7 +80,7 @@ def test_a_shell_reads_a_command_as_it_is_meant(sqlite_url, tmp_path):
     with engine_for(sqlite_url, [raw_call("close", '{"account":"a"}', call_id=call_id)], close) as engine:
         engine.run("a", "Close", id=id)
     with serving(sqlite_url) as site:
-        approve = site.get("/").commands[0]
+        approve = site.get("/inbox").commands[0]
     assert approve.isprintable()
     script = f'workflow() {{ printf "%s\\0" "$@"; }}; {approve}'
     words = subprocess.run(["bash", "-c", script], capture_output=True, cwd=tmp_path, check=True).stdout.decode()
@@ -94,7 +94,7 @@ def test_many_blocked_tasks_are_counted_and_the_oldest_shown(sqlite_url):
     with serving(sqlite_url) as site:
         page = site.get("/")
         assert page.all('id="need-(t.)') == ["t0", "t1", "t2"]
-        assert len(site.get(page.link("2 more like this")).listed) == 5
+        assert len(site.get(page.link("2 more like this")).all('id="need-(t.)')) == 5
 
 
 def test_the_wait_of_an_approved_task_counts_from_its_approval(database):

@@ -1,5 +1,6 @@
 """What the pages say of a log that holds a task for each way that things go."""
 
+import html
 import re
 import shlex
 from datetime import datetime, timedelta
@@ -10,7 +11,8 @@ from tests.support.history import CARD, TOKEN, only_on
 from tests.support.log import invoke
 from tests.ui.serving import serving
 from workflow import Operator
-from workflow.ui import chart, pages
+from workflow.ui import chart
+from workflow.ui.pages import overview
 
 
 def operation_of(history, task):
@@ -24,7 +26,7 @@ def test_the_overview_leads_with_what_needs_a_person(site):
     assert needs.startswith("4 need a person Outcome unknown refund in unknown")
     for words in ("mcp:crm in hosted-lost", "Approval close in awaiting", "refund in cancelled (cancelled)"):
         assert words in needs
-    assert '{"order": "raises-a", "cents": 500, "card": "***"}' in needs
+    assert '{"order": "raises-a", "cents": 500, "card": "***"}' in re.sub("</?bdi>", "", html.unescape(page.body))
     assert "1 queued 0 running 1 waiting 3 blocked 17 completed 1 failed 2 cancelled" in page.section("counts")
 
 
@@ -62,7 +64,7 @@ def test_the_list_says_what_was_decided_and_why(site):
 
 def test_copied_commands_settle_what_they_stand_beside(own_history):
     with serving(own_history.url) as site:
-        for line in site.get("/").commands:
+        for line in site.get("/inbox").commands:
             if "--applied" in line or line.startswith("workflow approve"):
                 result = invoke(*shlex.split(line)[1:], exits=None)
                 assert result.exit_code == 0, result.output
@@ -86,7 +88,7 @@ def test_filters_and_search_pick_tasks(site, history):
 
 
 def test_paging_meets_every_task_once_in_both_directions(site, history, monkeypatch):
-    monkeypatch.setattr(pages, "TASKS_A_PAGE", 7)
+    monkeypatch.setattr(overview, "TASKS_A_PAGE", 7)
     forth = [site.get("/?status=completed")]
     while link := forth[-1].link("Older"):
         forth.append(site.get(link))
@@ -138,7 +140,9 @@ def test_an_operation_lists_everything_that_touched_it(site, history):
     assert "resolve applied ops In the ledger" in resolved.section("decisions")
     assert "found-by-hand" in resolved.section("summary")
     assert "late success" in site.get(f"/operations/{operation_of(history, 'late')}").section("decisions")
-    assert len(site.get(f"/operations/{operation_of(history, 'unknown')}").commands) == 3
+    unknown = f"/operations/{operation_of(history, 'unknown')}"
+    with serving(history.url, hours_later=2) as later:
+        assert (len(site.get(unknown).commands), len(later.get(unknown).commands)) == (1, 3)
 
 
 def test_every_linked_page_opens_with_no_secret_and_no_live_control_character(site):

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select, true
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, true
 
 from workflow.common.clock import Moment
 from workflow.common.codes import (
@@ -24,6 +24,7 @@ from workflow.features.restores.evidence import Continuity
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
 from workflow.store.effects_failed import count_effects_failed
+from workflow.store.query import EVERY_TASK, TaskQuery
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
 _PAUSES = [*map(str, SET_ASIDE), *SET_ASIDE.values()]
@@ -67,15 +68,17 @@ class Stats:
         return asdict(self)
 
 
-def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -> Stats:
-    now = moment.at
+def read_stats(connection: Connection, moment: Moment, continuity: Continuity, scope: TaskQuery = EVERY_TASK) -> Stats:
+    """The figures for the tasks of `scope`. A cap's sum may span others, so only the whole log's figures have those."""
+    now, within = moment.at, scope.conditions()
     statuses, blocked = dict.fromkeys(Status, 0), dict.fromkeys(BlockReason, 0)
     live, abandoned = live_workers(connection, moment), 0
     working = set(connection.scalars(select(workers.c.id).where(workers.c.takes_work.is_not(None))))
     is_any_paused = False
     groups = (tasks.c.status, tasks.c.code, tasks.c.worker, tasks.c.role)
     notices_failed, is_any_notice_open = 0, False
-    for status, code, worker, role, count in connection.execute(select(*groups, func.count()).group_by(*groups)).all():
+    grouped = select(*groups, func.count()).where(*within).group_by(*groups)
+    for status, code, worker, role, count in connection.execute(grouped).all():
         statuses[Status(status)] += count
         is_any_paused = is_any_paused or code in _PAUSES
         if status == Status.BLOCKED:
@@ -87,10 +90,11 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -
             working.add(worker)
             abandoned += 0 if worker in live else count
     held_back = [batch.name for batch in named_batches.read_all(connection) if batch.hold]
-    is_free = func.coalesce(tasks.c.batch, "").not_in(held_back) if held_back else true()
+    is_free = and_(func.coalesce(tasks.c.batch, "").not_in(held_back) if held_back else true(), *within)
     ready_at, oldest = _longest_ready(connection, now, is_free)
     due = select(func.count()).where(tasks.c.due_at <= now, is_free)
     unknown = select(func.count()).where(operations.c.status == OperationStatus.UNKNOWN.value)
+    unknown, retrying = unknown.where(*scope.conditions_on(operations.c.task_id)), _NOTICES_RETRYING.where(*within)
     return Stats(
         rewound=continuity.rewound,
         careful=continuity.careful is not None,
@@ -99,14 +103,14 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity) -
         oldest_waiting_task=oldest,
         oldest_waiting_seconds=round(max(0.0, now - ready_at), 3),
         blocked=blocked,
-        paused={row[0]: row[1] for row in connection.execute(_PAUSED)} if is_any_paused else {},
+        paused={row[0]: row[1] for row in connection.execute(_PAUSED.where(*within))} if is_any_paused else {},
         unknown_operations=connection.execute(unknown).scalar_one(),
-        effects_failed=count_effects_failed(connection),
+        effects_failed=count_effects_failed(connection, scope.conditions_on),
         notices_failed=notices_failed,
-        notices_retrying=connection.execute(_NOTICES_RETRYING).scalar_one() if is_any_notice_open else 0,
+        notices_retrying=connection.execute(retrying).scalar_one() if is_any_notice_open else 0,
         live_workers=len(working.intersection(live)),
         abandoned=abandoned,
-        caps=nearly_spent(connection, now),
+        caps=[] if within else nearly_spent(connection, now),
     )
 
 

@@ -379,9 +379,12 @@ class Operator:
         if dry_run:
             self._check(self._records.logs(rows)[0], decision, undo=undo)
             return self._records.tasks(rows)[0]
+        self._apply(decision, undo=undo)
+        return self.get(id)
+
+    def _apply(self, decision: TaskDecision, *, undo: bool) -> None:
         parts = [UndoToo(decision.author)] if undo else []
         self.open().write(partial(DECISIONS.apply, decision=decision, parts=parts)).result()
-        return self.get(id)
 
     def _decision(self, id: str, action: Decision, terms: Terms) -> TaskDecision:
         """The decision that the terms describe. Raises InputError if they could not fit any task."""

@@ -77,20 +77,9 @@ def resolve(store: Store, finding: Finding, masked: str | None, objector: Object
     def read(connection: Connection) -> Operation:
         return _resolvable(read_operation(connection, finding.operation_id, store.clock.moment()), finding)
 
-    def after_finding(operation: Operation) -> Operation:
-        by, result, now = f"operator:{finding.by}", finding.result, store.clock.moment()
-        event: Confirm | RuleOut = RuleOut(by, finding.attempt, now)
-        if finding.verdict is Verdict.APPLIED:
-            event = Confirm(by, Result(json=result, masked=masked), finding.attempt)
-        settled = objector(operation, event, now) or transition(operation, event, now)
-        if isinstance(settled, Refused):
-            raise _refusal(operation, settled)
-        return settled
-
     def write(connection: Connection) -> Operation:
-        settled = after_finding(
-            _resolvable(lock_operation(connection, finding.operation_id, store.clock.moment()), finding)
-        )
+        locked = _resolvable(lock_operation(connection, finding.operation_id, store.clock.moment()), finding)
+        settled = _after(locked, finding, masked, objector, store.clock.moment())
         store_operation(connection, settled)
         event = verdict_event(settled, finding.verdict, finding.by, finding.reason)
         connection.execute(events.insert().values(event | {"origin": finding.origin}))
@@ -98,16 +87,30 @@ def resolve(store: Store, finding: Finding, masked: str | None, objector: Object
         return settled
 
     operation = store.read(read)
-    # Whatever else is wrong with the finding is said at once, and not after the wait for a silent worker.
-    if_silent_is_dead = [
-        each._replace(worker_gone=LONG_AGO) if each.lapsed_lease else each for each in operation.open_attempts
-    ]
-    expected = after_finding(operation._replace(open_attempts=tuple(if_silent_is_dead)))
+    expected = check(operation, finding, masked, objector, store.clock.moment())
     if dry_run:
         return expected
     if finding.verdict is not Verdict.APPLIED:
         _watch_silent_workers(store, operation, read)
     return store.write(write).result()
+
+
+def check(operation: Operation, finding: Finding, masked: str | None, objector: Objector, now: Moment) -> Operation:
+    """The dry run of `resolve`. It takes a silent worker for dead, so that all else is said before the wait for it."""
+    refuse_without_task(operation)
+    attempts = [each._replace(worker_gone=LONG_AGO) if each.lapsed_lease else each for each in operation.open_attempts]
+    return _after(operation._replace(open_attempts=tuple(attempts)), finding, masked, objector, now)
+
+
+def _after(operation: Operation, finding: Finding, masked: str | None, objector: Objector, now: Moment) -> Operation:
+    by = f"operator:{finding.by}"
+    event: Confirm | RuleOut = RuleOut(by, finding.attempt, now)
+    if finding.verdict is Verdict.APPLIED:
+        event = Confirm(by, Result(json=finding.result, masked=masked), finding.attempt)
+    settled = objector(operation, event, now) or transition(operation, event, now)
+    if isinstance(settled, Refused):
+        raise _refusal(operation, settled)
+    return settled
 
 
 def _watch_silent_workers(store: Store, operation: Operation, read: Callable[[Connection], Operation]) -> None:
@@ -127,10 +130,9 @@ def _watch_silent_workers(store: Store, operation: Operation, read: Callable[[Co
 
 
 def _resolvable(operation: Operation | None, finding: Finding) -> Operation:
-    """The operation, if it exists and has a task. Raises NotFound or DecisionRefused."""
+    """The operation, if it exists. Raises NotFound."""
     if operation is None:
         raise NotFound(f"There is no operation {finding.operation_id}. See:", Command("list", options=["--unknown"]))
-    refuse_without_task(operation)
     return operation
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Generic
+from urllib.parse import urlencode
 
 from typing_extensions import TypeVar
 
@@ -91,9 +92,9 @@ class TaskHold:
     command: str | None
     until: datetime | None
     attempt: int | None  # the one whose outcome is unknown
-    earlier: tuple[
-        str, ...
-    ] = ()  # the operations that a lookalike or a repeat is to be compared with, the oldest first
+    # The operations that a lookalike or a repeat is to be compared with, the oldest first.
+    earlier: tuple[str, ...] = ()
+    link: str | None = None  # for a block: the address of its decision, to put after the desk's own
 
 
 @dataclass(frozen=True)
@@ -276,6 +277,7 @@ class Task(Generic[Answer]):
             until=datetime.fromtimestamp(until, UTC) if until else None,
             attempt=need.attempt if need else None,
             earlier=earlier_operations(self.state),
+            link=f"/decide?{urlencode({'task': self.id, 'seq': step.seq})}" if need else None,
         )
 
     def to_json(self) -> Json:

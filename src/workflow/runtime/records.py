@@ -57,13 +57,19 @@ class Records:
         return task if self.masked or agent is None else agent.typed(task)
 
     def author(self, by: str | None, reason: str | None) -> Author:
-        """The author of a decision that is made now. By default that is the login name."""
-        if by is None:
-            with suppress(KeyError, OSError):  # a container's user may have no name
-                by = getpass.getuser()
-        if by is None or not is_name(by):
-            raise InputError("A decision is logged with who made it. Give a name with --by, or by= in Python.")
-        return Author(by, storable(reason) if reason else None, self.open().clock.moment(), origin(self.store.database))
+        """The author of a decision that is made now."""
+        name, why = author_name(by), storable(reason) if reason else None
+        return Author(name, why, self.open().clock.moment(), origin(self.store.database))
 
     def query(self, filters: Filters) -> TaskQuery:
         return TaskQuery.of(filters, self.open().clock.now())
+
+
+def author_name(by: str | None) -> str:
+    """The name that a decision is logged under. By default that is the login name. Raises InputError."""
+    if by is None:
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            by = getpass.getuser()
+    if by is None or not is_name(by):
+        raise InputError("A decision is logged with who made it. Give a name with --by, or by= in Python.")
+    return by

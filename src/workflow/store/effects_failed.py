@@ -4,9 +4,9 @@ A task answers for itself, for every other task of its row in a batch, and for t
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from sqlalchemy import Boolean, Connection, bindparam, column, func, literal_column, select, table, text
+from sqlalchemy import Boolean, ColumnElement, Connection, bindparam, column, func, literal_column, select, table, text
 
 from workflow.common.paging import in_pages
 from workflow.loop.task import FailedEffect
@@ -14,6 +14,7 @@ from workflow.loop.task import FailedEffect
 _PAGE = 200
 _COLUMNS = ("task_id", "call_id", "tool", "key", "operation_id", "error_code", "message", "seq", "at")
 _VIEW = table("workflow_audit_effects_failed", *map(column, _COLUMNS))
+_ConditionsOn = Callable[[ColumnElement[str]], list[ColumnElement[bool]]]
 
 
 def _with_failures(owners: str) -> str:
@@ -56,5 +57,8 @@ def read_effects_failed(connection: Connection, task_ids: Sequence[str]) -> dict
     return {owner: tuple(effects) for owner, effects in found.items()}
 
 
-def count_effects_failed(connection: Connection) -> int:
-    return connection.execute(select(func.count()).select_from(_VIEW)).scalar_one()
+def count_effects_failed(connection: Connection, conditions_on: _ConditionsOn) -> int:
+    """`conditions_on` is that of the `TaskQuery` whose tasks count."""
+    return connection.execute(
+        select(func.count()).select_from(_VIEW).where(*conditions_on(_VIEW.c.task_id))
+    ).scalar_one()

@@ -163,6 +163,12 @@ def count_by_status(connection: Connection, query: TaskQuery) -> dict[Status, in
     return {Status(status): count for status, count in connection.execute(counted).all()}
 
 
+def matching(connection: Connection, ids: Collection[str], query: TaskQuery) -> list[TaskRow]:
+    """The rows of those of the ids that exist and match."""
+    statement = _ROWS.where(*query.conditions())
+    return [TaskRow(*row) for page in in_pages(ids, PAGE) for row in connection.execute(statement, {"ids": page}).all()]
+
+
 def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
     """The ids of the operations whose outcome is unknown, by the task that attempted them."""
     found: dict[str, list[str]] = {}

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from workflow.audit.overview import NeedCard
-from workflow.common.codes import FINISHED
 from workflow.common.errors import command_words
-from workflow.loop.remedies import Need, remedies
+from workflow.loop.remedies import Remedy
 
 # The options whose value is the operator's to give: a label, and what to type.
 BLANKS = {
@@ -16,7 +14,7 @@ BLANKS = {
     "--reason": ("Reason", "Why you decide so, for the log"),
     "--app": ("App", "The Python file or module that has the agent"),
 }
-_DECISIONS = ("resolve", "approve", "deny", "cancel", "retry")
+_DECISIONS = ("resolve", "approve", "deny", "cancel", "retry", "undo")
 
 
 class Word(NamedTuple):
@@ -46,15 +44,9 @@ class Commands:
         blanks = [option if option in BLANKS and not (option == "--app" and self.app) else None for option in after]
         return CommandToCopy(label, list(map(Word, words, blanks)))
 
-    def choices(self, card: NeedCard) -> list[CommandToCopy]:
-        """The commands for what a person may decide."""
-        need = Need(
-            card.reason, card.task_id, card.call_id, card.operation_id, card.attempt, card.task_status in FINISHED
-        )
-        return [
-            self.one(when.capitalize(), command.name, *command.options, id=command.ids[0])
-            for when, command in remedies(need)
-        ]
+    def of(self, remedy: Remedy) -> CommandToCopy:
+        command = remedy.command
+        return self.one(remedy.when.capitalize(), command.name, *command.options, id=command.ids[0])
 
 
 def blanks_in(commands: Sequence[CommandToCopy]) -> dict[str, tuple[str, str]]:

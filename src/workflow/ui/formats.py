@@ -4,12 +4,12 @@ import json
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import dropwhile
-from urllib.parse import quote, urlencode
 
 from markupsafe import Markup
 
-from workflow.audit.overview import PREVIEW_CHARS
+from workflow.audit.excerpts import EXCERPT_CHARS, PREVIEW_CHARS
 from workflow.common.text import printable, storable
 
 # Direction marks and characters of no width. The two joiners stay, since scripts and emoji need them.
@@ -69,6 +69,21 @@ def brief(json_text: str, *, is_cut: bool = False) -> Markup:
     return Markup().join(shown) + "…" * (is_cut or len(json_text) > PREVIEW_CHARS)
 
 
+def named_values(json_text: str) -> list[tuple[str, str]]:
+    """The entries of a short JSON object, with text as it is. Empty for anything else. A number keeps its digits."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(json_text, parse_float=Decimal) if len(json_text) <= EXCERPT_CHARS else None
+        if isinstance(value, dict):
+            return [(name, _as_text(each)) for name, each in value.items()]
+    return []
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, Decimal) or (isinstance(value, str) and value.strip()):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False, default=float)
+
+
 def _unescaped(body: str) -> str:
     """The inside of a JSON string, which may have been cut in the middle of an escape."""
     for end in range(len(body), max(len(body) - 6, -1), -1):
@@ -101,15 +116,3 @@ def moment(at: float | str | datetime, pattern: str = "%Y-%m-%d %H:%M:%S") -> st
     if isinstance(at, str):
         at = datetime.fromisoformat(at)
     return (at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)).strftime(pattern)
-
-
-def task_url(id: str, **parameters: object) -> str:
-    # A browser takes these two for folders, however they are spelled.
-    if id in (".", ".."):
-        return url("/tasks/", id=id, **parameters)
-    return url(f"/tasks/{quote(id, safe='')}", **parameters)
-
-
-def url(path: str, **parameters: object) -> str:
-    query = urlencode({name: value for name, value in parameters.items() if value})
-    return f"{path}?{query}" if query else path

@@ -22,6 +22,7 @@ from workflow.database.store import Store
 from workflow.features.restores.evidence import read_continuity
 from workflow.features.tracing.observer import step_listeners
 from workflow.log import steps
+from workflow.store.query import EVERY_TASK, TaskQuery
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -53,11 +54,12 @@ class Monitor(Collector):
     It has a connection of its own, since the store's would wait for a lost database in place of saying so.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._one_reader = store, Lock()
+    def __init__(self, store: Store, scope: TaskQuery = EVERY_TASK) -> None:
+        self._store, self._scope, self._one_reader = store, scope, Lock()
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        ProcessCollector(registry=self.registry)
+        if scope == EVERY_TASK:
+            ProcessCollector(registry=self.registry)
 
     def metrics(self) -> HttpAnswer:
         return HttpAnswer(HTTPStatus.OK, generate_latest(self.registry))
@@ -81,7 +83,7 @@ class Monitor(Collector):
         try:
             with self._connection() as connection:
                 continuity = read_continuity(connection, database, now)
-                stats = read_stats(connection, now, continuity)
+                stats = read_stats(connection, now, continuity, self._scope)
         except DatabaseError:
             stats = None
         is_up = stats is not None and database.writes.away_since is None

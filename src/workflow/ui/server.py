@@ -9,6 +9,7 @@ import socket
 from contextlib import suppress
 
 import uvicorn
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -54,8 +55,17 @@ def account_token() -> str:
     return token
 
 
-def behind_token(app: ASGIApp, token: str) -> ASGIApp:
-    """The application, for requests that have the token in their address or in a cookie."""
+def on_this_machine(app: ASGIApp) -> ASGIApp:
+    """Another site can point a name of its own at 127.0.0.1, but the browser then sends that name."""
+    return TrustedHostMiddleware(app, allowed_hosts=["127.0.0.1", "localhost"])
+
+
+def behind_token(app: ASGIApp, token: str, *, lasts: bool = True) -> ASGIApp:
+    """The application, for requests that have the token in their address or in a cookie.
+
+    Unless the token `lasts`, its cookie has a name of its own and goes when the browser closes.
+    """
+    cookie = _COOKIE if lasts else f"{_COOKIE}_{secrets.token_hex(4)}"
 
     def is_right(given: str) -> bool:
         return secrets.compare_digest(given.encode(), token.encode())
@@ -65,8 +75,8 @@ def behind_token(app: ASGIApp, token: str) -> ASGIApp:
         answer: ASGIApp | Response = PlainTextResponse(_REFUSAL, 403)
         if is_right(request.query_params.get("token", "")):
             answer = RedirectResponse("/", 303)  # which takes the token out of the address bar
-            answer.set_cookie(_COOKIE, token, _COOKIE_SECONDS, httponly=True)
-        elif is_right(request.cookies.get(_COOKIE, "")) or scope["path"] in _OPEN_PATHS:
+            answer.set_cookie(cookie, token, _COOKIE_SECONDS if lasts else None, httponly=True)
+        elif is_right(request.cookies.get(cookie, "")) or scope["path"] in _OPEN_PATHS:
             answer = app
         await answer(scope, receive, send)
 

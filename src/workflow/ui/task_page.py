@@ -1,33 +1,21 @@
 """Arranges a task's timeline for its page: by call, by report and by time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from workflow.audit.timeline import Entry, Timeline
 from workflow.common.text import Json, dumps, loads
 from workflow.log.codec import Kind
 from workflow.loop.state import Call
 
-T = TypeVar("T")
-
 CALLS_A_PAGE = 25
 STEPS_A_PAGE = 200
+STARTED_SHOWN = 100
 # Of one call's attempts and decisions. The timeline has them all.
 _STEPS_A_CALL = 12
 _SHOWN_APART = (Kind.FUNCTION_CALL, Kind.MCP_APPROVAL_REQUEST, Kind.TOOL_PLANNED, Kind.FUNCTION_CALL_OUTPUT)
-
-
-class Page(Generic[T]):
-    """One page of a sequence. A number past the end gives the last page."""
-
-    def __init__(self, everything: Sequence[T], size: int, number: int) -> None:
-        self.total = len(everything)
-        self.last = max(1, -(-self.total // size))
-        self.number = min(number, self.last)
-        self.skipped = (self.number - 1) * size
-        self.items = everything[self.skipped : self.skipped + size]
 
 
 class CallSummary(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shlex
 from contextlib import suppress
 from importlib.util import find_spec
@@ -25,25 +26,43 @@ _EXTRA = ("jinja2", "starlette", "uvicorn")
     metavar="N",
     help=f"On 127.0.0.1. With 0, any free port. [default: {DEFAULT_PORT}]",
 )
+@click.option("--decide", is_flag=True, help="Show buttons that approve, deny, resolve, retry, cancel, undo and pause.")
+@click.option("--by", metavar="NAME", help="Who decides. [default: the login name]")
 @options.metrics
 @options.everywhere
-def ui(port: int, metrics_host: str | None, metrics_port: int | None, db: str | None, as_json: bool) -> None:
-    """Serve a read-only page of the log on this machine.
+def ui(
+    port: int,
+    decide: bool,
+    by: str | None,
+    metrics_host: str | None,
+    metrics_port: int | None,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """Serve the desk, a page of the log, on this machine.
 
-    It shows what needs a person, with the commands to copy. Sensitive values are masked.
+    It shows what needs a person. Sensitive values are masked. Without --decide it only reads.
     """
+    if by is not None and not decide:
+        raise InputError("--by names who decides. Add --decide, or leave it out.")
     if not has_extra():
         raise InputError(f"The page needs the ui extra. Install it with pip or uv pip: pip install {_requirement()}")
     from workflow.engine.operator import Operator
-    from workflow.ui.pages import application
-    from workflow.ui.server import account_token, behind_token, listen, serve
+    from workflow.runtime.records import author_name
+    from workflow.ui.access import Access
+    from workflow.ui.app import application
+    from workflow.ui.server import account_token, behind_token, listen, on_this_machine, serve
+
+    name = author_name(by) if decide else "this machine's user"
+    access = Access(lambda request: name, (lambda user, action, task: True) if decide else None)
 
     with Operator(db) as operator, listen(port) as listener, suppress(KeyboardInterrupt):
         store = operator.open()
-        token = account_token()
-        app = behind_token(application(store, _app_for_commands()), token)
+        # The account's token was given out for reading, and lies in browsers and bookmarks.
+        token = secrets.token_urlsafe() if decide else account_token()
+        app = behind_token(on_this_machine(application(store, access, _app_for_commands())), token, lasts=not decide)
         url = "http://{}:{}/?token={}".format(*listener.getsockname(), token)
-        note(f"Showing {store.database}. Press Ctrl-C to stop.")
+        note(f"Showing {store.database}{f', to decide as {name}' if decide else ''}. Press Ctrl-C to stop.")
         with monitored(store, metrics_host, metrics_port):
             if as_json:
                 say_json({"url": url})

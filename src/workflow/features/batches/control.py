@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from functools import partial
 from math import ceil
 from typing import Any, cast
 
@@ -79,12 +80,16 @@ def list_batches(store: Store) -> list[Batch]:
     return [_batch(row, counts.get(row.name, {})) for row in store.read(named_batches.read_all)]
 
 
-def set_paused(store: Store, name: str, author: Author, *, paused: bool) -> bool:
-    """Pause a batch or lift its pause, and return whether that changed anything."""
+def set_paused(store: Store, name: str, author: Author, *, paused: bool, seen_event: int | None = None) -> bool:
+    """Pause a batch or lift its pause, and return whether that changed anything.
+
+    It changes nothing if the batch has been paused or unpaused after the event `seen_event`.
+    """
     name = (label(name) or "").strip()
     event = author.event("pause" if paused else "unpause") | {"message": f"Batch {name}. {author.reason or ''}".strip()}
     paused_at = author.now.at if paused else None
-    return store.write(lambda connection: named_batches.set_paused(connection, name, paused_at, event)).result()
+    write = partial(named_batches.set_paused, name=name, paused_at=paused_at, event=event, seen_event=seen_event)
+    return store.write(write).result()
 
 
 def _batch(row: BatchRow, counts: dict[Status, int]) -> Batch:

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, case, func, literal_column, select, text
+from sqlalchemy import ColumnElement, Connection, bindparam, case, exists, func, literal_column, select, text
 
 from workflow.common.codes import BATCH_PAUSED, Ending, Failure, Status
 from workflow.common.errors import Command, NotFound
-from workflow.common.text import COST_DIGITS, Json, dollars
+from workflow.common.text import COST_DIGITS, Json, dollars, dumps
 from workflow.database import queue
 from workflow.database.tables import batch_spending, events, named_batches, tasks
 from workflow.log.steps import ResponseReceived
@@ -201,15 +201,23 @@ def declare(connection: Connection, settings: BatchSettings, now: float) -> Batc
     return row._replace(**values)
 
 
-def set_paused(connection: Connection, name: str, paused_at: float | None, event: Json) -> bool:
+def pauses_after(name: str, event_id: int) -> ColumnElement[bool]:
+    """The condition for the later events that paused or unpaused a batch."""
+    is_of_batch = events.c.task_id.is_(None) & (events.c.content == dumps({"batch": name}))
+    return is_of_batch & (events.c.id > event_id)
+
+
+def set_paused(connection: Connection, name: str, paused_at: float | None, event: Json, seen_event: int | None) -> bool:
     """Store a pause or its end, with its event. Returns False, and logs nothing, if it already was as asked."""
-    if not read(connection, [name]):
+    if connection.scalar(select(_batch.name).where(_batch.name == name).with_for_update()) is None:
         raise NotFound(f"There is no batch {name}. See:", Command("batches"))
+    if seen_event is not None and connection.scalar(select(exists().where(pauses_after(name, seen_event)))):
+        return False
     differs = _batch.paused_at.is_not(None) if paused_at is None else _batch.paused_at.is_(None)
     update = named_batches.update().where(_batch.name == name, differs).values(paused_at=paused_at)
     if not connection.execute(update).rowcount:
         return False
-    connection.execute(events.insert(), [event])
+    connection.execute(events.insert(), [event | {"content": dumps({"batch": name})}])
     queue.notify(connection)
     return True
 

@@ -54,10 +54,19 @@ def _check_no_caller_goes_on(connection: Connection, child: TaskRow, *, lock: bo
             )
 
 
-def apply_undo(connection: Connection, task_id: str, author: Author) -> str:
-    """Queue the task that undoes this one, and return its id. While one is unfinished, no other is made."""
-    log = check_undo(connection, task_id, lock=True)
-    earlier = [each for each in started_by(connection, task_id) if each.role == Role.UNDO]
+def undos_of(connection: Connection, task_id: str) -> list[TaskRow]:
+    """The tasks that were started to undo this one, the oldest first."""
+    return [each for each in started_by(connection, task_id) if each.role == Role.UNDO]
+
+
+def apply_undo(connection: Connection, task_id: str, author: Author, seen: tuple[int, int] | None = None) -> str:
+    """Queue the task that undoes this one, and return its id. While one is unfinished, no other is made.
+
+    `seen` is the task's last step and its number of undos, as a person saw them. It is refused if either has changed.
+    """
+    log, earlier = check_undo(connection, task_id, lock=True), undos_of(connection, task_id)
+    if seen not in (None, (log.row.last_seq, len(earlier))):
+        raise DecisionRefused(f"Task {task_id} has moved on. See:", Command("show", [task_id]))
     if unfinished := [each.id for each in earlier if each.status not in FINISHED]:
         return unfinished[0]
     state, masker = log.state(), masker_of(log)

@@ -11,6 +11,7 @@ const follow = document.getElementById("follow");
 const stale = document.getElementById("stale");
 let following = true;
 let isTouch = false;
+let isSending = false;
 
 // Nodes are kept where they can be, and with them the focus, a half-typed filter and what was unfolded.
 function patch(old, fresh) {
@@ -53,7 +54,13 @@ function patchChildren(parent, freshes) {
 function show(page) {
   const anchor = scrollY > 0 && [...main.children].find((each) => each.getBoundingClientRect().bottom > innerHeight / 2);
   const top = anchor && anchor.getBoundingClientRect().top;
+  const before = new Set(document.forms);
   patch(main, page.querySelector("main"));
+  // A button that has only just appeared is not what a finger was aiming at.
+  for (const form of [...document.forms].filter((each) => !before.has(each))) {
+    form.inert = true;
+    setTimeout(() => (form.inert = false), PERIOD_MS / 2);
+  }
   document.title = page.title;
   if (anchor && anchor.isConnected) scrollBy(0, anchor.getBoundingClientRect().top - top);
 }
@@ -71,8 +78,14 @@ function isSelecting() {
 
 // On a touch screen, whatever was tapped last stays hovered.
 function isPointing() {
-  const isHovering = !isTouch && main.querySelector(":is(tbody tr, details, a, .commands):hover");
-  return Boolean(isHovering || main.querySelector(":is(tbody, details, .commands) :focus-visible"));
+  const isHovering = !isTouch && main.querySelector(":is(tbody tr, .need, .decision, a, .commands):hover");
+  return Boolean(isHovering || main.querySelector(":is(tbody, .need, .decision, .commands) :focus-visible"));
+}
+
+// Cards with buttons never change or move by themselves, so that a person decides on what they have read.
+function haveNeedsChanged(page) {
+  const formsOf = (root) => [...root.querySelectorAll("#needs form")].map((form) => form.id).join();
+  return formsOf(main) && formsOf(main) !== formsOf(page);
 }
 
 async function refresh() {
@@ -91,6 +104,10 @@ async function refresh() {
     document.title = page.title;
     return report("Held", "Rows and cards hold still while you point at one, or type in it.");
   }
+  if (haveNeedsChanged(page)) {
+    document.title = page.title;
+    return report("Held", "What needs a person has changed. Reload the page to see it.");
+  }
   show(page);
   report("Live");
 }
@@ -98,7 +115,7 @@ async function refresh() {
 async function tick() {
   const began = performance.now();
   if (following && !document.hidden) {
-    await refresh().catch(() => report("Stale", "The server does not answer. Is workflow ui running?"));
+    await refresh().catch(() => report("Stale", "The server does not answer."));
   }
   setTimeout(tick, Math.max(PERIOD_MS, REST_FACTOR * (performance.now() - began)));
 }
@@ -111,6 +128,14 @@ document.addEventListener("input", ({ target }) => {
   for (const blank of target.closest(".commands").querySelectorAll(`[data-blank="${target.dataset.fills}"]`)) {
     blank.textContent = quoted || blank.dataset.empty;
   }
+});
+
+// The server takes only the first of two. This spares the person the answer to the second.
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches(".decision")) return;
+  if (isSending) event.preventDefault();
+  isSending = true;
+  setTimeout(() => (isSending = false), PERIOD_MS);
 });
 
 // The browser would bring back what was typed last, beside a list that was not filtered by it.
