@@ -24,7 +24,7 @@ ENGINES = "`Engine` and `AsyncEngine`"
 
 # Each row of the table of limits, and the constants behind its numbers, in order.
 LIMITS = {
-    "A task's id, a tenant, an agent's name": "MAX_NAME_CHARS",
+    "A task's id, a tenant, a `by`, an agent's name or version": "MAX_NAME_CHARS",
     "A time in a tool's or an agent's options": "MAX_SECONDS",
     "A schema": "MAX_PROPERTIES MAX_LEVELS MAX_ENUM_VALUES MAX_SCHEMA_CHARS",
     "A large enum": "MAX_LARGE_ENUM_CHARS LARGE_ENUM_VALUES",

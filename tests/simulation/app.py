@@ -32,11 +32,13 @@ def build_app(release, client, lifespan):
     charge = _charge_tool(with_refund="add_refund" in release, with_caps="add_caps" in release)
     keyed = [*seats, *_room_tools(), *_car_tools(), charge]
     options = {"client": (lambda task: client) if "client_as_function" in release else client, "lifespan": lifespan}
+    version = options["version"] = "+".join(["first", *sorted(release)])
     tools = [*keyed, set_meal, give_voucher, send_mail, give_up, nap]
-    helper, errand = Agent("helper", tools=tools, **options), build_procedure("errand", tools, release, lifespan)
+    helper = Agent("helper", tools=tools, **options)
+    errand = build_procedure("errand", tools, release, lifespan, version=version)
     tools = [*tools, helper.as_tool(description="Hand over part of the work."), errand.as_tool()]
     desk = Agent("desk", tools=tools, on_finished=tell_finished, **options)
-    booking = build_procedure("booking", tools, release, lifespan, on_finished=tell_finished)
+    booking = build_procedure("booking", tools, release, lifespan, on_finished=tell_finished, version=version)
     undos = UNDOS | ({"charge": "refund"} if "add_refund" in release else {})
     return App([desk, booking, helper, errand], [*keyed, pay_out], undos)
 

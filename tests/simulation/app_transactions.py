@@ -26,7 +26,7 @@ def submit_in_transaction(
         with sim.app_connection() as connection:
             try:
                 for _ in range(2 if twice else 1):
-                    process.engine.submit(id=id, connection=connection, **submission)
+                    process.engine.submit(id=id, by=sim.person, connection=connection, **submission)
             except InputError as error:
                 connection.commit()  # the app's own writes may go on
                 return f"refused: {error}"

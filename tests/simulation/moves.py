@@ -70,7 +70,7 @@ def _send(sim, method, id, submission, how):
         if id not in sim.tasks:
             sim.submissions[id], sim.submitted_at[id] = submission, sim.world.tick()
         try:
-            task = getattr(process.engine, method)(id=id, **submission)
+            task = getattr(process.engine, method)(id=id, by=sim.person, **submission)
         except InputError as error:
             return f"refused: {error}"
         if method == "run":
@@ -135,7 +135,7 @@ def _run_batch(sim, name, options, how):
 
     def action(process):
         try:
-            summary = process.engine.batch(agent, sim.batches[name], name=name, concurrency=1, **options)
+            summary = process.engine.batch(agent, sim.batches[name], name=name, by=sim.person, concurrency=1, **options)
         except InputError as error:
             return f"refused: {error}"
         return ", ".join(f"{count} {status}" for status, count in summary.counts.items() if count)
@@ -153,7 +153,7 @@ def call(sim, name, step, tenant="acme", **how):
 
     def action(process):
         try:
-            result = process.ledger.call(tool, arguments, tenant=tenant)
+            result = process.ledger.call(tool, arguments, tenant=tenant, by=sim.person)
         except Blocked as blocked:
             return f"blocked: {blocked.reason}"
         except ToolError as error:
@@ -278,7 +278,8 @@ def retry(sim, task, cli=False):
 
 @move(5, task=a_task(_has_effects_to_undo), cli=_BY_COMMAND)
 def undo(sim, task, cli=False):
-    return decide(sim, "undo", sim.id_of(task), cli=cli)
+    sim.undo_asked_for = sim.id_of(task)
+    return decide(sim, "undo", sim.id_of(task), cli=cli, by=sim.person)
 
 
 @move(2, task=a_task(_is_unfinished), undo=sometimes(0.5), cli=_BY_COMMAND)

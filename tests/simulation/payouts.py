@@ -23,7 +23,7 @@ def pay_out(sim, name, user=PAYEE, account="first", tenant="acme", **how):
 
     def action(process):
         try:
-            result = process.ledger.call("pay_out", arguments, tenant=tenant, context={"user": user})
+            result = process.ledger.call("pay_out", arguments, tenant=tenant, by=sim.person, context={"user": user})
         except Blocked as blocked:
             return f"blocked: {blocked.reason}"
         except ToolError as error:

@@ -16,11 +16,12 @@ class Crash(Exception):
 class Process:
     def __init__(self, environment, release, url, clock):
         self.release, self.app = release, environment.app(release)
+        self.version = self.app.agents[0].version
         self.crash_in = None  # how many more points it reaches: before and after each commit, request and tool
         self.has_crashed = False
         self._lock = Lock()
         options = {"clock": clock, "lease": LEASE_SECONDS, "probe": self._reach}
-        self.ledger = Ledger(self.app.ledger_tools, url, lifespan=environment.lifespan, **options)
+        self.ledger = Ledger(self.app.ledger_tools, url, lifespan=environment.lifespan, version=self.version, **options)
         self.engine = Engine([*self.app.agents, self.ledger.agent], url, **options)
 
     def prepare(self):

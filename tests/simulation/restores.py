@@ -110,7 +110,7 @@ def submit_lost_tasks(sim):
     """Whatever submits tasks sends again those that the restore took out of the log."""
     lost = [id for id in sim.submissions if id not in sim.tasks]
     for id in lost:
-        sim.current.engine.submit(id=id, **sim.submissions[id])
+        sim.current.engine.submit(id=id, by=sim.person, **sim.submissions[id])
         sim.submitted_at[id] = sim.world.tick()
     return f"{len(lost)} submitted"
 

@@ -57,6 +57,11 @@ class Simulation:
         self.replayed_to = defaultdict(set)  # by operation, the tasks that were given its result, even if since pruned
         self.left_undone = {}  # by task and call, whether its error left work undone, even if since erased
         self.move_began_at = 0
+        self.person = None  # who makes the latest move
+        self.undo_asked_for = None  # the task whose undo they asked for
+        self.versions_at_work = set()  # of the processes that the move gave work to
+        self.has_just_restored = False
+        self.steps_seen = set()
         self._started = Counter()
 
         self.old = None  # the process of the release before the latest deploy
@@ -91,6 +96,7 @@ class Simulation:
         """Returns what `action(process)` does, or else why the process ended. `crash` is the point where it dies."""
         process = self.old if old and self.old else self.current
         process.crash_in = crash
+        self.versions_at_work.add(process.version)
         try:
             outcome = action(process)
         except Exception as error:

@@ -14,8 +14,11 @@ from workflow.features.batches import withdrawing
 from workflow.features.caps.checking import Claim
 from workflow.features.procedures.execution import Execution
 from workflow.ledger.operation import Grounds
+from workflow.log.steps import changed
 from workflow.loop import calls
 from workflow.loop.state import Call
+from workflow.runtime.journal import Journal
+from workflow.store.new_tasks import NewTask
 
 EVERYDAY_SEEDS = range(5)
 # Half a minute or so on each database.
@@ -110,6 +113,23 @@ def test_a_cap_that_is_passed_would_be_caught(environment, monkeypatch):
     assert not play(environment, story).failures
     monkeypatch.setattr(Claim, "excess", lambda *_, **__: None)
     assert "passed_cap: charge" in play(environment, story).failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
+def test_a_lost_name_or_a_stale_version_would_be_caught(environment, monkeypatch):
+    story = [
+        {"move": "submit", "id": "t", "plan": ["hold_seat A"]},
+        {"move": "deploy", "change": "declare_settle"},
+        {"move": "work"},
+        {"move": "undo", "task": "t"},
+    ]
+    assert not play(environment, story).failures
+    stamped = Journal._stamped
+    monkeypatch.setattr(Journal, "_stamped", lambda *given: changed(stamped(*given), agent_version="first"))
+    monkeypatch.setattr(NewTask, "inheriting_from", lambda self, _: self)
+    caught = play(environment, story).failures.keys()
+    assert caught >= {"wrong_version: tool_started", "wrong_submitter: notice", "missing_requester: undo"}
 
 
 @pytest.mark.slow

@@ -32,7 +32,9 @@ def _words(step: Step, before: Step | None) -> list[object]:
     row = row_of(step)
     attempt, call = f"attempt {row.attempt}", row.call_id and f"{row.name} {row.call_id}"
     match step:
-        case steps.Submitted() | steps.Completed():
+        case steps.Submitted():
+            return [step.submitted_by and f"by {step.submitted_by}:", step.content]
+        case steps.Completed():
             return [step.content]
         case steps.Resumed(cause=ResumeCause.CRASH) if before:
             gone = f"worker {before.actor} died or lost its lease;"

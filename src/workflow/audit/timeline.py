@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Literal
 
 from sqlalchemy import Connection, select, text
@@ -52,6 +53,8 @@ _OPERATION = text("SELECT * FROM workflow_audit_operations WHERE operation_id = 
 _OF_ANOTHER_TASK = {"result": None, "final_arguments": None}
 _EXPORT_OPERATIONS = Command("export", ["operations"])
 _STEP_COLUMNS = [name for name in StepRow._fields if name not in ("at", "version", "facts", "content", "masked")]
+# Only an agent writes these, so on them a missing version means that it had none.
+_BY_AN_AGENT = (Kind.RESUMED, Kind.REQUEST, Kind.TOOL_STARTED)
 _FINDINGS = {
     "cited": "retrieved and cited",
     "retrieved_not_cited": "retrieved but not cited",
@@ -134,6 +137,11 @@ class Timeline:
     retrieval: Retrieval | None  # None if the model ran no search
     started: list[Started]  # each directly after its caller
     earlier: list[EarlierCall]  # those that its blocked call may repeat
+
+    @property
+    def versions(self) -> list[str]:
+        """The versions of its agent that wrote its steps, in order."""
+        return [name for name, _ in groupby(filter(None, (entry.step.agent_version for entry in self.entries)))]
 
     def moments(self) -> list[Entry | Event]:
         """The steps in their order, with each event placed among them by its time."""
@@ -263,6 +271,7 @@ def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
 def _entries(log: Log, kind: IdKind, any_id: str) -> list[Entry]:
     entries: list[Entry] = []
     began: dict[str | None, StepRow] = {}  # by call; the open request is under None
+    version = None
     for before, decoded, step in zip([None, *log.steps], log.steps, log.step_rows, strict=False):
         seconds = None
         if step.kind in (Kind.REQUEST, Kind.TOOL_STARTED):
@@ -273,7 +282,11 @@ def _entries(log: Log, kind: IdKind, any_id: str) -> list[Entry]:
             if start and (start.actor == step.actor or step.kind == Kind.RESPONSE):
                 seconds = round(step.at - start.at, 3)
         matches = kind != "task" and getattr(step, f"{kind}_id") == any_id
-        entries.append(Entry(step, summary(decoded, before), seconds, matches))
+        words = summary(decoded, before)
+        if step.agent_version != version and (step.agent_version or step.kind in _BY_AN_AGENT):
+            version = step.agent_version
+            words = f"[version {version}] {words}" if version else f"[no version] {words}"
+        entries.append(Entry(step, words, seconds, matches))
     return entries
 
 

@@ -64,14 +64,14 @@ class NewTask:
     def with_step(self, **fields: Any) -> "NewTask":
         return replace(self, step=changed(self.step, **fields))
 
-    def also_requested_by(self, names: Iterable[str]) -> "NewTask":
-        others = {*(self.step.requesters or ()), *names} - {self.step.submitted_by}
-        return self.with_step(requesters=sorted(filter(None, others))) if others else self
+    def also_requested_by(self, names: Iterable[str | None]) -> "NewTask":
+        others = {*(self.step.requesters or ()), *filter(None, names)} - {self.step.submitted_by}
+        return self.with_step(requesters=sorted(others)) if others else self
 
     def inheriting_from(self, source: State) -> "NewTask":
         """Under the name that `source` was submitted with. All who asked for either task are its requesters."""
-        own = filter(None, [self.step.submitted_by])
-        return self.with_step(submitted_by=source.submitted_by).also_requested_by(source.requesters.union(own))
+        names = [self.step.submitted_by, *source.requesters]
+        return self.with_step(submitted_by=source.submitted_by).also_requested_by(names)
 
     def with_content(self, name: str, value: Any) -> "NewTask":
         """With one more entry in its first step's content, which its fingerprint does not cover."""

@@ -67,6 +67,7 @@ _HEADER = ("NAME", "STATUS", "TASKS", "COMPLETED", "FAILED", "BLOCKED", "TOKENS"
 @click.option("--submit-only", is_flag=True, help="Store the tasks for workers to run.")
 @click.option("--dry-run", is_flag=True, help="Check the file, and show the counts and the first inputs.")
 @click.option("--name", type=options.Name(), help="The batch's name. [default: the prefix, or else the file's name]")
+@click.option("--by", metavar="NAME", help="Who asks for the tasks that this run adds. [default: no name]")
 @click.option("--priority", type=int, metavar="N", help="Workers take higher ones first. A new batch has 0.")
 @click.option(
     "--max-cost", type=options.Dollars(), help="Hold the batch once it has cost this much, over all its runs."

@@ -37,6 +37,7 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
 @options.app()
 @click.option("--id", help="The same id with the same input is the same task. [default: a new id]")
 @click.option("--tenant", metavar="NAME", help="Operations are never shared between tenants.")
+@click.option("--by", metavar="NAME", help="Who asks for it. [default: no name]")
 @click.option("--context", metavar="JSON", callback=_json_object, help="An object for tools; the model never sees it.")
 @click.option("--metadata", metavar="JSON", callback=_json_object, help="An object that is stored and not compared.")
 @click.option("--file", "files", multiple=True, metavar="PATH", help="A document or an image. May be repeated.")

@@ -100,6 +100,7 @@ def _heading(timeline: Timeline) -> Iterator[str]:
     yield f"Task {task.id}: {task.status}{' (erased)' if task.erased else ''}"
     known = {
         task.state.runner or "agent": task.agent,
+        "version": " then ".join(timeline.versions),
         "tenant": task.tenant,
         "batch": task.batch,
         "follows": timeline.follows,
@@ -110,7 +111,10 @@ def _heading(timeline: Timeline) -> Iterator[str]:
     tokens = f", {task.usage.input_tokens:,} tokens in, {task.usage.output_tokens:,} out"
     tokens = "" if task.state.runner and not task.usage.total_tokens else tokens
     cost = "" if task.cost is None else f", {dollars(task.cost)}"
-    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{took}{tokens}{cost}"
+    by = f" by {task.submitted_by}" if task.submitted_by else ""
+    yield f"  submitted {task.created_at:%Y-%m-%d %H:%M:%S} UTC{by}{took}{tokens}{cost}"
+    if others := sorted(task.requesters - {task.submitted_by}):
+        yield f"  also asked for by {', '.join(others)}"
     if timeline.found_by != "task":
         yield f"  > marks the steps of that {timeline.found_by}"
 

@@ -36,7 +36,7 @@ from workflow.loop.task import FailedEffect, Task
 from workflow.runtime.runs import check_positive
 from workflow.store import tasks
 from workflow.store.commit import Append, Appended, append_all
-from workflow.store.new_tasks import NewTask, submission
+from workflow.store.new_tasks import NewTask, check_names, submission
 from workflow.store.tasks import TaskRow
 
 # Enough to see that the template and the columns are read as meant.
@@ -58,6 +58,7 @@ class BatchFile:
         path: Rows,
         *,
         output: str | os.PathLike[str] | None = None,
+        by: str | None = None,
         continue_: bool = False,
         allow_repeats: bool = False,
         limit: int | None = None,
@@ -68,6 +69,7 @@ class BatchFile:
         **options: Unpack[RowOptions],
     ) -> None:
         check_positive(limit=limit)
+        check_names(by=by)
         if not isinstance(redo, Iterable) or isinstance(limit, float):
             raise InputError('limit is a whole number, and redo a list of ids, as in redo=["t1"].')
         if rehearse and agent.runner:
@@ -76,7 +78,7 @@ class BatchFile:
                 "To check the rows, use --dry-run. To try a few for real, use --limit."
             )
         self.agent, self.path, self.output, self.prefix = agent, path, output, options.get("prefix", "")
-        self._is_rehearsal = rehearse
+        self._by, self._is_rehearsal = by, rehearse
         self.batch: str | None = None  # which the tasks that it submits belong to
         limit = REHEARSED_ROWS if rehearse and limit is None else limit
         ids = frozenset([redo] if isinstance(redo, str) else map(str, redo))
@@ -169,7 +171,7 @@ class BatchFile:
         redone = with_tasks(store, [row for row in rows if row.planned not in (None, row.id)])
         earlier = {each.row.id: each.tasks for each in redone}
         for row in rows:
-            new = self._submission(row).with_step(first_row=self.plan.first_row)
+            new = self._submission(row).with_step(first_row=self.plan.first_row, submitted_by=self._by)
             yield as_redo(store, self.agent, new, earlier[row.id]) if store and row.id in earlier else new
 
     def pages(self, store: Store) -> Iterator[list[TaskRow]]:

@@ -105,9 +105,13 @@ def as_redo(store: Store, agent: Agent, new: NewTask, earlier: Sequence[TaskRow]
     # The digests of a row's operations can be compared only under one salt.
     new = replace(new, salt=next((task.salt for task in earlier if task.salt), new.salt))
     if not any(task.status == Status.COMPLETED for task in earlier):  # it replaces tasks that never started
-        return new.with_step(redo_of=earlier[0].id)
-    account = _account(agent, store.read(partial(tasks.read_logs, rows=earlier)))
-    return new.with_content(REDO, account).with_step(redo_of=earlier[0].id, on_finished=None)
+        return new.with_step(redo_of=earlier[0].id).also_requested_by(task.submitted_by for task in earlier)
+    logs = store.read(partial(tasks.read_logs, rows=earlier))
+    # Cells that have changed are the request of whoever gives them.
+    if same := [log for log in logs if log.row.fingerprint == new.fingerprint]:
+        new = new.inheriting_from(same[-1].state())
+    new = new.also_requested_by(name for log in logs for name in log.state(1).requesters)
+    return new.with_content(REDO, _account(agent, logs)).with_step(redo_of=earlier[0].id, on_finished=None)
 
 
 def _account(agent: Agent, logs: Sequence[Log]) -> Json:

@@ -15,6 +15,7 @@ from workflow.definition.tool import Tool
 class CallOptions(TypedDict, total=False):
     id: str | None
     tenant: str | None
+    by: str | None
     context: Mapping[str, Any] | None
     metadata: Mapping[str, Any] | None
 
@@ -24,6 +25,7 @@ class WrapOptions(TypedDict, total=False):
 
     id: str | Callable[[], str] | None
     tenant: str | Callable[[], str] | None
+    by: str | Callable[[], str] | None
     context: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
     metadata: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
 
@@ -91,8 +93,9 @@ class Wrapping:
         now: dict[str, Any] = {}
         for name, given in self._options.items():
             now[name] = given() if callable(given) else given
-            # With no tenant or no id, an operation that has been done would look new.
-            if now[name] is None and callable(given) and name in ("id", "tenant"):
+            # With no tenant or no id, an operation that has been done would look new. With no name, whoever asks
+            # could approve the call.
+            if now[name] is None and callable(given) and name in ("id", "tenant", "by"):
                 raise InputError(f"The function for {name} gave None, so {self._tool.name} was not run. Give text.")
         return cast(CallOptions, now)
 
