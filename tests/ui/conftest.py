@@ -1,5 +1,6 @@
 import pytest
 
+from tests.ui.office import Office
 from tests.ui.serving import serving
 
 
@@ -7,3 +8,9 @@ from tests.ui.serving import serving
 def site(history):
     with serving(history.url) as site:
         yield site
+
+
+@pytest.fixture
+def office(rig):
+    with Office(rig) as office:
+        yield office
