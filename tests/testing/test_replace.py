@@ -42,6 +42,7 @@ def shared_options():
         "lifespan": nullcontext,
         "on_blocked": tell,
         "on_finished": tell,
+        "version": "2.4",
     }
 
 
