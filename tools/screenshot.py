@@ -1,4 +1,4 @@
-"""Runs a batch against the scripted server, and photographs the page as docs/images/page.png.
+"""Runs a batch against the scripted server, and photographs the inbox as docs/images/page.png.
 
     python -m tools.screenshot [--all FOLDER]
 
@@ -11,7 +11,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from tests.ui.serving import chromium, serving
+from tests.ui.serving import anything, chromium, serving
 from workflow import Agent, Engine, ToolError, tool
 from workflow.testing import ScriptedServer, SettableClock, call, refuse, say
 
@@ -33,7 +33,7 @@ def refund(order_id: str, cents: int, card: str) -> dict:
 def model(turn):
     order = turn.input.split()[-1]
     if turn.number == 0:
-        cents = 84_900 if order == "A1140" else 4200
+        cents = {"A1140": 84_900, "A1146": 129_000}.get(order, 4200)
         return (
             refuse("I cannot help with that.")
             if int(order[1:]) % 37 == 0
@@ -51,7 +51,9 @@ def fill(url):
         agent = Agent("refunds", tools=[refund], client=server.client())
         with Engine([agent], url, clock=clock) as engine:
             for number in range(TASKS):
-                engine.run(agent, f"Refund order A{1000 + number}", id=f"ticket-{7000 + number}", tenant="acme")
+                engine.run(
+                    agent, f"Refund order A{1000 + number}", id=f"ticket-{7000 + number}", tenant="acme", by="sam"
+                )
                 clock.advance(chance.expovariate(TASKS / 900))
             return engine.get("ticket-7131").blocked.operation_id
 
@@ -65,16 +67,24 @@ def main():
     with tempfile.TemporaryDirectory(prefix="shop-") as scratch:
         url = f"sqlite:///{scratch}/workflow.db"
         operation = fill(url)
-        with serving(url) as site, chromium() as browser:
-            page = browser.new_page(viewport={"width": 1200, "height": 1372})
-            page.goto(f"{site.url}/?window=15m")
+        with serving(url, may=anything) as site, chromium() as browser:
+            page = browser.new_page(viewport={"width": 1200, "height": 830})
+            page.goto(f"{site.url}/inbox")
+            page.get_by_text("Change the arguments").first.click()
             page.screenshot(path=IMAGE)
-            paths = {"overview": "/", "task": "/tasks/ticket-7131", "operation": f"/operations/{operation}"}
+            paths = {
+                "overview": "/",
+                "inbox": "/inbox",
+                "task": "/tasks/ticket-7131",
+                "operation": f"/operations/{operation}",
+            }
             for look, (scheme, width) in LOOKS.items() if folder else ():
                 page = browser.new_page(viewport={"width": width, "height": 1700}, color_scheme=scheme)
                 for name, path in paths.items():
                     page.goto(site.url + path)
                     page.screenshot(path=folder / f"{name}-{look}.png")
+                page.get_by_role("button", name="It happened").click()
+                page.screenshot(path=folder / f"asked-{look}.png")
     print(f"{IMAGE}: {IMAGE.stat().st_size / 1000:.0f} kB")
 
 

@@ -47,8 +47,6 @@ def until_shown(page, selector, text):
 @pytest.mark.slow
 def test_it_follows_new_work_and_keeps_the_readers_place_and_typing(page, own_history):
     page.goto("/")
-    page.locator("details:not([open]) summary .badge").first.click()
-    page.mouse.move(0, 0)
     page.locator("[name=tenant]").press_sequentially("glo")
     page.evaluate("document.getElementById('tasks').scrollIntoView()")
     place, scrolled = page.locator("#tasks").bounding_box()["y"], page.evaluate("scrollY")
@@ -58,7 +56,6 @@ def test_it_follows_new_work_and_keeps_the_readers_place_and_typing(page, own_hi
     assert page.title().startswith("(5)")
     assert page.evaluate("scrollY") > scrolled
     assert page.locator("#tasks").bounding_box()["y"] == pytest.approx(place, abs=1)
-    assert page.locator("[id^=need-hosted-lost]").get_attribute("open") is not None
     page.keyboard.type("bex\n")
     expect(page.locator("#total")).to_contain_text("2 found")
 
@@ -79,22 +76,25 @@ def test_it_says_when_it_is_stale_and_recovers(page, tmp_path):
 
 @pytest.mark.slow
 def test_a_command_is_copied_as_shown(page, site):
-    page.goto("/")
+    page.goto("/tasks/awaiting")
+    page.locator("#needs summary").click()
     page.get_by_label("Copy: To approve").click()
     eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert copied.startswith("workflow approve awaiting --call ") and copied in site.get("/").commands
+    assert copied.startswith("workflow approve awaiting --call ") and copied in site.get("/inbox").commands
 
 
 @pytest.mark.slow
 def test_what_is_typed_into_a_card_reaches_the_shell_whole_and_outlasts_updates(page, own_history):
-    page.goto("/")
+    page.goto("/inbox")
     card, reason = page.locator("[id^=need-unknown]"), 'It\'s $(in) the `ledger` \\ "twice"!'
+    card.locator("summary").click()
     card.get_by_label("Result").fill('{"id": "re_1"}')
     card.get_by_label("Reason").fill(reason)
     page.locator("header input").click()
-    submit(own_history, "newcomer")
-    until_shown(page, "#tasks", "newcomer")
+    with shop_at(own_history.url) as shop:
+        shop.run("newcomer", "awaiting", tenant="globex")
+    until_shown(page, "#needs", "newcomer")
     script = f'workflow() {{ printf "%s\\0" "$@"; }}; {card.locator("code").first.text_content()}'
     words = subprocess.check_output(["bash", "-c", script], text=True).split("\0")
     assert (words[words.index("--applied") + 1], words[words.index("--reason") + 1]) == ('{"id": "re_1"}', reason)
@@ -123,20 +123,17 @@ def test_the_row_that_is_aimed_at_is_the_one_that_opens(page, own_history, by):
 
 
 @pytest.mark.slow
-def test_a_folded_card_shows_its_arguments_and_an_unfolded_one_stays_so_when_those_above_it_go(page, own_history):
-    page.goto("/")
-    assert page.locator("details[open] .glance").first.is_hidden()
-    page.locator("[id^=need-cancelled] .badge").click()
-    expect(page.locator("[id^=need-cancelled] .glance")).to_contain_text(
-        '"raises-c", "cents": 500', use_inner_text=True
-    )
-    page.locator("[id^=need-hosted-lost] .badge").click()
+def test_unfolded_commands_stay_so_when_the_cards_above_them_go(page, own_history):
+    page.goto("/inbox")
+    page.locator("[id^=need-hosted-lost] summary").click()
     page.mouse.move(0, 0)
     operation = own_history.value("SELECT operation_id FROM workflow_audit_operations WHERE task_id = 'unknown'")
     own_history.output("resolve", operation, "--applied", "{}", "--by", "ops")
     eventually(lambda: page.clock.run_for(2000) or not page.locator("[id^=need-unknown]").count())
-    is_open = page.eval_on_selector_all("details", "all => all.map(each => [each.id.slice(5, 11), each.open])")
-    assert is_open == [["hosted", True], ["awaiti", True], ["cancel", False]]
+    is_open = page.eval_on_selector_all(
+        ".need", "all => all.map(a => [a.id.slice(5, 11), !!a.querySelector('[open]')])"
+    )
+    assert dict(is_open) == {"hosted": True, "awaiti": False, "cancel": False}
 
 
 @pytest.mark.slow
@@ -191,6 +188,7 @@ def test_any_task_id_opens_and_markup_stays_text(page, own_history):
 @pytest.mark.slow
 def test_no_option_is_broken_over_two_lines(page):
     page.goto("/tasks/unknown")
+    page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
     lines_of_each_option = """codes => codes.flatMap(code => {
         const found = [], texts = document.createTreeWalker(code, NodeFilter.SHOW_TEXT), range = new Range();
         while (texts.nextNode()) for (const option of texts.currentNode.data.matchAll(/--\\S+/g)) {
