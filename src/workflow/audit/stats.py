@@ -27,11 +27,12 @@ from workflow.store.effects_failed import count_effects_failed
 from workflow.store.query import EVERY_TASK, TaskQuery
 
 LAST_STEP = (steps.c.task_id == tasks.c.id) & (steps.c.seq == tasks.c.last_seq)
-_PAUSES = [*map(str, SET_ASIDE), *SET_ASIDE.values()]
+# The codes of a task that is held by a client or a tool that is down.
+PAUSES = [*map(str, SET_ASIDE), *SET_ASIDE.values()]
 _PAUSED = (
     select(steps.c.status, func.count())
     .select_from(tasks.join(steps, LAST_STEP))
-    .where(tasks.c.code.in_(_PAUSES), tasks.c.due_at.is_not(None), steps.c.status.is_not(None))
+    .where(tasks.c.code.in_(PAUSES), tasks.c.due_at.is_not(None), steps.c.status.is_not(None))
     .group_by(steps.c.status)
     .order_by(steps.c.status)
 )
@@ -80,7 +81,7 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity, s
     grouped = select(*groups, func.count()).where(*within).group_by(*groups)
     for status, code, worker, role, count in connection.execute(grouped).all():
         statuses[Status(status)] += count
-        is_any_paused = is_any_paused or code in _PAUSES
+        is_any_paused = is_any_paused or code in PAUSES
         if status == Status.BLOCKED:
             blocked[BlockReason(code)] += count
         if role == Role.NOTICE:
