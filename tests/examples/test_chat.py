@@ -6,7 +6,8 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from base64 import b64encode
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
@@ -42,8 +43,9 @@ def chat(tmp_path_factory):
         try:
             log = Log(last(r"Log: +(\S+)\n"))
             payments = Payments(Path(log.url.removeprefix("sqlite:///")).with_name("payments.db"))
-            urls = {"url": last(r"Chat: +(\S+)/\n"), "staff_url": last(r"Staff: (\S+)\n")}
-            yield SimpleNamespace(log=log, payments=payments, last=last, printed=printed, **urls)
+            urls = {"url": last(r"Chat: +(\S+)/\n"), "desk_url": last(r"Desk: +(\S+)\n")}
+            passwords = {name: last(rf"Staff: .*{name}:(\w+) ") for name in ("ana", "ben")}
+            yield SimpleNamespace(log=log, payments=payments, passwords=passwords, last=last, printed=printed, **urls)
         finally:
             launcher.terminate()
     assert launcher.returncode == 0
@@ -64,6 +66,20 @@ def page(browser, chat):
         page.evaluate(RECORDER)
         yield page
     assert not troubles
+
+
+@pytest.fixture
+def inbox_of(browser, chat):
+    """Signs a member of staff in, in a browser of their own."""
+    with ExitStack() as contexts:
+
+        def sign_in(name):
+            credentials = {"username": name, "password": chat.passwords[name]}
+            page = contexts.enter_context(browser.new_context(http_credentials=credentials)).new_page()
+            page.goto(chat.desk_url)
+            return page
+
+        yield sign_in
 
 
 def send(page, text):
@@ -94,16 +110,27 @@ def answered(page, count):
     expect(page.locator(".state")).to_have_text([""] * count)
 
 
-def new_order(chat, order_id):
+def ask_for_refund(chat, page, order_id):
     chat.payments.add_order(Order(order_id=order_id, item="cup", cents=700))
-    return order_id
+    send(page, f"Refund order {order_id}.")
+    query = "SELECT id FROM workflow_tasks WHERE status = 'blocked' AND id LIKE :id"
+    return eventually(lambda: chat.log.column(query, id=f"refund-{order_id}-%"))[0]
+
+
+def button(inbox, order_id, name):
+    return inbox.locator("article", has_text=order_id).get_by_role("button", name=name)
+
+
+def decisions(chat, task_id):
+    query = "SELECT name, actor FROM workflow_audit_steps WHERE task_id = :id AND kind = 'decision' ORDER BY seq"
+    return chat.log.query(query, id=task_id)
 
 
 def paid(chat, *order_ids):
     return [(each.order_id, each.cents) for each in chat.payments.refunds() if each.order_id in order_ids]
 
 
-def test_the_chat_goes_on_while_a_refund_waits_and_hears_when_it_is_paid(chat, page):
+def test_the_chat_goes_on_while_a_refund_waits_and_hears_when_it_is_paid(chat, page, inbox_of):
     markup = "<img src=x onerror=alert(1)> Refund it again."
     for text in "Please refund order A123.", markup, "What is order B456?":
         send(page, text)
@@ -113,10 +140,9 @@ def test_the_chat_goes_on_while_a_refund_waits_and_hears_when_it_is_paid(chat, p
     expect(page.locator(".answer")).to_contain_text(["not yet confirmed", "not yet confirmed", "teapot"])
     assert paid(chat, "A123") == []
 
-    staff = page.context.new_page()
-    staff.goto(chat.staff_url)
-    expect(staff.locator("li")).to_contain_text("Order A123: $42.00")
-    staff.get_by_role("button", name="Approve").click()
+    inbox = inbox_of("ana")
+    expect(inbox.locator("article")).to_contain_text(re.compile("cents.*4200.*order_id.*A123", re.DOTALL))
+    button(inbox, "A123", "Approve").click()
 
     expect(page.locator(".news:visible")).to_have_text("The refund of order A123 has been paid.")
     send(page, "Refund order A123.")
@@ -125,6 +151,59 @@ def test_the_chat_goes_on_while_a_refund_waits_and_hears_when_it_is_paid(chat, p
     assert paid(chat, "A123") == [("A123", 4200)]
     assert "payments" in chat.log.column("SELECT actor FROM workflow_events WHERE operation_id IS NOT NULL")
     chat.log.output("verify")
+
+
+@pytest.mark.parametrize("order_ids, pause", [(("C001", "C002"), 0), (("C003", "C004"), 400)], ids=["quick", "slow"])
+def test_a_double_click_on_approve_does_not_pay_the_next_customer(browser, chat, page, inbox_of, order_ids, pause):
+    with browser.new_context(base_url=chat.url) as other:
+        (next_page := other.new_page()).goto("/")
+        first, second = ask_for_refund(chat, page, order_ids[0]), ask_for_refund(chat, next_page, order_ids[1])
+        inbox = inbox_of("ana")
+        box = button(inbox, order_ids[0], "Approve").bounding_box()
+        inbox.mouse.click(box["x"] + 5, box["y"] + 5)
+        inbox.wait_for_timeout(pause)
+        inbox.mouse.click(box["x"] + 5, box["y"] + 5)
+
+        expect(inbox.locator("h1")).to_have_text(re.compile("Approved by ana|You have already decided this"))
+        expect(page.locator(".news:visible")).to_contain_text("has been paid")
+        assert (decisions(chat, first), decisions(chat, second)) == ([("approve", "ana")], [])
+
+        button(inbox_of("ben"), order_ids[1], "Deny").click()
+        expect(next_page.locator(".news:visible")).to_have_text(f"The refund of order {order_ids[1]} was not approved.")
+    assert (decisions(chat, second), paid(chat, *order_ids)) == ([("deny", "ben")], [(order_ids[0], 700)])
+
+
+def test_a_denial_just_after_an_approval_says_who_was_first(chat, page, inbox_of):
+    task_id = ask_for_refund(chat, page, "C005")
+    ana, ben, held = inbox_of("ana"), inbox_of("ben"), []
+    ben.route("**/decide?*", lambda route: held.append(route), times=1)
+    with ben.expect_request("**/decide?*"):
+        button(ben, "C005", "Deny").click(no_wait_after=True)
+    button(ana, "C005", "Approve").click()
+    expect(ana.locator("h1")).to_have_text("Approved by ana")
+    held[0].continue_()
+
+    expect(ben.locator("h1")).to_have_text("Nothing was changed: ana was first")
+    expect(page.locator(".news:visible")).to_contain_text("has been paid")
+    assert (decisions(chat, task_id), paid(chat, "C005")) == ([("approve", "ana")], [("C005", 700)])
+
+
+def test_a_visitor_does_not_reach_the_desk(chat, page, inbox_of):
+    task_id = ask_for_refund(chat, page, "C006")
+    inbox = inbox_of("ana")
+    action = inbox.locator("article", has_text="C006").locator("form").get_attribute("action")
+    assert chat.passwords["ana"] not in inbox.url + inbox.content()
+
+    pairs = ["ana:", ":", "ana:é", f"ben:{chat.passwords['ana']}"]
+    for headers in [{}, *({"Authorization": f"Basic {b64encode(pair.encode()).decode()}"} for pair in pairs)]:
+        paths = ["/desk/", "/desk/inbox", f"/desk/tasks/{task_id}", "/desk/find?q=C006", "/desk/metrics", action]
+        replies = [page.request.get(path, headers=headers) for path in paths]
+        replies.append(page.request.post(action, form={"choice": "approve"}, headers=headers))
+        assert {(reply.status, "C006" in reply.text()) for reply in replies} == {(401, False)}
+    assert (decisions(chat, task_id), paid(chat, "C006")) == ([], [])
+
+    button(inbox, "C006", "Deny").click()
+    expect(page.locator(".news:visible")).to_contain_text("was not approved")
 
 
 def test_the_end_of_an_answer_is_in_sight_in_a_full_window(page):
@@ -229,5 +308,4 @@ def test_a_visitor_reaches_only_their_own_messages(browser, chat, page):
         assert other.request.get("/messages").json() == []
         assert [other.request.get(each).status for each in (path, f"{path}/events")] == [404, 404]
         assert other.request.put(path, data={"text": "Order B456?"}).status == 409
-        assert other.request.get("/approvals").status == 403
         assert other.request.post("/webhooks/payments", data={"reference": "op_1"}).status == 403

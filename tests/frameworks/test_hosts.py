@@ -108,7 +108,7 @@ def in_django(tmp_path):
     (tmp_path / "shop/models.py").write_text(MODELS)
 
     def run(url, program, *, first="", module=None):
-        (tmp_path / "recipe.py").write_text(module or recipe("django"))
+        (tmp_path / "recipe.py").write_text(module or recipe("closing_connections"))
         parts = make_url(url)
         database = {"ENGINE": "django.db.backends.sqlite3", "NAME": parts.database}
         if not url.startswith("sqlite"):
@@ -135,7 +135,7 @@ def test_a_django_tool_outlives_connections_that_postgres_drops(in_django, postg
 
 
 def test_it_would_not_without_the_recipe(in_django, postgres_url):
-    bare = recipe("django").replace("@closing_connections()\n", "")
+    bare = recipe("closing_connections").replace("@closing_connections()\n", "")
     assert in_django(postgres_url, DROPPED, module=bare) == ["completed", "blocked", "blocked", "1"]
 
 

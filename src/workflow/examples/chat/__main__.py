@@ -27,8 +27,8 @@ _ROUND_SECONDS = 0.5
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 def main(port: int) -> None:
     """Run the support chat on 127.0.0.1, with a new log in a temporary folder. Needs no API key and no network."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise click.ClickException("The chat needs FastAPI. Install this package with its extra: [chat]")
+    if not all(map(find_spec, ["fastapi", "jinja2", "uvicorn"])):
+        raise click.ClickException("The chat needs FastAPI and the desk. Install this package with its extra: [chat]")
     from workflow.examples.chat.stand_ins import Webhooks, model
 
     try:
@@ -36,9 +36,10 @@ def main(port: int) -> None:
     except OSError as error:
         raise click.ClickException(f"Port {port} cannot be used: {error.strerror}. Give another with --port.") from None
     port, folder = listener.getsockname()[1], Path(tempfile.mkdtemp(prefix="workflow-chat-"))
-    payments, staff_key, secret = Payments(folder / "payments.db"), secrets.token_hex(16), secrets.token_hex(16)
+    payments, secret = Payments(folder / "payments.db"), secrets.token_hex(16)
+    staff = " ".join(f"{name}:{secrets.token_hex(12)}" for name in ("ana", "ben"))
     settings = {URL_VARIABLE: f"sqlite:///{folder / 'workflow.db'}", FOLDER_VARIABLE: str(folder), "no_proxy": "*"}
-    settings |= {"PAYMENTS_FILE": str(payments.path), "CHAT_STAFF_KEY": staff_key, "CHAT_WEBHOOK_SECRET": secret}
+    settings |= {"PAYMENTS_FILE": str(payments.path), "CHAT_STAFF": staff, "CHAT_WEBHOOK_SECRET": secret}
     worker = ["workflow", "worker", "--app", f"{__package__}.support"]
     web = ["uvicorn", f"{__package__}.web:app", "--fd", str(listener.fileno()), "--log-level", "warning"]
     commands = {"web": [*web, "--timeout-graceful-shutdown", "1"], "worker 1": worker, "worker 2": worker}
@@ -48,7 +49,8 @@ def main(port: int) -> None:
     with suppress(KeyboardInterrupt), listener, ScriptedServer(model) as server, ExitStack() as running:
         env = {**os.environ, **server.env, "OPENAI_RESPONSES_MODEL": "scripted", **settings}
         click.echo("The model and the payment service are stand-ins. The engine, the log and the processes are real.")
-        click.echo(f"Chat:  http://127.0.0.1:{port}/\nStaff: http://127.0.0.1:{port}/staff#{staff_key}")
+        click.echo(f"Chat:  http://127.0.0.1:{port}/\nDesk:  http://127.0.0.1:{port}/desk/inbox")
+        click.echo(f"Staff: {staff} (each is name:password)")
         click.echo(f"Log:   {settings[URL_VARIABLE]}\nTry kill -9 on any of these in mid-answer. Ctrl-C ends them all.")
         webhooks, processes = Webhooks(payments, port, secret), dict[str, subprocess.Popen[bytes]]()
         running.callback(_end, processes)

@@ -1,8 +1,9 @@
 """The chat's web process. It runs no task, needs no API key, and can be restarted at any moment.
 
-    CHAT_STAFF_KEY=... CHAT_WEBHOOK_SECRET=... WORKFLOW_DATABASE_URL=... uvicorn workflow.examples.chat.web:app
+    export CHAT_STAFF="ana:PASSWORD ben:PASSWORD" CHAT_WEBHOOK_SECRET=... WORKFLOW_DATABASE_URL=...
+    uvicorn workflow.examples.chat.web:app
 
-A random cookie stands in for your login, and one key for that of your staff.
+A random cookie stands in for your customers' login, and the browser's password prompt for that of your staff.
 """
 
 import hmac
@@ -15,6 +16,7 @@ from uuid import UUID, uuid4
 
 from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
+from fastapi.security import HTTPBasic
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field, ValidationError
 
@@ -32,6 +34,7 @@ from workflow import (
 )
 from workflow.examples.chat.support import agent
 from workflow.examples.payments import Refund
+from workflow.ui import desk
 
 _HERE = Path(__file__).parent
 _HTTP_STATUS = {NotFound: 404, TaskConflict: 409, DecisionRefused: 409, InputError: 400}  # subclasses first
@@ -39,7 +42,7 @@ _HTTP_STATUS = {NotFound: 404, TaskConflict: 409, DecisionRefused: 409, InputErr
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
-    secrets = {"staff_key": os.environ["CHAT_STAFF_KEY"], "webhook_secret": os.environ["CHAT_WEBHOOK_SECRET"]}
+    secrets = {"staff": os.environ["CHAT_STAFF"].split(), "webhook_secret": os.environ["CHAT_WEBHOOK_SECRET"]}
     async with AsyncEngine([agent], masked=True) as engine:
         yield {"engine": engine, **secrets}
 
@@ -64,12 +67,6 @@ Visitor = Annotated[UUID, Cookie()]
 
 class Message(BaseModel):
     text: str = Field(max_length=10_000)
-
-
-class Verdict(BaseModel):
-    task: str
-    call: str
-    approved: bool
 
 
 @app.get("/")
@@ -124,26 +121,17 @@ async def events(
                     yield ServerSentEvent(event="finished", data=shown(ended))
 
 
-async def staff_only(request: Request, staff_key: Annotated[str, Header()] = "") -> None:
-    if not hmac.compare_digest(staff_key.encode(), request.state.staff_key.encode()):
-        raise HTTPException(403, "Open the staff link that was printed at the start.")
+async def member_of_staff(request: Request) -> str:
+    """The name that the desk logs decisions under. Raises for anyone else, so the browser asks for a password."""
+    login = HTTPBasic(realm="Staff")
+    if given := await login(request):
+        pair = f"{given.username}:{given.password}".encode()
+        if any(hmac.compare_digest(pair, known.encode()) for known in request.state.staff):
+            return given.username
+    raise HTTPException(401, "Sign in as a member of staff.", login.make_authenticate_headers())
 
 
-@app.get("/staff")
-async def staff_page() -> Response:
-    return FileResponse(_HERE / "staff.html")
-
-
-@app.get("/approvals", dependencies=[Depends(staff_only)])
-async def approvals(engine: SharedEngine) -> list[dict[str, Any]]:
-    tasks = await engine.list(status="blocked", code="approval", limit=50)
-    return [{"task": each.id, "call": hold.call_id, **hold.arguments} for each in tasks if (hold := each.blocked)]
-
-
-@app.post("/approvals", dependencies=[Depends(staff_only)])
-async def decide(engine: SharedEngine, verdict: Verdict) -> None:
-    """The call is named, so that a second click cannot approve a later one."""
-    await (engine.approve if verdict.approved else engine.deny)(verdict.task, call=verdict.call, by="staff")
+app.mount("/desk", desk(user=member_of_staff, may=lambda user, action, task: True))
 
 
 @app.post("/webhooks/payments")
