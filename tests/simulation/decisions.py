@@ -76,9 +76,14 @@ def look_outside(sim, id, operation_id):
     return sim.world.look_up(operation_id, call and (call.tool, task.tenant, subject_of(call.arguments or {})))
 
 
-def resolve_truthfully(sim, id, operation_id, attempt, *, try_again):
+def wait_for_the_truth(sim, operation_id):
+    """A true verdict waits until nothing of the operation is on its way."""
     sim.clock.advance(_SETTLED_SECONDS)
-    sim.world.land_late(lambda ctx, _: ctx.operation_id == operation_id)  # a true verdict waits for that
+    sim.world.land_late(lambda ctx, _: ctx.operation_id == operation_id)
+
+
+def resolve_truthfully(sim, id, operation_id, attempt, *, try_again):
+    wait_for_the_truth(sim, operation_id)
     effect = look_outside(sim, id, operation_id)
     if effect and effect.state == "requested":
         return send_webhook(sim, effect, confirm=True)

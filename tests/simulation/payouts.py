@@ -6,7 +6,7 @@ from tests.simulation.drawing import IN_A_PROCESS, a_tenant, move, one_of
 from tests.simulation.world import receipts_in
 from workflow import Blocked, ResultWithheld, ToolError
 
-_ACCOUNTS = {"first": "DE11-1111", "second": "FR22-2222"}
+ACCOUNTS = {"first": "DE11-1111", "second": "FR22-2222"}
 
 
 @move(
@@ -19,7 +19,7 @@ _ACCOUNTS = {"first": "DE11-1111", "second": "FR22-2222"}
     **IN_A_PROCESS,
 )
 def pay_out(sim, name, user=PAYEE, account="first", tenant="acme", **how):
-    sim.latest_call, arguments = name, {"trip": "A", "account": _ACCOUNTS[account]}
+    sim.latest_call, arguments = name, {"trip": "A", "account": ACCOUNTS[account]}
 
     def action(process):
         try:

@@ -47,6 +47,7 @@ class Simulation:
         self.approvals = {}  # the cents that were approved, by task and call
         self.repeat_approvals = {}  # how many earlier effects a person had seen, by task and call
         self.deployed_at = {}  # by change
+        self.forms = []  # those that people have opened on the desk
         self.backup = None
         self.log_is_whole = True  # until a restore that puts back less than everything
 

@@ -12,6 +12,7 @@ from tests.simulation import (  # noqa: F401  they add moves and checks
     attribution,
     caps,
     corrections,
+    desk,
     left_undone,
     moves,
     payouts,

@@ -92,7 +92,7 @@ def test_only_true_allows_and_without_may_a_user_only_views(office, answer):
 
 def test_may_keeps_a_person_from_approving_their_own_request(office):
     office.awaiting("t", by="bo")
-    site = office.desk(may=lambda user, action, task: action == "view" or task.submitted_by != user)
+    site = office.desk(may=lambda user, action, task: action == "view" or user not in task.requesters)
     form = site.get("/inbox").forms[0]
     assert "asked by bo" in site.get("/inbox").section("needs") and not site.for_user("bo").get("/inbox").forms
     assert (site.for_user("bo").post(form, "approve").status, site.post(form, "approve").status) == (403, 200)

@@ -121,6 +121,16 @@ def test_a_double_click_decides_one_call(office, visit, script, is_slow):
     assert (office.paid, office.decisions()) == ([("order-a", 500)], [("approve", "ana")])
 
 
+def test_the_second_click_of_one_that_opened_the_page_presses_nothing(office, visit):
+    office.awaiting("t")
+    page = visit("/inbox")
+    page.get_by_role("button", name="Approve").hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    press(page, "Deny")
+    says(page, "Denied by ana")
+
+
 def test_the_second_of_two_people_is_told_who_was_first(office, visit):
     office.awaiting("t")
     ana, bo = visit("/inbox"), visit("/tasks/t", "bo")

@@ -65,7 +65,7 @@ class Mark(NamedTuple):
 
     task: str
     seq: int  # the task's last step
-    at: str  # that step's time, since a restored log gives its number to another; or MOVING
+    at: str  # the log's epoch and that step's time, so that no form outlasts a restore; or MOVING
     operation: str | None  # whose outcome is in question
     attempt: int
     undos: int
@@ -152,7 +152,7 @@ def task_case(visit: Visit, id: str) -> Case:
 
 def _case(visit: Visit, id: str, card: NeedCard | None, operation_id: str | None, attempt: int, undos: int) -> Case:
     log, task = visit.log(id)
-    at = repr(log.step_rows[-1].at) if task.status in (*FINISHED, Status.BLOCKED) else MOVING
+    at = f"{visit.epoch}-{log.step_rows[-1].at!r}" if task.status in (*FINISHED, Status.BLOCKED) else MOVING
     mark = Mark(id, log.row.last_seq, at, operation_id, attempt, undos)
     event = latest_event(visit.connection, id, operation_id)
     url = visit.urls("/decide", **mark._asdict(), event=str(event), of=None if card else "task")

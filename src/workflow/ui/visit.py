@@ -17,7 +17,7 @@ from workflow.database import urls
 from workflow.database.outages import silence_limited
 from workflow.database.snapshots import snapshot, snapshots
 from workflow.database.store import Store
-from workflow.features.restores.evidence import Continuity, continuity_of
+from workflow.features.restores.evidence import Continuity, continuity_of, read_identity
 from workflow.loop.task import Task
 from workflow.store.query import EVERY_TASK, Filters, TaskQuery
 from workflow.store.tasks import Log, TaskRow, matching, read_logs, tasks_of
@@ -83,6 +83,11 @@ class Visit:
     @cached_property
     def continuity(self) -> Continuity:
         return continuity_of(self.store)
+
+    @cached_property
+    def epoch(self) -> int:
+        """It changes with each recovery from a restore."""
+        return read_identity(self.connection).epoch
 
     def require_all(self) -> None:
         """Raises HTTPException unless the viewer may open a page that spans tasks."""

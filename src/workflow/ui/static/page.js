@@ -84,8 +84,8 @@ function isPointing() {
 
 // Cards with buttons never change or move by themselves, so that a person decides on what they have read.
 function haveNeedsChanged(page) {
-  const formsOf = (root) => [...root.querySelectorAll("#needs form")].map((form) => form.id).join();
-  return formsOf(main) && formsOf(main) !== formsOf(page);
+  const formsOf = (root) => [...root.querySelectorAll("#needs form")].map((form) => `${form.id} `).join("");
+  return !formsOf(page).startsWith(formsOf(main));
 }
 
 async function refresh() {
@@ -128,6 +128,11 @@ document.addEventListener("input", ({ target }) => {
   for (const blank of target.closest(".commands").querySelectorAll(`[data-blank="${target.dataset.fills}"]`)) {
     blank.textContent = quoted || blank.dataset.empty;
   }
+});
+
+// A double click on a link must not press a button of the page that it opens.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.matches(".decision button")) event.preventDefault();
 });
 
 // The server takes only the first of two. This spares the person the answer to the second.
