@@ -19,6 +19,8 @@ from workflow.loop import calls
 from workflow.loop.state import Call
 from workflow.runtime.journal import Journal
 from workflow.store.new_tasks import NewTask
+from workflow.ui import deciding
+from workflow.ui.choices import Mark
 
 EVERYDAY_SEEDS = range(5)
 # Half a minute or so on each database.
@@ -104,6 +106,18 @@ def test_a_resend_with_no_settle_would_be_caught(environment, monkeypatch):
     monkeypatch.setattr(calls, "_bound", lambda tool, *_: (tool.policy, Grounds.SETTLE))
     story = json.loads(Path(__file__).with_name("found").joinpath("request-lands-late.json").read_text("utf-8"))
     assert "repeated_effect: hold_seat" in play(environment, story["story"]).failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
+def test_a_form_that_approves_the_next_call_would_be_caught(environment, monkeypatch):
+    story = [{"move": "run", "id": "t", "plan": ["charge A 500", "charge B 500"]}, {"move": "open_form", "task": "t"}]
+    story += [{"move": "work"}, {"move": "send_form"}, {"move": "browse", "tenant": "acme"}]
+    played = play(environment, story)
+    assert not played.failures and played.outcomes[1] == "approve: taken" and played.outcomes[3].endswith("was first")
+    monkeypatch.setattr(deciding, "_decided", lambda visit: [])
+    monkeypatch.setattr(Mark, "__eq__", lambda *_: True)
+    assert "desk: a stale form to approve was taken" in play(environment, story).failures
 
 
 @pytest.mark.slow

@@ -182,7 +182,7 @@ def test_every_step_of_a_decision_fits_a_phone(office, visit):
     page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
     assert page.evaluate(OVERFLOWING) == 0
     assert min(page.eval_on_selector_all(".buttons button", "all => all.map(each => each.offsetHeight)")) >= 40
-    page.get_by_role("button", name="It happened").tap()
+    page.get_by_role("button", name="It happened").first.tap()
     says(page, "Are you sure?")
     assert page.evaluate(OVERFLOWING) == 0
     confirm(page, "It happened")
