@@ -6,6 +6,12 @@ from workflow.database.access import access_kept
 from workflow.database.tables import VERSION_TABLE, metadata
 
 connection = context.config.attributes["connection"]
+
+
+def is_for_this_database(declared, *_):
+    return declared.info.get("only") in (None, connection.dialect.name)
+
+
 context.configure(
     connection=connection,
     target_metadata=metadata,
@@ -13,6 +19,7 @@ context.configure(
     transactional_ddl=True,
     # The database may hold the user's own tables too.
     include_name=lambda name, kind, _: kind != "table" or name.startswith("workflow_"),
+    include_object=is_for_this_database,
 )
 with context.begin_transaction(), access_kept(connection):
     context.run_migrations()

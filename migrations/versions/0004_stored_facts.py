@@ -59,10 +59,12 @@ def upgrade():
     add_caps()
     change_views()
     describe_files()
+    add_page_indexes()
 
 
 def downgrade():
     """No command runs this."""
+    drop_page_indexes()
     restore_views()
     drop_effects_failed()
     for table in (*CAP_TABLES, *TOOL_LIMIT_TABLES):
@@ -490,3 +492,37 @@ def decisions_view(sqlite):
         UNION ALL
         SELECT task_id, operation_id, action, actor, message, {utc("at", sqlite)}, NULL, status, origin, NULL
         FROM workflow_events WHERE action <> 'late_success'"""
+
+
+SHOWN = "COALESCE(masked, content)"
+IS_SEARCHED = """kind IN ('submitted', 'function_call', 'mcp_approval_request', 'call_edited', 'tool_planned',
+    'function_call_output') AND content IS NOT NULL"""
+SEARCHED_AS = rf"""CASE WHEN NOT ({IS_SEARCHED}) THEN NULL
+    WHEN octet_length({SHOWN}) > 256 OR strpos({SHOWN}, '\u') > 0 THEN 'listed'
+    WHEN masked IS NULL THEN 'content' ELSE 'masked' END"""
+DIGIT_PAIRS = rf"""CASE WHEN length({SHOWN}) > 256 OR instr({SHOWN}, '\u') THEN -1
+    ELSE {" | ".join(f"((instr({SHOWN}, '{pair:02}') > 0) << {pair % 63})" for pair in range(100))} END"""
+
+
+def page_indexes():
+    is_billed = "kind = 'response' AND (input_tokens > 0 OR status = 'completed')"
+    found = {
+        "workflow_steps_billed": f"workflow_steps (at, task_id, cost) WHERE {is_billed}",
+        "workflow_steps_outputs": "workflow_steps (at, name, task_id) WHERE kind = 'function_call_output'",
+    }
+    if is_sqlite():
+        return found | {"workflow_steps_digits": f"workflow_steps (at, ({DIGIT_PAIRS})) WHERE {IS_SEARCHED}"}
+    # A key's value can outlive its row in an inner page, which an included value never gets to.
+    for name, held in ("content", "INCLUDE (content)"), ("masked", "INCLUDE (masked)"), ("listed", ""):
+        found[f"workflow_steps_{name}"] = f"workflow_steps (at) {held} WHERE {SEARCHED_AS} = '{name}'"
+    return found
+
+
+def add_page_indexes():
+    for name, definition in page_indexes().items():
+        op.get_bind().exec_driver_sql(f"CREATE INDEX {name} ON {definition}")
+
+
+def drop_page_indexes():
+    for name in page_indexes():
+        op.drop_index(name)

@@ -11,6 +11,7 @@ from tests.support.log import invoke
 from tests.ui.serving import serving
 from workflow.common.text import dumps
 from workflow.ui import formats
+from workflow.ui.urls import Urls
 
 
 def test_a_search_finds_every_task_that_asked_whatever_came_of_it(site):
@@ -21,7 +22,7 @@ def test_a_search_finds_every_task_that_asked_whatever_came_of_it(site):
         "raises-a": ["waiter", "unknown"],
         "missing": ["lied", "reworded"],
     }
-    assert {text: site.get(formats.url("/", q=text)).listed for text in expected} == expected
+    assert {text: site.get(Urls("")("/", q=text)).listed for text in expected} == expected
 
 
 def test_a_tools_error_code_is_a_filter(site):
@@ -41,7 +42,7 @@ def test_an_operation_shows_each_task_that_awaits_its_approval(own_history):
 def test_an_exception_is_named_with_its_masked_message_wherever_it_is_shown(site):
     task = site.get("/tasks/unknown")
     operation = site.get(task.link("See the operation"))
-    places = [site.get("/").section("needs"), operation.section("attempts"), *map(task.section, ("calls", "steps"))]
+    places = [operation.section("attempts"), *map(task.section, ("needs", "calls", "steps"))]
     assert all("ConnectionError: Reset while paying ***" in each and CARD not in each for each in places)
 
 

@@ -11,6 +11,8 @@ from workflow.database.connections import Database
 
 # A row can hold megabytes, and a round trip for this many costs little.
 ROWS_AT_ONCE = 200
+# Postgres would otherwise plan a cursor for its first rows alone, and spend longer compiling a view than reading it.
+_POSTGRES_SETTINGS = "SET LOCAL cursor_tuple_fraction = 1; SET LOCAL jit = off"
 
 
 @contextmanager
@@ -28,8 +30,7 @@ def snapshots(database: Database) -> Iterator[Engine]:
 def snapshot(engine: Engine) -> Iterator[Connection]:
     """A connection whose reads all see the log at one moment. It holds no lock that a writer waits for."""
     with engine.connect() as connection:
-        # Postgres would otherwise plan a cursor for its first rows alone.
-        connection.exec_driver_sql("BEGIN" if engine.name == "sqlite" else "SET LOCAL cursor_tuple_fraction = 1")
+        connection.exec_driver_sql("BEGIN" if engine.name == "sqlite" else _POSTGRES_SETTINGS)
         yield connection
 
 

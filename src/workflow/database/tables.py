@@ -1,5 +1,6 @@
 """The tables as the newest migration leaves them. Times are Unix seconds; JSON is text."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, SmallInteger, Table, Text, text
@@ -11,11 +12,32 @@ metadata = MetaData()
 # The queue's indexes are on these, so queries must spell them alike. No batch's name starts with a space.
 LANE = "COALESCE(batch, ' ' || CAST(priority AS text), '')"
 TENANT = "COALESCE(tenant, '')"
+# So are those of the steps. The first is a response that is paid for.
+IS_BILLED = (
+    "workflow_steps.kind = 'response' AND (workflow_steps.input_tokens > 0 OR workflow_steps.status = 'completed')"
+)
+# `store/search.py` says what these are for.
+SHOWN = "COALESCE(masked, content)"
+IS_SEARCHED = """kind IN ('submitted', 'function_call', 'mcp_approval_request', 'call_edited', 'tool_planned',
+    'function_call_output') AND content IS NOT NULL"""
+SEARCHED_AS = rf"""CASE WHEN NOT ({IS_SEARCHED}) THEN NULL
+    WHEN octet_length({SHOWN}) > 256 OR strpos({SHOWN}, '\u') > 0 THEN 'listed'
+    WHEN masked IS NULL THEN 'content' ELSE 'masked' END"""
+DIGIT_PAIRS = rf"""CASE WHEN length({SHOWN}) > 256 OR instr({SHOWN}, '\u') THEN -1
+    ELSE {" | ".join(f"((instr({SHOWN}, '{pair:02}') > 0) << {pair % 63})" for pair in range(100))} END"""
 
 
-def _partial_index(name: str, *columns: Any, where: str | None = None) -> Index:
+def _partial_index(name: str, *columns: Any, where: str | None = None, **options: Any) -> Index:
     condition = text(where or f"{columns[-1]} IS NOT NULL")
-    return Index(name, *columns, sqlite_where=condition, postgresql_where=condition)
+    return Index(name, *columns, sqlite_where=condition, postgresql_where=condition, **options)
+
+
+def _search_indexes() -> Iterator[Index]:
+    """Each database has its own."""
+    yield _partial_index("workflow_steps_digits", "at", text(DIGIT_PAIRS), where=IS_SEARCHED, info={"only": "sqlite"})
+    for name, held in ("content", ["content"]), ("masked", ["masked"]), ("listed", []):
+        options = {"postgresql_include": held, "info": {"only": "postgresql"}}
+        yield _partial_index(f"workflow_steps_{name}", "at", where=f"{SEARCHED_AS} = '{name}'", **options)
 
 
 def _required(**types: Any) -> list[Column[Any]]:
@@ -84,6 +106,9 @@ steps = Table(
     # For the view of failed effects. In an output, `attempt` holds `failed_calls`, and `item_id` holds `retries`.
     _partial_index("workflow_steps_failed", "task_id", where="kind = 'function_call_output' AND attempt IS NOT NULL"),
     _partial_index("workflow_steps_retries", "item_id", where="kind = 'function_call_output' AND item_id IS NOT NULL"),
+    *_search_indexes(),
+    _partial_index("workflow_steps_billed", "at", "task_id", "cost", where=IS_BILLED),
+    _partial_index("workflow_steps_outputs", "at", "name", "task_id", where="kind = 'function_call_output'"),
 )
 
 operations = Table(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple, Self, TypedDict
 
-from sqlalchemy import Boolean, ColumnElement, bindparam, exists, func, select, union
+from sqlalchemy import Boolean, ColumnElement, bindparam, exists, func, select
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
@@ -17,6 +17,7 @@ from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
 from workflow.store.effects_failed import HAS_EFFECTS_FAILED
+from workflow.store.search import mentions
 
 MAX_CONDITIONS = 50
 _FIELD = re.compile(r'(context|metadata)(\.[^."\\\x00-\x1f\ud800-\udfff]+){1,20}')
@@ -26,8 +27,6 @@ _ODD_ESCAPES = r"'(?<!\\)((\\\\)*)\\u(0000|d[89a-f][0-9a-f]{2})', '\1\\ufffd', '
 IS_UNKNOWN = operations.c.status == OperationStatus.UNKNOWN.value
 IS_CALL = (steps.c.kind == Kind.FUNCTION_CALL.value) | (steps.c.kind == Kind.MCP_APPROVAL_REQUEST.value)
 SHOWN_CONTENT = func.coalesce(steps.c.masked, steps.c.content)
-_HAS_KEY_OR_EDIT = steps.c.kind.in_([Kind.TOOL_PLANNED.value, Kind.CALL_EDITED.value])
-_IS_PLAN = (steps.c.kind == Kind.TOOL_PLANNED.value) | (steps.c.kind == Kind.DECISION.value)
 
 Where = Mapping[str, str | int | float | bool]
 Having = Literal["unknown", "effects_failed", "tool_errors"]
@@ -88,7 +87,7 @@ class TaskQuery:
     where: Sequence[FieldValue] = ()
     within: "TaskQuery | None" = None  # they must match this one too
     # The page's search.
-    text: str | None = None  # part of a task's id, of a call's arguments or of its key, or the whole of any other id
+    text: str | None = None  # `store/search.py` says where it is looked for
     any_code: str | None = None  # as `code`, or of an error that one of its calls gave
     having: Having | None = None
 
@@ -151,7 +150,7 @@ class TaskQuery:
         if self.any_code:
             found.append(_has_any_code(self.any_code))
         if self.text:
-            found.append(_mentions(self.text))
+            found.append(mentions(self.text))
         return found
 
     def conditions_on(self, task_id: ColumnElement[str]) -> list[ColumnElement[bool]]:
@@ -247,17 +246,6 @@ def _field_values(where: object) -> list[FieldValue]:
 def _has_any_code(code: str) -> ColumnElement[bool]:
     gave_it = exists().where(steps.c.task_id == tasks.c.id, steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value)
     return (tasks.c.code == code) | ((tasks.c.tool_errors > 0) & gave_it.where(steps.c.code == code))
-
-
-def _mentions(text: str) -> ColumnElement[bool]:
-    named = union(
-        select(steps.c.task_id).where(IS_CALL | _HAS_KEY_OR_EDIT, SHOWN_CONTENT.icontains(text, autoescape=True)),
-        select(steps.c.task_id).where(steps.c.operation_id == text, _IS_PLAN),
-        select(steps.c.task_id).where(steps.c.call_id == text, IS_CALL),
-        select(steps.c.task_id).where(steps.c.response_id == text),
-        select(steps.c.task_id).where(steps.c.request_id == text),
-    )
-    return tasks.c.id.icontains(text, autoescape=True) | tasks.c.id.in_(named)
 
 
 def _field_value_sql(task_id: str, field: FieldValue, spell: Spell, *, sqlite: bool) -> str:
