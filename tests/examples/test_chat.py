@@ -28,6 +28,11 @@ RECORDER = """() => {
     const note = () => window.seen.push([...document.querySelectorAll(".answer")].at(-1)?.textContent ?? "");
     new MutationObserver(note).observe(document.querySelector("ol"), {childList: true, subtree: true});
 }"""
+STATE_RECORDER = """() => {
+    window.states = [];
+    const note = () => window.states.push([...document.querySelectorAll(".state")].map((each) => each.textContent));
+    new MutationObserver(note).observe(document.querySelector("ol"), {childList: true, subtree: true});
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -231,14 +236,15 @@ def test_the_conversation_is_there_after_back(page):
 def test_two_tabs_show_one_conversation(page):
     other = page.context.new_page()
     other.goto("/")
+    other.evaluate(STATE_RECORDER)
     send(page, "Hello")
-    expect(page.locator(".state")).to_have_text("Working.")
+    expect(page.locator(".answer")).to_contain_text("Hello.")
     send(other, "Order B456?")
 
-    expect(other.locator(".state")).to_have_text(["Working.", "Queued."])
     for tab in page, other:
         expect(tab.locator(".question")).to_have_text(["Hello", "Order B456?"])
         expect(tab.locator(".answer")).to_contain_text(["that you named.", "teapot"])
+    assert not [each for each in other.evaluate("window.states") if each[1:] == ["Working."] and each[0]]
 
 
 @pytest.mark.parametrize("lost", ["request", "reply"])
@@ -259,10 +265,12 @@ def test_what_failed_to_load_is_asked_for_again(page, path):
     page.goto("about:blank")
     failed = []
     page.route(path, lambda route: (failed.append(path), route.fulfill(status=502)), times=1)
-    page.request.put(f"/messages/{uuid4()}", data={"text": "Hello"})
+    page.request.put(f"/messages/{uuid4()}", data={"text": "Order B456?"})
     page.goto("/")
+    expect(page.locator(".question")).to_have_text("Order B456?")
+    send(page, "Order A123?")
 
-    expect(page.locator(".answer")).to_contain_text("that you named.")
+    expect(page.locator(".answer")).to_contain_text(["teapot", "kettle"])
     expect(page.get_by_role("alert")).to_have_count(0)
     assert failed == [path]
 
@@ -282,6 +290,15 @@ def test_earlier_messages_can_be_shown(chat, page):
             for id in reversed(ids):
                 with suppress(DecisionRefused):
                     operator.cancel(id)
+
+
+def test_an_erased_message_says_so(chat, page):
+    send(page, "Order B456?")
+    answered(page, 1)
+    with Operator(chat.log.url) as operator:
+        operator.erase(*page.request.get("/messages").json())
+    page.reload()
+    expect(page.locator("li")).to_have_text("This was erased.")
 
 
 def test_a_message_that_is_too_long_is_kept_whole_and_not_sent(page):

@@ -58,6 +58,7 @@ def shop(log_url, tmp_path):
 def test_the_staff_are_asked_once_and_the_model_is_told_how_it_stands(shop):
     shop.send("A123"), shop.send("A123")
     assert (shop.heard(), shop.paid, len(shop.staff_channel)) == ([REQUESTED] * 2, [], 1)
+    assert "https://shop.example/desk/decide?task=refund-A123-ann&" in shop.staff_channel[0]
 
     shop.engine.approve("refund-A123-ann")
     assert shop.heard()[2:] == [PAID]
