@@ -75,6 +75,14 @@ def test_it_says_when_it_is_stale_and_recovers(page, tmp_path):
 
 
 @pytest.mark.slow
+def test_it_says_when_the_hosts_login_has_run_out(page):
+    page.goto("/tasks/refund")
+    page.route("**/tasks/refund", lambda route: route.fulfill(status=303, headers={"Location": "/inbox"}))
+    until_shown(page, "#stale", "signed out")
+    assert "receipt-42" in page.text_content("main")
+
+
+@pytest.mark.slow
 def test_a_command_is_copied_as_shown(page, site):
     page.goto("/tasks/awaiting")
     page.locator("#needs summary").click()

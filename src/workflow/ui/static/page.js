@@ -89,9 +89,11 @@ function haveNeedsChanged(page) {
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const response = await fetch(location.href, { redirect: "manual", signal: AbortSignal.timeout(TIMEOUT_MS) });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!following) return;
+  // The host sends whoever is signed out to its login, which is not this page's to show.
+  if (response.type === "opaqueredirect") return report("Stale", "You may have been signed out. Reload the page.");
   if (!response.ok) {
     return report("Stale", page.getElementById("problem")?.textContent ?? `The server answered ${response.status}.`);
   }
