@@ -18,7 +18,7 @@ from workflow.ui import deciding, pausing
 from workflow.ui.access import VIEW, Access, May, Scope, User, Viewer, refuse_other_origins
 from workflow.ui.forms import Typed, read_form
 from workflow.ui.metrics import HttpAnswer, Monitor
-from workflow.ui.pages import finding, inbox, operation, overview, task
+from workflow.ui.pages import batches, caps, costs, download, finding, inbox, operation, overview, task, tools
 from workflow.ui.rendering import HEADERS, render
 from workflow.ui.visit import Asking, Visit
 from workflow.wiring import store_at
@@ -28,6 +28,12 @@ _Endpoint = Callable[[Request], Awaitable[Response]]
 _PAGES: dict[str, Callable[[Visit], Response]] = {
     "/": overview.page,
     "/inbox": inbox.page,
+    "/batches": batches.list_page,
+    "/batch": batches.page,
+    "/costs": costs.page,
+    "/tools": tools.page,
+    "/caps": caps.page,
+    "/tasks.csv": download.page,
     "/find": finding.page,
     "/tasks/{desk_id:path}": task.page,
     "/step": task.step_text,

@@ -1,6 +1,7 @@
 """Batches as their owners see them: checking the settings for one, listing them, and pausing."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -92,12 +93,17 @@ def set_paused(store: Store, name: str, author: Author, *, paused: bool, seen_ev
     return store.write(write).result()
 
 
+def status_of(row: BatchRow, statuses: Iterable[Status]) -> str:
+    """The `status` of a `Batch` whose tasks have these statuses."""
+    if (hold := row.hold) and hold.code == BATCH_PAUSED:
+        return "paused"
+    return "finished" if set(statuses) <= FINISHED else "over_budget" if hold else "active"
+
+
 def _batch(row: BatchRow, counts: dict[Status, int]) -> Batch:
-    is_finished, hold = counts.keys() <= FINISHED, row.hold
-    status = "finished" if is_finished else "over_budget" if hold else "active"
     return Batch(
         name=row.name,
-        status="paused" if hold and hold.code == BATCH_PAUSED else status,
+        status=status_of(row, counts),
         counts=dict.fromkeys(Status, 0) | counts,
         tokens=row.tokens,
         cost=row.known_cost,

@@ -1,16 +1,19 @@
-"""The caps that are nearly spent, for `stats`. It only reads, and needs no app."""
+"""How much of each cap is spent, for `stats` and the page. It only reads, and needs no app."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Double, Select, cast, select
+from sqlalchemy import ColumnElement, Connection, Double, Select, cast, exists, func, select
 
+from workflow.common.paging import in_pages
 from workflow.common.text import loads
-from workflow.database.tables import cap_entries, cap_totals, caps, operations
+from workflow.database.tables import cap_entries, cap_totals, caps, operations, tasks
+from workflow.definition.caps import Cap
 from workflow.features.caps.amounts import EXACT, UNKNOWN
 from workflow.features.caps.registering import CapRow, meter_from, read_salt
-from workflow.features.caps.tally import Tally
+from workflow.features.caps.tally import PAGE, Tally
+from workflow.store.query import EVERY_TASK, TaskQuery
 
 NEARLY = Decimal("0.8")
 # For each cap, since one per customer may have any number of sums.
@@ -32,43 +35,86 @@ class SpentCap:
     operation_id: str
 
 
+class CapSum(NamedTuple):
+    figures: SpentCap
+    is_nearly_spent: bool
+    task_id: str | None  # that of its operation
+
+
+class CapUse(NamedTuple):
+    tool: str
+    cap: Cap
+    sums: list[CapSum]  # the fullest first
+
+
 def nearly_spent(connection: Connection, now: float) -> list[SpentCap]:
+    return [each.figures for use in read_caps(connection, now, EVERY_TASK, NEARLY) for each in use.sums]
+
+
+def read_caps(connection: Connection, now: float, scope: TaskQuery, share: Decimal = Decimal(0)) -> list[CapUse]:
+    """Each cap, with its fullest sums of those that have reached this share of the limit.
+
+    A scope leaves out each sum that a task outside it counts towards, and then each cap that has no sum.
+    """
     rows = connection.execute(select(caps).where(caps.c.is_active == 1).order_by(caps.c.tool, caps.c.id)).all()
-    return [each for row in rows for each in _fullest(connection, row, now)]
+    uses = [_use(connection, row, now, scope, share) for row in rows]
+    return [use for use in uses if use.sums or not scope.conditions()]
 
 
-def _fullest(connection: Connection, row: CapRow, now: float) -> list[SpentCap]:
+def _use(connection: Connection, row: CapRow, now: float, scope: TaskQuery, share: Decimal) -> CapUse:
     meter = meter_from(row, read_salt(connection))
     tally, found = Tally(meter, now), []
     tally.take_changes(connection)
-    for spent, bucket in _highest_sums(connection, tally, now):
+    for spent, bucket in _highest_sums(connection, tally, now, scope, share):
         operation_id = _counted_in(connection, tally, bucket, now)
-        tenant = connection.scalar(select(operations.c.tenant).where(operations.c.id == operation_id))
+        owner = select(operations.c.tenant, operations.c.task_id).where(operations.c.id == operation_id)
+        tenant, task_id = connection.execute(owner).first() or (None, None)
         is_unknown, limit = spent >= UNKNOWN, f"{meter.cap.limit:f}"
         shown = None if is_unknown or loads(row.declared)["hidden"] else f"{spent.normalize(EXACT):f}"
-        found.append(SpentCap(row.tool, str(meter.cap), tenant, limit, shown, is_unknown, operation_id))
-    return found
+        figures = SpentCap(row.tool, str(meter.cap), tenant, limit, shown, is_unknown, operation_id)
+        found.append(CapSum(figures, spent >= EXACT.multiply(meter.cap.limit, NEARLY), task_id))
+    return CapUse(row.tool, meter.cap, found)
 
 
 def _in_window(tally: Tally, now: float) -> Select[Any]:
     return select(_entry.operation_id).where(_entry.cap == tally.meter.id, _entry.leaves_at > now)
 
 
-def _highest_sums(connection: Connection, tally: Tally, now: float) -> list[tuple[Decimal, str]]:
+def _highest_sums(
+    connection: Connection, tally: Tally, now: float, scope: TaskQuery, share: Decimal
+) -> list[tuple[Decimal, str]]:
     """Each with its bucket. A stored total is never too low, so only the highest of those need be worked out."""
-    threshold = EXACT.multiply(tally.meter.cap.limit, NEARLY)
+    threshold = EXACT.multiply(tally.meter.cap.limit, share)
     is_high = cast(_total.spent, Double) >= float(threshold) * 0.99  # with a margin for the rounding of floats
     is_in_use = _in_window(tally, now).where(_entry.bucket == _total.bucket).exists()
     high = select(_total.bucket, _total.spent).where(_total.cap == tally.meter.id, is_high, is_in_use)
     at_most = {row.bucket: Decimal(row.spent) for row in connection.execute(high)}
     at_most |= {bucket: Decimal("Infinity") for bucket, more in tally.differences.items() if more > 0}
     sums: list[tuple[Decimal, str]] = []
-    for bucket in sorted(at_most, key=at_most.__getitem__, reverse=True):
-        if len(sums) == MAX_SHOWN and at_most[bucket] <= sums[-1][0]:
-            break
-        if (spent := tally.spent(connection, [bucket])) and spent >= threshold:
-            sums = sorted([*sums, (spent, bucket)], reverse=True)[:MAX_SHOWN]
+    for buckets in in_pages(sorted(at_most, key=at_most.__getitem__, reverse=True), PAGE):
+        for bucket in _within(connection, tally, buckets, now, scope):
+            if len(sums) == MAX_SHOWN and at_most[bucket] <= sums[-1][0]:
+                return sums
+            if (spent := tally.spent(connection, [bucket])) and spent >= threshold:
+                sums = sorted([*sums, (spent, bucket)], reverse=True)[:MAX_SHOWN]
     return sums
+
+
+def _within(connection: Connection, tally: Tally, buckets: list[str], now: float, scope: TaskQuery) -> list[str]:
+    """Those of the sums that only operations in scope count towards."""
+    if not (conditions := scope.conditions()):
+        return buckets
+    is_outside: ColumnElement[bool] = ~exists().where(tasks.c.id == operations.c.task_id, *conditions)
+    if scope == replace(EVERY_TASK, tenant=scope.tenant):  # so a tenant's effect counts even if its task was lost
+        is_outside = func.coalesce(operations.c.tenant, "") != scope.tenant
+    outside = _in_window(tally, now).join(operations, operations.c.id == _entry.operation_id).where(is_outside)
+    shared = select(_total.bucket).where(_total.cap == tally.meter.id, _total.bucket.in_(buckets))
+    left_out = set(connection.scalars(shared.where(outside.where(_entry.bucket == _total.bucket).exists())))
+    changed = {each.operation_id: each.bucket for each in tally.changed.values() if each.leaves_at}
+    for ids in in_pages(changed, PAGE):
+        found = connection.scalars(select(operations.c.id).where(operations.c.id.in_(ids), is_outside))
+        left_out |= {changed[id] for id in found}
+    return [bucket for bucket in buckets if bucket not in left_out]
 
 
 def _counted_in(connection: Connection, tally: Tally, bucket: str, now: float) -> str:

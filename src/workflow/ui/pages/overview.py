@@ -1,65 +1,74 @@
 """The log at a glance: what needs a person, the counts, the chart and the list of tasks."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from starlette.responses import Response
 
+from workflow.audit.batch_list import count_held
+from workflow.audit.causes import Period
 from workflow.audit.needs import count_needs, select_needs
 from workflow.audit.overview import read_finishing_span, read_throughput
-from workflow.audit.stats import read_stats
-from workflow.audit.task_list import AnyRow, count_tasks, read_listed, select_ids
-from workflow.common.codes import Status
+from workflow.audit.spending import read_daily, total
+from workflow.audit.stats import Stats, read_stats
+from workflow.audit.task_list import count_tasks, select_ids
 from workflow.database.liveness import live_workers
-from workflow.loop.task import FailedEffect
-from workflow.store.effects_failed import read_effects_failed
-from workflow.store.query import Having, TaskQuery
+from workflow.features.caps.reports import NEARLY, SpentCap, read_caps
+from workflow.store.query import TaskQuery
 from workflow.ui import chart
 from workflow.ui.choices import Case, cases_of
+from workflow.ui.days import start_of_today
+from workflow.ui.listing import HAVING, Listed, figures_filter, list_filter, listed
 from workflow.ui.visit import Visit
 
 TASKS_A_PAGE = 50
 # Of each kind. More would push everything else off the screen, and the inbox has them all.
 _NEEDS_SHOWN = 3
-_HAVING = {"unknown": "an unknown outcome", "effects_failed": "work left undone", "tool_errors": "tool errors"}
 
 
 class TaskPage(NamedTuple):
-    rows: Sequence[AnyRow]
+    items: Sequence[Listed]
     total: int | None  # None for a search that fills more than a page
     has_newer: bool
     has_older: bool
-    effects_failed: Mapping[str, Sequence[FailedEffect]]  # by task
 
 
 def page(visit: Visit) -> Response:
     visit.require_all()
-    connection, scope, now = visit.connection, visit.scope, visit.now
-    visit.choice("status", [status.value for status in Status])
-    chosen, query = visit.filters("status", "agent", "tenant", "batch")
-    chosen |= {"q": visit.name("q"), "code": visit.name("code"), "having": visit.choice("having", _HAVING)}
-    chosen["window"] = visit.choice("window", chart.WINDOWS)
-    having = cast(Having | None, chosen["having"])
-    search = replace(query, text=(chosen["q"] or "").strip(), any_code=chosen["code"], having=having)
-    window = chosen["window"] or chart.fitting_window(read_finishing_span(connection, scope), now.at)
+    connection, now, today = visit.connection, visit.now, start_of_today(visit)
+    (only, query), (chosen, search) = figures_filter(visit), list_filter(visit)
+    asked = visit.choice("window", chart.WINDOWS)
+    window = asked or chart.fitting_window(read_finishing_span(connection, query), now.at)
     bar_seconds = chart.WINDOWS[window] / chart.BARS
-    buckets = read_throughput(connection, scope, chart.start_of(window, now.at), bar_seconds, chart.BARS)
+    buckets = read_throughput(connection, query, chart.start_of(window, now.at), bar_seconds, chart.BARS)
+    stats = read_stats(connection, now, visit.continuity, query)
     return visit.render(
         "overview",
-        chosen=chosen,
-        havings=_HAVING,
+        only=only,
+        chosen={**chosen, "window": asked},
+        havings=HAVING,
         live=live_workers(connection, now),
         windows=chart.WINDOWS,
-        stats=read_stats(connection, now, visit.continuity, scope),
-        needs={kind: (total, _oldest(visit, kind)) for kind, total in count_needs(connection, scope).items()},
+        stats=stats,
+        needs={kind: (count, _oldest(visit, query, kind)) for kind, count in count_needs(connection, query).items()},
+        held=count_held(connection, query),
+        caps=_nearly_spent(visit, query, stats),
+        spent_today=total(read_daily(connection, query, Period(today)).values()),
         chart=chart.Chart(window, buckets),
         page=_task_page(visit, search),
     )
 
 
-def _oldest(visit: Visit, kind: str) -> list[Case]:
-    return cases_of(visit, select_needs(visit.connection, visit.scope, _NEEDS_SHOWN, kind=kind))
+def _oldest(visit: Visit, query: TaskQuery, kind: str) -> list[Case]:
+    return cases_of(visit, select_needs(visit.connection, query, _NEEDS_SHOWN, kind=kind))
+
+
+def _nearly_spent(visit: Visit, query: TaskQuery, stats: Stats) -> list[SpentCap]:
+    """A sum binds every agent and batch of its tenant, so it follows only that filter."""
+    if not query.conditions():
+        return stats.caps
+    sums = (each.figures for use in read_caps(visit.connection, visit.now.at, visit.scope, NEARLY) for each in use.sums)
+    return [each for each in sums if query.tenant in (None, each.tenant)]
 
 
 def _task_page(visit: Visit, search: TaskQuery) -> TaskPage:
@@ -68,14 +77,13 @@ def _task_page(visit: Visit, search: TaskQuery) -> TaskPage:
     backwards = bool(edge and newer)
     ids = select_ids(visit.connection, search, visit.asked_for(TASKS_A_PAGE), edge, newer=backwards)
     seen = visit.first_seen(ids, str, TASKS_A_PAGE)
-    total: int | None = len(seen.items)
+    count: int | None = len(seen.items)
     if edge or seen.has_more:
         # A count of a search would tell what is written in the tasks that `may` hides.
-        total = None if search.text else count_tasks(visit.connection, search)
+        count = None if search.text else count_tasks(visit.connection, search)
     return TaskPage(
-        read_listed(visit.connection, seen.items),
-        total,
+        listed(visit, seen.items),
+        count,
         has_newer=seen.has_more if backwards else bool(edge),
         has_older=backwards or seen.has_more,
-        effects_failed=read_effects_failed(visit.connection, seen.items),
     )

@@ -1,0 +1,214 @@
+"""What went wrong, counted by cause, and `CauseQuery`, which lists just the tasks that such a count stands for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    CTE,
+    ColumnElement,
+    Connection,
+    FromClause,
+    Select,
+    case,
+    column,
+    exists,
+    func,
+    select,
+    table,
+    tuple_,
+)
+
+from workflow.audit.excerpts import PREVIEW_CHARS
+from workflow.audit.stats import LAST_STEP, PAUSES
+from workflow.common.codes import Role, Status
+from workflow.database.tables import operations, steps, tasks
+from workflow.ledger.operation import FAILED
+from workflow.log.codec import Kind
+from workflow.log.steps import OutputStatus
+from workflow.store.query import EVERY_TASK, IS_UNKNOWN, TaskQuery
+
+_IS_OUTPUT = steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value
+_IS_ERROR = _IS_OUTPUT & (steps.c.status == OutputStatus.ERROR.value)
+_LEFT_UNDONE = table("workflow_audit_effects_failed", *map(column, ("task_id", "tool", "error_code")))
+
+
+class Period(NamedTuple):
+    """A span of time, without its end. Either may be left open."""
+
+    start: float | None = None
+    end: float | None = None
+
+    def conditions(self, at: ColumnElement[float]) -> list[ColumnElement[bool]]:
+        return ([] if self.start is None else [at >= self.start]) + ([] if self.end is None else [at < self.end])
+
+
+ALWAYS = Period()
+
+
+class Cause(NamedTuple):
+    tool: str | None
+    code: str | None  # None for an unknown outcome
+    tasks: int
+    calls: int | None  # None where only tasks are counted
+    task_id: str  # of one of them
+
+
+def _rank(task: FromClause) -> ColumnElement[Any]:
+    """The order of `RowTasks.newest`. A redo's id is longer than its row's, and sorts after the earlier redos'."""
+    return tuple_(case((task.c.status == Status.CANCELLED.value, 0), else_=1), func.length(task.c.id), task.c.id)
+
+
+_other = tasks.alias("other")
+_ROW = func.coalesce(tasks.c.redo_of, tasks.c.id)
+_OUTRANKS = exists().where(_other.c.batch + "" == tasks.c.batch, _rank(_other) > _rank(tasks))
+# Whether it is the one task that speaks for a row of its batch.
+_IS_ROW = (
+    tasks.c.caller_id.is_(None)
+    & ~_OUTRANKS.where(_other.c.redo_of == _ROW)
+    & (tasks.c.redo_of.is_(None) | ~_OUTRANKS.where(_other.c.id == tasks.c.redo_of))
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CauseQuery(TaskQuery):
+    """A `TaskQuery` with the filters that the pages' counts link to."""
+
+    rows_only: bool = False  # leaves out children, and the tasks that a redo has replaced
+    undone: bool = False  # an effect of it has been undone, or is being undone
+    paused_for: str | None = None  # the name of a client or a tool that is down
+    # Only those with an error from this tool, with this code. With `having`, with an unknown outcome or work undone.
+    tool: str | None = None
+    tool_code: str | None = None
+    period: Period = ALWAYS  # of that error or that attempt
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        found = TaskQuery.conditions(self)
+        if self.rows_only:
+            found.append(_IS_ROW)
+        if self.undone:
+            undone = _with_callers(_undone(), only_completed=True)
+            found.append(_ROW.in_(select(undone.c.row)))
+        if self.paused_for:
+            is_held = exists().where(LAST_STEP, steps.c.status == self.paused_for)
+            found += [tasks.c.code.in_(PAUSES), tasks.c.due_at.is_not(None), is_held]
+        if self.tool:
+            found.append(self._has_cause())
+        return found
+
+    def _has_cause(self) -> ColumnElement[bool]:
+        if self.having == "unknown":
+            of_tool = (operations.c.tool == self.tool, *self.period.conditions(operations.c.started_at))
+            return tasks.c.id.in_(select(operations.c.task_id).where(IS_UNKNOWN, *of_tool))
+        if self.having == "effects_failed":
+            left = _left_undone(self.within or EVERY_TASK)
+            rows = select(left.c.row).where(left.c.tool == self.tool)
+            return _ROW.in_(rows.where(left.c.error_code == self.tool_code) if self.tool_code else rows)
+        gave = exists().where(steps.c.task_id == tasks.c.id, _IS_ERROR, steps.c.name == self.tool)
+        gave = gave.where(*self.period.conditions(steps.c.at))
+        return (tasks.c.tool_errors > 0) & (gave.where(steps.c.code == self.tool_code) if self.tool_code else gave)
+
+
+def _with_callers(found: "Select[*tuple[Any, ...]]", *, only_completed: bool = False) -> CTE:
+    """The rows of `found`, whose first column names a task, once for it and once for each task that it is a child of.
+
+    The column `row` has that task's id or, for a redo, the id of its row's first task.
+    """
+    seeds, task = found.subquery(), tasks.alias()
+    task_id, *others = seeds.c
+    own = [func.coalesce(task.c.redo_of, task.c.id).label("row"), task.c.caller_id, task.c.role, task.c.status]
+    line = select(*own, *others).join_from(seeds, task, task.c.id == task_id).cte(recursive=True, nesting=True)
+    callers = select(*own, *(line.c[each.name] for each in others)).join_from(line, task, task.c.id == line.c.caller_id)
+    callers = callers.where(line.c.role == Role.CHILD.value)
+    return line.union(callers.where(line.c.status == Status.COMPLETED.value) if only_completed else callers)
+
+
+def _left_undone(scope: TaskQuery) -> CTE:
+    return _with_callers(select(_LEFT_UNDONE).where(*scope.conditions_on(_LEFT_UNDONE.c.task_id)))
+
+
+def _undone() -> "Select[Any]":
+    """The tasks that `read_undone` finds results in. This starts from the undos, which are few, and not from tasks."""
+    undo, plan = operations.alias(), steps.alias()
+    is_live = exists().where(undo.c.id == operations.c.undo_id, undo.c.status != FAILED.value)
+    undone = select(operations.c.id).where(operations.c.undo_id.is_not(None), is_live)
+    was_told = exists().where(
+        steps.c.task_id == plan.c.task_id,
+        steps.c.operation_id == plan.c.operation_id,
+        _IS_OUTPUT,
+        steps.c.status != OutputStatus.ERROR.value,
+    )
+    is_plan = (plan.c.kind == Kind.TOOL_PLANNED.value) | (plan.c.kind == Kind.DECISION.value)
+    return select(plan.c.task_id).where(is_plan, plan.c.operation_id.in_(undone), was_told)
+
+
+class Standing(NamedTuple):
+    """The tasks that have one status and one code."""
+
+    status: str
+    code: str | None
+    tasks: int
+    with_tool_errors: int
+    task_id: str  # of one of them
+
+
+def read_standings(connection: Connection, query: TaskQuery) -> list[Standing]:
+    """The commonest first."""
+    groups = (tasks.c.status, tasks.c.code)
+    figures = (func.count(), func.count().filter(tasks.c.tool_errors > 0), func.min(tasks.c.id))
+    rows = connection.execute(select(*groups, *figures).where(*query.conditions()).group_by(*groups))
+    return sorted((Standing(*row) for row in rows), key=lambda each: (-each.tasks, each.code or ""))
+
+
+def count_left_undone(connection: Connection, query: TaskQuery) -> int:
+    """How many of the tasks have left work undone."""
+    is_left = _ROW.in_(select(_left_undone(EVERY_TASK).c.row))
+    return connection.execute(select(func.count()).where(is_left, *query.conditions())).scalar_one()
+
+
+def read_left_undone(connection: Connection, query: TaskQuery) -> list[Cause]:
+    """Why the tasks left work undone. It leaves out what failed in a child that is not in `query.within`."""
+    left = _left_undone(query.within or EVERY_TASK)
+    groups = (left.c.tool, left.c.error_code)
+    counted = select(*groups, func.count(tasks.c.id.distinct()), func.min(tasks.c.id)).group_by(*groups)
+    counted = counted.join_from(left, tasks, (tasks.c.id == left.c.row) | (tasks.c.redo_of == left.c.row))
+    rows = connection.execute(counted.where(*query.conditions()))
+    return _commonest_first(Cause(tool, code, count, None, id) for tool, code, count, id in rows)
+
+
+def read_tool_errors(connection: Connection, query: TaskQuery, period: Period = ALWAYS) -> list[Cause]:
+    """The errors that the tasks' calls were answered with."""
+    troubled = select(tasks.c.id).where(tasks.c.tool_errors > 0, *query.conditions())
+    groups = (steps.c.name, steps.c.code)
+    counted = select(*groups, func.count(steps.c.task_id.distinct()), func.count(), func.min(steps.c.task_id))
+    # The sum keeps the planner on the few tasks that have errors, and off the index of every output.
+    counted = counted.where(steps.c.task_id.in_(troubled), _IS_ERROR, *period.conditions(steps.c.at + 0))
+    return _commonest_first(Cause(*row) for row in connection.execute(counted.group_by(*groups)))
+
+
+def read_unknown_outcomes(connection: Connection, query: TaskQuery, period: Period) -> list[Cause]:
+    """By tool, the operations that nobody has settled yet. A tool that raises or hangs gives these, and no error."""
+    task_id = operations.c.task_id
+    counted = select(operations.c.tool, func.count(task_id.distinct()), func.count(), func.min(task_id))
+    counted = counted.join_from(operations, tasks, tasks.c.id == task_id).group_by(operations.c.tool)
+    counted = counted.where(IS_UNKNOWN, *period.conditions(operations.c.started_at), *query.conditions())
+    return _commonest_first(Cause(tool, None, *figures) for tool, *figures in connection.execute(counted))
+
+
+def count_answered_calls(connection: Connection, query: TaskQuery, period: Period) -> dict[str, int]:
+    """By tool, the calls that were given a result or an error."""
+    counted = select(steps.c.name, func.count()).where(_IS_OUTPUT, *period.conditions(steps.c.at))
+    if conditions := query.conditions():
+        counted = counted.join_from(steps, tasks, tasks.c.id == steps.c.task_id).where(*conditions)
+    return {row[0]: row[1] for row in connection.execute(counted.group_by(steps.c.name))}
+
+
+def read_error_message(connection: Connection, cause: Cause) -> str | None:
+    """The start of what the tool said in the cause's task, masked."""
+    message = select(func.substr(steps.c.message, 1, PREVIEW_CHARS + 1)).where(steps.c.task_id == cause.task_id)
+    of_cause = message.where(_IS_ERROR, steps.c.name == cause.tool, steps.c.code == cause.code)
+    return connection.scalar(of_cause.order_by(steps.c.seq).limit(1))
+
+
+def _commonest_first(causes: Iterable[Cause]) -> list[Cause]:
+    return sorted(causes, key=lambda each: (-(each.calls or each.tasks), each.tool or "", each.code or ""))

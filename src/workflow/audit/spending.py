@@ -1,0 +1,70 @@
+"""What responses have cost, as the report `costs` counts it. The report reads a view, which is too slow for a page."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, select, text
+
+from workflow.audit.causes import Period
+from workflow.common.text import COST_DIGITS
+from workflow.database.tables import steps, tasks
+from workflow.log.codec import Kind
+from workflow.store.query import TaskQuery
+
+DAY = 86400
+
+IS_BILLED = (
+    "workflow_steps.kind = 'response' AND (workflow_steps.input_tokens > 0 OR workflow_steps.status = 'completed')"
+)
+_FIGURES = (func.count(), func.count() - func.count(steps.c.cost), func.coalesce(func.sum(steps.c.cost), 0.0))
+_request = steps.alias("request")
+_REQUESTED_AT = (
+    select(_request.c.at)
+    .where(_request.c.task_id == steps.c.task_id, _request.c.seq < steps.c.seq, _request.c.kind == Kind.REQUEST.value)
+    .order_by(_request.c.seq.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+
+
+class Spent(NamedTuple):
+    responses: int = 0
+    unpriced: int = 0
+    priced_cost: float = 0.0  # of the other responses
+
+    @property
+    def cost(self) -> float | None:
+        """None if any response has no known price."""
+        return None if self.unpriced else round(self.priced_cost, COST_DIGITS)
+
+
+def total(parts: Iterable[Spent]) -> Spent:
+    return Spent(*map(sum, zip(*parts, strict=True)))
+
+
+def read_daily(connection: Connection, query: TaskQuery, period: Period) -> dict[tuple[int, str | None], Spent]:
+    """By the start of the day (UTC) of the request, and by tenant. The period must be of whole days."""
+
+    def day_of(at: ColumnElement[float]) -> ColumnElement[int]:
+        # SQLite's cast rounds down, and Postgres's to the nearest.
+        return cast(at / DAY if connection.dialect.name == "sqlite" else func.floor(at / DAY), Integer)
+
+    # A request lies between its task's start and its response, so it need seldom be looked up.
+    answered = day_of(steps.c.at)
+    day = case((tasks.c.created_at >= answered * float(DAY), answered), else_=day_of(_REQUESTED_AT)).label("day")
+    daily = select(day, tasks.c.tenant, *_FIGURES).join_from(steps, tasks, tasks.c.id == steps.c.task_id)
+    # A response may come long after the period in which it was asked for.
+    daily = daily.where(text(IS_BILLED), *Period(period.start).conditions(steps.c.at), *query.conditions())
+    start, end = period.start or 0, period.end or float("inf")
+    rows = connection.execute(daily.group_by("day", tasks.c.tenant))
+    return {(day * DAY, tenant): Spent(*figures) for day, tenant, *figures in rows if start <= day * DAY < end}
+
+
+def read_spent(connection: Connection, query: TaskQuery) -> Spent:
+    summed = select(*_FIGURES).where(text(IS_BILLED), *query.conditions_on(steps.c.task_id))
+    return Spent(*connection.execute(summed).one())
+
+
+def read_spent_by_task(connection: Connection, ids: Sequence[str]) -> dict[str, Spent]:
+    summed = select(steps.c.task_id, *_FIGURES).where(text(IS_BILLED), steps.c.task_id.in_(ids))
+    return {id: Spent(*figures) for id, *figures in connection.execute(summed.group_by(steps.c.task_id))}
