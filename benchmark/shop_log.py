@@ -8,6 +8,8 @@ import re
 import time
 from datetime import timedelta
 
+from sqlalchemy import inspect
+
 from tests.support.rig import Rig
 from tests.support.sql import column, connect, query
 from workflow import Agent, Cap, ToolError, tool
@@ -148,7 +150,10 @@ def _multiply(url, copies, seconds):
 
 
 def fill(url, tasks):
-    """Puts at least this many tasks in an empty log."""
+    """Makes a log of at least this many tasks, unless the database has one."""
+    with connect(url) as connection:
+        if inspect(connection).has_table(tables.tasks.name):
+            return
     rounds = -(-tasks // 500)
     seconds = DAYS * 86400 / rounds
     _run_originals(url, seconds)

@@ -507,7 +507,7 @@ DIGIT_PAIRS = rf"""CASE WHEN length({SHOWN}) > 256 OR instr({SHOWN}, '\u') THEN 
 def page_indexes():
     is_billed = "kind = 'response' AND (input_tokens > 0 OR status = 'completed')"
     found = {
-        "workflow_steps_billed": f"workflow_steps (at, task_id, cost) WHERE {is_billed}",
+        "workflow_steps_billed": f"workflow_steps (at, task_id, cost, seq) WHERE {is_billed}",
         "workflow_steps_outputs": "workflow_steps (at, name, task_id) WHERE kind = 'function_call_output'",
     }
     if is_sqlite():

@@ -107,7 +107,7 @@ steps = Table(
     _partial_index("workflow_steps_failed", "task_id", where="kind = 'function_call_output' AND attempt IS NOT NULL"),
     _partial_index("workflow_steps_retries", "item_id", where="kind = 'function_call_output' AND item_id IS NOT NULL"),
     *_search_indexes(),
-    _partial_index("workflow_steps_billed", "at", "task_id", "cost", where=IS_BILLED),
+    _partial_index("workflow_steps_billed", "at", "task_id", "cost", "seq", where=IS_BILLED),
     _partial_index("workflow_steps_outputs", "at", "name", "task_id", where="kind = 'function_call_output'"),
 )
 
