@@ -22,9 +22,9 @@ TENANTS = ["acme"] * 10 + [f"shop-{number}" for number in range(10)]  # one has 
 SURNAMES = ["Müller", "Okafor", "Nguyen", "García", "Smith", "Kowalski", "Иванова", "Haddad", "Tanaka", "Rossi"]
 LARGE_BATCH, LONG_THREAD = "backlog", "long-chat"
 THREAD_MESSAGES = 200
-# How many single tasks there are of each sort. Batches, threads and children bring the total to 500.
-SORTS = {"refund": 150, "where": 95, "letter": 40, "missing": 25, "declined": 10, "large": 10, "reset": 3, "abuse": 5}
-SORTS |= {"research": 5, "queued": 2}
+# How many single tasks there are of each sort. Batches, threads, children and undos bring the total to 500.
+SORTS = {"refund": 146, "where": 95, "letter": 40, "missing": 25, "declined": 10, "large": 10, "reset": 3, "abuse": 5}
+SORTS |= {"research": 5, "queued": 2, "undone": 2}
 ROWS_OF_LARGE_BATCH, ROWS_OF_SMALL_BATCH, THREADS, MESSAGES = 100, 20, 10, 3
 LETTER = "I have been your customer for years, and I am sorry to say that the parcel was crushed.\n\n" * 10
 _ASKED = re.compile(r"(\w+): order (\S+) for (\S+ \S+)\.")
@@ -53,10 +53,16 @@ def lookup(order: str, customer: str, in_full: bool) -> dict:
 def refund(order: str, cents: int, card: str) -> dict:
     """Refund an order."""
     if card.endswith("0002"):
-        raise ToolError("DECLINED", "The card was declined")
+        raise ToolError("DECLINED", "The card was declined", retryable=True)
     if card.endswith("0119"):
         raise ConnectionError("Reset by peer")
     return {"receipt": f"R{order[::-1][:3]}{order[:5]}", "cents": cents}
+
+
+@tool(undoes=refund)
+def charge_back(order: str) -> str:
+    """Take a refund back."""
+    return "charged"
 
 
 def _model(turn):
@@ -81,13 +87,15 @@ def _run_originals(url, seconds):
         return f"{sort}: order {FIRST}-{next(numbers)} for {name}. " + (LETTER if sort == "letter" else "Please help.")
 
     def options():
-        id, user = f"{chance.getrandbits(64):016x}-{FIRST}", f"u{chance.randrange(1000)}{FIRST}"
+        id, user = f"task_{chance.getrandbits(108):027x}{FIRST}", f"u{chance.randrange(1000)}{FIRST}"
         return {"id": id, "tenant": chance.choice(TENANTS), "context": {"user": user}, "metadata": {"via": "web"}}
 
     with Rig(url, _model, clock=clock) as rig:
         given = {"client": rig.client(), "prices": {"input": 2.5, "output": 10.0}}
         tracker = Agent("tracker", tools=[lookup], **given)
-        engine = rig.open(Agent("support", tools=[lookup, refund, tracker.as_tool()], **given), tracker, lease=seconds)
+        engine = rig.open(
+            Agent("support", tools=[lookup, refund, charge_back, tracker.as_tool()], **given), tracker, lease=seconds
+        )
         for number in range(THREAD_MESSAGES):
             text = f"chat: order L-{number} for Ana Rossi."
             engine.run("support", text, id=f"{LONG_THREAD}-{number}", thread=LONG_THREAD, tenant="acme")
@@ -109,21 +117,26 @@ def _run_originals(url, seconds):
             if sort == "queued":
                 engine.submit("support", asking("where"), not_before=timedelta(days=chance.randrange(2)), **options())
             else:
-                engine.run("support", asking(sort), **options())
+                task = engine.run("support", asking(sort), **options())
+            if sort == "undone":
+                engine.wait(engine.undo(task.id, by="ana").id)
 
 
 def _in_copy(table, name, seconds):
     """SQL for a column's value in copy `n`. A greater number is longer ago."""
     if name in _TIMES:
         return f"{name} - n * {seconds}"
-    if name in ("operation_id", "response_id", "request_id") or (table is tables.operations and name == "id"):
+    if name in ("operation_id", "undo_id", "response_id", "request_id") or (
+        table is tables.operations and name == "id"
+    ):
         return f"{name} || n"
     if name in ("key_likeness", "plain_likeness"):
         return f"{name} / 2 + n"
     if name == "call_id":
         return "replace(call_id, 'call_', 'call_' || n)"
     if name in _NAMES or name == "id" or (table is tables.named_batches and name == "name"):
-        return f"replace(replace({name}, '{FIRST}', '{FIRST[0]}' || ({FIRST[1:]} + n)), 'child_', 'child_' || n || '_')"
+        numbered = f"replace({name}, '{FIRST}', '{FIRST[0]}' || ({FIRST[1:]} + n))"
+        return f"replace(replace({numbered}, 'child_', 'child_' || n || '_'), 'undo_', 'undo_' || n || '_')"
     return name
 
 
@@ -141,7 +154,7 @@ def _multiply(url, copies, seconds):
             WITH RECURSIVE numbers (n) AS (SELECT {copies} UNION ALL SELECT n - 1 FROM numbers WHERE n > 1)
             SELECT {", ".join(_in_copy(table, name, seconds) for name in names)}
             FROM numbers CROSS JOIN {table.name}
-            WHERE n > 0 AND ({owner} LIKE '%{FIRST}%' OR {owner} LIKE 'child%') ORDER BY n DESC{in_time}""",
+            WHERE n > 0 AND {owner} NOT LIKE '{LONG_THREAD}%' AND {owner} <> '{LARGE_BATCH}' ORDER BY n DESC{in_time}""",
         )
     sums = ", ".join(f"{name} = {name} * {copies + 1}" for name in ("responses", "tokens", "cost"))
     query(url, f"UPDATE {tables.batch_spending.name} SET {sums} WHERE batch = '{LARGE_BATCH}'")

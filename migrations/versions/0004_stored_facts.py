@@ -511,6 +511,7 @@ def page_indexes():
         "workflow_steps_outputs": "workflow_steps (at, name, task_id) WHERE kind = 'function_call_output'",
     }
     if is_sqlite():
+        found["workflow_operations_unknown"] = "workflow_operations (task_id) WHERE status = 'unknown'"
         return found | {"workflow_steps_digits": f"workflow_steps (at, ({DIGIT_PAIRS})) WHERE {IS_SEARCHED}"}
     # A key's value can outlive its row in an inner page, which an included value never gets to.
     for name, held in ("content", "INCLUDE (content)"), ("masked", "INCLUDE (masked)"), ("listed", ""):

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, true
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, literal, null, select, true
 
 from workflow.common.clock import Moment
 from workflow.common.codes import (
@@ -78,7 +78,10 @@ def read_stats(connection: Connection, moment: Moment, continuity: Continuity, s
     is_any_paused = False
     groups = (tasks.c.status, tasks.c.code, tasks.c.worker, tasks.c.role)
     notices_failed, is_any_notice_open = 0, False
-    grouped = select(*groups, func.count()).where(*within).group_by(*groups)
+    # Grouping sorts the rows, so the tasks that simply completed, which are most, are only counted.
+    is_plain = and_(tasks.c.status == Status.COMPLETED.value, tasks.c.code.is_(None), tasks.c.worker.is_(None))
+    plain = select(literal(Status.COMPLETED.value), null(), null(), null(), func.count()).where(is_plain, *within)
+    grouped = select(*groups, func.count()).where(~is_plain, *within).group_by(*groups).union_all(plain)
     for status, code, worker, role, count in connection.execute(grouped).all():
         statuses[Status(status)] += count
         is_any_paused = is_any_paused or code in PAUSES

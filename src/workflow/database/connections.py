@@ -6,10 +6,11 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, create_engine, event, make_url, text
+from sqlalchemy import Connection, Engine, NullPool, create_engine, event, make_url, text
 from sqlalchemy.exc import DBAPIError
 
 from workflow.common.errors import DatabaseError, InputError
@@ -75,7 +76,7 @@ class Database:
         self.writes.stop_waiting()
 
     def engine(self, **options: Any) -> Engine:
-        options = {"max_overflow": 0, "hide_parameters": True} | options
+        options = {"hide_parameters": True} | ({} if "poolclass" in options else {"max_overflow": 0}) | options
         if self.is_sqlite:
             engine = create_engine(self.url, connect_args={"timeout": sqlite_file.BUSY_SECONDS}, **options)
             event.listen(engine, "connect", sqlite_file.configure)
@@ -87,6 +88,11 @@ class Database:
         engine = create_engine(self.url, connect_args=arguments, **{"isolation_level": "READ COMMITTED"} | options)
         event.listen(engine, "do_connect", postgres.connect)
         return engine
+
+    @cached_property
+    def page_engine(self) -> Engine:
+        """An engine for the page's snapshots. It keeps no connection, only the statements that it has compiled."""
+        return self.engine(poolclass=NullPool, **({} if self.is_sqlite else {"isolation_level": "REPEATABLE READ"}))
 
     def writing_engine(self, **options: Any) -> Engine:
         """An engine with one connection, for writes. Connect to it, and run each transaction, inside `write_turn`."""

@@ -37,6 +37,16 @@ def _with_failures(owners: str) -> str:
 _OF_OWNERS = text(_with_failures("a.id IN :ids")).bindparams(bindparam("ids", expanding=True))
 # A condition for a query on the tasks' table.
 HAS_EFFECTS_FAILED = literal_column(f"EXISTS ({_with_failures('a.id = workflow_tasks.id')})", Boolean)
+# The same, for one query over the whole log: it reads the view once, and climbs from there.
+IS_AMONG_EFFECTS_FAILED = literal_column(
+    f"""COALESCE(workflow_tasks.redo_of, workflow_tasks.id) IN (
+        WITH RECURSIVE line (id) AS (
+            SELECT task_id FROM {_VIEW.name}
+            UNION
+            SELECT c.caller_id FROM line JOIN workflow_tasks c ON c.id = line.id AND c.role = 'child')
+        SELECT (SELECT COALESCE(m.redo_of, m.id) FROM workflow_tasks m WHERE m.id = line.id) FROM line)""",
+    Boolean,
+)
 
 
 def read_effects_failed(connection: Connection, task_ids: Sequence[str]) -> dict[str, tuple[FailedEffect, ...]]:

@@ -16,7 +16,7 @@ from workflow.common.text import dumps, label, storable
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
-from workflow.store.effects_failed import HAS_EFFECTS_FAILED
+from workflow.store.effects_failed import HAS_EFFECTS_FAILED, IS_AMONG_EFFECTS_FAILED
 from workflow.store.search import mentions
 
 MAX_CONDITIONS = 50
@@ -144,7 +144,7 @@ class TaskQuery:
         if self.having == "unknown":
             found.append(tasks.c.id.in_(select(operations.c.task_id).where(IS_UNKNOWN)))
         elif self.having == "effects_failed":
-            found.append(HAS_EFFECTS_FAILED)
+            found.append(IS_AMONG_EFFECTS_FAILED)
         elif self.having == "tool_errors":
             found.append(tasks.c.tool_errors > 0)
         if self.any_code:
@@ -154,9 +154,12 @@ class TaskQuery:
         return found
 
     def conditions_on(self, task_id: ColumnElement[str]) -> list[ColumnElement[bool]]:
-        """The conditions for a query on any other table or view, whose column `task_id` names a task."""
+        """The conditions for a query on any other table or view, whose column `task_id` names a task.
+
+        Each row's task is looked up, which suits a query that has few rows.
+        """
         conditions = self.conditions()
-        return [task_id.in_(select(tasks.c.id).where(*conditions).correlate(None))] if conditions else []
+        return [exists().where(tasks.c.id == task_id, *conditions).correlate_except(tasks)] if conditions else []
 
     def view_conditions(self, task_id: str, spell: Spell, *, sqlite: bool) -> list[str]:
         """The conditions of a query from `of_audit`, as SQL text about the column `task_id` of any view.
