@@ -1,6 +1,6 @@
 """All that happened to one task, for a terminal or a page. Everything in it is read from the masked log."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -23,10 +23,20 @@ from workflow.common.text import Json, label, loads, response_label
 from workflow.database.tables import events
 from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import RequestSent
+from workflow.loop.state import State
 from workflow.loop.task import Task
 from workflow.loop.turns import request_body
 from workflow.store.decisions import Author, Decisions, TaskDecision
-from workflow.store.tasks import Log, TaskRow, descendants, read_definition, read_logs, read_rows, tasks_of
+from workflow.store.tasks import (
+    Log,
+    TaskRow,
+    descendants,
+    read_definition,
+    read_logs,
+    read_own_logs,
+    read_rows,
+    tasks_of,
+)
 
 IdKind = Literal["task", "operation", "call", "response", "request"]
 
@@ -60,6 +70,19 @@ _FINDINGS = {
     "retrieved_not_cited": "retrieved but not cited",
     "nothing_retrieved": "nothing retrieved",
 }
+
+
+class DamagedTask(DatabaseError):
+    """A task's steps cannot be read, or do not fit together."""
+
+    def __init__(self, task_id: str, breach: str, message: str) -> None:
+        super().__init__(
+            f"Task {task_id} is damaged ({breach}): {message} For every breach, run:",
+            Command("verify"),
+            "and for the steps as they are stored:",
+            Command("export"),
+        )
+        self.breach = breach
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +211,7 @@ def find_task(connection: Connection, any_id: str) -> tuple[str, IdKind]:
 
 def read_timeline(connection: Connection, any_id: str) -> Timeline:
     task_id, kind = find_task(connection, any_id)
-    with _masked_log(connection, task_id) as log:
+    with _masked_log(connection, task_id, read_own_logs) as log:
         return _timeline(connection, log, kind, any_id)
 
 
@@ -196,6 +219,7 @@ def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Ti
     (task,) = tasks_of(connection, [log])
     operation_ids = dict.fromkeys(step.operation_id for step in log.step_rows if step.operation_id)
     operations = (row for id in operation_ids for row in connection.execute(_OPERATION, {"id": id}).mappings().all())
+    has_mismatch = not task.erased and mismatches(log)  # only then is the whole history read, to pair its calls
     return Timeline(
         task=task,
         found_by=kind,
@@ -203,7 +227,7 @@ def _timeline(connection: Connection, log: Log, kind: IdKind, any_id: str) -> Ti
         entries=_entries(log, kind, any_id),
         events=_events(connection, log.row.id),
         operations=[plain_row(row) | ({} if row["task_id"] == task.id else _OF_ANOTHER_TASK) for row in operations],
-        mismatches=[] if task.erased else mismatches(log),
+        mismatches=mismatches(read_logs(connection, [log.row], masked=True)[0]) if has_mismatch else [],
         retrieval=_retrieval(task),
         started=_started(connection, log.row.id),
         earlier=read_earlier_calls(connection, task.blocked.earlier if task.blocked else ()),
@@ -223,7 +247,7 @@ def can_be_retried(connection: Connection, task: Task, decisions: Decisions, now
 
 def read_request(connection: Connection, any_id: str, turn: int, attempt: int | None) -> Json:
     """The body of a turn's request: of its last attempt, unless one is named."""
-    with _masked_log(connection, find_task(connection, any_id)[0]) as log:
+    with _masked_log(connection, find_task(connection, any_id)[0], read_logs) as log:
         return _request(connection, log, turn, attempt)
 
 
@@ -241,30 +265,31 @@ def _request(connection: Connection, log: Log, turn: int, attempt: int | None) -
 
 
 @contextmanager
-def _masked_log(connection: Connection, task_id: str) -> Iterator[Log]:
-    """Yield the task's masked log. If reading it fails because it is damaged, raise DatabaseError.
-
-    Any other failure is a bug, and stays loud.
-    """
-    rows = read_rows(connection, [task_id])
-    if not rows:
+def _masked_log(connection: Connection, task_id: str, read: Callable[..., list[Log]]) -> Iterator[Log]:
+    if (row := read_rows(connection, [task_id]).get(task_id)) is None:
         raise NotFound(f"The log names the task {task_id} but has no row for it. Run:", Command("verify"))
-    try:
-        log = read_logs(connection, [rows[task_id]], masked=True)[0]
-        state = log.state()
-        if state.unreadable or (log.row.erased_at is None and not state.submission):
-            raise LookupError(state.unreadable or f"Task {task_id} has no submission")
+    with explaining_damage(connection, row):
+        log = read(connection, [row], masked=True)[0]
+        check_readable(log.row, log.state())
         yield log
+
+
+def check_readable(row: TaskRow, state: State) -> None:
+    """Raises LookupError unless every step of the task could be applied."""
+    if state.unreadable or (row.erased_at is None and not state.submission):
+        raise LookupError(state.unreadable or f"Task {row.id} has no submission")
+
+
+@contextmanager
+def explaining_damage(connection: Connection, row: TaskRow) -> Iterator[None]:
+    """Raises DamagedTask if the block fails and the task is damaged. Any other failure is a bug, and stays loud."""
+    try:
+        yield
     except (WorkflowError, DBAPIError):
         raise
     except Exception as error:
-        if breaches := list(breaches_of(connection, [rows[task_id]])):
-            raise DatabaseError(
-                f"Task {task_id} is damaged ({breaches[0].code}): {breaches[0].message} For every breach, run:",
-                Command("verify"),
-                "and for the steps as they are stored:",
-                Command("export"),
-            ) from error
+        if breaches := list(breaches_of(connection, [row])):
+            raise DamagedTask(row.id, breaches[0].code, breaches[0].message) from error
         raise
 
 

@@ -17,6 +17,7 @@ from workflow.loop.remedies import Need, Remedy, remedies, ways_to_deliver
 from workflow.loop.task import Task, TaskHold, command_of, need_of
 
 if TYPE_CHECKING:
+    from workflow.audit.delays import Delay
     from workflow.audit.earlier import EarlierCall
     from workflow.engine.operator import Operator
 
@@ -43,6 +44,24 @@ def may_retry(operator: "Operator", task: Task) -> bool:
 
     store = operator.open()
     return store.read(lambda connection: can_be_retried(connection, task, DECISIONS, store.clock.moment()))
+
+
+def delays(operator: "Operator", task: Task) -> "list[Delay]":
+    """Why the task is not moving."""
+    from workflow.audit.delays import delays_of
+    from workflow.features.restores.evidence import continuity_of
+    from workflow.store.tasks import read_own_logs, read_row
+
+    if task.status in FINISHED:
+        return []
+    store = operator.open()
+    is_rewound = continuity_of(store).rewound is not None
+
+    def read(connection: Any) -> "list[Delay]":
+        (log,) = read_own_logs(connection, [read_row(connection, task.id)], masked=True)
+        return delays_of(connection, log, log.state(), store.clock.moment(), is_rewound)
+
+    return store.read(read)
 
 
 def as_object(task: Task, unknown: Sequence[str] = ()) -> Json:

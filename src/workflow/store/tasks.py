@@ -1,11 +1,12 @@
 """Reads tasks and their steps."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, func, literal_column, select, tuple_
+from sqlalchemy import Connection, bindparam, func, literal_column, select, text, tuple_
 
 from workflow.common.codes import Decision, Status
 from workflow.common.errors import Command, InputError, NotFound
@@ -15,8 +16,8 @@ from workflow.database.connections import Database
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
 from workflow.log.codec import StepRow, decode, row_of
-from workflow.log.steps import Completed, Decided, Failed, Limits, Step, Submitted, changed, link_of
-from workflow.loop.fold import fold
+from workflow.log.steps import Completed, Decided, Failed, Limits, Repaired, Step, Submitted, changed, link_of
+from workflow.loop.fold import MISFITS, fold
 from workflow.loop.state import State
 from workflow.loop.task import Task
 from workflow.store.effects_failed import read_effects_failed
@@ -31,6 +32,15 @@ _OF_TASKS = steps.c.task_id.in_(bindparam("ids", expanding=True))
 _STEPS = select(steps.c.task_id, *(steps.c[name] for name in StepRow._fields)).where(_OF_TASKS)
 _STEPS = _STEPS.order_by(steps.c.task_id, steps.c.seq)
 _ROWS = select(tasks).where(tasks.c.id.in_(bindparam("ids", expanding=True)))
+_LINE = text("""
+    WITH RECURSIVE line (id, parent_id, submitted_by) AS (
+        SELECT id, parent_id, submitted_by FROM workflow_tasks WHERE id IN :ids
+        UNION SELECT t.id, t.parent_id, t.submitted_by
+        FROM line CROSS JOIN workflow_tasks t WHERE t.id = line.parent_id)
+    SELECT id, parent_id, submitted_by, (
+        SELECT s.facts FROM workflow_steps s WHERE s.task_id = line.id AND s.seq = 1 AND s.facts LIKE '%"requesters"%'
+    ) AS facts FROM line
+""").bindparams(bindparam("ids", expanding=True))
 
 
 class TaskRow(NamedTuple):
@@ -97,6 +107,23 @@ class Log:
             parent = fold(task_id, earlier, parent)
         state = fold(self.row.id, self.steps[:through_seq], parent)
         state.batch = state.batch or self.row.batch  # it may have joined one after it was submitted
+        return state
+
+
+@dataclass(frozen=True, slots=True)
+class OwnLog(Log):
+    """A log without the steps of the tasks that it follows up, which costs the same however long its thread is.
+
+    It gives the same `Task`, and the same answer to the check of a decision. It has no history to send or to mask by.
+    """
+
+    earlier_requesters: frozenset[str] = frozenset()
+
+    def state(self, through_seq: int | None = None) -> State:
+        # A repair that names no calls changes only the history, at places that may be an earlier task's.
+        own = [step for step in self.steps[:through_seq] if not isinstance(step, Repaired) or step.calls]
+        state = fold(self.row.id, own)
+        state.batch, state.requesters = state.batch or self.row.batch, state.requesters | self.earlier_requesters
         return state
 
 
@@ -180,19 +207,68 @@ def unknown_by_task(connection: Connection) -> dict[str, list[str]]:
 
 def read_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
     """The log of each row. Each ends where its row says, so the two agree without a transaction."""
+    known: dict[str, list[Step]] = {}
+    return [
+        Log(row, stored, decoded, _ancestors(connection, decoded, masked, known))
+        for row, stored, decoded in _with_steps(connection, rows, masked)
+    ]
+
+
+def read_own_logs(connection: Connection, rows: Sequence[TaskRow], *, masked: bool = False) -> list[Log]:
+    """An `OwnLog` for each row."""
+    requesters = _requesters_through(connection, {row.parent_id for row in rows if row.parent_id})
+    return [
+        OwnLog(row, stored, decoded, [], requesters.get(row.parent_id or "", frozenset()))
+        for row, stored, decoded in _with_steps(connection, rows, masked)
+    ]
+
+
+def _with_steps(
+    connection: Connection, rows: Sequence[TaskRow], masked: bool
+) -> Iterator[tuple[TaskRow, list[StepRow], list[Step]]]:
     found = _read_steps(connection, [row.id for row in rows], masked)
-    logs, earlier = [], dict[str, list[Step]]()
     for row in rows:
-        stored = found[row.id][: row.last_seq] if row.prune_id is None else _steps_of_pruned(row)
-        decoded = [decode(each) for each in stored]
-        logs.append(Log(row, stored, decoded, _ancestors(connection, decoded, masked, earlier)))
-    return logs
+        stored = found[row.id][: row.last_seq] if row.prune_id is None else _steps_from_row(row)
+        yield row, stored, [decode(each) for each in stored]
+
+
+def _requesters_through(connection: Connection, ids: Collection[str]) -> dict[str, frozenset[str]]:
+    """For each of these tasks, who asked for it or for any that it follows up. It reads one narrow row for each."""
+    line = {row.id: row for page in in_pages(ids, PAGE) for row in connection.execute(_LINE, {"ids": page}).all()}
+    found: dict[str, frozenset[str]] = {}
+    for id in ids:
+        unknown = []
+        while row := line.pop(id, None):
+            unknown.append(row)
+            id = row.parent_id
+        names = found.get(id, frozenset())
+        for row in reversed(unknown):
+            own = {row.submitted_by} - {None}
+            with suppress(*MISFITS):  # a damaged step must not hide the tasks after it
+                own.update(loads(row.facts)["requesters"] if row.facts else ())
+            names = found[row.id] = names if own <= names else names | own
+    return found
 
 
 def tasks_of(connection: Connection, logs: Sequence[Log]) -> list[Task]:
     """Each log as a `Task`, with the work that it has left undone."""
     failed = read_effects_failed(connection, [log.row.id for log in logs])
     return [Task.of(log.state(), Status(log.row.status), failed.get(log.row.id, ())) for log in logs]
+
+
+def tasks_despite_damage(connection: Connection, logs: Sequence[Log]) -> list[Task]:
+    """As `tasks_of`. A task whose first or last step cannot be read is as its row tells it, and `unreadable`."""
+    failed, found = read_effects_failed(connection, [log.row.id for log in logs]), []
+    for log in logs:
+        row, task = log.row, None
+        with suppress(*MISFITS):
+            task = Task.of(log.state(), Status(row.status), failed.get(row.id, ()))
+        if not (task and task.state.submitted and isinstance(task.state.submission, dict)):
+            state = replace(log, steps=[decode(_steps_from_row(row)[0])]).state()
+            state.unreadable = f"The steps of task {row.id} cannot be read."
+            task = Task.of(state, Status(row.status))
+        found.append(task)
+    return found
 
 
 def read_log(connection: Connection, task_id: str) -> Log:
@@ -219,8 +295,8 @@ def read_definition(connection: Connection, digest: str) -> Json:
     return body
 
 
-def _steps_of_pruned(row: TaskRow) -> list[StepRow]:
-    """A pruned task's first and last step, as far as its row tells them. It then reads as any erased task does."""
+def _steps_from_row(row: TaskRow) -> list[StepRow]:
+    """A task's first and last step, as far as its row tells them. A pruned task then reads as any erased one does."""
     first = Submitted(
         seq=1,
         at=row.created_at,

@@ -1,14 +1,23 @@
-"""Arranges a task's timeline for its page: by call, by report and by time."""
+"""Arranges a task's timeline for its page: by call, by report and by time. A thread's page shows calls too."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from workflow.audit.timeline import Entry, Timeline
+from workflow.audit.conversation import read_standings
+from workflow.audit.timeline import Entry, Timeline, check_readable
+from workflow.audit.undone import Undoing
+from workflow.common.codes import FINISHED
 from workflow.common.text import Json, dumps, loads
-from workflow.log.codec import Kind
-from workflow.loop.state import Call
+from workflow.features.children.rules import task_id_for
+from workflow.ledger.operation import PENDING
+from workflow.ledger.storage import read_operation
+from workflow.log.codec import Kind, row_of
+from workflow.loop.state import Call, Phase
+from workflow.loop.task import Task
+from workflow.store.tasks import Log
+from workflow.ui.visit import Visit
 
 CALLS_A_PAGE = 25
 STEPS_A_PAGE = 200
@@ -35,6 +44,59 @@ class CallReport(NamedTuple):
     finding: str  # "delivered", or how the answer misreported the call
     seq: int
     text: str | None  # what the answer said of the call
+
+
+class Outcome(NamedTuple):
+    """How a call stands now, which may be more than its task was told."""
+
+    tone: str
+    label: str
+    undoing: Undoing
+    child: str | None  # the task that carries it out
+    until: float | None  # the end of its sleep, or of its wait for a delivery
+
+
+def check_whole(log: Log, task: Task) -> None:
+    """Raises LookupError if a step is unreadable or missing, since the others would then mislead."""
+    check_readable(log.row, task.state)
+    if log.row.prune_id is None and len(log.steps) < log.row.last_seq:
+        raise LookupError(f"Task {task.id} lacks a step")
+
+
+def outcomes(visit: Visit, task: Task, some: Sequence[Call], undoing: Undoing) -> dict[str, Outcome]:
+    """By the call's id."""
+    begun = {call.operation_id for call in some if call.operation_id and call.attempt and not call.output}
+    standings, found = read_standings(visit.connection, begun), {}
+    for call in some:
+        status, _ = standings.get(call.operation_id or "", (None, None))
+        until = call.not_before if call.phase is Phase.SLEEPING and task.status not in FINISHED else None
+        if status == PENDING and not call.is_child:
+            operation = read_operation(visit.connection, call.operation_id or "", visit.now)
+            until = operation.awaiting.until if operation else None
+        child = task_id_for(call) if call.is_child and (call.attempt or call.is_replayed) else None
+        found[call.call_id] = Outcome(*_badge(task, call, status), undoing.of(call.operation_id), child, until)
+    visit.seen(each.child for each in found.values())  # at once, for the template
+    return found
+
+
+def _badge(task: Task, call: Call, status: str | None) -> tuple[str, str]:
+    """`status` is that of its operation, if the call has attempted that and has no output."""
+    if call.output:
+        row = row_of(call.output)
+        return row.status or "", row.code or row.status or ""
+    if task.blocked and task.blocked.call_id == call.call_id:
+        return task.blocked.reason, "unknown" if call.in_doubt else "needs a person"
+    if status == PENDING:
+        return "waiting", "waits for its task" if call.is_child else "waits for a webhook"
+    if status:
+        return status, status
+    if task.status in FINISHED:
+        return "open", "no result" if call.attempt else "not run"
+    if call.phase is Phase.SLEEPING:
+        return "waiting", "sleeping"
+    return (
+        ("started", "started") if call.is_running else ("open", "to be tried again" if call.attempt else "not yet run")
+    )
 
 
 def calls(timeline: Timeline) -> list[CallSummary]:

@@ -11,11 +11,12 @@ import click
 
 from workflow.cli import hints, options
 from workflow.cli.terminal import say, say_json
-from workflow.common.codes import FINISHED, Status
+from workflow.common.codes import BATCH_PAUSED, FINISHED, Status
 from workflow.common.errors import InputError
 from workflow.common.text import dollars, dumps
 
 if TYPE_CHECKING:
+    from workflow.audit.delays import Delay
     from workflow.audit.mismatch import Mismatch
     from workflow.audit.timeline import Entry, Event, Timeline
 
@@ -35,7 +36,7 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
 
     ID is that of a task, an operation, a call, a response or a request. Sensitive values are masked.
     """
-    from workflow.cli.tasks import may_retry, with_full_command
+    from workflow.cli.tasks import delays, may_retry, with_full_command
     from workflow.engine.operator import Operator
 
     if attempt and not turn:
@@ -49,7 +50,9 @@ def show(id: str, turn: int | None, attempt: int | None, full: bool, db: str | N
             say_json(with_full_command(timeline.task, timeline.to_json()))
         else:
             timeline = operator.timeline(id)
-            standing = _standing(timeline, may_retry=may_retry(operator, timeline.task))
+            standing = _standing(
+                timeline, delays(operator, timeline.task), may_retry=may_retry(operator, timeline.task)
+            )
             for line in chain(_lines(timeline, full), standing):
                 # Indented, so that a line feed in someone's text cannot pass for a line of ours.
                 say(line.replace("\n", f"\n{_INDENT}| "))
@@ -81,6 +84,7 @@ def _lines(timeline: Timeline, full: bool) -> Iterator[str]:
         if not row["task_id"]:
             elsewhere = ", put back after a restore"
         state = f"{row['status']}{settled} (attempts: {row['attempts']}{elsewhere})"
+        state += f", undone by {row['undone_by']}" if row["undone_by"] else ""
         yield f"  {row['operation_id']} {row['tool']}{key}: {state}"
         if row["task_id"] == timeline.task.id and row["final_arguments"]:
             yield f"    arguments: {brief(row['final_arguments'])}"
@@ -145,14 +149,15 @@ def _mismatch(mismatch: Mismatch) -> Iterator[str]:
     yield f"  {mismatch.finding}"
 
 
-def _standing(timeline: Timeline, *, may_retry: bool) -> Iterator[str]:
+def _standing(timeline: Timeline, delays: list[Delay], *, may_retry: bool) -> Iterator[str]:
+    from workflow.audit.delays import BATCH_HELD, DEAD_WORKER, NO_WORKER, PROVIDER, REWOUND
     from workflow.cli.tasks import details, effects_failed_lines, later_start
 
     task = timeline.task
     if timeline.retrieval:
         yield f"Search: {timeline.retrieval}"
     yield from effects_failed_lines(task)
-    if task.error:
+    if task.error and task.error.code != BATCH_PAUSED:  # the delays say whether it still is
         yield f"Error {task.error.code}: {task.error.message}"
     if hold := task.blocked or task.waiting:
         yield f"{task.status.capitalize()} ({hold.reason}): {hold.message}"
@@ -164,7 +169,14 @@ def _standing(timeline: Timeline, *, may_retry: bool) -> Iterator[str]:
         yield f"It waits until {start:%Y-%m-%d %H:%M:%S} UTC (not_before)."
     own = (row for row in timeline.operations if row["task_id"] == task.id)
     yield from details(task, [row["operation_id"] for row in own if row["status"] == "unknown"], timeline.earlier)
+    for delay in delays:  # the lines above have told of the other kinds
+        if delay.holder:
+            yield f"It waits for task {delay.holder}."
+        elif delay.kind in (REWOUND, BATCH_HELD, PROVIDER, DEAD_WORKER, NO_WORKER):
+            yield delay.message
+        if delay.kind in (REWOUND, BATCH_HELD):
+            yield from (f"  {way.when}: {hints.render(way.command)}" for way in delay.ways)
     if may_retry:
         yield f"To continue from its last good step: {hints.command('retry', ids=[task.id])}"
-    elif task.status not in (*FINISHED, Status.BLOCKED):
+    elif task.status not in (*FINISHED, Status.BLOCKED) and not any(delay.outlasts_resume for delay in delays):
         yield f"To go on, if no worker does: {hints.command('resume', ids=[task.id])}"

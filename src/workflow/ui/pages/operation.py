@@ -6,8 +6,13 @@ from starlette.responses import Response
 
 from workflow.audit.needs import needs_of_operation
 from workflow.audit.operation_history import OperationHistory, read_calls, read_operation_history
+from workflow.audit.undone import read_undoing, read_undone_by
 from workflow.common.errors import NotFound
-from workflow.store.tasks import matching
+from workflow.ledger.identity import child_ids
+from workflow.ledger.operation import PENDING
+from workflow.ledger.storage import read_operation
+from workflow.loop.remedies import ways_to_deliver
+from workflow.store.tasks import matching, read_rows
 from workflow.ui.access import VIEW
 from workflow.ui.choices import cases_of
 from workflow.ui.paging import Page
@@ -19,15 +24,28 @@ def page(visit: Visit) -> Response:
     history = seen_history(visit, id := visit.required("id"))
     callers = Page(history.callers, CALLS_A_PAGE, visit.number("calls"))
     seen = visit.seen(task_id for task_id, _ in callers.items)
+    connection, owner = visit.connection, history.operation and history.operation["task_id"]
+    child = next(iter(read_rows(connection, sorted(child_ids(id)))), None)
+    operation = read_operation(connection, id, visit.now)
+    awaiting = operation.awaiting if operation and operation.status is PENDING and not child else None
+    undoes = read_undone_by(connection, id)
+    seen |= visit.seen([child, *(task_id for _, task_id in undoes)])
     return visit.render(
         "operation",
+        child=child,
+        # A child's answer is its operation's result, and each caller's output.
+        is_withheld=child is not None and child not in seen,
+        awaiting=awaiting,
+        ways=ways_to_deliver(id),
+        undoing=read_undoing(connection, id, visit.row(owner) if owner else None),
+        undoes=[undone for undone, task_id in undoes if task_id in seen],
         id=id,
         history=history,
         operation=history.operation,
         page=callers,
-        calls=read_calls(visit.connection, id, [each for each in callers.items if each[0] in seen]),
+        calls=read_calls(connection, id, [each for each in callers.items if each[0] in seen]),
         size=CALLS_A_PAGE,
-        cases=cases_of(visit, needs_of_operation(visit.connection, id, CALLS_A_PAGE)),
+        cases=cases_of(visit, needs_of_operation(connection, id, CALLS_A_PAGE)),
     )
 
 

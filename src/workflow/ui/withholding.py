@@ -1,0 +1,44 @@
+"""Finds the steps of a task that hold a copy of what another task did, where the viewer may not see that one."""
+
+from collections.abc import Iterable
+
+from workflow.audit.conversation import read_standings
+from workflow.common.codes import Role
+from workflow.features.children.rules import task_id_for
+from workflow.log import steps
+from workflow.log.steps import Step
+from workflow.loop.state import State
+from workflow.store.tasks import Log, redos_of
+from workflow.ui.visit import Visit
+
+
+def withheld(visit: Visit, log: Log, state: State, seqs: Iterable[int]) -> set[int]:
+    """Those of the steps whose text must not be shown."""
+    if not (visit.is_scoped or visit.viewer.rule):
+        return set()
+    wanted = set(seqs)
+    sources = {step.seq: _sources(visit, log, state, step) for step in log.steps if step.seq in wanted}
+    owners = read_standings(visit.connection, {id for _, id in sources.values() if id})
+    tasks = {seq: [*ids, *owners.get(operation_id or "", ())[1:]] for seq, (ids, operation_id) in sources.items()}
+    seen = visit.seen(id for ids in tasks.values() for id in ids)
+    return {seq for seq, ids in tasks.items() if any(id and id not in seen for id in ids)}
+
+
+def _sources(visit: Visit, log: Log, state: State, step: Step) -> tuple[list[str], str | None]:
+    """The tasks that a step quotes, and the operation whose task it quotes."""
+    match step:
+        case steps.FunctionCallOutput() | steps.ChildEnded() if call := state.calls.get(step.call_id):
+            if call.is_child and (call.attempt or call.is_replayed):
+                return [task_id_for(call)], None
+            return [], call.operation_id if call.is_replayed else call.same_as
+        case steps.Completed() | steps.Failed() if state.role is Role.CALL:  # its outcome is that of its call
+            outputs = [call.output for call in state.calls.values() if call.output and call.output.seq < step.seq]
+            return _sources(visit, log, state, outputs[-1]) if outputs else ([], None)
+        case steps.Blocked():
+            return [], step.lookalike
+        case steps.Noted() if log.row.parent_id:
+            return [log.row.parent_id], None
+        case steps.Submitted() if (first := log.row.redo_of) and steps.REDO in state.submission:
+            redos = redos_of(visit.connection, [first])
+            return [first, *(row.id for row in redos if row.created_at < log.row.created_at)], None
+    return [], None
