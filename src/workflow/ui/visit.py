@@ -20,7 +20,7 @@ from workflow.database.store import Store
 from workflow.features.restores.evidence import Continuity, continuity_of, read_identity
 from workflow.loop.task import Task
 from workflow.store.query import EVERY_TASK, Filters, TaskQuery
-from workflow.store.tasks import Log, TaskRow, matching, read_logs, tasks_of
+from workflow.store.tasks import Log, TaskRow, matching, read_own_logs, tasks_despite_damage
 from workflow.ui.access import VIEW, Viewer
 from workflow.ui.commands import Commands
 from workflow.ui.rendering import render
@@ -131,9 +131,10 @@ class Visit:
         return self._loaded[id]
 
     def load(self, rows: Iterable[TaskRow]) -> None:
-        """Read several tasks at once, for `log` and `may`."""
-        logs = read_logs(self.connection, [row for row in rows if row.id not in self._loaded])
-        self._loaded |= {task.id: (log, task) for log, task in zip(logs, tasks_of(self.connection, logs), strict=True)}
+        """Read several tasks at once, for `log` and `may`. The tasks that they follow up are not read."""
+        logs = read_own_logs(self.connection, [row for row in rows if row.id not in self._loaded])
+        tasks = tasks_despite_damage(self.connection, logs)
+        self._loaded |= {task.id: (log, task) for log, task in zip(logs, tasks, strict=True)}
 
     def may(self, action: str, id: str) -> bool:
         """Whether the viewer may see this task, and make this decision on it."""

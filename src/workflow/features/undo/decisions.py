@@ -17,12 +17,12 @@ from workflow.ledger.storage import lock_versions
 from workflow.loop.decisions import refuse_if_replaced
 from workflow.store.commit import Append, Commit, CommitPart, Stage
 from workflow.store.decisions import Author, Judged
-from workflow.store.tasks import Log, TaskRow, descendants, read_logs, read_row, read_rows, started_by
+from workflow.store.tasks import TaskRow, descendants, read_logs, read_own_logs, read_row, read_rows, started_by
 
 UNDO = "undo"
 
 
-def check_undo(connection: Connection, task_id: str, *, lock: bool = False, is_cancelled: bool = False) -> Log:
+def check_undo(connection: Connection, task_id: str, *, lock: bool = False, is_cancelled: bool = False) -> TaskRow:
     """Raises NotFound or DecisionRefused if the task cannot be undone. With `is_cancelled`, it is about to be."""
     row = read_row(connection, task_id, lock=lock)
     if row.role in (Role.UNDO, Role.NOTICE):
@@ -35,9 +35,8 @@ def check_undo(connection: Connection, task_id: str, *, lock: bool = False, is_c
         raise DecisionRefused(f"Task {task_id} was erased, so the arguments that its undos need are gone.")
     if row.status == Status.COMPLETED:
         _check_no_caller_goes_on(connection, row, lock=lock)
-    log = read_logs(connection, [row])[0]
-    refuse_if_replaced(log.state(), UNDO)
-    return log
+    refuse_if_replaced(read_own_logs(connection, [row])[0].state(), UNDO)
+    return row
 
 
 def _check_no_caller_goes_on(connection: Connection, child: TaskRow, *, lock: bool) -> None:
@@ -64,7 +63,8 @@ def apply_undo(connection: Connection, task_id: str, author: Author, seen: tuple
 
     `seen` is the task's last step and its number of undos, as a person saw them. It is refused if either has changed.
     """
-    log, earlier = check_undo(connection, task_id, lock=True), undos_of(connection, task_id)
+    (log,) = read_logs(connection, [check_undo(connection, task_id, lock=True)])
+    earlier = undos_of(connection, task_id)
     if seen not in (None, (log.row.last_seq, len(earlier))):
         raise DecisionRefused(f"Task {task_id} has moved on. See:", Command("show", [task_id]))
     if unfinished := [each.id for each in earlier if each.status not in FINISHED]:
