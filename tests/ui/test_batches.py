@@ -80,13 +80,13 @@ def test_a_batch_agrees_with_its_summary_and_links_to_just_those_rows(office):
     assert links(site, page, "failures") == {"MODEL_REFUSED: 1 row": ["refuses"]}
     assert "Not <this>." in page.section("failures") and "<this>" not in page.body
     assert {cause: group.count for cause, group in summary.failed_effects.items()} == {"mail: BOUNCED": 2}
-    assert links(site, page, "left-undone") == {"mail BOUNCED: 2 rows": ["left.redo-1", "parent"]}
+    assert links(site, page, "left-undone") == {"mail: BOUNCED: 2 rows": ["left.redo-1", "parent"]}
     assert page.section("left-undone").startswith(f"Work left undone: {summary.effects_failed} rows")
     assert f"{summary.completed_with_tool_errors} rows completed with some" in page.section("tool-errors")
     reported = rig.objects("audit", "tool-errors", "--batch", "may")
     errors = links(site, page, "tool-errors")
     assert [len(ids) for ids in errors.values()] == [each["tasks"] for each in reported] == [4, 1]
-    assert list(errors) == [f"mail BOUNCED: {reported[0]['calls']} calls in 4 tasks", "nothing UNKNOWN_TOOL: 1 task"]
+    assert list(errors) == [f"mail: BOUNCED: {reported[0]['calls']} calls in 4 tasks", "nothing: UNKNOWN_TOOL: 1 task"]
     assert (page.section("undone"), summary.undone) == ("With effects that were undone: 1 row", 1)
     assert site.get(page.all('href="([^"]*having=undone[^"]*)"')[0]).listed == ["undone.redo-1"]
     assert "waits" in site.get(page.link("1 needs a person")).section("needs")
@@ -121,7 +121,7 @@ def test_a_batch_over_its_budget_says_which_and_the_overview_links_to_it(rig, li
     with serving(rig.url, clock=rig.clock) as site:
         page, overview = site.get("/batch?name=may"), site.get("/")
     assert page.heading == "Batch may over budget" and words in page.section("needs")
-    assert f"is paused or over its budget, and holds up {tiles(page)['queued']} tasks" in overview.section("needs")
+    assert f"is over its budget, and holds up {tiles(page)['queued']} tasks" in overview.section("needs")
     assert ("Cost unknown of $5.00" in page.section("spending")) != is_priced
 
 

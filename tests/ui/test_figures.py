@@ -136,7 +136,7 @@ def test_each_cap_shows_its_sums_and_the_overview_those_that_are_nearly_spent(ri
         page = site.get("/caps")
         said = page.section("caps").replace(" See a recent call", "")
         assert "mail at most 1,000 cents for each customer in 1 day" in said and "50 calls in 90 minutes" in said
-        assert "globex 1,000 of 1,000, used up acme 850 of 1,000, nearly spent acme 20 of 1,000" in said
+        assert "globex , x 1,000 of 1,000, used up acme , x 850 of 1,000, nearly spent acme , y 20 of 1,000" in said
         assert "acme 3 of 50 globex 1 of 50" in said
         assert "mail" in site.get(page.link("See a recent call")).body
         mentions = [
@@ -148,10 +148,11 @@ def test_each_cap_shows_its_sums_and_the_overview_those_that_are_nearly_spent(ri
 
 
 def test_a_sensitive_sum_is_not_sent(rig):
-    rig.run([mailer(caps=[Cap(100_000, of="cents", window=DAY)], sensitive=["cents"])], mail("a", 43_219))
+    cap = Cap(100_000, of="cents", per="customer", window=DAY)
+    rig.run([mailer(caps=[cap], sensitive=["cents", "customer"])], mail("a", 43_219, "Marguerite"))
     with desk(rig) as site:
         page = site.get("/caps")
-    assert "the amount is sensitive" in page.section("caps") and not re.search("43.?2|<rect", page.body)
+    assert "the amount is sensitive" in page.section("caps") and not re.search("43.?219|Marguerite|<rect", page.body)
 
 
 def test_the_overview_follows_its_filters_and_its_links_keep_them(office):
@@ -278,7 +279,7 @@ def test_what_others_do_changes_nothing_that_a_scope_shows(rig):
         for user in SCOPES:
             viewer = site.for_user(user)
             assert before[user, "/costs"].heading == "Cost: $5.00 in 7 days"
-            assert "acme 90 of 100, nearly spent" in before[user, "/caps"].section("caps")
+            assert "acme , c 90 of 100, nearly spent" in before[user, "/caps"].section("caps")
             assert "A cap of mail" in before[user, "/"].section("needs")
             assert before[user, "/tools"].section("tools").startswith("mail 1 of 2 calls failed")
             assert (
@@ -301,3 +302,21 @@ def test_no_page_that_spans_tasks_opens_without_leave(office):
     office.engine.batch("clerk", rows_of(a=[]), name="shared")
     site = office.desk(may=lambda user, action, task: task is not None)
     assert {site.ask(path).status for path in PAGES} == {403}
+
+
+def test_the_overview_names_a_tool_that_is_down(rig):
+    engine = rig.engine(mailer())
+    for number in range(12):
+        engine.submit("clerk", turns(mail(f"cut-{number}")))
+    engine.resume(concurrency=1)
+    with desk(rig) as site:
+        page = site.get("/")
+        assert "The tool mail was down when it was last tried, and holds up at least 4 tasks" in page.section("needs")
+        assert sorted(site.get(page.link("4 tasks")).listed) == sorted(task.id for task in engine.list(status="queued"))
+
+
+def test_a_sum_of_a_task_that_may_not_be_seen_names_no_customer(rig):
+    rig.run([mailer(caps=[Cap(100, of="cents", per="customer", window=DAY)])], mail("a", 5, "Marguerite"))
+    with desk(rig, may=lambda user, action, task: task is None) as site:
+        page = site.get("/caps")
+    assert "5 of 100" in page.section("caps") and not re.search("Marguerite|op_", page.body)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from workflow.audit.spending import Spent
-from workflow.common.codes import Status
+from workflow.common.codes import FINISHED, Status
 from workflow.database.tables import tasks
 from workflow.features.batches import named_batches
 from workflow.features.batches.control import status_of
@@ -22,6 +22,10 @@ class ShownBatch(NamedTuple):
     created_at: float
     hold: str | None  # the code of what holds it
     whole: BatchRow | None  # None if any of its tasks is out of scope
+
+    @property
+    def unfinished(self) -> int:
+        return sum(count for status, count in self.counts.items() if status not in FINISHED)
 
     @property
     def spent(self) -> Spent | None:
@@ -53,9 +57,7 @@ def read_batches(connection: Connection, scope: TaskQuery, names: Collection[str
     return sorted(found, key=lambda each: (-each.created_at, each.name))
 
 
-def count_held(connection: Connection, query: TaskQuery) -> dict[str, int]:
-    """The unfinished tasks of each batch that is paused or over its budget."""
+def read_held(connection: Connection, query: TaskQuery) -> list[ShownBatch]:
+    """The batches that are paused or over their budgets, and have an unfinished task among these."""
     held = [row.name for row in named_batches.read_all(connection) if row.hold]
-    counted = select(tasks.c.batch, func.count()).where(tasks.c.batch.in_(held), tasks.c.finished_at.is_(None))
-    counted = counted.where(*query.conditions()).group_by(tasks.c.batch).order_by(tasks.c.batch)
-    return {row[0]: row[1] for row in connection.execute(counted)} if held else {}
+    return [each for each in read_batches(connection, query, held) if each.unfinished] if held else []

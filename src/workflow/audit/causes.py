@@ -14,6 +14,7 @@ from sqlalchemy import (
     column,
     exists,
     func,
+    literal_column,
     select,
     table,
     tuple_,
@@ -28,8 +29,11 @@ from workflow.log.codec import Kind
 from workflow.log.steps import OutputStatus
 from workflow.store.query import EVERY_TASK, IS_UNKNOWN, TaskQuery
 
-_IS_OUTPUT = steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value
-_IS_ERROR = _IS_OUTPUT & (steps.c.status == OutputStatus.ERROR.value)
+# Spelled out, so that the partial indexes are used.
+_IS_OUTPUT = steps.c.kind == literal_column("'function_call_output'")
+_IS_ERROR = _IS_OUTPUT & (steps.c.status == literal_column("'error'"))
+# The sum keeps the planner on the few errors, and off the index of every output.
+_ERROR_AT = steps.c.at + 0
 _LEFT_UNDONE = table("workflow_audit_effects_failed", *map(column, ("task_id", "tool", "error_code")))
 
 
@@ -105,7 +109,7 @@ class CauseQuery(TaskQuery):
             rows = select(left.c.row).where(left.c.tool == self.tool)
             return _ROW.in_(rows.where(left.c.error_code == self.tool_code) if self.tool_code else rows)
         gave = exists().where(steps.c.task_id == tasks.c.id, _IS_ERROR, steps.c.name == self.tool)
-        gave = gave.where(*self.period.conditions(steps.c.at))
+        gave = gave.where(*self.period.conditions(_ERROR_AT))
         return (tasks.c.tool_errors > 0) & (gave.where(steps.c.code == self.tool_code) if self.tool_code else gave)
 
 
@@ -160,12 +164,6 @@ def read_standings(connection: Connection, query: TaskQuery) -> list[Standing]:
     return sorted((Standing(*row) for row in rows), key=lambda each: (-each.tasks, each.code or ""))
 
 
-def count_left_undone(connection: Connection, query: TaskQuery) -> int:
-    """How many of the tasks have left work undone."""
-    is_left = _ROW.in_(select(_left_undone(EVERY_TASK).c.row))
-    return connection.execute(select(func.count()).where(is_left, *query.conditions())).scalar_one()
-
-
 def read_left_undone(connection: Connection, query: TaskQuery) -> list[Cause]:
     """Why the tasks left work undone. It leaves out what failed in a child that is not in `query.within`."""
     left = _left_undone(query.within or EVERY_TASK)
@@ -181,23 +179,23 @@ def read_tool_errors(connection: Connection, query: TaskQuery, period: Period = 
     troubled = select(tasks.c.id).where(tasks.c.tool_errors > 0, *query.conditions())
     groups = (steps.c.name, steps.c.code)
     counted = select(*groups, func.count(steps.c.task_id.distinct()), func.count(), func.min(steps.c.task_id))
-    # The sum keeps the planner on the few tasks that have errors, and off the index of every output.
-    counted = counted.where(steps.c.task_id.in_(troubled), _IS_ERROR, *period.conditions(steps.c.at + 0))
+    counted = counted.where(steps.c.task_id.in_(troubled), _IS_ERROR, *period.conditions(_ERROR_AT))
     return _commonest_first(Cause(*row) for row in connection.execute(counted.group_by(*groups)))
 
 
 def read_unknown_outcomes(connection: Connection, query: TaskQuery, period: Period) -> list[Cause]:
     """By tool, the operations that nobody has settled yet. A tool that raises or hangs gives these, and no error."""
-    task_id = operations.c.task_id
-    counted = select(operations.c.tool, func.count(task_id.distinct()), func.count(), func.min(task_id))
-    counted = counted.join_from(operations, tasks, tasks.c.id == task_id).group_by(operations.c.tool)
+    task_id, tool = operations.c.task_id, operations.c.tool + literal_column("''")  # or SQLite reads them all by tool
+    counted = select(tool, func.count(task_id.distinct()), func.count(), func.min(task_id))
+    counted = counted.join_from(operations, tasks, tasks.c.id == task_id).group_by(tool)
     counted = counted.where(IS_UNKNOWN, *period.conditions(operations.c.started_at), *query.conditions())
     return _commonest_first(Cause(tool, None, *figures) for tool, *figures in connection.execute(counted))
 
 
 def count_answered_calls(connection: Connection, query: TaskQuery, period: Period) -> dict[str, int]:
     """By tool, the calls that were given a result or an error."""
-    counted = select(steps.c.name, func.count()).where(_IS_OUTPUT, *period.conditions(steps.c.at))
+    counted = select(steps.c.name, func.count()).where(_IS_OUTPUT, steps.c.name.is_not(None))
+    counted = counted.where(*period.conditions(steps.c.at))
     if conditions := query.conditions():
         counted = counted.join_from(steps, tasks, tasks.c.id == steps.c.task_id).where(*conditions)
     return {row[0]: row[1] for row in connection.execute(counted.group_by(steps.c.name))}

@@ -7,15 +7,12 @@ from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, sel
 
 from workflow.audit.causes import Period
 from workflow.common.text import COST_DIGITS
-from workflow.database.tables import steps, tasks
+from workflow.database.tables import IS_BILLED, steps, tasks
 from workflow.log.codec import Kind
 from workflow.store.query import TaskQuery
 
 DAY = 86400
 
-IS_BILLED = (
-    "workflow_steps.kind = 'response' AND (workflow_steps.input_tokens > 0 OR workflow_steps.status = 'completed')"
-)
 _FIGURES = (func.count(), func.count() - func.count(steps.c.cost), func.coalesce(func.sum(steps.c.cost), 0.0))
 _request = steps.alias("request")
 _REQUESTED_AT = (
@@ -56,13 +53,15 @@ def read_daily(connection: Connection, query: TaskQuery, period: Period) -> dict
     # A response may come long after the period in which it was asked for.
     daily = daily.where(text(IS_BILLED), *Period(period.start).conditions(steps.c.at), *query.conditions())
     start, end = period.start or 0, period.end or float("inf")
+    # This spares the steps of a batch's old tasks. The day's margin is for the clocks of other hosts.
+    daily = daily.where(func.coalesce(tasks.c.finished_at, start) >= start - DAY)
     rows = connection.execute(daily.group_by("day", tasks.c.tenant))
     return {(day * DAY, tenant): Spent(*figures) for day, tenant, *figures in rows if start <= day * DAY < end}
 
 
 def read_spent(connection: Connection, query: TaskQuery) -> Spent:
-    summed = select(*_FIGURES).where(text(IS_BILLED), *query.conditions_on(steps.c.task_id))
-    return Spent(*connection.execute(summed).one())
+    summed = select(*_FIGURES).join_from(steps, tasks, tasks.c.id == steps.c.task_id)
+    return Spent(*connection.execute(summed.where(text(IS_BILLED), *query.conditions())).one())
 
 
 def read_spent_by_task(connection: Connection, ids: Sequence[str]) -> dict[str, Spent]:

@@ -17,7 +17,7 @@ HAVING = {
     "unknown": "an unknown outcome",
     "effects_failed": "work left undone",
     "tool_errors": "tool errors",
-    "undone": "effects that were undone",
+    "undone": "undone effects",
 }
 
 

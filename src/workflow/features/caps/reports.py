@@ -1,10 +1,11 @@
 """How much of each cap is spent, for `stats` and the page. It only reads, and needs no app."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Double, Select, cast, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Double, Select, cast, column, exists, func, select, table
 
 from workflow.common.paging import in_pages
 from workflow.common.text import loads
@@ -59,6 +60,12 @@ def read_caps(connection: Connection, now: float, scope: TaskQuery, share: Decim
     rows = connection.execute(select(caps).where(caps.c.is_active == 1).order_by(caps.c.tool, caps.c.id)).all()
     uses = [_use(connection, row, now, scope, share) for row in rows]
     return [use for use in uses if use.sums or not scope.conditions()]
+
+
+def read_arguments(connection: Connection, operation_ids: Sequence[str]) -> dict[str, str | None]:
+    """By operation, the masked arguments that it ran with. They say whose sum it counts towards."""
+    view = table("workflow_audit_operations", column("operation_id"), column("final_arguments"))
+    return {row[0]: row[1] for row in connection.execute(select(view).where(view.c.operation_id.in_(operation_ids)))}
 
 
 def _use(connection: Connection, row: CapRow, now: float, scope: TaskQuery, share: Decimal) -> CapUse:

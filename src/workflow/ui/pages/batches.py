@@ -6,7 +6,7 @@ from dataclasses import replace
 from starlette.responses import Response
 
 from workflow.audit.batch_list import read_batches
-from workflow.audit.causes import CauseQuery, count_left_undone, read_left_undone, read_standings, read_tool_errors
+from workflow.audit.causes import CauseQuery, read_left_undone, read_standings, read_tool_errors
 from workflow.audit.needs import count_needs
 from workflow.audit.spending import read_spent
 from workflow.audit.task_list import count_tasks, read_listed
@@ -38,6 +38,7 @@ def page(visit: Visit) -> Response:
         counts[each.status] += each.tasks
     failures = [each for each in standings if each.status == Status.FAILED]
     examples = read_listed(connection, list(visit.seen(each.task_id for each in failures[:MAX_CAUSES])))
+    left_undone = count_tasks(connection, replace(rows, having="effects_failed"))
     tool_errors = read_tool_errors(connection, every_task)
     return visit.render(
         "batch",
@@ -50,8 +51,8 @@ def page(visit: Visit) -> Response:
         needs=count_needs(connection, every_task),
         failures=failures,
         failure_messages={row.id: row.message for row in examples},
-        left_undone=count_left_undone(connection, rows),
-        left_causes=read_left_undone(connection, rows),
+        left_undone=left_undone,
+        left_causes=read_left_undone(connection, rows) if left_undone else [],
         tool_errors=tool_errors,
         error_messages=messages_of(visit, tool_errors[:MAX_CAUSES]),
         most=MAX_CAUSES,

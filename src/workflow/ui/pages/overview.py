@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from workflow.audit.batch_list import count_held
+from workflow.audit.batch_list import read_held
 from workflow.audit.causes import Period
 from workflow.audit.needs import count_needs, select_needs
 from workflow.audit.overview import read_finishing_span, read_throughput
@@ -51,7 +51,7 @@ def page(visit: Visit) -> Response:
         windows=chart.WINDOWS,
         stats=stats,
         needs={kind: (count, _oldest(visit, query, kind)) for kind, count in count_needs(connection, query).items()},
-        held=count_held(connection, query),
+        held=read_held(connection, query),
         caps=_nearly_spent(visit, query, stats),
         spent_today=total(read_daily(connection, query, Period(today)).values()),
         chart=chart.Chart(window, buckets),
