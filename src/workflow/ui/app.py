@@ -18,7 +18,7 @@ from workflow.ui import deciding, pausing
 from workflow.ui.access import VIEW, Access, May, Scope, User, Viewer, refuse_other_origins
 from workflow.ui.forms import Typed, read_form
 from workflow.ui.metrics import HttpAnswer, Monitor
-from workflow.ui.pages import batches, caps, costs, download, finding, inbox, operation, overview, task, tools
+from workflow.ui.pages import batches, caps, costs, download, finding, inbox, operation, overview, task, thread, tools
 from workflow.ui.rendering import HEADERS, render
 from workflow.ui.visit import Asking, Visit
 from workflow.wiring import store_at
@@ -36,6 +36,7 @@ _PAGES: dict[str, Callable[[Visit], Response]] = {
     "/tasks.csv": download.page,
     "/find": finding.page,
     "/tasks/{desk_id:path}": task.page,
+    "/thread": thread.page,
     "/step": task.step_text,
     "/operations/{desk_id}": operation.page,
     "/decide": deciding.page,
