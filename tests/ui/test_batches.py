@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.rig import turns
-from tests.ui.serving import anything, serving
+from tests.ui.serving import anything, chromium, serving
 from workflow import ToolError, tool
 from workflow.common.text import dollars
 from workflow.testing import Reply, call, refuse, say
@@ -198,3 +198,18 @@ def test_a_batch_keeps_a_message_from_whom_may_not_see_its_task(office):
     hidden = office.desk(may=lambda user, action, task: task is None).get("/batch?name=may")
     assert "A secret." in shown.body and "take_back" in shown.section("tool-errors")
     assert hidden.section("failures") == "Failed: 1 row MODEL_REFUSED 1 row" and "take_back" not in hidden.body
+
+
+def test_in_a_browser_a_double_click_pauses_once_and_a_phone_needs_no_scrolling(waiting):
+    long = "x" * 200
+    waiting.engine.batch("clerk", rows_of(long, c=[call(long), refuse(long)]), name=long)
+    site = waiting.desk()
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 375, "height": 700})
+        page.goto(f"{site.url}/batch?name=may")
+        page.get_by_role("button", name="Pause", exact=True).dblclick()
+        page.wait_for_url("**/pause?*")
+        assert (page.inner_text("h1"), waiting.decisions()) == ("Paused by ana", [("pause", "ana")])
+        for path in (f"/?batch={long}&down={long}", "/batches", f"/batch?name={long}", "/costs", "/tools", "/caps"):
+            page.goto(site.url + path)
+            assert page.evaluate("document.documentElement.scrollWidth") == 375, path

@@ -4,10 +4,11 @@ import csv
 import io
 import re
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 
-from tests.support.rig import Rig, StoppedClock, turns
+from tests.support.rig import Rig, StoppedClock, codes, turns
 from tests.ui.serving import serving
 from tests.ui.test_batches import PRICES, links, rows_of, tiles
 from workflow import Cap, ToolError, tool
@@ -155,6 +156,19 @@ def test_a_sensitive_sum_is_not_sent(rig):
     assert "the amount is sensitive" in page.section("caps") and not re.search("43.?219|Marguerite|<rect", page.body)
 
 
+def test_a_sum_of_amounts_that_a_pattern_masks_is_not_sent(rig):
+    @tool(scope="call", caps=[Cap(50_000, of="amount", window=DAY)])
+    def pay(amount: Decimal) -> None:
+        pass
+
+    engine = rig.open(rig.agent(pay, mask=[r"\d{5}\.\d\d"]))
+    assert codes(engine.run("clerk", turns(call("pay", amount="43219.50")))) == ["ok"]
+    with desk(rig) as site:
+        page = site.get("/caps")
+    assert "the amount is sensitive, nearly spent" in page.section("caps") and not re.search("43.?219", page.body)
+    assert [each.spent for each in engine.stats().caps] == [None]
+
+
 def test_the_overview_follows_its_filters_and_its_links_keep_them(office):
     office.engine.batch("clerk", rows_of("acme", a=[], b=[refuse("No.")]), name="may")
     for number in range(5):
@@ -179,9 +193,9 @@ def test_the_list_says_what_was_undone_and_filters_by_thread(office):
     site = office.desk()
     page = site.get("/?thread=chat")
     assert page.listed == site.get("/?having=undone").listed == ["undone"]
-    assert "Effects undone" in page.section("tasks") and "badge is-completed" not in page.body
+    assert "completed Undone" in page.section("tasks") and "badge is-completed" not in page.body
     assert page.link("Read this thread as a conversation") == "/thread?name=chat&tenant=acme"
-    assert "Effects undone" not in site.get("/?q=stands").section("tasks")
+    assert "Undone" not in site.get("/?q=stands").section("tasks")
 
 
 def test_the_overview_names_a_client_that_is_down(rig):
@@ -305,10 +319,11 @@ def test_no_page_that_spans_tasks_opens_without_leave(office):
 
 
 def test_the_overview_names_a_tool_that_is_down(rig):
-    engine = rig.engine(mailer())
+    engine = rig.open(rig.agent(mailer()), rig.agent(name="healthy"))
     for number in range(12):
         engine.submit("clerk", turns(mail(f"cut-{number}")))
-    engine.resume(concurrency=1)
+    engine.submit("healthy", turns())
+    engine.work(concurrency=1, until_idle=True)
     with desk(rig) as site:
         page = site.get("/")
         assert "The tool mail was down when it was last tried, and holds up at least 4 tasks" in page.section("needs")

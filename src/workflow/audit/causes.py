@@ -161,7 +161,7 @@ def read_standings(connection: Connection, query: TaskQuery) -> list[Standing]:
     groups = (tasks.c.status, tasks.c.code)
     figures = (func.count(), func.count().filter(tasks.c.tool_errors > 0), func.min(tasks.c.id))
     rows = connection.execute(select(*groups, *figures).where(*query.conditions()).group_by(*groups))
-    return sorted((Standing(*row) for row in rows), key=lambda each: (-each.tasks, each.code or ""))
+    return sorted((Standing._make(row) for row in rows), key=lambda each: (-each.tasks, each.code or ""))
 
 
 def read_left_undone(connection: Connection, query: TaskQuery) -> list[Cause]:
@@ -189,7 +189,7 @@ def read_unknown_outcomes(connection: Connection, query: TaskQuery, period: Peri
     counted = select(tool, func.count(task_id.distinct()), func.count(), func.min(task_id))
     counted = counted.join_from(operations, tasks, tasks.c.id == task_id).group_by(tool)
     counted = counted.where(IS_UNKNOWN, *period.conditions(operations.c.started_at), *query.conditions())
-    return _commonest_first(Cause(tool, None, *figures) for tool, *figures in connection.execute(counted))
+    return _commonest_first(Cause(row[0], None, *row[1:]) for row in connection.execute(counted))
 
 
 def count_answered_calls(connection: Connection, query: TaskQuery, period: Period) -> dict[str, int]:
@@ -205,7 +205,8 @@ def read_error_message(connection: Connection, cause: Cause) -> str | None:
     """The start of what the tool said in the cause's task, masked."""
     message = select(func.substr(steps.c.message, 1, PREVIEW_CHARS + 1)).where(steps.c.task_id == cause.task_id)
     of_cause = message.where(_IS_ERROR, steps.c.name == cause.tool, steps.c.code == cause.code)
-    return connection.scalar(of_cause.order_by(steps.c.seq).limit(1))
+    found: str | None = connection.scalar(of_cause.order_by(steps.c.seq).limit(1))
+    return found
 
 
 def _commonest_first(causes: Iterable[Cause]) -> list[Cause]:

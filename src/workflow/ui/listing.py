@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from workflow.audit.causes import CauseQuery
 from workflow.audit.task_list import AnyRow, read_listed
+from workflow.audit.undone import read_undoings
 from workflow.common.codes import Status
-from workflow.features.batches.results.records import UNDO_UNSETTLED, read_undone
 from workflow.store.effects_failed import read_effects_failed
 from workflow.store.query import TaskQuery
 from workflow.ui.days import given_period
@@ -24,7 +24,7 @@ HAVING = {
 class Listed(NamedTuple):
     row: AnyRow  # see `read_listed`
     effects_failed: int
-    undone: str | None  # in words
+    undone: str | None  # how far its undoing has come, if any was begun
 
 
 def figures_filter(visit: Visit) -> tuple[dict[str, str | None], TaskQuery]:
@@ -55,8 +55,6 @@ def list_filter(visit: Visit) -> tuple[Mapping[str, str | None], CauseQuery]:
 
 def listed(visit: Visit, ids: Sequence[str]) -> list[Listed]:
     """The newest first. The tasks must be among those that the viewer may see."""
-    failed, undone = read_effects_failed(visit.connection, ids), read_undone(visit.connection, ids)
-    words = {
-        id: "undo not settled" if UNDO_UNSETTLED in each.values() else "effects undone" for id, each in undone.items()
-    }
-    return [Listed(row, len(failed.get(row.id, ())), words.get(row.id)) for row in read_listed(visit.connection, ids)]
+    connection = visit.connection
+    failed, undoings = read_effects_failed(connection, ids), read_undoings(connection, [*visit.seen(ids).values()])
+    return [Listed(row, len(failed.get(row.id, ())), undoings[row.id].word) for row in read_listed(connection, ids)]

@@ -1,6 +1,7 @@
 """How much of each cap is spent, for `stats` and the page. It only reads, and needs no app."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Double, Select, cast, column, exists, func, select, table
 
 from workflow.common.paging import in_pages
-from workflow.common.text import loads
+from workflow.common.text import MASK, Json, loads
 from workflow.database.tables import cap_entries, cap_totals, caps, operations, tasks
 from workflow.definition.caps import Cap
 from workflow.features.caps.amounts import EXACT, UNKNOWN
@@ -40,6 +41,7 @@ class CapSum(NamedTuple):
     figures: SpentCap
     is_nearly_spent: bool
     task_id: str | None  # that of its operation
+    per: list[str]  # whose sum it is, as that operation's masked arguments say
 
 
 class CapUse(NamedTuple):
@@ -62,24 +64,35 @@ def read_caps(connection: Connection, now: float, scope: TaskQuery, share: Decim
     return [use for use in uses if use.sums or not scope.conditions()]
 
 
-def read_arguments(connection: Connection, operation_ids: Sequence[str]) -> dict[str, str | None]:
-    """By operation, the masked arguments that it ran with. They say whose sum it counts towards."""
+def _read_arguments(connection: Connection, operation_ids: Sequence[str]) -> dict[str, Json]:
+    """By operation, the masked arguments that it ran with. Those that cannot be read are left out."""
     view = table("workflow_audit_operations", column("operation_id"), column("final_arguments"))
-    return {row[0]: row[1] for row in connection.execute(select(view).where(view.c.operation_id.in_(operation_ids)))}
+    found = {}
+    for id, text in connection.execute(select(view).where(view.c.operation_id.in_(operation_ids))):
+        with suppress(ValueError):
+            if isinstance(arguments := loads(text or ""), dict):
+                found[id] = arguments
+    return found
 
 
 def _use(connection: Connection, row: CapRow, now: float, scope: TaskQuery, share: Decimal) -> CapUse:
     meter = meter_from(row, read_salt(connection))
     tally, found = Tally(meter, now), []
     tally.take_changes(connection)
-    for spent, bucket in _highest_sums(connection, tally, now, scope, share):
-        operation_id = _counted_in(connection, tally, bucket, now)
+    highest = _highest_sums(connection, tally, now, scope, share)
+    ids = [_counted_in(connection, tally, bucket, now) for _, bucket in highest]
+    calls = _read_arguments(connection, ids) if ids else {}
+    for (spent, _), operation_id in zip(highest, ids, strict=True):
+        arguments = calls.get(operation_id, {})
         owner = select(operations.c.tenant, operations.c.task_id).where(operations.c.id == operation_id)
         tenant, task_id = connection.execute(owner).first() or (None, None)
         is_unknown, limit = spent >= UNKNOWN, f"{meter.cap.limit:f}"
-        shown = None if is_unknown or loads(row.declared)["hidden"] else f"{spent.normalize(EXACT):f}"
+        # A pattern, or another tool that declares a field of that name, can mask the amount too.
+        is_hidden = loads(row.declared)["hidden"] or MASK in str(arguments.get(meter.cap.of or ""))
+        shown = None if is_unknown or is_hidden else f"{spent.normalize(EXACT):f}"
         figures = SpentCap(row.tool, str(meter.cap), tenant, limit, shown, is_unknown, operation_id)
-        found.append(CapSum(figures, spent >= EXACT.multiply(meter.cap.limit, NEARLY), task_id))
+        per = [str(arguments[name]) for name in meter.cap.per if name in arguments]
+        found.append(CapSum(figures, spent >= EXACT.multiply(meter.cap.limit, NEARLY), task_id, per))
     return CapUse(row.tool, meter.cap, found)
 
 

@@ -31,7 +31,7 @@ Columns = Mapping[str, tuple[str, ...]]
 
 # By the id of an operation or of a child task: what follows the effect's name, which is nothing if it is surely gone.
 Undone = dict[str, str]
-UNDO_UNSETTLED = " [undo not settled]"
+_UNSETTLED = " [undo not settled]"
 _OF_A_CHILD = " [some or all of its effects]"
 
 # Each column, and where its value is in `RowResult.for_table`.
@@ -139,7 +139,7 @@ def read_undone(connection: Connection, task_ids: Sequence[str]) -> dict[str, Un
     found: defaultdict[str, Undone] = defaultdict(dict)
     for ids in in_pages([*task_ids, *(child.id for child in children)], PAGE):
         for task_id, operation_id, status in connection.execute(_UNDOS_OF_RESULTS.where(steps.c.task_id.in_(ids))):
-            found[task_id][operation_id] = "" if status == SUCCEEDED else UNDO_UNSETTLED
+            found[task_id][operation_id] = "" if status == SUCCEEDED else _UNSETTLED
     for child in reversed(children):  # the deepest first
         if child.id in found and child.caller_id:
             found[child.caller_id][child.id] = _OF_A_CHILD
