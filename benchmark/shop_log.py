@@ -28,7 +28,7 @@ SORTS |= {"research": 5, "queued": 2, "undone": 2}
 ROWS_OF_LARGE_BATCH, ROWS_OF_SMALL_BATCH, THREADS, MESSAGES = 100, 20, 10, 3
 LETTER = "I have been your customer for years, and I am sorry to say that the parcel was crushed.\n\n" * 10
 _ASKED = re.compile(r"(\w+): order (\S+) for (\S+ \S+)\.")
-_TIMES = {"at", "created_at", "finished_at", "started_at", "settled_at", "quiet_at", "due_at"}
+_TIMES = {"at", "created_at", "finished_at", "started_at", "settled_at", "quiet_at", "due_at", "wake_at"}
 _NAMES = {"task_id", "parent_id", "caller_id", "batch", "thread", "key", "facts", "message", "content", "masked"}
 
 
@@ -48,7 +48,7 @@ def lookup(order: str, customer: str, in_full: bool) -> dict:
     sensitive=("card",),
     settle=0,
     approval=lambda ctx, cents, **_: cents > 50_000,
-    caps=[Cap(10**9, of="cents", window=86400)],
+    caps=[Cap(10**9, of="cents", window=2 * DAYS * 86400)],
 )
 def refund(order: str, cents: int, card: str) -> dict:
     """Refund an order."""
@@ -78,9 +78,9 @@ def _model(turn):
 
 
 def _run_originals(url, seconds):
-    """Runs the first copy, whose tasks are spread over the last `seconds`."""
+    """Runs the first copy, whose tasks are spread over the first `seconds` of the month."""
     chance, numbers, clock = random.Random(1), iter(range(100, 1000)), SettableClock()
-    clock.advance(-seconds)
+    clock.advance(-DAYS * 86400)
 
     def asking(sort):
         name = f"{chance.choice(['Ana', 'Jonas', 'Mei', 'Omar'])} {chance.choice(SURNAMES)}"
@@ -123,9 +123,9 @@ def _run_originals(url, seconds):
 
 
 def _in_copy(table, name, seconds):
-    """SQL for a column's value in copy `n`. A greater number is longer ago."""
+    """SQL for a column's value in copy `n`. A greater number is later."""
     if name in _TIMES:
-        return f"{name} - n * {seconds}"
+        return f"{name} + n * {seconds}"
     if name in ("operation_id", "undo_id", "response_id", "request_id") or (
         table is tables.operations and name == "id"
     ):
@@ -151,10 +151,11 @@ def _multiply(url, copies, seconds):
             url,
             f"""
             INSERT INTO {table.name} ({", ".join(names)})
-            WITH RECURSIVE numbers (n) AS (SELECT {copies} UNION ALL SELECT n - 1 FROM numbers WHERE n > 1)
+            WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {copies})
             SELECT {", ".join(_in_copy(table, name, seconds) for name in names)}
             FROM numbers CROSS JOIN {table.name}
-            WHERE n > 0 AND {owner} NOT LIKE '{LONG_THREAD}%' AND {owner} <> '{LARGE_BATCH}' ORDER BY n DESC{in_time}""",
+            WHERE n <= {copies} AND {owner} NOT LIKE '{LONG_THREAD}%' AND {owner} <> '{LARGE_BATCH}'
+            ORDER BY n{in_time}""",
         )
     sums = ", ".join(f"{name} = {name} * {copies + 1}" for name in ("responses", "tokens", "cost"))
     query(url, f"UPDATE {tables.batch_spending.name} SET {sums} WHERE batch = '{LARGE_BATCH}'")

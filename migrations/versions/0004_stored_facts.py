@@ -319,12 +319,13 @@ def effects_failed_view(sqlite):
         SELECT CASE WHEN {find}(f.facts, '"needs_digest"') > 0 THEN {with_its_arguments}
             WHEN o.effect = 'set' AND {asked_at("o")} < {asked_at("f")} THEN {overwritten_since} ELSE 1 END
         FROM workflow_operations o WHERE o.id = f.operation_id AND o.status = 'succeeded')"""
+    # With IS NULL in place of COALESCE, Postgres expects one row, and then joins the view in quadratic time.
     return f"""
         SELECT f.task_id, f.call_id, f.name AS tool, {key} AS key, f.operation_id, f.code AS error_code, f.message,
             f.attempt AS calls, f.seq, {at} AS at
         FROM workflow_steps f
         WHERE f.kind = 'function_call_output' AND f.attempt IS NOT NULL
-            AND {asked_again} IS NULL AND {is_done} IS NULL"""
+            AND COALESCE({asked_again}, 0) <> 1 AND COALESCE({is_done}, 0) <> 1"""
 
 
 def describe_files():
@@ -506,9 +507,11 @@ DIGIT_PAIRS = rf"""CASE WHEN length({SHOWN}) > 256 OR instr({SHOWN}, '\u') THEN 
 
 def page_indexes():
     is_billed = "kind = 'response' AND (input_tokens > 0 OR status = 'completed')"
+    is_output = "kind = 'function_call_output'"
     found = {
         "workflow_steps_billed": f"workflow_steps (at, task_id, cost, seq) WHERE {is_billed}",
-        "workflow_steps_outputs": "workflow_steps (at, name, task_id) WHERE kind = 'function_call_output'",
+        "workflow_steps_outputs": f"workflow_steps (at, name, task_id) WHERE {is_output} AND seq > 0",
+        "workflow_steps_errors": f"workflow_steps (task_id, code, name, at) WHERE {is_output} AND status = 'error'",
     }
     if is_sqlite():
         found["workflow_operations_unknown"] = "workflow_operations (task_id) WHERE status = 'unknown'"

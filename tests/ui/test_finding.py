@@ -16,8 +16,8 @@ from workflow.ui.urls import Urls
 
 def test_a_search_finds_every_task_that_asked_whatever_came_of_it(site):
     expected = {
-        "a3": ["awaiting"],
-        "a2": ["denied"],
+        '"a3"': ["awaiting"],
+        '"a2"': ["denied"],
         '"42"': ["conflict", "other-tenant", "replay", "refund"],
         "raises-a": ["waiter", "unknown"],
         "missing": ["lied", "reworded"],
@@ -51,10 +51,10 @@ def test_a_task_that_nobody_will_move_says_so_and_a_decision_works_as_copied(own
     own_history.query("UPDATE workflow_tasks SET status = 'running', worker = 'w:1', due_at = NULL WHERE id = 'queued'")
     with serving(own_history.url) as site:
         page = site.get("/tasks/queued")
-        assert "w:1 , is dead or has gone silent" in page.section("summary")
+        assert "w:1, is dead or has gone silent" in page.section("summary")
         assert page.commands[0].startswith("workflow resume queued --db sqlite:///") and 'fills="--app"' in page.body
         assert "queued running Its worker is dead" in site.get("/").section("tasks")
-        assert "Not moving" not in site.get("/tasks/refund").body
+        assert "What holds it up" not in site.get("/tasks/refund").body
         invoke(*shlex.split(site.get("/tasks/refused").commands[0])[1:])
         assert "No worker is running" in site.get("/tasks/refused").section("summary")
 

@@ -10,6 +10,7 @@ from sqlalchemy import (
     Connection,
     FromClause,
     Select,
+    Subquery,
     case,
     column,
     exists,
@@ -17,23 +18,21 @@ from sqlalchemy import (
     literal_column,
     select,
     table,
+    text,
     tuple_,
 )
 
 from workflow.audit.excerpts import PREVIEW_CHARS
 from workflow.audit.stats import LAST_STEP, PAUSES
 from workflow.common.codes import Role, Status
-from workflow.database.tables import operations, steps, tasks
+from workflow.database.tables import IS_COUNTED_OUTPUT, IS_ERROR, operations, steps, tasks
 from workflow.ledger.operation import FAILED
 from workflow.log.codec import Kind
 from workflow.log.steps import OutputStatus
 from workflow.store.query import EVERY_TASK, IS_UNKNOWN, TaskQuery
 
-# Spelled out, so that the partial indexes are used.
-_IS_OUTPUT = steps.c.kind == literal_column("'function_call_output'")
-_IS_ERROR = _IS_OUTPUT & (steps.c.status == literal_column("'error'"))
-# The sum keeps the planner on the few errors, and off the index of every output.
-_ERROR_AT = steps.c.at + 0
+_IS_OUTPUT = steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value
+_IS_ERROR = text(IS_ERROR)
 _LEFT_UNDONE = table("workflow_audit_effects_failed", *map(column, ("task_id", "tool", "error_code")))
 
 
@@ -92,7 +91,7 @@ class CauseQuery(TaskQuery):
             found.append(_IS_ROW)
         if self.undone:
             undone = _with_callers(_undone(), only_completed=True)
-            found.append(_ROW.in_(select(undone.c.row)))
+            found.append(_is_of_rows(select(undone.c.row)))
         if self.paused_for:
             is_held = exists().where(LAST_STEP, steps.c.status == self.paused_for)
             found += [tasks.c.code.in_(PAUSES), tasks.c.due_at.is_not(None), is_held]
@@ -107,10 +106,25 @@ class CauseQuery(TaskQuery):
         if self.having == "effects_failed":
             left = _left_undone(self.within or EVERY_TASK)
             rows = select(left.c.row).where(left.c.tool == self.tool)
-            return _ROW.in_(rows.where(left.c.error_code == self.tool_code) if self.tool_code else rows)
+            return _is_of_rows(rows.where(left.c.error_code == self.tool_code) if self.tool_code else rows)
         gave = exists().where(steps.c.task_id == tasks.c.id, _IS_ERROR, steps.c.name == self.tool)
-        gave = gave.where(*self.period.conditions(_ERROR_AT))
+        gave = gave.where(*self.period.conditions(steps.c.at))
         return (tasks.c.tool_errors > 0) & (gave.where(steps.c.code == self.tool_code) if self.tool_code else gave)
+
+
+def _is_of_rows(firsts: "Select[Any]") -> ColumnElement[bool]:
+    """Whether a task is one of these, or a redo of one."""
+    return tasks.c.id.in_(select(_with_redos(firsts).c.id))
+
+
+def _with_redos(found: "Select[*tuple[Any, ...]]") -> Subquery:
+    """The rows of `found`, once for the task in their column `row` and once for each of its redos, which `id` names.
+
+    A join on either column with OR would have no index to use.
+    """
+    rows, redo = found.cte(), tasks.alias()
+    of_redos = select(redo.c.id, rows).join_from(rows, redo, redo.c.redo_of == rows.c.row)
+    return select(rows.c.row.label("id"), rows).union_all(of_redos).subquery()
 
 
 def _with_callers(found: "Select[*tuple[Any, ...]]", *, only_completed: bool = False) -> CTE:
@@ -166,36 +180,32 @@ def read_standings(connection: Connection, query: TaskQuery) -> list[Standing]:
 
 def read_left_undone(connection: Connection, query: TaskQuery) -> list[Cause]:
     """Why the tasks left work undone. It leaves out what failed in a child that is not in `query.within`."""
-    left = _left_undone(query.within or EVERY_TASK)
+    left = _with_redos(select(_left_undone(query.within or EVERY_TASK)))
     groups = (left.c.tool, left.c.error_code)
-    counted = select(*groups, func.count(tasks.c.id.distinct()), func.min(tasks.c.id)).group_by(*groups)
-    counted = counted.join_from(left, tasks, (tasks.c.id == left.c.row) | (tasks.c.redo_of == left.c.row))
-    rows = connection.execute(counted.where(*query.conditions()))
+    counted = select(*groups, func.count(left.c.id.distinct()), func.min(left.c.id)).group_by(*groups)
+    rows = connection.execute(counted.where(*query.conditions_on(left.c.id)))
     return _commonest_first(Cause(tool, code, count, None, id) for tool, code, count, id in rows)
 
 
 def read_tool_errors(connection: Connection, query: TaskQuery, period: Period = ALWAYS) -> list[Cause]:
     """The errors that the tasks' calls were answered with."""
-    troubled = select(tasks.c.id).where(tasks.c.tool_errors > 0, *query.conditions())
     groups = (steps.c.name, steps.c.code)
     counted = select(*groups, func.count(steps.c.task_id.distinct()), func.count(), func.min(steps.c.task_id))
-    counted = counted.where(steps.c.task_id.in_(troubled), _IS_ERROR, *period.conditions(_ERROR_AT))
+    counted = counted.where(_IS_ERROR, *period.conditions(steps.c.at), *query.conditions_on(steps.c.task_id))
     return _commonest_first(Cause(*row) for row in connection.execute(counted.group_by(*groups)))
 
 
 def read_unknown_outcomes(connection: Connection, query: TaskQuery, period: Period) -> list[Cause]:
     """By tool, the operations that nobody has settled yet. A tool that raises or hangs gives these, and no error."""
     task_id, tool = operations.c.task_id, operations.c.tool + literal_column("''")  # or SQLite reads them all by tool
-    counted = select(tool, func.count(task_id.distinct()), func.count(), func.min(task_id))
-    counted = counted.join_from(operations, tasks, tasks.c.id == task_id).group_by(tool)
-    counted = counted.where(IS_UNKNOWN, *period.conditions(operations.c.started_at), *query.conditions())
+    counted = select(tool, func.count(task_id.distinct()), func.count(), func.min(task_id)).group_by(tool)
+    counted = counted.where(IS_UNKNOWN, *period.conditions(operations.c.started_at), *query.conditions_on(task_id))
     return _commonest_first(Cause(row[0], None, *row[1:]) for row in connection.execute(counted))
 
 
 def count_answered_calls(connection: Connection, query: TaskQuery, period: Period) -> dict[str, int]:
     """By tool, the calls that were given a result or an error."""
-    counted = select(steps.c.name, func.count()).where(_IS_OUTPUT, steps.c.name.is_not(None))
-    counted = counted.where(*period.conditions(steps.c.at))
+    counted = select(steps.c.name, func.count()).where(text(IS_COUNTED_OUTPUT), *period.conditions(steps.c.at))
     if conditions := query.conditions():
         counted = counted.join_from(steps, tasks, tasks.c.id == steps.c.task_id).where(*conditions)
     return {row[0]: row[1] for row in connection.execute(counted.group_by(steps.c.name))}

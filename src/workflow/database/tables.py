@@ -16,6 +16,9 @@ TENANT = "COALESCE(tenant, '')"
 IS_BILLED = (
     "workflow_steps.kind = 'response' AND (workflow_steps.input_tokens > 0 OR workflow_steps.status = 'completed')"
 )
+# Every output. Only a query that adds the last part is given that index, which SQLite would take for any other's.
+IS_COUNTED_OUTPUT = "workflow_steps.kind = 'function_call_output' AND workflow_steps.seq > 0"
+IS_ERROR = "workflow_steps.kind = 'function_call_output' AND workflow_steps.status = 'error'"
 # `store/search.py` says what these are for.
 SHOWN = "COALESCE(masked, content)"
 IS_SEARCHED = """kind IN ('submitted', 'function_call', 'mcp_approval_request', 'call_edited', 'tool_planned',
@@ -108,7 +111,8 @@ steps = Table(
     _partial_index("workflow_steps_retries", "item_id", where="kind = 'function_call_output' AND item_id IS NOT NULL"),
     *_search_indexes(),
     _partial_index("workflow_steps_billed", "at", "task_id", "cost", "seq", where=IS_BILLED),
-    _partial_index("workflow_steps_outputs", "at", "name", "task_id", where="kind = 'function_call_output'"),
+    _partial_index("workflow_steps_outputs", "at", "name", "task_id", where=IS_COUNTED_OUTPUT),
+    _partial_index("workflow_steps_errors", "task_id", "code", "name", "at", where=IS_ERROR),
 )
 
 operations = Table(

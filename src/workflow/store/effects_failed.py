@@ -39,12 +39,13 @@ _OF_OWNERS = text(_with_failures("a.id IN :ids")).bindparams(bindparam("ids", ex
 HAS_EFFECTS_FAILED = literal_column(f"EXISTS ({_with_failures('a.id = workflow_tasks.id')})", Boolean)
 # The same, for one query over the whole log: it reads the view once, and climbs from there.
 IS_AMONG_EFFECTS_FAILED = literal_column(
-    f"""COALESCE(workflow_tasks.redo_of, workflow_tasks.id) IN (
+    f"""workflow_tasks.id IN (
         WITH RECURSIVE line (id) AS (
             SELECT task_id FROM {_VIEW.name}
             UNION
-            SELECT c.caller_id FROM line JOIN workflow_tasks c ON c.id = line.id AND c.role = 'child')
-        SELECT (SELECT COALESCE(m.redo_of, m.id) FROM workflow_tasks m WHERE m.id = line.id) FROM line)""",
+            SELECT c.caller_id FROM line JOIN workflow_tasks c ON c.id = line.id AND c.role = 'child'),
+        firsts (id) AS (SELECT (SELECT COALESCE(m.redo_of, m.id) FROM workflow_tasks m WHERE m.id = line.id) FROM line)
+        SELECT id FROM firsts UNION ALL SELECT r.id FROM firsts JOIN workflow_tasks r ON r.redo_of = firsts.id)""",
     Boolean,
 )
 

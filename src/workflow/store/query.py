@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple, Self, TypedDict
 
-from sqlalchemy import Boolean, ColumnElement, bindparam, exists, func, select
+from sqlalchemy import Boolean, ColumnElement, bindparam, func, literal, select, text
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from workflow.common.codes import Status
 from workflow.common.errors import InputError, check_keywords
 from workflow.common.text import dumps, label, storable
-from workflow.database.tables import operations, steps, tasks
+from workflow.database.tables import IS_ERROR, operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
 from workflow.log.codec import Kind
 from workflow.store.effects_failed import HAS_EFFECTS_FAILED, IS_AMONG_EFFECTS_FAILED
@@ -159,7 +159,9 @@ class TaskQuery:
         Each row's task is looked up, which suits a query that has few rows.
         """
         conditions = self.conditions()
-        return [exists().where(tasks.c.id == task_id, *conditions).correlate_except(tasks)] if conditions else []
+        # Postgres would turn EXISTS into a join, and read all of the tasks for it.
+        matching = select(literal(1)).where(tasks.c.id == task_id, *conditions).correlate_except(tasks)
+        return [matching.scalar_subquery().is_not(None)] if conditions else []
 
     def view_conditions(self, task_id: str, spell: Spell, *, sqlite: bool) -> list[str]:
         """The conditions of a query from `of_audit`, as SQL text about the column `task_id` of any view.
@@ -247,8 +249,8 @@ def _field_values(where: object) -> list[FieldValue]:
 
 
 def _has_any_code(code: str) -> ColumnElement[bool]:
-    gave_it = exists().where(steps.c.task_id == tasks.c.id, steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value)
-    return (tasks.c.code == code) | ((tasks.c.tool_errors > 0) & gave_it.where(steps.c.code == code))
+    gave_it = select(steps.c.task_id).where(text(IS_ERROR), steps.c.code == code)
+    return (tasks.c.code == code) | ((tasks.c.tool_errors > 0) & tasks.c.id.in_(gave_it))
 
 
 def _field_value_sql(task_id: str, field: FieldValue, spell: Spell, *, sqlite: bool) -> str:

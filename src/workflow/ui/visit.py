@@ -15,7 +15,7 @@ from workflow.common.paging import in_pages
 from workflow.common.text import MAX_NAME_CHARS, is_name
 from workflow.database import urls
 from workflow.database.outages import silence_limited
-from workflow.database.snapshots import snapshot, snapshots
+from workflow.database.snapshots import snapshot
 from workflow.database.store import Store
 from workflow.features.restores.evidence import Continuity, continuity_of, read_identity
 from workflow.loop.task import Task
@@ -54,7 +54,7 @@ class Asking:
         if self.store.is_open and database.path and not database.path.exists():  # connecting would make an empty one
             raise DatabaseError(f"The file {database.path} is gone. Put it back.")
         self.store.open()
-        with silence_limited(_SILENCE_SECONDS), snapshots(database) as engine, snapshot(engine) as connection:
+        with silence_limited(_SILENCE_SECONDS), database.plain_errors(), snapshot(database.page_engine) as connection:
             yield Visit(self, connection)
 
 
