@@ -30,6 +30,7 @@ def commands(site, id="t"):
     return [line for line in lines if line.split()[1] not in ("show", "cancel")]
 
 
+@pytest.mark.slow
 def test_a_worker_is_blamed_until_one_takes_work(office):
     site, rig = office.desk(), office.rig
     office.engine.submit("clerk", turns(), id="t")
@@ -120,7 +121,7 @@ def test_a_later_start_and_a_sleep_say_when_they_end(office):
     assert all(cause(site, id).startswith("No worker is running.") for id in ("t", "asleep"))
 
 
-def test_a_rewound_log_is_the_cause_and_its_command_works(office):
+def test_a_rewound_log_is_the_cause_and_the_task_can_still_be_cancelled(office):
     rig = office.rig
     office.engine.submit("clerk", turns(), id="t")
     office.engine.close()
@@ -130,9 +131,11 @@ def test_a_rewound_log_is_the_cause_and_its_command_works(office):
     shown = rig.output("show", "t")
     assert "workflow recover" in shown and "resume" not in shown
     assert [line.split()[1] for line in commands(site)] == ["recover"]
-    assert site.decide(site.get("/tasks/t").forms[0], "cancel").status == 200
+    site.decide(site.get("/tasks/t").forms[0], "cancel")
+    assert site.get("/tasks/t").heading == "t cancelled"
 
 
+@pytest.mark.slow
 def test_a_provider_that_is_down_is_named(office):
     rig = office.rig
     rig.server.script = lambda turn: Fault.http(503)
@@ -145,6 +148,7 @@ def test_a_provider_that_is_down_is_named(office):
 
 
 @pytest.mark.parametrize("what", ["client", "tool"])
+@pytest.mark.slow
 def test_a_client_or_a_tool_that_a_worker_has_paused_is_named(office, what):
     rig = office.rig
 
@@ -173,6 +177,7 @@ def test_a_client_or_a_tool_that_a_worker_has_paused_is_named(office, what):
     assert "No worker is running" in cause(site)
 
 
+@pytest.mark.slow
 def test_a_busy_service_is_named(office):
     rig = office.rig
 

@@ -61,6 +61,7 @@ def test_procedures_direct_calls_and_tasks_that_were_erased_or_pruned(office, ma
         assert f"This message was {id}." in pages[f"/thread?name={id}&tenant={id}"].section("messages")
 
 
+@pytest.mark.slow
 @with_and_without_may
 @pytest.mark.parametrize(
     "damage",

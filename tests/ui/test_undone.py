@@ -65,6 +65,7 @@ def test_a_task_its_call_its_operation_and_its_message_say_how_far_the_undo_came
         assert page.link(undo) == f"/tasks/{undo}"
     assert not any(page.all(GREEN) for page in (operation, thread))
     assert len(task.all(GREEN)) == (word == "undone")  # of the undo itself
+    assert bool(task.forms) == (word == "undo failed")
     assert trips.seats.held == ([] if word == "undone" else ["rome"])
 
 

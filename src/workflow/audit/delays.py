@@ -28,7 +28,7 @@ DEAD_WORKER, NO_WORKER, IN_QUEUE = "dead_worker", "no_worker", "in_queue"
 _PROVIDER_FAULTS = (NoReplyCause.TRANSIENT, NoReplyCause.THROTTLED, NoReplyCause.UNAVAILABLE)
 _SAID_OF = {
     WaitReason.THREAD: "An earlier message of its thread has not ended.",
-    WaitReason.CHILD: "It waits for a task that it started.",
+    WaitReason.CHILD: "A task that it started has not ended.",
     WaitReason.OPERATION: "Another task has begun the same side effect, and that must be settled first.",
     WaitReason.SLEEP: "It is sleeping.",
 }

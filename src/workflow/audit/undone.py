@@ -53,7 +53,12 @@ class Undoing:
 
     @property
     def undone(self) -> int:
-        return sum(each.undo_status == SUCCEEDED for each in self.effects)
+        return len({each.id for each in self.effects if each.undo_status == SUCCEEDED})
+
+    @property
+    def total(self) -> int:
+        """An effect that two of its children share counts once."""
+        return len({each.id for each in self.effects})
 
     @property
     def word(self) -> str | None:

@@ -19,7 +19,7 @@ from workflow.ui.choices import Case, cases_of, task_case
 from workflow.ui.paging import Page
 from workflow.ui.rendering import HEADERS
 from workflow.ui.visit import Visit
-from workflow.ui.withholding import withheld
+from workflow.ui.withholding import of_hidden_children, withheld
 
 
 def page(visit: Visit) -> Response:
@@ -65,6 +65,7 @@ def _readable(visit: Visit, row: TaskRow, pages: dict[str, int]) -> Response:
         started_count=len(own),
         made_by={task_id_for(call): call.operation_id for call in task.state.calls.values() if call.is_child},
         effects_failed=[each for each in failed if each.task_id in seen],
+        of_hidden=of_hidden_children(visit, (each.operation_id for each in failed)),
         calls=calls,
         outcomes=task_page.outcomes(visit, task, [each.call for each in calls.items], undoing),
         reports=reports,
