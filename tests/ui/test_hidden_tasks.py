@@ -134,10 +134,10 @@ def test_a_hidden_parent_holder_or_undo_is_not_named(office):
 @pytest.mark.slow
 def test_a_redo_does_not_show_what_a_hidden_first_try_did(office):
     rig, rows = office.rig, [{"id": "hidden", "input": "Help"}]
-    rig.server.script = [call("refund", order_id="SECRET", cents=5), refuse("No.")]
+    rig.server.script = [call("refund", order_id="SECRET", cents=5), say("Paid")]
     office.engine.batch("clerk", rows, name="b")
     rig.server.script = [say("Done")]
-    office.engine.batch("clerk", rows, name="b", redo_failed=True)
+    office.engine.batch("clerk", rows, name="b", redo=["hidden"])
     redo = rig.value("SELECT id FROM workflow_tasks WHERE redo_of = 'hidden'")
     path = f"/tasks/{quote(redo)}"
     assert "SECRET" in str(crawl(office.desk(), "", f"/step?task={quote(redo)}&seq=1"))
