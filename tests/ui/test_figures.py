@@ -11,7 +11,10 @@ import pytest
 from tests.support.rig import Rig, StoppedClock, codes, turns
 from tests.ui.serving import serving
 from tests.ui.test_batches import PRICES, links, rows_of, tiles
-from workflow import Cap, ToolError, tool
+from workflow import Cap, Operator, ToolError, tool
+from workflow.database.tables import operations
+from workflow.features.caps import reports
+from workflow.ledger.operation import NO_TASK
 from workflow.testing import Reply, call, refuse, say
 from workflow.ui.pages import download
 
@@ -146,6 +149,22 @@ def test_each_cap_shows_its_sums_and_the_overview_those_that_are_nearly_spent(ri
         assert mentions == [True, True, False]
         rig.clock.advance(2 * DAY)
         assert site.get("/caps").section("caps").count("Nothing is spent") == 2
+
+
+def test_a_tenants_small_sums_are_found_beneath_the_others_even_with_a_lost_task(rig, monkeypatch):
+    monkeypatch.setattr(reports, "PAGE", 2)
+    monkeypatch.setattr(reports, "MAX_SHOWN", 2)
+    engine = rig.engine(mailer(caps=[Cap(100, of="cents", per="customer", window=DAY)]))
+    for tenant, amounts in {"acme": (2, 1, 3), "globex": (9, 50, 40, 30, 20)}.items():
+        engine.run("clerk", turns(*(mail(f"to-{cents}", cents, f"c{cents}") for cents in amounts)), tenant=tenant)
+    with desk(rig, scope={"ana": {}, "bo": {"tenant": "acme"}}.get) as site:
+        assert site.get("/caps").all(r"(\d+) of 100") == ["50", "40"]
+        assert site.for_user("bo").get("/caps").all(r"(\d+) of 100") == ["3", "2"]
+        # As a restore leaves an effect that was put back.
+        lose = operations.update().where(operations.c.tenant == "acme").values(task_id=NO_TASK)
+        with Operator(rig.url) as operator:
+            operator.open().write(lambda connection: connection.execute(lose)).result()
+        assert site.for_user("bo").get("/caps").all(r"(\d+) of 100") == ["3", "2"]
 
 
 def test_a_sensitive_sum_is_not_sent(rig):

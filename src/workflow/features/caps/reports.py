@@ -1,8 +1,8 @@
 """How much of each cap is spent, for `stats` and the page. It only reads, and needs no app."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -104,15 +104,13 @@ def _highest_sums(
     connection: Connection, tally: Tally, now: float, scope: TaskQuery, share: Decimal
 ) -> list[tuple[Decimal, str]]:
     """Each with its bucket. A stored total is never too low, so only the highest of those need be worked out."""
-    threshold = EXACT.multiply(tally.meter.cap.limit, share)
-    is_high = cast(_total.spent, Double) >= float(threshold) * 0.99  # with a margin for the rounding of floats
-    is_in_use = _in_window(tally, now).where(_entry.bucket == _total.bucket).exists()
-    high = select(_total.bucket, _total.spent).where(_total.cap == tally.meter.id, is_high, is_in_use)
-    at_most = {row.bucket: Decimal(row.spent) for row in connection.execute(high)}
-    at_most |= {bucket: Decimal("Infinity") for bucket, more in tally.differences.items() if more > 0}
+    threshold, is_inside = EXACT.multiply(tally.meter.cap.limit, share), _is_inside(scope)
     sums: list[tuple[Decimal, str]] = []
-    for buckets in in_pages(sorted(at_most, key=at_most.__getitem__, reverse=True), PAGE):
-        for bucket in _within(connection, tally, buckets, now, scope):
+    done: set[str] = set()
+    for at_most in _upper_bounds(connection, tally, now, threshold, is_inside):
+        new = [bucket for bucket in at_most if bucket not in done]
+        done.update(new)
+        for bucket in new if is_inside is None else _wholly_inside(connection, tally, new, now, is_inside):
             if len(sums) == MAX_SHOWN and at_most[bucket] <= sums[-1][0]:
                 return sums
             if (spent := tally.spent(connection, [bucket])) and spent >= threshold:
@@ -120,19 +118,46 @@ def _highest_sums(
     return sums
 
 
-def _within(connection: Connection, tally: Tally, buckets: list[str], now: float, scope: TaskQuery) -> list[str]:
+def _is_inside(scope: TaskQuery) -> ColumnElement[bool] | None:
+    """Whether an operation is in scope. None if all are."""
+    conditions = scope.conditions()
+    if scope.tenant is not None and len(conditions) == 1:  # a tenant's effect is its own even if its task was lost
+        return func.coalesce(operations.c.tenant, "") == scope.tenant
+    return exists().where(tasks.c.id == operations.c.task_id, *conditions) if conditions else None
+
+
+def _upper_bounds(
+    connection: Connection, tally: Tally, now: float, threshold: Decimal, is_inside: ColumnElement[bool] | None
+) -> Iterator[dict[str, Decimal]]:
+    """Pages of buckets, each with the most that its sum can be, the highest first. A bucket may come twice."""
+    for buckets in in_pages([bucket for bucket, more in tally.differences.items() if more > 0], PAGE):
+        yield dict.fromkeys(buckets, Decimal("Infinity"))
+    amount = cast(_total.spent, Double)
+    is_high = amount >= float(threshold) * 0.99  # with a margin for the rounding of floats
+    high = select(_total.bucket, _total.spent).where(_total.cap == tally.meter.id, is_high).order_by(amount.desc())
+    # These are mostly enough, and spare a look at the entries of every other sum.
+    top = high.limit(PAGE).subquery()
+    is_in_use = _in_window(tally, now).where(_entry.bucket == top.c.bucket).exists()
+    first = connection.execute(select(top, is_in_use).order_by(cast(top.c.spent, Double).desc())).all()
+    yield {bucket: Decimal(spent) for bucket, spent, is_used in first if is_used}
+    if len(first) == PAGE:
+        in_use = _in_window(tally, now).with_only_columns(_entry.bucket)
+        if is_inside is not None:
+            in_use = in_use.where(_entry.operation_id.in_(select(operations.c.id).where(is_inside)))
+        for page in in_pages(connection.execute(high.where(_total.bucket.in_(in_use))).all(), PAGE):
+            yield {row.bucket: Decimal(row.spent) for row in page}
+
+
+def _wholly_inside(
+    connection: Connection, tally: Tally, buckets: list[str], now: float, is_inside: ColumnElement[bool]
+) -> list[str]:
     """Those of the sums that only operations in scope count towards."""
-    if not (conditions := scope.conditions()):
-        return buckets
-    is_outside: ColumnElement[bool] = ~exists().where(tasks.c.id == operations.c.task_id, *conditions)
-    if scope == replace(EVERY_TASK, tenant=scope.tenant):  # so a tenant's effect counts even if its task was lost
-        is_outside = func.coalesce(operations.c.tenant, "") != scope.tenant
-    outside = _in_window(tally, now).join(operations, operations.c.id == _entry.operation_id).where(is_outside)
+    outside = _in_window(tally, now).join(operations, operations.c.id == _entry.operation_id).where(~is_inside)
     shared = select(_total.bucket).where(_total.cap == tally.meter.id, _total.bucket.in_(buckets))
     left_out = set(connection.scalars(shared.where(outside.where(_entry.bucket == _total.bucket).exists())))
     changed = {each.operation_id: each.bucket for each in tally.changed.values() if each.leaves_at}
     for ids in in_pages(changed, PAGE):
-        found = connection.scalars(select(operations.c.id).where(operations.c.id.in_(ids), is_outside))
+        found = connection.scalars(select(operations.c.id).where(operations.c.id.in_(ids), ~is_inside))
         left_out |= {changed[id] for id in found}
     return [bucket for bucket in buckets if bucket not in left_out]
 
