@@ -127,6 +127,7 @@ def test_tools_are_ordered_by_failures_and_link_to_the_tasks_of_those_days(rig):
             "INVALID_ARGUMENTS: 1 task": ["invalid"],
         }
         assert links(site, site.get(page.link("30 days")), "tools")["BOUNCED: 3 calls in 2 tasks"] == ["old", "twice"]
+        assert site.get("/desk/?tool=look").section("tasks").endswith("No task matches.")
 
 
 def test_each_cap_shows_its_sums_and_the_overview_those_that_are_nearly_spent(rig):

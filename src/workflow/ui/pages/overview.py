@@ -12,6 +12,7 @@ from workflow.audit.overview import read_finishing_span, read_throughput
 from workflow.audit.spending import read_daily, total
 from workflow.audit.stats import Stats, read_stats
 from workflow.audit.task_list import count_tasks, select_ids
+from workflow.common.codes import Status
 from workflow.database.liveness import live_workers
 from workflow.features.caps.reports import NEARLY, SpentCap, read_caps
 from workflow.store.query import TaskQuery
@@ -38,6 +39,15 @@ def page(visit: Visit) -> Response:
     connection, now, today = visit.connection, visit.now, start_of_today(visit)
     (only, query), (chosen, search) = figures_filter(visit), list_filter(visit)
     asked = visit.choice("window", chart.WINDOWS)
+    the_list = {
+        "chosen": {**chosen, "window": asked},
+        "statuses": list(Status),
+        "havings": HAVING,
+        "live": live_workers(connection, now),
+        "page": _task_page(visit, search),
+    }
+    if search.text or search.tool:  # no figure follows these, and they would double its time
+        return visit.render("search", **the_list)
     window = asked or chart.fitting_window(read_finishing_span(connection, query), now.at)
     bar_seconds = chart.WINDOWS[window] / chart.BARS
     buckets = read_throughput(connection, query, chart.start_of(window, now.at), bar_seconds, chart.BARS)
@@ -45,9 +55,6 @@ def page(visit: Visit) -> Response:
     return visit.render(
         "overview",
         only=only,
-        chosen={**chosen, "window": asked},
-        havings=HAVING,
-        live=live_workers(connection, now),
         windows=chart.WINDOWS,
         stats=stats,
         needs={kind: (count, _oldest(visit, query, kind)) for kind, count in count_needs(connection, query).items()},
@@ -55,7 +62,7 @@ def page(visit: Visit) -> Response:
         caps=_nearly_spent(visit, query, stats),
         spent_today=total(read_daily(connection, query, Period(today)).values()),
         chart=chart.Chart(window, buckets),
-        page=_task_page(visit, search),
+        **the_list,
     )
 
 
