@@ -142,3 +142,10 @@ def test_a_redo_does_not_show_what_a_hidden_first_try_did(office):
     path = f"/tasks/{quote(redo)}"
     assert "SECRET" in str(crawl(office.desk(), "", f"/step?task={quote(redo)}&seq=1"))
     assert "SECRET" not in str(crawl(office.desk(may=lambda user, action, task: not task or task.id == redo), "", path))
+
+
+def test_a_lookalike_does_not_quote_the_key_of_a_hidden_task(office):
+    office.lookalike("t")
+    site = office.desk(may=lambda user, action, task: not task or task.id == "t")
+    assert "A-7" in office.desk().get("/tasks/t").section("needs")
+    assert "A-7" not in str(crawl(site, "", "/tasks/t", "/inbox", "/decide?task=t"))
