@@ -11,7 +11,7 @@ import pytest
 from tests.support.rig import Rig, StoppedClock, codes, turns
 from tests.ui.serving import serving
 from tests.ui.test_batches import PRICES, links, rows_of, tiles
-from workflow import Cap, Operator, ToolError, tool
+from workflow import Cap, Ledger, Operator, ToolError, tool
 from workflow.database.tables import operations
 from workflow.features.caps import reports
 from workflow.ledger.operation import NO_TASK
@@ -330,6 +330,25 @@ def test_what_others_do_changes_nothing_that_a_scope_shows(rig):
             engine.run("rival", turns(mail(f"more-{number}", 3), call("sign")), tenant="acme")
             sums = {user: "of 100" in site.for_user(user).get("/desk/caps").body for user in SCOPES}
             assert sums == {"tenant": True, "agent": False, "where": False, "status": False}
+
+
+def test_no_list_or_cause_quotes_a_task_that_is_out_of_scope(rig):
+    @tool(key="order")
+    def pay(order: str) -> str:
+        return "SECRET receipt"
+
+    vault = rig.agent(pay, name="vault")
+    engine = rig.open(vault, rig.agent(vault.as_tool()))
+    firsts = {"ask": call("vault", input="no"), "no": refuse("SECRET refusal"), "pay": call("pay", order="1")}
+    rig.server.script = lambda turn: say("Done") if turn.number else firsts[turn.input]
+    engine.batch("clerk", [{"id": "parent", "input": "ask"}], name="shared")
+    engine.run("vault", "pay")
+    with Ledger([pay], rig.url, name="direct", clock=rig.clock) as ledger:
+        ledger.call(pay, {"order": "1"})
+    with desk(rig, scope=lambda user: {} if user == "ana" else {"agent": user}) as site:
+        for user, paths in {"clerk": ("/tools", "/batch?name=shared"), "direct": ("/", "/tasks.csv")}.items():
+            for path in paths:
+                assert "SECRET" in site.get(path).body and "SECRET" not in site.for_user(user).get(path).body, path
 
 
 def test_no_page_that_spans_tasks_opens_without_leave(office):

@@ -1,7 +1,7 @@
 """What went wrong, counted by cause, and `CauseQuery`, which lists just the tasks that such a count stands for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -86,7 +86,8 @@ class CauseQuery(TaskQuery):
     period: Period = ALWAYS  # of that error or that attempt
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        found = TaskQuery.conditions(self)
+        # A tool's cause implies `having`, which would be worked out a second time.
+        found = TaskQuery.conditions(replace(self, having=None) if self.tool else self)
         if self.rows_only:
             found.append(_IS_ROW)
         if self.undone:
@@ -211,12 +212,12 @@ def count_answered_calls(connection: Connection, query: TaskQuery, period: Perio
     return {row[0]: row[1] for row in connection.execute(counted.group_by(steps.c.name))}
 
 
-def read_error_message(connection: Connection, cause: Cause) -> str | None:
-    """The start of what the tool said in the cause's task, masked."""
-    message = select(func.substr(steps.c.message, 1, PREVIEW_CHARS + 1)).where(steps.c.task_id == cause.task_id)
-    of_cause = message.where(_IS_ERROR, steps.c.name == cause.tool, steps.c.code == cause.code)
-    found: str | None = connection.scalar(of_cause.order_by(steps.c.seq).limit(1))
-    return found
+def read_error_message(connection: Connection, cause: Cause) -> tuple[int, str | None]:
+    """The number of such an error's step in the cause's task, and the start of its masked message."""
+    found = select(steps.c.seq, func.substr(steps.c.message, 1, PREVIEW_CHARS + 1)).order_by(steps.c.seq).limit(1)
+    of_cause = (steps.c.task_id == cause.task_id, _IS_ERROR, steps.c.name == cause.tool, steps.c.code == cause.code)
+    seq, message = connection.execute(found.where(*of_cause)).one()
+    return seq, message
 
 
 def _commonest_first(causes: Iterable[Cause]) -> list[Cause]:

@@ -8,10 +8,12 @@ from workflow.audit.causes import CauseQuery
 from workflow.audit.task_list import AnyRow, read_listed
 from workflow.audit.undone import read_undoings
 from workflow.common.codes import Status
+from workflow.log.codec import Kind
 from workflow.store.effects_failed import read_effects_failed
 from workflow.store.query import TaskQuery
 from workflow.ui.days import given_period
 from workflow.ui.visit import Visit
+from workflow.ui.withholding import withheld
 
 HAVING = {
     "unknown": "an unknown outcome",
@@ -25,6 +27,7 @@ class Listed(NamedTuple):
     row: AnyRow  # see `read_listed`
     effects_failed: int
     undone: str | None  # how far its undoing has come, if any was begun
+    is_withheld: bool  # its last step quotes a task that the viewer may not see
 
 
 def figures_filter(visit: Visit) -> tuple[dict[str, str | None], TaskQuery]:
@@ -57,4 +60,18 @@ def listed(visit: Visit, ids: Sequence[str]) -> list[Listed]:
     """The newest first. The tasks must be among those that the viewer may see."""
     connection = visit.connection
     failed, undoings = read_effects_failed(connection, ids), read_undoings(connection, [*visit.seen(ids).values()])
-    return [Listed(row, len(failed.get(row.id, ())), undoings[row.id].word) for row in read_listed(connection, ids)]
+    rows = read_listed(connection, ids)
+    # What an agent says at its end is its own. Most tasks end so, which spares reading their logs.
+    doubtful = [row for row in rows if row.role or row.kind not in (Kind.COMPLETED, Kind.FAILED)]
+    if visit.is_scoped:
+        visit.load(visit.seen(row.id for row in doubtful).values())
+    hidden = {row.id for row in doubtful if is_withheld(visit, row.id, row.last_seq)}
+    return [Listed(row, len(failed.get(row.id, ())), undoings[row.id].word, row.id in hidden) for row in rows]
+
+
+def is_withheld(visit: Visit, id: str, seq: int) -> bool:
+    """Whether this step, of a task that the viewer may see, quotes one that they may not."""
+    if not (visit.is_scoped or visit.viewer.rule):
+        return False
+    log, task = visit.log(id)
+    return bool(withheld(visit, log, task.state, [seq]))

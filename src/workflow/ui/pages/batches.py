@@ -9,9 +9,10 @@ from workflow.audit.batch_list import read_batches
 from workflow.audit.causes import CauseQuery, read_left_undone, read_standings, read_tool_errors
 from workflow.audit.needs import count_needs
 from workflow.audit.spending import read_spent
-from workflow.audit.task_list import count_tasks, read_listed
+from workflow.audit.task_list import count_tasks
 from workflow.common.codes import Status
 from workflow.common.errors import NotFound
+from workflow.ui.listing import listed
 from workflow.ui.pages.tools import MAX_CAUSES, messages_of
 from workflow.ui.paging import Page
 from workflow.ui.pausing import switch_of
@@ -37,7 +38,7 @@ def page(visit: Visit) -> Response:
     for each in standings:
         counts[each.status] += each.tasks
     failures = [each for each in standings if each.status == Status.FAILED]
-    examples = read_listed(connection, list(visit.seen(each.task_id for each in failures[:MAX_CAUSES])))
+    examples = listed(visit, list(visit.seen(each.task_id for each in failures[:MAX_CAUSES])))
     left_undone = count_tasks(connection, replace(rows, having="effects_failed"))
     tool_errors = read_tool_errors(connection, every_task)
     return visit.render(
@@ -50,7 +51,7 @@ def page(visit: Visit) -> Response:
         undone=count_tasks(connection, replace(rows, undone=True)),
         needs=count_needs(connection, every_task),
         failures=failures,
-        failure_messages={row.id: row.message for row in examples},
+        failure_messages={each.row.id: each.row.message for each in examples if not each.is_withheld},
         left_undone=left_undone,
         left_causes=read_left_undone(connection, rows) if left_undone else [],
         tool_errors=tool_errors,

@@ -50,7 +50,7 @@ def _cells(task: Listed, spent: Spent | None) -> list[object]:
     cost = None if spent is None or spent.cost is None else f"{spent.cost:.10f}".rstrip("0").rstrip(".")
     times = (at and formats.moment(at) for at in (row.created_at, row.finished_at))
     stored = (getattr(row, name) for name in _STORED)
-    return [row.id, *stored, task.effects_failed, task.undone, cost, *times, _detail(row)]
+    return [row.id, *stored, task.effects_failed, task.undone, cost, *times, None if task.is_withheld else _detail(row)]
 
 
 def _detail(row: AnyRow) -> str:

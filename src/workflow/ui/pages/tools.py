@@ -15,7 +15,7 @@ from workflow.audit.causes import (
     read_unknown_outcomes,
 )
 from workflow.ui.days import shown_days
-from workflow.ui.listing import figures_filter
+from workflow.ui.listing import figures_filter, is_withheld
 from workflow.ui.paging import Page
 from workflow.ui.visit import Visit
 
@@ -55,4 +55,5 @@ def messages_of(visit: Visit, causes: Sequence[Cause]) -> dict[Cause, str | None
     """For each cause of an error, what the tool said in one task, if the viewer may see that task."""
     errors = [cause for cause in causes if cause.code]
     seen = visit.seen(cause.task_id for cause in errors)
-    return {cause: read_error_message(visit.connection, cause) for cause in errors if cause.task_id in seen}
+    found = {cause: read_error_message(visit.connection, cause) for cause in errors if cause.task_id in seen}
+    return {cause: text for cause, (seq, text) in found.items() if not is_withheld(visit, cause.task_id, seq)}
