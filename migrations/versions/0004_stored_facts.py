@@ -502,7 +502,7 @@ SEARCHED_AS = rf"""CASE WHEN NOT ({IS_SEARCHED}) THEN NULL
     WHEN octet_length({SHOWN}) > 256 OR strpos({SHOWN}, '\u') > 0 THEN 'listed'
     WHEN masked IS NULL THEN 'content' ELSE 'masked' END"""
 DIGIT_PAIRS = rf"""CASE WHEN length({SHOWN}) > 256 OR instr({SHOWN}, '\u') THEN -1
-    ELSE {" | ".join(f"((instr({SHOWN}, '{pair:02}') > 0) << {pair % 63})" for pair in range(100))} END"""
+    ELSE {" | ".join(f"(({SHOWN} GLOB '*{pair:02}*') << {pair % 63})" for pair in range(100))} END"""
 
 
 def page_indexes():
