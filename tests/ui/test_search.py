@@ -54,6 +54,7 @@ def run(rig, engine, id, *replies, input="Hello", **options):
     return engine.run("clerk", input, id=id, **options)
 
 
+@pytest.mark.slow
 def test_each_part_of_a_task_is_found(rig):
     engine = rig.engine(ship, refund)
     run(rig, engine, "asked", input="Where is order A-1042?", context={"user": "u-77"}, metadata={"ticket": 90210})

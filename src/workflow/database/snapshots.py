@@ -34,6 +34,20 @@ def snapshot(engine: Engine) -> Iterator[Connection]:
         yield connection
 
 
+@contextmanager
+def without_jit(connection: Connection) -> Iterator[None]:
+    """For a read outside any transaction, which Postgres would take a second to compile and far less to run.
+
+    The setting lasts for one transaction, since behind a pooler the session is not ours.
+    """
+    is_needed = connection.dialect.name != "sqlite" and connection.connection.autocommit
+    if is_needed:
+        connection.exec_driver_sql("BEGIN; SET LOCAL jit = off")
+    yield
+    if is_needed:  # after an error, the pool rolls it back
+        connection.exec_driver_sql("COMMIT")
+
+
 def streamed(connection: Connection, query: Executable) -> Iterator[tuple[Any, ...]]:
     """A query's rows as plain tuples, fetched a few at a time."""
     result = connection.execute(query, execution_options={"yield_per": ROWS_AT_ONCE})

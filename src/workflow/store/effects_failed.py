@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Boolean, ColumnElement, Connection, bindparam, column, func, literal_column, select, table, text
 
 from workflow.common.paging import in_pages
+from workflow.database.snapshots import without_jit
 from workflow.loop.task import FailedEffect
 
 _PAGE = 200
@@ -70,6 +71,6 @@ def read_effects_failed(connection: Connection, task_ids: Sequence[str]) -> dict
 
 def count_effects_failed(connection: Connection, conditions_on: _ConditionsOn) -> int:
     """`conditions_on` is that of the `TaskQuery` whose tasks count."""
-    return connection.execute(
-        select(func.count()).select_from(_VIEW).where(*conditions_on(_VIEW.c.task_id))
-    ).scalar_one()
+    counted = select(func.count()).select_from(_VIEW).where(*conditions_on(_VIEW.c.task_id))
+    with without_jit(connection):
+        return connection.execute(counted).scalar_one()
