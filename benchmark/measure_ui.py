@@ -39,6 +39,7 @@ def pages(url):
         first(f"s.{name}", is_refund) for name in ("task_id", "operation_id", "call_id", "content")
     )
     order, month = key.strip('"'), (datetime.now(UTC) - timedelta(days=shop_log.DAYS)).date()
+    blocked = first("t.id", is_blocked := "t.status = 'blocked'")
     batch, thread = shop_log.LARGE_BATCH, shop_log.LONG_THREAD
     return {
         "Overview": "/",
@@ -64,7 +65,8 @@ def pages(url):
         "Inbox": "/inbox",
         "Inbox, far back": "/inbox?after=500",
         "Task": f"/tasks/{task}",
-        "Task that needs a person": f"/tasks/{first('t.id', 't.finished_at IS NULL AND t.last_seq > 1')}",
+        "Task that needs a person": f"/tasks/{blocked}",
+        "Decision": f"/decide?task={blocked}&seq={first('t.last_seq', is_blocked)}",
         "Task at the end of a long thread": f"/tasks/{thread}-{shop_log.THREAD_MESSAGES - 1}",
         "Thread": f"/thread?name={thread}&tenant=acme",
         "Operation": f"/operations/{operation}",
@@ -75,6 +77,7 @@ def pages(url):
         "Tools, 7 days": "/tools",
         "Tools, 30 days": f"/tools?since={month}",
         "Caps": "/caps",
+        "Metrics": "/metrics",
     }
 
 

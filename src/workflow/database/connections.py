@@ -23,6 +23,8 @@ T = TypeVar("T")
 URL_VARIABLE = "WORKFLOW_DATABASE_URL"
 DEFAULT_URL = "sqlite:///workflow.db"
 READ_CONNECTIONS = 3
+# Room for the rows and the index of 100,000 tasks, which one page reads several times over.
+_PAGE_CACHE_KB = 32_000
 
 
 class Database:
@@ -92,7 +94,11 @@ class Database:
     @cached_property
     def page_engine(self) -> Engine:
         """An engine for the page's snapshots. It keeps no connection, only the statements that it has compiled."""
-        return self.engine(poolclass=NullPool, **({} if self.is_sqlite else {"isolation_level": "REPEATABLE READ"}))
+        if not self.is_sqlite:
+            return self.engine(poolclass=NullPool, isolation_level="REPEATABLE READ")
+        engine = self.engine(poolclass=NullPool)
+        event.listen(engine, "connect", lambda raw, _: raw.execute(f"PRAGMA cache_size=-{_PAGE_CACHE_KB}"))
+        return engine
 
     def writing_engine(self, **options: Any) -> Engine:
         """An engine with one connection, for writes. Connect to it, and run each transaction, inside `write_turn`."""
