@@ -154,6 +154,21 @@ def test_an_open_card_never_turns_into_the_next_call(office, visit):
     assert office.paid == [("a", 500)]
 
 
+def test_a_card_with_no_buttons_does_not_move_those_below_it(office, browser):
+    for id in "abc":
+        office.awaiting(id)
+    site = office.desk(may=lambda user, action, task: action == "view" or task.id != "a")
+    with browser.new_context(has_touch=True) as context:
+        page = context.new_page()
+        page.goto(f"{site.url}/inbox")
+        button = page.get_by_role("button", name="Approve").first
+        place = button.bounding_box()
+        office.engine.deny("a", by="bo")
+        expect(page).to_have_title("(2) Inbox · workflow")
+        assert button.bounding_box() == place
+        expect(page.locator("#stale")).to_contain_text("Reload the page")
+
+
 def test_an_empty_inbox_fills_by_itself(office, visit):
     page = visit("/inbox")
     office.awaiting("t")

@@ -84,8 +84,10 @@ function isPointing() {
 
 // Cards with buttons never change or move by themselves, so that a person decides on what they have read.
 function haveNeedsChanged(page) {
-  const formsOf = (root) => [...root.querySelectorAll("#needs form")].map((form) => `${form.id} `).join("");
-  return !formsOf(page).startsWith(formsOf(main));
+  const [shown, fresh] = [main, page].map((root) => [...root.querySelectorAll("#needs :is(.need, form)")]);
+  // A card with no buttons moves those below it too.
+  const last = shown.findLastIndex((each) => each.matches("form"));
+  return shown.some((each, place) => place <= last && each.id !== fresh[place]?.id);
 }
 
 async function refresh() {
