@@ -77,6 +77,13 @@ def test_an_edit_changes_what_was_typed_and_leaves_what_is_hidden(site, engine, 
         assert IBAN not in page.body and PIN not in page.body
 
 
+def test_an_edit_keeps_the_characters_that_the_page_spells_out(site, engine, sent):
+    form = site.get("/inbox").forms[0]
+    site.post(form, "approve", **{"value-2": form.fields["value-2"].replace("First", "Last")})
+    engine.resume()
+    assert sent == [ASKED | {"note": NOTE.replace("First", "Last")}]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
@@ -85,7 +92,7 @@ def test_an_edit_changes_what_was_typed_and_leaves_what_is_hidden(site, engine, 
         ("value-1", "1.000", "could mean a fraction or thousands"),
         ("value-4", "a, b", "tags is not JSON"),
         ("value-6", PIN, "cannot be changed"),
-        ("value-2", "***", "only stands for a value"),
+        ("value-2", '"***"', "only stands for a value"),
     ],
 )
 def test_a_bad_edit_comes_back_as_it_was_typed(site, engine, name, text, cause):

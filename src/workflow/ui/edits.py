@@ -59,14 +59,19 @@ def _fields(value: Any, shown: Any, name: str, path: tuple[str | int, ...]) -> I
         yield Field(name, path, "locked", _text(shown))
 
 
+def _is_text(value: Any) -> bool:
+    """A string with characters that a page spells out is edited as JSON, in which their spelling stands for them."""
+    return isinstance(value, str) and visible(value) == value
+
+
 def _kind(value: Any) -> Kind:
-    if isinstance(value, str):
+    if _is_text(value):
         return "lines" if "\n" in value or len(value) > 80 else "text"
     return "flag" if isinstance(value, bool) else "number" if isinstance(value, int | float) else "json"
 
 
 def _text(value: Any) -> str:
-    return str(visible(value if isinstance(value, str) else spaced(dumps(value))))
+    return str(visible(value if _is_text(value) else spaced(dumps(value))))
 
 
 def has_edits(fields: Sequence[Field], typed: Typed) -> bool:
