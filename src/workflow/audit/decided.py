@@ -1,5 +1,6 @@
 """The decisions that were made after a person was shown something, and who made them."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
@@ -34,13 +35,17 @@ def decided_since(
     connection: Connection, log: Log, seq: int, operation_id: str | None, event_id: int | None
 ) -> list[Decided]:
     """What was decided about a task after its step `seq`, and about it or the operation after the event `event_id`."""
-    found = []
-    for before, step in zip(log.step_rows[seq - 1 :], log.step_rows[seq:], strict=False):
+    found, steps = [], [] if log.row.prune_id else log.step_rows[seq - 1 :]  # a pruned task's name nobody
+    for before, step in pairwise(steps):
         if step.kind == Kind.DECISION:
             edited = before.masked or before.content if before.kind == Kind.CALL_EDITED else None
             found.append(Decided(step.at, step.actor, step.name or "", None, step.message, edited))
-    shown_at = next((step.at for step in log.step_rows if step.seq == seq), 0)
-    is_later = events.c.at >= shown_at if event_id is None else events.c.id > event_id
+    if event_id is not None:
+        is_later = events.c.id > event_id
+    elif operation_id and steps and steps[0].attempt:  # a worker's clock may be behind that of whoever decided
+        is_later = events.c.attempt >= steps[0].attempt
+    else:
+        is_later = events.c.at >= (steps[0].at if steps else 0)
     return sorted([*found, *_events(connection, _concerns(log.row.id, operation_id) & is_later)], key=_time)[:_MOST]
 
 

@@ -1,4 +1,4 @@
-"""The calls that a person is to compare a blocked one with.
+"""The calls behind operations, such as those that a person is to compare a blocked call with.
 
 They are read when they are shown. A copy in the blocked task would outlast the erasure of theirs.
 """
@@ -11,8 +11,10 @@ from sqlalchemy import Connection, column, select, table
 
 from workflow.common.text import Json
 from workflow.database.tables import operations
+from workflow.ledger.operation import SUCCEEDED
 
 _VIEW = table("workflow_audit_operations", column("operation_id"), column("final_arguments"))
+_undos = operations.alias("undos")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +26,16 @@ class EarlierCall:
     status: str  # the operation's
     at: datetime
     arguments: str | None  # masked JSON; None once erased
+    tool: str
+    undone: bool
+
+    @property
+    def standing(self) -> str:
+        return f"{self.status} (since undone)" if self.undone else self.status
 
     def __str__(self) -> str:
         where = f" in task {self.task_id}" if self.task_id else ""
-        return f"{self.arguments or '(erased)'} {self.status}{where} at {self.at:%Y-%m-%d %H:%M:%S} UTC"
+        return f"{self.arguments or '(erased)'} {self.standing}{where} at {self.at:%Y-%m-%d %H:%M:%S} UTC"
 
     def to_json(self) -> Json:
         return asdict(self) | {"at": self.at.isoformat()}
@@ -36,7 +44,8 @@ class EarlierCall:
 def read_earlier_calls(connection: Connection, operation_ids: Sequence[str]) -> list[EarlierCall]:
     """The calls of those of the operations that are stored, in the order given."""
     shown = select(_VIEW.c.final_arguments).where(_VIEW.c.operation_id == operations.c.id).scalar_subquery()
-    query = select(operations, shown.label("arguments")).where(operations.c.id.in_(operation_ids))
+    undo = select(_undos.c.status).where(_undos.c.id == operations.c.undo_id).scalar_subquery()
+    query = select(operations, shown.label("arguments"), undo.label("undo")).where(operations.c.id.in_(operation_ids))
     rows = {row.id: row for row in connection.execute(query).all()} if operation_ids else {}
     return [
         EarlierCall(
@@ -45,6 +54,8 @@ def read_earlier_calls(connection: Connection, operation_ids: Sequence[str]) -> 
             row.status,
             datetime.fromtimestamp(row.settled_at or row.started_at, UTC),
             row.arguments,
+            row.tool,
+            row.undo == SUCCEEDED,
         )
         for row in filter(None, map(rows.get, operation_ids))
     ]

@@ -10,13 +10,13 @@ from workflow.audit.earlier import EarlierCall, read_earlier_calls
 from workflow.audit.excerpts import read_trace
 from workflow.audit.stats import LAST_STEP
 from workflow.common.clock import Moment
-from workflow.common.codes import FINISHED, BlockReason, Status
+from workflow.common.codes import ASKS_IF_SAME, FINISHED, BlockReason, Status
 from workflow.database.tables import operations, steps, tasks
 from workflow.ledger.operation import UNKNOWN, Operation
 from workflow.ledger.storage import read_operation
 from workflow.log.steps import Blocked
 from workflow.loop.remedies import Need
-from workflow.loop.state import Call, State
+from workflow.loop.state import Call, Consent, State
 from workflow.loop.task import earlier_operations, need_of
 from workflow.store.query import IS_UNKNOWN, TaskQuery
 from workflow.store.tasks import Log
@@ -57,6 +57,8 @@ class NeedCard:
     until: float | None  # when the call is denied, if nobody has approved it
     trace: str | None  # of the exception that cut the attempt off
     earlier: Sequence[EarlierCall]  # those that the call may repeat
+    attempted: EarlierCall | None  # the call whose outcome is in question, if that is another than `call`
+    hosted: Sequence[Call]  # if the outcome of a request is in question, the approved calls that it let a server run
 
 
 def count_needs(connection: Connection, query: TaskQuery) -> dict[str, int]:
@@ -109,6 +111,9 @@ def read_card(connection: Connection, log: Log, state: State, left: str | None, 
         since, message, tool, until = row.finished_at, None, operation.tool, None
     call = state.calls.get(need.call_id or "")
     step = log.step_rows[(call.edit or call.step).seq - 1] if call else None
+    in_question = operation if need.attempt and need.reason not in ASKS_IF_SAME else None
+    # The call may be an undo of the one in question, or share its key and no other argument.
+    others = [in_question.id] if in_question and call and not in_question.belongs_to(row.id, call.call_id) else []
     return NeedCard(
         need=need,
         since=since,
@@ -121,4 +126,12 @@ def read_card(connection: Connection, log: Log, state: State, left: str | None, 
         until=until,
         trace=read_trace(connection, row.id, need.call_id, need.attempt) if need.attempt else None,
         earlier=read_earlier_calls(connection, earlier_operations(state)) if left is None else (),
+        attempted=next(iter(read_earlier_calls(connection, others)), None),
+        hosted=_approved_since_response(state) if in_question and not call else (),
     )
+
+
+def _approved_since_response(state: State) -> list[Call]:
+    since = state.responses[-1].seq if state.responses else 0
+    calls = state.calls.values()
+    return [call for call in calls if call.hosted and call.consent is Consent.APPROVED and call.step.seq > since]

@@ -59,8 +59,8 @@ def remedies(need: Need) -> list[Remedy]:
             on_task("if it is the same", "deny", *call),
         ],
         BlockReason.REPEAT: [
-            on_task("if that never landed" if need.attempt else "to do it again", "approve", *call),
-            on_task("if it did, or still may" if need.attempt else "if it is the same", "deny", *call),
+            on_task("if that never landed" if need.attempt else "to run it now", "approve", *call),
+            on_task("if it did, or still may" if need.attempt else "to run nothing", "deny", *call),
         ],
         BlockReason.TOOL_CHANGED: [on_task("once it is restored", "resume"), *for_good, give_up],
         BlockReason.UNREADABLE: [on_task("with a release that reads it", "resume"), give_up],

@@ -3,15 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import sha256
 from typing import NamedTuple
 
 from workflow.audit.decided import latest_event
+from workflow.audit.earlier import EarlierCall, read_earlier_calls
 from workflow.audit.needs import NeedCard, NeedKey, read_card
-from workflow.common.codes import ASKS_IF_SAME, FINISHED, BlockReason, Decision, Status, Verdict
+from workflow.audit.undone import read_undoings
+from workflow.common.codes import FINISHED, BlockReason, Decision, Status, Verdict
 from workflow.common.errors import Command, DecisionRefused, WorkflowError
 from workflow.features.restores.forgotten import objection_to_verdict
 from workflow.features.undo.decisions import UNDO, check_undo, undos_of
 from workflow.ledger import verdicts
+from workflow.ledger.operation import SUCCEEDED
 from workflow.loop.consent import Amendment
 from workflow.loop.remedies import Need, Remedy, remedies
 from workflow.loop.task import Task
@@ -26,24 +30,29 @@ from workflow.wiring import DECISIONS
 RESOLVE = "resolve"
 # For a task that takes steps by itself. Those cannot make its cancellation stale, or none would ever be made.
 MOVING = "moving"
+EFFECTS_SHOWN = 50
 VERDICTS = {"--applied": Verdict.APPLIED, "--not-applied": Verdict.NOT_APPLIED, "--failed": Verdict.FAILED}
 _LABELS: dict[str, str] = {
     Verdict.APPLIED: "It happened",
     Verdict.NOT_APPLIED: "It did not happen: try again",
     Verdict.FAILED: "It did not happen: give up",
 }
-_LOOK = "First look for this operation, or for its arguments, in the system that the tool acts on. "
+_LOOK = "First look for this operation, or for the call below, in the system that the tool acts on. "
 _WARNINGS: dict[str, str] = {
-    Verdict.APPLIED: _LOOK + "The task will report it as done, whether or not it is there.",
+    Verdict.APPLIED: _LOOK + "From now on it counts as done, whether or not it is there.",
     Verdict.NOT_APPLIED: _LOOK + "If it is there, this does it a second time.",
     Verdict.FAILED: _LOOK + "If it is there, this lets a later call do it a second time.",
-    Decision.CANCEL: "This stops the task and its children for good. What they have already done stays done.",
-    UNDO: "This runs the undo of each side effect of the task, the newest first. It cannot be retried afterwards.",
+    Decision.CANCEL: "This stops the task and its children for good. What they did stays done, unless it is undone.",
+    UNDO: "This runs the undo of each side effect below, the newest first. One that has no undo stays, and so does one "
+    "that another task counts on. The task cannot be retried afterwards.",
 }
-_SAME_WARNING = (
-    "First compare this call with the earlier one below, and look for that one in the system that the tool acts on. "
-    "If the two are the same, this does it a second time."
-)
+_COMPARE = "First compare this call with the earlier one below, and look for that one in the system that it acts on. "
+_APPROVAL_WARNINGS = {
+    BlockReason.LOOKALIKE: _COMPARE + "If the two are the same, this does it a second time.",
+    # The question differs with the block's message, and may be about an undo.
+    BlockReason.REPEAT: _COMPARE + "Read why you are asked, beneath them. This runs the call, even if that does "
+    "something a second time, or undoes what is still needed.",
+}
 _RETRY_WARNINGS = {
     BlockReason.FORKED: "First read the task's timeline, and look for its calls in the systems that its tools act on. "
     "A retry can do again what the task did in the other log.",
@@ -71,6 +80,14 @@ class Mark(NamedTuple):
     undos: int
 
 
+class Effects(NamedTuple):
+    """The side effects that an undo would be about: those that a task or its children made or were given."""
+
+    first: list[EarlierCall]
+    total: int
+    digest: str
+
+
 @dataclass(slots=True)
 class Case:
     """A need, or else a task as a whole, with what can be decided about it."""
@@ -90,15 +107,10 @@ class Case:
     @property
     def submission(self) -> str:
         """Its first step's content, masked."""
-        return self._shown(1)
+        return self.shown(1)
 
-    @property
-    def effects(self) -> list[tuple[str, str]]:
-        """The tool and the masked arguments of each call that has attempted a side effect."""
-        calls = (call for call in self.task.state.calls.values() if call.operation_id and call.attempt)
-        return [(call.tool, self._shown((call.edit or call.step).seq)) for call in calls]
-
-    def _shown(self, seq: int) -> str:
+    def shown(self, seq: int) -> str:
+        """A step's content, masked."""
         step = self.log.step_rows[seq - 1]
         return step.masked or step.content or ""
 
@@ -150,6 +162,14 @@ def task_case(visit: Visit, id: str) -> Case:
     return case
 
 
+def effects_of(visit: Visit, case: Case) -> Effects:
+    """Without those that have failed or been undone."""
+    effects = read_undoings(visit.connection, [case.log.row])[case.task.id].effects
+    ids = sorted({each.id for each in effects if each.undo_status != SUCCEEDED})
+    first = sorted(read_earlier_calls(visit.connection, ids[:EFFECTS_SHOWN]), key=lambda call: call.at, reverse=True)
+    return Effects(first, len(ids), sha256("".join(ids).encode()).hexdigest())
+
+
 def _case(visit: Visit, id: str, card: NeedCard | None, operation_id: str | None, attempt: int, undos: int) -> Case:
     log, task = visit.log(id)
     at = f"{visit.epoch}-{log.step_rows[-1].at!r}" if task.status in (*FINISHED, Status.BLOCKED) else MOVING
@@ -178,8 +198,8 @@ def _offer(visit: Visit, case: Case, way: Remedy, to_copy: Remedy) -> None:
 
 
 def _warning(key: str, need: Need | None) -> str | None:
-    if need and key == Decision.APPROVE and need.reason in ASKS_IF_SAME:
-        return _SAME_WARNING
+    if need and key == Decision.APPROVE:
+        return _APPROVAL_WARNINGS.get(need.reason)
     if need and key == Decision.RETRY:
         is_in_doubt = need.reason is BlockReason.OUTCOME_UNKNOWN and need.attempt == 0
         return _DOUBT_WARNING if is_in_doubt else _RETRY_WARNINGS.get(need.reason)

@@ -13,27 +13,26 @@ from starlette.responses import Response
 
 from workflow.audit.decided import Decided, decided_since
 from workflow.audit.needs import NeedKey
-from workflow.common.codes import FINISHED, Decision, Verdict
+from workflow.common.codes import FINISHED, BlockReason, Decision, Verdict
 from workflow.common.errors import DecisionRefused, InputError
 from workflow.common.text import loads
 from workflow.engine.operator import Terms
 from workflow.engine.pinned import PinnedOperator
 from workflow.features.undo.decisions import UNDO, undos_of
-from workflow.ui.choices import MOVING, VERDICTS, Case, Mark, cause_of, need_case, task_case
+from workflow.ui.choices import MOVING, VERDICTS, Case, Choice, Mark, cause_of, effects_of, need_case, task_case
 from workflow.ui.edits import edited, fields_of, has_edits
 from workflow.ui.forms import Typed, reason_in
 from workflow.ui.rendering import redirect
 from workflow.ui.visit import Asking, Visit
 
 _Apply = Callable[[PinnedOperator], object]
+_TAKE_VERDICTS = (BlockReason.OUTCOME_UNKNOWN, BlockReason.TOOL_CHANGED)
 
 
 def page(visit: Visit) -> Response:
     """The form, while it is still to be decided, and after that who decided what."""
     case = _shown_case(visit)
-    if case and case.card and not _decided(visit):
-        return visit.render("decide", case=case, asked=None, typed={}, fault=None)
-    return _outcome(visit, 200)
+    return _form(visit, case, None, {}) if case and not _decided(visit) else _outcome(visit, 200)
 
 
 def decide(asking: Asking, typed: Typed) -> Response:
@@ -69,7 +68,7 @@ def _prepared(visit: Visit, typed: Typed) -> Response | tuple[Case, _Apply]:
     if (choice := case.choices.get(key)) is None:
         raise InputError("That is not a choice for this task. Open the task, and use one of its buttons.")
     if choice.warning and typed.get("confirmed") != key:
-        return visit.render("decide", case=case, asked=choice, typed=typed, fault=None)
+        return _form(visit, case, choice, typed)
     try:
         return case, _decision(visit, case, key, typed)
     except InputError as error:
@@ -91,6 +90,8 @@ def _decision(visit: Visit, case: Case, key: str, typed: Typed) -> _Apply:
     elif key == Decision.CANCEL and typed.get(UNDO):
         if not case.may_undo_too:
             raise HTTPException(403, "You may not undo this task. Ask whoever runs this site who may.")
+        if typed.get("effects") != effects_of(visit, case).digest:
+            raise InputError("Its side effects have changed since you were asked. Read them again.")
         terms["undo"] = True
     elif (
         key == Decision.APPROVE and card and card.call and has_edits(fields_of(card.call.values, card.arguments), typed)
@@ -132,8 +133,8 @@ def _shown_case(visit: Visit) -> Case | None:
 def _decided(visit: Visit) -> list[Decided]:
     log, seq = visit.log(visit.required("task"))[0], visit.number("seq")
     if visit.name("at") is None:
-        operation_id = next((step.operation_id for step in log.step_rows if step.seq == seq), None)
-        return decided_since(visit.connection, log, seq, operation_id, None)
+        blocks = (step for step in log.step_rows if step.seq == seq and step.code in _TAKE_VERDICTS)
+        return decided_since(visit.connection, log, seq, next((step.operation_id for step in blocks), None), None)
     # The address is anyone's to write, and must not bring up another task's operation.
     named = visit.name("operation")
     operation_id = named if any(step.operation_id == named for step in log.step_rows) else None
@@ -145,8 +146,14 @@ def _refused(visit: Visit, typed: Typed, fault: str, status: int = 409) -> Respo
     if (case := _shown_case(visit)) is None or _decided(visit):
         return _outcome(visit, 409)
     choice = case.choices.get(typed.get("choice", ""))
-    asked = choice if choice and choice.warning else None
-    return visit.render("decide", status, case=case, asked=asked, typed=typed, fault=fault)
+    return _form(visit, case, choice if choice and choice.warning else None, typed, fault, status)
+
+
+def _form(
+    visit: Visit, case: Case, asked: Choice | None, typed: Typed, fault: str | None = None, status: int = 200
+) -> Response:
+    effects = effects_of(visit, case) if asked and asked.key in (Decision.CANCEL, UNDO) else None
+    return visit.render("decide", status, case=case, asked=asked, effects=effects, typed=typed, fault=fault)
 
 
 def _outcome(visit: Visit, status: int) -> Response:

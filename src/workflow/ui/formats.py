@@ -25,6 +25,9 @@ _PREVIEWED = re.compile(
 _FRAME = re.compile(r'  File ".*", line \d')
 # An exception group is drawn in a frame.
 _GROUP_MARGIN, _GROUP_RULE = re.compile(r"^ +\| "), re.compile(r" +\+[-+ ]")
+# A string's first characters, with no escape cut in two.
+_STRING_START = re.compile(rf"(?:\\u.{{4}}|\\.|.){{0,{EXCERPT_CHARS}}}", re.DOTALL)
+_MAX_ARGUMENTS_CHARS = 10 * EXCERPT_CHARS
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
@@ -69,10 +72,20 @@ def brief(json_text: str, *, is_cut: bool = False) -> Markup:
     return Markup().join(shown) + "…" * (is_cut or len(json_text) > PREVIEW_CHARS)
 
 
+def shortened(json_text: str) -> str:
+    """JSON in which each long string is cut by itself, so that a long note cannot hide the amount after it."""
+
+    def cut(found: re.Match[str]) -> str:
+        start = next(_STRING_START.finditer(found[2]))[0]
+        return found[0] if start == found[2] else f'"{start}…"'
+
+    return _STRING_BODY.sub(cut, json_text)[:_MAX_ARGUMENTS_CHARS]
+
+
 def named_values(json_text: str) -> list[tuple[str, str]]:
-    """The entries of a short JSON object, with text as it is. Empty for anything else. A number keeps its digits."""
+    """The entries of a JSON object, with text as it is. Empty for anything else. A number keeps its digits."""
     with suppress(ValueError, RecursionError):
-        value = json.loads(json_text, parse_float=Decimal) if len(json_text) <= EXCERPT_CHARS else None
+        value = json.loads(json_text, parse_float=Decimal)
         if isinstance(value, dict):
             return [(name, _as_text(each)) for name, each in value.items()]
     return []

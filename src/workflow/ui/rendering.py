@@ -32,7 +32,15 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _FILTERS: list[Any] = [formats.spaced, formats.preview, formats.number, formats.duration, formats.moment, dumps]
-_FILTERS += [formats.isolated, formats.brief, formats.raised, formats.named_values, dollars, blanks_in]
+_FILTERS += [
+    formats.isolated,
+    formats.brief,
+    formats.raised,
+    formats.named_values,
+    formats.shortened,
+    dollars,
+    blanks_in,
+]
 _TEMPLATES.filters |= {each.__name__: each for each in _FILTERS}
 _TEMPLATES.globals.update(PREVIEW=PREVIEW_CHARS, EXCERPT=EXCERPT_CHARS)
 
