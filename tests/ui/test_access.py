@@ -43,6 +43,41 @@ def test_there_is_no_desk_without_a_user(sqlite_url):
             desk(sqlite_url, **options)
 
 
+@pytest.mark.parametrize("name", ["user", "may", "scope"])
+def test_a_function_with_other_parameters_is_refused_at_once(sqlite_url, name):
+    with pytest.raises(DefinitionError, match=rf"must be a function such as {name}\("):
+        desk(sqlite_url, **{"user": signed_in, name: lambda one, two: True})
+
+
+@pytest.mark.parametrize("name", ["user", "may", "scope"])
+def test_a_function_that_raises_is_named_and_its_message_goes_only_to_the_servers_log(office, caplog, name):
+    async def faulty(*given):
+        return given[-1] is None or {}["hunter2"]
+
+    office.awaiting("t")
+    form = office.desk().get("/inbox").forms[0]
+    with hosting(desk(office.rig.url, **{"user": signed_in, name: faulty})) as site:
+        replies = [site.ask("/"), site.ask("/tasks/t"), site.post(form, "approve")]
+    for reply in replies:
+        assert reply.status == 500 and f"{name}= raised KeyError" in reply.section("trouble")
+        assert "hunter2" not in reply.body and "order-t" not in reply.body
+    assert "KeyError: 'hunter2'" in caplog.text and not office.decisions()
+
+
+def test_a_decision_is_not_said_to_have_changed_nothing_if_may_raises_after_it(office):
+    office.awaiting("t")
+    site = office.desk(may=lambda user, action, task: not task or task.blocked.reason == "approval")
+    reply = site.post(site.get("/inbox").forms[0], "approve")
+    assert office.decisions() == [("approve", "ana")] and "may or may not" in reply.section("trouble")
+
+
+def test_a_fault_of_the_log_that_a_tenants_staff_are_not_told_is_in_the_servers_log(tmp_path, caplog):
+    with hosting(desk(f"sqlite:///{tmp_path}/none.db", user=signed_in, scope=lambda user: {"tenant": "a"})) as site:
+        reply = site.ask("/")
+    assert reply.status == 503 and "none.db" not in reply.body and "server's log" in reply.section("trouble")
+    assert "There is no log in" in caplog.text and "workflow db upgrade" in caplog.text
+
+
 def test_nobody_who_is_not_signed_in_sees_or_decides_anything(office):
     operation = office.unknown("t").blocked.operation_id
     form = office.desk().get("/inbox").forms[0]
@@ -160,7 +195,9 @@ def test_an_earlier_call_in_a_hidden_task_is_not_shown(office):
         (None, 403),
         ({"tenant": None}, 403),
         ({"status": []}, 403),
-        ({"tenant": ""}, 500),
+        ({"status": iter([])}, 403),
+        ({"tenant": ""}, 403),
+        ({"tenant": 7}, 500),
         ({"shop": "a"}, 500),
         ("a", 500),
     ],

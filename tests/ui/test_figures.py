@@ -267,6 +267,15 @@ def test_the_download_has_every_match_that_may_be_seen_masked_and_inert(rig, mon
     assert (found[2]["submitted_by"], found[2]["created_at"]) == ("'@bo", "2031-03-10 12:00:00")
 
 
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_no_formula_starts_where_a_spreadsheet_splits_the_download_otherwise(rig, separator):
+    rig.engine().run("clerk", turns(refuse('a;=1+1; @b\n=2+2\t-3+3;"=4+4"')), id="t;=5+5", tenant="acme")
+    with desk(rig) as site:
+        lines = csv.reader(io.StringIO(site.get("/tasks.csv").body, newline=""), delimiter=separator)
+    cells = [cell.strip() for line in lines for cell in line]
+    assert "2+2" in "".join(cells) and [cell for cell in cells if cell.startswith(tuple("=+-@"))] == []
+
+
 SCOPES = {
     "tenant": {"tenant": "acme"},
     "agent": {"agent": "clerk"},

@@ -1,5 +1,6 @@
 """The desk's routes. Each request comes from a known user, and reads one snapshot of the log."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from weakref import finalize
 
@@ -22,6 +23,8 @@ from workflow.ui.pages import batches, caps, costs, download, finding, inbox, op
 from workflow.ui.rendering import HEADERS, render
 from workflow.ui.visit import Asking, Visit
 from workflow.wiring import store_at
+
+logger = logging.getLogger("workflow")
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -125,7 +128,11 @@ class _Site:
         else:
             status, message = next(code for kind, code in _STATUSES.items() if isinstance(error, kind)), str(error)
         if isinstance(error, DatabaseError) and not (viewer and viewer.scope == EVERY_TASK):  # it names the database
-            message = "The database does not answer as it should. Try again, or tell whoever runs this site."
+            logger.warning("The desk cannot use its log. %s", message)
+            message = (
+                "The database does not answer as it should. "
+                "Try again, or tell whoever runs this site, who will find the cause in the web server's log."
+            )
         values = {"status": status, "message": message, "is_form": request.method == "POST"}
         response = render(request, "problem", status, visit=None, now=self._store.clock.now(), **values)
         # The host's `user` may have raised it, to ask for a password or to send the browser to its login.

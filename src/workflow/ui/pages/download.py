@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from io import StringIO
 
@@ -23,6 +24,8 @@ from workflow.ui.visit import Asking, Visit
 TASKS_AT_ONCE = 200
 _STORED = ("status", "code", "agent", "tenant", "batch", "thread", "submitted_by", "tool_errors")
 _COLUMNS = ("task_id", *_STORED, "effects_failed", "undone", "cost", "created_at", "finished_at", "detail")
+# Where a spreadsheet splits at semicolons or tabs, as in much of Europe, a cell can start inside one of these.
+_FORMULA_INSIDE = re.compile(r'(?<=[;\t\n])(?=[\s"\ufeff\u200b]*[=+\-@＝＋－＠])')
 
 
 def page(visit: Visit) -> Response:
@@ -64,5 +67,5 @@ def _detail(row: AnyRow) -> str:
 
 def _lines(rows: Iterable[Iterable[object]]) -> bytes:
     text = StringIO()
-    csv.writer(text).writerows(map(csv_cell, row) for row in rows)
+    csv.writer(text).writerows([_FORMULA_INSIDE.sub("'", csv_cell(cell)) for cell in row] for row in rows)
     return text.getvalue().encode()
