@@ -173,9 +173,10 @@ def fill(url, tasks):
     _run_originals(url, seconds)
     _multiply(url, rounds - 1, seconds)
     if not url.startswith("sqlite"):
-        with connect(url) as connection:  # as autovacuum would have
+        with connect(url) as connection:  # upkeep that would otherwise start during the timing
             connection.connection.dbapi_connection.autocommit = True
             connection.exec_driver_sql("VACUUM ANALYZE")
+            connection.exec_driver_sql("CHECKPOINT")
 
 
 def size(url):

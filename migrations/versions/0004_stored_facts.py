@@ -512,9 +512,9 @@ def page_indexes():
         "workflow_steps_billed": f"workflow_steps (at, task_id, cost, seq) WHERE {is_billed}",
         "workflow_steps_outputs": f"workflow_steps (at, name, task_id) WHERE {is_output} AND seq > 0",
         "workflow_steps_errors": f"workflow_steps (task_id, code, name, at) WHERE {is_output} AND status = 'error'",
+        "workflow_operations_unknown": "workflow_operations (task_id) WHERE status = 'unknown'",
     }
     if is_sqlite():
-        found["workflow_operations_unknown"] = "workflow_operations (task_id) WHERE status = 'unknown'"
         return found | {"workflow_steps_digits": f"workflow_steps (at, ({DIGIT_PAIRS})) WHERE {IS_SEARCHED}"}
     # A key's value can outlive its row in an inner page, which an included value never gets to.
     for name, held in ("content", "INCLUDE (content)"), ("masked", "INCLUDE (masked)"), ("listed", ""):

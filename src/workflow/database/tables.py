@@ -132,8 +132,7 @@ operations = Table(
     *_optional(reference=Text, reference_likeness=BigInteger, reference_fields=Text),
     Index("workflow_operations_reference", "tool", "reference_fields", "reference_likeness"),
     _partial_index("workflow_operations_undone", "undo_id"),
-    # On Postgres, an index that names the status would have each change of status write to every index.
-    _partial_index("workflow_operations_unknown", "task_id", where="status = 'unknown'", info={"only": "sqlite"}),
+    _partial_index("workflow_operations_unknown", "task_id", where="status = 'unknown'"),
     _partial_index("workflow_operations_changed", "watched", where="watched = 2"),
     Index("workflow_operations_likeness", "tool", "key_likeness", "tenant_likeness"),
     Index("workflow_operations_plain_likeness", "tool", "plain_likeness", "tenant_likeness"),
