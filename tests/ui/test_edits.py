@@ -1,12 +1,14 @@
 """The form in which an approver changes a call's arguments."""
 
+from decimal import Decimal
+
 import pytest
 from pydantic import BaseModel
 
 from tests.support.rig import turns
 from tests.ui.serving import anything, serving
-from workflow import tool
-from workflow.testing import call
+from workflow import Blocked, DecisionRefused, Ledger, tool
+from workflow.testing import call, raw_call
 
 IBAN, PIN = "DE89370400440532013000", "pin-7391"
 NOTE = "\nFirst line\r\n\u202esecond, to " + "x" * 90
@@ -119,3 +121,61 @@ def test_an_edit_needs_its_own_right(rig, site, engine, sent):
         assert limited.post(full, "approve").heading == "Approved by ana"
     engine.resume()
     assert sent == [ASKED]
+
+
+def test_a_ledgers_call_cannot_be_edited_since_its_caller_would_not_know(office):
+    asked = {"order_id": "a", "cents": 500}
+    with Ledger(office.tools, office.rig.url, clock=office.rig.clock) as ledger:
+        with pytest.raises(Blocked):
+            ledger.call(office.tools[0], asked, id="t")
+        with pytest.raises(DecisionRefused, match="its caller would go on"):
+            office.engine.approve("t", arguments={"order_id": "b"})
+        site = office.desk()
+        (form,) = site.get("/inbox").forms
+        assert set(form.fields) == {"reason", "message"}
+        site.post(form, "approve")
+        ledger.call(office.tools[0], asked, id="t")
+    assert office.paid == [("a", 500)]
+
+
+def test_the_engines_undo_cannot_be_edited_into_that_of_something_else(rig):
+    returned = []
+
+    @tool(key="order_id")
+    def refund(order_id: str) -> None: ...
+
+    @tool(undoes=refund, approval=True)
+    def take_back(order_id: str) -> None:
+        returned.append(order_id)
+
+    engine = rig.engine(refund, take_back)
+    engine.run("clerk", turns(call("refund", order_id="a")), id="t")
+    undo = engine.wait(engine.undo("t").id)
+    with serving(rig.url, may=anything, clock=rig.clock) as site:
+        (form,) = site.get("/inbox").forms
+        refused = site.post(form, "approve", **{"value-0": "b"})
+        engine.resume()
+        assert (refused.status, returned, site.get("/tasks/t").heading) == (403, [], "t completed being undone")
+        site.post(form, "approve")
+    assert (engine.wait(undo.id).status, returned) == ("completed", ["a"])
+
+
+def test_an_edit_rounds_no_number(rig):
+    sent = []
+
+    @tool(approval=True, scope="call")
+    def pay(coins: Decimal, memo: str) -> None:
+        sent.append(str(coins))
+
+    engine = rig.engine(pay)
+    for id, coins in (("long", "1.123456789012345678"), ("short", "1200.0")):
+        engine.run("clerk", turns(raw_call("pay", f'{{"coins": {coins}, "memo": "x"}}')), id=id)
+    with pytest.raises(DecisionRefused, match="more digits"):
+        engine.approve("long", arguments={"memo": "y"})
+    with serving(rig.url, may=anything, clock=rig.clock) as site:
+        long, short = (site.get(f"/tasks/{id}").forms[0] for id in ("long", "short"))
+        for typed, cause in (("1.123456789012345678", "more digits"), ("1.000", "fraction or thousands")):
+            assert cause in site.post(short, "approve", **{"value-0": typed}).section("needs")
+        site.post(long, "approve")
+    engine.resume()
+    assert sent == ["1.123456789012345678"]

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
 Json = dict[str, Any]
@@ -67,6 +68,11 @@ def loads(text: str) -> Any:
         return _decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def keeps_its_digits(text: str) -> bool:
+    """Whether each number in valid JSON has the same value once it is parsed and written again."""
+    return bool(json.loads(text, parse_float=Decimal) == json.loads(_encode(loads(text)), parse_float=Decimal))
 
 
 def too_deep(value: object, text: str) -> bool:

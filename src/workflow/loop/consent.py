@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from workflow.common.clock import Moment
-from workflow.common.codes import BlockReason, CallError, Decision
+from workflow.common.codes import BlockReason, CallError, Decision, Role
 from workflow.common.errors import Command, DecisionRefused
-from workflow.common.text import MASK, dumps
+from workflow.common.text import MASK, dumps, keeps_its_digits
 from workflow.ledger.operation import (
     FAILED,
     Operation,
@@ -72,10 +72,9 @@ def steps_of(state: State, decided: steps.Decided, amendment: Amendment, now: fl
         return [changed(decided, content=dumps({"told": amendment.message}))]
     if amendment.arguments is None or (edited := _edited(call, amendment.arguments)) == call.values:
         return [decided]
-    if state.runner:
+    if why := _why_not_to_edit(state, call):
         raise DecisionRefused(
-            f"The call {call.call_id} cannot be edited, since the {state.runner} would go on as if it had been made "
-            "as asked. Approve it as it is, or deny it."
+            f"The call {call.call_id} cannot be edited, since {why}. Approve it as it is, or deny it."
         )
     asked = call.step.value()
     changes = {name: value for name, value in edited.items() if name not in asked or asked[name] != value}
@@ -83,6 +82,16 @@ def steps_of(state: State, decided: steps.Decided, amendment: Amendment, now: fl
     edit = steps.CallEdited(call_id=call.call_id, tool=call.tool, content=dumps(edited))
     # The operation that was planned is no longer the one that is approved.
     return [edit, changed(decided, operation_id=None, content=dumps({"told": told}))]
+
+
+def _why_not_to_edit(state: State, call: Call) -> str | None:
+    """Only a model is told of an edit."""
+    if state.runner or state.role is Role.CALL:
+        who = f"the {state.runner}" if state.runner else "its caller"
+        return f"{who} would go on as if it had been made as asked"
+    if call.step.undoes:
+        return f"operation {call.step.undoes} would count as undone, whatever it did"
+    return None if keeps_its_digits(call.arguments) else "one of its numbers has more digits than an edit keeps"
 
 
 def _edited(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from workflow.common.errors import InputError
-from workflow.common.text import Json, dumps, loads
+from workflow.common.text import Json, dumps, keeps_its_digits, loads
 from workflow.ui.formats import spaced, visible
 from workflow.ui.forms import Typed
 
@@ -94,19 +94,22 @@ def edited(values: Json, fields: Sequence[Field], typed: Typed) -> Json:
             holder: Any = changes
             for part in field.path[:-1]:
                 holder = holder[part]
-            holder[field.path[-1]] = _parsed(field, text, holder[field.path[-1]])
+            holder[field.path[-1]] = _parsed(field, text)
     return changes
 
 
-def _parsed(field: Field, text: str, before: Any) -> Any:
+def _parsed(field: Field, text: str) -> Any:
     if field.kind in ("text", "lines"):
         return text
     if field.kind == "number" and not _NUMBER.fullmatch(text.strip()):
         raise InputError(f"{field.label} must be a number in digits, such as 1200 or 12.5, with no comma or unit.")
-    if isinstance(before, int) and _THOUSANDS.fullmatch(text.strip()):
+    if _THOUSANDS.fullmatch(text.strip()):
         raise InputError(f"{field.label} could mean a fraction or thousands. Leave out the point, or add a last 0.")
     try:
-        return loads(text)
+        value = loads(text)
     except ValueError as error:
         cause = getattr(error, "msg", error)
         raise InputError(f'{field.label} is not JSON: {cause}. Write a value such as "a text", 5 or [1, 2].') from None
+    if not keeps_its_digits(text):
+        raise InputError(f"{field.label} has more digits than an edit keeps. Round it to 15.")
+    return value

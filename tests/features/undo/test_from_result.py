@@ -10,7 +10,7 @@ from tests.support.bookings import Hotel, give_up, started
 from tests.support.log import Log
 from tests.support.rig import BRIEF, LEASE, codes, data, turns
 from tests.support.waiting import eventually
-from workflow import Blocked, DefinitionError, Engine, Ledger, Pending, Tool, ToolError, tool
+from workflow import Blocked, DecisionRefused, DefinitionError, Engine, Ledger, Pending, Tool, ToolError, tool
 from workflow.testing import call
 
 BOOK, TRIP = call("book", trip="T"), {"trip": "T"}
@@ -83,8 +83,8 @@ def test_the_last_task_that_shares_a_booking_undoes_it_and_no_person_can_point_t
     assert engine.wait(engine.undo(first.id).id).answer["still_in_use"] == [first.calls[0].operation_id]
     undo = engine.wait(engine.undo(second.id).id)
     assert undo.blocked.arguments == {"booking_id": "B1"}
-    engine.approve(undo.id, arguments={"booking_id": "B9"})
-    assert "must be as in the result" in engine.wait(undo.id).blocked.message
+    with pytest.raises(DecisionRefused, match="would count as undone"):
+        engine.approve(undo.id, arguments={"booking_id": "B9"})
     engine.approve(undo.id, arguments={"booking_id": "B1"})
     assert (engine.wait(undo.id).status, hotel.log, engine.verify()) == ("completed", ["book B1", "cancel B1"], [])
 
