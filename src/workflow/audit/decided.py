@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, null, select
 
 from workflow.database.tables import events, named_batches, tasks
 from workflow.features.batches.named_batches import pauses_after
@@ -24,6 +24,7 @@ class Decided(NamedTuple):
     verdict: str | None
     reason: str | None
     edited: str | None = None  # the arguments that were approved, if the person changed them
+    task_id: str | None = None  # of an event, which may be another task's that has the same operation
 
 
 def latest_event(connection: Connection, task_id: str, operation_id: str | None) -> int:
@@ -83,7 +84,9 @@ def _concerns(task_id: str, operation_id: str | None) -> ColumnElement[bool]:
 
 
 def _events(connection: Connection, condition: ColumnElement[bool]) -> list[Decided]:
-    query = select(events.c.at, events.c.actor, events.c.action, events.c.status, events.c.message)
+    query = select(
+        events.c.at, events.c.actor, events.c.action, events.c.status, events.c.message, null(), events.c.task_id
+    )
     return [Decided(*row) for row in connection.execute(query.where(condition).order_by(events.c.id).limit(_MOST))]
 
 

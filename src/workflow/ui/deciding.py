@@ -13,12 +13,13 @@ from starlette.responses import Response
 
 from workflow.audit.decided import Decided, decided_since
 from workflow.audit.needs import NeedKey
-from workflow.common.codes import FINISHED, BlockReason, Decision, Verdict
+from workflow.common.codes import FINISHED, BlockReason, Decision, Role, Verdict
 from workflow.common.errors import DecisionRefused, InputError
 from workflow.common.text import loads
 from workflow.engine.operator import Terms
 from workflow.engine.pinned import PinnedOperator
 from workflow.features.undo.decisions import UNDO, undos_of
+from workflow.store.tasks import descendants
 from workflow.ui.choices import MOVING, VERDICTS, Case, Choice, Mark, cause_of, effects_of, need_case, task_case
 from workflow.ui.edits import edited, fields_of, has_edits
 from workflow.ui.forms import Typed, reason_in
@@ -67,12 +68,30 @@ def _prepared(visit: Visit, typed: Typed) -> Response | tuple[Case, _Apply]:
         raise HTTPException(403, "You may not make this decision. Ask whoever runs this site who may.")
     if (choice := case.choices.get(key)) is None:
         raise InputError("That is not a choice for this task. Open the task, and use one of its buttons.")
+    if key in (Decision.CANCEL, UNDO):
+        _require_children(visit, case.task.id, key)
+    if key == Decision.CANCEL and typed.get(UNDO):
+        _require_children(visit, case.task.id, UNDO)
     if choice.warning and typed.get("confirmed") != key:
         return _form(visit, case, choice, typed)
     try:
         return case, _decision(visit, case, key, typed)
     except InputError as error:
         return _refused(visit, typed, str(error), 400)
+
+
+def _require_children(visit: Visit, id: str, action: str) -> None:
+    """Raises HTTPException unless the viewer may do this to each child that it reaches. No page asks about so many."""
+    family, reached = {id}, []
+    for row in descendants(visit.connection, [id]):
+        if row.role == Role.CHILD and row.caller_id in family:
+            family.add(row.id)
+            reached += [row.id] * (action == UNDO or row.status not in FINISHED)
+    visit.seen(reached)  # at once
+    if not all(visit.may(action, each) for each in reached):
+        raise HTTPException(
+            403, f"This would also {action} a child task that you may not {action}. Ask whoever runs this site who may."
+        )
 
 
 def _decision(visit: Visit, case: Case, key: str, typed: Typed) -> _Apply:
@@ -134,11 +153,13 @@ def _decided(visit: Visit) -> list[Decided]:
     log, seq = visit.log(visit.required("task"))[0], visit.number("seq")
     if visit.name("at") is None:
         blocks = (step for step in log.step_rows if step.seq == seq and step.code in _TAKE_VERDICTS)
-        return decided_since(visit.connection, log, seq, next((step.operation_id for step in blocks), None), None)
-    # The address is anyone's to write, and must not bring up another task's operation.
-    named = visit.name("operation")
-    operation_id = named if any(step.operation_id == named for step in log.step_rows) else None
-    return decided_since(visit.connection, log, seq, operation_id, visit.number("event", 0))
+        found = decided_since(visit.connection, log, seq, next((step.operation_id for step in blocks), None), None)
+    else:
+        # The address is anyone's to write, and must not bring up another task's operation.
+        named = visit.name("operation")
+        operation_id = named if any(step.operation_id == named for step in log.step_rows) else None
+        found = decided_since(visit.connection, log, seq, operation_id, visit.number("event", 0))
+    return [each for each in found if not each.task_id or visit.seen([each.task_id])]
 
 
 def _refused(visit: Visit, typed: Typed, fault: str, status: int = 409) -> Response:
