@@ -14,7 +14,7 @@ database itself keeps up as a step is masked again or erased, spare it most of t
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from itertools import product
 from typing import Any
@@ -42,13 +42,18 @@ def mentions(text: str) -> ColumnElement[bool]:
     return _Mentions(text)
 
 
+def mentions_besides(text: str, task_id: str, seqs: Collection[int]) -> ColumnElement[bool]:
+    """As `mentions`, for one task, and passing over the text of these steps of it."""
+    return _Mentions(text, (task_id, seqs))
+
+
 class _Mentions(ColumnElement[bool]):
     inherit_cache = False
     type = Boolean()
     _is_implicitly_boolean = True  # or SQLite is given `= 1` after it, and scans the tasks
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, besides: tuple[str, Collection[int]] | None = None) -> None:
+        self.text, self.besides = text, besides
 
 
 @compiles(_Mentions)
@@ -57,7 +62,8 @@ def _compile(element: _Mentions, compiler: SQLCompiler, **options: Any) -> str:
         return compiler.process(bindparam(None, value), **options)
 
     search = _Search(element.text, parameter, sqlite=compiler.dialect.name == "sqlite")
-    return f"workflow_tasks.id IN ({' UNION ALL '.join(search.queries())})"
+    queries = search.queries_of_one(*element.besides) if element.besides else search.queries()
+    return f"workflow_tasks.id IN ({' UNION ALL '.join(queries)})"
 
 
 class _Search:
@@ -80,6 +86,17 @@ class _Search:
         return found + [
             f"SELECT task_id FROM workflow_steps WHERE {name} = {self._parameter(self._text)} AND {is_indexed}"
             for name, is_indexed in _WHOLE_IDS.items()
+        ]
+
+    def queries_of_one(self, task_id: str, passed_over: Collection[int]) -> list[str]:
+        """Queries for this task's id."""
+        id, seqs = self._parameter(task_id), ", ".join(f"{seq:d}" for seq in (0, *passed_over))
+        in_a_name = " OR ".join(self._in_name(name) for name in ("id", "batch", "thread"))
+        has_id = " OR ".join(f"{name} = {self._parameter(self._text)} AND {of}" for name, of in _WHOLE_IDS.items())
+        return [
+            f"SELECT id FROM workflow_tasks WHERE id = {id} AND ({in_a_name})",
+            self._steps_among(f"task_id = {id} AND seq NOT IN ({seqs}) AND {IS_SEARCHED}"),
+            f"SELECT task_id FROM workflow_steps WHERE task_id = {id} AND ({has_id})",
         ]
 
     def _in_name(self, column: str) -> str:
