@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 from fastapi import FastAPI, HTTPException
 
+from tests.support.rig import turns
 from tests.ui.serving import Site, anything, hosting, signed_in
-from workflow import DefinitionError
+from workflow import DefinitionError, tool
 from workflow.testing import call
 from workflow.ui import desk
 
@@ -181,6 +182,32 @@ def test_an_operation_goes_by_its_own_task(office):
     site = office.desk(scope=lambda user: {"where": {"context.team": user}})
     assert "second" not in site.for_user("a").get(f"/operations/{operation}").section("calls")
     assert site.for_user("b").ask(f"/operations/{operation}").status == 404
+
+
+@pytest.mark.parametrize(
+    "access",
+    [{"may": lambda user, action, task: not task or task.id == "given"}, {"scope": lambda _: {"thread": "ours"}}],
+)
+def test_a_search_does_not_find_what_a_page_withholds(office, access):
+    @tool(key="order")
+    def pay(order: str) -> str:
+        return f"Receipt 9182 for {order}"
+
+    engine = office.rig.open(office.rig.agent(pay, name="payer"))
+    engine.run("payer", turns(call("pay", order="A77")), id="hidden")
+    replay = engine.run("payer", turns(call("pay", order="A77")), id="given", thread="ours").calls[0]
+    site = office.desk(**access)
+    assert sorted(office.desk().get("/?q=9182").listed) == ["given", "hidden"]
+    assert site.get("/?q=9182").section("tasks") == site.get("/?q=9183").section("tasks")
+    assert "given" not in site.get("/tasks.csv?q=9182").body and "given" in site.get("/tasks.csv?q=a77").body
+    for text in "a77", "GIV", "ours", replay.call_id:
+        assert site.get(f"/?q={text}").listed == ["given"]
+
+
+def test_whoever_may_only_view_is_told_why_there_is_no_button(office):
+    office.awaiting("t")
+    assert "You may not decide this" in office.desk(may=None).get("/inbox").body
+    assert "You may not decide this" not in office.desk().get("/inbox").body
 
 
 def test_an_earlier_call_in_a_hidden_task_is_not_shown(office):

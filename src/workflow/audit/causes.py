@@ -1,6 +1,6 @@
 """What went wrong, counted by cause, and `CauseQuery`, which lists just the tasks that such a count stands for."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from workflow.ledger.operation import FAILED
 from workflow.log.codec import Kind
 from workflow.log.steps import OutputStatus
 from workflow.store.query import EVERY_TASK, IS_UNKNOWN, TaskQuery
+from workflow.store.search import mentions_besides
 
 _IS_OUTPUT = steps.c.kind == Kind.FUNCTION_CALL_OUTPUT.value
 _IS_ERROR = text(IS_ERROR)
@@ -111,6 +112,11 @@ class CauseQuery(TaskQuery):
         gave = exists().where(steps.c.task_id == tasks.c.id, _IS_ERROR, steps.c.name == self.tool)
         gave = gave.where(*self.period.conditions(steps.c.at))
         return (tasks.c.tool_errors > 0) & (gave.where(steps.c.code == self.tool_code) if self.tool_code else gave)
+
+
+def is_found_besides(connection: Connection, text: str, task_id: str, seqs: Collection[int]) -> bool:
+    """Whether a search for the text would find the task without these steps."""
+    return connection.scalar(select(tasks.c.id).where(mentions_besides(text, task_id, seqs))) is not None
 
 
 def _is_of_rows(firsts: "Select[Any]") -> ColumnElement[bool]:

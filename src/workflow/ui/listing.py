@@ -1,10 +1,10 @@
 """The filters of the list of tasks, and what it says of each beyond its row, for the page and the download."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import NamedTuple
 
-from workflow.audit.causes import CauseQuery
+from workflow.audit.causes import CauseQuery, is_found_besides
 from workflow.audit.task_list import AnyRow, read_listed
 from workflow.audit.undone import read_undoings
 from workflow.common.codes import Status
@@ -54,6 +54,24 @@ def list_filter(visit: Visit) -> tuple[Mapping[str, str | None], CauseQuery]:
         tool=tool,
         period=given_period(visit),
     )
+
+
+def shown_matches(visit: Visit, query: TaskQuery, ids: Iterable[str]) -> list[str]:
+    """Those of the query's tasks that the viewer may see, unless its text is only where a page withholds it.
+
+    Otherwise one search after another could spell that out.
+    """
+    seen = visit.seen(ids)
+    if not (query.text and (visit.is_scoped or visit.viewer.rule)):
+        return list(seen)
+    visit.load(seen.values())
+    found = []
+    for id in seen:
+        log, task = visit.log(id)
+        seqs = withheld(visit, log, task.state, (step.seq for step in log.step_rows))
+        if not seqs or is_found_besides(visit.connection, query.text, id, seqs):
+            found.append(id)
+    return found
 
 
 def listed(visit: Visit, ids: Sequence[str]) -> list[Listed]:

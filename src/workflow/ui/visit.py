@@ -104,11 +104,17 @@ class Visit:
         self._rows |= dict.fromkeys(new) | {row.id: row for row in rows}
         return {id: row for id in wanted if (row := self._rows[id])}
 
-    def first_seen(self, candidates: Sequence[T], task_of: Callable[[T], str], size: int) -> Seen[T]:
-        """One page of a list. Select `asked_for(size)` candidates."""
+    def first_seen(
+        self,
+        candidates: Sequence[T],
+        task_of: Callable[[T], str],
+        size: int,
+        shown: Callable[[Iterable[str]], Collection[str]] | None = None,
+    ) -> Seen[T]:
+        """One page of a list. Select `asked_for(size)` candidates, or `MAX_ASKED` if `shown` replaces `seen`."""
         found: list[T] = []
         for page in in_pages(enumerate(candidates), size + 1):
-            seen = self.seen(task_of(each) for _, each in page)
+            seen = (shown or self.seen)(task_of(each) for _, each in page)
             for place, each in page:
                 if task_of(each) in seen:
                     if len(found) == size:

@@ -16,7 +16,7 @@ from workflow.log.codec import Kind
 from workflow.store.query import TaskQuery
 from workflow.store.tasks import TaskRow, read_rows
 from workflow.ui import formats
-from workflow.ui.listing import Listed, list_filter, listed
+from workflow.ui.listing import Listed, list_filter, listed, shown_matches
 from workflow.ui.rendering import HEADERS
 from workflow.ui.visit import Asking, Visit
 
@@ -43,7 +43,7 @@ def _parts(asking: Asking, query: TaskQuery) -> Iterator[bytes]:
         with asking.visit() as visit:
             if not (ids := select_ids(visit.connection, query, TASKS_AT_ONCE, edge, newer=False)):
                 return
-            edge, seen = read_rows(visit.connection, ids[-1:])[ids[-1]], list(visit.seen(ids))
+            edge, seen = read_rows(visit.connection, ids[-1:])[ids[-1]], shown_matches(visit, query, ids)
             found, spent = listed(visit, seen), read_spent_by_task(visit.connection, seen)
         yield _lines(_cells(each, spent.get(each.row.id)) for each in found)
 

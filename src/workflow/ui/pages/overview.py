@@ -1,6 +1,7 @@
 """The log at a glance: what needs a person, the counts, the chart and the list of tasks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -19,8 +20,8 @@ from workflow.store.query import TaskQuery
 from workflow.ui import chart
 from workflow.ui.choices import Case, cases_of
 from workflow.ui.days import start_of_today
-from workflow.ui.listing import HAVING, Listed, figures_filter, list_filter, listed
-from workflow.ui.visit import Visit
+from workflow.ui.listing import HAVING, Listed, figures_filter, list_filter, listed, shown_matches
+from workflow.ui.visit import MAX_ASKED, Visit
 
 TASKS_A_PAGE = 50
 # Of each kind. More would push everything else off the screen, and the inbox has them all.
@@ -82,8 +83,9 @@ def _task_page(visit: Visit, search: TaskQuery) -> TaskPage:
     older, newer = visit.name("older"), visit.name("newer")
     edge = visit.seen([newer or older]).get(newer or older or "")
     backwards = bool(edge and newer)
-    ids = select_ids(visit.connection, search, visit.asked_for(TASKS_A_PAGE), edge, newer=backwards)
-    seen = visit.first_seen(ids, str, TASKS_A_PAGE)
+    most = MAX_ASKED if search.text and visit.is_scoped else visit.asked_for(TASKS_A_PAGE)
+    ids = select_ids(visit.connection, search, most, edge, newer=backwards)
+    seen = visit.first_seen(ids, str, TASKS_A_PAGE, partial(shown_matches, visit, search))
     count: int | None = len(seen.items)
     if edge or seen.has_more:
         # A count of a search would tell what is written in the tasks that `may` hides.
