@@ -92,6 +92,7 @@ def test_an_edit_keeps_the_characters_that_the_page_spells_out(site, engine, sen
         ("value-1", "12,50", "cents must be a number in digits"),
         ("value-1", "", "cents must be a number in digits"),
         ("value-1", "1.000", "could mean a fraction or thousands"),
+        ("value-1", "1e-99999999999999999999", "more digits"),
         ("value-4", "a, b", "tags is not JSON"),
         ("value-6", PIN, "cannot be changed"),
         ("value-2", '"***"', "only stands for a value"),

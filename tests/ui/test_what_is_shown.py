@@ -5,7 +5,7 @@ import pytest
 from tests.support.rig import turns
 from tests.ui.serving import anything, serving
 from workflow import tool
-from workflow.testing import Fault, call, mcp_call
+from workflow.testing import Fault, call, mcp_approval, mcp_call
 
 HELPDESK = {"type": "mcp", "server_label": "helpdesk", "server_url": "https://mcp.example.com"}
 
@@ -140,3 +140,18 @@ def test_a_lookalike_is_shown_every_spelling_that_its_approval_passes_over(offic
     office.engine.resume()
     shown = asked(office.desk(), "third", "approve").section("needs").partition("This call:")[0]
     assert '"A-7"' in shown and '"a-7 "' in shown and "B-7" not in shown
+
+
+def test_a_number_that_cannot_be_read_does_not_take_the_inbox_down(rig):
+    rig.run([HELPDESK], mcp_approval("helpdesk", "close") | {"arguments": '{"n":1e-99999999999999999999}'})
+    with serving(rig.url, may=anything, clock=rig.clock) as site:
+        assert site.get("/inbox").forms[0].choices == ["approve", "deny"]
+
+
+def test_an_old_form_to_pause_says_that_the_batch_goes_on(office):
+    office.engine.batch("clerk", [{"id": "row", "input": turns()}], name="b", submit_only=True)
+    site = office.desk()
+    form = site.get("/batch?name=b").forms[0]
+    assert "The batch is paused now" in site.post(form, "pause").section("decided")
+    office.engine.unpause("b", by="bo")
+    assert "The batch is not paused now" in site.post(form, "pause").section("decided")

@@ -72,7 +72,10 @@ def loads(text: str) -> Any:
 
 def keeps_its_digits(text: str) -> bool:
     """Whether each number in valid JSON has the same value once it is parsed and written again."""
-    return bool(json.loads(text, parse_float=Decimal) == json.loads(_encode(loads(text)), parse_float=Decimal))
+    try:
+        return bool(json.loads(text, parse_float=Decimal) == json.loads(_encode(loads(text)), parse_float=Decimal))
+    except ArithmeticError:  # an exponent that is too long even for a Decimal
+        return False
 
 
 def too_deep(value: object, text: str) -> bool:

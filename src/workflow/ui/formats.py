@@ -84,7 +84,7 @@ def shortened(json_text: str) -> str:
 
 def named_values(json_text: str) -> list[tuple[str, str]]:
     """The entries of a JSON object, with text as it is. Empty for anything else. A number keeps its digits."""
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError, ArithmeticError, RecursionError):
         value = json.loads(json_text, parse_float=Decimal)
         if isinstance(value, dict):
             return [(name, _as_text(each)) for name, each in value.items()]

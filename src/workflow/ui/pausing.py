@@ -5,7 +5,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from workflow.audit.decided import Decided, paused_since, read_pause
+from workflow.audit.decided import Decided, PauseState, paused_since, read_pause
 from workflow.common.errors import InputError, NotFound
 from workflow.engine.pinned import PinnedOperator
 from workflow.ui.forms import Typed, reason_in
@@ -34,16 +34,17 @@ def switch_of(visit: Visit, batch: str) -> Switch | None:
 
 
 def page(visit: Visit, status: int = 200) -> Response:
-    batch = _named(visit)
+    batch, state = _named(visit)
     decided = paused_since(visit.connection, batch, visit.number("event", 0))
-    return visit.render("decided", status, decided=decided, is_refused=status != 200, row=None, undo=None, batch=batch)
+    values = {"decided": decided, "is_refused": status != 200, "batch": batch, "is_paused": state.is_paused}
+    return visit.render("decided", status, row=None, undo=None, **values)
 
 
 def pause(asking: Asking, typed: Typed) -> Response:
     if (action := typed.get("choice")) not in _ACTIONS:
         raise InputError("That is not a choice for a batch. Open the batch, and use its button.")
     with asking.visit() as visit:
-        batch, event = _named(visit), visit.number("event", 0)
+        batch, event = _named(visit)[0], visit.number("event", 0)
         if not visit.viewer.may(action, None):
             raise HTTPException(403, f"You may not {action} a batch. Ask whoever runs this site who may.")
     with PinnedOperator(asking.store) as operator:
@@ -53,8 +54,8 @@ def pause(asking: Asking, typed: Typed) -> Response:
         return page(visit, 409)
 
 
-def _named(visit: Visit) -> str:
+def _named(visit: Visit) -> tuple[str, PauseState]:
     visit.require_all()
-    if read_pause(visit.connection, batch := visit.required("batch"), visit.scope) is None:
+    if (state := read_pause(visit.connection, batch := visit.required("batch"), visit.scope)) is None:
         raise NotFound(f"There is no batch {batch} whose tasks are all yours to see.")
-    return batch
+    return batch, state
