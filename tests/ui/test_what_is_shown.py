@@ -155,3 +155,14 @@ def test_an_old_form_to_pause_says_that_the_batch_goes_on(office):
     assert "The batch is paused now" in site.post(form, "pause").section("decided")
     office.engine.unpause("b", by="bo")
     assert "The batch is not paused now" in site.post(form, "pause").section("decided")
+
+
+def test_an_attempt_that_the_log_may_have_forgotten_is_given_no_time_to_look_at(office):
+    office.unknown("before")
+    assert ", started " in office.desk().get("/tasks/before").section("needs")
+    office.engine.close()
+    office.rig.query("UPDATE workflow_identity SET evidence = 'It is a copy.'")
+    office.rig.output("recover", "--carefully")
+    office.rig.run(office.tools, call("refund", order_id="a", cents=5), id="t")
+    shown = office.desk().get("/tasks/t").section("needs")
+    assert "at any time before" in shown and ", started " not in shown
