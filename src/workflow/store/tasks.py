@@ -1,7 +1,7 @@
 """Reads tasks and their steps."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from workflow.common.errors import Command, InputError, NotFound
 from workflow.common.paging import in_pages
 from workflow.common.text import Json, is_name, loads
 from workflow.database.connections import Database
+from workflow.database.snapshots import without_jit
 from workflow.database.store import Store
 from workflow.database.tables import definitions, operations, steps, tasks
 from workflow.log.codec import StepRow, decode, row_of
@@ -163,7 +164,13 @@ def select_page(
         last = (after.created_at, after.id)
         statement = statement.where(tuple_(*place) < last if newest_first else tuple_(*place) > last)
     statement = statement.order_by(*(column.desc() if newest_first else column for column in place))
-    return [TaskRow(*row) for row in connection.execute(statement).all()]
+    with _planning(connection, query):
+        return [TaskRow(*row) for row in connection.execute(statement).all()]
+
+
+def _planning(connection: Connection, query: TaskQuery) -> AbstractContextManager[None]:
+    """The view of failed effects looks costly enough for Postgres to compile it anew for each page."""
+    return nullcontext() if query.effects_failed is None else without_jit(connection)
 
 
 def pages(store: Store, query: TaskQuery, *, newest_first: bool = False) -> Iterator[list[TaskRow]]:
@@ -187,7 +194,8 @@ def blocked_rows(connection: Connection, agents: Collection[str] | None, reasons
 
 def count_by_status(connection: Connection, query: TaskQuery) -> dict[Status, int]:
     counted = select(tasks.c.status, func.count()).where(*query.conditions()).group_by(tasks.c.status)
-    return {Status(status): count for status, count in connection.execute(counted).all()}
+    with _planning(connection, query):
+        return {Status(status): count for status, count in connection.execute(counted).all()}
 
 
 def matching(connection: Connection, ids: Collection[str], query: TaskQuery) -> list[TaskRow]:
