@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from workflow.common.clock import Moment
-from workflow.common.codes import BATCH_PAUSED, FINISHED, SET_ASIDE, NoReplyCause, Status, WaitReason
+from workflow.common.codes import BATCH_PAUSED, FINISHED, SET_ASIDE, Failure, NoReplyCause, Status, WaitReason
 from workflow.common.errors import Command
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, tasks, workers
@@ -14,7 +14,7 @@ from workflow.features.batches import named_batches
 from workflow.features.threads import threads
 from workflow.ledger.identity import child_ids
 from workflow.log.codec import Kind, StepRow
-from workflow.log.steps import Released, Waiting
+from workflow.log.steps import Released, Step, Waiting
 from workflow.loop.holds import LONGEST_WAIT_IN_A_RUN_SECONDS
 from workflow.loop.remedies import Remedy, ways_to_deliver
 from workflow.loop.state import State
@@ -45,10 +45,18 @@ class Delay(NamedTuple):
     outlasts_resume: bool = False
 
 
-def delays_of(connection: Connection, log: Log, state: State, now: Moment, rewound: bool) -> list[Delay]:
+def has_shared_cause(step: Step | None) -> bool:
+    """Whether its message may tell of other tasks: what a provider said to one of them, or what they all spent."""
+    is_over_budget = isinstance(step, Released) and step.code in (Failure.COST_LIMIT, Failure.TOKEN_LIMIT)
+    return is_over_budget or (isinstance(step, Released | Waiting) and bool(step.paused))
+
+
+def delays_of(
+    connection: Connection, log: Log, state: State, now: Moment, rewound: bool, *, is_scoped: bool = False
+) -> list[Delay]:
     """All that stands between a task and its next step, but for a block. Empty if it has ended, or is at work.
 
-    A worker is blamed only if one could take the task now.
+    A worker is blamed only if one could take the task now. With `is_scoped`, nothing is said of other tasks.
     """
     row = log.row
     if row.status in FINISHED:
@@ -59,13 +67,23 @@ def delays_of(connection: Connection, log: Log, state: State, now: Moment, rewou
         return found
     if row.worker in live:
         return [*found, *_of_provider(log.step_rows)]
-    is_held, waits = bool(found), list(_of_task(connection, row, state, now.at))
+    said = _said_by(state.halt, is_scoped)
+    is_held, waits = bool(found), list(_of_task(connection, row, state, now.at, said))
     found += waits
     if not any(each.kind in SET_ASIDE for each in waits):
-        found += _of_last_run(state, is_held) or _of_provider(log.step_rows)
+        found += _of_last_run(state, is_held, said) or _of_provider(log.step_rows)
     if not (is_held or waits):
         found.append(_of_workers(connection, row, live))
     return found
+
+
+def _said_by(halt: Step | None, is_scoped: bool) -> str:
+    if not (is_scoped and has_shared_cause(halt)):
+        return (halt and halt.message) or ""
+    # A whole run may have been stopped for the client of another tenant.
+    is_own = isinstance(halt, Waiting) or (isinstance(halt, Released) and halt.code in SET_ASIDE.values())
+    paused = f"The {halt.paused} is paused. " if is_own and isinstance(halt, Released | Waiting) else ""
+    return f"{paused}Whoever runs this site can see why."
 
 
 def _of_log(rewound: bool) -> Iterator[Delay]:
@@ -87,7 +105,7 @@ def _of_batch(connection: Connection, row: TaskRow) -> Iterator[Delay]:
         yield Delay(BATCH_HELD, f"Its batch's budget allows no more ({spent.code}). {advice}", outlasts_resume=True)
 
 
-def _of_task(connection: Connection, row: TaskRow, state: State, now: float) -> Iterator[Delay]:
+def _of_task(connection: Connection, row: TaskRow, state: State, now: float, said: str) -> Iterator[Delay]:
     """What the task itself waits for, unless that has come."""
     halt, until = state.halt, row.wake_at or row.due_at
     if row.worker or (until is not None and until <= now):
@@ -96,13 +114,13 @@ def _of_task(connection: Connection, row: TaskRow, state: State, now: float) -> 
     if row.status == Status.QUEUED and isinstance(halt, Released):
         reason = next((reason for reason, code in SET_ASIDE.items() if code == halt.code), None)
         if reason:
-            yield Delay(reason, halt.message or "", until)
+            yield Delay(reason, said, until)
     elif row.status == Status.QUEUED and state.submitted and (state.submitted.not_before or 0) > now:
         yield Delay(SCHEDULED, "It is scheduled to start later.", state.submitted.not_before, outlasts_resume=is_far)
     elif row.status == Status.WAITING and isinstance(halt, Waiting):
         if progress_of(connection, [row.id])[row.id].operation_has_news:
             return
-        reason, message = halt.reason, _SAID_OF.get(halt.reason) or halt.message or ""
+        reason, message = halt.reason, _SAID_OF.get(halt.reason) or said
         if reason is WaitReason.DELIVERY:
             message = f"It waits for another system to report the outcome of {halt.tool}, as by a webhook."
             yield Delay(reason, message, until, ways=ways_to_deliver(halt.operation_id or ""), outlasts_resume=is_far)
@@ -122,13 +140,13 @@ def _holder(connection: Connection, row: TaskRow, reason: WaitReason) -> str | N
     return None
 
 
-def _of_last_run(state: State, is_held: bool) -> list[Delay]:
+def _of_last_run(state: State, is_held: bool, said: str) -> list[Delay]:
     """Why it was last given up, which may no longer be so. The log knows whether a batch is still held."""
     halt = state.halt
     if isinstance(halt, Released | Waiting) and halt.paused:
-        return [Delay(STOPPED, f"When it was last tried: {halt.message}")]
+        return [Delay(STOPPED, f"When it was last tried: {said}")]
     if isinstance(halt, Released) and halt.code and halt.code != BATCH_PAUSED and not is_held:
-        return [Delay(STOPPED, f"Its last run was stopped ({halt.code}): {halt.message}")]
+        return [Delay(STOPPED, f"Its last run was stopped ({halt.code}): {said}")]
     return []
 
 

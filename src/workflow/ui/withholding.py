@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from workflow.audit.conversation import read_standings
+from workflow.audit.delays import has_shared_cause
 from workflow.common.codes import Role
 from workflow.features.children.rules import task_id_for
 from workflow.ledger.identity import child_ids
@@ -22,7 +23,8 @@ def withheld(visit: Visit, log: Log, state: State, seqs: Iterable[int]) -> set[i
     owners = read_standings(visit.connection, {id for _, id in sources.values() if id})
     tasks = {seq: [*ids, *owners.get(operation_id or "", ())[1:]] for seq, (ids, operation_id) in sources.items()}
     seen = visit.seen(id for ids in tasks.values() for id in ids)
-    return {seq for seq, ids in tasks.items() if any(id and id not in seen for id in ids)}
+    shared = {step.seq for step in log.steps if visit.is_scoped and step.seq in wanted and has_shared_cause(step)}
+    return shared | {seq for seq, ids in tasks.items() if any(id and id not in seen for id in ids)}
 
 
 def of_hidden_children(visit: Visit, operation_ids: Iterable[str | None]) -> set[str]:

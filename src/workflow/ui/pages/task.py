@@ -55,7 +55,7 @@ def _readable(visit: Visit, row: TaskRow, pages: dict[str, int]) -> Response:
         task=task,
         row=row,
         undoing=undoing,
-        delays=delays_of(connection, log, task.state, visit.now, is_rewound),
+        delays=delays_of(connection, log, task.state, visit.now, is_rewound, is_scoped=visit.is_scoped),
         blocked_below=[each for each in blocked if each in seen],
         follower=follow_ups_of(connection, [id]).get(id) if Decision.RETRY in whole_task.refusals else None,
         pages={key: number for key, number in pages.items() if number > 1},

@@ -89,7 +89,7 @@ def _message(visit: Visit, log: Log, task: Task, undoing: Undoing) -> Message | 
             _text_of(task.input),
             [(call, outcomes[call.call_id]) for call in calls],
             withheld(visit, log, state, [call.output.seq for call in calls if call.output and not call.has_succeeded]),
-            delays_of(visit.connection, log, state, visit.now, is_rewound),
+            delays_of(visit.connection, log, state, visit.now, is_rewound, is_scoped=visit.is_scoped),
             has_need=bool(needs_of_task(visit.connection, log, 1)),
         )
     return None
