@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.log import copied
 from tests.support.rig import turns
 from tests.ui.serving import anything, serving
 from workflow import tool
@@ -34,6 +35,9 @@ def test_a_verdict_shows_the_arguments_that_were_sent_and_not_those_of_a_call_th
     office.run("u", call("refund", order_id="order-t", cents=9))
     shown = asked(office.desk(), "u", "not_applied").section("needs")
     assert "cents 5" in shown and "cents 9" not in shown
+    printed = office.rig.output("show", "u")
+    assert 'waiting call:            refund {"order_id":"order-t","cents":9}' in printed
+    assert '"cents":5' in office.rig.output(*copied(printed, "to see what to look for")[:2])
     hidden = office.desk(may=lambda user, action, task: task.id != "t").get("/tasks/u")
     assert "cents 5" not in hidden.section("needs") and [form.choices for form in hidden.forms] == [["cancel"]]
 

@@ -220,7 +220,12 @@ def tally(counts: Mapping[Status, int]) -> str:
 
 def _unblocking(task: Task, hold: TaskHold) -> list[tuple[str, str]]:
     pairs = [("call", call_text(hold.tool, hold.arguments))] if hold.tool else []
-    need = need_of(task.state)
+    need, call = need_of(task.state), task.state.calls.get(hold.call_id or "")
+    is_unknown = hold.reason == BlockReason.OUTCOME_UNKNOWN and hold.attempt
+    if is_unknown and call and (call.operation_id, call.attempt) != (hold.operation_id, hold.attempt):
+        # A verdict is about another call, which this one may undo, or share only a key with.
+        to_see = hints.command("show", ids=[hold.operation_id or ""])
+        pairs = [("waiting call", pairs[0][1]), ("to see what to look for", to_see)]
     return pairs + _commands(need) if need else pairs
 
 
