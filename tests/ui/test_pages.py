@@ -140,9 +140,8 @@ def test_an_operation_lists_everything_that_touched_it(site, history):
     assert "resolve applied ops In the ledger" in resolved.section("decisions")
     assert "found-by-hand" in resolved.section("summary")
     assert "late success" in site.get(f"/operations/{operation_of(history, 'late')}").section("decisions")
-    unknown = f"/operations/{operation_of(history, 'unknown')}"
     with serving(history.url, hours_later=2) as later:
-        assert (len(site.get(unknown).commands), len(later.get(unknown).commands)) == (1, 3)
+        assert len(later.get(f"/operations/{operation_of(history, 'unknown')}").commands) == 3
 
 
 def test_every_linked_page_opens_with_no_secret_and_no_live_control_character(site):

@@ -94,7 +94,8 @@ class TaskHold:
     attempt: int | None  # the one whose outcome is unknown
     # The operations that a lookalike or a repeat is to be compared with, the oldest first.
     earlier: tuple[str, ...] = ()
-    link: str | None = None  # for a block: the address of its decision, to put after the desk's own
+    # For a block: the address of its decision, to put after the desk's own. It is new at each block, however alike.
+    link: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
