@@ -97,6 +97,7 @@ def test_a_hosts_own_refusal_keeps_its_status_and_headers(sqlite_url):
         assert (site.ask("/").status, site.ask("/").headers["Location"]) == (303, "/login")
 
 
+@pytest.mark.slow
 def test_under_a_prefix_with_async_functions_every_link_stays_inside(office):
     async def user(request):
         await asyncio.sleep(0)
@@ -142,6 +143,7 @@ def test_any_undo_needs_the_right_to_undo(office):
     assert site.decide(form, "cancel", undo="yes").status == 403 and not office.decisions()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["scope", "where", "may"])
 def test_nothing_of_another_tenants_tasks_is_seen_or_decided(office, by):
     for tenant in ("acme", "globex"):

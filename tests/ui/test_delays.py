@@ -12,6 +12,8 @@ from tests.support.waiting import eventually
 from workflow import Pending, Sleep, ToolError, tool
 from workflow.testing import Fault, Reply, call, say
 
+pytestmark = pytest.mark.slow
+
 LATER = 3 * DAY
 
 
@@ -30,7 +32,6 @@ def commands(site, id="t"):
     return [line for line in lines if line.split()[1] not in ("show", "cancel")]
 
 
-@pytest.mark.slow
 def test_a_worker_is_blamed_until_one_takes_work(office):
     site, rig = office.desk(), office.rig
     office.engine.submit("clerk", turns(), id="t")
@@ -135,7 +136,6 @@ def test_a_rewound_log_is_the_cause_and_the_task_can_still_be_cancelled(office):
     assert site.get("/tasks/t").heading == "t cancelled"
 
 
-@pytest.mark.slow
 def test_a_provider_that_is_down_is_named(office):
     rig = office.rig
     rig.server.script = lambda turn: Fault.http(503)
@@ -148,7 +148,6 @@ def test_a_provider_that_is_down_is_named(office):
 
 
 @pytest.mark.parametrize("what", ["client", "tool"])
-@pytest.mark.slow
 def test_a_client_or_a_tool_that_a_worker_has_paused_is_named(office, what):
     rig = office.rig
 
@@ -177,7 +176,6 @@ def test_a_client_or_a_tool_that_a_worker_has_paused_is_named(office, what):
     assert "No worker is running" in cause(site)
 
 
-@pytest.mark.slow
 def test_a_busy_service_is_named(office):
     rig = office.rig
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.rig import turns
 from workflow.testing import call
 
+pytestmark = pytest.mark.slow
+
 HIDING = {
     "may": {"may": lambda user, action, task: not task or task.agent == "boss"},
     "scope": {"scope": lambda user: {"agent": "boss"}},

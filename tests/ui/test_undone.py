@@ -7,6 +7,8 @@ from tests.support.rig import turns
 from workflow import ToolError, tool
 from workflow.testing import call
 
+pytestmark = pytest.mark.slow
+
 GREEN = r'class="badge is-(?:completed|succeeded|ok)">'
 
 

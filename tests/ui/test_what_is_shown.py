@@ -8,6 +8,8 @@ from tests.ui.serving import anything, serving
 from workflow import tool
 from workflow.testing import Fault, call, mcp_approval, mcp_call
 
+pytestmark = pytest.mark.slow
+
 HELPDESK = {"type": "mcp", "server_label": "helpdesk", "server_url": "https://mcp.example.com"}
 
 
