@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field, SecretStr
 
 from workflow import Caller, Engine, InputError, procedure
 
+pytestmark = pytest.mark.slow
+
 
 class Plan(Enum):
     FREE = "free"
@@ -252,7 +254,6 @@ def test_a_number_that_a_workbook_rounds_is_refused_and_not_shown_if_sensitive(p
     assert inputs(preview(taking(int), path, numbers="shown"))[0]["value"] == 4112
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("has_ids", [False, True])
 def test_every_format_gives_the_same_tasks(rig, tmp_path, has_ids):
     pandas, given = pytest.importorskip("pandas"), []

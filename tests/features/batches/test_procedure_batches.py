@@ -24,6 +24,8 @@ import atexit, os, signal, sys
 from pathlib import Path
 from workflow import Caller, procedure, tool
 
+pytestmark = pytest.mark.slow
+
 atexit.register(lambda: "openai" in sys.modules and print("the SDK was loaded"))
 
 def record(line):
@@ -440,7 +442,6 @@ def command(rig, tmp_path, monkeypatch):
     return command
 
 
-@pytest.mark.slow
 def test_a_batch_killed_between_a_payment_and_its_mail_is_finished_by_a_rerun(rig, command):
     names = ["a", "b", "killer", "c"]
     (rig.folder / "in.csv").write_text("Customer,Cents\n" + "".join(f"{name},900\n" for name in names))
@@ -452,7 +453,6 @@ def test_a_batch_killed_between_a_payment_and_its_mail_is_finished_by_a_rerun(ri
     assert sorted(rig.effects) == sorted(line for name in names for line in (f"pay {name} 900", f"mail {name}"))
 
 
-@pytest.mark.slow
 def test_a_worker_runs_the_rows_that_were_only_submitted(rig, command):
     (rig.folder / "in.csv").write_text("customer,cents\na,5\n")
     assert command("batch", "in.csv", "--submit-only")[1] == 0 and rig.effects == []

@@ -25,6 +25,8 @@ from workflow import (
 from workflow.testing import call as model_call
 from workflow.testing import say
 
+pytestmark = pytest.mark.slow
+
 C1 = {"customer": "c1", "cents": 900}
 ALL_THREE = ["charge c1", "provision c1", "welcome c1"]
 CARD = "4242424242424242"

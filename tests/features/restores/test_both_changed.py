@@ -16,6 +16,8 @@ from tests.support.sql import query
 from workflow import DecisionRefused, DefinitionError, Engine, LogRewound, Operator, ToolContext, tool
 from workflow.testing import Fault, call, say
 
+pytestmark = pytest.mark.slow
+
 
 @tool(key="name")
 def look_up(name: str) -> str:
@@ -183,7 +185,6 @@ def test_an_unknown_attempt_that_was_made_again_is_named(copying, payments):
         assert engine.recover(from_log=rig.url).findings == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("changed_in", ["damaged", "restored", "both"])
 @pytest.mark.parametrize("has_gone_on", [False, True])
 @pytest.mark.parametrize("is_in_backup", [False, True])

@@ -17,6 +17,8 @@ from workflow.runtime.planning import Planning, plan_call
 from workflow.testing import call, say
 from workflow.wiring import BINDERS, RULES
 
+pytestmark = pytest.mark.slow
+
 LOOK = call("look")
 
 
@@ -71,7 +73,6 @@ class Row:
         return undo.answer
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("undone", "last"), [("row", "row.redo-1"), ("child", "child"), ("grandchild", "row")])
 def test_a_seat_stays_while_a_redo_counts_on_the_answer_that_reported_it(rig, undone, last):
     row = Row(rig, 2).run()
