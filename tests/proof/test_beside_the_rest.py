@@ -67,6 +67,6 @@ def test_the_page_follows_the_tree(sqlite_rig):
     engine.resume()
     with serving(rig.url) as site:
         pages = {task.id: site.get(f"/tasks/{task.id}") for task in engine.list()}
-        assert len(pages) == 6 and child.id in pages["t"].section("summary")
+        assert len(pages) == 6 and child.id in pages["t"].section("outcome")
         assert "Child of t" in pages[child.id].section("summary")
         assert "pending" in site.get(f"/operations/{operation}").section("summary")
