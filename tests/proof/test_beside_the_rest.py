@@ -69,4 +69,4 @@ def test_the_page_follows_the_tree(sqlite_rig):
         pages = {task.id: site.get(f"/tasks/{task.id}") for task in engine.list()}
         assert len(pages) == 6 and child.id in pages["t"].section("outcome")
         assert "Child of t" in pages[child.id].section("summary")
-        assert "pending" in site.get(f"/operations/{operation}").section("summary")
+        assert "waits for a webhook" in site.get(f"/operations/{operation}").section("summary")

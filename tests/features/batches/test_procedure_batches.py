@@ -16,6 +16,8 @@ from pydantic import BaseModel
 from workflow import Caller, DefinitionError, InputError, ToolError, procedure, tool
 from workflow.testing import say
 
+pytestmark = pytest.mark.slow
+
 CARD = "4111111111111111"
 ROWS = [{"id": name, "customer": name, "cents": "900"} for name in "abc"]
 
@@ -23,8 +25,6 @@ APP = """
 import atexit, os, signal, sys
 from pathlib import Path
 from workflow import Caller, procedure, tool
-
-pytestmark = pytest.mark.slow
 
 atexit.register(lambda: "openai" in sys.modules and print("the SDK was loaded"))
 
