@@ -22,7 +22,7 @@ def select_messages(
     return connection.scalars(picked.limit(limit)).all()
 
 
-def read_standings(connection: Connection, operation_ids: Collection[str]) -> dict[str, tuple[str, str]]:
+def read_status_and_task(connection: Connection, operation_ids: Collection[str]) -> dict[str, tuple[str, str]]:
     """The status and the task of each of these operations that has been started."""
     query = select(operations.c.id, operations.c.status, operations.c.task_id)
     pages = (connection.execute(query.where(operations.c.id.in_(page))) for page in in_pages(operation_ids, PAGE))

@@ -11,15 +11,15 @@ from workflow.common.errors import Command
 from workflow.database.liveness import live_workers
 from workflow.database.tables import operations, tasks, workers
 from workflow.features.batches import named_batches
+from workflow.features.children.tasks import child_of
 from workflow.features.threads import threads
-from workflow.ledger.identity import child_ids
 from workflow.log.codec import Kind, StepRow
 from workflow.log.steps import Released, Step, Waiting
 from workflow.loop.holds import LONGEST_WAIT_IN_A_RUN_SECONDS
 from workflow.loop.remedies import Remedy, ways_to_deliver
 from workflow.loop.state import State
 from workflow.store.claims import progress_of
-from workflow.store.tasks import Log, TaskRow, read_rows
+from workflow.store.tasks import Log, TaskRow
 
 # The kinds of delay, besides each `WaitReason`.
 REWOUND, BATCH_HELD, PROVIDER, STOPPED, SCHEDULED = "rewound", "batch_held", "provider", "stopped", "scheduled"
@@ -134,7 +134,7 @@ def _holder(connection: Connection, row: TaskRow, reason: WaitReason) -> str | N
         first = threads.current(connection, threads.ThreadKey(row.thread or "", row.tenant))
         return first.id if first else None
     if reason is WaitReason.CHILD:
-        return next(iter(read_rows(connection, sorted(child_ids(row.operation_id)))), None)
+        return child_of(connection, row.operation_id or "")
     if reason is WaitReason.OPERATION:
         return connection.scalar(select(operations.c.task_id).where(operations.c.id == row.operation_id)) or None
     return None

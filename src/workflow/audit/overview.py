@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Integer, case, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, select
 
 from workflow.common.codes import Status
 from workflow.database.tables import tasks
@@ -18,6 +18,11 @@ class Bucket(NamedTuple):
     failed: int
 
 
+def rounded_down(connection: Connection, number: ColumnElement[float]) -> ColumnElement[int]:
+    """For a number that is not negative. SQLite's cast rounds down, and Postgres's to the nearest."""
+    return cast(number if connection.dialect.name == "sqlite" else func.floor(number), Integer)
+
+
 def read_finishing_span(connection: Connection, scope: TaskQuery) -> tuple[float, float] | None:
     """When the first task and the last one finished. None if none has."""
     span = select(func.min(tasks.c.finished_at), func.max(tasks.c.finished_at))
@@ -30,8 +35,7 @@ def read_throughput(
 ) -> list[Bucket]:
     """Tasks by when they completed or failed."""
     position = (tasks.c.finished_at - start) / bucket_seconds
-    # SQLite's cast rounds down, and Postgres's to the nearest.
-    index = cast(position if connection.dialect.name == "sqlite" else func.floor(position), Integer).label("bucket")
+    index = rounded_down(connection, position).label("bucket")
     series = case((tasks.c.status == Status.FAILED.value, 2), (tasks.c.tool_errors > 0, 1), else_=0).label("series")
     query = select(index, series, func.count()).group_by("bucket", "series")
     query = query.where(tasks.c.finished_at.between(start, start + bucket_seconds * count), *scope.conditions())

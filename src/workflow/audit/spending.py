@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, select, text
+from sqlalchemy import Connection, case, func, select, text
 
 from workflow.audit.causes import Period
+from workflow.audit.overview import rounded_down
 from workflow.common.text import COST_DIGITS
 from workflow.database.tables import IS_BILLED, steps, tasks
 from workflow.log.codec import Kind
@@ -41,14 +42,9 @@ def total(parts: Iterable[Spent]) -> Spent:
 
 def read_daily(connection: Connection, query: TaskQuery, period: Period) -> dict[tuple[int, str | None], Spent]:
     """By the start of the day (UTC) of the request, and by tenant. The period must be of whole days."""
-
-    def day_of(at: ColumnElement[float]) -> ColumnElement[int]:
-        # SQLite's cast rounds down, and Postgres's to the nearest.
-        return cast(at / DAY if connection.dialect.name == "sqlite" else func.floor(at / DAY), Integer)
-
     # A request lies between its task's start and its response, so it need seldom be looked up.
-    answered = day_of(steps.c.at)
-    day = case((tasks.c.created_at >= answered * float(DAY), answered), else_=day_of(_REQUESTED_AT)).label("day")
+    answered, requested = (rounded_down(connection, at / DAY) for at in (steps.c.at, _REQUESTED_AT))
+    day = case((tasks.c.created_at >= answered * float(DAY), answered), else_=requested).label("day")
     daily = select(day, tasks.c.tenant, *_FIGURES).join_from(steps, tasks, tasks.c.id == steps.c.task_id)
     # A response may come long after the period in which it was asked for.
     daily = daily.where(text(IS_BILLED), *Period(period.start).conditions(steps.c.at), *query.conditions())

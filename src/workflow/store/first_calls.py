@@ -1,9 +1,8 @@
 """A stored call's arguments, context and result, for what compares them with a later call's."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, FromClause, func, literal_column, select
+from sqlalchemy import ColumnElement, Connection, func, literal_column, select
 
 from workflow.common.text import Json, loads
 from workflow.database.tables import steps
@@ -11,22 +10,20 @@ from workflow.ledger import envelope
 from workflow.ledger.operation import Operation
 from workflow.log.codec import Kind
 
-T = TypeVar("T")
 
-
-def as_run(pick: Callable[[FromClause], ColumnElement[T]]) -> ColumnElement[T]:
-    """For the row of a call's step: a value of the step that holds its final arguments, which may be an edit.
+def _as_run() -> ColumnElement[str]:
+    """For the row of a call's step: its final arguments, which may be an edit's.
 
     It is the rule of `Call.arguments`, and of `final_arguments` in the views.
     """
     edits = steps.alias("edits")
     of_call = (edits.c.task_id == steps.c.task_id) & (edits.c.call_id == steps.c.call_id)
     is_edit = edits.c.kind == literal_column("'call_edited'")  # spelled out, so that the partial index is used
-    last = select(pick(edits)).where(of_call, is_edit).order_by(edits.c.seq.desc()).limit(1).correlate(steps)
-    return func.coalesce(last.scalar_subquery(), pick(steps))
+    last = select(edits.c.content).where(of_call, is_edit).order_by(edits.c.seq.desc()).limit(1).correlate(steps)
+    return func.coalesce(last.scalar_subquery(), steps.c.content)
 
 
-AS_RUN: ColumnElement[str] = as_run(lambda step: step.c.content).label("content")
+AS_RUN: ColumnElement[str] = _as_run().label("content")
 
 
 class FirstCall(NamedTuple):

@@ -15,7 +15,6 @@ from workflow.common.errors import InputError, check_keywords
 from workflow.common.text import dumps, label, storable
 from workflow.database.tables import IS_ERROR, operations, steps, tasks
 from workflow.ledger.operation import OperationStatus
-from workflow.log.codec import Kind
 from workflow.store.effects_failed import HAS_EFFECTS_FAILED, IS_AMONG_EFFECTS_FAILED
 from workflow.store.search import mentions
 
@@ -25,7 +24,6 @@ _FIELD = re.compile(r'(context|metadata)(\.[^."\\\x00-\x1f\ud800-\udfff]+){1,20}
 _ODD_ESCAPES = r"'(?<!\\)((\\\\)*)\\u(0000|d[89a-f][0-9a-f]{2})', '\1\\ufffd', 'g'"
 
 IS_UNKNOWN = operations.c.status == OperationStatus.UNKNOWN.value
-IS_CALL = (steps.c.kind == Kind.FUNCTION_CALL.value) | (steps.c.kind == Kind.MCP_APPROVAL_REQUEST.value)
 SHOWN_CONTENT = func.coalesce(steps.c.masked, steps.c.content)
 
 Where = Mapping[str, str | int | float | bool]

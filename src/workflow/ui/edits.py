@@ -43,14 +43,13 @@ def fields_of(values: Any, shown_json: str | None) -> list[Field]:
 
 
 def _fields(value: Any, shown: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Field]:
-    is_plain = dumps(value) == dumps(shown)
     if isinstance(value, dict) and isinstance(shown, dict) and len(value) == len(shown) and (value or not path):
         for place, (key, shown_key) in enumerate(zip(value, shown, strict=True)):
             if key == shown_key:
                 yield from _fields(value[key], shown[key], f"{name}-{place}", (*path, key))
             else:
                 yield Field(name, (*path, shown_key), "locked", _text(shown[shown_key]))
-    elif is_plain:
+    elif dumps(value) == dumps(shown):
         yield Field(name, path, _kind(value), _text(value))
     elif isinstance(value, list) and isinstance(shown, list) and len(value) == len(shown):
         for place, (each, shown_each) in enumerate(zip(value, shown, strict=True)):

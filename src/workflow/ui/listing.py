@@ -62,7 +62,7 @@ def shown_matches(visit: Visit, query: TaskQuery, ids: Iterable[str]) -> list[st
     Otherwise one search after another could spell that out.
     """
     seen = visit.seen(ids)
-    if not (query.text and (visit.is_scoped or visit.viewer.rule)):
+    if not (query.text and visit.may_hide_tasks):
         return list(seen)
     visit.load(seen.values())
     found = []
@@ -89,7 +89,7 @@ def listed(visit: Visit, ids: Sequence[str]) -> list[Listed]:
 
 def is_withheld(visit: Visit, id: str, seq: int) -> bool:
     """Whether this step, of a task that the viewer may see, quotes one that they may not."""
-    if not (visit.is_scoped or visit.viewer.rule):
+    if not visit.may_hide_tasks:
         return False
     log, task = visit.log(id)
     return bool(withheld(visit, log, task.state, [seq]))

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from workflow.audit.conversation import read_standings
+from workflow.audit.conversation import read_status_and_task
+from workflow.audit.delays import Delay, delays_of
 from workflow.audit.timeline import Entry, Timeline, check_readable
 from workflow.audit.undone import Undoing
 from workflow.common.codes import FINISHED
@@ -63,10 +64,16 @@ def check_whole(log: Log, task: Task) -> None:
         raise LookupError(f"Task {task.id} lacks a step")
 
 
+def delays(visit: Visit, log: Log, task: Task) -> list[Delay]:
+    """Why the task is not moving, as far as the viewer may know."""
+    is_rewound = task.status not in FINISHED and visit.continuity.rewound is not None
+    return delays_of(visit.connection, log, task.state, visit.now, is_rewound, is_scoped=visit.is_scoped)
+
+
 def outcomes(visit: Visit, task: Task, some: Sequence[Call], undoing: Undoing) -> dict[str, Outcome]:
     """By the call's id."""
     begun = {call.operation_id for call in some if call.operation_id and call.attempt and not call.output}
-    standings, found = read_standings(visit.connection, begun), {}
+    standings, found = read_status_and_task(visit.connection, begun), {}
     for call in some:
         status, _ = standings.get(call.operation_id or "", (None, None))
         until = call.not_before if call.phase is Phase.SLEEPING and task.status not in FINISHED else None

@@ -74,6 +74,7 @@ class Visit:
         self.request, self.viewer, self.store, self.connection = asking.request, asking.viewer, asking.store, connection
         self.scope, self.now, self.urls = self.viewer.scope, self.store.clock.moment(), Urls.of(self.request)
         self.is_scoped = self.scope != EVERY_TASK
+        self.may_hide_tasks = self.is_scoped or self.viewer.rule is not None
         # Where the log lives is no business of one tenant's staff.
         db_option = () if self.is_scoped else ("--db", urls.for_commands(self.store.database.url))
         self.commands = Commands(db_option, asking.app)

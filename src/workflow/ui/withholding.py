@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from workflow.audit.conversation import read_standings
+from workflow.audit.conversation import read_status_and_task
 from workflow.audit.delays import has_shared_cause
 from workflow.common.codes import Role
 from workflow.features.children.rules import task_id_for
@@ -16,11 +16,11 @@ from workflow.ui.visit import Visit
 
 def withheld(visit: Visit, log: Log, state: State, seqs: Iterable[int]) -> set[int]:
     """Those of the steps whose text must not be shown."""
-    if not (visit.is_scoped or visit.viewer.rule):
+    if not visit.may_hide_tasks:
         return set()
     wanted = set(seqs)
     sources = {step.seq: _sources(visit, log, state, step) for step in log.steps if step.seq in wanted}
-    owners = read_standings(visit.connection, {id for _, id in sources.values() if id})
+    owners = read_status_and_task(visit.connection, {id for _, id in sources.values() if id})
     tasks = {seq: [*ids, *owners.get(operation_id or "", ())[1:]] for seq, (ids, operation_id) in sources.items()}
     seen = visit.seen(id for ids in tasks.values() for id in ids)
     shared = {step.seq for step in log.steps if visit.is_scoped and step.seq in wanted and has_shared_cause(step)}

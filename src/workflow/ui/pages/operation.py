@@ -8,11 +8,11 @@ from workflow.audit.needs import needs_of_operation
 from workflow.audit.operation_history import OperationHistory, read_calls, read_operation_history
 from workflow.audit.undone import read_undoing, read_undone_by
 from workflow.common.errors import NotFound
-from workflow.ledger.identity import child_ids
+from workflow.features.children.tasks import child_of
 from workflow.ledger.operation import PENDING
 from workflow.ledger.storage import read_operation
 from workflow.loop.remedies import ways_to_deliver
-from workflow.store.tasks import matching, read_rows
+from workflow.store.tasks import matching
 from workflow.ui.access import VIEW
 from workflow.ui.choices import cases_of
 from workflow.ui.paging import Page
@@ -25,7 +25,7 @@ def page(visit: Visit) -> Response:
     callers = Page(history.callers, CALLS_A_PAGE, visit.number("calls"))
     seen = visit.seen(task_id for task_id, _ in callers.items)
     connection, owner = visit.connection, history.operation and history.operation["task_id"]
-    child = next(iter(read_rows(connection, sorted(child_ids(id)))), None)
+    child = child_of(connection, id)
     operation = read_operation(connection, id, visit.now)
     awaiting = operation.awaiting if operation and operation.status is PENDING and not child else None
     undoes = read_undone_by(connection, id)

@@ -4,12 +4,11 @@ from contextlib import suppress
 
 from starlette.responses import PlainTextResponse, Response
 
-from workflow.audit.delays import delays_of
 from workflow.audit.excerpts import read_step_text
 from workflow.audit.needs import needs_of_task
 from workflow.audit.timeline import DamagedTask, Entry, explaining_damage, read_timeline
 from workflow.audit.undone import read_undoings
-from workflow.common.codes import FINISHED, Decision, Status
+from workflow.common.codes import Decision, Status
 from workflow.common.errors import NotFound
 from workflow.features.children.rules import task_id_for
 from workflow.loop.fold import MISFITS
@@ -48,14 +47,13 @@ def _readable(visit: Visit, row: TaskRow, pages: dict[str, int]) -> Response:
     shown = [1, task.state.seq, *(each.step.seq for each in moments.items if isinstance(each, Entry))]
     told = [*(each.call for each in calls.items), *(each.call for each in reports.items)]
     shown += [call.output.seq for call in told if call and call.output]
-    is_rewound = row.status not in FINISHED and visit.continuity.rewound is not None
     return visit.render(
         "task",
         timeline=timeline,
         task=task,
         row=row,
         undoing=undoing,
-        delays=delays_of(connection, log, task.state, visit.now, is_rewound, is_scoped=visit.is_scoped),
+        delays=task_page.delays(visit, log, task),
         blocked_below=[each for each in blocked if each in seen],
         follower=follow_ups_of(connection, [id]).get(id) if Decision.RETRY in whole_task.refusals else None,
         pages={key: number for key, number in pages.items() if number > 1},

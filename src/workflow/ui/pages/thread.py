@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from workflow.audit.conversation import select_messages
-from workflow.audit.delays import Delay, delays_of
+from workflow.audit.delays import Delay
 from workflow.audit.needs import needs_of_task
 from workflow.audit.undone import Undoing, read_undoings
-from workflow.common.codes import FINISHED, Status
+from workflow.common.codes import Status
 from workflow.common.errors import NotFound
 from workflow.common.text import dumps
 from workflow.features.threads.threads import ThreadKey
@@ -83,13 +83,12 @@ def _message(visit: Visit, log: Log, task: Task, undoing: Undoing) -> Message | 
         state = task.state
         calls = list(state.calls.values())[-_CALLS_SHOWN:]
         outcomes = task_page.outcomes(visit, task, calls, undoing)
-        is_rewound = task.status not in FINISHED and visit.continuity.rewound is not None
         return Message(
             task,
             _text_of(task.input),
             [(call, outcomes[call.call_id]) for call in calls],
             withheld(visit, log, state, [call.output.seq for call in calls if call.output and not call.has_succeeded]),
-            delays_of(visit.connection, log, state, visit.now, is_rewound, is_scoped=visit.is_scoped),
+            task_page.delays(visit, log, task),
             has_need=bool(needs_of_task(visit.connection, log, 1)),
         )
     return None
